@@ -1,0 +1,150 @@
+"""`Fit`: the draws of a run and the facts about it, as plain data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from cobnut.results.posterior import Posterior
+
+# pandas and xarray would lengthen every start-up, so the methods that need them import them.
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+
+class Fit:
+    """Draws by name: `fit["mu"]` is a tensor shaped (chain, draw, ...).
+
+    Attributes:
+        stats: the sampler's statistics by name, each shaped (chain, draw).
+        coords: labels by dimension name.
+        seed: the seed that repeats the run.
+        engine, device: what ran it, and where.
+        complete: False if the run was interrupted.
+        warnings: what looked wrong, in plain words.
+        timings: seconds by phase.
+    """
+
+    def __init__(
+        self,
+        *,
+        draws: Mapping[str, Tensor],
+        stats: Mapping[str, Tensor],
+        dims: Mapping[str, Sequence[str | None]],
+        coords: Mapping[str, Iterable[Any]],
+        seed: int,
+        engine: str,
+        device: str,
+        complete: bool,
+        warnings: Iterable[str],
+        timings: Mapping[str, float],
+    ) -> None:
+        self._chains, self._length = _common_shape(draws, stats, dims)
+        self._draws = dict(draws)
+        self._dims = {name: tuple(dims[name]) for name in draws if name in dims}
+        self.stats = dict(stats)
+        self.coords = {dim: list(labels) for dim, labels in coords.items()}
+        self.seed = seed
+        self.engine = engine
+        self.device = device
+        self.complete = complete
+        self.warnings = list(warnings)
+        self.timings = dict(timings)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._draws:
+            hint = f" Did you mean fit.stats[{name!r}]?" if name in self.stats else ""
+            raise KeyError(f"This fit has no variable {name!r}; it has {_listed(self._draws, 50)}.{hint}")
+        return self._draws[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._draws
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._draws)
+
+    def keys(self) -> KeysView[str]:
+        """The variables' names, in the model's order."""
+        return self._draws.keys()
+
+    def summary(self) -> pd.DataFrame:
+        """One row an element: mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat."""
+        from cobnut.results.summary import summarise
+
+        return summarise(self._posterior)
+
+    def to_xarray(self) -> xr.DataTree:
+        """A tree with ArviZ's `posterior` and `sample_stats` groups. It shares memory with CPU draws."""
+        from cobnut.results.tree import to_tree
+
+        return to_tree(self._posterior, self.stats)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file that `load`, xarray and ArviZ read. A failure leaves `path` as it was."""
+        from cobnut.results.netcdf import write
+
+        run = {
+            "seed": int(self.seed),
+            "engine": str(self.engine),
+            "device": str(self.device),
+            "complete": bool(self.complete),
+            "warnings": self.warnings,
+            "timings": {phase: float(seconds) for phase, seconds in self.timings.items()},
+        }
+        write(path, self._posterior, self.stats, run)
+
+    def __repr__(self) -> str:
+        notes = "" if self.complete else "; incomplete"
+        if self.warnings:
+            notes += f"; {len(self.warnings)} warning{'s' * (len(self.warnings) > 1)}"
+        return f"<Fit of {_listed(self._draws, 6)}; chains={self._chains}, draws={self._length}{notes}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Variables are often views of one buffer, and pickle would write all of it for each of them.
+        copies = {
+            group: {name: values.detach().clone() for name, values in vars(self)[group].items()}
+            for group in ("_draws", "stats")
+        }
+        return vars(self) | copies
+
+    @property
+    def _posterior(self) -> Posterior:
+        return Posterior(self._draws, self._dims, self.coords)
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Read a file written by `Fit.save`. The tensors are on the CPU."""
+    from cobnut.results.netcdf import read
+
+    return read(path, Fit)
+
+
+def _common_shape(
+    draws: Mapping[str, Tensor], stats: Mapping[str, Tensor], dims: Mapping[str, Sequence[str | None]]
+) -> tuple[int, ...]:
+    """Return the (chain, draw) that every tensor starts with."""
+    tensors = [*draws.values(), *stats.values()]
+    common = tuple(tensors[0].shape[:2]) if tensors else (0, 0)
+    for name, values in draws.items():
+        shape = tuple(values.shape)
+        if len(shape) < 2 or shape[:2] != common:
+            raise ValueError(f"draws[{name!r}] has shape {shape}; all must start with one (chain, draw).")
+        if name in dims and len(dims[name]) != len(shape) - 2:
+            raise ValueError(
+                f"dims[{name!r}] is {dims[name]!r} for shape {shape}; "
+                "give one entry for each axis after chain and draw."
+            )
+    for name, values in stats.items():
+        if values.ndim != 2 or values.shape != common:
+            raise ValueError(f"stats[{name!r}] has shape {tuple(values.shape)}; it must be (chain, draw).")
+    return common
+
+
+def _listed(names: Iterable[str], most: int) -> str:
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return (", ".join(quoted[:most]) or "nothing") + rest
