@@ -1,0 +1,49 @@
+"""Draws and fits with known properties."""
+
+import numpy as np
+import torch
+from scipy.signal import lfilter
+
+from cobnut.results import Fit
+
+
+def autoregressive(*shape, phi=0.0, seed=0):
+    """Stationary unit-variance AR(1) chains, shaped (chain, draw, ...)."""
+    noise = np.random.default_rng(seed).standard_normal(shape)
+    noise[:, 1:] *= np.sqrt(1 - phi**2)
+    return torch.from_numpy(lfilter([1], [1, -phi], noise, axis=1))
+
+
+def make_fit(draws, *, stats=None, **facts):
+    """A fit whose sampler statistics are healthy, apart from those in `stats`."""
+    first = next(iter(draws.values()))
+    shape = first.shape[:2]
+    healthy = {
+        "lp": torch.randn(shape, generator=torch.Generator().manual_seed(99), dtype=torch.float64),
+        "diverging": torch.zeros(shape, dtype=torch.bool),
+        "reached_max_treedepth": torch.zeros(shape, dtype=torch.bool),
+        "n_steps": torch.full(shape, 7),
+    }
+    defaults = {
+        "dims": {},
+        "coords": {},
+        "seed": 1,
+        "engine": "fused",
+        "device": str(first.device),
+        "complete": True,
+        "warnings": [],
+        "timings": {},
+    }
+    stats = {name: values.to(first.device) for name, values in (healthy | (stats or {})).items()}
+    return Fit(draws=draws, stats=stats, **(defaults | facts))
+
+
+def assert_same_fit(actual, expected):
+    """Equal in values, types and order."""
+    for left, right in ((dict(actual), dict(expected)), (actual.stats, expected.stats)):
+        assert list(left) == list(right)
+        for name in right:
+            torch.testing.assert_close(left[name].cpu(), right[name].cpu(), rtol=0, atol=0, equal_nan=True)
+    # Compared as text, which tells 1 from 1.0 and True, and lets NaN equal NaN.
+    for fact in ("_dims", "coords", "seed", "engine", "device", "complete", "warnings", "timings"):
+        assert repr(getattr(actual, fact)) == repr(getattr(expected, fact))
