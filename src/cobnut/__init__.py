@@ -1,0 +1,23 @@
+"""Bayesian computation for PyTorch that stays on the GPU."""
+
+from cobnut import constraints, diagnostics, distributions
+from cobnut.inference.sample import sample
+from cobnut.model.data import Data
+from cobnut.model.density import Density, compile
+from cobnut.model.layout import Layout
+from cobnut.model.model import Model
+from cobnut.results import Fit, load
+
+__all__ = [
+    "Data",
+    "Density",
+    "Fit",
+    "Layout",
+    "Model",
+    "compile",
+    "constraints",
+    "diagnostics",
+    "distributions",
+    "load",
+    "sample",
+]

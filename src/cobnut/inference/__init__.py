@@ -1,0 +1,1 @@
+"""NUTS, its adaptation, and the engine that runs them."""

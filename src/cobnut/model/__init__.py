@@ -1,0 +1,1 @@
+"""`Model`, `Data`, `Layout`, and `Density`, which hands a model to the compiler."""

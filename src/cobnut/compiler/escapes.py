@@ -1,0 +1,50 @@
+"""Catches the ways of reading a tensor's value that do not pass through an ATen operation."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from cobnut.compiler.graph import leaves
+from cobnut.compiler.source_lines import error_here
+from cobnut.compiler.trace import Tracer
+
+_READERS = {
+    "tolist",
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "apply_",
+    "map_",
+    "__deepcopy__",
+    "__float__",
+}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_PRINTERS = {"__repr__", "__format__"}
+
+
+class EscapeGuard(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _PRINTERS and self._tracer.is_traced(args[0]):
+            return f"<a parameter-dependent tensor of shape {tuple(args[0].shape)}>"
+        if name in _READERS and self._tracer.is_traced(args[0]):
+            raise self._tracer.escape_error(args[0])
+        if name in _CONSTRUCTORS:
+            self._check_construction(kwargs.get("data", args[-1] if args else None), kwargs.get("dtype"))
+        return func(*args, **kwargs)
+
+    def _check_construction(self, source: Any, dtype: torch.dtype | None) -> None:
+        if isinstance(source, list | tuple) and any(map(self._tracer.is_traced, leaves(source))):
+            raise self._tracer.escape_error(source)
+        # torch.distributions gives a Python number the dtype of the first tensor beside it.
+        if isinstance(source, float) and dtype and not dtype.is_floating_point and not source.is_integer():
+            raise error_here(
+                f"The number {source} would be cut to an integer, because the tensor beside it has dtype {dtype}. "
+                "Use the class from cobnut.distributions, or convert that tensor to floating point."
+            )

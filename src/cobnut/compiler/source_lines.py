@@ -1,0 +1,42 @@
+"""Finds the line of the user's code that an operation or an error came from."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+import numpy
+import torch
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, numpy.__file__, os.path.dirname(__file__))
+)
+
+
+class Line(NamedTuple):
+    path: str
+    number: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.path, self.number).strip()
+        return f"{self.path}, line {self.number}" + (f": {text}" if text else "")
+
+
+def is_users(path: str) -> bool:
+    return not path.startswith(_LIBRARIES)
+
+
+def current_line() -> Line | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def located(message: str, line: Line | None) -> str:
+    return f"{message}\n  at {line}" if line else message
+
+
+def error_here(message: str) -> ValueError:
+    return ValueError(located(message, current_line()))

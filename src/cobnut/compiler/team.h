@@ -1,0 +1,69 @@
+// Steps of a generated function that need more than a loop over lanes.
+#define TABLE_PARAMETERS \
+    GLOBAL const wide *restrict scalars, GLOBAL const real *restrict reals, GLOBAL const int *restrict indices
+#define TABLES scalars, reals, indices
+
+// Negative values count from the end. Whatever the value, NaN too, the result is a valid position.
+FUNCTION int clamped_index(wide value, int extent) {
+    const wide wrapped = value < 0 ? value + extent : value;
+    return wrapped >= extent ? extent - 1 : wrapped > 0 ? (int)wrapped : 0;
+}
+
+// totals[row][g] = the sum of partials[row][starts[g] : starts[g + 1]]. A lane owns a short group, and the team
+// shares each long one; `long_groups` lists those and ends with -1.
+FUNCTION void sum_segments(WORK real *restrict totals, WORK const real *restrict partials, GLOBAL const int *starts,
+                           GLOBAL const int *long_groups, int rows, int groups, int chunks, SHARED wide *exchange) {
+    for (int row = 0; row < rows; row++, totals += groups, partials += chunks) {
+        for (int group = LANE; group < groups; group += LANES) {
+            const int first = starts[group], end = starts[group + 1];
+            if (end - first > LONG_SEGMENT) continue;
+            real total = 0;
+            for (int chunk = first; chunk < end; chunk++) total += partials[chunk];
+            totals[group] = total;
+        }
+        if (chunks <= LONG_SEGMENT) continue;
+        for (GLOBAL const int *group = long_groups; *group >= 0; group++) {
+            const int first = starts[*group], count = starts[*group + 1] - first;
+            wide total = 0;
+            FOR_LANES(chunk, count, reduction(+: total)) total += partials[first + chunk];
+            TEAM_REDUCE(SUM, &total, 1, exchange);
+            if (LANE == 0) totals[*group] = total;
+        }
+    }
+}
+
+FUNCTION wide fold(int operation, wide a, wide b) {
+    if (operation != LOG_SUM_EXP) return operation == SUM ? a + b : a * b;
+    return a == b && fabs(a) == INFINITY ? a : (a < b ? b : a) + log1p(exp(-fabs(a - b)));
+}
+
+// Folds `running` into values[first], values[first + stride], ... before `end`, and returns the last result.
+FUNCTION wide scan_run(int operation, WORK real *values, int first, int end, int stride, wide running, int store) {
+    for (int place = first; place < end; place++) {
+        running = fold(operation, running, values[place * stride]);
+        if (store) values[place * stride] = running;
+    }
+    return running;
+}
+
+// The running operation along the middle dimension of values[outer][length][inner].
+FUNCTION void scan_in_place(int operation, WORK real *values, int outer, int length, int inner, SHARED wide *exchange) {
+    const wide identity = operation == SUM ? 0 : operation == PRODUCT ? 1 : -INFINITY;
+    const int rows = outer * inner, share = (length + LANES - 1) / LANES;
+    if (rows * (2 * share + LANES) >= length) {  // A lane owns a row.
+        for (int row = LANE; row < rows; row += LANES)
+            scan_run(operation, values + row / inner * length * inner + row % inner, 0, length, inner, identity, 1);
+        return;
+    }
+    // A lane owns a stretch of each row, and starts it from the totals of the stretches before.
+    const int first = LANE * share, end = first + share < length ? first + share : length;
+    for (int row = 0; row < rows; row++) {
+        WORK real *start = values + row / inner * length * inner + row % inner;
+        TEAM_BARRIER();
+        exchange[LANE] = scan_run(operation, start, first, end, inner, identity, 0);
+        TEAM_BARRIER();
+        wide before = identity;
+        for (int lane = 0; lane < LANE; lane++) before = fold(operation, before, exchange[lane]);
+        scan_run(operation, start, first, end, inner, before, 1);
+    }
+}

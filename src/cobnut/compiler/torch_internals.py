@@ -1,0 +1,70 @@
+"""Every use of a name that torch does not promise to keep."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Operator = Any  # torch._ops.OpOverload
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports Dynamo, which takes seconds.
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Suspends the tracer and its guard."""
+    with _disable_current_modes(), unguarded():
+        yield
+
+
+def unguarded() -> Any:
+    """Suspends `__torch_function__`, which the tracer's own use of tensors should not pass through."""
+    return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def no_distribution_checks() -> Iterator[None]:
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(before)
+
+
+def name_of(operator: Operator) -> str:
+    return str(operator._schema.name).removeprefix("aten::")
+
+
+def written_tensors(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    return [
+        args[place] if place < len(args) else kwargs.get(parameter.name)
+        for place, parameter in enumerate(operator._schema.arguments)
+        if parameter.alias_info and parameter.alias_info.is_write
+    ]
+
+
+def decomposition(operator: Operator) -> Callable[..., Any] | None:
+    """torch's own spelling of `operator` in simpler operators, if it has one."""
+    if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return operator.decompose
+    table = _core_decompositions()
+    return table[operator] if operator in table else None
+
+
+@functools.cache
+def _core_decompositions() -> Any:
+    from torch._decomp import core_aten_decompositions
+
+    return core_aten_decompositions()

@@ -1,0 +1,267 @@
+"""Records the ATen operations that depend on the inputs, while the function runs on real CPU tensors.
+
+Everything else is simply run, once, and enters the graph as a constant. Tensors are known by their storage,
+so a view needs no record, and a write through any view reaches every other view of that storage.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cobnut.compiler.graph import Call, Constant, Graph, Value, View, leaves, map_leaves
+from cobnut.compiler.lowerings import LOWERINGS
+from cobnut.compiler.positions import row_major
+from cobnut.compiler.source_lines import current_line, error_here
+from cobnut.compiler.torch_internals import (
+    DispatchMode,
+    Operator,
+    decomposition,
+    name_of,
+    unguarded,
+    written_tensors,
+)
+
+MAX_OPERATIONS = 10_000
+
+_ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_VIEW_OR_COPY = {
+    "reshape",
+    "reshape_as",
+    "contiguous",
+    "to",
+    "flatten",
+    "ravel",
+}  # Seen inside decompositions.
+_READS_ONLY_THE_SHAPE = {
+    "zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty",
+    "new_empty_strided", "is_same_size",
+}  # fmt: skip
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+Inspector = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
+"""Wraps each operation that is not a view: given its name, its arguments and a function that runs it."""
+
+
+@dataclass
+class _Storage:
+    layout: Value | None = None  # Of the tensor it was made for; None if that was before the trace.
+    value: Value | None = None  # None while its contents do not depend on the inputs.
+    origins: frozenset[Any] = frozenset()
+    snapshots: dict[Any, Constant] = field(default_factory=dict)
+
+
+def _layout(tensor: torch.Tensor) -> Value:
+    return Value(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Tracer(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.inputs: list[torch.Tensor] = []
+        self._inspector: Inspector | None = None
+        self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
+        self._operations = 0
+        self._backward = False
+
+    def input(self, tensor: torch.Tensor, origin: Any) -> torch.Tensor:
+        """A copy of `tensor` that is the graph's next input."""
+        copy = self.data(tensor, origin)
+        self.graph.inputs.append(_layout(copy))
+        self._storage(copy).value = self.graph.inputs[-1] if copy.numel() else None
+        self.inputs.append(copy.requires_grad_())
+        return copy
+
+    def data(self, tensor: torch.Tensor, origin: Any) -> torch.Tensor:
+        """A copy of `tensor` that the function may overwrite. What is computed from it lists `origin`."""
+        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self._storages[copy.untyped_storage()] = _Storage(_layout(copy), origins=frozenset([origin]))
+        return copy
+
+    @contextlib.contextmanager
+    def inspected_by(self, inspector: Inspector) -> Iterator[None]:
+        self._inspector = inspector
+        try:
+            yield
+        finally:
+            self._inspector = None
+
+    def is_traced(self, item: Any) -> bool:
+        return isinstance(item, torch.Tensor) and item.numel() > 0 and self._storage(item).value is not None
+
+    def origins(self, tree: Any) -> frozenset[Any]:
+        return frozenset().union(*(self._storage(tensor).origins for tensor in _tensors(tree)))
+
+    def gradients(self, output: torch.Tensor) -> list[torch.Tensor]:
+        """Records the backward pass from a scalar to the inputs."""
+        if not output.requires_grad or not self.inputs:
+            return [torch.zeros_like(each) for each in self.inputs]
+        # A traced seed keeps masks visible to the compiler, where folding would turn them into zeros.
+        seed = torch.ones_like(output)
+        value = self._storage(seed).value = _layout(seed)
+        self.graph.calls.append(Call("one", (), {}, [value], None))
+        self._backward = True
+        return list(torch.autograd.grad(output, self.inputs, seed, materialize_grads=True))
+
+    def view(self, tensor: torch.Tensor) -> View:
+        """What `tensor` holds now."""
+        storage, shape = self._storage(tensor), tuple(tensor.shape)
+        if storage.value and tensor.numel():
+            return View(storage.value, shape, tensor.stride(), int(tensor.storage_offset()))
+        dims = [dim for dim, extent in enumerate(shape) if extent != 1 and (tensor.stride(dim) or not extent)]
+        extents, strides = [shape[dim] for dim in dims], [tensor.stride(dim) for dim in dims]
+        key = (*extents, *strides, tensor.storage_offset(), tensor.dtype)
+        if key not in storage.snapshots:
+            compact = (
+                tensor.detach().as_strided(extents, strides).clone(memory_format=torch.contiguous_format)
+            )
+            storage.snapshots[key] = Constant(compact, from_data=bool(storage.origins))
+        compact_strides = dict(zip(dims, row_major(extents), strict=True))
+        return View(
+            storage.snapshots[key], shape, tuple(compact_strides.get(d, 0) for d in range(len(shape))), 0
+        )
+
+    def _storage(self, tensor: torch.Tensor) -> _Storage:
+        if tensor.layout != torch.strided:
+            raise error_here(f"A tensor with layout {tensor.layout} cannot be compiled; use .to_dense().")
+        return self._storages.setdefault(tensor.untyped_storage(), _Storage())
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with unguarded():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
+        traced = any(map(self.is_traced, leaves([args, kwargs]))) and name not in _READS_ONLY_THE_SHAPE
+        if traced and not self._backward:
+            self._count_operation()
+        if name == "lift_fresh":  # torch.tensor() has just made its argument.
+            self._storage(args[0]).layout = _layout(args[0])
+        if name == "_efficientzerotensor":
+            func = torch.ops.aten.zeros.default
+        if (
+            (func.is_view and name not in _VIEW_OR_COPY)
+            or name in _ALIASES
+            or torch.Tag.inplace_view in func.tags
+        ):
+            return func(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise error_here(
+                f"The model draws random numbers ({name}), so its density is not a function of its parameters. "
+                "Declare the random quantity with m.param, or draw it outside the model."
+            )
+        written = _tensors(written_tensors(func, args, kwargs))
+        if any(self._storage(tensor).layout is None or not tensor.is_cpu for tensor in written):
+            raise error_here(
+                f"The model changes a tensor that was made outside it ({name}), which a compiled model "
+                "cannot repeat. Work on a .clone() of it."
+            )
+        name = name.removesuffix("_") if written else name
+        if traced and name not in LOWERINGS and (simpler := decomposition(func)):
+            with self:
+                if (result := simpler(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if traced and name == "_is_all_true":  # An assertion; in a kernel a bad value is a rejected proposal.
+            return torch.tensor(True)
+        if traced:
+            self._refuse_escape(func, name, args)
+        # Tensors on a GPU are read from the host, where the trace runs.
+        args, kwargs = map_leaves(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device("cpu")
+        run = functools.partial(self._run, func, name, args, kwargs, written, traced)
+        return self._inspector(name, args, run) if self._inspector else run()
+
+    def _count_operation(self) -> None:
+        self._operations += 1
+        if self._operations > MAX_OPERATIONS:
+            raise error_here(
+                f"The model performs more than {MAX_OPERATIONS:,} tensor operations on its parameters, the most "
+                "that can be compiled. A Python loop is unrolled in full: vectorise it, so that each operation "
+                "covers all rows."
+            )
+
+    def _refuse_escape(self, func: Operator, name: str, args: Any) -> None:
+        """Refuses an operation that would hand a traced value, or a shape made from it, to Python."""
+        if name == "index":
+            escapes = any(self.is_traced(index) and index.dtype == torch.bool for index in args[1])
+        else:
+            escapes = (
+                torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+            )
+        if escapes:
+            raise self.escape_error(args)
+
+    def escape_error(self, tree: Any) -> ValueError:
+        names = sorted({str(origin) for origin in self.origins(list(filter(self.is_traced, leaves(tree))))})
+        return error_here(
+            f"The model branches on a parameter, or turns one into a Python value or a shape (it comes from "
+            f"{', '.join(names)}). That value would be frozen in the compiled model. Keep it a tensor: use "
+            "torch.where for a choice, torch.stack to join values, and torch's functions rather than math's or NumPy's."
+        )
+
+    def _run(
+        self,
+        func: Operator,
+        name: str,
+        args: Any,
+        kwargs: dict[str, Any],
+        written: list[torch.Tensor],
+        traced: bool,
+    ) -> Any:
+        operands = (args, {key: item for key, item in kwargs.items() if not any(item is w for w in written)})
+        origins = frozenset() if name in _READS_ONLY_THE_SHAPE else self.origins(operands)
+        traced = traced or any(map(self.is_traced, written))
+        views = map_leaves(torch.Tensor, self.view, operands) if traced else None
+        before = [self._whole(tensor) for tensor in written] if traced else []
+        result = func(*args, **kwargs)
+        outputs = written or _tensors(result)
+        if name in _UNINITIALISED:
+            result.zero_()
+        for tensor in outputs:
+            storage = self._storage(tensor)
+            storage.origins |= origins
+            storage.snapshots.clear()
+            if not (storage.layout and storage.layout.shape.count(0) == 0):
+                storage.layout = _layout(tensor)
+        if views:
+            self._record(Call(name, *views, list(map(_layout, outputs)), self._line()), outputs, before)
+        return result
+
+    def _whole(self, tensor: torch.Tensor) -> View:
+        """All that the storage under `tensor` holds."""
+        storage = self._storage(tensor)
+        assert storage.layout is not None
+        if storage.value:
+            return storage.value.whole()
+        return self.view(tensor.as_strided(storage.layout.shape, storage.layout.strides, 0))
+
+    def _record(self, call: Call, outputs: list[torch.Tensor], before: list[View]) -> None:
+        self.graph.calls.append(call)
+        for place, (tensor, value) in enumerate(zip(outputs, call.results, strict=True)):
+            storage = self._storage(tensor)
+            if not tensor.numel():
+                continue
+            if before and tensor.numel() * tensor.element_size() < tensor.untyped_storage().nbytes():
+                old = storage.value or storage.layout
+                assert old is not None
+                window = (old.strides, value.strides, int(tensor.storage_offset()))
+                value.strides = row_major(value.shape)
+                patched = Value(old.shape, old.strides, old.dtype)
+                self.graph.calls.append(
+                    Call("overwrite", (before[place], value.whole(), *window), {}, [patched], call.line)
+                )
+                value = patched
+            storage.value = value
+
+    def _line(self) -> Any:
+        return None if self._backward else current_line()

@@ -1,0 +1,192 @@
+"""Maps from unconstrained coordinates onto each support.
+
+Each log Jacobian comes from the coordinates themselves, never from the rounded value, so it stays exact far into
+the tails. An inverse is not finite outside the support.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.constraints import Constraint
+from torch.nn.functional import logsigmoid, pad
+
+from cobnut.constraints._supports import (
+    Bound,
+    Ordered,
+    PositiveOrdered,
+    SumToZero,
+    bounds,
+    innermost,
+    is_real,
+    is_simplex,
+    rounding_allowance,
+    sum_to_zero,
+)
+
+
+class Transform:
+    """The identity, and the interface."""
+
+    removes = 0  # How many fewer coordinates than values the last axis has.
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The value, and terms that sum to the log Jacobian."""
+        return u, None
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return x
+
+
+class _HalfLine(Transform):
+    def __init__(self, end: Bound, direction: int) -> None:
+        self.end, self.direction = end, direction
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return self.end + self.direction * u.exp(), u
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return (self.direction * (x - self.end)).log()
+
+
+class _Interval(Transform):
+    def __init__(self, low: Bound, high: Bound) -> None:
+        self.low, self.high = low, high
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        width = torch.as_tensor(self.high - self.low, dtype=u.dtype)
+        # Measured from the nearer end, a value keeps its distance from that end and its gradient.
+        gap = width * torch.sigmoid(torch.where(u < 0, u, -u))
+        return torch.where(u < 0, self.low + gap, self.high - gap), width.log() + 2 * logsigmoid(u) - u
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return (x - self.low).log() - (self.high - x).log()
+
+
+class _PartlyBounded(Transform):
+    """An interval whose ends are infinite for some elements, or may become so."""
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        self.has_low, self.has_high = low > -math.inf, high < math.inf
+        both = self.has_low & self.has_high
+        # Unused branches get harmless ends: an infinity there would put NaN in the gradient.
+        self.branches = (
+            _Interval(torch.where(both, low, 0.0), torch.where(both, high, 1.0)),
+            _HalfLine(torch.where(self.has_low, low, 0.0), 1),
+            _HalfLine(torch.where(self.has_high, high, 0.0), -1),
+        )
+
+    def _choose(self, both: Tensor, above: Tensor, below: Tensor, free: Tensor | float) -> Tensor:
+        return torch.where(
+            self.has_low, torch.where(self.has_high, both, above), torch.where(self.has_high, below, free)
+        )
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        one_sided = torch.where(self.has_low != self.has_high, u, 0.0)
+        both, above, below = (
+            self.branches[0].forward(u),
+            self.branches[1].forward(one_sided),
+            self.branches[2].forward(one_sided),
+        )
+        return self._choose(both[0], above[0], below[0], u), self._choose(both[1], above[1], below[1], 0.0)
+
+    def inverse(self, x: Tensor) -> Tensor:
+        both, above, below = (branch.inverse(x) for branch in self.branches)
+        return self._choose(both, above, below, x)
+
+
+class _Ordered(Transform):
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.cat([u[..., :1], u[..., 1:].exp()], -1).cumsum(-1), u[..., 1:]
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return torch.cat([x[..., :1], (x[..., 1:] - x[..., :-1]).log()], -1)
+
+
+class _PositiveOrdered(Transform):
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return u.exp().cumsum(-1), u
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return (x - pad(x, (1, 0))[..., :-1]).log()
+
+
+class _Simplex(Transform):
+    """Stick breaking in torch's coordinates, where zero is the centre, carried out in logarithms."""
+
+    removes = 1
+
+    @staticmethod
+    def _centre(count: int, dtype: torch.dtype) -> Tensor:
+        return torch.arange(count, 0, -1, dtype=dtype).log()
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        logits = u - self._centre(u.shape[-1], u.dtype)
+        log_parts = pad(logsigmoid(logits), (0, 1)) + pad(logsigmoid(-logits).cumsum(-1), (1, 0))
+        return log_parts.exp(), log_parts  # The Jacobian's determinant is the product of the parts.
+
+    def inverse(self, x: Tensor) -> Tensor:
+        remaining = x.flip(-1).cumsum(-1).flip(-1)
+        u = x[..., :-1].log() - remaining[..., 1:].log() + self._centre(x.shape[-1] - 1, x.dtype)
+        return torch.where((remaining[..., :1] - 1).abs() <= rounding_allowance(x), u, math.nan)
+
+
+class _SumToZero(Transform):
+    """The Householder reflection that takes the last axis to the diagonal. It keeps lengths, so it has no Jacobian
+    term, and independent normal coordinates give exchangeable values."""
+
+    removes = 1
+
+    def forward(self, u: Tensor) -> tuple[Tensor, None]:
+        count, total = u.shape[-1] + 1, u.sum(-1, keepdim=True)
+        return torch.cat([u - total / (count + math.sqrt(count)), -total / math.sqrt(count)], -1), None
+
+    def inverse(self, x: Tensor) -> Tensor:
+        u = x[..., :-1] - x[..., -1:] / (1 + math.sqrt(x.shape[-1]))
+        return torch.where(sum_to_zero.check(x).unsqueeze(-1), u, math.nan)
+
+
+_SCALAR = (
+    constraints.greater_than,
+    constraints.greater_than_eq,
+    constraints.less_than,
+    constraints.interval,
+    constraints.half_open_interval,
+)
+
+
+def transform_onto(support: Constraint) -> Transform | None:
+    """None if cobnut has no transform onto `support`."""
+    inner = innermost(support)
+    if is_real(inner):
+        return Transform()
+    if is_simplex(inner):
+        return _Simplex()
+    if isinstance(inner, _SCALAR):
+        return _between(*bounds(support))
+    kinds = {Ordered: _Ordered, PositiveOrdered: _PositiveOrdered, SumToZero: _SumToZero}
+    return kinds[type(inner)]() if type(inner) in kinds else None
+
+
+def _is_finite(bound: Bound) -> bool | None:
+    """None if that differs between elements, or depends on parameters."""
+    if not isinstance(bound, Tensor):
+        return math.isfinite(bound)
+    if bound.requires_grad:
+        return None
+    finite = bound.isfinite()
+    return True if finite.all() else None if finite.any() else False
+
+
+def _between(low: Bound, high: Bound) -> Transform:
+    match _is_finite(low), _is_finite(high):
+        case False, False:
+            return Transform()
+        case True, True:
+            return _Interval(low, high)
+        case True, False:
+            return _HalfLine(low, 1)
+        case False, True:
+            return _HalfLine(high, -1)
+    return _PartlyBounded(torch.as_tensor(low), torch.as_tensor(high))

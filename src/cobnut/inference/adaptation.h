@@ -1,0 +1,109 @@
+// Warm-up, after nutpie (Seyboldt, Carlson and Carpenter, arXiv:2603.18845).
+//
+// The inverse metric is sqrt(Var position / Var gradient), estimated again at every draw. Two estimators overlap: the
+// foreground one is used, and is replaced by the background one whenever that has a full window of draws.
+
+#define EARLY_WINDOW 10
+#define FIRST_LATE_WINDOW 80
+#define MAX_STEP_SIZE 3.141592653589793  // Half a period, once the metric has scaled the posterior to unit variance.
+#define MAX_PROBES 100
+
+FUNCTION real bounded_variance(wide variance) { return variance < 1e-30 ? 1e-30 : variance > 1e30 ? 1e30 : variance; }
+
+// Welford's update with the working position and gradient.
+FUNCTION void add_to_estimator(Vectors v, int estimator, int count) {
+    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * estimator);
+    const real share = 1.0 / count;
+    FOR_LANES(i, SPAN) {
+        const real position = v.position[i] - moments[i], gradient = v.gradient[i] - moments[2 * STRIDE + i];
+        moments[i] += share * position;
+        moments[STRIDE + i] += (1 - share) * position * position;
+        moments[2 * STRIDE + i] += share * gradient;
+        moments[3 * STRIDE + i] += (1 - share) * gradient * gradient;
+    }
+}
+
+FUNCTION void add_to_estimators(Chain *c, Vectors v) {
+    add_to_estimator(v, c->foreground, ++c->foreground_count);
+    add_to_estimator(v, !c->foreground, ++c->background_count);
+}
+
+FUNCTION void switch_estimators(Chain *c, Vectors v) {
+    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
+    FOR_LANES(i, SPAN) moments[i] = moments[STRIDE + i] = moments[2 * STRIDE + i] = moments[3 * STRIDE + i] = 0;
+    c->foreground = !c->foreground;
+    c->foreground_count = c->background_count;
+    c->background_count = 0;
+}
+
+// A coordinate whose position or gradient has not varied keeps its scale.
+FUNCTION void update_metric(const Chain *c, Vectors v) {
+    GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
+    FOR_LANES(i, SPAN) {
+        const wide variance = sqrt((wide)moments[STRIDE + i] / moments[3 * STRIDE + i]);
+        v.variance[i] = (variance > 0) & (variance < INFINITY) ? bounded_variance(variance) : v.variance[i];
+    }
+}
+
+FUNCTION void begin_step_search(Chain *c) {
+    c->phase = PROBING;
+    c->step_size = 0.1;
+    c->attempt = c->probe_direction = 0;
+}
+
+FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
+    const int unit = s->fixed_step != 0;
+    FOR_LANES(i, DIM) v.variance[i] = unit || v.gradient[i] == 0 ? 1 : bounded_variance(1 / fabs((wide)v.gradient[i]));
+    add_to_estimators(c, v);
+    c->window = FIRST_LATE_WINDOW;
+    c->phase = BUILDING;
+    c->step_size = s->fixed_step;
+    if (!unit) begin_step_search(c);
+}
+
+// Doubles or halves the step size until a single step's acceptance crosses the target, then starts dual averaging.
+FUNCTION void probe_step_size(Chain *c, const Settings *s, wide energy) {
+    const int direction = is_finite(energy) && exp(c->first_energy - energy) > s->target_accept ? 1 : -1;
+    const int crossed = direction == -c->probe_direction;
+    if (!crossed && ++c->attempt < MAX_PROBES && (direction < 0 || 2 * c->step_size < MAX_STEP_SIZE)) {
+        c->probe_direction = direction;
+        c->step_size *= direction > 0 ? 2 : 0.5;
+        return;
+    }
+    if (crossed && direction < 0) c->step_size /= 2;  // The last that was accepted.
+    c->phase = BUILDING;
+    c->log_step_average = log(c->step_size);
+    c->log_step_centre = log(10 * c->step_size);
+    c->acceptance_error = c->averaged = 0;
+}
+
+// Dual averaging, with the constants of Hoffman and Gelman (arXiv:1111.4246).
+FUNCTION void update_step_size(Chain *c, const Settings *s, wide acceptance) {
+    const wide count = ++c->averaged, root = sqrt(count);
+    c->acceptance_error += (s->target_accept - acceptance - c->acceptance_error) / (count + 10);
+    const wide log_step = fmin(c->log_step_centre - c->acceptance_error * root / 0.05, log(MAX_STEP_SIZE));
+    c->log_step_average += (log_step - c->log_step_average) / (root * sqrt(root));
+    c->step_size = exp(c->iteration + 1 == s->warmup ? c->log_step_average : log_step);
+}
+
+// Learns from the trajectory that has just ended. The working position is its draw.
+FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
+    const int early = c->iteration < 0.3 * s->warmup;
+    const wide metric_draws_left = 0.85 * s->warmup - c->iteration;
+    const int next_window = early ? EARLY_WINDOW : c->window + c->window / 2;
+    const int late = next_window > metric_draws_left;
+    update_step_size(c, s, (late ? c->symmetric_acceptance : c->acceptance) / c->steps);
+    if (metric_draws_left <= 0) return;
+
+    // A draw that has not moved, or diverged within a few steps, says nothing new about the posterior.
+    const int distance = c->draw.distance < 0 ? -c->draw.distance : c->draw.distance;
+    if (distance > (c->diverged ? 4 : 0)) add_to_estimators(c, v);
+    if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window)) {
+        switch_estimators(c, v);
+        if (!early) c->window = next_window;
+    }
+    if (c->foreground_count < 3) return;
+    update_metric(c, v);
+    if (!c->metric_changed) begin_step_search(c);
+    c->metric_changed = 1;
+}

@@ -1,0 +1,62 @@
+// One chain's state. Every lane holds the same copy of the scalars. Lane l owns elements l, l + LANES, ... of
+// every vector, so the sampler needs no barrier except around the density, which reads all of the position.
+
+enum { FRESH, STARTING, PROBING, BUILDING, FINISHED, FAILED };
+
+// A point of the trajectory that may become the draw. Its position and gradient are in a proposal slot.
+typedef struct {
+    wide log_density, energy;
+    int distance;  // Signed steps from the trajectory's start.
+} Point;
+
+typedef struct {
+    i64 phase, iteration, divergences;  // The host reads these three.
+    int id, attempt;
+
+    Point draw, candidate;                        // Chosen from the whole trajectory, and from the new subtree.
+    wide first_energy, step;                      // `step` has the sign of the current direction.
+    wide weight, subtree_weight, log_weight_unit; // Sums of exp(first_energy - energy - log_weight_unit).
+    wide acceptance, symmetric_acceptance;        // Sums over the steps.
+    wide subtree_uniform;
+    int draw_slot, depth, leaf, steps, distance, far_distance;
+    int diverged, reached_limit, diverged_unkept, reached_limit_unkept;
+
+    wide step_size, log_step_centre, log_step_average, acceptance_error;
+    int averaged, probe_direction, metric_changed;
+    int foreground, foreground_count, background_count, window;
+} Chain;
+
+typedef char chain_fits_its_row[sizeof(Chain) <= CHAIN_BYTES ? 1 : -1];
+
+typedef struct {
+    u64 seed;
+    int warmup, draws, thin, max_depth;
+    wide target_accept, fixed_step;  // A fixed step, if not zero, also means a unit metric.
+} Settings;
+
+// Vectors that every step reads and writes. They lie in shared memory when there is room.
+enum { POSITION, GRADIENT, MOMENTUM, VARIANCE, WORK_VECTORS };
+// The others. A proposal slot is a position and a gradient; an estimator is a mean and a sum of squares of each.
+enum {
+    FAR_POSITION = WORK_VECTORS, FAR_GRADIENT, FAR_MOMENTUM, NEAR_MOMENTUM, MOMENTUM_SUM,
+    PROPOSALS, ESTIMATORS = PROPOSALS + 2 * 2, SUBTREES = ESTIMATORS + 2 * 4
+};
+
+typedef char host_counts_the_vectors_right[SUBTREES == FIXED_VECTORS ? 1 : -1];
+
+// Vectors are STRIDE apart. A loop may run on to SPAN, past DIM, where all of them stay zero.
+typedef struct {
+    WORK real *position, *gradient, *momentum, *variance;  // `variance` is the inverse of the diagonal metric.
+    GLOBAL real *stored;
+    SHARED wide *exchange;
+} Vectors;
+
+FUNCTION GLOBAL real *stored(Vectors v, int number) { return v.stored + number * STRIDE; }
+
+enum { FOR_START, FOR_PROBE, FOR_MOMENTUM, FOR_JITTER, FOR_SUBTREE, FOR_LEAF };
+
+FUNCTION Bits random_bits(const Chain *c, const Settings *s, int purpose, int number) {
+    return philox(s->seed, number, purpose, (u32)c->iteration, c->id);
+}
+
+FUNCTION int is_finite(wide x) { return fabs(x) < INFINITY; }

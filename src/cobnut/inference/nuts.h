@@ -1,0 +1,90 @@
+// The sampler as a state machine. An engine repeats: `prepare_step`, the density at the working position,
+// `finish_step`. It may stop after any `finish_step` and resume later with the same result.
+
+#define MAX_START_ATTEMPTS 100
+#define STEP_JITTER 0.1
+
+// Coordinates that are not NaN in `given` are kept; the others are uniform on (-2, 2).
+FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v, GLOBAL const real *given) {
+    for (int i = LANE; i < DIM; i += LANES) {
+        const Bits bits = philox(s->seed, i, FOR_START, c->attempt, c->id);
+        v.position[i] = given[i] == given[i] ? given[i] : 4 * uniform(bits.x, bits.y) - 2;
+    }
+    c->phase = STARTING;
+}
+
+FUNCTION void judge_start(Chain *c, const Settings *s, Vectors v, wide log_density) {
+    wide failures = 0;
+    for (int i = LANE; i < DIM; i += LANES) failures += !is_finite(v.gradient[i]);
+    TEAM_REDUCE(SUM, &failures, 1, v.exchange);
+    if (failures == 0 && is_finite(log_density)) {
+        c->draw.log_density = log_density;
+        save_proposal(v, c->draw_slot);
+        begin_adaptation(c, s, v);
+    } else if (++c->attempt == MAX_START_ATTEMPTS) {
+        c->phase = FAILED;
+    }
+}
+
+// Moves the working position to where the density is needed next.
+FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v, GLOBAL const real *given) {
+    if (c->phase <= STARTING) {
+        propose_start(c, s, v, given);
+        return;
+    }
+    if (c->steps == 0) {
+        begin_trajectory(c, s, v, c->phase == PROBING ? FOR_PROBE : FOR_MOMENTUM);
+        const Bits bits = random_bits(c, s, FOR_JITTER, 0);
+        c->step = c->step_size * (c->phase == PROBING ? 1 : 1 + STEP_JITTER * (2 * uniform(bits.x, bits.y) - 1));
+    }
+    if (c->leaf == 0 && c->phase == BUILDING) begin_subtree(c, s, v);
+    kick_and_drift(v, c->step);
+}
+
+// In the order of STAT_NAMES on the host. Trouble in draws that thinning drops is charged to the next kept one.
+FUNCTION void write_stats(const Chain *c, GLOBAL wide *stats) {
+    stats[0] = c->draw.log_density;
+    stats[1] = c->diverged_unkept;
+    stats[2] = c->draw.energy;
+    stats[3] = c->steps;
+    stats[4] = c->depth;
+    stats[5] = c->reached_limit_unkept;
+    stats[6] = fabs(c->step);
+    stats[7] = c->acceptance / c->steps;
+}
+
+// Returns the number of the draw to keep, or -1.
+FUNCTION int end_iteration(Chain *c, const Settings *s, Vectors v, GLOBAL wide *stats) {
+    const int sampled = (int)c->iteration + 1 - s->warmup;
+    int kept = -1;
+    if (sampled <= 0) {
+        adapt(c, s, v);
+    } else {
+        c->divergences += c->diverged;
+        c->diverged_unkept |= c->diverged;
+        c->reached_limit_unkept |= c->reached_limit;
+        if (sampled % s->thin == 0) {
+            kept = sampled / s->thin - 1;
+            if (LANE == 0) write_stats(c, stats + (i64)kept * STAT_COUNT);
+            c->diverged_unkept = c->reached_limit_unkept = 0;
+        }
+    }
+    c->iteration++;
+    c->steps = 0;
+    if (sampled == s->draws) c->phase = FINISHED;
+    return kept;
+}
+
+// Takes in the density and the gradient. Returns the number of a draw to keep, which is then the working position, or -1.
+FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_density, GLOBAL wide *stats) {
+    if (c->phase == STARTING) {
+        judge_start(c, s, v, log_density);
+        return -1;
+    }
+    const int levels = completed_levels(c), probing = c->phase == PROBING;
+    const wide energy = kick(v, c->step, subtree_slot(v, levels).last) - log_density;
+    if (probing) probe_step_size(c, s, energy);
+    else if (!extend_trajectory(c, s, v, log_density, energy, levels)) return -1;
+    return_to_draw(c, v);
+    return probing ? -1 : end_iteration(c, s, v, stats);
+}

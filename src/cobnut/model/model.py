@@ -1,0 +1,238 @@
+"""The object that a model function speaks to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.distributions.constraints import Constraint
+
+from cobnut.compiler.source_lines import Line, current_line, error_here, located
+from cobnut.compiler.trace import Tracer
+from cobnut.constraints._supports import bounds
+from cobnut.constraints._transforms import Transform, transform_onto
+from cobnut.model.dimensions import Dimensions, Dims, Shape, expands_to
+from cobnut.model.index_checks import IndexChecks
+from cobnut.model.validity import Validity, support_of
+
+Reader = Callable[[Tracer, str, Shape, Transform], tuple[Tensor, Tensor | None]]
+"""Gives a parameter's value and log Jacobian, from its name, its unconstrained shape and its transform."""
+
+
+class Term(NamedTuple):
+    subject: str
+    line: Line | None
+    value: Tensor  # Not yet summed.
+
+
+class Variable(NamedTuple):
+    """A parameter or a recorded quantity."""
+
+    value: Tensor
+    dims: tuple[str | None, ...]
+
+
+@dataclass
+class Run:
+    """What one run of a model function declared."""
+
+    tracer: Tracer
+    read: Reader
+    dimensions: Dimensions
+    index_checks: IndexChecks
+    lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
+    free_shapes: dict[str, Shape] = field(default_factory=dict)
+    flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
+    variables: dict[str, Variable] = field(default_factory=dict)
+    terms: list[Term] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Model:
+    """The first argument of a model function. cobnut makes it; the function calls its methods."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def param(
+        self,
+        name: str,
+        prior: Distribution | None = None,
+        *,
+        shape: int | Sequence[int] = (),
+        support: Constraint | None = None,
+        dims: Dims = None,
+    ) -> Tensor:
+        """Declares a parameter and returns its value. Adds its prior and log Jacobian to the density.
+
+        `shape` is a batch shape, as in `Distribution.expand`; with no prior, which means a flat one, it is the whole
+        shape. `dims` names axes, and sizes them from the data's labels. `support` defaults to the prior's and must lie
+        within it. It may depend on earlier parameters, and never renormalises the prior.
+        """
+        run, subject = self._run, self._declare("Parameter", name)
+        chosen, transform = _support_and_transform(subject, prior, support)
+        batch, event = (tuple(prior.batch_shape), tuple(prior.event_shape)) if prior else ((), ())
+        whole = run.dimensions.parameter_shape(subject, shape, dims, batch, event)
+        _check_shape_for_support(subject, whole, chosen, transform)
+        validity = Validity(run.tracer, subject)
+        validity.check_bounds(chosen)
+        run.free_shapes[name] = (*whole[:-1], whole[-1] - transform.removes) if whole else ()
+        value, log_jacobian = run.read(run.tracer, name, run.free_shapes[name], transform)
+        self._keep(subject, name, value, dims)
+        if log_jacobian is not None:
+            self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
+        if prior:
+            validity.check_arguments(prior)
+            if (
+                support
+                and validity.check_narrowing(support, prior, value)
+                and validity.depends_on_parameters(prior)
+            ):
+                run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
+            self._add(f"the prior of {name!r}", prior.log_prob(value) if value.numel() else 0.0)
+        elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
+            run.flat.append(name)
+        self._add(f"the allowed range of parameter {name!r} and its prior's arguments", validity.penalty())
+        return value.clone()  # The model may then change it in place.
+
+    def observe(
+        self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None
+    ) -> None:
+        """Adds the log density of `value` under `dist`, which must broadcast to its shape.
+
+        Rows where `mask` is false add nothing to the density or its gradient, and may hold NaN.
+        """
+        run, subject = self._run, self._declare("Observation", name)
+        _check_distribution(subject, dist)
+        value = run.index_checks.as_numbers(_as_tensor(subject, value)).to(torch.get_default_dtype())
+        wanted, event = (*dist.batch_shape, *dist.event_shape), tuple(dist.event_shape)
+        rows = tuple(value.shape[: value.dim() - len(event)])
+        if not expands_to(wanted, value.shape) or value.shape[len(rows) :] != event:
+            raise error_here(
+                f"{subject}: the distribution has shape {wanted}, which does not broadcast to the value's shape "
+                f"{tuple(value.shape)}. Make them agree, for instance with .squeeze(-1) on a column."
+            )
+        run.dimensions.label(subject, dims, tuple(value.shape))
+        mask = None if mask is None else self._as_mask(subject, mask, rows)
+        validity = Validity(run.tracer, subject, mask)
+        validity.check_arguments(dist)
+        validity.check_value(dist, value)
+        if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
+            # Some log_prob methods index with the value, so masked rows borrow one that is valid.
+            value = torch.where(
+                mask.reshape(rows + (1,) * len(event)), value, value[mask][0] if mask.any() else 0.0
+            )
+        log_density = dist.log_prob(value) if value.numel() else torch.zeros(rows)
+        self._add(
+            f"observation {name!r}", log_density if mask is None else torch.where(mask, log_density, 0.0)
+        )
+        self._add(
+            f"the allowed range of observation {name!r} and its distribution's arguments", validity.penalty()
+        )
+
+    def add(self, term: Tensor | float) -> None:
+        """Adds the sum of `term` to the log density."""
+        self._add("a term given to m.add", term)
+
+    def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
+        """Keeps a derived quantity with the draws, and returns it."""
+        subject = self._declare("Recorded quantity", name)
+        value = _as_tensor(subject, value)
+        self._keep(subject, name, value.clone(), dims)
+        return value
+
+    def _declare(self, kind: str, name: str) -> str:
+        if not isinstance(name, str):
+            raise error_here(f"{kind} has {type(name).__name__} where its name belongs. Give a string first.")
+        if name in self._run.lines:
+            raise error_here(
+                f"The name {name!r} is used twice, first at {self._run.lines[name]}. Give each statement its own "
+                "name; in a loop, declare one vector instead."
+            )
+        self._run.lines[name] = current_line()
+        return f"{kind} {name!r}"
+
+    def _keep(self, subject: str, name: str, value: Tensor, dims: Dims) -> None:
+        self._run.variables[name] = Variable(
+            value, self._run.dimensions.label(subject, dims, tuple(value.shape))
+        )
+
+    def _add(self, subject: str, term: Tensor | float) -> None:
+        if not (isinstance(term, int | float) and term == 0):
+            value = _as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
+            self._run.terms.append(Term(subject, current_line(), value))
+
+    def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
+        mask = _as_tensor(f"The mask of {subject.lower()}", mask)
+        if mask.dtype != torch.bool and (
+            self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()
+        ):
+            raise error_here(
+                f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans."
+            )
+        if not expands_to(mask.shape, rows):
+            raise error_here(
+                f"{subject}: mask has shape {tuple(mask.shape)}. Give one that broadcasts to the rows, {rows}."
+            )
+        return mask.bool().expand(rows)
+
+
+_NARROWED = (
+    "{subject} narrows a prior that depends on other parameters. support= does not renormalise, so this is not a "
+    "truncated prior. Truncated priors need one more term: m.add(-log(the prior's mass inside the support))."
+)
+
+
+def _as_tensor(subject: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, RuntimeError):
+        raise error_here(
+            f"{subject} has a value of type {type(value).__name__}. Give a tensor or a number."
+        ) from None
+
+
+def _check_distribution(subject: str, candidate: Any) -> None:
+    if not isinstance(candidate, Distribution):
+        raise error_here(
+            f"{subject} has {candidate!r:.60} where a distribution belongs. Give one such as D.Normal(0, 1)."
+        )
+
+
+def _support_and_transform(
+    subject: str, prior: Distribution | None, support: Constraint | None
+) -> tuple[Constraint, Transform]:
+    if prior is not None:
+        _check_distribution(subject, prior)
+    if support is not None and not isinstance(support, Constraint):
+        raise error_here(
+            f"{subject} has support={support!r}. Give a constraint, such as cn.constraints.interval(0, 1)."
+        )
+    own = support_of(prior) if prior else constraints.real
+    if any(each and each.is_discrete for each in (own, support)):
+        raise error_here(
+            f"{subject} is discrete, and NUTS moves continuous parameters only. Sum it out of the model, "
+            "with torch.logsumexp or D.MixtureSameFamily."
+        )
+    chosen = support or own
+    transform = chosen and transform_onto(chosen)
+    if not chosen or not transform:
+        raise error_here(
+            f"{subject} has the support {chosen}, which cobnut cannot sample. Give support= from cn.constraints."
+        )
+    return chosen, transform
+
+
+def _check_shape_for_support(subject: str, shape: Shape, support: Constraint, transform: Transform) -> None:
+    if support.event_dim > len(shape) or (shape and shape[-1] < transform.removes):
+        raise error_here(
+            f"{subject} has shape {shape}, but {support} is a set of vectors. Give their length in shape=."
+        )
+    for bound in bounds(support):
+        if isinstance(bound, Tensor) and not expands_to(bound.shape, shape):
+            raise error_here(
+                f"{subject} has shape {shape}, but a bound of its support has shape {tuple(bound.shape)}. "
+                "Give shape= so that the bounds broadcast to it."
+            )

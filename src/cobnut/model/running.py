@@ -1,0 +1,110 @@
+"""Runs a model function under the tracer."""
+
+import contextlib
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from cobnut.compiler.escapes import EscapeGuard
+from cobnut.compiler.source_lines import Line, is_users, located
+from cobnut.compiler.torch_internals import no_distribution_checks
+from cobnut.compiler.trace import Tracer
+from cobnut.model.data import Data, Entry, entry_names, read_entry
+from cobnut.model.dimensions import Dimensions
+from cobnut.model.index_checks import IndexChecks
+from cobnut.model.model import Model, Reader, Run
+from cobnut.model.origins import Origin
+
+ModelFunction = Callable[..., Any]
+
+_settings_lock = threading.RLock()  # The default dtype belongs to the whole process.
+
+
+@contextlib.contextmanager
+def torch_settings(dtype: torch.dtype) -> Iterator[None]:
+    """torch as a model expects it, whatever the caller has switched on or off."""
+    on_host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with _settings_lock, on_host, no_distribution_checks(), torch.inference_mode(False), torch.enable_grad():
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            with torch.autocast("cpu", enabled=False):
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
+
+class BoundModel:
+    """A model function with the data that it names."""
+
+    def __init__(self, function: ModelFunction, data: Any, dtype: torch.dtype) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"model is {function!r:.60}. Give the model function itself, as in cn.sample(radon, data)."
+            )
+        self.function, self.dtype = function, dtype
+        self.data = data if isinstance(data, Data) else Data(data)
+        self.entries = self._read_entries()
+
+    @property
+    def line(self) -> Line | None:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return Line(code.co_filename, code.co_firstlineno) if code else None
+
+    def _read_entries(self) -> dict[str, Entry]:
+        parameters = list(inspect.signature(self.function).parameters.values())
+        if not parameters:
+            raise TypeError(
+                located("The model takes no arguments. Write it as def model(m, ...).", self.line)
+            )
+        entries = {}
+        for parameter in (each for each in parameters[1:] if each.kind is not each.VAR_POSITIONAL):
+            for name in (
+                entry_names(self.data) if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]
+            ):
+                if entry := self._read_entry(name):
+                    entries[name] = entry
+                elif parameter.default is parameter.empty:
+                    raise ValueError(located(self._missing(name), self.line))
+        return entries
+
+    def _read_entry(self, name: str) -> Entry | None:
+        try:
+            return read_entry(self.data, name, self.dtype)
+        except ValueError as error:
+            raise ValueError(located(str(error), self.line)) from None
+
+    def _missing(self, name: str) -> str:
+        names = entry_names(self.data)
+        shown = ", ".join(map(repr, names[:30])) + (", ..." if names[30:] else "")
+        have = f"the data have only {shown}" if names else "no data were given"
+        return f"The model takes {name!r}, but {have}. Add that column, or rename the argument."
+
+    def run(self, read: Reader) -> Run:
+        """Call inside `torch_settings`."""
+        tracer = Tracer()
+        run = Run(tracer, read, Dimensions(self.data), IndexChecks(tracer))
+        arguments = {}
+        for name, entry in self.entries.items():
+            is_tensor = isinstance(entry.value, torch.Tensor)
+            arguments[name] = tracer.data(entry.value, Origin("data", name)) if is_tensor else entry.value
+            if entry.is_codes and is_tensor:
+                run.index_checks.mark_codes(arguments[name], name)
+        try:
+            with tracer, EscapeGuard(tracer), tracer.inspected_by(run.index_checks):
+                self.function(Model(run), **arguments)
+        except Exception as error:
+            _name_the_line(error)
+            raise
+        return run
+
+
+def _name_the_line(error: Exception) -> None:
+    """An error from torch says nothing of the model; a note adds its line."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    if frames and "\n  at " not in str(error):
+        error.add_note(f"  at {Line(frames[-1].filename, frames[-1].lineno or 0)}")

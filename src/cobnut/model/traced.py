@@ -1,0 +1,153 @@
+"""A model as a graph of its log density, gradient and kept values."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut.compiler.graph import Graph, View, first_difference
+from cobnut.compiler.program import MAX_ELEMENTS, Program, Signature, generate
+from cobnut.compiler.source_lines import error_here, located
+from cobnut.compiler.torch_internals import untraced
+from cobnut.compiler.trace import Tracer
+from cobnut.constraints._transforms import Transform
+from cobnut.model.dimensions import Shape
+from cobnut.model.layout import Layout
+from cobnut.model.model import Reader, Run
+from cobnut.model.nonfinite import check_predictors, explain
+from cobnut.model.origins import Origin
+from cobnut.model.running import BoundModel, ModelFunction, torch_settings
+
+MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
+
+
+def _probe(shape: Shape, phase: float) -> Tensor:
+    """Distinct values in (0.1, 0.9), at which most models are finite."""
+    return 0.1 + 0.8 * ((torch.arange(math.prod(shape)) * 0.618034 + phase) % 1).reshape(shape)
+
+
+def _reader(coordinates: Callable[[str, Shape], Tensor]) -> Reader:
+    def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> tuple[Tensor, Tensor | None]:
+        with untraced():
+            free = tracer.input(coordinates(name, shape), Origin("parameter", name))
+        return transform.forward(free)
+
+    return read
+
+
+class TracedModel:
+    def __init__(self, function: ModelFunction, data: Any, dtype: torch.dtype) -> None:
+        if dtype not in (torch.float64, torch.float32):
+            raise ValueError(f"dtype={dtype!r} is not available. Choose torch.float64 or torch.float32.")
+        self.dtype = dtype
+        with torch_settings(dtype):
+            self._bound = BoundModel(function, data, dtype)
+            first_graph = self._discover()
+            run = self._run_at(_probe((self.dim,), 0.5))
+            self._check_repeats(first_graph, run.tracer.graph)
+            self._graph = run.tracer.graph
+            self._values = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
+            with run.tracer:
+                total = sum((term.value.sum() for term in run.terms), torch.zeros(()))
+                gradients = run.tracer.gradients(total)
+            self.log_density = Signature(
+                [run.tracer.view(each) for each in gradients], run.tracer.view(total)
+            )
+
+    def _discover(self) -> Graph:
+        """The first run checks the data and finds the parameters."""
+        total = 0
+
+        def coordinates(name: str, shape: Shape) -> Tensor:
+            nonlocal total
+            total += math.prod(shape)
+            if total > MAX_PARAMETERS:
+                raise error_here(
+                    f"Parameter {name!r} brings the model to {total:,} values, and the limit is {MAX_PARAMETERS:,}."
+                )
+            return _probe(shape, total * 0.381966)
+
+        run = self._bound.run(_reader(coordinates))
+        check_predictors(run, self._bound.entries)
+        for message in run.warnings:
+            warnings.warn(message, stacklevel=4)
+        self.dim, self.free_shapes, self.flat, self.coords = (
+            total,
+            run.free_shapes,
+            run.flat,
+            run.dimensions.coords,
+        )
+        self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
+        self.dims = {name: variable.dims for name, variable in run.variables.items()}
+        self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
+        self.elements = sum(
+            math.prod(value.shape) for call in run.tracer.graph.calls for value in call.results
+        )
+        return run.tracer.graph
+
+    def _run_at(self, q: Tensor) -> Run:
+        layout = Layout(self.free_shapes, self.dtype, align=64)
+        views = layout.views(layout.pack(q))
+
+        def coordinates(name: str, shape: Shape) -> Tensor:
+            if name not in views or views[name].shape != shape:
+                raise error_here(_UNREPEATABLE)
+            return views[name]
+
+        return self._bound.run(_reader(coordinates))
+
+    def _check_repeats(self, first: Graph, second: Graph) -> None:
+        """Two runs at different points must record the same graph, or the tracer has frozen something."""
+        call = first_difference(first, second)
+        if call or (len(first.calls), len(first.inputs)) != (len(second.calls), len(second.inputs)):
+            raise ValueError(located(_UNREPEATABLE, call.line if call else self._bound.line))
+
+    def values(self, names: Iterable[str], output_space: str = "WORK") -> Signature:
+        """The function that writes these parameters and recorded quantities, one after another."""
+        return Signature([self._values[name] for name in names], output_space=output_space)
+
+    def split(self, rows: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
+        """What the function from `values(names)` wrote in the last axis of `rows`, by name."""
+        shapes = {name: self.shapes[name] for name in names}
+        views = Layout(shapes, self.dtype, self.dtype.itemsize).views(rows)
+        return {
+            name: view if self._dtypes[name].is_floating_point else view.to(self._dtypes[name])
+            for name, view in views.items()
+        }
+
+    def program(self, functions: Mapping[str, Signature], simd: bool) -> Program:
+        return self._generate(self._graph, functions, simd)
+
+    def inverse_program(self, name: str, simd: bool) -> Program:
+        """A function from the parameters' values, one after another, to their unconstrained coordinates."""
+        outputs: list[View] = []
+
+        def read(tracer: Tracer, parameter: str, shape: Shape, transform: Transform) -> tuple[Tensor, None]:
+            with untraced():
+                value = tracer.input(transform.forward(_probe(shape, 0.5))[0], Origin("parameter", parameter))
+            free = transform.inverse(value)
+            with untraced():
+                outputs.append(tracer.view(free))
+            return value, None
+
+        with torch_settings(self.dtype):
+            graph = self._bound.run(read).tracer.graph
+        return self._generate(graph, {name: Signature(outputs)}, simd)
+
+    def _generate(self, graph: Graph, functions: Mapping[str, Signature], simd: bool) -> Program:
+        with torch_settings(self.dtype):
+            return generate(graph, functions, self.dtype, simd)
+
+    def explain_failure(self, q: Tensor) -> str:
+        """Which term of the density has a value or a gradient that is not finite at `q`."""
+        with torch_settings(self.dtype):
+            return explain(self._run_at(q.cpu()), self._bound.entries)
+
+
+_UNREPEATABLE = (
+    "The model does something different each time it runs, so it cannot be compiled. It may draw random numbers, "
+    "keep state between calls, or branch on a parameter's value. Make it a function of its parameters and data alone."
+)

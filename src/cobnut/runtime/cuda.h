@@ -1,0 +1,61 @@
+// CUDA's dialect. A team is a thread block of LANES threads, a power of two from 32 up.
+typedef REAL real;
+typedef double wide;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+
+#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES) name(__VA_ARGS__)
+#define FUNCTION static __device__ __forceinline__
+#define GLOBAL
+#define SHARED
+#define SHARED_ARRAY(type, name, size) __shared__ type name[size]
+#define restrict __restrict__
+#define WORKER ((i64)blockIdx.x)
+#define WORKERS ((i64)gridDim.x)
+#define LANE ((int)(threadIdx.x % LANES))
+// Every lane counts the same rounds, so the compiler can unroll them and overlap their loads.
+#define FOR_LANES(i, n, ...) \
+    _Pragma("unroll 4") for (int round = 0, i = LANE; round < (n); round += LANES, i += LANES) if (i < (n))
+#if LANES == 32
+#define TEAM_BARRIER() __syncwarp()
+#else
+#define TEAM_BARRIER() __syncthreads()
+#endif
+
+enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
+
+// Lanes branch on the result, so all must get the same bits. The _rn forms are never fused into a
+// multiply-add, which would round differently in the two lanes of a pair.
+template <int OPERATION, int WIDTH> FUNCTION wide butterfly(wide value) {
+#pragma unroll
+    for (int distance = WIDTH / 2; distance > 0; distance /= 2) {
+        const wide other = __shfl_xor_sync(0xffffffffu, value, distance);
+        value = OPERATION == SUM       ? __dadd_rn(value, other)
+                : OPERATION == PRODUCT ? __dmul_rn(value, other)
+                                       : fmax(value, other);
+    }
+    return value;
+}
+
+// Leaves the team's totals in every lane's `values`. `exchange` has LANES entries, and COUNT is at most 32.
+template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide *exchange) {
+    constexpr int WARPS = LANES / 32;
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) values[k] = butterfly<OPERATION, 32>(values[k]);
+    if (WARPS == 1) return;
+    __syncthreads();
+    if (LANE % 32 == 0) {
+#pragma unroll
+        for (int k = 0; k < COUNT; k++) exchange[k * WARPS + LANE / 32] = values[k];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) values[k] = butterfly<OPERATION, WARPS>(exchange[k * WARPS + LANE % WARPS]);
+}
+#define TEAM_REDUCE(operation, values, count, exchange) team_reduce<operation, count>(values, exchange)
+
+FUNCTION wide log_gamma(wide x) { return lgamma(x); }

@@ -1,0 +1,72 @@
+"""The CUDA target: NVRTC through cuda.core, launched on torch's current stream."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from cobnut.runtime import cache
+from cobnut.runtime.target import Argument, Kernel
+
+_WARP = 32
+_MAX_LANES = 512  # Leaves 128 registers a lane.
+_LANES_PER_MULTIPROCESSOR = 512  # Enough to hide the latency of float64 arithmetic.
+_WORK_PER_LANE = 400  # Below this many operations, a wider team spends more on barriers than it saves.
+
+
+class Cuda:
+    header = "cuda.h"
+    simd = False
+    alignment = 256
+    shared_bytes = 24 * 2**10  # Eight workers then fit on a multiprocessor of a data-centre card.
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        properties = torch.cuda.get_device_properties(device)
+        self._architecture = f"sm_{properties.major}{properties.minor}"
+        self._full = properties.multi_processor_count * _LANES_PER_MULTIPROCESSOR
+
+    def load(self, source: str, name: str, lanes: int) -> Kernel:
+        return functools.partial(self._launch, _kernel(source, name, self._architecture), lanes)
+
+    def lanes(self, tasks: int, width: int, work: int) -> int:
+        lanes = _WARP
+        while 2 * lanes <= min(_MAX_LANES, self._full // tasks, width, work // _WORK_PER_LANE):
+            lanes *= 2
+        return lanes
+
+    def workers(self, tasks: int, lanes: int) -> int:
+        return min(tasks, 2 * self._full // lanes)
+
+    def free_bytes(self) -> int:
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + unused
+
+    def _launch(self, kernel: Any, lanes: int, workers: int, *arguments: Argument) -> None:
+        from cuda.core import Device, LaunchConfig, Stream, launch
+
+        values = [each.data_ptr() if isinstance(each, torch.Tensor) else np.int64(each) for each in arguments]
+        with torch.cuda.device(self.device):
+            Device(self.device.index).set_current()  # A thread that has only allocated has no context yet.
+            stream = Stream.from_handle(torch.cuda.current_stream().cuda_stream)
+            launch(stream, LaunchConfig(grid=workers, block=lanes), kernel, *values)
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    """Machine code for `architecture`, such as "sm_90". Needs NVRTC, but no device."""
+    from cuda.bindings import nvrtc
+    from cuda.core import Program, ProgramOptions
+
+    def build() -> bytes:
+        options = ProgramOptions(arch=architecture, std="c++17")
+        return bytes(Program(source, code_type="c++", options=options).compile("cubin").code)
+
+    return cache.cached((source, architecture, "c++17", str(nvrtc.nvrtcVersion()[1:])), build)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(source: str, name: str, architecture: str) -> Any:
+    from cuda.core import ObjectCode
+
+    return ObjectCode.from_cubin(compile_cubin(source, architecture)).get_kernel(name)

@@ -1,0 +1,116 @@
+"""The CPU target: the system's C compiler, ctypes, and a thread for each worker."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from cobnut.runtime import cache
+from cobnut.runtime.target import Argument, Kernel
+
+# Never -ffast-math: it removes NaN checks, and loading such a library makes the process flush denormals.
+_FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
+_NATIVE = (
+    ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
+)
+
+
+class Host:
+    device = torch.device("cpu")
+    header = "host.h"
+    simd = True
+    alignment = 64
+    shared_bytes = 64 * 2**10  # Shared arrays lie on a thread's stack.
+
+    def load(self, source: str, name: str, lanes: int) -> Kernel:
+        return functools.partial(_launch, getattr(_library(_compiler(), source), name))
+
+    def lanes(self, tasks: int, width: int, work: int) -> int:
+        return 1
+
+    def workers(self, tasks: int, lanes: int) -> int:
+        return min(tasks, torch.get_num_threads())
+
+    def free_bytes(self) -> int:
+        return min(_memory_bounds())
+
+
+def compiler_version() -> str:
+    return _run(_compiler(), "--version").splitlines()[0]
+
+
+def _compiler() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CC") or "cc"))
+
+
+def _run(compiler: tuple[str, ...], *arguments: str, source: str = "") -> str:
+    try:
+        result = subprocess.run([*compiler, *arguments], input=source, capture_output=True, text=True)
+    except OSError as error:
+        raise RuntimeError(
+            f"cobnut needs a C compiler to run on the CPU, and {shlex.join(compiler)!r} could not be "
+            f"started ({error.strerror}). Install gcc or clang, or set CC to your compiler's path."
+        ) from None
+    if result.returncode:
+        raise RuntimeError(
+            f"The C compiler {shlex.join(compiler)!r} failed with status {result.returncode}. cobnut needs "
+            f"gcc or clang with the C library's headers; set CC to choose one.\n{result.stderr[-2000:]}"
+        )
+    return result.stdout
+
+
+@functools.cache
+def _fingerprint(compiler: tuple[str, ...]) -> str:
+    """Predefined macros name the compiler, the C library and this processor's instructions."""
+    macros = _run(compiler, *_FLAGS, *_NATIVE, "-E", "-dM", "-xc", "-", source="#include <stdint.h>\n")
+    return "\n".join(sorted(macros.splitlines()))
+
+
+@functools.lru_cache(maxsize=256)
+def _library(compiler: tuple[str, ...], source: str) -> ctypes.CDLL:
+    # The loader gets a private copy: another process may evict or replace the cache's file at any time.
+    # It also knows libraries by their path, so no path may come twice.
+    with tempfile.TemporaryDirectory(prefix="cobnut-") as folder:
+        path = Path(folder, f"{uuid.uuid4().hex}.so")
+
+        def build() -> bytes:
+            _run(compiler, *_FLAGS, *_NATIVE, "-shared", "-xc", "-", "-o", str(path), "-lm", source=source)
+            return path.read_bytes()
+
+        path.write_bytes(cache.cached((source, *_FLAGS, *_NATIVE, _fingerprint(compiler)), build))
+        return ctypes.CDLL(str(path))
+
+
+def _launch(function: Kernel, workers: int, *arguments: Argument) -> None:
+    values = [
+        ctypes.c_void_p(each.data_ptr()) if isinstance(each, torch.Tensor) else ctypes.c_int64(each)
+        for each in arguments
+    ]
+
+    def work(worker: int) -> None:
+        function(ctypes.c_int64(worker), ctypes.c_int64(workers), *values)
+
+    if workers == 1:
+        return work(0)
+    # ctypes releases the GIL. Leaving the block waits for every worker, after Ctrl-C too.
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(work, range(workers)))
+
+
+def _memory_bounds() -> list[int]:
+    """Installed memory and, on Linux, what is available and what a container allows."""
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    meminfo, limit = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+    if meminfo.exists():
+        bounds.append(int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024)
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        bounds.append(int(text))
+    return bounds

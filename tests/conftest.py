@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    """Tests neither read nor fill the cache of the person who runs them."""
+    os.environ["COBNUT_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
