@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from cobnut.compiler.emit_values import Memory, Values, number
 from cobnut.compiler.expr import Expr, size
-from cobnut.compiler.steps import IDENTITY, Fill, Loop, Scan, Step, SumSegments, Write
+from cobnut.compiler.steps import IDENTITY, SHORT_LOOP, Fill, Loop, Scan, Step, SumSegments, Write
 
 _SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
 _FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
+_SMALL_BODY = 120  # Rough instructions.
 _TEAM_BATCH = 32  # The most values that one TEAM_REDUCE takes.
 
 Accumulators = list[tuple[str, Write]]
@@ -114,12 +115,16 @@ class Emitter:
         axis = loop.order[depth]
         index = self._values.index_name(axis)
         if axis != loop.lane_axis:
-            return f"for (int {index} = 0; {index} < {axis.extent}; {index}++)"
+            short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
+            return (
+                f"{'SHORT_LOOP ' if short else ''}for (int {index} = 0; {index} < {axis.extent}; {index}++)"
+            )
         clauses = [
             f", reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
             for operation, names in _by_operation(enclosing).items()
         ]
-        return f"FOR_LANES({index}, {axis.extent}{''.join(clauses)})"
+        small = depth + 1 == len(loop.order) and self._values.costs[-1] <= _SMALL_BODY
+        return f"FOR_LANES{'_UNROLLED' if small else ''}({index}, {axis.extent}{''.join(clauses)})"
 
     def _store(self, loop: Loop, write: Write, value: str) -> str:
         element = self._values.element(write.target, write.indices)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from cobnut.compiler.expr import EXPENSIVE, Axis, Expr, Kind, buffer, size, walk
 from cobnut.compiler.positions import variable
 from cobnut.compiler.segments import Chunks
-from cobnut.compiler.steps import IDENTITY, Fill, Loop, Scan, Step, Write
+from cobnut.compiler.steps import IDENTITY, SHORT_LOOP, Fill, Loop, Scan, Step, Write
 from cobnut.compiler.substitute import load, replace
 from cobnut.compiler.writes import has_gaps, hoisted, writes_to
 
 
 def schedule(outputs: Sequence[Write], scalar: Expr, simd: bool) -> list[Step]:
-    """The steps that carry out `outputs` and fill what `scalar` reads. With `simd`, lanes loop innermost."""
+    """The steps that carry out `outputs` and fill what `scalar` reads. With `simd`, lanes loop around short loops only."""
     scheduler = _Scheduler(simd)
     scheduler.run([*outputs, scalar])
     return scheduler.steps
@@ -116,23 +116,22 @@ class _Scheduler:
             chunks.rewrite(write._replace(value=replace(write.value, reloads, axes))) for write in writes
         ]
         sums = [write for write, _ in rewritten]
-        if self._simd:
+        if self._order(sums)[0] != chunks.lane_axis:
             sums = [write._replace(value=hoisted(write.value, write.domain)) for write in sums]
             self.run([write.value for write in sums])
         self._append_loop(sums, {})
         self.steps += [finish for _, finish in rewritten if finish]
 
+    def _order(self, writes: list[Write]) -> tuple[Axis, ...]:
+        """With lanes outermost, each keeps its sums in registers; but a sum across lanes can then have no other index."""
+        domain = writes[0].domain
+        if not domain or (self._simd and size(domain[:-1]) > SHORT_LOOP):
+            return domain
+        outermost = all(domain[-1] in write.kept or not write.kept for write in writes)
+        return (domain[-1], *domain[:-1]) if outermost else domain
+
     def _append_loop(self, writes: list[Write], reloads: dict[Expr, Expr]) -> Loop:
-        order = writes[0].domain
-        lane_axis = order[-1] if order else None
-        # Outermost, lanes keep their sums in registers; but a sum across lanes must then have no other index.
-        if (
-            lane_axis
-            and not self._simd
-            and all(lane_axis in write.kept or not write.kept for write in writes)
-        ):
-            order = (lane_axis, *order[:-1])
-        loop = Loop(order, lane_axis, writes, reloads)
+        loop = Loop(self._order(writes), writes[0].domain[-1] if writes[0].domain else None, writes, reloads)
         self.steps += [
             Fill(write.target, IDENTITY[str(write.operation)])
             for write in writes

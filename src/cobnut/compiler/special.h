@@ -5,7 +5,7 @@
 #define LOG_ROOT_TWO_PI 0.9189385332046728
 
 // Reflection (5.5.4), recurrence up to 10 (5.5.2), then the asymptotic series (5.11.2).
-FUNCTION wide digamma(wide x) {
+OUTLINED_FUNCTION wide digamma(wide x) {
     wide sum = 0;
     if (x <= 0) {
         if (x == floor(x)) return x == 0 ? -1 / x : NAN;
@@ -19,7 +19,7 @@ FUNCTION wide digamma(wide x) {
 }
 
 // Likewise, by 5.15.6, 5.15.5 and 5.15.8.
-FUNCTION wide trigamma(wide x) {
+OUTLINED_FUNCTION wide trigamma(wide x) {
     wide reflected = 0, sign = 1, sum = 0;
     if (x <= 0) {
         const wide sine = sin(PI * (x - rint(x)));
@@ -34,7 +34,7 @@ FUNCTION wide trigamma(wide x) {
 }
 
 // The sum of (a + k)^-s over k >= 0, by Euler-Maclaurin summation (25.11.43).
-FUNCTION wide hurwitz_zeta(wide s, wide a) {
+OUTLINED_FUNCTION wide hurwitz_zeta(wide s, wide a) {
     if (s == 1 || (s > 1 && a <= 0 && a == floor(a))) return INFINITY;
     if (!(s > 1 && a > -1e4)) return NAN;
     const wide bernoulli[7] = {1.0 / 6, -1.0 / 30, 1.0 / 42, -1.0 / 30, 5.0 / 66, -691.0 / 2730, 7.0 / 6};
@@ -51,19 +51,19 @@ FUNCTION wide hurwitz_zeta(wide s, wide a) {
 }
 
 // exp(x^2) erfc(x); from 25 up, where erfc is about to underflow, by its asymptotic series (7.12.1).
-FUNCTION wide scaled_erfc(wide x) {
+OUTLINED_FUNCTION wide scaled_erfc(wide x) {
     if (!(x >= 25)) return exp(x * x) * erfc(x);
     const wide z = 0.5 / (x * x);
     return (1 - z * (1 - 3 * z * (1 - 5 * z * (1 - 7 * z * (1 - 9 * z * (1 - 11 * z)))))) / (x * 1.772453850905516);
 }
 
-FUNCTION wide log_normal_cdf(wide x) {
+OUTLINED_FUNCTION wide log_normal_cdf(wide x) {
     return x < -1 ? log(scaled_erfc(-x * ROOT_HALF) / 2) - x * x / 2 : log1p(-erfc(x * ROOT_HALF) / 2);
 }
 
 // The x <= 0 with normal CDF p <= 1/2, where `centred` is 2p - 1 at full precision. Newton's method, from
 // Abramowitz and Stegun's 26.2.22, on erf near the centre and on the log CDF in the tail.
-FUNCTION wide lower_normal_quantile(wide p, wide centred) {
+OUTLINED_FUNCTION wide lower_normal_quantile(wide p, wide centred) {
     if (!(p > 0)) return p == 0 ? -INFINITY : NAN;
     const wide t = sqrt(-2 * log(p));
     wide x = p > 0.4 ? centred * 1.2533141373155003 : (2.30753 + 0.27061 * t) / (1 + t * (0.99229 + 0.04481 * t)) - t;
@@ -74,18 +74,18 @@ FUNCTION wide lower_normal_quantile(wide p, wide centred) {
     return x;
 }
 
-FUNCTION wide normal_quantile(wide p) {
+OUTLINED_FUNCTION wide normal_quantile(wide p) {
     return (p > 0.5 ? -1 : 1) * lower_normal_quantile(p > 0.5 ? 1 - p : p, -fabs(2 * p - 1));
 }
 
-FUNCTION wide inverse_erf(wide y) {
+OUTLINED_FUNCTION wide inverse_erf(wide y) {
     return copysign(ROOT_HALF * lower_normal_quantile((1 - fabs(y)) / 2, -fabs(y)), y);
 }
 
 // exp(-|x|) I_order(x) for order 0 or 1: the power series (10.25.2), or from 20 up the asymptotic one (10.40.1).
-FUNCTION wide scaled_bessel_i(int order, wide x) {
+OUTLINED_FUNCTION wide scaled_bessel_i(int order, wide x) {
     const wide size = fabs(x);
-    wide term = size < 20 ? exp(-size) * (order ? size / 2 : 1) : 1 / sqrt(2 * PI * size), sum = term;
+    wide term = size < 20 ? exp(-size) * (order ? size / 2 : 1) : 0.3989422804014327 / sqrt(size), sum = term;
     for (int k = 1; k <= 40 && fabs(term) > 1e-17 * sum; k++) {
         term *= size < 20 ? size * size / (4 * k * (k + order)) : ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size);
         sum += term;
@@ -95,7 +95,7 @@ FUNCTION wide scaled_bessel_i(int order, wide x) {
 
 // The regularised incomplete gamma function P(a, x), or with `upper` Q = 1 - P: the series 8.11.4 below the mode, and
 // above it the continued fraction 8.9.2 by Lentz's method. NaN where they do not converge, which takes a > 10^7.
-FUNCTION wide incomplete_gamma(wide a, wide x, int upper) {
+OUTLINED_FUNCTION wide incomplete_gamma(wide a, wide x, int upper) {
     if (!(a >= 0 && x >= 0) || (a == 0 && x == 0)) return NAN;
     if (x == 0 || x == INFINITY || a == 0) return (x == 0) == upper;
     const wide front = exp(a * log(x) - x - log_gamma(a));

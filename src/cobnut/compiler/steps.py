@@ -65,4 +65,7 @@ class SumSegments(NamedTuple):
 
 Step = Loop | Fill | Scan | SumSegments
 
+SHORT_LOOP = 16
+"""The most iterations that a lane may make inside a SIMD loop. The host's compiler unrolls them."""
+
 IDENTITY = {"SUM": 0.0, "PRODUCT": 1.0, "MAXIMUM": float("-inf")}

@@ -65,7 +65,7 @@ class Plan(NamedTuple):
     def work_is_shared(self) -> bool:
         return self.work_size * self.dtype.itemsize <= self.shared_bytes
 
-    def source(self, program: Program, header: str) -> str:
+    def source(self, program: Program, dialect: tuple[str, ...]) -> str:
         sizes = {
             "DIM": self.dim,
             "STRIDE": self.stride,
@@ -80,7 +80,7 @@ class Plan(NamedTuple):
         }
         return "\n".join(
             [
-                prelude(header, self.dtype, self.lanes) + defines(sizes),
+                prelude(dialect, self.dtype, self.lanes) + defines(sizes),
                 program.source,
                 kernel_source("cobnut.random", "philox.h"),
                 kernel_source("cobnut.inference", "chain.h", "tree.h", "adaptation.h", "nuts.h", "fused.h"),
@@ -108,7 +108,7 @@ class FusedEngine:
         self._workers = target.workers(settings.chains, lanes)
         self._memory = self._allocate(plan, target)
         self._memory["starts"].copy_(torch.tensor(math.nan) if starts is None else starts)
-        self._kernel = target.load(plan.source(program, target.header), "run_chains", lanes)
+        self._kernel = target.load(plan.source(program, target.dialect), "run_chains", lanes)
         tuning = torch.tensor(
             [settings.target_accept, settings.fixed_step], dtype=torch.float64, device=target.device
         )

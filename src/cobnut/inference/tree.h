@@ -19,7 +19,7 @@ FUNCTION Subtree subtree_slot(Vectors v, int level) {
 }
 
 FUNCTION void kick_and_drift(Vectors v, real step) {
-    FOR_LANES(i, SPAN) {
+    FOR_LANES_UNROLLED(i, SPAN) {
         v.momentum[i] += step / 2 * v.gradient[i];
         v.position[i] += step * v.variance[i] * v.momentum[i];
     }
@@ -28,7 +28,7 @@ FUNCTION void kick_and_drift(Vectors v, real step) {
 // Ends a leapfrog step, leaves the momentum in `copy` too, and returns the kinetic energy.
 FUNCTION wide kick(Vectors v, real step, GLOBAL real *copy) {
     wide twice = 0;
-    FOR_LANES(i, SPAN, reduction(+: twice)) {
+    FOR_LANES_UNROLLED(i, SPAN, reduction(+: twice)) {
         const real momentum = v.momentum[i] + step / 2 * v.gradient[i];
         v.momentum[i] = copy[i] = momentum;
         twice += v.variance[i] * momentum * momentum;
@@ -40,7 +40,7 @@ FUNCTION wide kick(Vectors v, real step, GLOBAL real *copy) {
 // Joins two single steps. Returns whether they turn back; here the three checks of `merge` are one.
 FUNCTION int merge_steps(Vectors v, GLOBAL const real *older, Subtree merged) {
     wide at_first = 0, at_last = 0;
-    FOR_LANES(i, SPAN, reduction(+: at_first, at_last)) {
+    FOR_LANES_UNROLLED(i, SPAN, reduction(+: at_first, at_last)) {
         const real first = older[i], last = v.momentum[i];
         at_first += (first + last) * v.variance[i] * first;
         at_last += (first + last) * v.variance[i] * last;
@@ -55,7 +55,7 @@ FUNCTION int merge_steps(Vectors v, GLOBAL const real *older, Subtree merged) {
 // Joins two subtrees. Returns whether the whole turns back, or either half extended by one step of the other.
 FUNCTION int merge(Vectors v, Subtree older, Subtree newer, Subtree merged) {
     wide a = 0, b = 0, c = 0, d = 0, e = 0, f = 0;
-    FOR_LANES(i, SPAN, reduction(+: a, b, c, d, e, f)) {
+    FOR_LANES_UNROLLED(i, SPAN, reduction(+: a, b, c, d, e, f)) {
         const real first = older.first[i], before = older.last[i], after = newer.first[i], last = v.momentum[i];
         const real sum = older.sum[i] + newer.sum[i], whole = sum * v.variance[i];
         const real early = (older.sum[i] + after) * v.variance[i], late = (newer.sum[i] + before) * v.variance[i];
@@ -87,11 +87,11 @@ FUNCTION void begin_trajectory(Chain *c, const Settings *s, Vectors v, int purpo
     const u32 iteration = (u32)c->iteration, id = c->id;
     wide twice = 0;
     FOR_LANES(i, SPAN, reduction(+: twice)) {
-        const wide standard = i < DIM ? normal(seed, i, purpose, iteration, id) : 0;
+        const wide inside = i < DIM, standard = inside * normal(seed, i, purpose, iteration, id);
         twice += standard * standard;
         far[i] = v.position[i];
         far[STRIDE + i] = v.gradient[i];
-        far[2 * STRIDE + i] = sum[i] = v.momentum[i] = standard / sqrt(i < DIM ? v.variance[i] : 1);
+        far[2 * STRIDE + i] = sum[i] = v.momentum[i] = standard / sqrt(v.variance[i] + (1 - inside));
     }
     TEAM_REDUCE(SUM, &twice, 1, v.exchange);
     c->first_energy = c->draw.energy = twice / 2 - c->draw.log_density;
@@ -135,13 +135,14 @@ FUNCTION void weigh_step(Chain *c, const Settings *s, Vectors v, wide log_densit
     c->acceptance += acceptance;
     if (c->iteration < s->warmup) c->symmetric_acceptance += 2 * acceptance / (1 + ratio);
     c->subtree_weight += weight;
-    const Bits bits = random_bits(c, s, FOR_LEAF, c->steps);
-    if (uniform(bits.x, bits.y) * c->subtree_weight < weight) {
-        save_proposal(v, !c->draw_slot);
-        c->candidate.log_density = log_density;
-        c->candidate.energy = energy;
-        c->candidate.distance = c->distance;
+    if (c->leaf) {
+        const Bits bits = random_bits(c, s, FOR_LEAF, c->steps);
+        if (!(uniform(bits.x, bits.y) * c->subtree_weight < weight)) return;
     }
+    save_proposal(v, !c->draw_slot);
+    c->candidate.log_density = log_density;
+    c->candidate.energy = energy;
+    c->candidate.distance = c->distance;
 }
 
 // How many subtrees the step now under way completes.

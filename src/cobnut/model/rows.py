@@ -14,7 +14,7 @@ _WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many i
 
 
 def row_source(
-    program: Program, header: str, dtype: torch.dtype, lanes: int, inputs: int, outputs: int
+    program: Program, dialect: tuple[str, ...], dtype: torch.dtype, lanes: int, inputs: int, outputs: int
 ) -> str:
     sizes = {
         "WORK": "GLOBAL",
@@ -23,7 +23,7 @@ def row_source(
         "SCRATCH_SIZE": program.scratch_size,
     }
     return (
-        prelude(header, dtype, lanes)
+        prelude(dialect, dtype, lanes)
         + defines(sizes)
         + program.source
         + kernel_source("cobnut.model", "rows.h")
@@ -38,7 +38,7 @@ class RowKernel:
     ) -> None:
         self._program, self._target, self._outputs = program, target, outputs
         self._lanes = target.lanes(_TYPICAL_BATCH, program.width, program.work)
-        self.source = row_source(program, target.header, dtype, self._lanes, inputs, outputs)
+        self.source = row_source(program, target.dialect, dtype, self._lanes, inputs, outputs)
         self._kernel = target.load(self.source, "compute_rows", self._lanes)
         self._tables = [table.to(target.device) for table in program.tables]
 

@@ -98,12 +98,12 @@ class BoundModel:
             with tracer, EscapeGuard(tracer), tracer.inspected_by(run.index_checks):
                 self.function(Model(run), **arguments)
         except Exception as error:
-            _name_the_line(error)
+            name_the_line(error)
             raise
         return run
 
 
-def _name_the_line(error: Exception) -> None:
+def name_the_line(error: Exception) -> None:
     """An error from torch says nothing of the model; a note adds its line."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if frames and "\n  at " not in str(error):

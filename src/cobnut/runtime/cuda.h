@@ -10,6 +10,7 @@ typedef long long i64;
 
 #define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES) name(__VA_ARGS__)
 #define FUNCTION static __device__ __forceinline__
+#define OUTLINED_FUNCTION static __device__ __noinline__
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY(type, name, size) __shared__ type name[size]
@@ -17,9 +18,11 @@ typedef long long i64;
 #define WORKER ((i64)blockIdx.x)
 #define WORKERS ((i64)gridDim.x)
 #define LANE ((int)(threadIdx.x % LANES))
-// Every lane counts the same rounds, so the compiler can unroll them and overlap their loads.
-#define FOR_LANES(i, n, ...) \
-    _Pragma("unroll 4") for (int round = 0, i = LANE; round < (n); round += LANES, i += LANES) if (i < (n))
+// Unrolling overlaps a lane's loads, but compile time follows the code's size: it is for small, hot bodies.
+#define LANE_LOOP(i, n) for (int base = 0, i = LANE; base < (n); base += LANES, i += LANES) if (i < (n))
+#define FOR_LANES(i, n, ...) _Pragma("unroll 1") LANE_LOOP(i, n)
+#define FOR_LANES_UNROLLED(i, n, ...) _Pragma("unroll 4") LANE_LOOP(i, n)
+#define SHORT_LOOP
 #if LANES == 32
 #define TEAM_BARRIER() __syncwarp()
 #else
@@ -58,4 +61,5 @@ template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide
 }
 #define TEAM_REDUCE(operation, values, count, exchange) team_reduce<operation, count>(values, exchange)
 
-FUNCTION wide log_gamma(wide x) { return lgamma(x); }
+FUNCTION wide cospi_of(wide x) { return cospi(x); }
+OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }

@@ -16,7 +16,7 @@ _WORK_PER_LANE = 400  # Below this many operations, a wider team spends more on 
 
 
 class Cuda:
-    header = "cuda.h"
+    dialect: tuple[str, ...] = ("cuda.h",)
     simd = False
     alignment = 256
     shared_bytes = 24 * 2**10  # Eight workers then fit on a multiprocessor of a data-centre card.

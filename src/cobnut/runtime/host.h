@@ -24,17 +24,22 @@ typedef uint64_t u64;
 typedef int64_t i64;
 
 #define KERNEL(name, ...) void name(i64 WORKER, i64 WORKERS, __VA_ARGS__)
-#define FUNCTION static inline
+#define FUNCTION static inline __attribute__((always_inline))
+#define OUTLINED_FUNCTION static __attribute__((noinline, unused))
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY(type, name, size) _Alignas(64) type name[size]
 #define LANE 0
-#define PRAGMA(text) _Pragma(#text)
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define FOR_LANES(i, n, ...) PRAGMA(omp simd __VA_ARGS__) for (int i = 0; i < (n); i++)
+#define FOR_LANES_UNROLLED FOR_LANES
+#define SHORT_LOOP PRAGMA(GCC unroll 16)  // Only when unrolled does it let the loop around it vectorise.
 #define TEAM_BARRIER()
 
 enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 #define TEAM_REDUCE(operation, values, count, exchange)
+
+FUNCTION wide cospi_of(wide x) { return cos(3.141592653589793 * x); }
 
 // lgamma stores a sign in a global variable, which threads would fight over.
 FUNCTION wide log_gamma(wide x) {

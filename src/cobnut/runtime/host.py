@@ -21,11 +21,13 @@ _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fn
 _NATIVE = (
     ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
 )
+# These passes move arithmetic into the arms of a select, after which GCC no longer vectorises the loop.
+_GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink", "-fno-tree-pre")
 
 
 class Host:
     device = torch.device("cpu")
-    header = "host.h"
+    dialect: tuple[str, ...] = ("host.h", "host_math.h")
     simd = True
     alignment = 64
     shared_bytes = 64 * 2**10  # Shared arrays lie on a thread's stack.
@@ -76,16 +78,18 @@ def _fingerprint(compiler: tuple[str, ...]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _library(compiler: tuple[str, ...], source: str) -> ctypes.CDLL:
+    macros = _fingerprint(compiler)
+    flags = (*_FLAGS, *_NATIVE, *(() if "__clang__" in macros else _GCC_FLAGS))
     # The loader gets a private copy: another process may evict or replace the cache's file at any time.
     # It also knows libraries by their path, so no path may come twice.
     with tempfile.TemporaryDirectory(prefix="cobnut-") as folder:
         path = Path(folder, f"{uuid.uuid4().hex}.so")
 
         def build() -> bytes:
-            _run(compiler, *_FLAGS, *_NATIVE, "-shared", "-xc", "-", "-o", str(path), "-lm", source=source)
+            _run(compiler, *flags, "-shared", "-xc", "-", "-o", str(path), "-lm", source=source)
             return path.read_bytes()
 
-        path.write_bytes(cache.cached((source, *_FLAGS, *_NATIVE, _fingerprint(compiler)), build))
+        path.write_bytes(cache.cached((source, *flags, macros), build))
         return ctypes.CDLL(str(path))
 
 

@@ -17,9 +17,10 @@ Kernel = Callable[..., None]
 
 class Target(Protocol):
     device: torch.device
-    header: str
+    dialect: tuple[str, ...]
+    """The headers that begin every kernel."""
     simd: bool
-    """Whether a loop over lanes is a SIMD loop, and so must be the innermost one."""
+    """Whether a loop over lanes is a SIMD loop, and so can hold only short loops."""
     alignment: int
     """Bytes between the boundaries on which a block of a buffer starts."""
     shared_bytes: int
@@ -47,7 +48,7 @@ def defines(values: Mapping[str, int | str]) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in values.items())
 
 
-def prelude(header: str, dtype: torch.dtype, lanes: int) -> str:
+def prelude(dialect: tuple[str, ...], dtype: torch.dtype, lanes: int) -> str:
     """The start of every kernel: the target's dialect, for one precision and team size."""
     real = {torch.float64: "double", torch.float32: "float"}[dtype]
-    return defines({"REAL": real, "LANES": lanes}) + kernel_source("cobnut.runtime", header)
+    return defines({"REAL": real, "LANES": lanes}) + kernel_source("cobnut.runtime", *dialect)

@@ -157,6 +157,17 @@ def _embedding(result: Value, table: Array, index: Array, *options: Any) -> Arra
     return _index(result, table, [index])
 
 
+@lowers("take")
+def _take_flat(result: Value, x: Array, index: Array) -> Array:
+    return _index(result, x.reshape([math.prod(x.shape)]), [index])
+
+
+@lowers("put")
+def _put_flat(result: Value, old: Array, index: Array, new: Array, accumulate: bool = False) -> Array:
+    flat = old.reshape([math.prod(old.shape)])
+    return _index_put(result, flat, [index], new.reshape(index.shape), accumulate).reshape(old.shape)
+
+
 def _replace_dim(shape: Sequence[int], dim: int, index: Array) -> list[Expr]:
     indices = variables(index.shape or (1,))
     indices[dim] = as_index(index.element, (shape or (1,))[dim])

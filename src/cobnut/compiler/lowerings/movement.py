@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import torch
+
 from cobnut.compiler.algebra import add, apply, argument, same_position, select, within
 from cobnut.compiler.array import Array
 from cobnut.compiler.buffers import assemble
@@ -10,7 +12,7 @@ from cobnut.compiler.expr import Expr, literal, truth
 from cobnut.compiler.graph import Value
 from cobnut.compiler.lowerings.indexing import put
 from cobnut.compiler.lowerings.registry import lowers
-from cobnut.compiler.positions import affine, flatten, quotient, terms_of, unflatten, variables
+from cobnut.compiler.positions import affine, flatten, quotient, row_major, terms_of, unflatten, variables
 from cobnut.compiler.substitute import Box, Piece, pieces_of
 
 
@@ -132,7 +134,7 @@ def _pad(result: Value, x: Array, padding: list[int], value: float = 0) -> Array
 
 @lowers("overwrite")
 def _overwrite(
-    result: Value, old: Array, new: Array, old_strides: list[int], strides: list[int], offset: int
+    result: Value, old: Array, new: Array, old_strides: Sequence[int], strides: Sequence[int], offset: int
 ) -> Array:
     """The tracer's record of a write through a view."""
     indices = unflatten(flatten(variables(new.shape), strides, offset), old.shape, old_strides)
@@ -144,6 +146,15 @@ def _overwrite(
         spans.append(range(start, start + (count - 1) * step + 1, step))
         axes += [atom.attr for atom, _ in terms]
     return _patched(old, tuple(spans), Array.over(axes, new.element).element)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    result: Value, old: Array, new: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    strides = row_major(old.shape)
+    window = torch.empty(old.shape, device="meta").diagonal(offset, dim1, dim2)
+    return _overwrite(result, old, new, strides, window.stride(), int(window.storage_offset()))
 
 
 @lowers("flip")

@@ -1,0 +1,65 @@
+"""Prints the tables of docs/performance.md: `python -m benchmarks --posteriors FOLDER`."""
+
+import argparse
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import overheads, speed
+from cobnut.runtime import describe_devices
+
+PARTS = ("speed", "start", "rows")
+
+
+def print_table(title, rows):
+    print(f"\n{title}\n")
+    for number, row in enumerate(rows):
+        if not number:
+            print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
+        print(f"| {' | '.join(row.values())} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    folder = os.environ.get("COBNUT_POSTERIORS")
+    parser.add_argument("--posteriors", type=Path, default=folder, required=not folder)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", help="default: those with a speed target on the device")
+    parser.add_argument("--peers", nargs="*", help="default: all that run on the device")
+    parser.add_argument(
+        "--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt"
+    )
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: 1 2 3 on the CPU, 1 on a GPU")
+    options = parser.parse_args()
+
+    device = options.device
+    if device == "cpu":  # Peers inherit the one core.
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        torch.set_num_threads(1)
+    name = describe_devices()["cpu" if device == "cpu" else "cuda:0"]
+    print(f"{name}; {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}")
+    if "speed" in options.parts:
+        work = speed.WORKLOADS[device]
+        print_table(
+            f"{work.chains:,} chains of {work.warmup:,} warm-up and {work.draws:,} kept draws, float64",
+            speed.rows(options),
+        )
+    if "start" in options.parts:
+        print_table(
+            "radon_mn in a new process, from cn.sample to the first draw",
+            overheads.start_rows(options.posteriors, device),
+        )
+    if "rows" in options.parts:
+        print_table(
+            "A varying-intercept regression with 1,000 groups, 4 chains", overheads.scaling_rows(device)
+        )
+
+
+if __name__ == "__main__":
+    main()

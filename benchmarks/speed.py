@@ -1,0 +1,143 @@
+"""Smallest effective sample size a second, beside the peers. One estimator judges every side."""
+
+import statistics
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import cobnut as cn
+from benchmarks.models import MODELS, read_data
+from benchmarks.overheads import empty_cache
+
+
+class Workload(NamedTuple):
+    chains: int
+    warmup: int
+    draws: int
+    seeds: tuple[int, ...]
+    models: tuple[str, ...]
+    peers: tuple[str, ...]
+
+
+WORKLOADS = {
+    "cpu": Workload(
+        4,
+        1000,
+        1000,
+        (1, 2, 3),
+        ("eight_schools", "radon_mn", "irt_2pl"),
+        ("stanli", "nutpie", "nutpie-pymc", "numpyro"),
+    ),
+    "cuda": Workload(1024, 500, 500, (1,), ("eight_schools", "radon_mn", "kidiq", "irt_2pl"), ("numpyro",)),
+}
+DERIVED = {
+    "eight_schools": ["theta"],
+    "radon_mn": ["alpha", "beta"],
+    "radon_all": ["alpha"],
+}  # Left out of the ESS.
+
+
+class Run(NamedTuple):
+    ess: float
+    seconds: float  # Warm-up and sampling; neither side's compilation or diagnostics.
+    compile_seconds: float
+    divergences: int
+    steps: float  # Leapfrog steps a kept draw.
+
+    @property
+    def rate(self):
+        return self.ess / self.seconds
+
+
+def smallest_ess(blocks):
+    return min(cn.diagnostics.ess_bulk(block).min().item() for block in blocks)
+
+
+def run_cobnut(name, options, work, seeds):
+    data = read_data(options.posteriors, name)
+    with empty_cache(), warnings.catch_warnings(action="ignore"):
+        for seed in seeds:
+            fit = cn.sample(
+                MODELS[name],
+                data,
+                chains=work.chains,
+                warmup=work.warmup,
+                draws=work.draws,
+                seed=seed,
+                device=options.device,
+                progress=False,
+            )
+            ess = smallest_ess(fit[each] for each in fit if each not in DERIVED.get(name, []))
+            divergences, steps = (
+                fit.stats["diverging"].sum().item(),
+                fit.stats["n_steps"].double().mean().item(),
+            )
+            yield Run(ess, fit.timings["sample"], fit.timings["compile"], divergences, steps)
+
+
+def run_peer(peer, name, options, work, seeds):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = {
+            "peer": peer,
+            "model": name,
+            "posteriors": options.posteriors,
+            "device": options.device,
+            "out": folder,
+        }
+        flags |= {"chains": work.chains, "warmup": work.warmup, "draws": work.draws}
+        command = [
+            options.peer_python,
+            Path(__file__).parent / "peers" / "run.py",
+            "--seeds",
+            *map(str, seeds),
+        ]
+        subprocess.run(
+            [*command, *(f"--{flag}={value}" for flag, value in flags.items())],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+        for seed in seeds:
+            with np.load(Path(folder, f"{seed}.npz")) as saved:
+                ess = smallest_ess([torch.from_numpy(saved["draws"]).to(options.device)])
+                steps = saved["steps"] / (work.chains * work.draws)
+                yield Run(
+                    ess,
+                    float(saved["seconds"]),
+                    float(saved["compile_seconds"]),
+                    int(saved["divergences"]),
+                    float(steps),
+                )
+
+
+def rows(options):
+    """Medians over the seeds. Compile time is the first seed's, since later ones find a cache."""
+    work = WORKLOADS[options.device]
+    seeds = options.seeds or work.seeds
+    for name in options.models or work.models:
+        ours = None
+        for sampler in ("cobnut", *(work.peers if options.peers is None else options.peers)):
+            runs = list(
+                run_cobnut(name, options, work, seeds)
+                if sampler == "cobnut"
+                else run_peer(sampler, name, options, work, seeds)
+            )
+            median, rates = Run(*map(statistics.median, zip(*runs, strict=True))), [run.rate for run in runs]
+            rate = statistics.median(rates)
+            ours = ours or rate
+            yield {
+                "model": name,
+                "sampler": sampler,
+                "ESS a second": f"{rate:,.0f}"
+                + (f" ({min(rates):,.0f} to {max(rates):,.0f})" if runs[1:] else ""),
+                "cobnut's lead": "" if sampler == "cobnut" else f"{ours / rate:.1f}",
+                "smallest ESS": f"{median.ess:,.0f}",
+                "seconds": f"{median.seconds:.3g}",
+                "steps a draw": f"{median.steps:.1f}",
+                "divergences": f"{median.divergences:,.0f}",
+                "compile, s": f"{runs[0].compile_seconds:.1f}",
+            }

@@ -1,0 +1,64 @@
+"""Real data sets against long reference runs, from the folder that COBNUT_POSTERIORS names."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import cobnut as cn
+from benchmarks.models import MODELS, read_data
+
+FOLDER = os.environ.get("COBNUT_POSTERIORS")
+pytestmark = [
+    pytest.mark.skipif(not FOLDER, reason="COBNUT_POSTERIORS does not name the reference posteriors"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
+
+# For each of four chains: enough for an ESS of 1,000, in the tails too.
+DRAWS = {"diamonds": 4000, "radon_all": 4000, "irt_2pl": 25_000}
+
+
+def assert_matches_reference(fit, name):
+    reference = json.loads(Path(FOLDER, name, "reference.json").read_text())["parameters"]
+    summary = fit.summary()
+    for label, expected in reference.items():
+        row = summary.loc[re.sub(r"(?<=\[)\d+", lambda number: str(int(number[0]) - 1), label)]
+        error = (row["mcse_mean"] ** 2 + expected["mcse_mean"] ** 2) ** 0.5
+        assert row["ess_bulk"] >= 1000, f"{label}: too few draws"
+        assert abs(row["mean"] - expected["mean"]) <= 5 * error, f"{label}: wrong mean"
+        assert abs(row["sd"] / expected["sd"] - 1) <= 0.1, f"{label}: wrong sd"
+
+
+def fit_reference(name, device, model=None, **options):
+    factor = 1 if device == "cpu" else 4  # A GPU prefers more chains to longer ones.
+    draws = DRAWS.get(name, 5000) // factor
+    return cn.sample(
+        model or MODELS[name],
+        read_data(FOLDER, name),
+        chains=4 * factor,
+        draws=draws,
+        seed=1,
+        device=device,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float64(name, device):
+    assert_matches_reference(fit_reference(name, device), name)
+
+
+@pytest.mark.parametrize("name", ["eight_schools", "earnings", "low_dim_gauss_mix", "radon_mn"])
+def test_float32(name, device):
+    assert_matches_reference(fit_reference(name, device, dtype=torch.float32), name)
+
+
+def test_the_comparison_rejects_a_scale_error_of_five_percent():
+    def model(m, X, y):
+        MODELS["sblrc"](m, X * 1.05, y)
+
+    with pytest.raises(AssertionError, match="wrong mean"):
+        assert_matches_reference(fit_reference("sblrc", "cpu", model), "sblrc")
