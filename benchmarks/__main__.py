@@ -26,15 +26,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     folder = os.environ.get("COBNUT_POSTERIORS")
     parser.add_argument("--posteriors", type=Path, default=folder, required=not folder)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", help="default: those with a speed target on the device")
     parser.add_argument("--peers", nargs="*", help="default: all that run on the device")
-    parser.add_argument(
-        "--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt"
-    )
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt")
     parser.add_argument("--seeds", nargs="+", type=int, help="default: 1 2 3 on the CPU, 1 on a GPU")
     options = parser.parse_args()
 
@@ -56,9 +52,7 @@ def main():
             overheads.start_rows(options.posteriors, device),
         )
     if "rows" in options.parts:
-        print_table(
-            "A varying-intercept regression with 1,000 groups, 4 chains", overheads.scaling_rows(device)
-        )
+        print_table("A varying-intercept regression with 1,000 groups, 4 chains", overheads.scaling_rows(device))
 
 
 if __name__ == "__main__":

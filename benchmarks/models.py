@@ -56,9 +56,7 @@ def low_dim_gauss_mix(m, y):
     mu = m.param("mu", D.Normal(0, 2), shape=2, support=cn.constraints.ordered)
     sigma = m.param("sigma", D.HalfNormal(2), shape=2)
     theta = m.param("theta", D.Beta(5, 5))
-    m.observe(
-        "y", D.MixtureSameFamily(D.Categorical(torch.stack([theta, 1 - theta])), D.Normal(mu, sigma)), y
-    )
+    m.observe("y", D.MixtureSameFamily(D.Categorical(torch.stack([theta, 1 - theta])), D.Normal(mu, sigma)), y)
 
 
 def radon_mn(m, J, county_idx, floor_measure, log_radon):
@@ -87,9 +85,7 @@ def irt_2pl(m, y):
     items, people = y.shape
     theta = m.param("theta", D.Normal(0, m.param("sigma_theta", D.HalfCauchy(2))), shape=people)
     a = m.param("a", D.LogNormal(0, m.param("sigma_a", D.HalfCauchy(2))), shape=items)
-    b = m.param(
-        "b", D.Normal(m.param("mu_b", D.Normal(0, 5)), m.param("sigma_b", D.HalfCauchy(2))), shape=items
-    )
+    b = m.param("b", D.Normal(m.param("mu_b", D.Normal(0, 5)), m.param("sigma_b", D.HalfCauchy(2))), shape=items)
     m.observe("y", D.Bernoulli(logits=a[:, None] * (theta - b[:, None])), y)
 
 
@@ -111,6 +107,4 @@ MODELS = {
 
 
 def read_data(folder, name):
-    return cn.Data(
-        Path(folder, name, "data.json"), one_based=["county_idx"] if name.startswith("radon") else []
-    )
+    return cn.Data(Path(folder, name, "data.json"), one_based=["county_idx"] if name.startswith("radon") else [])

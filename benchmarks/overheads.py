@@ -29,9 +29,7 @@ def empty_cache():
 
 
 def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",)
-    ) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",)) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -48,9 +46,7 @@ def first_draw(folder, device, shuffled):
             "log_radon": log_radon,
         }
     started = time.perf_counter()
-    cn.sample(
-        radon_mn, data, chains=4 if device == "cpu" else 1024, draws=1, seed=1, device=device, progress=False
-    )
+    cn.sample(radon_mn, data, chains=4 if device == "cpu" else 1024, draws=1, seed=1, device=device, progress=False)
     return time.perf_counter() - started
 
 
@@ -67,9 +63,7 @@ def start_rows(folder, device):
 
 
 def varying_intercepts(m, group, x, y):
-    alpha = m.param(
-        "alpha", D.Normal(m.param("mu", D.Normal(0, 1)), m.param("tau", D.HalfNormal(1))), shape=1000
-    )
+    alpha = m.param("alpha", D.Normal(m.param("mu", D.Normal(0, 1)), m.param("tau", D.HalfNormal(1))), shape=1000)
     mean = alpha[group] + m.param("slope", D.Normal(0, 1)) * x
     m.observe("y", D.Normal(mean, m.param("sigma", D.HalfNormal(1))), y)
 
@@ -103,11 +97,7 @@ def scaling(rows, device):
         "compile, s": f"{fit.timings['compile']:.1f}",
         "µs for a step of all chains": f"{1e6 * fit.timings['sample'] / draws:,.0f}",
         "peak host memory added, MiB": f"{peak_host_mib() - before:,.0f}",
-    } | (
-        {"peak device memory, MiB": f"{torch.cuda.max_memory_allocated() / 2**20:,.1f}"}
-        if device == "cuda"
-        else {}
-    )
+    } | ({"peak device memory, MiB": f"{torch.cuda.max_memory_allocated() / 2**20:,.1f}"} if device == "cuda" else {})
 
 
 def scaling_rows(device):

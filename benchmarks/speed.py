@@ -132,8 +132,7 @@ def rows(options):
             yield {
                 "model": name,
                 "sampler": sampler,
-                "ESS a second": f"{rate:,.0f}"
-                + (f" ({min(rates):,.0f} to {max(rates):,.0f})" if runs[1:] else ""),
+                "ESS a second": f"{rate:,.0f}" + (f" ({min(rates):,.0f} to {max(rates):,.0f})" if runs[1:] else ""),
                 "cobnut's lead": "" if sampler == "cobnut" else f"{ours / rate:.1f}",
                 "smallest ESS": f"{median.ess:,.0f}",
                 "seconds": f"{median.seconds:.3g}",

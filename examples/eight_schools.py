@@ -1,6 +1,7 @@
 """Did coaching raise test scores? Eight schools each estimated its effect, with a known standard error.
 
-The figures are from Rubin (1981), "Estimation in parallel randomized experiments", Journal of Educational Statistics 6(4).
+The figures are from Rubin (1981), "Estimation in parallel randomized experiments",
+Journal of Educational Statistics 6(4).
 """
 
 import cobnut as cn

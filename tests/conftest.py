@@ -15,3 +15,8 @@ def device(request):
 def private_kernel_cache(tmp_path_factory):
     """Tests neither read nor fill the cache of the person who runs them."""
     os.environ["COBNUT_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # The workers of pytest-xdist already fill the cores.
+        torch.set_num_threads(2)

@@ -28,13 +28,9 @@ _INTERRUPTED = 130  # What a shell reports after Ctrl-C.
 
 @app.command()
 def sample(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL.py[:FUNCTION]", help="The file that defines the model.")
-    ],
+    model: Annotated[str, typer.Argument(metavar="MODEL.py[:FUNCTION]", help="The file that defines the model.")],
     data: Annotated[Path | None, typer.Option(help="A CSV or Stan JSON file.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the fit to this netCDF file.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the fit to this netCDF file.")] = None,
     chains: int = 4,
     warmup: int = 1000,
     draws: Annotated[int, typer.Option(help="For each chain.")] = 1000,
@@ -45,12 +41,8 @@ def sample(
     max_depth: int = 10,
     thin: int = 1,
     keep: Annotated[list[str] | None, typer.Option(help="Store only this variable. May be repeated.")] = None,
-    factor: Annotated[
-        list[str] | None, typer.Option(help="Read this column as labels. May be repeated.")
-    ] = None,
-    one_based: Annotated[
-        list[str] | None, typer.Option(help="This index counts from 1. May be repeated.")
-    ] = None,
+    factor: Annotated[list[str] | None, typer.Option(help="Read this column as labels. May be repeated.")] = None,
+    one_based: Annotated[list[str] | None, typer.Option(help="This index counts from 1. May be repeated.")] = None,
 ) -> None:
     """Fit a model and print a summary of its posterior."""
     with _plain_messages():
@@ -117,9 +109,7 @@ def _plain_messages() -> Iterator[None]:
         except BrokenPipeError:  # A reader such as `head` has seen enough.
             raise
         except Exception as error:
-            kind = (
-                "" if isinstance(error, ValueError | OSError | MemoryError) else f"{type(error).__name__}: "
-            )
+            kind = "" if isinstance(error, ValueError | OSError | MemoryError) else f"{type(error).__name__}: "
             _say("\n".join([f"Error: {kind}{error}", *getattr(error, "__notes__", [])]), err=True)
             raise typer.Exit(1) from None
 
@@ -135,9 +125,7 @@ def _find_model(argument: str) -> ModelFunction:
     file, _, name = argument.rpartition(":")
     path, name = (Path(file), name) if file and name.isidentifier() else (Path(argument), "")
     if not path.is_file():
-        raise FileNotFoundError(
-            f"There is no model file {path}. Give the path of a Python file, as in model.py:radon."
-        )
+        raise FileNotFoundError(f"There is no model file {path}. Give the path of a Python file, as in model.py:radon.")
     sys.path.insert(0, str(path.resolve().parent))  # As for a script, its neighbours can be imported.
     try:
         names = runpy.run_path(str(path), run_name="cobnut_model")
@@ -145,19 +133,13 @@ def _find_model(argument: str) -> ModelFunction:
         name_the_line(error)
         raise
     own = {
-        key: value
-        for key, value in names.items()
-        if inspect.isfunction(value) and value.__module__ == "cobnut_model"
+        key: value for key, value in names.items() if inspect.isfunction(value) and value.__module__ == "cobnut_model"
     }
-    models = [
-        key for key, value in own.items() if list(inspect.signature(value).parameters)[:1] == ["m"]
-    ] or list(own)
+    models = [key for key, value in own.items() if list(inspect.signature(value).parameters)[:1] == ["m"]] or list(own)
     name = name or ("model" if "model" in own else models[0] if len(models) == 1 else "")
     if not callable(names.get(name)):
         problem = f"has no function {name!r}" if name else "does not define exactly one model"
-        raise ValueError(
-            f"{path} {problem}. Name one as {path}:FUNCTION; it defines {', '.join(own) or 'none'}."
-        )
+        raise ValueError(f"{path} {problem}. Name one as {path}:FUNCTION; it defines {', '.join(own) or 'none'}.")
     return names[name]
 
 

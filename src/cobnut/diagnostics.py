@@ -60,13 +60,11 @@ def _each_element(draws: Tensor, statistic: Statistic) -> Tensor:
 def _checked(draws: Tensor) -> Tensor:
     if not isinstance(draws, Tensor):
         raise TypeError(
-            f"draws is a {type(draws).__name__}; pass one tensor, "
-            'such as fit["mu"] or torch.as_tensor(array).'
+            f'draws is a {type(draws).__name__}; pass one tensor, such as fit["mu"] or torch.as_tensor(array).'
         )
     if draws.ndim < 2:
         raise ValueError(
-            f"draws has shape {tuple(draws.shape)} but needs (chain, draw, ...); "
-            "for a single chain pass draws[None]."
+            f"draws has shape {tuple(draws.shape)} but needs (chain, draw, ...); for a single chain pass draws[None]."
         )
     if draws.is_complex():
         raise TypeError(f"draws has dtype {draws.dtype}; pass torch.view_as_real(draws).")
@@ -89,8 +87,6 @@ def _group(superchains: int | Iterable[Hashable] | Tensor, chains: int) -> tuple
         raise ValueError(f"superchains has {len(ids)} ids for {chains} chains; give one id for each chain.")
     sizes = Counter(ids)
     if len(sizes) < 2 or len(set(sizes.values())) > 1:
-        raise ValueError(
-            f"superchains makes groups of sizes {list(sizes.values())}; give two or more of equal size."
-        )
+        raise ValueError(f"superchains makes groups of sizes {list(sizes.values())}; give two or more of equal size.")
     place = {group: index for index, group in enumerate(sizes)}
     return len(sizes), sorted(range(chains), key=lambda chain: place[ids[chain]])

@@ -51,31 +51,101 @@ def assign_under_masks(x):
 
 
 POINTWISE = {
-    "arithmetic": lambda x: [x + 3, 2 - x, x * x[0], x / positive(x[:, :1]), -x, 3 / positive(x), torch.add(x, x, alpha=3)],
-    "powers": lambda x: [*(positive(x) ** p for p in (2, 3, 4, -1, -2, 0.5, -0.5, 1.7, 0)), 2**x, positive(x) ** x, x.square()],
+    "arithmetic": lambda x: [
+        x + 3,
+        2 - x,
+        x * x[0],
+        x / positive(x[:, :1]),
+        -x,
+        3 / positive(x),
+        torch.add(x, x, alpha=3),
+    ],
+    "powers": lambda x: [
+        *(positive(x) ** p for p in (2, 3, 4, -1, -2, 0.5, -0.5, 1.7, 0)),
+        2**x,
+        positive(x) ** x,
+        x.square(),
+    ],
     "exponentials": each(torch.exp, torch.exp2, torch.expm1, torch.sinh, torch.cosh, torch.tanh, torch.asinh),
     "logarithms": lambda x: each(torch.log, torch.log2, torch.log10, torch.log1p, torch.sqrt, torch.rsqrt)(positive(x)),
     "angles": lambda x: [x.sin(), x.cos(), (x / 9).tan(), x.atan(), (x / 9).asin(), (x / 9).acos(), x.atan2(x[0] + 9)],
     "more_angles": lambda x: [(x / 9).atanh(), (positive(x) + 1).acosh(), x.hypot(x[0] + 1), x.sinc()],
-    "rounding": lambda x: [x.floor(), x.ceil(), x.round(), x.trunc(), x.sign(), x.frac(), x.round(decimals=1), x.long()],
+    "rounding": lambda x: [
+        x.floor(),
+        x.ceil(),
+        x.round(),
+        x.trunc(),
+        x.sign(),
+        x.frac(),
+        x.round(decimals=1),
+        x.long(),
+    ],
     "division": lambda x: [x % 0.7, x.fmod(-0.7), x.detach() // 0.3, x.div(0.3, rounding_mode="trunc")],
     "logistic": lambda x: [x.sigmoid(), F.logsigmoid(x), F.softplus(x), F.softplus(x, 3, 2), x.sigmoid().logit()],
-    "activations": each(F.relu, F.elu, F.gelu, F.silu, F.leaky_relu, F.hardtanh, F.mish, lambda x: F.gelu(x, approximate="tanh")),
-    "choices": lambda x: [x.where(x > 0, x**2), x.clamp(-0.5, 0.7), x.clamp(min=x[0] - 1), x.maximum(x[0]), x.minimum(-x)],
-    "logic": lambda x: [(x > 0) & (x < 1), (x >= 0) | (x <= -1), ~(x == 0), (x > 0) ^ (x > 1), x.isfinite(), x.signbit()],
+    "activations": each(
+        F.relu, F.elu, F.gelu, F.silu, F.leaky_relu, F.hardtanh, F.mish, lambda x: F.gelu(x, approximate="tanh")
+    ),
+    "choices": lambda x: [
+        x.where(x > 0, x**2),
+        x.clamp(-0.5, 0.7),
+        x.clamp(min=x[0] - 1),
+        x.maximum(x[0]),
+        x.minimum(-x),
+    ],
+    "logic": lambda x: [
+        (x > 0) & (x < 1),
+        (x >= 0) | (x <= -1),
+        ~(x == 0),
+        (x > 0) ^ (x > 1),
+        x.isfinite(),
+        x.signbit(),
+    ],
     "pairs": lambda x: [x.logaddexp(x[0]), x.xlogy(positive(x[0])), special.xlog1py(x, positive(x)), x.lerp(x[0], 0.3)],
-    "gamma": lambda x: each(torch.lgamma, torch.digamma, lambda x: torch.polygamma(1, x), lambda x: torch.polygamma(2, x))(positive(x) * 3),
-    "error_functions": lambda x: [x.erf(), x.erfc(), special.erfcx(x), (x / 9).erfinv(), special.ndtr(x), special.log_ndtr(3 * x)],
-    "more_special": lambda x: [special.ndtri(x.sigmoid()), x.i0(), special.i0e(x), special.i1(x), special.i1e(x), special.entr(positive(x))],
-    "incomplete_gamma": lambda x: [torch.igamma(torch.tensor(2.5), 3 * positive(x)), torch.igammac(torch.tensor(0.5), positive(x))],
+    "gamma": lambda x: each(
+        torch.lgamma, torch.digamma, lambda x: torch.polygamma(1, x), lambda x: torch.polygamma(2, x)
+    )(positive(x) * 3),
+    "error_functions": lambda x: [
+        x.erf(),
+        x.erfc(),
+        special.erfcx(x),
+        (x / 9).erfinv(),
+        special.ndtr(x),
+        special.log_ndtr(3 * x),
+    ],
+    "more_special": lambda x: [
+        special.ndtri(x.sigmoid()),
+        x.i0(),
+        special.i0e(x),
+        special.i1(x),
+        special.i1e(x),
+        special.entr(positive(x)),
+    ],
+    "incomplete_gamma": lambda x: [
+        torch.igamma(torch.tensor(2.5), 3 * positive(x)),
+        torch.igammac(torch.tensor(0.5), positive(x)),
+    ],
     "losses": lambda x: [F.mse_loss(x, x[0].expand_as(x) / 2), F.binary_cross_entropy_with_logits(x, x.sigmoid() / 2)],
     "detach": lambda x: x * x.detach(),
-}  # fmt: skip
+}
 
 STRUCTURAL = {
     "sums": lambda x: [x.sum(), x.exp().sum(0), x.sin().sum(1, keepdim=True), x.mean(0), x[0].expand(4, -1).sum()],
-    "centring": lambda x: [(x - x.mean(0)).exp(), (x / x.exp().sum(1, keepdim=True)).cos(), x.std(0), x.var(), x.var(1)],
-    "extremes": lambda x: [x.exp().max(), x.amin(0), x.amax((0, 1)), *x.sin().max(1), *x.min(0), x.argmax(), x.argmin(1)],
+    "centring": lambda x: [
+        (x - x.mean(0)).exp(),
+        (x / x.exp().sum(1, keepdim=True)).cos(),
+        x.std(0),
+        x.var(),
+        x.var(1),
+    ],
+    "extremes": lambda x: [
+        x.exp().max(),
+        x.amin(0),
+        x.amax((0, 1)),
+        *x.sin().max(1),
+        *x.min(0),
+        x.argmax(),
+        x.argmin(1),
+    ],
     "products": lambda x: [(1 + x / 9).prod(), (1 + x / 9).prod(0), (1 + x / 9).prod(1)],
     "norms": lambda x: [x.norm(), x.norm(1, dim=0), x.norm(3, dim=1), x.norm(torch.inf), F.normalize(x)],
     "any_all": lambda x: [(x > 1).any(0), (x > -2).all(1), (x > 0).sum(), (x > 9).any()],
@@ -84,26 +154,58 @@ STRUCTURAL = {
     "cumulative": lambda x: [x.cumsum(0), x.exp().cumsum(1), x.flatten().cumsum(0), x.logcumsumexp(1)],
     "cumprod": lambda x: [(1 + x / 9).cumprod(0), (1 + x / 9).cumprod(1)],
     "matrix_products": lambda x: [x @ x.T, x.T @ x.sin(), x @ x[0], x[:, 0] @ x, x[0] @ x[1], x[0].outer(x[:, 1])],
-    "layers": lambda x: [F.linear(F.linear(x, x[:3], x[:3, 0]).tanh(), x[:3, :2].T), torch.einsum("ij,kj,k->i", x, x, x[:, 0])],
+    "layers": lambda x: [
+        F.linear(F.linear(x, x[:3], x[:3, 0]).tanh(), x[:3, :2].T),
+        torch.einsum("ij,kj,k->i", x, x, x[:, 0]),
+    ],
     "batched_products": lambda x: torch.stack([x, x.cos()]) @ torch.stack([x.T, x.T.sin()]),
-    "slices": lambda x: [x[1:] - x[:-1], x[:, ::2], x[-1, 1], x.exp()[1:, 1:] * x.exp()[:-1, :-1], x[:0], x.diff(dim=1)],
-    "reshapes": lambda x: [x.T.reshape(-1), x.reshape(x.shape[::-1]) * x.T, x.exp().flatten()[2:], x[None, :, None].squeeze(0)],
+    "slices": lambda x: [
+        x[1:] - x[:-1],
+        x[:, ::2],
+        x[-1, 1],
+        x.exp()[1:, 1:] * x.exp()[:-1, :-1],
+        x[:0],
+        x.diff(dim=1),
+    ],
+    "reshapes": lambda x: [
+        x.T.reshape(-1),
+        x.reshape(x.shape[::-1]) * x.T,
+        x.exp().flatten()[2:],
+        x[None, :, None].squeeze(0),
+    ],
     "windows": lambda x: [x.unfold(0, 2, 1), x.diagonal(), x.diagonal(1), *x.chunk(2), *x[:3].unbind(0)],
-    "joins": lambda x: [torch.cat([x, x[:1].exp(), torch.ones(2, x.shape[1])]), torch.stack([x, -x, x * x], -1).logsumexp(-1)],
+    "joins": lambda x: [
+        torch.cat([x, x[:1].exp(), torch.ones(2, x.shape[1])]),
+        torch.stack([x, -x, x * x], -1).logsumexp(-1),
+    ],
     "pads": lambda x: [F.pad(x, (1, 2, 0, 1)), F.pad(x, (-1, 2), value=3.0), x.repeat(2, 3), x.repeat_interleave(2, 0)],
     "turns": lambda x: [x.flip(0), x.flip(0, 1) * x, x.roll(1, 1), x.tril(), x.triu(1), x[0].diag(), x[:2, :2].trace()],
     "gathers": lambda x: [x[index(200, len(x))].sin(), x[0][index(90, x.shape[1])] ** 2, x[:, index(5, x.shape[1])]],
-    "paired_gathers": lambda x: [x[index(99, len(x)), index(99, x.shape[1], 3)].exp(), x[index(24, len(x)).reshape(4, 6)], x[[-1, 0]]],
+    "paired_gathers": lambda x: [
+        x[index(99, len(x)), index(99, x.shape[1], 3)].exp(),
+        x[index(24, len(x)).reshape(4, 6)],
+        x[[-1, 0]],
+    ],
     "crossed_gathers": lambda x: (x[0][index(300, x.shape[1])] * x[:, 1][index(300, len(x), 5)]).sigmoid().log(),
-    "torch_gather": lambda x: [x.gather(1, index(len(x), x.shape[1])[:, None]), x.gather(0, index(12 * x.shape[1], len(x)).reshape(12, -1))],
-    "selections": lambda x: [x.index_select(1, index(50, x.shape[1])), F.embedding(index(30, len(x)), x), x.take(index(20, x.numel()))],
-    "scatters": lambda x: [torch.zeros(4, x.shape[1]).index_add(0, index(len(x), 4), x).exp(), x.scatter_add(1, index(x.numel(), 2).reshape(x.shape), x.sin())],
+    "torch_gather": lambda x: [
+        x.gather(1, index(len(x), x.shape[1])[:, None]),
+        x.gather(0, index(12 * x.shape[1], len(x)).reshape(12, -1)),
+    ],
+    "selections": lambda x: [
+        x.index_select(1, index(50, x.shape[1])),
+        F.embedding(index(30, len(x)), x),
+        x.take(index(20, x.numel())),
+    ],
+    "scatters": lambda x: [
+        torch.zeros(4, x.shape[1]).index_add(0, index(len(x), 4), x).exp(),
+        x.scatter_add(1, index(x.numel(), 2).reshape(x.shape), x.sin()),
+    ],
     "masks": lambda x: [x[index(x.numel(), 3).reshape(x.shape) == 1], x.masked_fill(index(x.shape[1], 2) == 1, 2.0)],
     "index_from_parameters": lambda x: [x.gather(1, x.argmax(1, keepdim=True)), x[0][(x[:, 0] > 0).long()]],
     "assignment": assign,
     "old_view": assign_through_an_old_view,
     "masked_assignment": assign_under_masks,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", POINTWISE)

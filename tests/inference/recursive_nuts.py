@@ -84,9 +84,7 @@ class Transition:
         """Each point in turn replaces the choice with its share of the weight so far."""
         chosen, before = points[0], self.steps - len(points)
         for count, point in enumerate(points[1:], start=2):
-            if math.log(uniform(*self.bits(FOR_LEAF, before + count)[:2])) < -point.energy - log_weight(
-                points[:count]
-            ):
+            if math.log(uniform(*self.bits(FOR_LEAF, before + count)[:2])) < -point.energy - log_weight(points[:count]):
                 chosen = point
         return chosen
 

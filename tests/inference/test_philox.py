@@ -34,9 +34,7 @@ def test_known_answers(device):
 
 def test_uniforms_avoid_both_ends(device):
     words = torch.tensor([0, 0xFFFFFFFF])
-    got = run_elementwise(
-        device, "out[i] = uniform(in[i], in[i]);", words, torch.zeros(2, dtype=torch.float64), HEADER
-    )
+    got = run_elementwise(device, "out[i] = uniform(in[i], in[i]);", words, torch.zeros(2, dtype=torch.float64), HEADER)
     assert got.tolist() == [2**-53, 1 - 2**-53]
 
 

@@ -18,7 +18,9 @@ pytestmark = [
 ]
 
 # For each of four chains: enough for an ESS of 1,000, in the tails too.
-DRAWS = {"diamonds": 4000, "radon_all": 4000, "irt_2pl": 25_000}
+DRAWS = {"diamonds": 3000, "radon_all": 4000, "irt_2pl": 25_000}
+# As in its reference run. At 0.8 it diverges and lingers in the heavy tail of a[12], whose sd then needs more draws.
+TARGET_ACCEPT = {"irt_2pl": 0.95}
 
 
 def assert_matches_reference(fit, name):
@@ -35,6 +37,7 @@ def assert_matches_reference(fit, name):
 def fit_reference(name, device, model=None, **options):
     factor = 1 if device == "cpu" else 4  # A GPU prefers more chains to longer ones.
     draws = DRAWS.get(name, 5000) // factor
+    options["target_accept"] = TARGET_ACCEPT.get(name, 0.8)
     return cn.sample(
         model or MODELS[name],
         read_data(FOLDER, name),

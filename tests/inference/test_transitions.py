@@ -45,9 +45,7 @@ def uneven(dim):
 
 def compare_with_twin(device, dim, step, max_depth, spread=1.0, chains=60, **planted):
     model, density = uneven(dim)
-    starts = spread * torch.randn(
-        chains, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3)
-    )
+    starts = spread * torch.randn(chains, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
     values, statistics = run(model, device, starts, fixed_step=step, max_depth=max_depth)
     for chain, start in enumerate(starts.numpy()):
         with np.errstate(all="ignore"):
@@ -72,9 +70,7 @@ def compare_with_twin(device, dim, step, max_depth, spread=1.0, chains=60, **pla
 @pytest.mark.parametrize("dim", [2, 37, 4000])  # The last is spilled from shared memory, and has a wide team.
 def test_u_turns(dim, device):
     statistics = compare_with_twin(device, dim, 0.15, 10, spread=0.5, chains=60 if dim < 100 else 4)
-    assert (
-        ~statistics["reached_max_treedepth"] & ~statistics["diverging"] & (statistics["tree_depth"] >= 3)
-    ).any()
+    assert (~statistics["reached_max_treedepth"] & ~statistics["diverging"] & (statistics["tree_depth"] >= 3)).any()
 
 
 def test_depth_limit(device):
@@ -115,9 +111,7 @@ def skewed(m, jacobian=True):
 def check_invariance(model, device, dtype):
     generator, chains = np.random.default_rng(4), 40_000
     rate, p = generator.gamma(2, size=chains), generator.beta(2, 5, size=chains)
-    starts = torch.tensor(
-        np.stack([np.log(rate), generator.normal(size=chains) / rate**0.5, np.log(p / (1 - p))], 1)
-    )
+    starts = torch.tensor(np.stack([np.log(rate), generator.normal(size=chains) / rate**0.5, np.log(p / (1 - p))], 1))
     # A step this long makes large energy errors, so wrong weights would show.
     values, statistics = run(model, device, starts, dtype, fixed_step=0.65, draws=6)
     assert 0.5 < statistics["acceptance_rate"].mean() < 0.9
@@ -140,7 +134,5 @@ def test_invariance_rejects_a_missing_jacobian():
 
 def test_chunks_do_not_change_the_bits(device):
     starts = torch.full((3, 37), torch.nan)
-    whole, stepwise = (
-        run(uneven(37)[0], device, starts, chunk=chunk, warmup=40, draws=10) for chunk in (10**9, 1)
-    )
+    whole, stepwise = (run(uneven(37)[0], device, starts, chunk=chunk, warmup=40, draws=10) for chunk in (10**9, 1))
     torch.testing.assert_close(stepwise, whole, rtol=0, atol=0)

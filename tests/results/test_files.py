@@ -128,9 +128,7 @@ def test_an_unlabelled_dimension_may_have_two_sizes(path):
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
 def test_labels_keep_their_types(labels, path):
     coords = {"unused": labels, "k": labels}
-    assert_round_trip(
-        make_fit({"x": autoregressive(2, 5, len(labels))}, dims={"x": ("k",)}, coords=coords), path
-    )
+    assert_round_trip(make_fit({"x": autoregressive(2, 5, len(labels))}, dims={"x": ("k",)}, coords=coords), path)
 
 
 def test_unknown_labels_are_saved_as_text(path):

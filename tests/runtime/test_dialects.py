@@ -45,31 +45,18 @@ def everything(m, group, y):
     m.record("best", effect.argmax())
     m.observe("y", D.StudentT(shape, effect[group], weights.max()), y, mask=y > -1)
     m.add(
-        (effect[:, None] * weights).logsumexp(1)
-        + effect[(effect > 0).long()]
-        + effect.logcumsumexp(0)
-        + effect.prod()
+        (effect[:, None] * weights).logsumexp(1) + effect[(effect > 0).long()] + effect.logcumsumexp(0) + effect.prod()
     )
     special = torch.special
-    m.add(
-        special.log_ndtr(shape)
-        + special.ndtri(weights[0])
-        + weights[1].erfinv()
-        + shape.i0()
-        + shape.digamma()
-    )
+    m.add(special.log_ndtr(shape) + special.ndtri(weights[0]) + weights[1].erfinv() + shape.i0() + shape.digamma())
     m.add(torch.polygamma(2, shape) + torch.igamma(torch.tensor(2.0), shape))
 
 
 def sources(dtype, lanes, shared_bytes):
-    traced = TracedModel(
-        everything, {"group": torch.arange(3000) % 50, "y": torch.linspace(-2, 2, 3000)}, dtype
-    )
+    traced = TracedModel(everything, {"group": torch.arange(3000) % 50, "y": torch.linspace(-2, 2, 3000)}, dtype)
     program = sampler_program(traced, list(traced.shapes), simd=False)
     kept = sum(map(math.prod, traced.shapes.values()))
-    yield Plan(traced.dim, kept, program.scratch_size, lanes, False, dtype, shared_bytes).source(
-        program, Cuda.dialect
-    )
+    yield Plan(traced.dim, kept, program.scratch_size, lanes, False, dtype, shared_bytes).source(program, Cuda.dialect)
     for program in (
         traced.program({"compute": traced.log_density}, False),
         traced.inverse_program("compute", False),

@@ -55,26 +55,41 @@ CASES = [
     ("log", None, mpmath.log, torch.cat([spread(1e-320, 1e308), torch.linspace(0.5, 2, 998).double()]), 4e-16),
     ("log1p", None, mpmath.log1p, torch.cat([spread(1e-300, 1e308), torch.linspace(-0.9999, 3, 999).double()]), 4e-16),
     ("digamma", None, mpmath.digamma, torch.cat([spread(1e-10, 1e15), -spread(1e-3, 30.5, 20)]), 1e-13),
-    ("trigamma", None, lambda x: mpmath.polygamma(1, x), torch.cat([spread(1e-10, 1e15), -spread(1e-3, 30.5, 20)]), 1e-13),
+    (
+        "trigamma",
+        None,
+        lambda x: mpmath.polygamma(1, x),
+        torch.cat([spread(1e-10, 1e15), -spread(1e-3, 30.5, 20)]),
+        1e-13,
+    ),
     ("zeta", 3.0, lambda x: mpmath.zeta(3, x), spread(1e-3, 1e6, 40), 1e-13),
-    ("erfcx", None, lambda x: mpmath.exp(x * x) * mpmath.erfc(x), torch.cat([spread(1e-5, 1e9), -spread(1e-5, 25)]), 1e-12),
+    (
+        "erfcx",
+        None,
+        lambda x: mpmath.exp(x * x) * mpmath.erfc(x),
+        torch.cat([spread(1e-5, 1e9), -spread(1e-5, 25)]),
+        1e-12,
+    ),
     ("log_ndtr", None, lambda x: mpmath.log(mpmath.ncdf(x)), torch.cat([-spread(1e-5, 1e8), spread(1e-5, 9)]), 1e-13),
-    ("ndtri", None, normal_quantile, torch.cat([spread(1e-300, 0.49, 40), torch.linspace(0.01, 0.99, 40).double()]), 1e-13),
+    (
+        "ndtri",
+        None,
+        normal_quantile,
+        torch.cat([spread(1e-300, 0.49, 40), torch.linspace(0.01, 0.99, 40).double()]),
+        1e-13,
+    ),
     ("erfinv", None, mpmath.erfinv, torch.cat([both_signs(1e-30, 0.999), 1 - spread(1e-15, 0.9, 40)]), 1e-13),
     ("i0e", None, lambda x: mpmath.besseli(0, x) * mpmath.exp(-abs(x)), both_signs(1e-5, 1e5), 1e-13),
     ("i1e", None, lambda x: mpmath.besseli(1, x) * mpmath.exp(-abs(x)), both_signs(1e-5, 1e5), 1e-13),
     ("igamma", 7.5, lambda x: mpmath.gammainc(7.5, 0, x, regularized=True), spread(1e-5, 500), 1e-12),
     ("igammac", 0.3, lambda x: mpmath.gammainc(0.3, x, regularized=True), spread(1e-5, 500), 1e-12),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("name, first, exact, x, tolerance", CASES, ids=[case[0] for case in CASES])
 def test_relative_error(name, first, exact, x, tolerance, device):
     got = compute(device, name, x, first)
-    errors = [
-        abs(value / exact(mpmath.mpf(point)) - 1)
-        for point, value in zip(x.tolist(), got.tolist(), strict=True)
-    ]
+    errors = [abs(value / exact(mpmath.mpf(point)) - 1) for point, value in zip(x.tolist(), got.tolist(), strict=True)]
     assert all(error < tolerance for error in errors), max(errors)
 
 

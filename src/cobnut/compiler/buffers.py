@@ -143,9 +143,7 @@ def _reduce_in_kernel(operation: str, value: Expr, over: frozenset[Axis]) -> Exp
         return _unrolled(kept, lambda point: reduce(operation, substitute(value, point), over))
     names = renaming(value.axes)
     attr = (operation, tuple(names[axis] for axis in kept))
-    return load(
-        buffer("reduction", (_rename(value, names),), attr, _extents(kept)), list(map(variable, kept))
-    )
+    return load(buffer("reduction", (_rename(value, names),), attr, _extents(kept)), list(map(variable, kept)))
 
 
 def scatter_add(value: Expr, key: Expr, rows: Axis, groups: Axis) -> Expr:
@@ -162,9 +160,7 @@ def scatter_add(value: Expr, key: Expr, rows: Axis, groups: Axis) -> Expr:
     names = renaming([rows, *rest])
     attr = (names[rows], tuple(names[axis] for axis in rest))
     args = (_rename(value, names), _rename(key, names))
-    return load(
-        buffer("scatter", args, attr, _extents([*rest, groups])), list(map(variable, [*rest, groups]))
-    )
+    return load(buffer("scatter", args, attr, _extents([*rest, groups])), list(map(variable, [*rest, groups])))
 
 
 def scan(operation: str, value: Expr, axis: Axis, combine: Callable[[Expr, Expr], Expr]) -> Expr:

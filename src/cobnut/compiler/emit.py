@@ -60,9 +60,7 @@ class Emitter:
 
     def _fill(self, step: Fill) -> None:
         count, (array, offset) = math.prod(step.target.shape), self._memory.start(step.target)
-        self._append(
-            [f"FOR_LANES(i, {count}) {array}[{offset} + i] = {number(step.value)};"], set(), {step.target}
-        )
+        self._append([f"FOR_LANES(i, {count}) {array}[{offset} + i] = {number(step.value)};"], set(), {step.target})
         self._filled.add(step.target)
 
     def _scan(self, step: Scan) -> None:
@@ -84,9 +82,7 @@ class Emitter:
     def _loop(self, loop: Loop) -> list[str]:
         values, innermost = self._values, len(loop.order)
         values.begin(loop)
-        accumulators: list[Accumulators] = [
-            [] for _ in range(innermost + 1)
-        ]  # By the depth that declares them.
+        accumulators: list[Accumulators] = [[] for _ in range(innermost + 1)]  # By the depth that declares them.
         body = []
         for write in loop.writes:
             value = values.operand(write.value, narrow=False)
@@ -97,14 +93,9 @@ class Emitter:
             else:
                 body.append(self._store(loop, write, value))
         endings = [self._ending(loop, depth, each) for depth, each in enumerate(accumulators)]
-        lines = values.lines[innermost] + (
-            body if loop.order else ["if (LANE == 0) {", *_indented(body), "}"]
-        )
+        lines = values.lines[innermost] + (body if loop.order else ["if (LANE == 0) {", *_indented(body), "}"])
         for depth in reversed(range(innermost)):
-            starts = [
-                f"wide {name} = {number(IDENTITY[str(write.operation)])};"
-                for name, write in accumulators[depth]
-            ]
+            starts = [f"wide {name} = {number(IDENTITY[str(write.operation)])};" for name, write in accumulators[depth]]
             head = self._head(loop, depth, [each for level in accumulators[: depth + 1] for each in level])
             lines = [*values.lines[depth], *starts, head + " {", *_indented(lines), "}", *endings[depth]]
         self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(values.costs))
@@ -116,9 +107,7 @@ class Emitter:
         index = self._values.index_name(axis)
         if axis != loop.lane_axis:
             short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
-            return (
-                f"{'SHORT_LOOP ' if short else ''}for (int {index} = 0; {index} < {axis.extent}; {index}++)"
-            )
+            return f"{'SHORT_LOOP ' if short else ''}for (int {index} = 0; {index} < {axis.extent}; {index}++)"
         clauses = [
             f", reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
             for operation, names in _by_operation(enclosing).items()

@@ -86,9 +86,7 @@ class Values:
 
     def _spelled(self, node: Expr, narrow: bool) -> str:
         return (
-            f"(real){self._names[node]}"
-            if narrow and node.kind is Kind.REAL and not node.axes
-            else self._names[node]
+            f"(real){self._names[node]}" if narrow and node.kind is Kind.REAL and not node.axes else self._names[node]
         )
 
     def _declare(self, node: Expr) -> None:
@@ -121,8 +119,7 @@ class Values:
             case "affine":
                 terms, offset = terms_of(node)
                 parts = [
-                    arg if factor == 1 else f"{factor} * {arg}"
-                    for arg, (_, factor) in zip(args, terms, strict=True)
+                    arg if factor == 1 else f"{factor} * {arg}" for arg, (_, factor) in zip(args, terms, strict=True)
                 ]
                 return " + ".join([*parts, str(offset)] if offset or not parts else parts)
             case "quotient":

@@ -35,9 +35,7 @@ def _value(node: Expr, args: list[torch.Tensor], axes: list[Axis]) -> torch.Tens
             return torch.arange(node.attr.extent).reshape([-1 if axis == node.attr else 1 for axis in axes])
         case "affine":
             factors, offset = node.attr
-            return sum(
-                (arg * factor for arg, factor in zip(args, factors, strict=True)), torch.tensor(offset)
-            )
+            return sum((arg * factor for arg, factor in zip(args, factors, strict=True)), torch.tensor(offset))
         case "quotient":
             return args[0] // node.attr
         case "within":
@@ -47,5 +45,5 @@ def _value(node: Expr, args: list[torch.Tensor], axes: list[Axis]) -> torch.Tens
         case "to_index":
             return torch.where(args[0] < 0, args[0] + node.attr, args[0]).long().clamp(0, node.attr - 1)
         case "select":
-            return torch.where(*args)
+            return torch.where(args[0], args[1], args[2])
     return FUNCTIONS[node.op].twin(*args)

@@ -35,10 +35,7 @@ FUNCTIONS: dict[str, Function] = {
     "round": Function("rint({})", torch.round),
     "copysign": Function("copysign({}, {})", torch.copysign),
     **{name: Function(name + "({})", getattr(torch, name), 20) for name in _C_LIBRARY},
-    **{
-        name: Function(name + "({}, {})", getattr(torch, name), 40)
-        for name in ("pow", "atan2", "hypot", "fmod")
-    },
+    **{name: Function(name + "({}, {})", getattr(torch, name), 40) for name in ("pow", "atan2", "hypot", "fmod")},
     # The last step of a logsumexp, kept whole so that its gradient can reuse the exponentials.
     "shifted_log": Function("log({}) + {}", lambda total, shift: total.log() + shift, 20),
     # These are in special.h.

@@ -74,9 +74,7 @@ class _Lowering:
             self.arrays[base] = _typed(pinned, base.dtype)
         args, kwargs = map_leaves(View, self.read, (call.args, call.kwargs))
         results = LOWERINGS[call.name](call.results[0], *args, **kwargs)
-        for value, array in zip(
-            call.results, [results] if isinstance(results, Array) else results, strict=True
-        ):
+        for value, array in zip(call.results, [results] if isinstance(results, Array) else results, strict=True):
             self.arrays[value] = _typed(array, value.dtype)
 
     def read(self, view: View) -> Array:

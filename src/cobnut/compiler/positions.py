@@ -54,9 +54,7 @@ def quotient(index: Expr, divisor: int) -> Expr:
     shift = rest.bounds[0] // divisor
     rest = affine([(rest, 1)], -shift * divisor)
     if rest.bounds[1] >= divisor:
-        whole.append(
-            (make("quotient", (rest,), divisor, Kind.INDEX, bounds=(0, rest.bounds[1] // divisor)), 1)
-        )
+        whole.append((make("quotient", (rest,), divisor, Kind.INDEX, bounds=(0, rest.bounds[1] // divisor)), 1))
     return affine(whole, shift)
 
 
@@ -67,9 +65,7 @@ def flatten(indices: Sequence[Expr], strides: Sequence[int], offset: int = 0) ->
 def unflatten(flat: Expr, shape: Sequence[int], strides: Sequence[int]) -> list[Expr]:
     """The indices of element `flat` of a tensor that lies densely in memory."""
     return [
-        affine([(quotient(flat, stride), 1), (quotient(flat, stride * extent), -extent)])
-        if extent > 1
-        else position(0)
+        affine([(quotient(flat, stride), 1), (quotient(flat, stride * extent), -extent)]) if extent > 1 else position(0)
         for extent, stride in zip(shape, strides, strict=True)
     ]
 

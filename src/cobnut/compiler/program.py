@@ -49,31 +49,23 @@ def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtyp
     with expression_scope():
         tables = Tables(dtype)
         emitters = {name: (Memory(tables), signature) for name, signature in functions.items()}
-        bodies = [
-            _function(name, graph, signature, memory, simd) for name, (memory, signature) in emitters.items()
-        ]
+        bodies = [_function(name, graph, signature, memory, simd) for name, (memory, signature) in emitters.items()]
         scratch_size, packed = max(memory.scratch_size for memory, _ in emitters.values()), tables.packed()
     if (largest := max(scratch_size, *map(len, packed))) > MAX_ELEMENTS:
         raise ValueError(
             f"The model needs an array of {largest:,} numbers, and a kernel can address {MAX_ELEMENTS:,}. "
             "Use fewer rows or columns."
         )
-    support = defines({"LONG_SEGMENT": LONG_SEGMENT}) + kernel_source(
-        "cobnut.compiler", "special.h", "team.h"
-    )
+    support = defines({"LONG_SEGMENT": LONG_SEGMENT}) + kernel_source("cobnut.compiler", "special.h", "team.h")
     first = bodies[0][1]
-    return Program(
-        "\n".join([support, *(text for text, _ in bodies)]), packed, scratch_size, first.work, first.width
-    )
+    return Program("\n".join([support, *(text for text, _ in bodies)]), packed, scratch_size, first.work, first.width)
 
 
 def _starts(shapes: Sequence[tuple[int, ...]]) -> list[int]:
     return [0, *itertools.accumulate(map(math.prod, shapes))][:-1]
 
 
-def _function(
-    name: str, graph: Graph, signature: Signature, memory: Memory, simd: bool
-) -> tuple[str, Emitter]:
+def _function(name: str, graph: Graph, signature: Signature, memory: Memory, simd: bool) -> tuple[str, Emitter]:
     views = [*signature.outputs, *filter(None, [signature.returns])]
     arrays = lower(graph, _starts([value.shape for value in graph.inputs]), views)
     returned = as_real(arrays.pop().element) if signature.returns else literal(0)
@@ -81,9 +73,7 @@ def _function(
         write
         for array, start in zip(arrays, _starts([array.shape for array in arrays]), strict=True)
         if all(array.shape)
-        for write in stores(
-            buffer("output", (), start, array.shape), variables(array.shape), as_real(array.element)
-        )
+        for write in stores(buffer("output", (), start, array.shape), variables(array.shape), as_real(array.element))
     ]
     emitter = Emitter(memory)
     emitter.emit(schedule(writes, returned, simd))

@@ -12,7 +12,7 @@ from cobnut.compiler.writes import has_gaps, hoisted, writes_to
 
 
 def schedule(outputs: Sequence[Write], scalar: Expr, simd: bool) -> list[Step]:
-    """The steps that carry out `outputs` and fill what `scalar` reads. With `simd`, lanes loop around short loops only."""
+    """The steps that carry out `outputs` and fill what `scalar` reads. With `simd`, lanes hold short loops only."""
     scheduler = _Scheduler(simd)
     scheduler.run([*outputs, scalar])
     return scheduler.steps
@@ -112,9 +112,7 @@ class _Scheduler:
     def _chunked_loop(self, chunks: Chunks, writes: list[Write]) -> None:
         reloads, _ = self._reloads(writes)
         axes = frozenset(writes[0].domain)
-        rewritten = [
-            chunks.rewrite(write._replace(value=replace(write.value, reloads, axes))) for write in writes
-        ]
+        rewritten = [chunks.rewrite(write._replace(value=replace(write.value, reloads, axes))) for write in writes]
         sums = [write for write, _ in rewritten]
         if self._order(sums)[0] != chunks.lane_axis:
             sums = [write._replace(value=hoisted(write.value, write.domain)) for write in sums]
@@ -123,7 +121,7 @@ class _Scheduler:
         self.steps += [finish for _, finish in rewritten if finish]
 
     def _order(self, writes: list[Write]) -> tuple[Axis, ...]:
-        """With lanes outermost, each keeps its sums in registers; but a sum across lanes can then have no other index."""
+        """Outermost, lanes keep their sums in registers; but a sum across lanes can then have no other index."""
         domain = writes[0].domain
         if not domain or (self._simd and size(domain[:-1]) > SHORT_LOOP):
             return domain
@@ -133,9 +131,7 @@ class _Scheduler:
     def _append_loop(self, writes: list[Write], reloads: dict[Expr, Expr]) -> Loop:
         loop = Loop(self._order(writes), writes[0].domain[-1] if writes[0].domain else None, writes, reloads)
         self.steps += [
-            Fill(write.target, IDENTITY[str(write.operation)])
-            for write in writes
-            if loop.adds_to_memory(write)
+            Fill(write.target, IDENTITY[str(write.operation)]) for write in writes if loop.adds_to_memory(write)
         ]
         self.steps.append(loop)
         return loop
@@ -152,9 +148,7 @@ class _Scheduler:
             return node.kind is Kind.REAL and node in self._computed_in
 
         nodes = list(
-            filter(
-                costly, walk((write.value for write in writes), lambda node: costly(node) and not known(node))
-            )
+            filter(costly, walk((write.value for write in writes), lambda node: costly(node) and not known(node)))
         )
         return {node: self._keep(node, domain) for node in nodes if known(node)}, [
             node for node in nodes if not known(node)

@@ -87,7 +87,8 @@ OUTLINED_FUNCTION wide scaled_bessel_i(int order, wide x) {
     const wide size = fabs(x);
     wide term = size < 20 ? exp(-size) * (order ? size / 2 : 1) : 0.3989422804014327 / sqrt(size), sum = term;
     for (int k = 1; k <= 40 && fabs(term) > 1e-17 * sum; k++) {
-        term *= size < 20 ? size * size / (4 * k * (k + order)) : ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size);
+        if (size < 20) term *= size * size / (4 * k * (k + order));
+        else term *= ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size);
         sum += term;
     }
     return order && x < 0 ? -sum : sum;
@@ -111,7 +112,8 @@ OUTLINED_FUNCTION wide incomplete_gamma(wide a, wide x, int upper) {
             c = b + k * (a - k) / c;
             value *= c * d;
         }
-        if (series ? term < 1e-17 * value : fabs(c * d - 1) < 1e-15) return series == upper ? 1 - front * value : front * value;
+        if (series ? term < 1e-17 * value : fabs(c * d - 1) < 1e-15)
+            return series == upper ? 1 - front * value : front * value;
     }
     return NAN;
 }

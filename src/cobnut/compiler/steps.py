@@ -28,9 +28,7 @@ class Loop:
     order: tuple[Axis, ...]
     lane_axis: Axis | None
     writes: list[Write]
-    reloads: dict[Expr, Expr] = field(
-        default_factory=dict
-    )  # What an earlier loop stored, and how to read it.
+    reloads: dict[Expr, Expr] = field(default_factory=dict)  # What an earlier loop stored, and how to read it.
 
     def depth_of(self, write: Write) -> int:
         """How many loops enclose the accumulator of a reduction: it lives across all those inside."""

@@ -38,8 +38,7 @@ def _read_piece(assembly: Expr, indices: tuple[Expr, ...]) -> Expr | None:
         Piece(box, value)
         for box, value in zip(assembly.attr[1], assembly.args, strict=True)
         if all(
-            index.bounds[0] <= span[-1] and index.bounds[1] >= span[0]
-            for index, span in zip(indices, box, strict=True)
+            index.bounds[0] <= span[-1] and index.bounds[1] >= span[0] for index, span in zip(indices, box, strict=True)
         )
     ]
     if not reached:
@@ -60,9 +59,7 @@ def _read_piece(assembly: Expr, indices: tuple[Expr, ...]) -> Expr | None:
 def substitute(root: Expr, indices: Mapping[Axis, Position]) -> Expr:
     """`root` with each of these axes replaced by an index, all at once."""
     changes = {
-        axis: position(index)
-        for axis, index in indices.items()
-        if axis in root.axes and index is not variable(axis)
+        axis: position(index) for axis, index in indices.items() if axis in root.axes and index is not variable(axis)
     }
     if not changes:
         return root

@@ -41,8 +41,7 @@ class Tables:
     def packed(self) -> tuple[torch.Tensor, ...]:
         """Scalars, reals and indices. None is empty, so each has an address."""
         return tuple(
-            torch.cat([*self._parts[name], torch.zeros(1, dtype=dtype)])
-            for name, dtype in self._dtypes.items()
+            torch.cat([*self._parts[name], torch.zeros(1, dtype=dtype)]) for name, dtype in self._dtypes.items()
         )
 
     def _append(self, name: str, tensor: torch.Tensor) -> tuple[str, int]:

@@ -59,12 +59,11 @@ def decomposition(operator: Operator) -> Callable[..., Any] | None:
     """torch's own spelling of `operator` in simpler operators, if it has one."""
     if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return operator.decompose
-    table = _core_decompositions()
-    return table[operator] if operator in table else None
+    return _core_decompositions().get(operator)
 
 
 @functools.cache
-def _core_decompositions() -> Any:
+def _core_decompositions() -> dict[Operator, Callable[..., Any]]:
     from torch._decomp import core_aten_decompositions
 
-    return core_aten_decompositions()
+    return core_aten_decompositions().decomp_table

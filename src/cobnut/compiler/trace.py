@@ -16,7 +16,7 @@ import torch
 from cobnut.compiler.graph import Call, Constant, Graph, Value, View, leaves, map_leaves
 from cobnut.compiler.lowerings import LOWERINGS
 from cobnut.compiler.positions import row_major
-from cobnut.compiler.source_lines import current_line, error_here
+from cobnut.compiler.source_lines import Line, current_line, error_here
 from cobnut.compiler.torch_internals import (
     DispatchMode,
     Operator,
@@ -105,12 +105,13 @@ class Tracer(DispatchMode):
         """Records the backward pass from a scalar to the inputs."""
         if not output.requires_grad or not self.inputs:
             return [torch.zeros_like(each) for each in self.inputs]
-        # A traced seed keeps masks visible to the compiler, where folding would turn them into zeros.
-        seed = torch.ones_like(output)
-        value = self._storage(seed).value = _layout(seed)
-        self.graph.calls.append(Call("one", (), {}, [value], None))
+        # Starting from a traced 1 keeps masks visible to the compiler, where folding would turn them into zeros.
+        # It is a factor because passing it as `grad_outputs` imports SymPy, which takes seconds.
         self._backward = True
-        return list(torch.autograd.grad(output, self.inputs, seed, materialize_grads=True))
+        one = torch.ones_like(output)
+        value = self._storage(one).value = _layout(one)
+        self.graph.calls.append(Call("one", (), {}, [value], None))
+        return list(torch.autograd.grad(output * one, self.inputs, materialize_grads=True))
 
     def view(self, tensor: torch.Tensor) -> View:
         """What `tensor` holds now."""
@@ -121,14 +122,10 @@ class Tracer(DispatchMode):
         extents, strides = [shape[dim] for dim in dims], [tensor.stride(dim) for dim in dims]
         key = (*extents, *strides, tensor.storage_offset(), tensor.dtype)
         if key not in storage.snapshots:
-            compact = (
-                tensor.detach().as_strided(extents, strides).clone(memory_format=torch.contiguous_format)
-            )
+            compact = tensor.detach().as_strided(extents, strides).clone(memory_format=torch.contiguous_format)
             storage.snapshots[key] = Constant(compact, from_data=bool(storage.origins))
         compact_strides = dict(zip(dims, row_major(extents), strict=True))
-        return View(
-            storage.snapshots[key], shape, tuple(compact_strides.get(d, 0) for d in range(len(shape))), 0
-        )
+        return View(storage.snapshots[key], shape, tuple(compact_strides.get(d, 0) for d in range(len(shape))), 0)
 
     def _storage(self, tensor: torch.Tensor) -> _Storage:
         if tensor.layout != torch.strided:
@@ -148,11 +145,7 @@ class Tracer(DispatchMode):
             self._storage(args[0]).layout = _layout(args[0])
         if name == "_efficientzerotensor":
             func = torch.ops.aten.zeros.default
-        if (
-            (func.is_view and name not in _VIEW_OR_COPY)
-            or name in _ALIASES
-            or torch.Tag.inplace_view in func.tags
-        ):
+        if (func.is_view and name not in _VIEW_OR_COPY) or name in _ALIASES or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise error_here(
@@ -195,9 +188,7 @@ class Tracer(DispatchMode):
         if name == "index":
             escapes = any(self.is_traced(index) and index.dtype == torch.bool for index in args[1])
         else:
-            escapes = (
-                torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
-            )
+            escapes = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         if escapes:
             raise self.escape_error(args)
 
@@ -234,7 +225,7 @@ class Tracer(DispatchMode):
             if not (storage.layout and storage.layout.shape.count(0) == 0):
                 storage.layout = _layout(tensor)
         if views:
-            self._record(Call(name, *views, list(map(_layout, outputs)), self._line()), outputs, before)
+            self._record(Call(name, views[0], views[1], list(map(_layout, outputs)), self._line()), outputs, before)
         return result
 
     def _whole(self, tensor: torch.Tensor) -> View:
@@ -263,5 +254,5 @@ class Tracer(DispatchMode):
                 value = patched
             storage.value = value
 
-    def _line(self) -> Any:
+    def _line(self) -> Line | None:
         return None if self._backward else current_line()

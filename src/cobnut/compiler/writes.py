@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from cobnut.compiler.buffers import axes_to_unroll, points, renaming, stored
 from cobnut.compiler.expr import Axis, Expr, Kind, walk
-from cobnut.compiler.positions import affine, axes_of, in_loop_order, variable
+from cobnut.compiler.positions import Position, affine, axes_of, in_loop_order, variable
 from cobnut.compiler.steps import Write
 from cobnut.compiler.substitute import pieces_of, replace, substitute
 
@@ -33,9 +33,7 @@ def writes_to(target: Expr) -> list[Write]:
             return [Write(target, tuple(map(variable, kept)), hoisted(value, domain), domain, operation)]
         case "scatter":
             (rows, rest), (value, key) = target.attr[1], target.args
-            return [
-                Write(target, tuple(map(variable, rest)), value, in_loop_order([rows, *rest]), "SUM", key)
-            ]
+            return [Write(target, tuple(map(variable, rest)), value, in_loop_order([rows, *rest]), "SUM", key)]
     return []
 
 
@@ -52,7 +50,7 @@ def stores(target: Expr, indices: Sequence[Expr], value: Expr) -> Iterator[Write
     names = renaming(axes - set(short))
     domain = tuple(names.values())
     for point in points(short):
-        changes = {**point, **{old: variable(new) for old, new in names.items()}}
+        changes: dict[Axis, Position] = {**point, **{old: variable(new) for old, new in names.items()}}
         places = tuple(substitute(index, changes) for index in indices)
         yield Write(target, places, hoisted(substitute(value, changes), domain), domain)
 
@@ -65,7 +63,7 @@ def hoisted(value: Expr, domain: Sequence[Axis]) -> Expr:
     parts = {
         node: stored(node)
         for node in walk(
-            [value], lambda node: node.axes == everything or node.kind is not Kind.REAL and bool(node.axes)
+            [value], lambda node: node.axes == everything or (node.kind is not Kind.REAL and bool(node.axes))
         )
         if node.axes and node.axes != everything and node.kind is Kind.REAL and node.cost >= 4
     }

@@ -13,9 +13,7 @@ from torch import distributions as stock
 class _Promoting(stock.Distribution):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         floating = [
-            each.dtype
-            for each in (*args, *kwargs.values())
-            if torch.is_tensor(each) and each.is_floating_point()
+            each.dtype for each in (*args, *kwargs.values()) if torch.is_tensor(each) and each.is_floating_point()
         ]
         dtype = functools.reduce(torch.promote_types, floating) if floating else torch.get_default_dtype()
 

@@ -37,9 +37,7 @@ class Progress(NamedTuple):
 
 
 def sampler_program(traced: TracedModel, names: Sequence[str], simd: bool) -> Program:
-    return traced.program(
-        {"log_density": traced.log_density, "keep_values": traced.values(names, "GLOBAL")}, simd
-    )
+    return traced.program({"log_density": traced.log_density, "keep_values": traced.values(names, "GLOBAL")}, simd)
 
 
 class Plan(NamedTuple):
@@ -102,16 +100,12 @@ class FusedEngine:
         program = sampler_program(traced, names, target.simd)
         lanes = target.lanes(settings.chains, max(program.width, traced.dim), program.work + 30 * traced.dim)
         kept_size = sum(math.prod(traced.shapes[name]) for name in names)
-        plan = Plan(
-            traced.dim, kept_size, program.scratch_size, lanes, target.simd, traced.dtype, target.shared_bytes
-        )
+        plan = Plan(traced.dim, kept_size, program.scratch_size, lanes, target.simd, traced.dtype, target.shared_bytes)
         self._workers = target.workers(settings.chains, lanes)
         self._memory = self._allocate(plan, target)
         self._memory["starts"].copy_(torch.tensor(math.nan) if starts is None else starts)
         self._kernel = target.load(plan.source(program, target.dialect), "run_chains", lanes)
-        tuning = torch.tensor(
-            [settings.target_accept, settings.fixed_step], dtype=torch.float64, device=target.device
-        )
+        tuning = torch.tensor([settings.target_accept, settings.fixed_step], dtype=torch.float64, device=target.device)
         signed_seed = (settings.seed + 2**63) % 2**64 - 2**63
         self._arguments = [
             *(signed_seed, settings.warmup, settings.draws, settings.thin, settings.max_depth, tuning),
@@ -135,9 +129,9 @@ class FusedEngine:
         needed, free = sum(sizes.values()) + sizes["stats"] + 200 * chains * kept, target.free_bytes()
         if needed > 0.95 * free:
             raise MemoryError(
-                f"{chains:,} chains of {kept:,} kept draws of {plan.kept_size:,} values need {needed / 2**30:,.1f} GiB of "
-                f"memory, and {target.device} has {free / 2**30:,.1f} GiB free. Ask for fewer chains or draws, keep "
-                "every n-th draw with thin=, or name the variables that you need in keep=."
+                f"{chains:,} chains of {kept:,} kept draws of {plan.kept_size:,} values need "
+                f"{needed / 2**30:,.1f} GiB of memory, and {target.device} has {free / 2**30:,.1f} GiB free. Ask for "
+                "fewer chains or draws, keep every n-th draw with thin=, or name the variables to store in keep=."
             )
         return {
             name: (torch.zeros if name in ("states", "vectors") else torch.empty)(
@@ -170,7 +164,6 @@ class FusedEngine:
         count = max(0, self.progress().slowest - self._settings.warmup) // self._settings.thin
         columns = self._memory["stats"][:, :count].unbind(-1)
         stats = {
-            name: column.to(dtype, copy=True)
-            for (name, dtype), column in zip(STAT_TYPES.items(), columns, strict=True)
+            name: column.to(dtype, copy=True) for (name, dtype), column in zip(STAT_TYPES.items(), columns, strict=True)
         }
         return self._traced.split(self._memory["values"][:, :count], self._names), stats

@@ -75,7 +75,7 @@ FUNCTION int end_iteration(Chain *c, const Settings *s, Vectors v, GLOBAL wide *
     return kept;
 }
 
-// Takes in the density and the gradient. Returns the number of a draw to keep, which is then the working position, or -1.
+// Takes in the density and the gradient. Returns -1, or the number of a draw to keep: the working position.
 FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_density, GLOBAL wide *stats) {
     if (c->phase == STARTING) {
         judge_start(c, s, v, log_density);

@@ -22,9 +22,7 @@ def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Callable[[P
         bars.TextColumn("{task.fields[divergences]} divergences"),
     )
     with bars.Progress(*columns, console=console) as bar:
-        task = bar.add_task(
-            "Warming up", total=settings.chains * (settings.warmup + settings.draws), divergences=0
-        )
+        task = bar.add_task("Warming up", total=settings.chains * (settings.warmup + settings.draws), divergences=0)
 
         def update(progress: Progress) -> None:
             stage = "Warming up" if progress.slowest < settings.warmup else "Sampling"

@@ -56,13 +56,9 @@ def sample(
     wanted = parse_device(device)
     traced = TracedModel(model, data, dtype)
     if not traced.dim:
-        raise ValueError(
-            "The model has no free parameters, so there is nothing to sample. Declare one with m.param."
-        )
+        raise ValueError("The model has no free parameters, so there is nothing to sample. Declare one with m.param.")
     target = open_target(wanted or _choose_device(traced, settings))
-    sampler = FusedEngine(
-        traced, target, settings, _kept_names(traced, keep), _starts(traced, settings, init)
-    )
+    sampler = FusedEngine(traced, target, settings, _kept_names(traced, keep), _starts(traced, settings, init))
     compiled = time.perf_counter()
     complete = _run(sampler, traced, settings, progress)
     values, stats = sampler.results()
@@ -109,9 +105,7 @@ def _starts(traced: TracedModel, settings: Settings, init: Mapping[str, Any] | N
     if init is None:
         return None
     if not isinstance(init, Mapping):
-        raise TypeError(
-            f"init is a {type(init).__name__}. Give a dict of values by name, such as {{'mu': 0.0}}."
-        )
+        raise TypeError(f"init is a {type(init).__name__}. Give a dict of values by name, such as {{'mu': 0.0}}.")
     _check_names("init", init, traced.shapes)
     starts = Inverse(traced, open_target(torch.device("cpu")))("init", init)
     if starts.shape[:-1] not in ((), (1,), (settings.chains,)):
@@ -152,16 +146,12 @@ def _no_start(traced: TracedModel, sampler: FusedEngine, chain: int) -> str:
 def _diagnose(fit: Fit, traced: TracedModel, settings: Settings) -> None:
     if not fit.complete:
         count = fit.stats["lp"].shape[1]
-        fit.warnings.append(
-            f"Sampling was interrupted: the fit holds {count:,} of {settings.kept:,} draws a chain."
-        )
+        fit.warnings.append(f"Sampling was interrupted: the fit holds {count:,} of {settings.kept:,} draws a chain.")
     try:
         fit.warnings += find_problems(
             fit, flat=traced.flat, max_depth=settings.max_depth, target_accept=settings.target_accept
         )
     except KeyboardInterrupt:
-        fit.warnings.append(
-            "The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary()."
-        )
+        fit.warnings.append("The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary().")
     for message in fit.warnings:
         warnings.warn(message, stacklevel=3)

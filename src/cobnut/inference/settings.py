@@ -35,10 +35,6 @@ class Settings:
 
     def _whole(self, name: str, low: int, high: int) -> None:
         value = getattr(self, name)
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, numbers.Integral)
-            or not low <= int(value) <= high
-        ):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
             raise ValueError(f"{name}={value!r} is not possible. Give a whole number from {low} to {high:,}.")
         object.__setattr__(self, name, int(value))  # NumPy's integers overflow.

@@ -179,10 +179,7 @@ def _clear_empty_rows(text: str, sep: str) -> str:
 
 def _warn_of_totals(path: str, frame: pd.DataFrame) -> None:
     label = str(frame.iat[-1, 0]) if frame.size else ""
-    if (
-        re.fullmatch(r"(?i)(grand )?(totals?|sum):?", label.strip())
-        and (frame.iloc[:, 0] == label).sum() == 1
-    ):
+    if re.fullmatch(r"(?i)(grand )?(totals?|sum):?", label.strip()) and (frame.iloc[:, 0] == label).sum() == 1:
         warnings.warn(
             f"The last row of {path} starts with {label!r} and is read as data. "
             "Pass skipfooter=1 to leave it out, or skipfooter=0 to keep it.",

@@ -18,9 +18,7 @@ from cobnut.runtime import Target, open_target, parse_device
 
 def check_choice(argument: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise ValueError(
-            f"{argument}={value!r} is not available. Choose one of {', '.join(map(repr, choices))}."
-        )
+        raise ValueError(f"{argument}={value!r} is not available. Choose one of {', '.join(map(repr, choices))}.")
 
 
 def check_engine(engine: str) -> None:
@@ -64,19 +62,13 @@ class Density:
     def unconstrain(self, values: Mapping[str, Any]) -> Tensor:
         """The point at which the parameters take `values`. Other names are ignored."""
         if missing := [name for name in self.layout.shapes if name not in values]:
-            raise ValueError(
-                f"values lacks {', '.join(map(repr, missing))}. Give a value for every parameter."
-            )
+            raise ValueError(f"values lacks {', '.join(map(repr, missing))}. Give a value for every parameter.")
         return self._inverse("values", values)
 
     @functools.cached_property
     def _values(self) -> RowKernel:
-        program = self._traced.program(
-            {"compute": self._traced.values(self._traced.shapes)}, self._target.simd
-        )
-        return RowKernel(
-            program, self._target, self.dtype, self.dim, sum(map(math.prod, self._traced.shapes.values()))
-        )
+        program = self._traced.program({"compute": self._traced.values(self._traced.shapes)}, self._target.simd)
+        return RowKernel(program, self._target, self.dtype, self.dim, sum(map(math.prod, self._traced.shapes.values())))
 
     @functools.cached_property
     def _inverse(self) -> Inverse:
@@ -87,9 +79,7 @@ class Density:
         if not isinstance(q, Tensor):
             raise TypeError(f"q is a {type(q).__name__}. Give {wanted}.")
         if q.shape[-1:] != (self.dim,) or q.dtype != self.dtype or q.device != self.device:
-            raise ValueError(
-                f"q has shape {tuple(q.shape)} and dtype {q.dtype} on {q.device}. Give {wanted}."
-            )
+            raise ValueError(f"q has shape {tuple(q.shape)} and dtype {q.dtype} on {q.device}. Give {wanted}.")
         return q
 
 

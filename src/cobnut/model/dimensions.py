@@ -19,9 +19,7 @@ def expands_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def _names(subject: str, dims: Dims) -> tuple[str | None, ...]:
     names = () if dims is None else (dims,) if isinstance(dims, str) else dims
     if not isinstance(names, Sequence) or not all(name is None or isinstance(name, str) for name in names):
-        raise error_here(
-            f"{subject} has dims={dims!r}. Give a dimension's name in quotes, or a tuple of names."
-        )
+        raise error_here(f"{subject} has dims={dims!r}. Give a dimension's name in quotes, or a tuple of names.")
     return tuple(names)
 
 
@@ -79,9 +77,7 @@ class Dimensions:
         """A name or None for each axis of `shape`. `dims` names the leading ones."""
         names = _names(subject, dims)
         if len(names) > len(shape):
-            raise error_here(
-                f"{subject} has shape {shape}, too few axes for dims={dims!r}. Give one name an axis."
-            )
+            raise error_here(f"{subject} has shape {shape}, too few axes for dims={dims!r}. Give one name an axis.")
         for name, extent in zip(names, shape, strict=False):
             if (known := self._extent(name)) not in (None, extent):
                 raise error_here(

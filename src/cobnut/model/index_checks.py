@@ -105,9 +105,7 @@ class IndexChecks:
             return
         value = int(index[first_place(bad)])
         if value < 0 and self.codes_in(index):
-            raise error_here(
-                f"{subject} has a blank label{where_in(bad)}. Fill it in, or leave that row out."
-            )
+            raise error_here(f"{subject} has a blank label{where_in(bad)}. Fill it in, or leave that row out.")
         remedy = (
             "If it counts from 1, pass cn.Data(..., one_based=[...])."
             if value == extent

@@ -20,18 +20,12 @@ class Inverse:
         self._traced, self._device = traced, target.device
         self._shapes = {name: traced.shapes[name] for name in traced.free_shapes}
         size = sum(map(math.prod, self._shapes.values()))
-        self._kernel = RowKernel(
-            traced.inverse_program("compute", target.simd), target, traced.dtype, size, traced.dim
-        )
+        self._kernel = RowKernel(traced.inverse_program("compute", target.simd), target, traced.dtype, size, traced.dim)
 
     def __call__(self, argument: str, values: Mapping[str, Any]) -> Tensor:
         """Coordinates `(..., dim)`; NaN for the parameters that `values` leaves out."""
-        given = {
-            name: self._as_tensor(argument, name, values[name]) for name in self._shapes if name in values
-        }
-        batches = {
-            name: tuple(value.shape[: value.dim() - len(self._shapes[name])]) for name, value in given.items()
-        }
+        given = {name: self._as_tensor(argument, name, values[name]) for name in self._shapes if name in values}
+        batches = {name: tuple(value.shape[: value.dim() - len(self._shapes[name])]) for name, value in given.items()}
         try:
             batch = np.broadcast_shapes(*batches.values())
         except ValueError:

@@ -50,9 +50,7 @@ class Layout:
         memory = flat.new_zeros(count + self.align // self.dtype.itemsize)
         skip = -memory.data_ptr() % self.align // self.dtype.itemsize
         buffer = memory[skip : skip + count].view(*batch, self.size)
-        for name, block in zip(
-            self.shapes, flat.split(list(map(math.prod, self.shapes.values())), -1), strict=True
-        ):
+        for name, block in zip(self.shapes, flat.split(list(map(math.prod, self.shapes.values())), -1), strict=True):
             self._block(buffer, name).copy_(block)
         return buffer
 
@@ -60,8 +58,7 @@ class Layout:
         """Each block with its own shape after the batch's. The views share the buffer's memory."""
         self._check("buffer", buffer, self.size)
         return {
-            name: self._block(buffer, name).view((*buffer.shape[:-1], *shape))
-            for name, shape in self.shapes.items()
+            name: self._block(buffer, name).view((*buffer.shape[:-1], *shape)) for name, shape in self.shapes.items()
         }
 
     def unpack(self, buffer: torch.Tensor) -> torch.Tensor:

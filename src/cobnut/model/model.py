@@ -85,11 +85,7 @@ class Model:
             self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
         if prior:
             validity.check_arguments(prior)
-            if (
-                support
-                and validity.check_narrowing(support, prior, value)
-                and validity.depends_on_parameters(prior)
-            ):
+            if support and validity.check_narrowing(support, prior, value) and validity.depends_on_parameters(prior):
                 run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
             self._add(f"the prior of {name!r}", prior.log_prob(value) if value.numel() else 0.0)
         elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
@@ -97,9 +93,7 @@ class Model:
         self._add(f"the allowed range of parameter {name!r} and its prior's arguments", validity.penalty())
         return value.clone()  # The model may then change it in place.
 
-    def observe(
-        self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None
-    ) -> None:
+    def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
         """Adds the log density of `value` under `dist`, which must broadcast to its shape.
 
         Rows where `mask` is false add nothing to the density or its gradient, and may hold NaN.
@@ -121,16 +115,10 @@ class Model:
         validity.check_value(dist, value)
         if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
             # Some log_prob methods index with the value, so masked rows borrow one that is valid.
-            value = torch.where(
-                mask.reshape(rows + (1,) * len(event)), value, value[mask][0] if mask.any() else 0.0
-            )
+            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, value[mask][0] if mask.any() else 0.0)
         log_density = dist.log_prob(value) if value.numel() else torch.zeros(rows)
-        self._add(
-            f"observation {name!r}", log_density if mask is None else torch.where(mask, log_density, 0.0)
-        )
-        self._add(
-            f"the allowed range of observation {name!r} and its distribution's arguments", validity.penalty()
-        )
+        self._add(f"observation {name!r}", log_density if mask is None else torch.where(mask, log_density, 0.0))
+        self._add(f"the allowed range of observation {name!r} and its distribution's arguments", validity.penalty())
 
     def add(self, term: Tensor | float) -> None:
         """Adds the sum of `term` to the log density."""
@@ -155,9 +143,7 @@ class Model:
         return f"{kind} {name!r}"
 
     def _keep(self, subject: str, name: str, value: Tensor, dims: Dims) -> None:
-        self._run.variables[name] = Variable(
-            value, self._run.dimensions.label(subject, dims, tuple(value.shape))
-        )
+        self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, tuple(value.shape)))
 
     def _add(self, subject: str, term: Tensor | float) -> None:
         if not (isinstance(term, int | float) and term == 0):
@@ -166,12 +152,8 @@ class Model:
 
     def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
         mask = _as_tensor(f"The mask of {subject.lower()}", mask)
-        if mask.dtype != torch.bool and (
-            self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()
-        ):
-            raise error_here(
-                f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans."
-            )
+        if mask.dtype != torch.bool and (self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()):
+            raise error_here(f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans.")
         if not expands_to(mask.shape, rows):
             raise error_here(
                 f"{subject}: mask has shape {tuple(mask.shape)}. Give one that broadcasts to the rows, {rows}."
@@ -189,9 +171,7 @@ def _as_tensor(subject: str, value: Any) -> Tensor:
     try:
         return torch.as_tensor(value)
     except (TypeError, RuntimeError):
-        raise error_here(
-            f"{subject} has a value of type {type(value).__name__}. Give a tensor or a number."
-        ) from None
+        raise error_here(f"{subject} has a value of type {type(value).__name__}. Give a tensor or a number.") from None
 
 
 def _check_distribution(subject: str, candidate: Any) -> None:

@@ -40,9 +40,7 @@ def check_predictors(run: Run, entries: Mapping[str, Entry]) -> None:
 
 def explain(run: Run, entries: Mapping[str, Entry]) -> str:
     def report(term: Term, problem: str) -> str:
-        causes = [
-            f" Data {name!r} is NaN or infinite{where_in(gaps)}." for name, gaps in _gaps(run, term, entries)
-        ]
+        causes = [f" Data {name!r} is NaN or infinite{where_in(gaps)}." for name, gaps in _gaps(run, term, entries)]
         return located(f"{problem}.{''.join(causes)}", term.line)
 
     for term in run.terms:
@@ -53,9 +51,7 @@ def explain(run: Run, entries: Mapping[str, Entry]) -> str:
                 f"The value of {term.subject} is {value}{where_in(failed)}".replace(" is nan", " is NaN"),
             )
     for term in (term for term in run.terms if term.value.requires_grad):
-        gradients = torch.autograd.grad(
-            term.value.sum(), run.tracer.inputs, retain_graph=True, materialize_grads=True
-        )
+        gradients = torch.autograd.grad(term.value.sum(), run.tracer.inputs, retain_graph=True, materialize_grads=True)
         for name, gradient in zip(run.free_shapes, gradients, strict=True):
             if (failed := ~gradient.isfinite()).any():
                 return report(

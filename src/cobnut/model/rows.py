@@ -16,26 +16,19 @@ _WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many i
 def row_source(
     program: Program, dialect: tuple[str, ...], dtype: torch.dtype, lanes: int, inputs: int, outputs: int
 ) -> str:
-    sizes = {
+    sizes: dict[str, int | str] = {
         "WORK": "GLOBAL",
         "INPUT_SIZE": inputs,
         "OUTPUT_SIZE": outputs,
         "SCRATCH_SIZE": program.scratch_size,
     }
-    return (
-        prelude(dialect, dtype, lanes)
-        + defines(sizes)
-        + program.source
-        + kernel_source("cobnut.model", "rows.h")
-    )
+    return prelude(dialect, dtype, lanes) + defines(sizes) + program.source + kernel_source("cobnut.model", "rows.h")
 
 
 class RowKernel:
     """`program` must hold one function, named `compute`."""
 
-    def __init__(
-        self, program: Program, target: Target, dtype: torch.dtype, inputs: int, outputs: int
-    ) -> None:
+    def __init__(self, program: Program, target: Target, dtype: torch.dtype, inputs: int, outputs: int) -> None:
         self._program, self._target, self._outputs = program, target, outputs
         self._lanes = target.lanes(_TYPICAL_BATCH, program.width, program.work)
         self.source = row_source(program, target.dialect, dtype, self._lanes, inputs, outputs)
@@ -52,7 +45,5 @@ class RowKernel:
             affordable = _MAX_SCRATCH_BYTES // (scratch_size * inputs.element_size() + 1)
             workers = self._target.workers(max(1, min(tasks, affordable)), self._lanes)
             scratch = inputs.new_empty(workers * scratch_size)
-            self._kernel(
-                workers, rows, inputs.detach().contiguous(), outputs, results, scratch, *self._tables
-            )
+            self._kernel(workers, rows, inputs.detach().contiguous(), outputs, results, scratch, *self._tables)
         return results, outputs

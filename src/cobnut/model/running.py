@@ -43,9 +43,7 @@ class BoundModel:
 
     def __init__(self, function: ModelFunction, data: Any, dtype: torch.dtype) -> None:
         if not callable(function):
-            raise TypeError(
-                f"model is {function!r:.60}. Give the model function itself, as in cn.sample(radon, data)."
-            )
+            raise TypeError(f"model is {function!r:.60}. Give the model function itself, as in cn.sample(radon, data).")
         self.function, self.dtype = function, dtype
         self.data = data if isinstance(data, Data) else Data(data)
         self.entries = self._read_entries()
@@ -58,14 +56,10 @@ class BoundModel:
     def _read_entries(self) -> dict[str, Entry]:
         parameters = list(inspect.signature(self.function).parameters.values())
         if not parameters:
-            raise TypeError(
-                located("The model takes no arguments. Write it as def model(m, ...).", self.line)
-            )
+            raise TypeError(located("The model takes no arguments. Write it as def model(m, ...).", self.line))
         entries = {}
         for parameter in (each for each in parameters[1:] if each.kind is not each.VAR_POSITIONAL):
-            for name in (
-                entry_names(self.data) if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]
-            ):
+            for name in entry_names(self.data) if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]:
                 if entry := self._read_entry(name):
                     entries[name] = entry
                 elif parameter.default is parameter.empty:
@@ -88,12 +82,12 @@ class BoundModel:
         """Call inside `torch_settings`."""
         tracer = Tracer()
         run = Run(tracer, read, Dimensions(self.data), IndexChecks(tracer))
-        arguments = {}
+        arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
-            is_tensor = isinstance(entry.value, torch.Tensor)
-            arguments[name] = tracer.data(entry.value, Origin("data", name)) if is_tensor else entry.value
-            if entry.is_codes and is_tensor:
-                run.index_checks.mark_codes(arguments[name], name)
+            if isinstance(entry.value, torch.Tensor):
+                arguments[name] = tracer.data(entry.value, Origin("data", name))
+                if entry.is_codes:
+                    run.index_checks.mark_codes(arguments[name], name)
         try:
             with tracer, EscapeGuard(tracer), tracer.inspected_by(run.index_checks):
                 self.function(Model(run), **arguments)

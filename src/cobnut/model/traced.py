@@ -53,9 +53,7 @@ class TracedModel:
             with run.tracer:
                 total = sum((term.value.sum() for term in run.terms), torch.zeros(()))
                 gradients = run.tracer.gradients(total)
-            self.log_density = Signature(
-                [run.tracer.view(each) for each in gradients], run.tracer.view(total)
-            )
+            self.log_density = Signature([run.tracer.view(each) for each in gradients], run.tracer.view(total))
 
     def _discover(self) -> Graph:
         """The first run checks the data and finds the parameters."""
@@ -83,9 +81,7 @@ class TracedModel:
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
         self.dims = {name: variable.dims for name, variable in run.variables.items()}
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
-        self.elements = sum(
-            math.prod(value.shape) for call in run.tracer.graph.calls for value in call.results
-        )
+        self.elements = sum(math.prod(value.shape) for call in run.tracer.graph.calls for value in call.results)
         return run.tracer.graph
 
     def _run_at(self, q: Tensor) -> Run:

@@ -80,17 +80,15 @@ class Validity:
             if bad is not None:
                 raise error_here(
                     f"{self._subject}: the argument {name!r}{from_data(self._tracer, value)} of "
-                    f"{type(distribution).__name__} is NaN or outside {_describe(constraint)}{where_in(bad)}. Correct it."
+                    f"{type(distribution).__name__} is NaN or outside {_describe(constraint)}{where_in(bad)}. "
+                    "Correct the data or the model."
                 )
 
     def check_value(self, distribution: Distribution, value: Tensor) -> None:
         """That an observed value is a number in the distribution's support."""
         subject = f"{self._subject}: the value{from_data(self._tracer, value)}"
         rank, support = value.dim() - len(distribution.event_shape), support_of(distribution)
-        if (
-            not self._tracer.is_traced(value)
-            and (bad := self._violations(_by_row(value.isfinite(), rank))) is not None
-        ):
+        if not self._tracer.is_traced(value) and (bad := self._violations(_by_row(value.isfinite(), rank))) is not None:
             raise error_here(
                 f"{subject} is {_show(value, bad)}{where_in(bad)}. Correct the data, or leave such rows out with "
                 "mask=, as in mask=~y.isnan()."
@@ -124,9 +122,7 @@ class Validity:
         varies = any(self._tracer.is_traced(bound) for pair in pairs for bound in pair)
         if varies and not is_real(own):
             self._conditions.append(_holds(own, value))
-        fixed = [
-            holds for holds in (low >= prior_low, high <= prior_high) if not self._tracer.is_traced(holds)
-        ]
+        fixed = [holds for holds in (low >= prior_low, high <= prior_high) if not self._tracer.is_traced(holds)]
         shaped = innermost(own).event_dim > 0 and type(innermost(own)) is not type(innermost(support))
         if shaped or not all(holds.all() for holds in fixed):
             raise error_here(

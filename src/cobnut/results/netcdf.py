@@ -31,9 +31,7 @@ class _WrongKind(Exception):
     """The file is sound, but this version of cobnut cannot read it."""
 
 
-def write(
-    path: str | os.PathLike[str], posterior: Posterior, stats: dict[str, Tensor], run: dict[str, Any]
-) -> None:
+def write(path: str | os.PathLike[str], posterior: Posterior, stats: dict[str, Tensor], run: dict[str, Any]) -> None:
     """Save atomically. `run` holds the facts about the run, as JSON values."""
     plan = groups(posterior, stats)
     manifest = {

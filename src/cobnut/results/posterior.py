@@ -37,9 +37,7 @@ class Posterior:
 
     def element_names(self) -> list[str]:
         """A name for every element: `mu`, `alpha[Aitkin]`, `b[0, 1]`."""
-        return [
-            _subscript(name, index) for name in self.draws for index in itertools.product(*self._ticks(name))
-        ]
+        return [_subscript(name, index) for name in self.draws for index in itertools.product(*self._ticks(name))]
 
     def element_name(self, name: str, element: int) -> str:
         """The name of one of a variable's elements."""

@@ -8,7 +8,9 @@ typedef long long i64;
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
 
-#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES) name(__VA_ARGS__)
+// A wide team is chosen to keep 512 lanes on a multiprocessor, and its registers must leave room for that.
+#define RESIDENT_TEAMS (LANES == 32 ? 8 : 512 / LANES)
+#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_TEAMS) name(__VA_ARGS__)
 #define FUNCTION static __device__ __forceinline__
 #define OUTLINED_FUNCTION static __device__ __noinline__
 #define GLOBAL

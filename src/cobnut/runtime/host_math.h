@@ -26,7 +26,8 @@ FUNCTION double simd_exp(double x) {
     const double high = (1.0 / 3628800 + r * (1.0 / 39916800)) + r2 * (1.0 / 479001600 + r * (1.0 / 6227020800));
     // 2^k in two factors, since it may itself be out of range.
     const u64 biased = bits_of(shifted) + 2046, half = biased >> 1;
-    return (1 + (r + r2 * (low + r4 * (middle + r4 * high)))) * from_bits(half << 52) * from_bits((biased - half) << 52);
+    const double series = 1 + (r + r2 * (low + r4 * (middle + r4 * high)));
+    return series * from_bits(half << 52) * from_bits((biased - half) << 52);
 }
 
 // The biased exponent of the power of two nearest to x.
@@ -51,7 +52,8 @@ FUNCTION double log_with_edges(double x, double regular) {
 FUNCTION double simd_log(double x) {
     const double excess = x < 0x1p-1000 ? 64 : 0, normal = x * (x < 0x1p-1000 ? 0x1p64 : 1);
     const u64 exponent = nearest_exponent(normal);
-    return log_with_edges(x, log_of_parts(exponent, excess, from_bits(bits_of(normal) - ((exponent - 1023) << 52)) - 1));
+    const double f = from_bits(bits_of(normal) - ((exponent - 1023) << 52)) - 1;
+    return log_with_edges(x, log_of_parts(exponent, excess, f));
 }
 
 // f is formed from x itself, so it keeps the digits that 1 + x rounds away.

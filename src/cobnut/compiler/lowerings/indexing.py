@@ -40,9 +40,7 @@ def _sum_into(shape: Sequence[int], domain: Sequence[Axis], indices: Sequence[Ex
     if not size(domain):
         return Array(tuple(shape), literal(0))
     direct = {
-        dim: index.attr
-        for dim, index in enumerate(indices)
-        if index.op == "axis" and index.attr.extent == shape[dim]
+        dim: index.attr for dim, index in enumerate(indices) if index.op == "axis" and index.attr.extent == shape[dim]
     }
     compares = size(set(domain) - set(direct.values())) <= _FEW or any(index.varies for index in indices)
     if not compares:
@@ -74,22 +72,16 @@ def put(old: Array, domain: Sequence[Axis], indices: Sequence[Expr], new: Array)
     if not size(domain):
         return old
     places = evaluate(flatten(indices, row_major(old.shape)), domain).flatten()
-    last_writer = torch.full([math.prod(old.shape)], -1).scatter_reduce(
-        0, places, torch.arange(len(places)), "amax"
-    )
+    last_writer = torch.full([math.prod(old.shape)], -1).scatter_reduce(0, places, torch.arange(len(places)), "amax")
     writer = Array.of_buffer(constant(last_writer.reshape(old.shape))).element
     written = _take(new, unflatten(as_index(writer, len(places)), extents, row_major(extents)))
     return Array(old.shape, select(apply("le", 0, writer), written, old.element))
 
 
-def _write(
-    old: Array, domain: Sequence[Axis], indices: Sequence[Expr], new: Array, accumulate: bool
-) -> Array:
+def _write(old: Array, domain: Sequence[Axis], indices: Sequence[Expr], new: Array, accumulate: bool) -> Array:
     if not accumulate:
         return put(old, domain, indices, new)
-    return Array(
-        old.shape, add(old.element, _sum_into(old.shape, domain, indices, as_real(new.along(domain))).element)
-    )
+    return Array(old.shape, add(old.element, _sum_into(old.shape, domain, indices, as_real(new.along(domain))).element))
 
 
 def _advanced(shape: Sequence[int], selectors: Sequence[Array | None]) -> tuple[tuple[Axis, ...], list[Expr]]:
@@ -194,9 +186,7 @@ def _scatter(result: Value, old: Array, dim: int, index: Array, new: Any, reduce
         raise Unsupported(f"scatter with reduce={reduce!r}")
     value = new.at(variables(index.shape)) if isinstance(new, Array) else argument(new)
     target = Array(old.shape or (1,), old.element)
-    written = _write(
-        target, index.axes, _replace_dim(old.shape, dim, index), Array(index.shape, value), bool(reduce)
-    )
+    written = _write(target, index.axes, _replace_dim(old.shape, dim, index), Array(index.shape, value), bool(reduce))
     return Array(old.shape, written.element)
 
 

@@ -86,9 +86,7 @@ def _concatenate(result: Value, parts: list[Array], dim: int = 0) -> Array:
 @lowers("stack")
 def _stack(result: Value, parts: list[Array], dim: int = 0) -> Array:
     boxes = (_box(result.shape, dim, range(place, place + 1)) for place in range(len(parts)))
-    return _assembled(
-        result.shape, [Piece(box, part.element) for box, part in zip(boxes, parts, strict=True)]
-    )
+    return _assembled(result.shape, [Piece(box, part.element) for box, part in zip(boxes, parts, strict=True)])
 
 
 @lowers("slice_scatter")
@@ -149,9 +147,7 @@ def _overwrite(
 
 
 @lowers("diagonal_scatter")
-def _diagonal_scatter(
-    result: Value, old: Array, new: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
-) -> Array:
+def _diagonal_scatter(result: Value, old: Array, new: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
     strides = row_major(old.shape)
     window = torch.empty(old.shape, device="meta").diagonal(offset, dim1, dim2)
     return _overwrite(result, old, new, strides, window.stride(), int(window.storage_offset()))

@@ -224,9 +224,7 @@ def _polygamma(result: Value, order: Any, x: Any) -> Array:
         order, x = x, order
     if order < 2:
         return Array(result.shape, apply(("digamma", "trigamma")[order], x.element))
-    return Array(
-        result.shape, mul(apply("zeta", order + 1, x.element), (-1) ** (order + 1) * math.factorial(order))
-    )
+    return Array(result.shape, mul(apply("zeta", order + 1, x.element), (-1) ** (order + 1) * math.factorial(order)))
 
 
 @lowers("_to_copy")

@@ -27,9 +27,7 @@ def _product(result: Value, a: Array, b: Array) -> Array:
 @lowers("addmm", "addmv", "baddbmm")
 def _product_plus(result: Value, base: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
     product = mul(_product(result, a, b).element, argument(alpha))
-    return Array(
-        result.shape, add(product, mul(base.broadcast(result.shape), argument(beta))) if beta else product
-    )
+    return Array(result.shape, add(product, mul(base.broadcast(result.shape), argument(beta))) if beta else product)
 
 
 @lowers("linalg_solve_triangular")

@@ -31,9 +31,7 @@ def _reduced(result: Value, x: Array, dim: Dims, formula: Formula) -> Array:
 
 
 def _reduction(name: str, formula: Formula) -> None:
-    def lowering(
-        result: Value, x: Array, dim: Dims = None, keepdim: bool = False, dtype: Any = None
-    ) -> Array:
+    def lowering(result: Value, x: Array, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
         return _reduced(result, x, dim, formula)
 
     lowers(name)(lowering)
@@ -84,13 +82,9 @@ _reduction("any", lambda x, axes: less(0, _sum(as_bool(x), axes)))
 _reduction("all", lambda x, axes: apply("eq", _sum(apply("not", x), axes), 0))
 
 
-def _extreme_and_place(
-    extreme: Formula, result: Value, x: Array, dim: Dims = None, keepdim: bool = False
-) -> Any:
+def _extreme_and_place(extreme: Formula, result: Value, x: Array, dim: Dims = None, keepdim: bool = False) -> Any:
     values = _reduced(result, x, dim, extreme)
-    return (
-        values if dim is None else (values, _reduced(result, x, dim, functools.partial(_place_of, extreme)))
-    )
+    return values if dim is None else (values, _reduced(result, x, dim, functools.partial(_place_of, extreme)))
 
 
 lowers("max")(functools.partial(_extreme_and_place, _largest))
@@ -139,9 +133,7 @@ def _log_softmax(result: Value, x: Array, dim: int, half_to_float: bool) -> Arra
 
 @lowers("_softmax_backward_data")
 def _softmax_backward(result: Value, grad: Array, y: Array, dim: int, dtype: Any) -> Array:
-    return Array(
-        y.shape, mul(y.element, sub(grad.element, _sum(mul(grad.element, y.element), _axes(y, dim))))
-    )
+    return Array(y.shape, mul(y.element, sub(grad.element, _sum(mul(grad.element, y.element), _axes(y, dim)))))
 
 
 @lowers("_log_softmax_backward_data")

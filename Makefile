@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test lint
+
+demo: $(READY)
+	$(BIN)/cobnut sample examples/eight_schools.py --data examples/eight_schools.csv --target-accept 0.95 --seed 1
+
+test: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	touch $@

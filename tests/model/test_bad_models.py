@@ -1,0 +1,150 @@
+"""Each mistake raises before anything is compiled, and names the variable and the model's line."""
+
+import inspect
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+
+DATA = {
+    "y": [0.5, -1.0, 2.0],
+    "gap": [0.5, math.nan, 2.0],
+    "index": [0, 1, 3],
+    "minus": [0, -1, 1],
+    "label": ["a", "b", "a"],
+    "blank": ["a", None, "b"],
+}
+N = D.Normal(0.0, 1.0)
+OUTSIDE = torch.zeros(3)
+
+
+def scalar(m):
+    return m.param("mu", N)
+
+
+def vector(m):
+    return m.param("v", N, shape=3)
+
+
+MISTAKES = {
+    "takes 'absent', but the data have only 'y'": lambda m, absent: None,
+    "'obs'.*data 'gap'.*NaN at row 1": lambda m, gap: m.observe("obs", D.Normal(scalar(m), 1), gap),
+    "Data 'gap' is NaN or infinite at row 1.*'obs'": lambda m, y, gap: m.observe(
+        "obs", D.Normal(scalar(m) * gap, 1), y
+    ),
+    "'obs'.*data 'y'.* -1.0 at row 1.*outside the support": lambda m, y: m.observe("obs", D.LogNormal(scalar(m), 1), y),
+    "0.5 at row 0.*outside the support of Poisson": lambda m, y: m.observe("obs", D.Poisson(scalar(m).exp()), y),
+    "is 3.0 at row 2.*Categorical": lambda m, index: m.observe("obs", D.Categorical(logits=vector(m)), index),
+    "argument 'scale' .from data 'y'.*row 1": lambda m, y: m.observe("obs", D.Normal(scalar(m), y), y),
+    "data 'index'. is 3 at row 2.*one_based": lambda m, index: vector(m)[index],
+    "data 'minus'. is -1 at row 1": lambda m, minus: vector(m)[minus],
+    "data 'minus'. is -1": lambda m, minus, y: y.gather(0, minus),
+    "data 'blank'. has a blank label at row 1": lambda m, blank: vector(m)[blank],
+    "data 'blank'. has a blank label": lambda m, blank: vector(m)[blank[1]],
+    "data 'gap'. holds floating-point numbers, and is blank at row 1": lambda m, gap: vector(m)[gap],
+    "arithmetic .mul. on 'label'": lambda m, label: scalar(m) * label[1:].double(),
+    r"'obs'.*\(3, 1\).*\(3,\)": lambda m, y: m.observe("obs", D.Normal(vector(m)[:, None], 1), y),
+    r"'obs'.*\(3,\).*\(3, 1\)": lambda m, y: m.observe("obs", D.Normal(vector(m), 1), y[:, None]),
+    r"mask has shape \(2,\)": lambda m, y: m.observe("obs", N, y, mask=y[:2] > 0),
+    "'x' is used twice": lambda m: m.record("x", m.param("x")),
+    "'k' is discrete": lambda m: m.param("k", D.Poisson(3)),
+    "'x' has support.*reaches outside": lambda m: m.param("x", D.Gamma(1, 1), support=cn.constraints.real),
+    "'x' has an empty support": lambda m: m.param("x", support=cn.constraints.interval(1, 0)),
+    "'x' has shape ...*set of vectors": lambda m: m.param("x", support=cn.constraints.simplex),
+    "'x' cannot be sized.*'index'": lambda m: m.param("x", N, dims="index"),
+    "'x'.*'label' has length 2, not 3": lambda m: m.param("x", N, shape=3, dims="label"),
+    "'x'.*does not expand": lambda m, y: m.param("x", D.Normal(y, 1), shape=2),
+    "'x' brings the model to": lambda m: m.param("x", shape=(10**6, 10**6)),
+    "1.5 would be cut to an integer": lambda m, index: m.param("x", torch.distributions.Gamma(index + 1, 1.5)),
+    "cannot compile the operation 'sort'": lambda m: m.add(vector(m).sort().values[0]),
+    "draws random numbers": lambda m: m.add(torch.nn.functional.dropout(vector(m))),
+    "something different each time": lambda m: m.add(scalar(m) * random.random()),
+    "changes a tensor that was made outside": lambda m: OUTSIDE.add_(1),
+    "more than 10,000 tensor operations.*vectorise": lambda m: [x * 2 for x in [scalar(m)] for _ in range(10**7)],
+}
+
+ESCAPES = [
+    lambda x: 1 if x[0] > 0 else 2,
+    lambda x: x[0].item(),
+    lambda x: x.tolist(),
+    lambda x: x.detach().numpy(),
+    lambda x: np.asarray(x.detach()),
+    lambda x: math.exp(x[0]),
+    lambda x: int(x[0]),
+    lambda x: max(x[0], x[1]),
+    lambda x: torch.tensor([x[0], x[1]]),
+    lambda x: torch.Tensor([x[0], x[1]]),
+    lambda x: x[x > 0],
+    lambda x: x.nonzero(),
+    lambda x: torch.equal(x, x),
+    lambda x: x.data.tolist(),
+    lambda x: torch.full((2,), x[0].detach()),
+]
+
+
+def line_of(function):
+    return f"test_bad_models.py, line {function.__code__.co_firstlineno}"
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistake(message):
+    with pytest.raises(ValueError, match=message) as caught:
+        cn.sample(MISTAKES[message], DATA)
+    assert line_of(MISTAKES[message]) in str(caught.value)
+    assert torch.get_default_dtype() == torch.float32 and not OUTSIDE.any()
+
+
+@pytest.mark.parametrize("escape", ESCAPES, ids=lambda escape: inspect.getsource(escape).strip()[10:-1])
+def test_a_parameter_cannot_escape_into_python(escape):
+    with pytest.raises(ValueError, match=r"branches on a parameter.*parameter 'v'") as caught:
+        cn.compile(lambda m: escape(vector(m)), device="cpu")
+    assert line_of(escape) in str(caught.value)
+
+
+def test_torchs_own_errors_gain_the_line():
+    def model(m):
+        return vector(m) + torch.ones(4)
+
+    with pytest.raises(RuntimeError) as caught:
+        cn.sample(model)
+    assert "vector(m) + torch.ones(4)" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    "message, model, init",
+    [
+        ("value of a term given to m.add is NaN", lambda m: m.add((-scalar(m).exp()).log()), None),
+        (
+            "gradient of a term given to m.add with respect to 'x'",
+            lambda m: m.add(m.param("x").square().sqrt()),
+            {"x": 0},
+        ),
+        (
+            "value of observation 'obs' is -inf at row 2",
+            lambda m, y: m.observe("obs", D.Uniform(-5, scalar(m).tanh() + 1), y.clamp(min=0) ** 4 - 1),
+            None,
+        ),
+        (
+            "Data 'gap' is NaN or infinite at row 1",
+            lambda m, y, gap: m.observe("obs", D.Normal(scalar(m) * (gap - gap.mean()), 1), y),
+            None,
+        ),
+    ],
+)
+def test_no_starting_point_names_the_term(message, model, init, device):
+    with pytest.raises(ValueError, match=f"(?s)no starting point.*{message}") as caught:
+        cn.sample(model, DATA, init=init, seed=1, device=device)
+    assert line_of(model) in str(caught.value)
+
+
+def test_narrowing_warns_only_if_the_prior_depends_on_parameters(recwarn):
+    cn.compile(lambda m: m.param("x", D.Cauchy(0, 1), support=cn.constraints.positive), device="cpu")
+    cn.compile(lambda m: m.param("x", D.HalfNormal(scalar(m).exp()), support=cn.constraints.positive), device="cpu")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="'x' narrows.*Truncated"):
+        cn.compile(lambda m: m.param("x", D.Normal(scalar(m), 1), support=cn.constraints.positive), device="cpu")
