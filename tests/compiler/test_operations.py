@@ -201,6 +201,10 @@ STRUCTURAL = {
         x.scatter_add(1, index(x.numel(), 2).reshape(x.shape), x.sin()),
     ],
     "masks": lambda x: [x[index(x.numel(), 3).reshape(x.shape) == 1], x.masked_fill(index(x.shape[1], 2) == 1, 2.0)],
+    "masked_copies": lambda x: [
+        x.masked_select(index(x.shape[1], 2) == 1),
+        x.sin().masked_scatter(index(x.shape[1], 2) == 1, x.T),
+    ],
     "index_from_parameters": lambda x: [x.gather(1, x.argmax(1, keepdim=True)), x[0][(x[:, 0] > 0).long()]],
     "assignment": assign,
     "old_view": assign_through_an_old_view,

@@ -20,6 +20,7 @@ DATA = {
     "blank": ["a", None, "b"],
 }
 N = D.Normal(0.0, 1.0)
+SHIFTED = D.TransformedDistribution(D.Exponential(1.0), [torch.distributions.AffineTransform(-0.5, 1.0)])
 OUTSIDE = torch.zeros(3)
 
 
@@ -52,9 +53,15 @@ MISTAKES = {
     r"'obs'.*\(3,\).*\(3, 1\)": lambda m, y: m.observe("obs", D.Normal(vector(m), 1), y[:, None]),
     r"mask has shape \(2,\)": lambda m, y: m.observe("obs", N, y, mask=y[:2] > 0),
     "'x' is used twice": lambda m: m.record("x", m.param("x")),
+    "Normal describes amounts.*'label', which holds the labels 'a', 'b'": lambda m, label: m.observe("obs", N, label),
+    "Binomial describes amounts": lambda m, label: m.observe("obs", D.Binomial(5, 0.5), label),
+    "compares 'label'.* with 'c'": lambda m, label: label == "c",
+    "compares a tensor of numbers with 'a'": lambda m, y: y != "a",
+    "-1.0 at row 1.*outside the support of Transformed": lambda m, y: m.observe("obs", SHIFTED, y),
+    "cannot differentiate.*igamma": lambda m: m.add(D.Gamma(scalar(m).exp(), 1).cdf(torch.ones(()))),
     "'k' is discrete": lambda m: m.param("k", D.Poisson(3)),
     "'x' has support.*reaches outside": lambda m: m.param("x", D.Gamma(1, 1), support=cn.constraints.real),
-    "'x' has an empty support": lambda m: m.param("x", support=cn.constraints.interval(1, 0)),
+    "'x': the support is empty": lambda m: m.param("x", support=cn.constraints.interval(1, 0)),
     "'x' has shape ...*set of vectors": lambda m: m.param("x", support=cn.constraints.simplex),
     "'x' cannot be sized.*'index'": lambda m: m.param("x", N, dims="index"),
     "'x'.*'label' has length 2, not 3": lambda m: m.param("x", N, shape=3, dims="label"),
@@ -125,7 +132,7 @@ def test_torchs_own_errors_gain_the_line():
             {"x": 0},
         ),
         (
-            "value of observation 'obs' is -inf at row 2",
+            "Observation 'obs': the value is outside the support of Uniform at row 2",
             lambda m, y: m.observe("obs", D.Uniform(-5, scalar(m).tanh() + 1), y.clamp(min=0) ** 4 - 1),
             None,
         ),
@@ -148,3 +155,24 @@ def test_narrowing_warns_only_if_the_prior_depends_on_parameters(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="'x' narrows.*Truncated"):
         cn.compile(lambda m: m.param("x", D.Normal(scalar(m), 1), support=cn.constraints.positive), device="cpu")
+
+
+def test_a_short_loop_over_small_matrices_that_unrolls_too_far_names_its_line():
+    def model(m):
+        state = x = m.param("x", shape=(4, 4))
+        for _ in range(1000):
+            state = (state @ x).tanh()
+        m.add(state)
+
+    with pytest.raises(ValueError, match=r"(?s)more than 60,000 expressions.*vectorise.*state @ x"):
+        cn.compile(model, device="cpu")
+
+
+def test_a_column_against_a_row_warns_in_add():
+    with pytest.warns(UserWarning, match=r"shape \(3, 3\), from data 'y' of shape \(3, 1\)"):
+        cn.compile(lambda m, y: m.add(D.Normal(vector(m), 1).log_prob(y)), {"y": torch.ones(3, 1)}, device="cpu")
+
+
+def test_data_that_float32_blurs_warn():
+    with pytest.warns(UserWarning, match="changes data 'time' by up to"):
+        cn.compile(lambda m, time: scalar(m), {"time": [1.7e9, 1.7e9 + 30]}, device="cpu", dtype=torch.float32)

@@ -81,6 +81,27 @@ def test_masked_rows_add_nothing_even_if_their_predictors_are_nan(columns, devic
     assert masked[0] == pytest.approx(dropped[0]) and masked[1] == pytest.approx(dropped[1])
 
 
+@pytest.mark.parametrize("classes", [3, 12, 40])
+def test_masked_rows_with_nan_predictors_in_a_categorical(classes, device):
+    def model(m, X, y):
+        m.observe("y", D.Categorical(logits=X @ m.param("B", shape=(2, classes))), y, mask=~X.isnan().any(1))
+
+    X, y = torch.linspace(-1, 1, 120).reshape(60, 2), torch.arange(60) % classes
+    X[0, 1] = math.nan
+    point = torch.linspace(-1, 1, 2 * classes).tolist()
+    masked, dropped = (at(cn.compile(model, {"X": X[k:], "y": y[k:]}, device=device), *point) for k in (0, 1))
+    assert masked[0] == pytest.approx(dropped[0]) and masked[1] == pytest.approx(dropped[1])
+
+
+def test_codes_compare_with_their_labels():
+    def model(m, sex):
+        m.add(m.param("a") * (sex == "m") + m.param("b") * (sex != "m"))
+        m.add(m.param("c") * (sex[1:] == "m"))
+
+    assert at(cn.compile(model, {"sex": ["m", "f", "m"]}, device="cpu"), 0.0, 0.0, 0.0)[1] == [2, 1, 1]
+    assert (torch.ones(2) != "m") is True, "torch's own operator is back"
+
+
 def test_labels_as_outcomes_with_a_blank_masked():
     def model(m, answer):
         m.observe("answer", D.Categorical(logits=m.param("w", dims="answer")), answer, mask=answer >= 0)

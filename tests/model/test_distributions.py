@@ -129,3 +129,42 @@ def test_integer_arguments_are_promoted():
     assert type(gamma.expand([4, 2])) is D.Gamma
     assert D.HalfNormal(torch.tensor(2)).expand([3]).log_prob(torch.ones(3)).isfinite().all()
     assert D.Binomial(torch.tensor([5]), torch.tensor([0.1], dtype=torch.float64)).total_count.dtype == torch.float64
+
+
+def shifted(shift, scale=1.0):
+    return T.TransformedDistribution(T.Exponential(1.0), [T.AffineTransform(shift, scale)])
+
+
+def log_densities(model, points):
+    q = torch.tensor(points, dtype=torch.float64)
+    return cn.compile(model, device="cpu").log_density_and_gradient(q)[0].tolist()
+
+
+@pytest.mark.parametrize("wrap", [lambda each: each, lambda each: T.Independent(each.expand([2]), 1)])
+def test_a_transformed_likelihood_keeps_its_bases_support(wrap):
+    assert log_densities(lambda m: m.observe("y", wrap(shifted(m.param("a"))), [1.0, 3.0]), [[0.5], [1.5]]) == [
+        -3,
+        -math.inf,
+    ]
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_a_transformed_prior_is_sampled_on_its_bases_image(sign):
+    def model(m):
+        m.param("fixed", shifted(20.0, sign))
+        m.param("moving", shifted(m.param("shift"), m.param("scale")))
+
+    density = cn.compile(model, device="cpu")
+    q = torch.tensor([0.0, 7.0, 2 * sign, 0.0], dtype=torch.float64)
+    assert [value.item() for value in density.constrain(q).values()] == [20 + sign, 7, 2 * sign, 7 + sign]
+    value, gradient = density.log_density_and_gradient(q)
+    assert value.item() == pytest.approx(-1 - 0.5 - math.log(2))
+    assert gradient.tolist() == pytest.approx([0, 0, -sign / 4, 0.5])
+
+
+def test_a_mixture_counts_only_components_that_allow_the_value():
+    def model(m):
+        weights = T.Categorical(logits=m.param("w", shape=2))
+        m.observe("y", T.MixtureSameFamily(weights, T.Pareto(torch.tensor([1.0, 5.0]), 2.0)), [2.0, 10.0])
+
+    assert log_densities(model, [0.0, 0.0]) == pytest.approx(math.log(2 / 8 / 2) + math.log((2 + 50) / 1000 / 2))

@@ -32,6 +32,9 @@ typedef REAL real; typedef double wide; typedef uint u32; typedef ulong u64; typ
 #define TEAM_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 void TEAM_REDUCE(int operation, wide *values, int count, SHARED wide *exchange);
+#define lane_exp exp
+#define lane_log log
+#define lane_log1p log1p
 #define cospi_of cospi
 #define log_gamma lgamma
 """

@@ -39,7 +39,7 @@ def both_signs(low, high):
 
 
 def compute(device, name, x, first=None):
-    call = FUNCTIONS[name].template.format(*([] if first is None else [repr(first)]), "in[i]")
+    call = FUNCTIONS[name].in_c([*([] if first is None else [repr(first)]), "in[i]"], in_loop=True)
     return run_elementwise(
         device, f"out[i] = {call};", x, torch.empty_like(x), kernel_source("cobnut.compiler", "special.h")
     )

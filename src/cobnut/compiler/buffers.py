@@ -72,6 +72,8 @@ def stored(value: Expr) -> Expr:
     """The same value, computed once for each point of its axes and then read from memory."""
     if not value.varies or not value.axes or (value.op == "load" and not value.cost > 1):
         return value
+    if mask := algebra.mask_of(value):
+        return algebra.select(mask, stored(value.args[1]), 0)
     names = renaming(value.axes)
     memory = buffer("stored", (_rename(algebra.as_real(value), names),), None, _extents(names))
     return load(memory, [variable(axis) for axis in names])
@@ -105,34 +107,33 @@ def reduce(operation: str, value: Expr, axes: Iterable[Axis]) -> Expr:
         return algebra.apply("mul" if operation == "SUM" else "pow", reduce(operation, value, over), repeats)
     if not over:
         return value
-    kept = in_loop_order(value.axes - over)
-    if not value.varies:
-        table = evaluate(value, [*kept, *in_loop_order(over)]).reshape(*_extents(kept), -1)
-        return load(constant(_ON_HOST[operation](table, dim=-1)), [variable(axis) for axis in kept])
-    return (_simplified_sum if operation == "SUM" else _reduce_in_kernel)(operation, value, over)
+    return _sum(value, over) if operation == "SUM" else _plain_reduction(operation, value, over)
 
 
-def _simplified_sum(operation: str, value: Expr, over: frozenset[Axis]) -> Expr:
+def _sum(value: Expr, over: frozenset[Axis]) -> Expr:
     if value.op == "mul":
         for core, factor in (value.args, value.args[::-1]):
             if over.isdisjoint(factor.axes):
-                return algebra.mul(reduce(operation, core, over), factor)
+                return algebra.mul(reduce("SUM", core, over), factor)
     mask = algebra.mask_of(value)
     if mask is None:
-        return _reduce_in_kernel(operation, value, over)
+        return _plain_reduction("SUM", value, over)
     if over.isdisjoint(mask.axes):
-        return algebra.select(mask, reduce(operation, value.args[1], over), 0)
+        return algebra.select(mask, reduce("SUM", value.args[1], over), 0)
     core, scale = algebra.split_scale(value.args[1])
     if scale and not scale.axes:
-        total = algebra.mul(reduce(operation, algebra.select(mask, core, 0), over), scale)
+        total = algebra.mul(reduce("SUM", algebra.select(mask, core, 0), over), scale)
     else:
-        total = _reduce_in_kernel(operation, value, over)
+        total = _plain_reduction("SUM", value, over)
     # A sum with every term masked is itself masked, for what multiplies it later.
     return algebra.select(reduce("MAXIMUM", mask, over), total, 0)
 
 
-def _reduce_in_kernel(operation: str, value: Expr, over: frozenset[Axis]) -> Expr:
+def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr:
     kept = in_loop_order(value.axes - over)
+    if not value.varies:
+        table = evaluate(value, [*kept, *in_loop_order(over)]).reshape(*_extents(kept), -1)
+        return load(constant(_ON_HOST[operation](table, dim=-1)), [variable(axis) for axis in kept])
     short = axes_to_unroll(value, value.axes)
     if not short and kept and kept[-1].extent > size(over) and _worth_unrolling(value, tuple(over)):
         short = in_loop_order(over)

@@ -27,6 +27,7 @@ class Emitter:
         self.width = 1  # Of the longest loop over lanes.
         self._memory = memory
         self._values = Values(memory)
+        self.outlined = self._values.outlined
         self._written: set[Expr] = set()  # Since the last barrier.
         self._filled: set[Expr] = set()
 

@@ -8,11 +8,13 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from cobnut.compiler.expr import Axis, Expr, Kind, walk
+from cobnut.compiler.expr import Axis, Expr, Kind, expression_count, walk
 from cobnut.compiler.functions import FUNCTIONS
 from cobnut.compiler.positions import flatten, row_major, terms_of, variable
 from cobnut.compiler.steps import Loop
 from cobnut.compiler.tables import Tables, is_table
+
+_LONG_PROGRAM = 4000  # Expressions.
 
 
 def number(value: float) -> str:
@@ -49,6 +51,9 @@ class Values:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
+        # In a long, unrolled function, inlining each exponential would multiply the compiler's time.
+        self._outlines = expression_count() > _LONG_PROGRAM
+        self.outlined: dict[str, str] = {}  # C definitions, by operation.
         self._counter = itertools.count()
         self._names: dict[Expr, str] = {}
         self._local: list[Expr] = []
@@ -132,7 +137,15 @@ class Values:
                 return f"clamped_index({args[0]}, {node.attr})"
             case "select":
                 return "{} ? {} : {}".format(*args)
-        return FUNCTIONS[node.op].template.format(*args)
+        if self._outlines and not node.axes and FUNCTIONS[node.op].cost > 1:
+            return self._outlined_call(node.op, args)
+        return FUNCTIONS[node.op].in_c(args, in_loop=bool(node.axes))
+
+    def _outlined_call(self, op: str, args: list[str]) -> str:
+        names = ["a", "b"][: len(args)]
+        head = f"OUTLINED_FUNCTION wide outlined_{op}({', '.join('wide ' + name for name in names)})"
+        self.outlined[op] = f"{head} {{ return {FUNCTIONS[op].in_c(names, in_loop=False)}; }}"
+        return f"outlined_{op}({', '.join(args)})"
 
     def _table(self, node: Expr) -> str:
         # Neighbouring lanes read neighbouring elements.

@@ -14,6 +14,10 @@ from typing import Any, NamedTuple
 import torch
 
 
+class TooLong(Exception):
+    """A program has outgrown MAX_EXPRESSIONS."""
+
+
 class Kind(enum.Enum):
     REAL = "real"  # Integer tensors too: only positions are integers in the kernel.
     BOOL = "bool"
@@ -44,6 +48,9 @@ class Expr:
 EXPENSIVE = 12
 """The cost from which an expression is stored rather than computed twice."""
 
+MAX_EXPRESSIONS = 60_000
+"""C compilers take more than linear time over one long function; near this size they need about a minute."""
+
 _memo: ContextVar[dict[Hashable, Any]] = ContextVar("memo")
 
 
@@ -57,6 +64,10 @@ def expression_scope() -> Iterator[None]:
         _memo.reset(token)
 
 
+def expression_count() -> int:
+    return len(_memo.get())
+
+
 def scoped_dict(name: Hashable) -> dict[Any, Any]:
     return _memo.get().setdefault(name, {})
 
@@ -66,6 +77,8 @@ def make(op: str, args: tuple[Expr, ...], attr: Any, kind: Kind, cost: int = 0, 
     memo = _memo.get()
     key = (op, args, attr, kind)
     if key not in memo:
+        if len(memo) > MAX_EXPRESSIONS:
+            raise TooLong
         node = memo[key] = Expr(op, args, attr, kind)
         for name, value in fields.items():
             setattr(node, name, value)

@@ -1,6 +1,6 @@
 """The elementary functions: each one's spelling in C, its twin in torch for constants, and its cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,15 +9,18 @@ from cobnut.compiler.expr import Kind
 
 
 class Function(NamedTuple):
-    template: str
+    template: str  # `{lane}` marks a function that a target may spell otherwise in a loop over lanes.
     twin: Callable[..., torch.Tensor]
     cost: int = 1
     takes: Kind = Kind.REAL
     gives: Kind = Kind.REAL
 
+    def in_c(self, args: Sequence[str], in_loop: bool) -> str:
+        return self.template.format(*args, lane="lane_" if in_loop else "")
+
 
 _C_LIBRARY = (
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan",
+    "exp2", "expm1", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan",
     "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc",
 )  # fmt: skip
 
@@ -34,10 +37,11 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": Function("trunc({})", torch.trunc),
     "round": Function("rint({})", torch.round),
     "copysign": Function("copysign({}, {})", torch.copysign),
+    **{name: Function("{lane}" + name + "({})", getattr(torch, name), 20) for name in ("exp", "log", "log1p")},
     **{name: Function(name + "({})", getattr(torch, name), 20) for name in _C_LIBRARY},
     **{name: Function(name + "({}, {})", getattr(torch, name), 40) for name in ("pow", "atan2", "hypot", "fmod")},
     # The last step of a logsumexp, kept whole so that its gradient can reuse the exponentials.
-    "shifted_log": Function("log({}) + {}", lambda total, shift: total.log() + shift, 20),
+    "shifted_log": Function("{lane}log({}) + {}", lambda total, shift: total.log() + shift, 20),
     # These are in special.h.
     "lgamma": Function("log_gamma({})", torch.lgamma, 80),
     "digamma": Function("digamma({})", torch.digamma, 80),

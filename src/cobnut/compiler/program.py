@@ -57,8 +57,15 @@ def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtyp
             "Use fewer rows or columns."
         )
     support = defines({"LONG_SEGMENT": LONG_SEGMENT}) + kernel_source("cobnut.compiler", "special.h", "team.h")
+    outlined = {op: text for _, emitter in bodies for op, text in emitter.outlined.items()}
     first = bodies[0][1]
-    return Program("\n".join([support, *(text for text, _ in bodies)]), packed, scratch_size, first.work, first.width)
+    return Program(
+        "\n".join([support, *outlined.values(), *(text for text, _ in bodies)]),
+        packed,
+        scratch_size,
+        first.work,
+        first.width,
+    )
 
 
 def _starts(shapes: Sequence[tuple[int, ...]]) -> list[int]:

@@ -187,6 +187,8 @@ class Tracer(DispatchMode):
         """Refuses an operation that would hand a traced value, or a shape made from it, to Python."""
         if name == "index":
             escapes = any(self.is_traced(index) and index.dtype == torch.bool for index in args[1])
+        elif name == "masked_select":
+            escapes = self.is_traced(args[1])
         else:
             escapes = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         if escapes:

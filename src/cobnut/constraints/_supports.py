@@ -65,6 +65,13 @@ def is_real(support: Constraint) -> bool:
     return isinstance(innermost(support), type(constraints.real))
 
 
+def contains(support: Constraint, value: torch.Tensor) -> torch.Tensor:
+    """`support.check`, but for a simplex, where torch's tolerance is too tight for float32."""
+    if not is_simplex(support):
+        return support.check(value)
+    return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() <= rounding_allowance(value))
+
+
 def bounds(support: Constraint) -> tuple[Bound, Bound]:
     """The range of each element."""
     if is_simplex(support):

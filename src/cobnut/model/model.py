@@ -11,20 +11,25 @@ from torch.distributions.constraints import Constraint
 
 from cobnut.compiler.source_lines import Line, current_line, error_here, located
 from cobnut.compiler.trace import Tracer
-from cobnut.constraints._supports import bounds
+from cobnut.constraints._supports import bounds, innermost
 from cobnut.constraints._transforms import Transform, transform_onto
+from cobnut.distributions._support import log_density, support_of
 from cobnut.model.dimensions import Dimensions, Dims, Shape, expands_to
-from cobnut.model.index_checks import IndexChecks
-from cobnut.model.validity import Validity, support_of
+from cobnut.model.label_codes import IF_NUMBERS, LabelCodes
+from cobnut.model.validity import Validity
 
 Reader = Callable[[Tracer, str, Shape, Transform], tuple[Tensor, Tensor | None]]
 """Gives a parameter's value and log Jacobian, from its name, its unconstrained shape and its transform."""
+
+
+ADDED = "a term given to m.add"
 
 
 class Term(NamedTuple):
     subject: str
     line: Line | None
     value: Tensor  # Not yet summed.
+    holds: Tensor | None = None  # Set if the term is a condition; `subject` then says what its failure means.
 
 
 class Variable(NamedTuple):
@@ -41,7 +46,7 @@ class Run:
     tracer: Tracer
     read: Reader
     dimensions: Dimensions
-    index_checks: IndexChecks
+    codes: LabelCodes
     lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
     free_shapes: dict[str, Shape] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
@@ -85,12 +90,14 @@ class Model:
             self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
         if prior:
             validity.check_arguments(prior)
-            if support and validity.check_narrowing(support, prior, value) and validity.depends_on_parameters(prior):
+            log_prior = log_density(prior, value) if value.numel() else torch.zeros(())
+            narrowed = support and validity.check_narrowing(support, prior, value)
+            if narrowed and validity.depends_on_parameters(prior, value, log_prior):
                 run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
-            self._add(f"the prior of {name!r}", prior.log_prob(value) if value.numel() else 0.0)
+            self._add(f"the prior of {name!r}", log_prior)
         elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
             run.flat.append(name)
-        self._add(f"the allowed range of parameter {name!r} and its prior's arguments", validity.penalty())
+        self._add_conditions(validity)
         return value.clone()  # The model may then change it in place.
 
     def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
@@ -100,7 +107,7 @@ class Model:
         """
         run, subject = self._run, self._declare("Observation", name)
         _check_distribution(subject, dist)
-        value = run.index_checks.as_numbers(_as_tensor(subject, value)).to(torch.get_default_dtype())
+        value = self._as_outcome(subject, dist, _as_tensor(subject, value))
         wanted, event = (*dist.batch_shape, *dist.event_shape), tuple(dist.event_shape)
         rows = tuple(value.shape[: value.dim() - len(event)])
         if not expands_to(wanted, value.shape) or value.shape[len(rows) :] != event:
@@ -116,13 +123,13 @@ class Model:
         if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
             # Some log_prob methods index with the value, so masked rows borrow one that is valid.
             value = torch.where(mask.reshape(rows + (1,) * len(event)), value, value[mask][0] if mask.any() else 0.0)
-        log_density = dist.log_prob(value) if value.numel() else torch.zeros(rows)
-        self._add(f"observation {name!r}", log_density if mask is None else torch.where(mask, log_density, 0.0))
-        self._add(f"the allowed range of observation {name!r} and its distribution's arguments", validity.penalty())
+        terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
+        self._add(f"observation {name!r}", terms if mask is None else torch.where(mask, terms, 0.0))
+        self._add_conditions(validity)
 
     def add(self, term: Tensor | float) -> None:
         """Adds the sum of `term` to the log density."""
-        self._add("a term given to m.add", term)
+        self._add(ADDED, term)
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         """Keeps a derived quantity with the draws, and returns it."""
@@ -146,9 +153,23 @@ class Model:
         self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, tuple(value.shape)))
 
     def _add(self, subject: str, term: Tensor | float) -> None:
-        if not (isinstance(term, int | float) and term == 0):
-            value = _as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
-            self._run.terms.append(Term(subject, current_line(), value))
+        value = _as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
+        self._run.terms.append(Term(subject, current_line(), value))
+
+    def _add_conditions(self, validity: Validity) -> None:
+        for failure, holds in validity.conditions:
+            self._run.terms.append(Term(failure, current_line(), torch.where(holds.all(), 0.0, -torch.inf), holds))
+
+    def _as_outcome(self, subject: str, dist: Distribution, value: Tensor) -> Tensor:
+        numbers = value.to(torch.get_default_dtype())
+        if not (labelled := self._run.codes.find(value)):
+            return numbers
+        if not _takes_labels(dist):
+            raise error_here(
+                f"{subject}: {type(dist).__name__} describes amounts, but the value is {labelled}. "
+                f"Labels need Bernoulli or Categorical. {IF_NUMBERS}"
+            )
+        return torch.where(value < 0, torch.nan, numbers)  # A blank label is a missing outcome.
 
     def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
         mask = _as_tensor(f"The mask of {subject.lower()}", mask)
@@ -172,6 +193,13 @@ def _as_tensor(subject: str, value: Any) -> Tensor:
         return torch.as_tensor(value)
     except (TypeError, RuntimeError):
         raise error_here(f"{subject} has a value of type {type(value).__name__}. Give a tensor or a number.") from None
+
+
+def _takes_labels(dist: Distribution) -> bool:
+    """Whether the outcomes are a fixed number of classes."""
+    support = support_of(dist)
+    classes = isinstance(support and innermost(support), (constraints.integer_interval, type(constraints.boolean)))
+    return classes and not hasattr(dist, "total_count")
 
 
 def _check_distribution(subject: str, candidate: Any) -> None:

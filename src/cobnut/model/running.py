@@ -1,9 +1,12 @@
 """Runs a model function under the tracer."""
 
 import contextlib
+import dataclasses
 import inspect
+import re
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +16,10 @@ from cobnut.compiler.escapes import EscapeGuard
 from cobnut.compiler.source_lines import Line, is_users, located
 from cobnut.compiler.torch_internals import no_distribution_checks
 from cobnut.compiler.trace import Tracer
-from cobnut.model.data import Data, Entry, entry_names, read_entry
+from cobnut.model.data import Data, Entry, dimension_labels, entry_names, read_entry
 from cobnut.model.dimensions import Dimensions
 from cobnut.model.index_checks import IndexChecks
+from cobnut.model.label_codes import LabelCodes, Labelled
 from cobnut.model.model import Model, Reader, Run
 from cobnut.model.origins import Origin
 
@@ -68,9 +72,12 @@ class BoundModel:
 
     def _read_entry(self, name: str) -> Entry | None:
         try:
-            return read_entry(self.data, name, self.dtype)
+            entry = read_entry(self.data, name, torch.float64)
         except ValueError as error:
             raise ValueError(located(str(error), self.line)) from None
+        if entry and isinstance(entry.value, torch.Tensor) and entry.value.is_floating_point():
+            return dataclasses.replace(entry, value=_rounded(name, entry.value, self.dtype))
+        return entry
 
     def _missing(self, name: str) -> str:
         names = entry_names(self.data)
@@ -81,15 +88,20 @@ class BoundModel:
     def run(self, read: Reader) -> Run:
         """Call inside `torch_settings`."""
         tracer = Tracer()
-        run = Run(tracer, read, Dimensions(self.data), IndexChecks(tracer))
+        run = Run(tracer, read, Dimensions(self.data), LabelCodes())
         arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
                 arguments[name] = tracer.data(entry.value, Origin("data", name))
                 if entry.is_codes:
-                    run.index_checks.mark_codes(arguments[name], name)
+                    run.codes.mark(arguments[name], Labelled(name, dimension_labels(self.data, name) or []))
         try:
-            with tracer, EscapeGuard(tracer), tracer.inspected_by(run.index_checks):
+            with (
+                tracer,
+                EscapeGuard(tracer),
+                tracer.inspected_by(IndexChecks(tracer, run.codes)),
+                run.codes.comparing_with_labels(),
+            ):
                 self.function(Model(run), **arguments)
         except Exception as error:
             name_the_line(error)
@@ -97,8 +109,23 @@ class BoundModel:
         return run
 
 
+def _rounded(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`values` in the model's precision, with a warning if that blurs the differences between them."""
+    if dtype != values.dtype and (finite := values[values.isfinite()]).numel() > 1:
+        error, spread = (finite.to(dtype) - finite).abs().max(), finite.max() - finite.min()
+        if spread and error > 1e-4 * spread:
+            warnings.warn(
+                f"{dtype} changes data {name!r} by up to {error:.3g}, and their whole range is {spread:.3g}. "
+                "Centre them before passing them in, or use torch.float64.",
+                stacklevel=2,
+            )
+    return values.to(dtype)
+
+
 def name_the_line(error: Exception) -> None:
     """An error from torch says nothing of the model; a note adds its line."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if frames and "\n  at " not in str(error):
         error.add_note(f"  at {Line(frames[-1].filename, frames[-1].lineno or 0)}")
+    if isinstance(error, RuntimeError) and len(set(re.findall(r"\b(?:double|float|long)\b", str(error).lower()))) > 1:
+        error.add_note("  Use .to(torch.get_default_dtype()) on integer data, and on tensors or modules from outside.")

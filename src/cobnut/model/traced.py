@@ -2,12 +2,14 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cobnut.compiler.expr import MAX_EXPRESSIONS, TooLong
 from cobnut.compiler.graph import Graph, View, first_difference
 from cobnut.compiler.program import MAX_ELEMENTS, Program, Signature, generate
 from cobnut.compiler.source_lines import error_here, located
@@ -17,9 +19,9 @@ from cobnut.constraints._transforms import Transform
 from cobnut.model.dimensions import Shape
 from cobnut.model.layout import Layout
 from cobnut.model.model import Reader, Run
-from cobnut.model.nonfinite import check_predictors, explain
 from cobnut.model.origins import Origin
 from cobnut.model.running import BoundModel, ModelFunction, torch_settings
+from cobnut.model.term_checks import check_predictors, crossed_rows, explain
 
 MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
 
@@ -52,8 +54,15 @@ class TracedModel:
             self._values = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
             with run.tracer:
                 total = sum((term.value.sum() for term in run.terms), torch.zeros(()))
-                gradients = run.tracer.gradients(total)
+                gradients = self._gradients(run.tracer, total)
             self.log_density = Signature([run.tracer.view(each) for each in gradients], run.tracer.view(total))
+
+    def _gradients(self, tracer: Tracer, total: Tensor) -> list[Tensor]:
+        try:
+            return tracer.gradients(total)
+        except RuntimeError as error:
+            message = f"torch cannot differentiate the model: {error}"
+            raise ValueError(located(message, self._bound.line)) from error
 
     def _discover(self) -> Graph:
         """The first run checks the data and finds the parameters."""
@@ -70,7 +79,7 @@ class TracedModel:
 
         run = self._bound.run(_reader(coordinates))
         check_predictors(run, self._bound.entries)
-        for message in run.warnings:
+        for message in (*run.warnings, *crossed_rows(run, self._bound.entries)):
             warnings.warn(message, stacklevel=4)
         self.dim, self.free_shapes, self.flat, self.coords = (
             total,
@@ -134,8 +143,16 @@ class TracedModel:
         return self._generate(graph, {name: Signature(outputs)}, simd)
 
     def _generate(self, graph: Graph, functions: Mapping[str, Signature], simd: bool) -> Program:
-        with torch_settings(self.dtype):
-            return generate(graph, functions, self.dtype, simd)
+        try:
+            with torch_settings(self.dtype):
+                return generate(graph, functions, self.dtype, simd)
+        except TooLong:
+            message = (
+                f"The model and its gradient unroll to more than {MAX_EXPRESSIONS:,} expressions, the most that can be "
+                "compiled. A Python loop is unrolled in full: vectorise it, so that each operation covers all rows."
+            )
+            lines = Counter(call.line for call in graph.calls if call.line)
+            raise ValueError(located(message, lines.most_common(1)[0][0] if lines else self._bound.line)) from None
 
     def explain_failure(self, q: Tensor) -> str:
         """Which term of the density has a value or a gradient that is not finite at `q`."""

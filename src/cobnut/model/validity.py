@@ -5,7 +5,6 @@ at once, and raises. A condition on parameters becomes part of the density, whic
 many `log_prob` methods return a finite number there.
 """
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -15,16 +14,9 @@ from torch.distributions.constraints import Constraint
 
 from cobnut.compiler.source_lines import error_here
 from cobnut.compiler.trace import Tracer
-from cobnut.constraints._supports import bounds, innermost, is_real, is_simplex, rounding_allowance
+from cobnut.constraints._supports import bounds, contains, innermost, is_real
+from cobnut.distributions._support import in_support, support_of
 from cobnut.model.origins import first_place, from_data, where_in
-
-
-def support_of(distribution: Distribution) -> Constraint | None:
-    try:
-        support = distribution.support
-    except NotImplementedError:
-        return None
-    return None if support is None or constraints.is_dependent(support) else support
 
 
 def _arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constraint]]:
@@ -40,15 +32,6 @@ def _arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constr
             yield name, value, ranges[name]
 
 
-def _holds(constraint: Constraint, value: Tensor) -> Tensor:
-    if is_simplex(constraint):  # torch's tolerance is too tight for float32.
-        return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() <= rounding_allowance(value))
-    if innermost(constraint) is not constraint and not isinstance(constraint, constraints.independent):
-        # torch asks a mixture's value to lie in every component's support, where one is enough.
-        return innermost(constraint).check(value.unsqueeze(-1 - constraint.event_dim)).any(-1)
-    return constraint.check(value)
-
-
 def _by_row(flags: Tensor, rank: int) -> Tensor:
     return flags.flatten(rank).all(-1) if flags.dim() > rank else flags
 
@@ -58,59 +41,50 @@ class Validity:
 
     def __init__(self, tracer: Tracer, subject: str, mask: Tensor | None = None) -> None:
         self._tracer, self._subject, self._mask = tracer, subject, mask
-        self._conditions: list[Tensor] = []
+        self.conditions: list[tuple[str, Tensor]] = []  # On parameters: what failing means, and where each holds.
 
-    def penalty(self) -> Tensor | float:
-        """What to add to the log density."""
-        return sum(torch.where(holds.all(), 0.0, -math.inf) for holds in self._conditions)
-
-    def _violations(self, holds: Tensor) -> Tensor | None:
+    def _violations(self, holds: Tensor, failure: str) -> Tensor | None:
         """Where a condition on the data fails, if anywhere. A condition on parameters is kept for the kernel."""
         holds = holds if self._mask is None else holds | ~self._mask
         if self._tracer.is_traced(holds):
-            self._conditions.append(holds)
+            self.conditions.append((f"{self._subject}: {failure}", holds))
             return None
         return None if holds.all() else ~holds
+
+    def _require(self, holds: Tensor, failure: str, remedy: str) -> None:
+        if (bad := self._violations(holds, failure)) is not None:
+            raise error_here(f"{self._subject}: {failure}{where_in(bad)}. {remedy}")
 
     def check_arguments(self, distribution: Distribution) -> None:
         for name, value, constraint in _arguments(distribution):
             if is_real(constraint) and self._tracer.is_traced(value):
                 continue
-            bad = self._violations(_by_row(_holds(constraint, value), len(distribution.batch_shape)))
-            if bad is not None:
-                raise error_here(
-                    f"{self._subject}: the argument {name!r}{from_data(self._tracer, value)} of "
-                    f"{type(distribution).__name__} is NaN or outside {_describe(constraint)}{where_in(bad)}. "
-                    "Correct the data or the model."
-                )
+            self._require(
+                _by_row(contains(constraint, value), len(distribution.batch_shape)),
+                f"the argument {name!r}{from_data(self._tracer, value)} of {type(distribution).__name__} is NaN or "
+                f"outside {self._describe(constraint)}",
+                "Correct the data or the model.",
+            )
 
     def check_value(self, distribution: Distribution, value: Tensor) -> None:
         """That an observed value is a number in the distribution's support."""
         subject = f"{self._subject}: the value{from_data(self._tracer, value)}"
-        rank, support = value.dim() - len(distribution.event_shape), support_of(distribution)
-        if not self._tracer.is_traced(value) and (bad := self._violations(_by_row(value.isfinite(), rank))) is not None:
+        fixed, rank = not self._tracer.is_traced(value), value.dim() - len(distribution.event_shape)
+        if fixed and (bad := self._violations(_by_row(value.isfinite(), rank), "the value is not finite")) is not None:
             raise error_here(
                 f"{subject} is {_show(value, bad)}{where_in(bad)}. Correct the data, or leave such rows out with "
                 "mask=, as in mask=~y.isnan()."
             )
-        if (
-            support
-            and not is_real(support)
-            and (bad := self._violations(_by_row(_holds(support, value), rank))) is not None
-        ):
-            shown = "" if self._tracer.is_traced(value) else f" {_show(value, bad)}"
+        holds, outside = in_support(distribution, value), f"outside the support of {type(distribution).__name__}"
+        if holds is not None and (bad := self._violations(holds, f"the value is {outside}")) is not None:
             raise error_here(
-                f"{subject} is{shown}{where_in(bad)}, outside the support of {type(distribution).__name__}, "
-                f"{_describe(support)}. Correct the data, or choose a distribution that allows it."
+                f"{subject} is {_show(value, bad) if fixed else 'fixed'}{where_in(bad)}, {outside}, "
+                f"{self._describe(support_of(distribution))}. Correct the data, or choose another distribution."
             )
 
     def check_bounds(self, support: Constraint) -> None:
         low, high = map(torch.as_tensor, bounds(support))
-        if (bad := self._violations(low < high)) is not None:
-            raise error_here(
-                f"{self._subject} has an empty support, {_describe(support)}{where_in(bad)}. "
-                "The lower bound must lie below the upper one."
-            )
+        self._require(low < high, "the support is empty", "The lower bound must lie below the upper one.")
 
     def check_narrowing(self, support: Constraint, prior: Distribution, value: Tensor) -> bool:
         """That `support` lies within the prior's. Returns whether it may be smaller."""
@@ -120,26 +94,32 @@ class Validity:
         pairs = [tuple(map(torch.as_tensor, pair)) for pair in zip(bounds(support), bounds(own), strict=True)]
         (low, prior_low), (high, prior_high) = pairs
         varies = any(self._tracer.is_traced(bound) for pair in pairs for bound in pair)
-        if varies and not is_real(own):
-            self._conditions.append(_holds(own, value))
+        if varies and (holds := in_support(prior, value)) is not None:
+            self._violations(holds, "the value is outside its prior's support")
         fixed = [holds for holds in (low >= prior_low, high <= prior_high) if not self._tracer.is_traced(holds)]
         shaped = innermost(own).event_dim > 0 and type(innermost(own)) is not type(innermost(support))
         if shaped or not all(holds.all() for holds in fixed):
             raise error_here(
-                f"{self._subject} has support {_describe(support)}, which reaches outside that of its prior "
-                f"{type(prior).__name__}, {_describe(own)}. Narrow the support, or leave it out to use the prior's."
+                f"{self._subject} has support {self._describe(support)}, which reaches outside that of its prior "
+                f"{type(prior).__name__}, {self._describe(own)}. Narrow the support, or leave it out."
             )
         same = all(a is b or (not varies and bool((a == b).all())) for a, b in pairs)
         return not same or innermost(support).event_dim > innermost(own).event_dim
 
-    def depends_on_parameters(self, distribution: Distribution) -> bool:
-        return any(self._tracer.is_traced(value) for _, value, _ in _arguments(distribution))
+    def depends_on_parameters(self, prior: Distribution, value: Tensor, log_prior: Tensor) -> bool:
+        others = self._tracer.origins(log_prior) - self._tracer.origins(value)
+        in_arguments = any(self._tracer.is_traced(argument) for _, argument, _ in _arguments(prior))
+        return in_arguments or any(origin.kind == "parameter" for origin in others)
+
+    def _describe(self, constraint: Constraint | None) -> str:
+        if constraint is None:
+            return "unstated"
+        if any(
+            isinstance(bound, Tensor) and (bound.dim() or self._tracer.is_traced(bound)) for bound in bounds(constraint)
+        ):
+            return type(innermost(constraint)).__name__.strip("_") + "(...)"
+        return repr(constraint)
 
 
 def _show(value: Tensor, bad: Tensor) -> str:
     return str(value[first_place(bad)].tolist()).replace("nan", "NaN")
-
-
-def _describe(constraint: Constraint) -> str:
-    text = repr(constraint)
-    return text if len(text) <= 100 and "\n" not in text else type(innermost(constraint)).__name__.strip("_")

@@ -32,5 +32,5 @@ FUNCTION wide uniform(u32 high, u32 low) {
 // The standard normal for this key and counter, by Box and Muller.
 FUNCTION wide normal(u64 key, u32 x, u32 y, u32 z, u32 w) {
     const Bits bits = philox(key, x, y, z, w);
-    return sqrt(-2.0 * log(uniform(bits.x, bits.y))) * cospi_of(2 * uniform(bits.z, bits.w));
+    return sqrt(-2.0 * lane_log(uniform(bits.x, bits.y))) * cospi_of(2 * uniform(bits.z, bits.w));
 }

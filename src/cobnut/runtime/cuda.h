@@ -63,5 +63,8 @@ template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide
 }
 #define TEAM_REDUCE(operation, values, count, exchange) team_reduce<operation, count>(values, exchange)
 
+#define lane_exp exp
+#define lane_log log
+#define lane_log1p log1p
 FUNCTION wide cospi_of(wide x) { return cospi(x); }
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }

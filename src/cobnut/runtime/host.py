@@ -19,8 +19,9 @@ from cobnut.runtime.target import Argument, Kernel
 # Never -ffast-math: it removes NaN checks, and loading such a library makes the process flush denormals.
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
 _NATIVE = ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
-# These passes move arithmetic into the arms of a select, after which GCC no longer vectorises the loop.
-_GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink", "-fno-tree-pre")
+# The first three passes move arithmetic into the arms of a select, after which GCC no longer vectorises the loop.
+# The last doubles the time to compile long scalar code.
+_GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink", "-fno-tree-pre", "-fno-tree-slp-vectorize")
 
 
 class Host:

@@ -63,9 +63,7 @@ FUNCTION double simd_log1p(double x) {
     return log_with_edges(1 + x, log_of_parts(exponent, 0, x * quadruple * 0.25 + (quadruple * 0.25 - 1)));
 }
 
-#undef exp
-#undef log
-#undef log1p
-#define exp(x) _Generic((x), float: expf, default: simd_exp)(x)
-#define log(x) _Generic((x), float: logf, default: simd_log)(x)
-#define log1p(x) _Generic((x), float: log1pf, default: simd_log1p)(x)
+// For use inside a loop over lanes. Elsewhere a call to the C library is as quick, and compiles far sooner.
+#define lane_exp(x) _Generic((x), float: expf, default: simd_exp)(x)
+#define lane_log(x) _Generic((x), float: logf, default: simd_log)(x)
+#define lane_log1p(x) _Generic((x), float: log1pf, default: simd_log1p)(x)

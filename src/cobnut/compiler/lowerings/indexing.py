@@ -10,13 +10,13 @@ import torch
 
 from cobnut.compiler.algebra import add, apply, argument, as_index, as_real, div, mul, same_position, select
 from cobnut.compiler.array import Array
-from cobnut.compiler.buffers import reduce, scatter_add
+from cobnut.compiler.buffers import assemble, reduce, scatter_add
 from cobnut.compiler.evaluate import evaluate
 from cobnut.compiler.expr import Axis, Expr, Kind, constant, literal, size
 from cobnut.compiler.graph import Value
 from cobnut.compiler.lowerings.registry import Unsupported, lowers
 from cobnut.compiler.positions import axes_of, flatten, row_major, unflatten, variable, variables
-from cobnut.compiler.substitute import substitute
+from cobnut.compiler.substitute import Piece, substitute
 
 _FEW = 8  # Up to this many candidates, comparing with each is cheaper than sorting or storing.
 
@@ -126,6 +126,36 @@ def _index_put(
         raise Unsupported("an assignment under a mask that depends on parameters (use torch.where)")
     value = add(old.element, new.element) if accumulate else new.element
     return Array(old.shape, select(masks[0].along(old.axes[: len(masks[0].shape)]), value, old.element))
+
+
+def _fixed_mask(mask: Array, shape: Sequence[int]) -> Array:
+    if mask.element.varies:
+        raise Unsupported("a selection by a mask that depends on parameters (use torch.where)")
+    common = np.broadcast_shapes(mask.shape, tuple(shape)) or (1,)
+    return Array(common, mask.broadcast(common))
+
+
+def _count(mask: Array) -> int:
+    return int(evaluate(mask.element, mask.axes).sum())
+
+
+@lowers("masked_select")
+def _masked_select(result: Value, x: Array, mask: Array) -> Array:
+    mask = _fixed_mask(mask, x.shape)
+    return Array((_count(mask),), _take(Array(mask.shape, x.broadcast(mask.shape)), _advanced(mask.shape, [mask])[1]))
+
+
+@lowers("masked_scatter")
+def _masked_scatter(result: Value, old: Array, mask: Array, source: Array) -> Array:
+    mask = _fixed_mask(mask, old.shape)
+    used = Array((_count(mask),), source.reshape([math.prod(source.shape)]).at(variables([_count(mask)])))
+    return Array(result.shape, _index_put(result, Array(mask.shape, old.broadcast(mask.shape)), [mask], used).element)
+
+
+@lowers("masked_scatter_backward")
+def _masked_scatter_backward(result: Value, grad: Array, mask: Array, shape: list[int]) -> Array:
+    used = _masked_select(result, grad, mask)
+    return Array.of_buffer(assemble([math.prod(shape)], [Piece((range(used.shape[0]),), used.element)])).reshape(shape)
 
 
 def _along(shape: Sequence[int], dim: int, index: Array) -> tuple[tuple[Axis, ...], list[Expr]]:

@@ -1,4 +1,4 @@
-"""Traces a density that is not finite back to its term, and to the data."""
+"""Traces a fault in the density back to its term, and to the data."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cobnut.compiler.source_lines import located
 from cobnut.model.data import Entry
-from cobnut.model.model import Run, Term
+from cobnut.model.model import ADDED, Run, Term
 from cobnut.model.origins import data_names, first_place, where_in
 
 
@@ -38,18 +38,33 @@ def check_predictors(run: Run, entries: Mapping[str, Entry]) -> None:
                 raise ValueError(located(message, term.line))
 
 
+def crossed_rows(run: Run, entries: Mapping[str, Entry]) -> Iterator[str]:
+    """Warnings for an m.add that pairs every row with every other, as (N, 1) against (N,) does."""
+    for term in (term for term in run.terms if term.subject == ADDED):
+        for name in data_names(run.tracer, term.value):
+            shape = tuple(getattr(entries[name].value, "shape", []))
+            if shape[1:] == (1,) and shape[0] > 1 and term.value.shape == (shape[0], shape[0]):
+                message = (
+                    f"m.add sums a term of shape {tuple(term.value.shape)}, from data {name!r} of shape {shape}. "
+                    "If a column was broadcast against a row by mistake, use .squeeze(-1) on it."
+                )
+                yield located(message, term.line)
+
+
 def explain(run: Run, entries: Mapping[str, Entry]) -> str:
     def report(term: Term, problem: str) -> str:
         causes = [f" Data {name!r} is NaN or infinite{where_in(gaps)}." for name, gaps in _gaps(run, term, entries)]
         return located(f"{problem}.{''.join(causes)}", term.line)
 
+    # A broken condition is the cause of whatever else its statement gives.
+    first = next((term for term in run.terms if not term.value.isfinite().all()), None)
     for term in run.terms:
-        if (failed := ~term.value.isfinite()).any():
-            value = term.value[first_place(failed)].item()
-            return report(
-                term,
-                f"The value of {term.subject} is {value}{where_in(failed)}".replace(" is nan", " is NaN"),
-            )
+        if first and term.line == first.line and term.holds is not None and not term.holds.all():
+            return report(term, term.subject + where_in(~term.holds))
+    if first:
+        failed = ~first.value.isfinite()
+        value = str(first.value[first_place(failed)].item()).replace("nan", "NaN")
+        return report(first, f"The value of {first.subject} is {value}{where_in(failed)}")
     for term in (term for term in run.terms if term.value.requires_grad):
         gradients = torch.autograd.grad(term.value.sum(), run.tracer.inputs, retain_graph=True, materialize_grads=True)
         for name, gradient in zip(run.free_shapes, gradients, strict=True):
