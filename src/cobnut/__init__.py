@@ -7,6 +7,7 @@ from cobnut.model.density import Density, compile
 from cobnut.model.layout import Layout
 from cobnut.model.model import Model
 from cobnut.results import Fit, load
+from cobnut.runtime.flags import check
 
 __all__ = [
     "Data",
@@ -14,6 +15,7 @@ __all__ = [
     "Fit",
     "Layout",
     "Model",
+    "check",
     "compile",
     "constraints",
     "diagnostics",

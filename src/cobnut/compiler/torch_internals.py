@@ -40,6 +40,16 @@ def no_distribution_checks() -> Iterator[None]:
         distribution.set_default_validate_args(before)
 
 
+def transforms_are_active() -> bool:
+    """Whether a tensor may carry a tangent, or belong to a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def keep_in_graphs(operator: Operator) -> None:
+    """Stops `torch.compile` from removing an operator whose result is not used."""
+    torch.fx.node.has_side_effect(operator)
+
+
 def name_of(operator: Operator) -> str:
     return str(operator._schema.name).removeprefix("aten::")
 

@@ -68,3 +68,45 @@ template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide
 #define lane_log1p log1p
 FUNCTION wide cospi_of(wide x) { return cospi(x); }
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }
+
+#define CONSTANT static __device__ const
+
+// In float32 these are the hardware's approximations. They err by about 2^-22, relatively or, for log near 1 and for
+// cospi, absolutely. All but the reciprocal take subnormal numbers for zero, and cospi wants |x| <= 1.
+#define HARDWARE(name, instruction) \
+    FUNCTION float name(float x) { \
+        float y; \
+        asm(instruction ".f32 %0, %1;" : "=f"(y) : "f"(x)); \
+        return y; \
+    }
+HARDWARE(quick_log2, "lg2.approx.ftz") HARDWARE(quick_exp2, "ex2.approx.ftz") HARDWARE(quick_sqrt, "sqrt.approx.ftz")
+HARDWARE(quick_rsqrt, "rsqrt.approx.ftz") HARDWARE(quick_reciprocal, "rcp.approx")
+FUNCTION float quick_log(float x) { return quick_log2(x) * 0.69314718f; }
+FUNCTION float quick_exp(float x) { return quick_exp2(x * 1.44269504f); }
+FUNCTION float quick_cospi(float x) { return __cosf(x * 3.14159265f); }
+FUNCTION double quick_log(double x) { return log(x); }
+FUNCTION double quick_exp(double x) { return exp(x); }
+FUNCTION double quick_cospi(double x) { return cospi(x); }
+FUNCTION double quick_sqrt(double x) { return sqrt(x); }
+FUNCTION double quick_rsqrt(double x) { return rsqrt(x); }
+FUNCTION double quick_reciprocal(double x) { return 1 / x; }
+
+FUNCTION u32 bits_of_float(float x) { return __float_as_uint(x); }
+FUNCTION float float_of_bits(u32 bits) { return __uint_as_float(bits); }
+FUNCTION float float_of_half(unsigned short half) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+    return x;
+}
+FUNCTION unsigned short half_of_float(float x) {
+    unsigned short half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+}
+
+// Appends the `item` of each lane that `wants` it, and returns the new length. For a team of 32, all of which call it.
+FUNCTION int team_append(unsigned short *queue, int length, int item, int wants) {
+    const u32 votes = __ballot_sync(0xffffffffu, wants);
+    if (wants) queue[length + __popc(votes & ((1u << LANE) - 1))] = item;
+    return length + __popc(votes);
+}

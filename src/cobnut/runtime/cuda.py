@@ -39,6 +39,9 @@ class Cuda:
     def workers(self, tasks: int, lanes: int) -> int:
         return min(tasks, 2 * self._full // lanes)
 
+    def streaming_workers(self, tiles: int) -> int:
+        return min(tiles, 2**20)  # Many more than fit at once, so that the hardware balances the load.
+
     def free_bytes(self) -> int:
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + unused

@@ -46,3 +46,44 @@ FUNCTION wide log_gamma(wide x) {
     int sign;
     return lgamma_r(x, &sign);
 }
+
+#define CONSTANT static const
+
+// A GPU approximates these in float32; see cuda.h.
+#define quick_log lane_log
+#define quick_exp lane_exp
+#define quick_cospi(x) cos((real)3.141592653589793 * (x))
+#define quick_sqrt sqrt
+#define quick_rsqrt(x) (1 / sqrt(x))
+#define quick_reciprocal(x) (1 / (x))
+
+FUNCTION u32 bits_of_float(float x) {
+    u32 bits;
+    __builtin_memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+FUNCTION float float_of_bits(u32 bits) {
+    float x;
+    __builtin_memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+// The two formats' exponents differ by 112, and a subnormal float16 counts units of 2^-24.
+FUNCTION float float_of_half(unsigned short half) {
+    const u32 size = half & 0x7fffu, normal = (size << 13) + (size >= 0x7c00u ? 224u << 23 : 112u << 23);
+    return float_of_bits((size < 0x400u ? bits_of_float((int)size * 0x1p-24f) : normal) | (half & 0x8000u) << 16);
+}
+
+// Rounds to the nearest, ties to even. Adding 1/2 leaves a small number's units of 2^-24 in the low bits.
+FUNCTION unsigned short half_of_float(float x) {
+    const u32 bits = bits_of_float(x), size = bits & 0x7fffffffu;
+    const u32 normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13;
+    const u32 finite = size < 113u << 23 ? bits_of_float(float_of_bits(size) + 0.5f) & 0x7ffu : normal;
+    return (size > 0x7f800000u ? 0x7e00u : finite > 0x7c00u ? 0x7c00u : finite) | (bits >> 16 & 0x8000u);
+}
+
+FUNCTION int team_append(unsigned short *queue, int length, int item, int wants) {
+    queue[length] = item;
+    return length + wants;
+}

@@ -22,6 +22,7 @@ _NATIVE = ("-march=native", "-mprefer-vector-width=512") if platform.machine() =
 # The first three passes move arithmetic into the arms of a select, after which GCC no longer vectorises the loop.
 # The last doubles the time to compile long scalar code.
 _GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink", "-fno-tree-pre", "-fno-tree-slp-vectorize")
+_TILES_PER_THREAD = 128  # Fewer do not repay starting a thread.
 
 
 class Host:
@@ -39,6 +40,9 @@ class Host:
 
     def workers(self, tasks: int, lanes: int) -> int:
         return min(tasks, torch.get_num_threads())
+
+    def streaming_workers(self, tiles: int) -> int:
+        return max(1, min(tiles // _TILES_PER_THREAD, torch.get_num_threads()))
 
     def free_bytes(self) -> int:
         return min(_memory_bounds())

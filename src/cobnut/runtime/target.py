@@ -35,6 +35,9 @@ class Target(Protocol):
     def workers(self, tasks: int, lanes: int) -> int:
         """How many workers to start for `tasks` tasks."""
 
+    def streaming_workers(self, tiles: int) -> int:
+        """How many workers to start for one pass over `tiles` pieces of a few microseconds each."""
+
     def free_bytes(self) -> int:
         """Memory that can still be allocated."""
 

@@ -1,0 +1,1 @@
+"""How a kernel becomes a torch operation. Knows no statistics."""

@@ -1,0 +1,104 @@
+"""Launches a kernel on tensors of one shape, whatever their strides and dtypes. The kernel's side is strided.h."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut.runtime import Kernel, Target, defines, flags, kernel_source, open_target, prelude
+
+MAX_RANK = 4
+STORAGE = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.bool: "b8",
+}
+
+
+def computing_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
+def merged_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[int, ...]]]:
+    """The fewest axes that visit the elements in order, fastest first: extents, and every tensor's stride on each."""
+    extents: list[int] = []
+    strides: list[tuple[int, ...]] = []
+    for extent, *steps in reversed(list(zip(tensors[0].shape, *(each.stride() for each in tensors), strict=True))):
+        if extent == 1:
+            continue
+        if extents and all(step == inner * extents[-1] for step, inner in zip(steps, strides[-1], strict=True)):
+            extents[-1] *= extent
+        else:
+            extents.append(extent)
+            strides.append(tuple(steps))
+    return extents, strides
+
+
+def operands(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor | int]]:
+    """RANK, and the arguments for SHAPE_PARAMETERS and an OPERAND for each tensor. Copies only past MAX_RANK axes."""
+    extents, strides = merged_axes(tensors)
+    if len(extents) > MAX_RANK:
+        return operands([each.contiguous() for each in tensors])
+    arguments: list[Tensor | int] = [*(extents + [1] * MAX_RANK)[: MAX_RANK - 1]]
+    for place, tensor in enumerate(tensors):
+        arguments += [tensor, *(steps[place] for steps in strides), *[0] * (MAX_RANK - len(extents))]
+    return max(1, len(extents)), arguments
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for."""
+
+    real: torch.dtype
+    result: torch.dtype
+    operands: tuple[torch.dtype, ...]
+    rank: int
+
+
+class StridedKernel(NamedTuple):
+    """A kernel `run(FLAG_PARAMETERS, <its own arguments>, OPERAND_PARAMETERS)`, run by teams of the smallest size."""
+
+    headers: tuple[str, ...]  # Each is "room/file.h".
+    messages: tuple[str, ...] = ()  # For `raise_flag`, with {} for the value.
+    settings: tuple[tuple[str, int | str], ...] = ()  # Macros.
+
+    def source(self, variant: Variant, dialect: tuple[str, ...], lanes: int) -> str:
+        macros = {f"STORAGE_{place}": STORAGE[dtype] for place, dtype in enumerate(variant.operands)}
+        shape = {"RANK": variant.rank, "OPERANDS": len(variant.operands), "DOUBLE": int(variant.real == torch.float64)}
+        return (
+            prelude(dialect, variant.real, lanes)
+            + defines({**macros, **shape, "RESULT": STORAGE[variant.result], **dict(self.settings)})
+            + kernel_source("cobnut", "runtime/flags.h", "operators/strided.h", *self.headers)
+        )
+
+    def launch(
+        self, real: torch.dtype, result: torch.dtype, tensors: Sequence[Tensor], tiles: int, *own: Tensor | int
+    ) -> None:
+        """Runs it on `tiles` pieces of work, each worth a few hundred random draws, and raises what flags are up."""
+        device = tensors[0].device
+        # A lazy negation, as in z.conj().imag, is not in the stored bits.
+        tensors = [each.resolve_neg() if each.dtype in STORAGE else each.to(real) for each in tensors]
+        rank, arguments = operands(tensors)
+        target, kernel = _loaded(self, Variant(real, result, tuple(each.dtype for each in tensors), rank), device)
+        board = flags.board(device)
+        if device.type != "cpu":
+            board.poll()
+        kernel(target.streaming_workers(tiles), board.tensor, flags.first_row(self.messages), *own, *arguments)
+        if device.type == "cpu":
+            board.poll()
+
+
+@functools.cache
+def _loaded(kernel: StridedKernel, variant: Variant, device: torch.device) -> tuple[Target, Kernel]:
+    target = open_target(device)
+    lanes = target.lanes(1, 1, 1)
+    return target, target.load(kernel.source(variant, target.dialect, lanes), "run", lanes)

@@ -1,0 +1,1 @@
+"""Special functions that densities and samplers share. Private."""
