@@ -12,31 +12,23 @@ from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 from torch.nn.functional import logsigmoid, pad
 
+from cobnut.constraints import _matrices
+from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import (
     Bound,
     Ordered,
     PositiveOrdered,
     SumToZero,
+    UnitVector,
     bounds,
+    corr_matrix,
     innermost,
     is_real,
     is_simplex,
     rounding_allowance,
     sum_to_zero,
+    unit_vector,
 )
-
-
-class Transform:
-    """The identity, and the interface."""
-
-    removes = 0  # How many fewer coordinates than values the last axis has.
-
-    def forward(self, u: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The value, and terms that sum to the log Jacobian."""
-        return u, None
-
-    def inverse(self, x: Tensor) -> Tensor:
-        return x
 
 
 class _HalfLine(Transform):
@@ -147,6 +139,39 @@ class _SumToZero(Transform):
         return torch.where(sum_to_zero.check(x).unsqueeze(-1), u, math.nan)
 
 
+class _UnitVector(Transform):
+    """The direction of the coordinates. No smooth map covers a sphere with fewer, so their length is an extra variable.
+
+    In place of a Jacobian it gets a chi distribution, so that a flat prior's mass is the sphere's area. With the normal
+    coordinates of Muller (1959) the length could near zero, where the direction turns so fast that NUTS diverges.
+    Extra degrees of freedom keep it away, except in one dimension, where zero is the only way from -1 to 1.
+    """
+
+    @staticmethod
+    def _extra_freedom(size: int) -> int:
+        return 16 if size > 1 else 0
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        extra, square = self._extra_freedom(u.shape[-1]), u.square().sum(-1, keepdim=True)
+        half = (u.shape[-1] + extra) / 2
+        log_weight = (extra * square.log() - square) / 2 - ((half - 1) * math.log(2) + math.lgamma(half))
+        return u / square.sqrt() if extra else u.sign(), log_weight
+
+    def inverse(self, x: Tensor) -> Tensor:
+        usual_length = math.sqrt(x.shape[-1] + self._extra_freedom(x.shape[-1]))
+        return torch.where(unit_vector.check(x).unsqueeze(-1), x * usual_length, math.nan)
+
+
+_SHAPED: dict[type, type[Transform]] = {
+    Ordered: _Ordered,
+    PositiveOrdered: _PositiveOrdered,
+    SumToZero: _SumToZero,
+    UnitVector: _UnitVector,
+    type(constraints.lower_cholesky): _matrices.LowerCholesky,
+    type(constraints.positive_definite): _matrices.PositiveDefinite,
+    type(constraints.corr_cholesky): _matrices.CorrCholesky,
+    type(corr_matrix): _matrices.CorrMatrix,
+}
 _SCALAR = (
     constraints.greater_than,
     constraints.greater_than_eq,
@@ -165,8 +190,7 @@ def transform_onto(support: Constraint) -> Transform | None:
         return _Simplex()
     if isinstance(inner, _SCALAR):
         return _between(*bounds(support))
-    kinds = {Ordered: _Ordered, PositiveOrdered: _PositiveOrdered, SumToZero: _SumToZero}
-    return kinds[type(inner)]() if type(inner) in kinds else None
+    return _SHAPED[type(inner)]() if type(inner) in _SHAPED else None
 
 
 def _is_finite(bound: Bound) -> bool | None:

@@ -8,11 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut.constraints._supports import factorise
 from cobnut.model.layout import Layout
 from cobnut.model.origins import where_in
 from cobnut.model.rows import RowKernel
 from cobnut.model.traced import TracedModel
 from cobnut.runtime import Target
+
+
+def _factor(matrix: Tensor) -> Tensor:
+    factor, exists = factorise(matrix)
+    return torch.where(exists[..., None, None], factor, math.nan)
 
 
 class Inverse:
@@ -37,7 +43,7 @@ class Inverse:
         rows = torch.full((*batch, layout.size), math.nan, dtype=dtype, device=self._device)
         for name, view in layout.views(rows).items():
             if name in given:
-                view.copy_(given[name])
+                view.copy_(_factor(given[name]) if name in self._traced.factored else given[name])
         q = self._kernel(rows)[1]
         for name, view in Layout(self._traced.free_shapes, dtype, dtype.itemsize).views(q).items():
             if name in given and (bad := ~view.isfinite()).any():

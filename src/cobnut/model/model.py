@@ -11,8 +11,9 @@ from torch.distributions.constraints import Constraint
 
 from cobnut.compiler.source_lines import Line, current_line, error_here, located
 from cobnut.compiler.trace import Tracer
-from cobnut.constraints._supports import bounds, innermost
-from cobnut.constraints._transforms import Transform, transform_onto
+from cobnut.constraints._interface import Transform
+from cobnut.constraints._supports import bounds, innermost, unit_vector
+from cobnut.constraints._transforms import transform_onto
 from cobnut.distributions._support import log_density, support_of
 from cobnut.model.dimensions import Dimensions, Dims, Shape, expands_to
 from cobnut.model.label_codes import IF_NUMBERS, LabelCodes
@@ -50,6 +51,7 @@ class Run:
     lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
     free_shapes: dict[str, Shape] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
+    factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
     variables: dict[str, Variable] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -83,7 +85,8 @@ class Model:
         _check_shape_for_support(subject, whole, chosen, transform)
         validity = Validity(run.tracer, subject)
         validity.check_bounds(chosen)
-        run.free_shapes[name] = (*whole[:-1], whole[-1] - transform.removes) if whole else ()
+        run.free_shapes[name] = transform.free_shape(whole)
+        run.factored |= {name} if transform.factored else set()
         value, log_jacobian = run.read(run.tracer, name, run.free_shapes[name], transform)
         self._keep(subject, name, value, dims)
         if log_jacobian is not None:
@@ -234,7 +237,13 @@ def _support_and_transform(
 
 
 def _check_shape_for_support(subject: str, shape: Shape, support: Constraint, transform: Transform) -> None:
-    if support.event_dim > len(shape) or (shape and shape[-1] < transform.removes):
+    inner = innermost(support)
+    if inner.event_dim == 2 and not (len(shape) > 1 and shape[-2] == shape[-1] > 0):
+        raise error_here(
+            f"{subject} has shape {shape}, but {support} is a set of square matrices. End shape= with their size "
+            "twice, as in shape=(3, 3)."
+        )
+    if support.event_dim > len(shape) or (shape and shape[-1] < max(transform.removes, inner is unit_vector)):
         raise error_here(
             f"{subject} has shape {shape}, but {support} is a set of vectors. Give their length in shape=."
         )

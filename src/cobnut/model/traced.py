@@ -15,7 +15,7 @@ from cobnut.compiler.program import MAX_ELEMENTS, Program, Signature, generate
 from cobnut.compiler.source_lines import error_here, located
 from cobnut.compiler.torch_internals import untraced
 from cobnut.compiler.trace import Tracer
-from cobnut.constraints._transforms import Transform
+from cobnut.constraints._interface import Transform
 from cobnut.model.dimensions import Shape
 from cobnut.model.layout import Layout
 from cobnut.model.model import Reader, Run
@@ -87,6 +87,7 @@ class TracedModel:
             run.flat,
             run.dimensions.coords,
         )
+        self.factored = run.factored
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
         self.dims = {name: variable.dims for name, variable in run.variables.items()}
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
@@ -127,16 +128,23 @@ class TracedModel:
         return self._generate(self._graph, functions, simd)
 
     def inverse_program(self, name: str, simd: bool) -> Program:
-        """A function from the parameters' values, one after another, to their unconstrained coordinates."""
+        """A function from the parameters' values, one after another, to their unconstrained coordinates.
+
+        The parameters in `factored` are given by their Cholesky factors.
+        """
         outputs: list[View] = []
 
         def read(tracer: Tracer, parameter: str, shape: Shape, transform: Transform) -> tuple[Tensor, None]:
             with untraced():
-                value = tracer.input(transform.forward(_probe(shape, 0.5))[0], Origin("parameter", parameter))
-            free = transform.inverse(value)
+                probe = transform.forward(_probe(shape, 0.5))[0]
+                given = tracer.input(
+                    torch.eye(probe.shape[-1]).expand_as(probe) if transform.factored else probe,
+                    Origin("parameter", parameter),
+                )
+            free = transform.inverse(given)
             with untraced():
                 outputs.append(tracer.view(free))
-            return value, None
+            return given @ given.mT if transform.factored else given, None
 
         with torch_settings(self.dtype):
             graph = self._bound.run(read).tracer.graph
