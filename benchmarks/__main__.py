@@ -23,6 +23,7 @@ def print_table(title, rows):
 
 
 def main():
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC reads the driver's cache, which would hide our compile time.
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     folder = os.environ.get("COBNUT_POSTERIORS")
     parser.add_argument("--posteriors", type=Path, default=folder, required=not folder)

@@ -20,16 +20,18 @@ from cobnut import distributions as D
 
 @contextlib.contextmanager
 def empty_cache():
-    # The driver keeps a cache of its own, which NVRTC reads too.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, COBNUT_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1"),
-    ):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, COBNUT_CACHE_DIR=folder):
         yield Path(folder)
 
 
+def prepare(environment):
+    os.environ.update(environment)
+    warnings.simplefilter("ignore")
+
+
 def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",)) as pool:
+    # A spawned process would inherit this one's peak memory. The fork server is small, but keeps its first environment.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), prepare, (dict(os.environ),)) as pool:
         return pool.submit(function, *arguments).result()
 
 

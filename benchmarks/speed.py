@@ -1,5 +1,6 @@
 """Smallest effective sample size a second, beside the peers. One estimator judges every side."""
 
+import os
 import statistics
 import subprocess
 import tempfile
@@ -100,6 +101,7 @@ def run_peer(peer, name, options, work, seeds):
             [*command, *(f"--{flag}={value}" for flag, value in flags.items())],
             check=True,
             stdout=subprocess.DEVNULL,
+            env={name: value for name, value in os.environ.items() if name != "CUDA_CACHE_DISABLE"},
         )
         for seed in seeds:
             with np.load(Path(folder, f"{seed}.npz")) as saved:

@@ -153,6 +153,7 @@ STRUCTURAL = {
     "softmax": lambda x: [x.softmax(0), x.softmax(1), x.log_softmax(0), (300 * x).log_softmax(1)],
     "cumulative": lambda x: [x.cumsum(0), x.exp().cumsum(1), x.flatten().cumsum(0), x.logcumsumexp(1)],
     "cumprod": lambda x: [(1 + x / 9).cumprod(0), (1 + x / 9).cumprod(1)],
+    "cumprod with zeros": lambda x: torch.cumprod(1 + x / 9 - (x > 1) * (1 + x / 9).detach(), dim=-1),
     "matrix_products": lambda x: [x @ x.T, x.T @ x.sin(), x @ x[0], x[:, 0] @ x, x[0] @ x[1], x[0].outer(x[:, 1])],
     "layers": lambda x: [
         F.linear(F.linear(x, x[:3], x[:3, 0]).tanh(), x[:3, :2].T),

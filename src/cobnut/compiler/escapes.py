@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from cobnut.compiler.cumprod import cumprod
 from cobnut.compiler.graph import leaves
 from cobnut.compiler.source_lines import error_here
 from cobnut.compiler.trace import Tracer
@@ -37,6 +38,8 @@ class EscapeGuard(TorchFunctionMode):
             raise self._tracer.escape_error(args[0])
         if name in _CONSTRUCTORS:
             self._check_construction(kwargs.get("data", args[-1] if args else None), kwargs.get("dtype"))
+        if name == "cumprod" and args and args[0].requires_grad and kwargs.keys() <= {"dim", "dtype"}:
+            return cumprod(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _check_construction(self, source: Any, dtype: torch.dtype | None) -> None:
