@@ -1,0 +1,75 @@
+"""Brings the arguments of a family to one dtype and device, without waiting for that device."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Parameter = Tensor | float
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Half types compute in float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def moved(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A CPU scalar joins `device` as the argument of a kernel, since a copy would wait. Other tensors stay put."""
+    if value.device != device and value.device.type == "cpu" and not value.dim():
+        return torch.zeros((), dtype=dtype, device=device) + value
+    return value if value.dtype == dtype else value.to(dtype)
+
+
+def as_tensors(family: str, arguments: dict[str, Any], beside: Tensor | None = None) -> dict[str, Tensor]:
+    """The arguments other than None, in the widest floating dtype among them and `beside`. Shapes are kept.
+
+    torch gives a number the dtype of the first tensor beside it, so `Gamma(counts, 1.5)` would get rate 1.
+    """
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name, value in given.items():
+        if value.is_complex() if isinstance(value, Tensor) else not isinstance(value, numbers.Real):
+            raise ValueError(f"{family}: {name} is {value!r:.60}. Give a real tensor or a number.")
+    tensors = [each for each in (*given.values(), beside) if isinstance(each, Tensor)]
+    dtype, device = _common_dtype(tensors), _common_device(family, tensors)
+    return {
+        name: moved(value, dtype, device or value.device)
+        if isinstance(value, Tensor)
+        else torch.full((), float(value), dtype=dtype, device=device)
+        for name, value in given.items()
+    }
+
+
+def _common_dtype(tensors: list[Tensor]) -> torch.dtype:
+    dtype = None
+    for each in tensors:
+        if each.is_floating_point():
+            dtype = each.dtype if dtype is None else torch.promote_types(dtype, each.dtype)
+    return torch.get_default_dtype() if dtype is None else dtype
+
+
+def _common_device(family: str, tensors: list[Tensor]) -> torch.device | None:
+    devices = [each.device for each in tensors if each.dim() or each.device.type != "cpu"]
+    for other in devices[1:]:
+        if other != devices[0]:
+            raise ValueError(f"{family} has tensors on {devices[0]} and on {other}. Move them to one device.")
+    return devices[0] if devices else tensors[0].device if tensors else None
+
+
+def broadcast_shape(family: str, shapes: dict[str, torch.Size]) -> torch.Size:
+    """`torch.broadcast_shapes`, with an error that names the arguments, and without importing sympy."""
+    sizes = [1] * max([0, *(len(shape) for shape in shapes.values())])
+    for shape in shapes.values():
+        for axis, size in enumerate(shape, len(sizes) - len(shape)):
+            if sizes[axis] == 1:
+                sizes[axis] = size
+            elif size != 1 and size != sizes[axis]:
+                listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+                raise ValueError(f"{family}: these shapes do not broadcast: {listed}. Make them agree.")
+    return torch.Size(sizes)
+
+
+def exactly_one(family: str, **arguments: Any) -> None:
+    """For alternatives such as `probs` and `logits`."""
+    if sum([value is not None for value in arguments.values()]) != 1:
+        raise ValueError(f"{family} takes exactly one of {' and '.join(arguments)}. Give one, by name.")

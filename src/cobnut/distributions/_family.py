@@ -1,0 +1,234 @@
+"""What every family shares: its arguments, validation that never waits for the device, and the edges of its tails.
+
+A family lists `Family` before torch's class of the same name, if there is one, and so keeps `isinstance`, the moments
+and `kl_divergence`. It never runs torch's constructor, which copies numbers to the device and validates inner
+distributions, both of which wait:
+
+    class Exponential(Family, torch.distributions.Exponential):
+        def __init__(self, rate: Parameter, validate_args: bool | None = None) -> None:
+            self._declare({"rate": rate}, validate_args)
+
+        def _log_prob(self, value: Tensor) -> Tensor:
+            return self.rate.log() - self.rate * value
+
+        def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+            return -self.rate * value if upper else log1mexp(-self.rate * value)
+
+`arg_constraints` and `support` drive validation. `_log_prob` and `_log_tail` see the value and the arguments on one
+device and in one dtype, float32 at least. Every tensor or distribution among the attributes must start with the batch
+shape, unless its name starts with `_unbroadcasted`; that is all `expand` needs. Where torch's class has a property in
+the way of an argument, as `HalfNormal.scale` is, write `scale = STORED` in the class. Where its methods read an inner
+distribution, offer one of ours as a property, with `validate_args=False`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.distributions.constraints import Constraint
+
+from cobnut.constraints._supports import Bound, bounds, contains, innermost, is_real
+from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved, working_dtype
+from cobnut.operators.checks import require
+
+STORED: Any = None
+"""Hides an inherited property, so that an argument can be stored under its name."""
+
+
+class Family(Distribution):
+    _dtype: torch.dtype
+    _device: torch.device
+    _attributes: tuple[str, ...] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `_copy` needs the names, and the Dynamo of torch 2.11 cannot iterate over `__dict__`.
+        if name not in self._attributes:
+            object.__setattr__(self, "_attributes", (*self._attributes, name))
+        object.__setattr__(self, name, value)
+
+    def _declare(
+        self,
+        arguments: dict[str, Any],
+        validate_args: bool | None,
+        *,
+        ranks: dict[str, int] | None = None,
+        event_shape: Sequence[int] = (),
+    ) -> None:
+        """Stores `arguments` as attributes, broadcast to one batch shape, and validates them. None is left out.
+
+        An argument is a number, a tensor or another `Family`. `ranks` counts, by name, the last axes of an argument
+        that are not batch axes, such as 1 for the classes of a `Categorical`.
+        """
+        family, ranks = type(self).__name__, ranks or {}
+        inner = {name: value for name, value in arguments.items() if isinstance(value, Family)}
+        plain = {name: value for name, value in arguments.items() if name not in inner}
+        tensors = as_tensors(family, plain | {name: value._specimen() for name, value in inner.items()})
+        first = next(iter(tensors.values()))
+        self._dtype, self._device = first.dtype, first.device
+        given = tensors | {name: value._to(self._dtype, self._device) for name, value in inner.items()}
+        batches = {name: _batch_part(family, name, value, ranks.get(name, 0)) for name, value in given.items()}
+        self._batch_shape, self._event_shape = broadcast_shape(family, batches), torch.Size(event_shape)
+        for name, value in given.items():
+            setattr(self, name, _expanded(value, len(batches[name]), self._batch_shape))
+        if validate_args is not None:
+            self._validate_args = validate_args
+        if self._validate_args:
+            for name, constraint in self.arg_constraints.items():
+                if name in tensors:
+                    self._require(name, tensors[name], constraint)
+
+    def _require(self, name: str, value: Tensor, constraint: Constraint) -> None:
+        value = value.detach()
+        holds = contains(constraint, value)
+        for _ in range(constraint.event_dim):
+            holds = holds.unsqueeze(-1)
+        require(holds, value, f"{type(self).__name__}: {name} holds {{}}. Give {_described(constraint)}.")
+
+    def _validate_sample(self, value: Tensor) -> None:
+        family, rank = type(self).__name__, value.dim() - len(self.event_shape)
+        if rank < 0 or value.shape[rank:] != self.event_shape:
+            raise ValueError(
+                f"{family}: the value has shape {tuple(value.shape)}. Give one that ends in {tuple(self.event_shape)}."
+            )
+        broadcast_shape(family, {"the value": value.shape[:rank], "the batch": self.batch_shape})
+        if (support := self.support) is not None:
+            self._require("the value", value, support)
+
+    def _specimen(self) -> Tensor:
+        """A tensor that stands for the arguments when a dtype and a device are chosen."""
+        return torch.empty((0,) if self.batch_shape else (), dtype=self._dtype, device=self._device)
+
+    def _copy(self, change: Callable[[str, Any], Any], new: Any = None) -> Self:
+        """This distribution with `change(name, value)` in place of each tensor and inner distribution."""
+        new = object.__new__(type(self)) if new is None else new
+        for name in self._attributes:
+            value = getattr(self, name)
+            setattr(new, name, change(name, value) if isinstance(value, Tensor | Distribution) else value)
+        return new
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        shape, rank = torch.Size(batch_shape), len(self.batch_shape)
+        new = self._copy(
+            lambda name, value: value if name.startswith("_unbroadcasted") else _expanded(value, rank, shape), _instance
+        )
+        new._batch_shape = shape
+        return new
+
+    def _to(self, dtype: torch.dtype, device: torch.device) -> Self:
+        if dtype == self._dtype and device == self._device:
+            return self
+
+        def converted(_: str, value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return moved(value, dtype if value.is_floating_point() else value.dtype, device)
+            return value._to(dtype, device) if isinstance(value, Family) else value
+
+        new = self._copy(converted)
+        new._dtype, new._device = dtype, device
+        return new
+
+    def _widened(self) -> Self:
+        """This distribution in float32 at least, to draw from."""
+        return self._to(working_dtype(self._dtype), self._device)
+
+    def _beside(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
+        """This distribution and `value`, ready to compute with, and the dtype of the result."""
+        if isinstance(value, Tensor) and value.dtype == self._dtype and value.device == self._device:
+            dtype, device = self._dtype, self._device
+        else:
+            like = as_tensors(type(self).__name__, {"the value": value}, self._specimen())["the value"]
+            dtype, device = like.dtype, like.device
+        wide = working_dtype(dtype)
+        value = value if isinstance(value, Tensor) else torch.full((), float(value), dtype=wide, device=device)
+        return self._to(wide, device), moved(value, wide, device), dtype
+
+    def log_prob(self, value: Parameter) -> Tensor:
+        ready, wide, dtype = self._beside(value)
+        if self._validate_args:  # A value's own dtype says how much rounding to allow it.
+            ready._validate_sample(
+                moved(value, value.dtype, wide.device)
+                if isinstance(value, Tensor) and value.is_floating_point()
+                else wide
+            )
+        return ready._log_prob(wide).to(dtype)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def log_cdf(self, value: Parameter) -> Tensor:
+        """log P(X <= value), for any value, in or out of the support."""
+        ready, value, dtype = self._beside(value)
+        return ready._log_tail_anywhere(value, upper=False).to(dtype)
+
+    def log_survival(self, value: Parameter) -> Tensor:
+        """log P(X > value), for any value, in or out of the support."""
+        ready, value, dtype = self._beside(value)
+        return ready._log_tail_anywhere(value, upper=True).to(dtype)
+
+    def cdf(self, value: Parameter) -> Tensor:
+        return self.log_cdf(value).exp()
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        """log P(X > value) if `upper`, else log P(X <= value). Each must be accurate near 0 and far below it.
+
+        The value is finite and strictly between the bounds of the support. In a discrete family it is a whole number,
+        and may equal the lower bound.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no log_cdf or log_survival.")
+
+    def _log_tail_anywhere(self, value: Tensor, upper: bool) -> Tensor:
+        support = self.support
+        if support is None or self.event_shape:
+            return self._log_tail(value, upper)
+        low, high = bounds(support)
+        if support.is_discrete:
+            low, high = (0.0, 1.0) if innermost(support) is constraints.boolean else (low, high)
+            value = value.floor()
+        below, above = value < low if support.is_discrete else value <= low, value >= high
+        # A harmless point stands in beyond the support, where the formula's gradient would be NaN.
+        point = _inside(low, high, value)
+        tail = self._log_tail(torch.where(below | above, point.floor() if support.is_discrete else point, value), upper)
+        nothing, everything = (above, below) if upper else (below, above)
+        return torch.where(nothing, -math.inf, torch.where(everything, 0.0, tail))
+
+
+def _inside(low: Bound, high: Bound, like: Tensor) -> Tensor:
+    """A point between the bounds, either of which may be infinite."""
+    low, high = (each.detach() if isinstance(each, Tensor) else like.new_full((), each) for each in (low, high))
+    no_low, no_high = low == -math.inf, high == math.inf
+    from_low, from_high = torch.where(no_high, low + low.abs() + 1, (low + high) / 2), high - high.abs() - 1
+    return torch.where(no_low, torch.where(no_high, 0.0, from_high), from_low)
+
+
+def _shape(value: Tensor | Distribution) -> torch.Size:
+    return value.shape if isinstance(value, Tensor) else value.batch_shape
+
+
+def _batch_part(family: str, name: str, value: Tensor | Distribution, rank: int) -> torch.Size:
+    shape = _shape(value)
+    if len(shape) < rank:
+        raise ValueError(f"{family}: {name} has shape {tuple(shape)}. Give it {rank} or more axes.")
+    return shape[: len(shape) - rank]
+
+
+def _expanded(value: Any, batch_rank: int, batch_shape: torch.Size) -> Any:
+    shape = _shape(value)
+    return value if shape[:batch_rank] == batch_shape else value.expand(batch_shape + shape[batch_rank:])
+
+
+def _described(constraint: Constraint) -> str:
+    """In words, and without reading a bound that lies on the device."""
+    inner, (low, high) = innermost(constraint), bounds(constraint)
+    if is_real(constraint):
+        return "numbers that are not NaN"
+    if inner.event_dim or inner is constraints.boolean:
+        return f"values that meet the constraint {type(inner).__name__.strip('_')}"
+    kind = "whole numbers" if inner.is_discrete else "values"
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        return f"{kind} within the bounds that the other arguments set"
+    if high == math.inf:
+        return f"{kind} above {low}" if isinstance(inner, constraints.greater_than) else f"{kind} of {low} or more"
+    return f"{kind} below {high}" if low == -math.inf else f"{kind} from {low} to {high}"
