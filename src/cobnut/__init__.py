@@ -1,6 +1,6 @@
 """Bayesian computation for PyTorch that stays on the GPU."""
 
-from cobnut import constraints, diagnostics, distributions
+from cobnut import constraints, diagnostics, distributions, random
 from cobnut.inference.sample import sample
 from cobnut.model.data import Data
 from cobnut.model.density import Density, compile
@@ -21,5 +21,6 @@ __all__ = [
     "diagnostics",
     "distributions",
     "load",
+    "random",
     "sample",
 ]

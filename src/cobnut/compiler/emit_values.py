@@ -137,7 +137,9 @@ class Values:
                 return f"clamped_index({args[0]}, {node.attr})"
             case "select":
                 return "{} ? {} : {}".format(*args)
-        if self._outlines and not node.axes and FUNCTIONS[node.op].cost > 1:
+        if source := FUNCTIONS[node.op].source:
+            self.outlined[source] = source
+        elif self._outlines and not node.axes and FUNCTIONS[node.op].cost > 1:
             return self._outlined_call(node.op, args)
         return FUNCTIONS[node.op].in_c(args, in_loop=bool(node.axes))
 

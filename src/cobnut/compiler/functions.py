@@ -14,6 +14,7 @@ class Function(NamedTuple):
     cost: int = 1
     takes: Kind = Kind.REAL
     gives: Kind = Kind.REAL
+    source: str = ""  # C that it needs, beyond special.h.
 
     def in_c(self, args: Sequence[str], in_loop: bool) -> str:
         return self.template.format(*args, lane="lane_" if in_loop else "")
@@ -53,8 +54,6 @@ FUNCTIONS: dict[str, Function] = {
     "ndtri": Function("normal_quantile({})", torch.special.ndtri, 200),
     "i0e": Function("scaled_bessel_i(0, {})", torch.special.i0e, 200),
     "i1e": Function("scaled_bessel_i(1, {})", torch.special.i1e, 200),
-    "igamma": Function("incomplete_gamma({}, {}, 0)", torch.igamma, 400),
-    "igammac": Function("incomplete_gamma({}, {}, 1)", torch.igammac, 400),
     "eq": Function("{} == {}", torch.eq, gives=Kind.BOOL),
     "ne": Function("{} != {}", torch.ne, gives=Kind.BOOL),
     "lt": Function("{} < {}", torch.lt, gives=Kind.BOOL),

@@ -93,27 +93,3 @@ OUTLINED_FUNCTION wide scaled_bessel_i(int order, wide x) {
     }
     return order && x < 0 ? -sum : sum;
 }
-
-// The regularised incomplete gamma function P(a, x), or with `upper` Q = 1 - P: the series 8.11.4 below the mode, and
-// above it the continued fraction 8.9.2 by Lentz's method. NaN where they do not converge, which takes a > 10^7.
-OUTLINED_FUNCTION wide incomplete_gamma(wide a, wide x, int upper) {
-    if (!(a >= 0 && x >= 0) || (a == 0 && x == 0)) return NAN;
-    if (x == 0 || x == INFINITY || a == 0) return (x == 0) == upper;
-    const wide front = exp(a * log(x) - x - log_gamma(a));
-    const int series = x < a + 1;
-    wide term = 1 / a, b = x + 1 - a, c = 1e300, d = 1 / b, value = series ? term : d;
-    for (int k = 1; k <= 30000; k++) {
-        if (series) {
-            term *= x / (a + k);
-            value += term;
-        } else {
-            b += 2;
-            d = 1 / (b + k * (a - k) * d);
-            c = b + k * (a - k) / c;
-            value *= c * d;
-        }
-        if (series ? term < 1e-17 * value : fabs(c * d - 1) < 1e-15)
-            return series == upper ? 1 - front * value : front * value;
-    }
-    return NAN;
-}

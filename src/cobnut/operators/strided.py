@@ -1,8 +1,8 @@
 """Launches a kernel on tensors of one shape, whatever their strides and dtypes. The kernel's side is strided.h."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,17 @@ def computing_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def has_kernels(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
+def on_host_without_kernels(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On a device that we have no kernel for, `run` takes its tensors to the CPU and brings the result back."""
+
+    def anywhere(*args: Any) -> Tensor:
+        if has_kernels(args[0].device):
+            return run(*args)
+        return run(*(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args)).to(args[0].device)
+
+    return anywhere
 
 
 def merged_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[int, ...]]]:

@@ -70,6 +70,7 @@ FUNCTION wide cospi_of(wide x) { return cospi(x); }
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }
 
 #define CONSTANT static __device__ const
+#define UNROLLED _Pragma("unroll")
 
 // In float32 these are the hardware's approximations. They err by about 2^-22, relatively or, for log near 1 and for
 // cospi, absolutely. All but the reciprocal take subnormal numbers for zero, and cospi wants |x| <= 1.

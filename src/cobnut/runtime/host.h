@@ -48,6 +48,7 @@ FUNCTION wide log_gamma(wide x) {
 }
 
 #define CONSTANT static const
+#define UNROLLED
 
 // A GPU approximates these in float32; see cuda.h.
 #define quick_log lane_log

@@ -34,12 +34,13 @@ def element(result: Value, item: Any) -> Any:
     return argument(item) if isinstance(item, int | float) else item
 
 
-def pointwise(names: str, formula: Callable[..., Operand]) -> None:
-    """Registers `formula`, which gets an expression for each tensor or number."""
+def pointwise(names: str, formula: Callable[..., Operand], options: int = 0) -> None:
+    """Registers `formula`. It gets an expression for each tensor or number, but the last `options` as they are."""
 
     def lowering(result: Value, *args: Any, **kwargs: Any) -> Array:
         keywords = {key: element(result, item) for key, item in kwargs.items()}
-        value = formula(*(element(result, item) for item in args), **keywords)
+        operands = [element(result, item) for item in args[: len(args) - options]]
+        value = formula(*operands, *args[len(operands) :], **keywords)
         return Array(result.shape, value if isinstance(value, Expr) else literal(value))
 
     lowers(*names.split())(lowering)

@@ -1,0 +1,40 @@
+"""Beta draws. As for the gamma, a gradient draws again, here the logit."""
+
+import torch
+from torch import Tensor
+
+from cobnut.operators.arguments import Number
+from cobnut.operators.define import by_partials
+from cobnut.operators.strided import computing_dtype
+from cobnut.random._sampler import Key, define_sampler, negative, open_unit_interval, prepare, sampler_kernel
+from cobnut.random._slopes import logit_beta_slope, saturated
+
+KERNELS = {
+    name: sampler_kernel("gamma.h", "beta.h", messages=(negative("beta", "a"), negative("beta", "b")), FORM=form)
+    for form, name in enumerate(("beta", "logit"))
+}
+
+
+def _partial(in_b: bool, a: Tensor, b: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
+    real = computing_dtype(dtype)
+    a, b = (torch.where(each < 0, torch.nan, each.to(real)) for each in (a, b))  # The draw has reported these.
+    logit = _logit(a, b, key, real)
+    slope = -saturated(logit_beta_slope(b, a, -logit)) if in_b else saturated(logit_beta_slope(a, b, logit))
+    # x (1 - x). Where x is held off an end it is the held value's, so that log(x) and log(1 - x) get their true gradients.
+    lowest, below_one = open_unit_interval(dtype)
+    return torch.sigmoid(logit).clamp(min=lowest) * slope * torch.sigmoid(-logit).clamp(min=1 - below_one)
+
+
+_logit = define_sampler("logit_beta", "a b", KERNELS["logit"])
+_beta = define_sampler(
+    "beta",
+    "a b",
+    KERNELS["beta"],
+    by_partials(lambda *args: _partial(False, *args), lambda *args: _partial(True, *args)),
+)
+
+
+def beta(a: Number, b: Number, *, generator: torch.Generator | None = None, key: Key = None) -> Tensor:
+    """One draw of Beta(a, b) for each element of the broadcast parameters. Inside (0, 1); differentiable."""
+    parameters, key, dtype = prepare("beta", {"a": a, "b": b}, generator, key)
+    return _beta(*parameters, key, dtype)

@@ -1,0 +1,93 @@
+"""Dirichlet draws.
+
+The gradient is Jankowiak and Obermeyer's ("Pathwise derivatives beyond the reparameterization trick", 2018):
+dx_i/da_j = x_j (delta_ij - x_i) s_j, where s_j is the slope of part j's logit under its beta marginal.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cobnut.operators.define import Derivatives, define
+from cobnut.operators.strided import computing_dtype, on_host_without_kernels
+from cobnut.random import _gamma
+from cobnut.random._sampler import (
+    Key,
+    allocate,
+    draw,
+    negative,
+    open_unit_interval,
+    prepare,
+    sampler_kernel,
+    tile_size,
+)
+from cobnut.random._slopes import logit_beta_slope, saturated
+
+KERNEL = sampler_kernel("gamma.h", "dirichlet.h", messages=(negative("dirichlet", "concentration"),))
+
+
+@on_host_without_kernels
+def _run(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
+    parts = a.shape[-1]
+    if parts <= tile_size(dtype):
+        span = tile_size(dtype) // max(parts, 1) * parts
+        return draw(KERNEL, allocate(a, dtype), [a], key, span, parts)
+    # A row that spans tiles is normalised here, from the same draws.
+    real = computing_dtype(dtype)
+    core = draw(_gamma.KERNELS["core"], allocate(a, real), [a], key)
+    shift = draw(_gamma.KERNELS["shift"], allocate(a, real), [a.abs()], key)
+    core *= shift.sub_(shift.amax(-1, keepdim=True)).exp_().div_(parts)
+    return core.div_(core.sum(-1, keepdim=True)).clamp_(*open_unit_interval(dtype)).to(dtype)
+
+
+def _marks_largest(values: Tensor) -> Tensor:
+    return torch.arange(values.shape[-1], device=values.device) == values.argmax(-1, keepdim=True)
+
+
+def _slopes(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only the largest part can cancel against a total, so its complement is summed directly."""
+    a, logs = _gamma.redrawn(a, key, dtype)
+    largest = _marks_largest(a)
+    rest = torch.where(largest, a.masked_fill(largest, 0).sum(-1, keepdim=True), a.sum(-1, keepdim=True) - a)
+    logs = logs - logs.amax(-1, keepdim=True)
+    largest, sizes = _marks_largest(logs), logs.exp()
+    log_rest = torch.where(
+        largest,
+        logs.masked_fill(largest, -torch.inf).logsumexp(-1, keepdim=True),
+        (sizes.sum(-1, keepdim=True) - sizes).log(),
+    )
+    return saturated(logit_beta_slope(a, rest, logs - log_rest))
+
+
+def _backward(
+    grad: Tensor, wanted: Sequence[bool], x: Tensor, a: Tensor, key: Tensor, dtype: torch.dtype
+) -> list[Tensor]:
+    if not x.shape[-1]:
+        return [grad]
+    slopes, largest = _slopes(a, key, dtype), _marks_largest(x)
+    x, grad = x.to(slopes.dtype), grad.to(slopes.dtype)
+    # Parts sum to 1, so a constant may be taken from `grad`. Taking the largest part's avoids forming 1 - x.
+    weighted = x * (grad - torch.where(largest, grad, 0).sum(-1, keepdim=True))
+    return [(weighted - x * weighted.sum(-1, keepdim=True)) * slopes]
+
+
+def _jvp(tangents: Sequence[Tensor], x: Tensor, a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
+    if not x.shape[-1]:
+        return tangents[0]
+    moves = _slopes(a, key, dtype) * tangents[0]
+    moves = moves - torch.where(_marks_largest(x), moves, 0).sum(-1, keepdim=True)
+    return x * (moves - (x * moves).sum(-1, keepdim=True))
+
+
+_dirichlet = define(
+    "dirichlet(Tensor a, Tensor key, ScalarType dtype) -> Tensor", _run, allocate, Derivatives(_backward, _jvp, True)
+)
+
+
+def dirichlet(concentration: Tensor, *, generator: torch.Generator | None = None, key: Key = None) -> Tensor:
+    """One Dirichlet draw for each vector along the last axis. Two or more parts lie inside (0, 1). Differentiable."""
+    (a,), key, dtype = prepare("dirichlet", {"concentration": concentration}, generator, key)
+    if not a.dim():
+        raise ValueError("cobnut.random.dirichlet: concentration is a scalar. Give the parts along a last axis.")
+    return _dirichlet(a, key, dtype)

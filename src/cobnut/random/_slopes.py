@@ -1,0 +1,47 @@
+"""Implicit reparameterisation gradients: how a draw moves with its parameter, at a fixed quantile."""
+
+import torch
+from torch import Tensor
+
+from cobnut.operators.arguments import Number, broadcast_floating
+from cobnut.operators.pointwise import define_pointwise, pointwise_kernel
+from cobnut.random._sampler import negative
+
+_MESSAGES = {
+    "log_gamma_slope": (),
+    "logit_beta_slope": (),
+    "gamma_grad": (negative("gamma_grad", "a"), negative("gamma_grad", "x")),
+    "beta_grad": (
+        negative("beta_grad", "a"),
+        negative("beta_grad", "b"),
+        "cobnut.random.beta_grad: x holds {}. Give values from 0 to 1.",
+    ),
+}
+KERNELS = {
+    name: pointwise_kernel(
+        "random/native.h", "special/incomplete.h", "random/slopes.h", element=f"{name}_element", messages=messages
+    )
+    for name, messages in _MESSAGES.items()
+}
+
+log_gamma_slope = define_pointwise("log_gamma_slope(Tensor a, Tensor log_x) -> Tensor", KERNELS["log_gamma_slope"])
+logit_beta_slope = define_pointwise(
+    "logit_beta_slope(Tensor a, Tensor b, Tensor logit) -> Tensor", KERNELS["logit_beta_slope"]
+)
+_gamma_grad = define_pointwise("gamma_grad(Tensor a, Tensor x) -> Tensor", KERNELS["gamma_grad"])
+_beta_grad = define_pointwise("beta_grad(Tensor a, Tensor b, Tensor x) -> Tensor", KERNELS["beta_grad"])
+
+
+def saturated(slope: Tensor) -> Tensor:
+    """A slope grows as 1 / a^2. Capped, its product with a draw held at the smallest number stays negligible."""
+    return slope.clamp(max=1e290 if slope.dtype == torch.float64 else 1e30)
+
+
+def gamma_grad(a: Number, x: Number) -> Tensor:
+    """dx/da = -(dF/da) / pdf for a draw `x` of Gamma(a, 1). It is 0 at x = 0."""
+    return _gamma_grad(*broadcast_floating("cobnut.random.gamma_grad", {"a": a, "x": x}))
+
+
+def beta_grad(a: Number, b: Number, x: Number) -> Tensor:
+    """dx/da = -(dF/da) / pdf for a draw `x` of Beta(a, b). It is 0 at both ends. dx/db is -beta_grad(b, a, 1 - x)."""
+    return _beta_grad(*broadcast_floating("cobnut.random.beta_grad", {"a": a, "b": b, "x": x}))

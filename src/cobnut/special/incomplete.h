@@ -1,0 +1,212 @@
+// The tails of the gamma and beta distributions, and their derivatives in a shape parameter.
+//
+// Let w be the density of log x (gamma) or of logit x (beta). A tail is w times a continued fraction C. The *slope*
+// -(dF/da) / w is the derivative in a of log x or logit x at a fixed quantile: the implicit reparameterisation gradient
+// (Figurnov, Mohamed and Mnih, 2018). The gamma is the beta's limit as b grows with b x fixed, and shares its code.
+//
+// The includer defines the arithmetic's type `num`, and NUM_IS_DOUBLE. Every loop has a bound.
+#define NUM(number) ((num)(number))
+#if NUM_IS_DOUBLE
+#define over(x) (1 / (x))
+#define FRACTION_TOLERANCE 1e-14
+#define DIGAMMA_SHIFT 10
+#define CENTRAL_SIZE 120
+#define CENTRAL_TERMS 30
+#else
+#define over quick_reciprocal
+#define FRACTION_TOLERANCE 1e-6f
+#define DIGAMMA_SHIFT 4
+#define CENTRAL_SIZE 50
+#define CENTRAL_TERMS 14
+#endif
+#define CENTRAL_WIDTH NUM(0.33)
+#define FRACTION_STEPS 2000
+
+// A polynomial's value at u, and its divided difference between u and v.
+typedef struct {
+    num value, secant;
+} Secant;
+
+FUNCTION Secant horner_step(Secant p, num coefficient, num u, num v) {
+    const Secant next = {p.value * u + coefficient, p.secant * v + p.value};
+    return next;
+}
+
+// log z - 1 / (2z) - digamma(z), as a polynomial in u = 1 / z^2 (DLMF 5.11.2).
+FUNCTION Secant digamma_series(num u, num v) {
+    Secant p = {NUM(1.0 / 240), 0};
+#if NUM_IS_DOUBLE
+    p.value = -1.0 / 12;
+    p = horner_step(horner_step(horner_step(p, 691.0 / 32760, u, v), -1.0 / 132, u, v), 1.0 / 240, u, v);
+#endif
+    p.value = -p.value, p.secant = -p.secant;
+    p = horner_step(horner_step(p, NUM(1.0 / 252), u, v), NUM(-1.0 / 120), u, v);
+    return horner_step(horner_step(p, NUM(1.0 / 12), u, v), 0, u, v);
+}
+
+FUNCTION num positive_digamma(num a) {
+    const num u = over(a + DIGAMMA_SHIFT);
+    num sum = u / 2 + digamma_series(u * u, 0).value;
+    for (int k = 0; k < DIGAMMA_SHIFT; k++) sum += over(a + k);
+    return log(a + DIGAMMA_SHIFT) - sum;
+}
+
+// digamma(total) - digamma(a), where total = a + gap. The gap is a factor of every term, so a tiny one keeps its digits.
+FUNCTION num digamma_rise(num a, num gap, num total) {
+    const num u = over(a + DIGAMMA_SHIFT), v = over(total + DIGAMMA_SHIFT);
+    num sum = gap * v * u * (NUM(0.5) + (u + v) * digamma_series(u * u, v * v).secant);
+    for (int k = 0; k < DIGAMMA_SHIFT; k++) sum += gap * over(total + k) * over(a + k);
+    return log1p(gap * u) + sum;
+}
+
+// Near the mean of a narrow distribution, where the fractions converge slowly. With mean mu = 1 - nu, size m = a nu and
+// tau = (x - mu) / (mu nu), the slope S obeys  m tau S = (1 + nu tau)(1 - mu tau) dS/dtau + log(1 + nu tau) + constant.
+// Matching powers of tau gives a recurrence, run downwards from zeros: an asymptotic series in 1 / m.
+FUNCTION num central_slope(num mu, num nu, num size, num tau) {
+    num power = 1, powers[CENTRAL_TERMS], above = 0, here = 0, sum = 0;  // The coefficients are divided by nu.
+    UNROLLED for (int k = 0; k < CENTRAL_TERMS; k++, power *= -nu) powers[k] = power;
+    UNROLLED for (int k = CENTRAL_TERMS; k >= 1; k--) {
+        const num driven = (k + 1) * above + k * (nu - mu) * here + powers[k - 1] * NUM(1.0 / k);
+        above = here;
+        here = driven * over(size + (k - 1) * (mu * nu));
+        sum = sum * tau + here;
+    }
+    return nu * sum;
+}
+
+// A value, and its derivative in one parameter.
+typedef struct {
+    num value, slope;
+} Dual;
+
+FUNCTION Dual dual(num value, num slope) {
+    const Dual made = {value, slope};
+    return made;
+}
+
+FUNCTION Dual times(Dual p, Dual q) { return dual(p.value * q.value, p.slope * q.value + p.value * q.slope); }
+
+// Steed's method for  beta_0 + alpha_1 / (beta_1 + alpha_2 / (beta_2 + ...)).
+typedef struct {
+    Dual sum, change, ratio;
+} Fraction;
+
+FUNCTION Fraction fraction_step(Fraction f, Dual alpha, Dual beta, int is_first) {
+    const Dual carried = times(alpha, f.ratio);
+    const num ratio = over(beta.value + carried.value);
+    f.ratio = dual(ratio, -(beta.slope + carried.slope) * ratio * ratio);
+    f.change = times(f.ratio, is_first ? alpha : times(dual(-carried.value, -carried.slope), f.change));
+    f.sum = dual(f.sum.value + f.change.value, f.sum.slope + f.change.slope);
+    return f;
+}
+
+FUNCTION Fraction fraction_start(Dual beta) {
+    const Fraction f = {beta, dual(0, 0), dual(0, 0)};
+    return f;
+}
+
+// Whether the sum, and the derivative of w / sum, have settled. `score` is the derivative of log w. True of NaN.
+FUNCTION int has_settled(Fraction f, num score) {
+    const num scale = fabs(score * f.sum.value) + fabs(f.sum.slope);
+    return !(fabs(f.change.value) > FRACTION_TOLERANCE * fabs(f.sum.value) ||
+             fabs(f.change.slope) > FRACTION_TOLERANCE * scale);
+}
+
+// w / (a times the lower tail), and its derivative in a or, if `in_b`, in b. The fraction is DiDonato and Morris's
+// (Algorithm 708, 1992), which takes lambda = a y - b x and so does not cancel. For the gamma, x = 0 and y = 1.
+FUNCTION Dual lower_fraction(num a, num bx, num x, num y, int in_b, num score) {
+    const num da = in_b ? 0 : 1, dbx = in_b ? x : 0, lambda = a * y - bx, dlambda = da * y - dbx;
+    num r = over(a + 1);
+    // The leading term's derivative in a is written so that y does not cancel.
+    Fraction f = fraction_start(dual((lambda + 1) * r, in_b ? -x * r : (bx - x) * r * r));
+    for (num m = 1; m <= FRACTION_STEPS; m++) {
+        const num next = over(a + (2 * m + 1)), rise = ((a + (m - 1)) * x + bx) * r, fall = bx - m * x;
+        const Dual weight = m == 1 ? dual(r, -da * r * r) : dual(m * ((a + (m - 1)) * r), da * m * m * r * r);
+        const Dual alpha = times(times(weight, dual(rise, (x - da * rise) * r)), dual(fall, dbx));
+        const Dual main = times(dual((a + m) * next, da * (m + 1) * next * next), dual(lambda + 1 + m * (1 + y), dlambda));
+        f = fraction_step(f, alpha, dual(m + m * fall * r + main.value, m * r * (dbx - da * fall * r) + main.slope), m == 1);
+        if (has_settled(f, score)) return f.sum;
+        r = next;
+    }
+    return dual(NAN, NAN);
+}
+
+// w / (the gamma's upper tail), and its derivative in a, by Legendre's fraction (DLMF 8.9.2).
+FUNCTION Dual upper_fraction(num a, num x, num score) {
+    Fraction f = fraction_start(dual(x - a + 1, -1));
+    for (num m = 1; m <= FRACTION_STEPS; m++) {
+        f = fraction_step(f, dual(m * (a - m), m), dual(x - a + (2 * m + 1), -1), m == 1);
+        if (has_settled(f, score)) return f.sum;
+    }
+    return dual(NAN, NAN);
+}
+
+// The tail whose fraction converges sooner is w / (scale * sum).
+typedef struct {
+    int is_upper;
+    num scale, sum, slope;
+} Tail;
+
+FUNCTION Tail tail_of(int is_upper, num scale, Dual sum, num score) {
+    const num inverse = over(sum.value), change = (score - sum.slope * inverse) * inverse * over(scale);
+    const Tail tail = {is_upper, scale, sum.value, is_upper ? change : -change};
+    return tail;
+}
+
+// A lower tail's score is that of w / a, which has no pole at a = 0.
+FUNCTION Tail gamma_tail(num a, num x, num log_x) {
+    const int is_upper = x - a > NUM(1.5);
+    const num score = log_x - positive_digamma(is_upper ? a : a + 1);
+    if (is_upper) return tail_of(1, 1, upper_fraction(a, x, score), score);
+    return tail_of(0, a, lower_fraction(a, x, 0, 1, 0, score), score);
+}
+
+// y = 1 - x. The upper tail is the lower one of the mirror image.
+FUNCTION int is_past_the_middle(num a, num b, num x, num y) { return b * x - a * y > NUM(1.5) * (y - x); }
+
+FUNCTION Tail beta_tail(num a, num b, num x, num y, num log_x) {
+    const int is_upper = is_past_the_middle(a, b, x, y);
+    const num score = log_x + digamma_rise(is_upper ? a : a + 1, is_upper ? b : b - 1, a + b);
+    const num near = is_upper ? b : a;
+    const Dual sum = lower_fraction(near, is_upper ? a * y : b * x, is_upper ? y : x, is_upper ? x : y, is_upper, score);
+    return tail_of(is_upper, near, sum, score);
+}
+
+FUNCTION num gamma_slope(num a, num x, num log_x) {
+    const num tau = (x - a) * over(a);
+    return a >= CENTRAL_SIZE && fabs(tau) < CENTRAL_WIDTH ? central_slope(0, 1, a, tau) : gamma_tail(a, x, log_x).slope;
+}
+
+// For a small b the upper tail is nearly 1 and barely depends on a, so the fraction's derivative cancels. In the power
+// series  y^b / (b B) (1 + b sum (1 - a)_n y^n / (n! (b + n))),  b is a factor of the derivative.
+FUNCTION num slope_for_small_b(num a, num b, num y, num log_x) {
+    const num score = digamma_rise(a, b, a + b), lead = score * over(b);
+    Dual term = dual(1, 0);
+    num sum = lead;
+    for (num n = 1; n <= FRACTION_STEPS; n++) {
+        const num share = y * over(n), weight = over(b + n);
+        term = times(term, dual((n - a) * share, -share));
+        sum += (score * term.value + term.slope) * weight;
+        if (!((fabs(score * term.value) + fabs(term.slope)) * weight > FRACTION_TOLERANCE * fabs(sum))) break;
+    }
+    return sum * exp(-a * log_x);
+}
+
+FUNCTION num beta_slope(num a, num b, num x, num y, num log_x) {
+    const num share = over(a + b), mu = a * share, nu = b * share, size = a * nu, tau = (b * x - a * y) * over(size);
+    if (size >= CENTRAL_SIZE && fabs(tau) < CENTRAL_WIDTH) return central_slope(mu, nu, size, tau);
+    if (b < 1 && is_past_the_middle(a, b, x, y)) return slope_for_small_b(a, b, y, log_x);
+    return beta_tail(a, b, x, y, log_x).slope;
+}
+
+// x and y = 1 - x, each at full precision, and their logarithms.
+typedef struct {
+    num x, y, log_x, log_y;
+} Split;
+
+FUNCTION Split split_at(num logit) {
+    const num odds = exp(-fabs(logit)), large = over(1 + odds), log_large = -log1p(odds);
+    const Split low = {odds * large, large, log_large + logit, log_large};
+    const Split high = {large, odds * large, log_large, log_large - logit};
+    return logit < 0 ? low : high;
+}
