@@ -13,7 +13,7 @@ from torch import Tensor
 from cobnut.compiler.torch_internals import transforms_are_active
 
 _library = torch.library.Library("cobnut", "DEF")
-_operations: dict[str, tuple[Any, Callable[..., Any]]] = {}
+_operations: dict[str, tuple[Any, Callable[..., Any], Callable[..., Any]]] = {}
 
 
 class Derivatives(NamedTuple):
@@ -72,7 +72,11 @@ def define(
         operator, lambda info, axes, *args: batch(operator, info.batch_size, axes, *args), lib=_library
     )
     returns_nothing = schema.endswith("-> ()")
-    _operations[name] = operator, operator if returns_nothing else _autograd_function(name, operator, derivatives).apply
+    if returns_nothing:
+        _operations[name] = operator, operator, operator
+    else:
+        function = _autograd_function(name, operator, derivatives)
+        _operations[name] = operator, _for_autograd_alone(function).apply, function.apply
 
     def operation(*args: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -85,9 +89,23 @@ def define(
 
 
 def call(name: str, *args: Any) -> Any:
-    operator, differentiably = _operations[name]
+    operator, under_autograd, under_transforms = _operations[name]
+    if transforms_are_active():
+        return under_transforms(*args)
     records = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    return differentiably(*args) if records or transforms_are_active() else operator(*args)
+    return under_autograd(*args) if records else operator(*args)
+
+
+def _for_autograd_alone(function: Any) -> Any:
+    """`function` without `setup_context`, for which torch reads the signature of `forward` on every call."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = function.forward(*args)
+        function.setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
+    return type(function.__name__, (torch.autograd.Function,), methods)
 
 
 def _autograd_function(name: str, operator: Any, derivatives: Derivatives | None) -> type[torch.autograd.Function]:

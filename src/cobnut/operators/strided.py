@@ -57,6 +57,8 @@ def merged_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[int, .
 
 def operands(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor | int]]:
     """RANK, and the arguments for SHAPE_PARAMETERS and an OPERAND for each tensor. Copies only past MAX_RANK axes."""
+    if all(map(Tensor.is_contiguous, tensors)):  # The usual case, where merging would take as long as the launch.
+        return 1, [1, 1, 1, *[part for each in tensors for part in (each, 1, 0, 0, 0)]]
     extents, strides = merged_axes(tensors)
     if len(extents) > MAX_RANK:
         return operands([each.contiguous() for each in tensors])
