@@ -1,6 +1,6 @@
 """Bayesian computation for PyTorch that stays on the GPU."""
 
-from cobnut import constraints, diagnostics, distributions, random
+from cobnut import constraints, diagnostics, distributions, losses, random
 from cobnut.inference.sample import sample
 from cobnut.model.data import Data
 from cobnut.model.density import Density, compile
@@ -21,6 +21,7 @@ __all__ = [
     "diagnostics",
     "distributions",
     "load",
+    "losses",
     "random",
     "sample",
 ]
