@@ -57,8 +57,14 @@ def merged_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[int, .
 
 def operands(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor | int]]:
     """RANK, and the arguments for SHAPE_PARAMETERS and an OPERAND for each tensor. Copies only past MAX_RANK axes."""
-    if all(map(Tensor.is_contiguous, tensors)):  # The usual case, where merging would take as long as the launch.
-        return 1, [1, 1, 1, *[part for each in tensors for part in (each, 1, 0, 0, 0)]]
+    # Usually each is dense or a single number, and merging would take as long as the launch.
+    flat: list[Tensor | int] = [1, 1, 1]
+    for each in tensors:
+        if not (dense := each.is_contiguous()) and any(each.stride()):
+            break
+        flat += (each, int(dense), 0, 0, 0)
+    else:
+        return 1, flat
     extents, strides = merged_axes(tensors)
     if len(extents) > MAX_RANK:
         return operands([each.contiguous() for each in tensors])
