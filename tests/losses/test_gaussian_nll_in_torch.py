@@ -50,6 +50,13 @@ def test_the_plain_formulas_agree_with_torch(monkeypatch):
     assert gaussian_nll_loss(*tensors[:2], -tensors[2]).isnan()
 
 
+def test_in_a_model(device):
+    input, target, var = operands((20,), dtype=torch.float64)
+    density = cn.compile(lambda m: m.add(gaussian_nll_loss(input, target, m.param("var", shape=20))), device=device)
+    value, gradient = density.log_density_and_gradient(var.to(device))
+    close((value.cpu(), 0.5 * gradient.cpu()), loss_and_gradients(formula, (input, target, var), (2,)))
+
+
 def test_a_device_with_no_kernel():
     loss, *gradients = loss_and_gradients(gaussian_nll_loss, operands((5, 3), device="meta", dtype=torch.float16))
     assert (loss.shape, loss.dtype, gradients[2].shape) == ((), torch.float32, (5, 3))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 Operator = Any  # torch._ops.OpOverload
 
@@ -43,6 +43,13 @@ def no_distribution_checks() -> Iterator[None]:
 def transforms_are_active() -> bool:
     """Whether a tensor may carry a tangent, or belong to a transform of `torch.func`."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def tracer_is_active() -> bool:
+    """Whether a model is being traced, so that only operations with a lowering will do."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    return any(isinstance(mode, DispatchMode) for mode in _get_current_dispatch_mode_stack())
 
 
 def keep_in_graphs(operator: Operator) -> None:

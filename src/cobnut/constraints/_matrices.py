@@ -19,13 +19,14 @@ def known_log_diagonal(value: Tensor) -> Tensor | None:
     """The log of the diagonal of `value`'s Cholesky factor, if a transform onto correlations has just made `value`.
 
     It is exact where the value itself has underflowed or rounded to a singular matrix. Only a parameter's prior sees
-    the transform's own tensor: the model gets a copy, and no copy or view carries this.
+    the transform's own tensor: the model gets a copy. No copy or view carries this, and a write in place voids it.
     """
-    return getattr(value, "_cobnut_log_diagonal", None)
+    known = getattr(value, "_cobnut_log_diagonal", None)
+    return known[1] if known is not None and known[0] == value._version else None
 
 
 def _with_log_diagonal(value: Tensor, log_diagonal: Tensor) -> Tensor:
-    value._cobnut_log_diagonal = log_diagonal  # type: ignore[attr-defined]
+    value._cobnut_log_diagonal = value._version, log_diagonal  # type: ignore[attr-defined]
     return value
 
 

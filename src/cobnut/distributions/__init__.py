@@ -2,6 +2,7 @@
 
 from torch.distributions import Independent, MixtureSameFamily, TransformedDistribution
 
+from cobnut.distributions._lkj import LKJCholesky, LKJCorr
 from cobnut.distributions._stock import (
     Bernoulli,
     Beta,
@@ -57,6 +58,8 @@ __all__ = [
     "Independent",
     "InverseGamma",
     "Kumaraswamy",
+    "LKJCholesky",
+    "LKJCorr",
     "Laplace",
     "LogNormal",
     "LogisticNormal",

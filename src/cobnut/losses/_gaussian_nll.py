@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut.compiler.torch_internals import tracer_is_active
 from cobnut.losses import _gaussian_nll_formulas as formulas
 from cobnut.losses._gaussian_nll_operator import NEGATIVE, fused_loss
 from cobnut.operators.strided import has_kernels
@@ -40,7 +41,7 @@ def gaussian_nll_loss(
     target, var = _as_tensor(target, dtype, device), _as_tensor(var, dtype, device)
     if not input.shape == target.shape == var.shape:
         _check_shapes(input.shape, target.shape, var.shape)
-    if has_kernels(device):
+    if has_kernels(device) and not tracer_is_active():
         return fused_loss(input, target, var, dtype, float(eps), bool(full), reduction)
     return formulas.reduced(formulas.losses(input, target, var, dtype, eps, full), reduction)
 
