@@ -20,7 +20,7 @@ def _partial(in_b: bool, a: Tensor, b: Tensor, key: Tensor, dtype: torch.dtype) 
     a, b = (torch.where(each < 0, torch.nan, each.to(real)) for each in (a, b))  # The draw has reported these.
     logit = _logit(a, b, key, real)
     slope = -saturated(logit_beta_slope(b, a, -logit)) if in_b else saturated(logit_beta_slope(a, b, logit))
-    # x (1 - x). Where x is held off an end it is the held value's, so that log(x) and log(1 - x) get their true gradients.
+    # x (1 - x). Where x is held off an end it is the held value's, so log(x) and log(1 - x) get true gradients.
     lowest, below_one = open_unit_interval(dtype)
     return torch.sigmoid(logit).clamp(min=lowest) * slope * torch.sigmoid(-logit).clamp(min=1 - below_one)
 

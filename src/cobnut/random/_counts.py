@@ -9,7 +9,7 @@ from cobnut.operators.arguments import Number
 from cobnut.random._sampler import Key, define_sampler, negative, prepare, sampler_kernel
 
 HAT_HEIGHT, HAT_HEIGHT_TIMES_B = 1.127, 1.8  # The hat's area is the first plus the second over its width b.
-_STIRLING_ERRORS = [math.lgamma(z) - (z - 0.5) * math.log(z) + z - math.log(2 * math.pi) / 2 for z in range(1, 16)]
+_STIRLING_ERRORS = {z: math.lgamma(z) - (z - 0.5) * math.log(z) + z - math.log(2 * math.pi) / 2 for z in range(1, 16)}
 _MESSAGES = {
     "poisson": (negative("poisson", "rate"),),
     "binomial": (
@@ -21,7 +21,7 @@ KERNELS = {
     name: sampler_kernel(
         "counts.h",
         messages=messages,
-        STIRLING_ERRORS=", ".join(map(repr, [0.0, *_STIRLING_ERRORS])),
+        STIRLING_ERRORS=" ".join(f"LISTED({z}, {error!r})" for z, error in _STIRLING_ERRORS.items()),
         HAT_HEIGHT=repr(HAT_HEIGHT),
         HAT_HEIGHT_TIMES_B=repr(HAT_HEIGHT_TIMES_B),
     )

@@ -76,7 +76,7 @@ def sampler_kernel(*headers: str, messages: tuple[str, ...], **settings: int | s
 @functools.cache
 def for_dtype(kernel: StridedKernel, dtype: torch.dtype) -> StridedKernel:
     lowest, below_one = open_unit_interval(dtype)
-    limits = {"TILE": tile_size(dtype), "LOWEST": lowest.hex(), "BELOW_ONE": below_one.hex()}
+    limits: dict[str, int | str] = {"TILE": tile_size(dtype), "LOWEST": lowest.hex(), "BELOW_ONE": below_one.hex()}
     return kernel._replace(settings=(*kernel.settings, *limits.items()))
 
 

@@ -4,16 +4,25 @@
 #define STREAM (IS_BINOMIAL ? BINOMIAL_STREAM : POISSON_STREAM)
 #define REJECTED -1
 #define SMALL_MEAN -2
+#define UNFINISHED -3
+#define USUAL_STEPS 20
+#define MOST_STEPS 64  // The mass beyond is under 10^-30.
 #define LEAST_LARGE_MEAN 10
 #define SHARP_MEAN R(0x1p120)  // From here up, the standard deviation is below float64's rounding.
 
-// log Gamma(z) less Stirling's approximation (DLMF 5.11.1), for a whole number z >= 1.
-CONSTANT real stirling_errors[16] = {STIRLING_ERRORS};
-FUNCTION real stirling_error(real z) {
+// log Gamma(z) less Stirling's approximation: for z >= 16 (DLMF 5.11.1), and for any whole number z >= 1.
+FUNCTION real stirling_series(real z) {
     const real r = quick_reciprocal(z), u = r * r;
-    const real high = DOUBLE ? R(1.0 / 360) - u * (R(1.0 / 1260) - u * (R(1.0 / 1680) - u * R(1.0 / 1188))) : R(1.0 / 360);
-    const real listed = stirling_errors[(int)((z > 0) & (z < 16) ? z : 0)];
-    return z < 16 ? listed : r * (R(1.0 / 12) - u * high);
+    const real high = DOUBLE ? u * (R(1.0 / 1260) - u * (R(1.0 / 1680) - u * R(1.0 / 1188))) : 0;
+    return r * (R(1.0 / 12) - u * (R(1.0 / 360) - high));
+}
+
+// Selects rather than a table, since not every host compiler vectorises a lookup.
+#define LISTED(k, value) error = z == k ? R(value) : error;
+FUNCTION real stirling_error(real z) {
+    real error = stirling_series(z);
+    STIRLING_ERRORS
+    return error;
 }
 
 // z log(z / mean) + mean - z, where excess = z - mean is known to more digits than either.
@@ -31,7 +40,7 @@ FUNCTION real mass(real n, real p, real mean, real k, real others, real excess) 
     const real z = k + 1, gap = excess + 1 - 2 * p;
     real exponent = deviance(z, mean + 2 * p, gap) + stirling_error(z), square = z * R(0.15915494309189535);
     if (IS_BINOMIAL) {
-        exponent += deviance(others + 1, (n + 2) * (1 - p), -gap) + stirling_error(others + 1) - stirling_error(n + 2);
+        exponent += deviance(others + 1, (n + 2) * (1 - p), -gap) + stirling_error(others + 1) - stirling_series(n + 2);
         square *= (others + 1) * quick_reciprocal(n + 2);
     }
     return quick_exp(-exponent) * (quick_sqrt(square) * quick_reciprocal((mean + p) * (1 - p)));
@@ -53,79 +62,103 @@ FUNCTION real large_mean_attempt(real n, real p, int mirrored, Uniforms v) {
     return accepted ? (mirrored ? others : k) : REJECTED;
 }
 
-// Zero is decided by an exponential variate, which resolves both a rare zero and a rare success. A positive count is
-// found by inversion from the upper tail, where the uniform has most digits. The search spans a little more than the mass,
-// so rounding can only cause another attempt, and never cuts the tail.
-FUNCTION real small_mean_draw(real n, real p, u64 key, i64 index) {
-    const real odds = p * quick_reciprocal(1 - p), top = IS_BINOMIAL ? n * odds : n;
-    const real hazard = IS_BINOMIAL ? -n * log1p(-p) : n;
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-        const Uniforms v = uniforms(key, index, attempt, STREAM);
-        const real finer = DOUBLE ? 0 : (v.z.u - R(0.5)) * R(0x1p-32);
-        if (attempt == 0 && exponential(v.x) + finer >= hazard) return 0;
-        real left = -expm1(-hazard) * R(DOUBLE ? 1 + 0x1p-44 : 1 + 0x1p-17), term = top * quick_exp(-hazard);
-        const real level = v.y.u * left, last = IS_BINOMIAL && n < 80 ? n : 80;
-        for (real k = 1; k <= last; k++) {
-            left -= term;
-            if (level >= left) return k;
-            term *= (top - k * odds) * quick_reciprocal(k + 1);
-        }
-    }
-    return NAN;
+// Zero is decided by an exponential variate, which resolves both a rare zero and a rare success. A positive count, up to
+// `steps`, is found by inversion from the upper tail, where the uniform has most digits. The search spans a little more
+// than the mass, so rounding can only cause another attempt, and never cuts the tail.
+#define MARGIN R(DOUBLE ? 0x1p-44 : 0x1p-17)
+#define SEARCH_STEP(k) \
+    left -= term, count += level < left ? R(1) : R(0), term *= (IS_BINOMIAL ? (n - (k)) * odds : n) * (1 / (real)((k) + 1))
+#define FIVE_STEPS(k) SEARCH_STEP(k), SEARCH_STEP(k + 1), SEARCH_STEP(k + 2), SEARCH_STEP(k + 3), SEARCH_STEP(k + 4)
+
+FUNCTION real small_mean_attempt(real n, real p, int mirrored, int may_be_zero, int steps, Uniforms v) {
+    const real odds = p * quick_reciprocal(1 - p), hazard = IS_BINOMIAL ? -n * lane_log1p(-p) : n;
+    const real none = quick_exp(-hazard), finer = DOUBLE ? 0 : (v.z.u - R(0.5)) * R(0x1p-32);
+    real left = hazard < R(0x1p-8) ? hazard * (1 + MARGIN) : 1 - none + MARGIN;
+    real term = (IS_BINOMIAL ? n * odds : n) * none, count = 1;
+    const real level = v.y.u * left;
+    // Written out, because a loop inside a SIMD loop stops the host from vectorising it.
+    FIVE_STEPS(1), FIVE_STEPS(6), FIVE_STEPS(11), FIVE_STEPS(16);
+    for (int k = USUAL_STEPS + 1; k <= steps; k++) SEARCH_STEP(k);
+    count = may_be_zero & (exponential(v.x) + finer >= hazard) ? 0 : count;
+    return count > steps ? UNFINISHED : mirrored ? n - count : count;
 }
 
 FUNCTION real lesser_chance(real p) { return !IS_BINOMIAL ? 0 : p > R(0.5) ? 1 - p : p; }
 
-FUNCTION int is_regular(real n, real p) {
-    return (n >= 0) & (IS_BINOMIAL ? (n == floor(n)) & (p >= 0) & (p <= 1) & (n * lesser_chance(p) < SHARP_MEAN) : n < SHARP_MEAN);
-}
-
-FUNCTION real first_attempt(real n, real p, u64 key, i64 index) {
-    const real drawn = large_mean_attempt(n, lesser_chance(p), p > R(0.5), uniforms(key, index, 0, STREAM));
+// The mark of the method that an element needs.
+FUNCTION real method_for(real n, real p) {
     const real mean = IS_BINOMIAL ? n * lesser_chance(p) : n;
-    return !is_regular(n, p) ? REJECTED : mean < LEAST_LARGE_MEAN ? SMALL_MEAN : drawn;
+    const int is_valid = (n >= 0) & (!IS_BINOMIAL | ((n == floor(n)) & (p >= 0) & (p <= 1)));
+    return !(is_valid & (mean < SHARP_MEAN)) ? UNFINISHED : mean < LEAST_LARGE_MEAN ? SMALL_MEAN : REJECTED;
 }
 
-FUNCTION real later_attempts(FLAG_PARAMETERS, real n, real p, u64 key, i64 index) {
-    if (!is_regular(n, p)) {
-        if (n < 0 || (IS_BINOMIAL && n > floor(n))) return raise_flag(FLAGS, 0, n);
-        return p < 0 || p > 1 ? raise_flag(FLAGS, 1, p) : IS_BINOMIAL ? n * p : n;
-    }
-    for (int attempt = 1; attempt < ATTEMPTS; attempt++) {
-        const real drawn = large_mean_attempt(n, lesser_chance(p), p > R(0.5), uniforms(key, index, attempt, STREAM));
-        if (drawn != REJECTED) return drawn;
+FUNCTION real try_large(real n, real p, u64 key, i64 index, int attempt) {
+    return large_mean_attempt(n, lesser_chance(p), p > R(0.5), uniforms(key, index, attempt, STREAM));
+}
+
+FUNCTION real try_small(real n, real p, u64 key, i64 index, int attempt, int steps) {
+    return small_mean_attempt(n, lesser_chance(p), p > R(0.5), attempt == 0, steps, uniforms(key, index, attempt, STREAM));
+}
+
+// The rare cases: bad, infinite and NaN parameters, and a search that did not end within the usual steps.
+OUTLINED_FUNCTION real finish(FLAG_PARAMETERS, real n, real p, u64 key, i64 index) {
+    if (n < 0 || (IS_BINOMIAL && n > floor(n))) return raise_flag(FLAGS, 0, n);
+    if (p < 0 || p > 1) return raise_flag(FLAGS, 1, p);
+    if (method_for(n, p) == UNFINISHED) return IS_BINOMIAL ? n * p : n;
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        const real drawn = try_small(n, p, key, index, attempt, MOST_STEPS);
+        if (drawn != UNFINISHED) return drawn;
     }
     return NAN;
 }
 
-#if OPERANDS == 2
-#define CHANCE(i) p[i]
-#else
-#define CHANCE(i) 0
-#endif
+// Stores the outcomes of a round of attempts, and keeps in the queue those that were rejected. Returns their number.
+FUNCTION int store_round(SHARED Place *queue, int length, SHARED const real *outcomes, SHARED real *drawn) {
+    int kept = 0;
+    for (int base = 0; base < length; base += LANES) {
+        const int place = base + LANE, i = place < length ? queue[place] : 0;
+        if (place < length) drawn[i] = outcomes[place];
+        TEAM_BARRIER();
+        kept = team_append(queue, kept, i, place < length && outcomes[place] == REJECTED);
+    }
+    TEAM_BARRIER();
+    return kept;
+}
+
+// A round copies the queue's parameters side by side, and each outcome replaces its count.
+#define CHANCE(array, i) (IS_BINOMIAL ? array[IS_BINOMIAL * (i)] : 0)
+#define ROUND(method, ...) \
+    for (int place = LANE; place < length; place += LANES) { \
+        outcomes[place] = n[queue[place]]; \
+        if (IS_BINOMIAL) chances[place] = p[queue[place]]; \
+    } \
+    FOR_LANES(place, length) \
+    outcomes[place] = method(outcomes[place], CHANCE(chances, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
+    length = store_round(queue, length, outcomes, drawn)
 
 SAMPLER {
     SHARED_ARRAY(real, n, TILE);
     SHARED_ARRAY(real, p, IS_BINOMIAL ? TILE : 1);
     SHARED_ARRAY(real, drawn, TILE);
-    SHARED_ARRAY(unsigned short, queue, TILE);
+    SHARED_ARRAY(real, outcomes, TILE);
+    SHARED_ARRAY(real, chances, IS_BINOMIAL ? TILE : 1);
+    SHARED_ARRAY(Place, queue, TILE);
     FOR_TILES(number) {
         const Tile tile = TILE_AT(number);
         FOR_LANES_UNROLLED(i, tile.size) n[i] = READ(0, tile.first + i);
 #if OPERANDS == 2
         FOR_LANES_UNROLLED(i, tile.size) p[i] = READ(1, tile.first + i);
 #endif
-        FOR_LANES(i, tile.size) drawn[i] = first_attempt(n[i], CHANCE(i), tile.key, tile.counter + i);
-        for (int length = queue_marked(queue, drawn, tile.size, REJECTED), place = LANE; place < length; place += LANES) {
-            const int i = queue[place];
-            drawn[i] = later_attempts(FLAGS, n[i], CHANCE(i), tile.key, tile.counter + i);
+        FOR_LANES_UNROLLED(i, tile.size) drawn[i] = method_for(n[i], CHANCE(p, i));
+        int length = queue_marked(queue, drawn, tile.size, REJECTED);
+        for (int attempt = 0; length && attempt < ATTEMPTS; attempt++) {
+            ROUND(try_large, attempt);
         }
-        for (int length = queue_marked(queue, drawn, tile.size, SMALL_MEAN), place = LANE; place < length; place += LANES) {
-            const int i = queue[place];
-            const real k = small_mean_draw(n[i], lesser_chance(CHANCE(i)), tile.key, tile.counter + i);
-            drawn[i] = CHANCE(i) > R(0.5) ? n[i] - k : k;
+        length = queue_marked(queue, drawn, tile.size, SMALL_MEAN);
+        ROUND(try_small, 0, USUAL_STEPS);
+        for (int i = LANE; i < tile.size; i += LANES) {
+            const real value = drawn[i] >= 0 ? drawn[i] : finish(FLAGS, n[i], CHANCE(p, i), tile.key, tile.counter + i);
+            out[tile.first + i] = TO(RESULT, value);
         }
-        TEAM_BARRIER();
-        FOR_LANES_UNROLLED(i, tile.size) out[tile.first + i] = TO(RESULT, drawn[i]);
     }
 }

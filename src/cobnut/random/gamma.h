@@ -43,7 +43,7 @@ FUNCTION void first_gamma_attempt(real a, u64 key, i64 index, int stream, SHARED
 
 // Draws a tile whose concentrations are `a`. A negative one raises message number `stream`.
 FUNCTION void draw_gammas(FLAG_PARAMETERS, Tile tile, int stream, SHARED const real *restrict a,
-                          SHARED real *restrict core, SHARED real *restrict shift, SHARED unsigned short *queue) {
+                          SHARED real *restrict core, SHARED real *restrict shift, SHARED Place *queue) {
     FOR_LANES(i, tile.size) first_gamma_attempt(a[i], tile.key, tile.counter + i, stream, core + i, shift + i);
     const int length = queue_marked(queue, core, tile.size, REJECTED);
     for (int place = LANE; place < length; place += LANES) {
@@ -58,7 +58,7 @@ FUNCTION void draw_gammas(FLAG_PARAMETERS, Tile tile, int stream, SHARED const r
     SHARED_ARRAY(real, a, TILE); \
     SHARED_ARRAY(real, core, TILE); \
     SHARED_ARRAY(real, shift, TILE); \
-    SHARED_ARRAY(unsigned short, queue, TILE)
+    SHARED_ARRAY(Place, queue, TILE)
 #define DRAW_GAMMAS(k, core, shift) \
     TEAM_BARRIER(); \
     FOR_LANES_UNROLLED(i, tile.size) a[i] = READ(k, tile.first + i); \

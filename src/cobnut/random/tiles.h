@@ -1,7 +1,7 @@
 // How a sampler divides its work. Each key covers `per_key` elements, in tiles of `span`, and a team draws a tile.
 //
-// A first pass makes one attempt at every element, without branches, so it is a SIMD loop on the host and keeps a GPU's
-// lanes together. The few elements that it leaves are packed into a queue, and finished one to a lane.
+// An attempt has no branches, so a pass of attempts is a SIMD loop on the host and keeps a GPU's lanes together.
+// The elements that need more work are packed into a queue, so that no lane idles while its neighbour retries.
 #define TILE_PARAMETERS i64 tiles, i64 per_key, i64 span, GLOBAL const i64 *keys, GLOBAL RESULT *restrict out
 #define SAMPLER KERNEL(run, FLAG_PARAMETERS, TILE_PARAMETERS, i64 width, OPERAND_PARAMETERS)
 
@@ -24,7 +24,7 @@ FUNCTION Tile tile_at(i64 number, TILE_PARAMETERS) {
 #define TILE_AT(number) tile_at(number, tiles, per_key, span, keys, out)
 
 // Queues the places where `values` holds `mark`, and returns how many there are.
-FUNCTION int queue_marked(SHARED unsigned short *queue, SHARED const real *values, int size, real mark) {
+FUNCTION int queue_marked(SHARED Place *queue, SHARED const real *values, int size, real mark) {
     int length = 0;
     TEAM_BARRIER();
     for (int base = 0; base < size; base += LANES) {

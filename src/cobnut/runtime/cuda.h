@@ -69,7 +69,6 @@ template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide
 FUNCTION wide cospi_of(wide x) { return cospi(x); }
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }
 
-#define CONSTANT static __device__ const
 #define UNROLLED _Pragma("unroll")
 
 // In float32 these are the hardware's approximations. They err by about 2^-22, relatively or, for log near 1 and for
@@ -106,7 +105,8 @@ FUNCTION unsigned short half_of_float(float x) {
 }
 
 // Appends the `item` of each lane that `wants` it, and returns the new length. For a team of 32, all of which call it.
-FUNCTION int team_append(unsigned short *queue, int length, int item, int wants) {
+typedef unsigned short Place;
+FUNCTION int team_append(Place *queue, int length, int item, int wants) {
     const u32 votes = __ballot_sync(0xffffffffu, wants);
     if (wants) queue[length + __popc(votes & ((1u << LANE) - 1))] = item;
     return length + __popc(votes);

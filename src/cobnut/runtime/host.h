@@ -47,7 +47,6 @@ FUNCTION wide log_gamma(wide x) {
     return lgamma_r(x, &sign);
 }
 
-#define CONSTANT static const
 #define UNROLLED
 
 // A GPU approximates these in float32; see cuda.h.
@@ -84,7 +83,8 @@ FUNCTION unsigned short half_of_float(float x) {
     return (size > 0x7f800000u ? 0x7e00u : finite > 0x7c00u ? 0x7c00u : finite) | (bits >> 16 & 0x8000u);
 }
 
-FUNCTION int team_append(unsigned short *queue, int length, int item, int wants) {
+typedef int Place;
+FUNCTION int team_append(Place *queue, int length, int item, int wants) {
     queue[length] = item;
     return length + wants;
 }
