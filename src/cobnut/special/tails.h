@@ -23,13 +23,13 @@ FUNCTION wide deviance(wide a, wide excess, wide log_ratio) {
 // A point of a distribution: the terms of central_slope, and log w.
 typedef struct {
     wide mu, nu, size, tau, log_w;
-} Point;
+} TailPoint;
 
 // Past a size of 10^6 the fractions need a thousand steps near the mean. There Barndorff-Nielsen's r* has an error of
 // order size^(-3/2), about 10^-11. With q = tau sqrt(size), the signed root of twice the deviance is q sqrt(1 + tau k).
-FUNCTION int is_nearly_normal(Point p) { return p.size > 1e6 && fabs(p.tau) * sqrt(p.size) < 4; }
+FUNCTION int is_nearly_normal(TailPoint p) { return p.size > 1e6 && fabs(p.tau) * sqrt(p.size) < 4; }
 
-FUNCTION wide nearly_normal_log_tail(Point p, int upper) {
+FUNCTION wide nearly_normal_log_tail(TailPoint p, int upper) {
     wide k = 0, from_a = p.nu, from_b = p.mu, power = 1;
     for (int order = 3; order <= 8; order++, power *= p.tau) {
         from_a *= -p.nu, from_b *= p.mu;
@@ -66,8 +66,8 @@ OUTLINED_FUNCTION wide log_gamma_tail(wide a, wide x, int option) {
         return (x == 0 || a == INFINITY) == upper ? 0 : -INFINITY;
     }
     const wide log_x = log(x), log_a = log(a);
-    const Point p = {0, 1, a, (x - a) / a,
-                     log_a / 2 - HALF_LOG_TWO_PI - stirling_error(a) - deviance(a, x - a, log_x - log_a)};
+    const TailPoint p = {0, 1, a, (x - a) / a,
+                         log_a / 2 - HALF_LOG_TWO_PI - stirling_error(a) - deviance(a, x - a, log_x - log_a)};
     const LogTail found = is_nearly_normal(p) ? log_tail_from(nearly_normal_log_tail(p, upper), p.log_w)
                                               : log_tail_of(gamma_tail(a, x, log_x), p.log_w, upper);
     if (part == 0) return found.value;
@@ -85,8 +85,8 @@ OUTLINED_FUNCTION wide log_beta_tail(wide a, wide b, wide logit, int option) {
     const wide total = a + b, mu = a / total, nu = b / total, excess = b * s.x - a * s.y;
     const wide log_mu = log(a) - log(total), log_nu = log(b) - log(total);
     const wide scale = (log(a) + log_nu) / 2 - HALF_LOG_TWO_PI + stirling_error(total) - stirling_error(a) - stirling_error(b);
-    const Point p = {mu, nu, a * nu, excess / (a * nu),
-                     scale - deviance(a, excess, s.log_x - log_mu) - deviance(b, -excess, s.log_y - log_nu)};
+    const TailPoint p = {mu, nu, a * nu, excess / (a * nu),
+                         scale - deviance(a, excess, s.log_x - log_mu) - deviance(b, -excess, s.log_y - log_nu)};
     const LogTail found = is_nearly_normal(p) ? log_tail_from(nearly_normal_log_tail(p, upper), p.log_w)
                                               : log_tail_of(beta_tail(a, b, s.x, s.y, s.log_x), p.log_w, upper);
     if (part == 0) return found.value;
