@@ -58,7 +58,7 @@ MISTAKES = {
     "compares 'label'.* with 'c'": lambda m, label: label == "c",
     "compares a tensor of numbers with 'a'": lambda m, y: y != "a",
     "-1.0 at row 1.*outside the support of Transformed": lambda m, y: m.observe("obs", SHIFTED, y),
-    "cannot differentiate.*igamma": lambda m: m.add(D.Gamma(scalar(m).exp(), 1).cdf(torch.ones(()))),
+    "cannot differentiate.*igamma": lambda m: m.add(torch.igamma(scalar(m).exp(), torch.ones(()))),
     "'k' is discrete": lambda m: m.param("k", D.Poisson(3)),
     "'x' has support.*reaches outside": lambda m: m.param("x", D.Gamma(1, 1), support=cn.constraints.real),
     "'x': the support is empty": lambda m: m.param("x", support=cn.constraints.interval(1, 0)),

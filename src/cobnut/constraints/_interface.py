@@ -19,5 +19,9 @@ class Transform:
         """The value, and terms that sum to the log Jacobian."""
         return u, None
 
+    def logs(self, u: Tensor) -> tuple[Tensor, ...]:
+        """log(value), and on the unit interval log(1 - value) too, if the coordinates give them without rounding."""
+        return ()
+
     def inverse(self, x: Tensor) -> Tensor:
         return x

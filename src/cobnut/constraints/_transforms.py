@@ -31,12 +31,19 @@ from cobnut.constraints._supports import (
 )
 
 
+def _is_number(bound: Bound, number: float) -> bool:
+    return not isinstance(bound, Tensor) and bound == number
+
+
 class _HalfLine(Transform):
     def __init__(self, end: Bound, direction: int) -> None:
         self.end, self.direction = end, direction
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
         return self.end + self.direction * u.exp(), u
+
+    def logs(self, u: Tensor) -> tuple[Tensor, ...]:
+        return (u,) if _is_number(self.end, 0) and self.direction == 1 else ()
 
     def inverse(self, x: Tensor) -> Tensor:
         return (self.direction * (x - self.end)).log()
@@ -51,6 +58,9 @@ class _Interval(Transform):
         # Measured from the nearer end, a value keeps its distance from that end and its gradient.
         gap = width * torch.sigmoid(torch.where(u < 0, u, -u))
         return torch.where(u < 0, self.low + gap, self.high - gap), width.log() + 2 * logsigmoid(u) - u
+
+    def logs(self, u: Tensor) -> tuple[Tensor, ...]:
+        return (logsigmoid(u), logsigmoid(-u)) if _is_number(self.low, 0) and _is_number(self.high, 1) else ()
 
     def inverse(self, x: Tensor) -> Tensor:
         return (x - self.low).log() - (self.high - x).log()
@@ -104,24 +114,30 @@ class _PositiveOrdered(Transform):
         return (x - pad(x, (1, 0))[..., :-1]).log()
 
 
-class _Simplex(Transform):
+class Simplex(Transform):
     """Stick breaking in torch's coordinates, where zero is the centre, carried out in logarithms."""
 
     removes = 1
 
     @staticmethod
-    def _centre(count: int, dtype: torch.dtype) -> Tensor:
-        return torch.arange(count, 0, -1, dtype=dtype).log()
+    def _centre(u: Tensor) -> Tensor:
+        return torch.arange(u.shape[-1], 0, -1, dtype=u.dtype, device=u.device).log()
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        logits = u - self._centre(u.shape[-1], u.dtype)
+        logits = u - self._centre(u)
         log_parts = pad(logsigmoid(logits), (0, 1)) + pad(logsigmoid(-logits).cumsum(-1), (1, 0))
         return log_parts.exp(), log_parts  # The Jacobian's determinant is the product of the parts.
 
+    def logs(self, u: Tensor) -> tuple[Tensor, ...]:
+        return (self.forward(u)[1],)
+
+    def coordinates(self, x: Tensor) -> Tensor:
+        """The inverse, for parts of any sum."""
+        remaining = x.flip(-1).cumsum(-1).flip(-1)[..., 1:]
+        return x[..., :-1].log() - remaining.log() + self._centre(remaining)
+
     def inverse(self, x: Tensor) -> Tensor:
-        remaining = x.flip(-1).cumsum(-1).flip(-1)
-        u = x[..., :-1].log() - remaining[..., 1:].log() + self._centre(x.shape[-1] - 1, x.dtype)
-        return torch.where((remaining[..., :1] - 1).abs() <= rounding_allowance(x), u, math.nan)
+        return torch.where((x.sum(-1, keepdim=True) - 1).abs() <= rounding_allowance(x), self.coordinates(x), math.nan)
 
 
 class _SumToZero(Transform):
@@ -187,7 +203,7 @@ def transform_onto(support: Constraint) -> Transform | None:
     if is_real(inner):
         return Transform()
     if is_simplex(inner):
-        return _Simplex()
+        return Simplex()
     if isinstance(inner, _SCALAR):
         return _between(*bounds(support))
     return _SHAPED[type(inner)]() if type(inner) in _SHAPED else None

@@ -18,9 +18,10 @@ distributions, both of which wait:
 device and in one dtype, float32 at least. Every tensor or distribution among the attributes must start with the batch
 shape, unless its name starts with `_unbroadcasted`; that is all `expand` needs. Where torch's class has a property in
 the way of an argument, as `HalfNormal.scale` is, write `scale = STORED` in the class. Where its methods read an inner
-distribution, offer one of ours as a property, with `validate_args=False`.
+distribution, offer one of ours `@on_demand`, with `validate_args=False`.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -30,18 +31,33 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
-from cobnut.constraints._supports import Bound, bounds, contains, innermost, is_real
+from cobnut.constraints._supports import Bound, bounds, contains, innermost, is_real, widest_dtype
 from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved, working_dtype
+from cobnut.distributions._search import search
 from cobnut.operators.checks import require
 
 STORED: Any = None
 """Hides an inherited property, so that an argument can be stored under its name."""
 
+on_demand: Any = property
+"""A property in the place of an attribute of torch's class, which a type checker would otherwise refuse."""
+
+REPLACEMENTS: dict[type, tuple[type["Family"], tuple[str, ...]]] = {}
+"""For each of torch's classes, the family that stands for it and the names of its arguments."""
+
 
 class Family(Distribution):
+    support: Any
     _dtype: torch.dtype
     _device: torch.device
     _attributes: tuple[str, ...] = ()
+    _cancels = False  # If set, eager densities and tails are computed in float64, and rounded once.
+
+    def __init_subclass__(cls) -> None:
+        for base in cls.__bases__:
+            if base.__name__ == cls.__name__ and base.__module__.startswith("torch."):
+                names = tuple(inspect.signature(cls.__init__).parameters)[1:]
+                REPLACEMENTS.setdefault(base, (cls, tuple(name for name in names if name != "validate_args")))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `_copy` needs the names, and the Dynamo of torch 2.11 cannot iterate over `__dict__`.
@@ -56,18 +72,18 @@ class Family(Distribution):
         *,
         ranks: dict[str, int] | None = None,
         event_shape: Sequence[int] = (),
-    ) -> None:
+    ) -> dict[str, Tensor]:
         """Stores `arguments` as attributes, broadcast to one batch shape, and validates them. None is left out.
 
         An argument is a number, a tensor or another `Family`. `ranks` counts, by name, the last axes of an argument
-        that are not batch axes, such as 1 for the classes of a `Categorical`.
+        that are not batch axes, such as 1 for the classes of a `Categorical`. Returns the tensors before broadcasting.
         """
         family, ranks = type(self).__name__, ranks or {}
         inner = {name: value for name, value in arguments.items() if isinstance(value, Family)}
         plain = {name: value for name, value in arguments.items() if name not in inner}
         tensors = as_tensors(family, plain | {name: value._specimen() for name, value in inner.items()})
         first = next(iter(tensors.values()))
-        self._dtype, self._device = first.dtype, first.device
+        self._dtype, self._device, self._argument_names = first.dtype, first.device, tuple(tensors)
         given = tensors | {name: value._to(self._dtype, self._device) for name, value in inner.items()}
         batches = {name: _batch_part(family, name, value, ranks.get(name, 0)) for name, value in given.items()}
         self._batch_shape, self._event_shape = broadcast_shape(family, batches), torch.Size(event_shape)
@@ -79,6 +95,7 @@ class Family(Distribution):
             for name, constraint in self.arg_constraints.items():
                 if name in tensors:
                     self._require(name, tensors[name], constraint)
+        return tensors
 
     def _require(self, name: str, value: Tensor, constraint: Constraint) -> None:
         value = value.detach()
@@ -130,6 +147,11 @@ class Family(Distribution):
         new._dtype, new._device = dtype, device
         return new
 
+    def _unchecked(self) -> Self:
+        new = self._copy(lambda _, value: value)
+        new._validate_args = False
+        return new
+
     def _widened(self) -> Self:
         """This distribution in float32 at least, to draw from."""
         return self._to(working_dtype(self._dtype), self._device)
@@ -141,7 +163,7 @@ class Family(Distribution):
         else:
             like = as_tensors(type(self).__name__, {"the value": value}, self._specimen())["the value"]
             dtype, device = like.dtype, like.device
-        wide = working_dtype(dtype)
+        wide = widest_dtype(device) if self._cancels else working_dtype(dtype)
         value = value if isinstance(value, Tensor) else torch.full((), float(value), dtype=wide, device=device)
         return self._to(wide, device), moved(value, wide, device), dtype
 
@@ -157,6 +179,10 @@ class Family(Distribution):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_rest: Tensor | None = None) -> Tensor:
+        """`_log_prob` of a prior, given log(value) and perhaps log(1 - value) from the parameter's coordinates."""
+        return self._log_prob(value)
 
     def log_cdf(self, value: Parameter) -> Tensor:
         """log P(X <= value), for any value, in or out of the support."""
@@ -183,24 +209,29 @@ class Family(Distribution):
         support = self.support
         if support is None or self.event_shape:
             return self._log_tail(value, upper)
-        low, high = bounds(support)
-        if support.is_discrete:
-            low, high = (0.0, 1.0) if innermost(support) is constraints.boolean else (low, high)
-            value = value.floor()
+        low, high = self._ends()
+        value = value.floor() if support.is_discrete else value
         below, above = value < low if support.is_discrete else value <= low, value >= high
-        # A harmless point stands in beyond the support, where the formula's gradient would be NaN.
-        point = _inside(low, high, value)
-        tail = self._log_tail(torch.where(below | above, point.floor() if support.is_discrete else point, value), upper)
+        tail = self._log_tail(torch.where(below | above, self._stand_in(), value), upper)
         nothing, everything = (above, below) if upper else (below, above)
         return torch.where(nothing, -math.inf, torch.where(everything, 0.0, tail))
 
+    def _ends(self) -> tuple[Bound, Bound]:
+        support = self.support or constraints.real
+        return (0.0, 1.0) if innermost(support) is constraints.boolean else bounds(support)
 
-def _inside(low: Bound, high: Bound, like: Tensor) -> Tensor:
-    """A point between the bounds, either of which may be infinite."""
-    low, high = (each.detach() if isinstance(each, Tensor) else like.new_full((), each) for each in (low, high))
-    no_low, no_high = low == -math.inf, high == math.inf
-    from_low, from_high = torch.where(no_high, low + low.abs() + 1, (low + high) / 2), high - high.abs() - 1
-    return torch.where(no_low, torch.where(no_high, 0.0, from_high), from_low)
+    def _stand_in(self) -> Tensor:
+        """A point of the support, for rows whose result is discarded. Their own might put NaN in a gradient."""
+        zero = torch.zeros((), dtype=self._dtype, device=self._device)
+        low, high = ((zero + each).detach() for each in self._ends())
+        no_low, no_high = low == -math.inf, high == math.inf
+        from_low, from_high = torch.where(no_high, low + low.abs() + 1, (low + high) / 2), high - high.abs() - 1
+        point = torch.where(no_low, torch.where(no_high, 0.0, from_high), from_low)
+        return point.floor() if self.support is not None and self.support.is_discrete else point
+
+    def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
+        """The least value whose tails reach these, which describe one level. Override it if there is a formula."""
+        return search(self, log_cdf, log_survival)
 
 
 def _shape(value: Tensor | Distribution) -> torch.Size:
@@ -222,6 +253,8 @@ def _expanded(value: Any, batch_rank: int, batch_shape: torch.Size) -> Any:
 def _described(constraint: Constraint) -> str:
     """In words, and without reading a bound that lies on the device."""
     inner, (low, high) = innermost(constraint), bounds(constraint)
+    if wanted := getattr(constraint, "wanted", None):
+        return wanted
     if is_real(constraint):
         return "numbers that are not NaN"
     if inner.event_dim or inner is constraints.boolean:

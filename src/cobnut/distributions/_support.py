@@ -15,6 +15,7 @@ from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import Transform
 
 from cobnut.constraints._supports import Bound, bounds, contains, is_real
+from cobnut.distributions._family import Family
 
 
 def _is_plainly_transformed(distribution: Distribution) -> bool:
@@ -109,11 +110,17 @@ def _within(distribution: Distribution, value: Tensor, log_prob: Tensor) -> Tens
     return log_prob if flags is None else torch.where(flags, log_prob, -math.inf)
 
 
-def log_density(distribution: Distribution, value: Tensor) -> Tensor:
-    """`distribution.log_prob(value)`, for a value that lies in `support_of(distribution)`."""
+def log_density(distribution: Distribution, value: Tensor, logs: tuple[Tensor, ...] = ()) -> Tensor:
+    """`distribution.log_prob(value)`, for a value that lies in `support_of(distribution)`.
+
+    `logs` may give log(value) and log(1 - value), which stay exact where the value has been rounded to 0 or 1.
+    """
     method = type(distribution).log_prob
+    if logs and isinstance(distribution, Family) and method is Family.log_prob:
+        ready, wide, dtype = distribution._beside(value)
+        return ready._log_prob_with_logs(wide, *(each.to(wide.dtype) for each in logs)).to(dtype)
     if isinstance(distribution, Independent) and method is Independent.log_prob:
-        terms, count = log_density(distribution.base_dist, value), distribution.reinterpreted_batch_ndims
+        terms, count = log_density(distribution.base_dist, value, logs), distribution.reinterpreted_batch_ndims
         return terms.sum(tuple(range(-count, 0))) if count else terms
     if isinstance(distribution, MixtureSameFamily) and method is MixtureSameFamily.log_prob:
         components, beside = distribution.component_distribution, _beside_components(distribution, value)

@@ -15,12 +15,20 @@ from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
 from cobnut.constraints._transforms import transform_onto
 from cobnut.distributions._support import log_density, support_of
+from cobnut.distributions._truncated import Truncated
 from cobnut.model.dimensions import Dimensions, Dims, Shape, expands_to
 from cobnut.model.label_codes import IF_NUMBERS, LabelCodes
 from cobnut.model.validity import Validity
 
-Reader = Callable[[Tracer, str, Shape, Transform], tuple[Tensor, Tensor | None]]
-"""Gives a parameter's value and log Jacobian, from its name, its unconstrained shape and its transform."""
+
+class Reading(NamedTuple):
+    value: Tensor
+    log_jacobian: Tensor | None = None
+    logs: tuple[Tensor, ...] = ()  # As from `Transform.logs`.
+
+
+Reader = Callable[[Tracer, str, Shape, Transform], Reading]
+"""Reads a parameter, from its name, its unconstrained shape and its transform."""
 
 
 ADDED = "a term given to m.add"
@@ -87,13 +95,13 @@ class Model:
         validity.check_bounds(chosen)
         run.free_shapes[name] = transform.free_shape(whole)
         run.factored |= {name} if transform.factored else set()
-        value, log_jacobian = run.read(run.tracer, name, run.free_shapes[name], transform)
+        value, log_jacobian, logs = run.read(run.tracer, name, run.free_shapes[name], transform)
         self._keep(subject, name, value, dims)
         if log_jacobian is not None:
             self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
         if prior:
             validity.check_arguments(prior)
-            log_prior = log_density(prior, value) if value.numel() else torch.zeros(())
+            log_prior = log_density(prior, value, logs) if value.numel() else torch.zeros(())
             narrowed = support and validity.check_narrowing(support, prior, value)
             if narrowed and validity.depends_on_parameters(prior, value, log_prior):
                 run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
@@ -187,7 +195,7 @@ class Model:
 
 _NARROWED = (
     "{subject} narrows a prior that depends on other parameters. support= does not renormalise, so this is not a "
-    "truncated prior. Truncated priors need one more term: m.add(-log(the prior's mass inside the support))."
+    "truncated prior. For one, give D.Truncated(prior, low, high) as the prior, and leave support= out."
 )
 
 
@@ -200,6 +208,8 @@ def _as_tensor(subject: str, value: Any) -> Tensor:
 
 def _takes_labels(dist: Distribution) -> bool:
     """Whether the outcomes are a fixed number of classes."""
+    if isinstance(dist, Truncated):
+        return _takes_labels(dist.base)
     support = support_of(dist)
     classes = isinstance(support and innermost(support), (constraints.integer_interval, type(constraints.boolean)))
     return classes and not hasattr(dist, "total_count")

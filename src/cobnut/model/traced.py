@@ -18,7 +18,7 @@ from cobnut.compiler.trace import Tracer
 from cobnut.constraints._interface import Transform
 from cobnut.model.dimensions import Shape
 from cobnut.model.layout import Layout
-from cobnut.model.model import Reader, Run
+from cobnut.model.model import Reader, Reading, Run
 from cobnut.model.origins import Origin
 from cobnut.model.running import BoundModel, ModelFunction, torch_settings
 from cobnut.model.term_checks import check_predictors, crossed_rows, explain
@@ -32,10 +32,10 @@ def _probe(shape: Shape, phase: float) -> Tensor:
 
 
 def _reader(coordinates: Callable[[str, Shape], Tensor]) -> Reader:
-    def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> tuple[Tensor, Tensor | None]:
+    def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
         with untraced():
             free = tracer.input(coordinates(name, shape), Origin("parameter", name))
-        return transform.forward(free)
+        return Reading(*transform.forward(free), transform.logs(free))
 
     return read
 
@@ -134,7 +134,7 @@ class TracedModel:
         """
         outputs: list[View] = []
 
-        def read(tracer: Tracer, parameter: str, shape: Shape, transform: Transform) -> tuple[Tensor, None]:
+        def read(tracer: Tracer, parameter: str, shape: Shape, transform: Transform) -> Reading:
             with untraced():
                 probe = transform.forward(_probe(shape, 0.5))[0]
                 given = tracer.input(
@@ -144,7 +144,7 @@ class TracedModel:
             free = transform.inverse(given)
             with untraced():
                 outputs.append(tracer.view(free))
-            return given @ given.mT if transform.factored else given, None
+            return Reading(given @ given.mT if transform.factored else given)
 
         with torch_settings(self.dtype):
             graph = self._bound.run(read).tracer.graph

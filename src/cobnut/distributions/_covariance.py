@@ -1,0 +1,45 @@
+"""A covariance, given as itself, as a precision or as a Cholesky factor, with no wait for the device."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut.distributions._arguments import as_tensors, exactly_one, working_dtype
+from cobnut.distributions._continuous import Continuous
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """NaN where the matrix is not positive definite. Half types are factorised in float32."""
+    factor, failed_at = torch.linalg.cholesky_ex(matrix.to(working_dtype(matrix.dtype)))
+    return torch.where((failed_at == 0)[..., None, None], factor, math.nan)
+
+
+class ByCovariance(Continuous):
+    _unbroadcasted_scale_tril: Tensor
+
+    def _declare_covariance(
+        self,
+        first: dict[str, Any],
+        rank: int,
+        matrices: tuple[Tensor | None, Tensor | None, Tensor | None],
+        validate_args: bool | None,
+    ) -> None:
+        """`first` is the family's other argument: a vector beside vectors if `rank` is 1, a number beside matrices."""
+        family = type(self).__name__
+        choices = dict(zip(("covariance_matrix", "precision_matrix", "scale_tril"), matrices, strict=True))
+        exactly_one(family, **choices)
+        name, matrix = next(iter(as_tensors(family, choices).items()))
+        if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2]:
+            raise ValueError(f"{family}: {name} has shape {tuple(matrix.shape)}. Give square matrices.")
+        ranks, event_shape = {**dict.fromkeys(first, rank), name: 2}, matrix.shape[rank - 2 :]
+        matrix = self._declare(first | choices, validate_args, ranks=ranks, event_shape=event_shape)[name]
+        if name == "precision_matrix":
+            # With both axes reversed, a precision's factor is the inverse of the one wanted.
+            inverse = cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT
+            identity = torch.eye(matrix.shape[-1], dtype=inverse.dtype, device=inverse.device)
+            matrix = torch.linalg.solve_triangular(inverse, identity, upper=False)
+        elif name == "covariance_matrix":
+            matrix = cholesky(matrix)
+        self._unbroadcasted_scale_tril = matrix.to(self._dtype)

@@ -1,0 +1,40 @@
+"""Arguments for the continuous relatives of the Bernoulli distribution."""
+
+import torch
+from torch import Tensor
+
+from cobnut.distributions._arguments import Parameter, exactly_one
+from cobnut.distributions._continuous import Continuous
+from cobnut.distributions._family import STORED, on_demand
+
+
+class ByOdds(Continuous):
+    """Takes `probs` or `logits`. torch's conversions between them clamp, so these replace them."""
+
+    _cancels = True
+    probs = logits = STORED
+
+    def _declare_odds(
+        self, probs: Parameter | None, logits: Parameter | None, validate_args: bool | None, **others: Parameter
+    ) -> None:
+        exactly_one(type(self).__name__, probs=probs, logits=logits)
+        self._declare({**others, "probs": probs, "logits": logits}, validate_args)
+        if probs is None:
+            self.probs = self.logits.sigmoid()
+        else:
+            self.logits = self._log_odds()
+
+    def _log_odds(self) -> Tensor:
+        """In the precision of the calculation. Probabilities of 0 and 1 have no density, and count as just inside."""
+        if "logits" in self._argument_names:
+            return self.logits
+        limits = torch.finfo(self.probs.dtype)
+        return self.probs.clamp(min=limits.tiny).log() - (1 - self.probs).clamp(min=limits.eps / 2).log()
+
+    @on_demand
+    def _param(self) -> Tensor:
+        return self.logits if "logits" in self._argument_names else self.probs
+
+    @property
+    def param_shape(self) -> torch.Size:
+        return self.batch_shape

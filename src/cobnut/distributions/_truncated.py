@@ -1,0 +1,139 @@
+"""A distribution restricted to an interval and renormalised."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from cobnut.constraints._supports import widest_dtype
+from cobnut.distributions._arguments import Parameter
+from cobnut.distributions._continuous import Continuous
+from cobnut.distributions._family import Family, on_demand
+from cobnut.distributions._foreign import univariate_base
+from cobnut.distributions._mass import Mass, interval_mass
+from cobnut.distributions._tail_forms import tail_or_rest
+from cobnut.special._logarithms import log_add_exp
+
+
+class _Reaches(constraints.Constraint):
+    """Bounds that leave something of the base's support."""
+
+    wanted = "bounds with low below high, and some of the base's support between them"
+
+    def __init__(self, holds: Tensor) -> None:
+        self._holds = holds
+
+    def check(self, value: Tensor) -> Tensor:
+        return self._holds & ~value.isnan()
+
+    def __repr__(self) -> str:
+        return f"the {self.wanted}"
+
+
+class Truncated(Continuous):
+    """`base` given that low <= X <= high. A bound may be None or infinite, and both count for a discrete base too."""
+
+    _cancels = True
+    base: Family
+    low: Any = None
+    high: Any = None
+
+    def __init__(
+        self,
+        base: Distribution,
+        low: Parameter | None = None,
+        high: Parameter | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        low = None if isinstance(low, float) and low == -math.inf else low
+        high = None if isinstance(high, float) and high == math.inf else high
+        family = univariate_base("Truncated", base)
+        self._discrete = family.support.is_discrete
+        self._declare({"base": family, "low": low, "high": high}, validate_args)
+        self._rounding = torch.finfo(torch.promote_types(self._dtype, torch.float32)).eps
+
+    @on_demand
+    def has_rsample(self) -> bool:
+        return not self._discrete
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        if self.low is None and self.high is None:
+            return {}
+        low, high = self._ends()
+        return dict.fromkeys(("low", "high"), _Reaches(low <= high if self._discrete else low < high))
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return (constraints.integer_interval if self._discrete else constraints.interval)(*self._ends())
+
+    def _ends(self) -> tuple[Any, Any]:
+        low, high = self.base._ends()
+        if self.low is not None:
+            low = torch.where(self.low < low, low, self.low.ceil() if self._discrete else self.low)
+        if self.high is not None:
+            high = torch.where(self.high > high, high, self.high.floor() if self._discrete else self.high)
+        return low, high
+
+    def _stand_in(self) -> Tensor:
+        (low, high), point = self._ends(), self.base._stand_in()
+        return torch.where((low < point) & (point < high), point, super()._stand_in())
+
+    def _cuts(self) -> tuple[Tensor | None, Tensor | None]:
+        """The interval as after < X <= until, with None where nothing is cut."""
+        low, high = self._ends()
+        return None if self.low is None else low - 1 if self._discrete else low, None if self.high is None else high
+
+    def _mass(self, after: Tensor | None, until: Tensor | None) -> Mass:
+        return interval_mass(self.base, after, until, self._rounding)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        low, high = self._ends()
+        outside = (value < low) | (value > high)
+        terms = self.base._log_prob(value) - self._mass(*self._cuts()).log
+        return torch.where(outside, -math.inf, terms)
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        after, until = self._cuts()
+        value = value + torch.zeros(self.batch_shape, dtype=value.dtype, device=value.device)
+        below, above = self._mass(after, value).log, self._mass(value, until).log
+        smaller = torch.where(below < above, below, above) - self._mass(after, until).log
+        return tail_or_rest(smaller, (below < above) != upper)
+
+    def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
+        (after, until), (low, high) = self._cuts(), self._ends()
+        mass = self._mass(after, until)
+        below, above = log_cdf + mass.log, log_survival + mass.log
+        if after is not None:
+            below = log_add_exp(self.base._log_tail_anywhere(after, False), below)
+        if until is not None:
+            above = log_add_exp(self.base._log_tail_anywhere(until, True), above)
+        # The larger tail is remade from the smaller, so that rounding cannot leave it above one.
+        smaller = torch.where(below < above, below, above)
+        value = self.base._quantile(tail_or_rest(smaller, below < above), tail_or_rest(smaller, below >= above))
+        if mass.flat is not None:  # So narrow, perhaps, that the tails do not tell its points apart.
+            value = torch.where(mass.flat, low + torch.where(mass.flat, high - low, 0.0) * log_cdf.exp(), value)
+        return torch.where(value < low, low, torch.where(value > high, high, value))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with torch.no_grad():
+            return super().rsample(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        if self._discrete:
+            raise NotImplementedError("Truncated has no rsample for a discrete base. Use sample.")
+        return super().rsample(sample_shape)
+
+    def _widened(self) -> "Truncated":
+        return self._to(widest_dtype(self._device), self._device)
+
+    def _rounded(self, draws: Tensor) -> Tensor:
+        if self._discrete:
+            return draws.to(self._dtype)
+        return self.base._rounded(draws) if isinstance(self.base, Continuous) else super()._rounded(draws)
+
+    def __repr__(self) -> str:
+        return f"Truncated({self.base!r}, low={self.low}, high={self.high})"

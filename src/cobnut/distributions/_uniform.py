@@ -1,0 +1,33 @@
+"""The uniform distribution, on an interval that includes both ends."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch import distributions as stock
+
+from cobnut.distributions._arguments import Parameter
+from cobnut.distributions._continuous import Continuous
+from cobnut.special._logarithms import log1p_ratio
+
+
+class Uniform(Continuous, stock.Uniform):
+    def __init__(self, low: Parameter, high: Parameter, validate_args: bool | None = None) -> None:
+        self._declare({"low": low, "high": high}, validate_args)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        outside = (value < self.low) | (value > self.high)
+        return torch.where(outside, -math.inf, torch.where(value.isnan(), math.nan, -(self.high - self.low).log()))
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        below, above = value - self.low, self.high - value
+        return -(log1p_ratio(below, above) if upper else log1p_ratio(above, below))
+
+    def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
+        width = self.high - self.low
+        return torch.where(
+            log_cdf < log_survival, self.low + width * log_cdf.exp(), self.high - width * log_survival.exp()
+        )
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        return self.low + (self.high - self.low) * self._uniform(shape)
