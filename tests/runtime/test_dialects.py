@@ -3,17 +3,21 @@
 import math
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut.compiler.torch_internals import no_distribution_checks
 from cobnut.inference.fused import Plan, sampler_program
 from cobnut.model.rows import row_source
 from cobnut.model.traced import TracedModel
-from cobnut.runtime import kernel_source
+from cobnut.operators import checks, strided
+from cobnut.runtime import kernel_source, open_target
 from cobnut.runtime.cuda import Cuda, compile_cubin
+from cobnut.special._tails import log_beta_tail, log_gamma_tail
 
 OPENCL = """
 typedef REAL real; typedef double wide; typedef uint u32; typedef ulong u64; typedef long i64;
@@ -37,6 +41,20 @@ void TEAM_REDUCE(int operation, wide *values, int count, SHARED wide *exchange);
 #define lane_log1p log1p
 #define cospi_of cospi
 #define log_gamma lgamma
+#define UNROLLED
+#define quick_log log
+#define quick_exp exp
+#define quick_cospi cospi
+#define quick_sqrt sqrt
+#define quick_rsqrt rsqrt
+#define quick_reciprocal(x) (1 / (x))
+#define wide_product(a, b) ((u64)(a) * (b))
+#define bits_of_float as_uint
+#define float_of_bits as_float
+float float_of_half(ushort bits);
+ushort half_of_float(float x);
+typedef ushort Place;
+int team_append(SHARED Place *queue, int length, int item, int wants);
 """
 
 
@@ -55,7 +73,7 @@ def everything(m, group, y):
     m.add(torch.polygamma(2, shape) + torch.igamma(torch.tensor(2.0), shape))
 
 
-def sources(dtype, lanes, shared_bytes):
+def model_sources(dtype, lanes, shared_bytes):
     traced = TracedModel(everything, {"group": torch.arange(3000) % 50, "y": torch.linspace(-2, 2, 3000)}, dtype)
     program = sampler_program(traced, list(traced.shapes), simd=False)
     kept = sum(map(math.prod, traced.shapes.values()))
@@ -67,31 +85,49 @@ def sources(dtype, lanes, shared_bytes):
         yield row_source(program, Cuda.dialect, dtype, lanes, traced.dim, traced.dim)
 
 
-VARIANTS = [(torch.float64, 32, 48 * 2**10), (torch.float32, 256, 0)]
+def operation_sources(dtype):
+    """The kernels that the tensor operations ask for, forward and backward. None of them is run."""
+    found = set()
+
+    def record(kernel, variant, device):
+        found.add(kernel.source(variant, Cuda.dialect, 32))
+        return open_target(device), lambda *arguments: None
+
+    x, R = torch.ones(3, 600, dtype=dtype, requires_grad=True), cn.random
+    with mock.patch.object(strided, "_loaded", record), no_distribution_checks():
+        factors = R.lkj_cholesky(3, x)
+        results = [R.gamma(x), R.beta(x, x), R.dirichlet(x), R.dirichlet(x[:, :5]), D.Gamma(x, x).rsample()]
+        results += [D.LKJCholesky(3, x).log_prob(factors), log_gamma_tail(x, x, True), log_beta_tail(x, x, x, True)]
+        results += [cn.losses.gaussian_nll_loss(x, x[0], 2.0, reduction=each) for each in ("mean", "none")]
+        sum(each.sum() for each in results).backward()
+        R.poisson(x), R.binomial(x, x), R.gamma_grad(x, x), R.beta_grad(x, x, x)
+        checks.KERNEL.launch(torch.float64, torch.float64, (x > 0, x), 1)
+    return found
 
 
-@pytest.mark.parametrize("dtype, lanes, shared_bytes", VARIANTS)
-def test_nvrtc_compiles_every_kernel(dtype, lanes, shared_bytes):
+every_kind = pytest.mark.parametrize(
+    "sources",
+    [
+        pytest.param(lambda: model_sources(torch.float64, 32, 48 * 2**10), id="model-float64"),
+        pytest.param(lambda: model_sources(torch.float32, 256, 0), id="model-float32"),
+        pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),
+        pytest.param(lambda: operation_sources(torch.float16), id="operations-float16"),
+    ],
+)
+
+
+@every_kind
+def test_nvrtc_compiles_every_kernel(sources):
     pytest.importorskip("cuda.core")
-    for source in sources(dtype, lanes, shared_bytes):
+    for source in sources():
         assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="no clang to read OpenCL C")
-@pytest.mark.parametrize("dtype, lanes, shared_bytes", VARIANTS)
-def test_every_kernel_is_opencl_c(dtype, lanes, shared_bytes):
-    command = [
-        "clang",
-        "-x",
-        "cl",
-        "-cl-std=CL1.2",
-        "-Xclang",
-        "-finclude-default-header",
-        "-fsyntax-only",
-        "-w",
-        "-",
-    ]
-    for source in sources(dtype, lanes, shared_bytes):
+@every_kind
+def test_every_kernel_is_opencl_c(sources):
+    command = ["clang", "-x", "cl", "-cl-std=CL1.2", "-Xclang", "-finclude-default-header", "-fsyntax-only", "-w", "-"]
+    for source in sources():
         opencl = source.replace(kernel_source("cobnut.runtime", *Cuda.dialect), OPENCL)
         result = subprocess.run(command, input=opencl, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[:3000]

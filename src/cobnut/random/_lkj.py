@@ -67,7 +67,7 @@ def lkj_cholesky(
 
     The diagonal is positive. Differentiable.
     """
-    if not hasattr(dim, "__index__") or not 1 <= dim <= MAX_DIM:
+    if not (isinstance(dim, int) or hasattr(dim, "__index__")) or not 1 <= dim <= MAX_DIM:
         raise ValueError(f"cobnut.random.lkj_cholesky: dim is {dim!r:.60}. Give an integer from 1 to {MAX_DIM:,}.")
     (eta,), key, dtype = prepare("lkj_cholesky", {"concentration": concentration}, generator, key)
     return _lkj(eta.unsqueeze(-1).expand(*eta.shape, dim), key, dtype)

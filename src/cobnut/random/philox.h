@@ -6,7 +6,7 @@ typedef struct {
 
 #define PHILOX_ROUND \
     { \
-        const u64 first = (u64)0xD2511F53u * x, second = (u64)0xCD9E8D57u * z; \
+        const u64 first = wide_product(0xD2511F53u, x), second = wide_product(0xCD9E8D57u, z); \
         x = (u32)(second >> 32) ^ y ^ low_key; \
         y = (u32)second; \
         z = (u32)(first >> 32) ^ w ^ high_key; \

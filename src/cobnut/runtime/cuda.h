@@ -91,6 +91,13 @@ FUNCTION double quick_sqrt(double x) { return sqrt(x); }
 FUNCTION double quick_rsqrt(double x) { return rsqrt(x); }
 FUNCTION double quick_reciprocal(double x) { return 1 / x; }
 
+// Left to itself, the compiler takes this for a product of 64-bit numbers and spends a second instruction on it.
+FUNCTION u64 wide_product(u32 a, u32 b) {
+    u64 product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+    return product;
+}
+
 FUNCTION u32 bits_of_float(float x) { return __float_as_uint(x); }
 FUNCTION float float_of_bits(u32 bits) { return __uint_as_float(bits); }
 FUNCTION float float_of_half(unsigned short half) {

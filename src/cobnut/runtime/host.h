@@ -57,6 +57,8 @@ FUNCTION wide log_gamma(wide x) {
 #define quick_rsqrt(x) (1 / sqrt(x))
 #define quick_reciprocal(x) (1 / (x))
 
+FUNCTION u64 wide_product(u32 a, u32 b) { return (u64)a * b; }
+
 FUNCTION u32 bits_of_float(float x) {
     u32 bits;
     __builtin_memcpy(&bits, &x, sizeof bits);
