@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import overheads, speed
+from benchmarks import operations, overheads, speed
 from cobnut.runtime import describe_devices
 
-PARTS = ("speed", "start", "rows")
+PARTS = ("speed", "start", "rows", "operations")
 
 
 def print_table(title, rows):
@@ -25,20 +25,22 @@ def print_table(title, rows):
 def main():
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC reads the driver's cache, which would hide our compile time.
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    folder = os.environ.get("COBNUT_POSTERIORS")
-    parser.add_argument("--posteriors", type=Path, default=folder, required=not folder)
+    parser.add_argument("--posteriors", type=Path, default=os.environ.get("COBNUT_POSTERIORS"))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", help="default: those with a speed target on the device")
     parser.add_argument("--peers", nargs="*", help="default: all that run on the device")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt")
     parser.add_argument("--seeds", nargs="+", type=int, help="default: 1 2 3 on the CPU, 1 on a GPU")
+    parser.add_argument("--cores", type=int, default=1, help="for --device cpu")
     options = parser.parse_args()
+    if not options.posteriors and {"speed", "start"} & set(options.parts):
+        parser.error("the parts speed and start need --posteriors")
 
     device = options.device
-    if device == "cpu":  # Peers inherit the one core.
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-        torch.set_num_threads(1)
+    if device == "cpu":  # Peers inherit the cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.cores :])
+        torch.set_num_threads(options.cores)
     name = describe_devices()["cpu" if device == "cpu" else "cuda:0"]
     print(f"{name}; {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}")
     if "speed" in options.parts:
@@ -54,6 +56,8 @@ def main():
         )
     if "rows" in options.parts:
         print_table("A varying-intercept regression with 1,000 groups, 4 chains", overheads.scaling_rows(device))
+    if "operations" in options.parts:
+        print_table(f"Tensor operations on {operations.ELEMENTS[device]:,} elements", operations.rows(options))
 
 
 if __name__ == "__main__":
