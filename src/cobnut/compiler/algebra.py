@@ -182,6 +182,13 @@ def _exp(x: Expr) -> Expr | None:
     return div(apply("exp", sub(x.args[0], shift)), total)
 
 
+def _log(x: Expr) -> Expr | None:
+    """log(exp(y)) is y, also behind a guard that hands the logarithm a harmless number."""
+    if x.op == "select" and {x.args[1].op, x.args[2].op} == {"exp", "literal"}:
+        return select(x.args[0], apply("log", x.args[1]), apply("log", x.args[2]))
+    return x.args[0] if x.op == "exp" else None
+
+
 def _connective(absorbing: bool, a: Expr, b: Expr) -> Expr | None:
     for fixed, other in ((a, b), (b, a)):
         if fixed.op == "literal":
@@ -195,7 +202,7 @@ _RULES: dict[str, Callable[..., Expr | None]] = {
     "mul": _mul,
     "abs": _abs,
     "exp": _exp,
-    "log": lambda x: x.args[0] if x.op == "exp" else None,
+    "log": _log,
     "not": lambda x: x.args[0] if x.op == "not" else None,
     "and": lambda a, b: _connective(False, a, b),
     "or": lambda a, b: _connective(True, a, b),

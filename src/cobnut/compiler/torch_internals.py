@@ -52,6 +52,11 @@ def tracer_is_active() -> bool:
     return any(isinstance(mode, DispatchMode) for mode in _get_current_dispatch_mode_stack())
 
 
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """Those that are active, such as a tracer."""
+    return _get_current_dispatch_mode_stack()
+
+
 def keep_in_graphs(operator: Operator) -> None:
     """Stops `torch.compile` from removing an operator whose result is not used."""
     torch.fx.node.has_side_effect(operator)

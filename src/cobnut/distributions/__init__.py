@@ -1,8 +1,13 @@
 """Distributions for priors and likelihoods. Each is a torch `Distribution` with torch's arguments."""
 
-from torch.distributions import Independent, MixtureSameFamily
+from torch.distributions import Independent
 
+from cobnut.distributions import _discrete_kl  # noqa: F401 (registers the divergences)
+from cobnut.distributions._bernoulli import Bernoulli
 from cobnut.distributions._beta import Beta
+from cobnut.distributions._beta_binomial import BetaBinomial
+from cobnut.distributions._binomial import Binomial
+from cobnut.distributions._categorical import Categorical, OneHotCategorical, OneHotCategoricalStraightThrough
 from cobnut.distributions._cauchy import Cauchy, HalfCauchy
 from cobnut.distributions._censored import Censored
 from cobnut.distributions._continuous_bernoulli import ContinuousBernoulli
@@ -11,27 +16,24 @@ from cobnut.distributions._exponential import Exponential
 from cobnut.distributions._fisher_snedecor import FisherSnedecor
 from cobnut.distributions._foreign import TransformedDistribution, log_cdf, log_survival
 from cobnut.distributions._gamma import Chi2, Gamma, InverseGamma
+from cobnut.distributions._gated import Hurdle, ZeroInflated
+from cobnut.distributions._geometric import Geometric
 from cobnut.distributions._gumbel import Gumbel
 from cobnut.distributions._kumaraswamy import Kumaraswamy
 from cobnut.distributions._laplace import Laplace
 from cobnut.distributions._lkj import LKJCholesky, LKJCorr
 from cobnut.distributions._logistic import Logistic
 from cobnut.distributions._logistic_normal import LogisticNormal
+from cobnut.distributions._mixture import Mixture, MixtureSameFamily
+from cobnut.distributions._multinomial import DirichletMultinomial, Multinomial
 from cobnut.distributions._multivariate_normal import LowRankMultivariateNormal, MultivariateNormal
+from cobnut.distributions._negative_binomial import NegativeBinomial, NegativeBinomial2
 from cobnut.distributions._normal import HalfNormal, LogNormal, Normal
+from cobnut.distributions._ordered_logistic import OrderedLogistic
 from cobnut.distributions._pareto import GeneralizedPareto, Pareto
+from cobnut.distributions._poisson import Poisson
 from cobnut.distributions._relaxed import RelaxedBernoulli, RelaxedOneHotCategorical
 from cobnut.distributions._skew_normal import SkewNormal
-from cobnut.distributions._stock import (
-    Bernoulli,
-    Binomial,
-    Categorical,
-    Geometric,
-    Multinomial,
-    NegativeBinomial,
-    OneHotCategorical,
-    Poisson,
-)
 from cobnut.distributions._student_t import HalfStudentT, StudentT
 from cobnut.distributions._truncated import Truncated
 from cobnut.distributions._uniform import Uniform
@@ -42,6 +44,7 @@ from cobnut.distributions._wishart import Wishart
 __all__ = [
     "Bernoulli",
     "Beta",
+    "BetaBinomial",
     "Binomial",
     "Categorical",
     "Cauchy",
@@ -49,6 +52,7 @@ __all__ = [
     "Chi2",
     "ContinuousBernoulli",
     "Dirichlet",
+    "DirichletMultinomial",
     "Exponential",
     "FisherSnedecor",
     "Gamma",
@@ -58,6 +62,7 @@ __all__ = [
     "HalfCauchy",
     "HalfNormal",
     "HalfStudentT",
+    "Hurdle",
     "Independent",
     "InverseGamma",
     "Kumaraswamy",
@@ -68,12 +73,16 @@ __all__ = [
     "Logistic",
     "LogisticNormal",
     "LowRankMultivariateNormal",
+    "Mixture",
     "MixtureSameFamily",
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",
+    "NegativeBinomial2",
     "Normal",
     "OneHotCategorical",
+    "OneHotCategoricalStraightThrough",
+    "OrderedLogistic",
     "Pareto",
     "Poisson",
     "RelaxedBernoulli",
@@ -86,6 +95,7 @@ __all__ = [
     "VonMises",
     "Weibull",
     "Wishart",
+    "ZeroInflated",
     "log_cdf",
     "log_survival",
 ]

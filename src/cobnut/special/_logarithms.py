@@ -68,3 +68,12 @@ def log_sum_exp(x: Tensor) -> Tensor:
     """log(sum(exp(x))) over the last axis. Every term may be minus infinity."""
     empty = (x == -math.inf).all(-1)
     return torch.where(empty, -math.inf, torch.where(empty.unsqueeze(-1), 0.0, x).logsumexp(-1))
+
+
+def log_weighted_sum_exp(weights: Tensor, x: Tensor) -> Tensor:
+    """log(sum(weights * exp(x))) over the last axis, for weights >= 0. A weight of zero keeps its gradient."""
+    largest = torch.where(weights == 0, -math.inf, x).detach().amax(-1)
+    infinite = largest.abs() == math.inf
+    shift = torch.where(infinite, 0.0, largest)
+    terms = weights * (x - shift.unsqueeze(-1)).clamp(max=60.0).exp()  # Only a term of no weight is above the shift.
+    return largest + torch.where(infinite, 1.0, terms.sum(-1)).log()

@@ -42,14 +42,14 @@ def stirling_remainder(x: Tensor) -> Tensor:
     return series - torch.where(small, (low + 0.5) * share.log() + shift + product.log(), 0.0)
 
 
-def deviance(x: Tensor, mean: Tensor, gap: Tensor | None = None) -> Tensor:
+def deviance(x: Tensor, mean: Tensor, gap: Tensor | None = None, log_mean: Tensor | None = None) -> Tensor:
     """x log(x / mean) + mean - x, for x, mean >= 0: half the Poisson deviance, and Loader's bd0.
 
-    Give `gap` if x - mean is known to more digits than subtraction would leave. At x = 0 the result is `mean`, with
-    gradient 1. Where it is infinite its gradient is finite.
+    Give `gap` if x - mean is known to more digits than subtraction would leave, and `log_mean` if the mean may have
+    underflowed. At x = 0 the result is `mean`, with gradient 1. Where it is infinite its gradient is finite.
     """
     gap = x - mean if gap is None else gap
-    infinite = ((mean == 0) & (x > 0)) | (mean == math.inf)
+    infinite = ((mean == 0 if log_mean is None else log_mean == -math.inf) & (x > 0)) | (mean == math.inf)
     regular = (x != 0) & ~infinite
     top, bottom = torch.where(x == 0, 1.0, x), torch.where(regular, mean, 1.0)
 
@@ -62,8 +62,13 @@ def deviance(x: Tensor, mean: Tensor, gap: Tensor | None = None) -> Tensor:
     series = v * (close + top * square * _polynomial([2 / (2 * j + 3) for j in range(terms)], square))
 
     # The logarithm of a ratio is the more accurate, but a difference of logarithms cannot overflow.
-    unit = torch.where((bottom < 1e6 * top) & (top < 1e6 * bottom), top, 1.0).detach()
-    direct = x * ((top / unit).log() - (bottom / unit).log()) - gap
+    alike = (bottom < 1e6 * top) & (top < 1e6 * bottom)
+    unit = torch.where(alike, top, 1.0).detach()
+    if log_mean is None:
+        log_bottom = (bottom / unit).log()
+    else:
+        log_bottom = torch.where(regular & ~alike, log_mean, (torch.where(alike, bottom, 1.0) / unit).log())
+    direct = x * ((top / unit).log() - log_bottom) - gap
     return torch.where(infinite, math.inf, torch.where(near, series, direct))
 
 
