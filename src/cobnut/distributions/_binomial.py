@@ -9,6 +9,7 @@ from cobnut.distributions._chance import ByChance
 from cobnut.distributions._count_draws import draw_binomial
 from cobnut.distributions._count_masses import log_binomial
 from cobnut.distributions._discrete import Trials, entropy_terms, share_after_first_event
+from cobnut.special._logarithms import safe_log
 from cobnut.special._tails import log_beta_tail
 
 
@@ -51,6 +52,9 @@ class Binomial(ByChance, SuccessCounts, stock.Binomial):
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         failures = (self.total_count - value).clamp(min=1)  # With no trials there is no value short of them all.
         return log_beta_tail(value + 1, failures, self.logits, upper=not upper)
+
+    def _log_hazard_of_zero(self) -> Tensor:
+        return safe_log(self.total_count) + self._chance().log_hazard()
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return draw_binomial(self.total_count.expand(shape), self._chance())

@@ -10,6 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._family import Family, on_demand
+from cobnut.distributions._tail_forms import log_hazard_of
 from cobnut.special._logarithms import log1p_ratio, log_add_exp, log_weighted_sum_exp, safe_log, safe_log1p, times_log
 
 
@@ -31,6 +32,10 @@ class Chance(ABC):
 
     def odds(self) -> Tensor:
         return self.p() / self.q()
+
+    def log_hazard(self) -> Tensor:
+        """log(-log(q)), even where p underflows."""
+        return log_hazard_of(self.log_p(), self.log_q())
 
     def log_sequence(self, successes: Tensor, failures: Tensor) -> Tensor:
         """log(p^successes q^failures)."""

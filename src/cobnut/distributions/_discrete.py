@@ -11,7 +11,7 @@ from cobnut.compiler.readable import known_false
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._family import Family
-from cobnut.special._logarithms import safe_log1p
+from cobnut.special._logarithms import safe_log, safe_log1p
 
 
 class Discrete(Family):
@@ -42,6 +42,10 @@ class Counts(Discrete):
 
     def _log_mass(self, count: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def _log_hazard_of_zero(self) -> Tensor:
+        """log(-log P(X = 0)), which holds the digits of that mass and of the rest, whichever is small."""
+        return safe_log(-self._log_mass(torch.zeros((), dtype=self._dtype, device=self._device)).clamp(max=0))
 
     def _draw_nonzero(self, shape: torch.Size) -> Tensor | None:
         """Draws given that they are not zero, if the family has a quicker way than to search its tails."""

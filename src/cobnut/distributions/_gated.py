@@ -15,7 +15,8 @@ from cobnut.distributions._count_draws import draw_boolean
 from cobnut.distributions._discrete import Counts, mixed_tail, uniform
 from cobnut.distributions._family import Family
 from cobnut.distributions._parts import as_part, has_atom, log_prob_within, need_float64, original, union
-from cobnut.special._logarithms import log1mexp, log_diff_exp
+from cobnut.distributions._tail_forms import hazard_tail
+from cobnut.special._logarithms import log1mexp, log_diff_exp, safe_log
 
 
 class _Gated(Family):
@@ -104,17 +105,15 @@ class ZeroInflated(_Gated):
 class Hurdle(_Gated):
     """Zero with probability `gate`, or sigmoid(`gate_logits`), and otherwise `base` given that it is not zero."""
 
-    def _log_base_at(self, point: float) -> Tensor:
-        return log_prob_within(self._base, torch.full((), point, dtype=self._dtype, device=self._device))
+    def _log_hazard_of_zero(self) -> Tensor:
+        if isinstance(self._base, Counts):
+            return self._base._log_hazard_of_zero()
+        log_zero = log_prob_within(self._base, torch.zeros((), dtype=self._dtype, device=self._device))
+        return safe_log(-log_zero.clamp(max=0))
 
     def _log_nonzero(self) -> Tensor:
         """log P(base != 0). Plus infinity if that is impossible, which leaves no mass away from zero."""
-        log_zero = self._log_base_at(0.0)
-        nonzero = log1mexp(log_zero)
-        if self._base.support.is_discrete:
-            # Where the complement may have underflowed, nearly all of it lies at one.
-            one, rare = self._log_base_at(1.0), log_zero > -1e-30
-            nonzero = torch.where(rare & (one > -math.inf), one, log1mexp(torch.where(rare, 0.0, log_zero)))
+        nonzero = hazard_tail(self._log_hazard_of_zero(), upper=False)
         return torch.where(nonzero == -math.inf, math.inf, nonzero)
 
     def _scale(self) -> Tensor:
@@ -132,7 +131,7 @@ class Hurdle(_Gated):
             return super()._rest_tail(value, upper)
         below, above = (self._base._log_tail_anywhere(value, side) for side in (False, True))
         with_zero, without = torch.where(value < 0, above, below), torch.where(value < 0, below, above)
-        log_zero, log_nonzero = self._log_base_at(0.0), self._log_nonzero()
+        log_zero, log_nonzero = -self._log_hazard_of_zero().exp(), self._log_nonzero()
         # The side that held the zero loses it. Whichever side is the smaller has the digits, and gives the other.
         only_zero = (value >= 0) & (self._base._ends()[0] >= 0)
         only_zero = only_zero & (value < 1 if self._base.support.is_discrete else value == 0)

@@ -9,7 +9,8 @@ from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._chance import ByChance
 from cobnut.distributions._count_draws import draw_negative_binomial
 from cobnut.distributions._discrete import Counts, entropy_terms
-from cobnut.special._logarithms import log1mexp, times_log
+from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
+from cobnut.special._logarithms import times_log
 
 
 class _PositiveProbability(constraints.interval):
@@ -45,11 +46,13 @@ class Geometric(ByChance, Counts, stock.Geometric):
         return times_log(count, self._chance().log_q()) + self._chance().log_p()
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        log_p, log_survival = self._chance().log_p(), times_log(value + 1, self._chance().log_q())
         if upper:
-            return log_survival
-        rare = log_survival > -1e-17  # Where p may have underflowed, each trial adds p.
-        return torch.where(rare, log_p + value.log1p(), log1mexp(torch.where(rare, -1.0, log_survival)))
+            return times_log(value + 1, self._chance().log_q())
+        return hazard_tail(value.log1p() + self._chance().log_hazard(), upper=False)
+
+    def _log_hazard_of_zero(self) -> Tensor:
+        chance = self._chance()
+        return log_hazard_of(chance.log_q(), chance.log_p())
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return draw_negative_binomial(self.probs.new_ones(()).expand(shape), self.mean)

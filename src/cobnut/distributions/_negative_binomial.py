@@ -13,7 +13,7 @@ from cobnut.distributions._chance import ByChance, Chance, Derived, FromLogits, 
 from cobnut.distributions._count_draws import draw_negative_binomial
 from cobnut.distributions._count_masses import log_negative_binomial
 from cobnut.distributions._discrete import Counts, share_after_first_event, uniform
-from cobnut.special._logarithms import log1mexp, safe_log, times_log
+from cobnut.special._logarithms import log1mexp, safe_log
 from cobnut.special._tails import log_beta_tail
 
 
@@ -41,13 +41,15 @@ class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
     def _log_mass(self, count: Tensor) -> Tensor:
         size, chance = self._unbroadcasted_size, self._chance()
         general = log_negative_binomial(count, torch.where(size == 0, 1.0, size), chance)
-        # A hurdle needs every digit of a mass at zero that is near one.
-        return torch.where(count == 0, times_log(size, chance.log_q()), torch.where(size == 0, -math.inf, general))
+        return torch.where(size == 0, torch.where(count == 0, size * chance.log_q(), -math.inf), general)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         none = self.total_count == 0
         tail = log_beta_tail(value + 1, torch.where(none, 1.0, self.total_count), self.logits, upper=not upper)
         return torch.where(none, -math.inf if upper else 0.0, tail)
+
+    def _log_hazard_of_zero(self) -> Tensor:
+        return safe_log(self._unbroadcasted_size) + self._chance().log_hazard()
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return draw_negative_binomial(self.total_count.expand(shape), self._chance().odds())

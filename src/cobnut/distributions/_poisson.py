@@ -40,6 +40,9 @@ class Poisson(Counts, stock.Poisson):
         next_count = (value + 1) * self.log_rate - log_factorial(value + 1)
         return torch.where(rare, next_count, log_gamma_tail(value + 1, torch.where(rare, 1.0, self.rate), upper=False))
 
+    def _log_hazard_of_zero(self) -> Tensor:
+        return self.log_rate
+
     def _draw(self, shape: torch.Size) -> Tensor:
         return random.poisson(self.rate.expand(shape))
 
