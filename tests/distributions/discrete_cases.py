@@ -232,7 +232,7 @@ UNIVARIATE = [
         lambda a, b, k: dirichlet_multinomial([a, b], [k, 12 - k]),
         [(2.0, 3.5, 4), (1e-8, 1e-8, 0), (1e-8, 1e-8, 5), (1e14, 2e14, 12)],
         [(1, 1e6, 9), (1e6, 1, 2)],
-        lambda a, b: stats.betabinom(12, a, b),
+        lambda a, b: tabulated(stats.betabinom(12, a, b).pmf(OUTCOMES)),
         last=lambda a, b: 12,
     ),
     Case(
@@ -378,7 +378,29 @@ MIXTURES = [
     ),
 ]
 
-CASES = [*UNIVARIATE, *VECTORS, *MIXTURES]
+
+def truncated(log_base, low, high, k):
+    return log_base(k) - mp.log(mp.fsum(mp.exp(log_base(j)) for j in range(low, high + 1))) if k >= low else -mp.inf
+
+
+def truncated_twin(base, low, high):
+    masses = base.pmf(OUTCOMES) * (low <= OUTCOMES) * (high >= OUTCOMES)
+    return tabulated(masses / masses.sum())
+
+
+TRUNCATED = [
+    counts(
+        "Truncated Poisson",
+        lambda rate: D.Truncated(D.Poisson(rate), 2, 9),
+        lambda rate, k: truncated(lambda j: poisson(rate, j), 2, 9, k),
+        [(4.0, 3), (4, 2), (4, 9), (1e-20, 3), (900, 8)],
+        [(1e-3, 7), (900, 3)],
+        lambda rate: truncated_twin(stats.poisson(rate), 2, 9),
+        last=lambda rate: 9,
+    ),
+]
+
+CASES = [*UNIVARIATE, *VECTORS, *MIXTURES, *TRUNCATED]
 BY_NAME = {case.name: case for case in CASES}
 
 

@@ -1,7 +1,7 @@
 """The log masses of counts, each in two forms.
 
 The textbook's subtracts terms of size k log k, so it serves for counts that are known to be small. Loader's
-saddle-point form (see special/_stirling.py) serves for any, at about four times the cost.
+saddle-point form serves for any, at a higher cost.
 """
 
 import math
@@ -9,11 +9,12 @@ import math
 import torch
 from torch import Tensor
 
-from cobnut.compiler.readable import is_readable
+from cobnut.compiler.readable import is_readable, is_sampled
 from cobnut.compiler.torch_internals import tracer_is_active
 from cobnut.distributions._chance import Chance, FromOdds
+from cobnut.distributions._saddle_point import poisson_mass, poisson_peak
 from cobnut.special._logarithms import log1p_ratio, times_log
-from cobnut.special._stirling import LOG_ROOT_TWO_PI, deviance, log_rising_factorial, stirling_remainder
+from cobnut.special._stirling import log_rising_factorial
 
 # The textbook errs by about k log k units of rounding. A sampler can bear more of that than a caller of `log_prob`.
 _SMALL = {torch.float64: 1024, torch.float32: 16}
@@ -30,23 +31,20 @@ def log_factorial(count: Tensor) -> Tensor:
     return (count + 1).lgamma()
 
 
-def _log_peak(count: Tensor) -> Tensor:
-    """The log mass of a Poisson distribution at a count equal to its rate."""
-    positive = torch.where(count == 0, 1.0, count)
-    return torch.where(count == 0, 0.0, -LOG_ROOT_TWO_PI - 0.5 * positive.log() - stirling_remainder(positive))
-
-
 def log_poisson(count: Tensor, rate: Tensor, log_rate: Tensor) -> Tensor:
     if are_small(count):
-        return count * torch.where((count == 0) | (log_rate == math.inf), 0.0, log_rate) - rate - log_factorial(count)
-    return _log_peak(count) - deviance(count, rate, log_mean=log_rate)
+        # At an infinite rate the terms give NaN, which a sampler rejects like minus infinity.
+        absent = count == 0 if is_sampled(rate) else (count == 0) | (log_rate == math.inf)
+        return count * torch.where(absent, 0.0, log_rate) - rate - log_factorial(count)
+    return poisson_mass(count, rate, log_rate, count - rate)
 
 
-def _deviances(successes: Tensor, failures: Tensor, chance: Chance, gap: Tensor) -> Tensor:
-    total = successes + failures
+def _poisson_pair(successes: Tensor, failures: Tensor, chance: Chance) -> Tensor:
+    """Two independent Poisson counts, whose means divide their total by `chance`."""
+    total, gap = successes + failures, chance.gap(successes, failures)
     log_total = torch.where(total == 0, 1.0, total).log()
-    first = deviance(successes, total * chance.p(), gap, log_total + chance.log_p())
-    return first + deviance(failures, total * chance.q(), -gap, log_total + chance.log_q())
+    first = poisson_mass(successes, total * chance.p(), log_total + chance.log_p(), gap)
+    return first + poisson_mass(failures, total * chance.q(), log_total + chance.log_q(), -gap)
 
 
 def log_binomial(successes: Tensor, total: Tensor, chance: Chance) -> Tensor:
@@ -54,18 +52,17 @@ def log_binomial(successes: Tensor, total: Tensor, chance: Chance) -> Tensor:
     if are_small(total) and is_readable(successes):
         ways = log_factorial(total) - log_factorial(successes) - log_factorial(failures)
         return chance.log_sequence(successes, failures) + ways
-    peaks = _log_peak(successes) + _log_peak(failures) - _log_peak(total)
-    return peaks - _deviances(successes, failures, chance, chance.gap(successes, failures))
+    return _poisson_pair(successes, failures, chance) - poisson_peak(total)
 
 
-def _negative_binomial_peak(count: Tensor, size: Tensor) -> Tensor:
-    """The log mass at a count equal to the mean."""
-    return _log_peak(count) + (
-        stirling_remainder(size + count) - stirling_remainder(size) - 0.5 * log1p_ratio(count, size)
-    )
+def _saddle_negative_binomial(count: Tensor, size: Tensor, chance: Chance) -> Tensor:
+    """The binomial mass of `count` in count + size trials, times the chance that the last of them fails."""
+    return _poisson_pair(count, size, chance) - poisson_peak(size + count) - log1p_ratio(count, size)
 
 
 def _log_multichoose(count: Tensor, size: Tensor) -> Tensor:
+    if are_small(size):
+        return (size + count).lgamma() - size.lgamma() - log_factorial(count)
     return log_rising_factorial(size, count) - log_factorial(count)
 
 
@@ -83,7 +80,7 @@ def log_negative_binomial(count: Tensor, size: Tensor, chance: Chance) -> Tensor
     """Of `count` successes before `size` failures, for size > 0."""
     if are_small(count):
         return _tabled_multichoose(count, size) + chance.log_sequence(count, size)
-    return _negative_binomial_peak(count, size) - _deviances(count, size, chance, chance.gap(count, size))
+    return _saddle_negative_binomial(count, size, chance)
 
 
 def log_multinomial(counts: Tensor, log_probs: Tensor, probs: Tensor) -> Tensor:
@@ -93,8 +90,8 @@ def log_multinomial(counts: Tensor, log_probs: Tensor, probs: Tensor) -> Tensor:
         ways = log_factorial(total).squeeze(-1) - log_factorial(counts).sum(-1)
         return times_log(counts, log_probs).sum(-1) + ways
     log_means = torch.where(total == 0, 1.0, total).log() + log_probs
-    peaks = _log_peak(counts).sum(-1) - _log_peak(total).squeeze(-1)
-    return peaks - deviance(counts, total * probs, log_mean=log_means).sum(-1)
+    means = total * probs
+    return poisson_mass(counts, means, log_means, counts - means).sum(-1) - poisson_peak(total).squeeze(-1)
 
 
 def log_dirichlet_multinomial(counts: Tensor, concentration: Tensor) -> Tensor:
@@ -103,7 +100,6 @@ def log_dirichlet_multinomial(counts: Tensor, concentration: Tensor) -> Tensor:
     if are_small(total):
         return _log_multichoose(counts, concentration).sum(-1) - _log_multichoose(total, size).squeeze(-1)
     # Their common chance cancels, so it is free to be the one that makes the total equal its mean.
-    chance = FromOdds(total, size)
-    parts = _negative_binomial_peak(counts, concentration)
-    parts = parts - _deviances(counts, concentration, chance, chance.gap(counts, concentration))
-    return parts.sum(-1) - _negative_binomial_peak(total, size).squeeze(-1)
+    parts = _saddle_negative_binomial(counts, concentration, FromOdds(total, size))
+    whole = poisson_peak(total) + poisson_peak(size) - poisson_peak(size + total) - log1p_ratio(total, size)
+    return parts.sum(-1) - whole.squeeze(-1)

@@ -9,6 +9,7 @@ from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._chance import ByChance
 from cobnut.distributions._count_draws import draw_negative_binomial
 from cobnut.distributions._discrete import Counts, entropy_terms
+from cobnut.distributions._family import REPLACEMENTS
 from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
 from cobnut.special._logarithms import times_log
 
@@ -59,3 +60,6 @@ class Geometric(ByChance, Counts, stock.Geometric):
 
     def _draw_nonzero(self, shape: torch.Size) -> Tensor:
         return 1 + self._draw(shape)
+
+
+REPLACEMENTS[stock.Geometric] = Geometric, ("probs",)  # torch's does not record which argument it was given.

@@ -17,8 +17,14 @@ from cobnut.special._logarithms import log1mexp, safe_log
 from cobnut.special._tails import log_beta_tail
 
 
+class _Uncertain(constraints.half_open_interval):
+    wanted = "values of 0 or more, and below 1"
+
+
 class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
     """The successes before `total_count` failures, where a trial succeeds with `probs`, or sigmoid(`logits`)."""
+
+    arg_constraints = {**stock.NegativeBinomial.arg_constraints, "probs": _Uncertain(0.0, 1.0)}  # noqa: RUF012
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._chance import Derived
 from cobnut.distributions._count_masses import log_factorial, log_poisson
 from cobnut.distributions._discrete import Counts, share_after_first_event
+from cobnut.distributions._family import REPLACEMENTS
 from cobnut.special._logarithms import safe_log
 from cobnut.special._tails import log_gamma_tail
 
@@ -48,3 +49,6 @@ class Poisson(Counts, stock.Poisson):
 
     def _draw_nonzero(self, shape: torch.Size) -> Tensor:
         return 1 + random.poisson(self.rate * share_after_first_event(self.rate, shape))
+
+
+REPLACEMENTS[stock.Poisson] = Poisson, ("rate",)  # torch's has no log_rate.
