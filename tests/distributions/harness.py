@@ -125,6 +125,16 @@ def check_draws(case, device="cpu", point=None, count=20_000, dtype=torch.float6
     assert_distributed(torch.as_tensor(levels), "uniform")
 
 
+def check_pathwise_gradients(case, device="cpu", count=4000):
+    """A draw's level is uniform whatever the parameters are, so its total derivative in each has mean zero."""
+    parameters = [each.repeat(count).requires_grad_() for each in case.tensors(device=device)[:-1]]
+    distribution = case.make(*parameters)
+    torch.manual_seed(1)
+    for place, slopes in enumerate(torch.autograd.grad(distribution.cdf(distribution.rsample()).sum(), parameters)):
+        error = slopes.std() / math.sqrt(count)
+        assert error < 0.002 and slopes.mean().abs() < 5 * error + 1e-9, f"{case}: gradient {place} is biased"
+
+
 def check_protocol(case):
     """Expanding, broadcasting, copying, and half precision."""
     validate()
@@ -173,7 +183,7 @@ def check_torch_compile(case, device="cpu", backend="aot_eager"):
         return case.total(*tensors) + 0 * case.make(*tensors[:-1]).sample((2,)).sum()
 
     torch.compiler.reset()
-    tensors = case.tensors(device=device)
+    tensors = case.tensors(dtype=torch.float32, device=device)  # With a float64 scalar, torch compiles twice.
     compiled = torch.compile(function, fullgraph=True, backend=backend)
     validate()
     torch.testing.assert_close(_gradients(case, compiled, tensors), _gradients(case, case.total, tensors))

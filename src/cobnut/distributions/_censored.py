@@ -10,6 +10,7 @@ from torch.distributions import Distribution, constraints
 from cobnut.constraints._supports import contains
 from cobnut.distributions._family import Family, on_demand
 from cobnut.distributions._foreign import univariate_base
+from cobnut.distributions._requirements import Agreement
 
 
 class _UnlessCensored(constraints.Constraint):
@@ -25,19 +26,6 @@ class _UnlessCensored(constraints.Constraint):
 
     def __repr__(self) -> str:
         return "the base's, in the rows that are not censored"
-
-
-class _Apart(constraints.Constraint):
-    wanted = "masks that are never both true in one row"
-
-    def __init__(self, other: Tensor) -> None:
-        self._other = other
-
-    def check(self, value: Tensor) -> Tensor:
-        return (value == 0) | (self._other == 0)
-
-    def __repr__(self) -> str:
-        return f"the {self.wanted}"
 
 
 class Censored(Family):
@@ -61,9 +49,10 @@ class Censored(Family):
         masks = {name: mask for name, mask in (("left", left), ("right", right)) if mask is not None}
         for name, mask in masks.items():
             if not (mask.dtype == torch.bool if isinstance(mask, Tensor) else isinstance(mask, bool)):
+                kind = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
                 raise ValueError(
-                    f"Censored: {name} has type {getattr(mask, 'dtype', type(mask).__name__)}. Give a boolean mask of "
-                    f"the censored rows, such as {name}=(event == 0), and the limits as the observed values."
+                    f"Censored: {name} has type {kind}. Give a boolean tensor that marks the censored rows, such as "
+                    f"{name}=(event == 0), and the limits as the observed values."
                 )
         self._declare({"base": univariate_base("Censored", base), **masks}, validate_args)
         for name in masks:
@@ -71,7 +60,9 @@ class Censored(Family):
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        return {} if self.left is None or self.right is None else {"right": _Apart(self.left)}
+        if self.left is None or self.right is None:
+            return {}
+        return {"right": Agreement(self.left.logical_and(self.right), "masks that are never both true in one row")}
 
     @property
     def support(self) -> Any:

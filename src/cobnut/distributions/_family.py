@@ -31,8 +31,9 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
-from cobnut.constraints._supports import Bound, bounds, contains, innermost, is_real, widest_dtype
+from cobnut.constraints._supports import Bound, bounds, contains, innermost, widest_dtype
 from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved, working_dtype
+from cobnut.distributions._requirements import described
 from cobnut.distributions._search import search
 from cobnut.operators.checks import require
 
@@ -51,13 +52,16 @@ class Family(Distribution):
     _dtype: torch.dtype
     _device: torch.device
     _attributes: tuple[str, ...] = ()
+    _never_none: tuple[str, ...] = ()
     _cancels = False  # If set, eager densities and tails are computed in float64, and rounded once.
 
     def __init_subclass__(cls) -> None:
+        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        cls._never_none = tuple(each.name for each in parameters if each.default is not None)
         for base in cls.__bases__:
             if base.__name__ == cls.__name__ and base.__module__.startswith("torch."):
-                names = tuple(inspect.signature(cls.__init__).parameters)[1:]
-                REPLACEMENTS.setdefault(base, (cls, tuple(name for name in names if name != "validate_args")))
+                names = tuple(each.name for each in parameters if each.name != "validate_args")
+                REPLACEMENTS.setdefault(base, (cls, names))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `_copy` needs the names, and the Dynamo of torch 2.11 cannot iterate over `__dict__`.
@@ -79,6 +83,9 @@ class Family(Distribution):
         that are not batch axes, such as 1 for the classes of a `Categorical`. Returns the tensors before broadcasting.
         """
         family, ranks = type(self).__name__, ranks or {}
+        for name, value in arguments.items():
+            if value is None and name in self._never_none:
+                raise ValueError(f"{family}: {name} is None. Give a real tensor or a number.")
         inner = {name: value for name, value in arguments.items() if isinstance(value, Family)}
         plain = {name: value for name, value in arguments.items() if name not in inner}
         tensors = as_tensors(family, plain | {name: value._specimen() for name, value in inner.items()})
@@ -99,10 +106,12 @@ class Family(Distribution):
 
     def _require(self, name: str, value: Tensor, constraint: Constraint) -> None:
         value = value.detach()
+        while isinstance(constraint, constraints.independent):  # So that the message shows the element at fault.
+            constraint = constraint.base_constraint
         holds = contains(constraint, value)
         for _ in range(constraint.event_dim):
             holds = holds.unsqueeze(-1)
-        require(holds, value, f"{type(self).__name__}: {name} holds {{}}. Give {_described(constraint)}.")
+        require(holds, value, f"{type(self).__name__}: {name} holds {{}}. Give {described(constraint)}.")
 
     def _validate_sample(self, value: Tensor) -> None:
         family, rank = type(self).__name__, value.dim() - len(self.event_shape)
@@ -248,20 +257,3 @@ def _batch_part(family: str, name: str, value: Tensor | Distribution, rank: int)
 def _expanded(value: Any, batch_rank: int, batch_shape: torch.Size) -> Any:
     shape = _shape(value)
     return value if shape[:batch_rank] == batch_shape else value.expand(batch_shape + shape[batch_rank:])
-
-
-def _described(constraint: Constraint) -> str:
-    """In words, and without reading a bound that lies on the device."""
-    inner, (low, high) = innermost(constraint), bounds(constraint)
-    if wanted := getattr(constraint, "wanted", None):
-        return wanted
-    if is_real(constraint):
-        return "numbers that are not NaN"
-    if inner.event_dim or inner is constraints.boolean:
-        return f"values that meet the constraint {type(inner).__name__.strip('_')}"
-    kind = "whole numbers" if inner.is_discrete else "values"
-    if isinstance(low, Tensor) or isinstance(high, Tensor):
-        return f"{kind} within the bounds that the other arguments set"
-    if high == math.inf:
-        return f"{kind} above {low}" if isinstance(inner, constraints.greater_than) else f"{kind} of {low} or more"
-    return f"{kind} below {high}" if low == -math.inf else f"{kind} from {low} to {high}"

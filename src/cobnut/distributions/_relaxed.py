@@ -63,6 +63,8 @@ class RelaxedOneHotCategorical(Untransformed, stock.RelaxedOneHotCategorical):
         given = as_tensors(type(self).__name__, {"temperature": temperature, "probs": probs, "logits": logits})
         name = "logits" if probs is None else "probs"
         weights = given[name]
+        if probs is not None and (self._validate_args if validate_args is None else validate_args):
+            self._require(name, weights, constraints.nonnegative)  # Before a negative sum hides the signs.
         given[name] = weights.log_softmax(-1) if probs is None else weights / weights.sum(-1, keepdim=True)
         if given["temperature"].shape[-1:] == (1,):
             given["temperature"] = given["temperature"].squeeze(-1)

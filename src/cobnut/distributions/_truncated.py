@@ -6,31 +6,49 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, Transform, biject_to, constraints, transform_to
 
-from cobnut.constraints._supports import widest_dtype
+from cobnut.constraints._supports import Bound, widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._family import Family, on_demand
 from cobnut.distributions._foreign import univariate_base
 from cobnut.distributions._mass import Mass, interval_mass
+from cobnut.distributions._requirements import Agreement
 from cobnut.distributions._tail_forms import tail_or_rest
 from cobnut.special._logarithms import log_add_exp
 
 
-class _Reaches(constraints.Constraint):
-    """Bounds that leave something of the base's support."""
+class _Within(constraints.interval):
+    """Includes its bounds, unless one is an end that the base's support leaves out, as a log-normal's does zero."""
 
-    wanted = "bounds with low below high, and some of the base's support between them"
+    wanted = "values from low to high, in the base's support"
 
-    def __init__(self, holds: Tensor) -> None:
-        self._holds = holds
+    def __init__(self, low: Bound, high: Bound, outer: constraints.Constraint) -> None:
+        super().__init__(low, high)
+        self._outer = outer
 
     def check(self, value: Tensor) -> Tensor:
-        return self._holds & ~value.isnan()
+        return super().check(value) & self._outer.check(value)
 
     def __repr__(self) -> str:
-        return f"the {self.wanted}"
+        return repr(constraints.interval(self.lower_bound, self.upper_bound))
+
+
+def _onto(support: _Within) -> Transform:
+    """torch's transform onto an interval needs both of its ends."""
+    low, high = support.lower_bound, support.upper_bound
+    if _is_infinite(high):
+        return biject_to(constraints.real if _is_infinite(low) else constraints.greater_than(low))
+    return biject_to(constraints.less_than(high) if _is_infinite(low) else constraints.interval(low, high))
+
+
+biject_to.register(_Within, _onto)
+transform_to.register(_Within, _onto)
+
+
+def _is_infinite(bound: Bound) -> bool:
+    return not isinstance(bound, Tensor) and math.isinf(bound)
 
 
 class Truncated(Continuous):
@@ -64,11 +82,13 @@ class Truncated(Continuous):
         if self.low is None and self.high is None:
             return {}
         low, high = self._ends()
-        return dict.fromkeys(("low", "high"), _Reaches(low <= high if self._discrete else low < high))
+        wanted = "bounds with low below high, and some of the base's support between them"
+        return dict.fromkeys(("low", "high"), Agreement(low > high if self._discrete else low >= high, wanted))
 
     @property
     def support(self) -> constraints.Constraint:
-        return (constraints.integer_interval if self._discrete else constraints.interval)(*self._ends())
+        low, high = self._ends()
+        return constraints.integer_interval(low, high) if self._discrete else _Within(low, high, self.base.support)
 
     def _ends(self) -> tuple[Any, Any]:
         low, high = self.base._ends()
@@ -91,9 +111,8 @@ class Truncated(Continuous):
         return interval_mass(self.base, after, until, self._rounding)
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        low, high = self._ends()
-        outside = (value < low) | (value > high)
-        terms = self.base._log_prob(value) - self._mass(*self._cuts()).log
+        outside = ~self.support.check(value) & ~value.isnan()
+        terms = self.base._log_prob(torch.where(outside, self._stand_in(), value)) - self._mass(*self._cuts()).log
         return torch.where(outside, -math.inf, terms)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:

@@ -5,15 +5,22 @@ import math
 import torch
 from torch import Tensor
 from torch import distributions as stock
+from torch.distributions.constraints import Constraint
 
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
+from cobnut.distributions._requirements import Agreement
 from cobnut.special._logarithms import log1p_ratio
 
 
 class Uniform(Continuous, stock.Uniform):
     def __init__(self, low: Parameter, high: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"low": low, "high": high}, validate_args)
+
+    def _require(self, name: str, value: Tensor, constraint: Constraint) -> None:
+        if name in self._argument_names:
+            constraint = Agreement(self.low >= self.high, "bounds with low below high")
+        super()._require(name, value, constraint)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         outside = (value < self.low) | (value > self.high)
