@@ -52,6 +52,25 @@ def tracer_is_active() -> bool:
     return any(isinstance(mode, DispatchMode) for mode in _get_current_dispatch_mode_stack())
 
 
+def _ordinary_keys(backend: str) -> int:
+    names = (backend, f"Autograd{backend}", f"Autocast{backend}", "ADInplaceOrView")
+    sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names]
+    return int(functools.reduce(lambda first, second: first | second, sets).raw_repr())
+
+
+_ORDINARY_KEYS = {_ordinary_keys("CPU"), _ordinary_keys("CUDA")}
+
+
+def dispatch_is_idle(args: tuple[Any, ...]) -> bool:
+    """Whether torch's dispatcher would only hand these arguments on: nothing watches it, and no tensor is special."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._has_torch_function(args):
+        return False
+    if torch._C._get_tracing_state() or torch._C._autograd._profiler_enabled():
+        return False
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    return _ORDINARY_KEYS.issuperset([torch._C._dispatch_keys(each).raw_repr() for each in tensors])
+
+
 def dispatch_modes() -> list[TorchDispatchMode]:
     """Those that are active, such as a tracer."""
     return _get_current_dispatch_mode_stack()

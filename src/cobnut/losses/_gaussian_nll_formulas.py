@@ -1,4 +1,4 @@
-"""The Gaussian negative log likelihood in plain torch: for models, for devices with no kernel, and for higher derivatives."""
+"""The Gaussian loss in plain torch: for models, for devices with no kernel, and for higher derivatives."""
 
 import math
 

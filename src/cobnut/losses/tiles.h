@@ -34,7 +34,8 @@ DECLARE_PACK(f16) DECLARE_PACK(bf16) DECLARE_PACK(f32) DECLARE_PACK(f64)
 #define LOAD_PACKED(n, values, start, filled) \
     if (filled == TILE) { \
         FOR_OWNED(k, OWNED / PACK) { \
-            const PACK_OF(STORAGE_##n) pack = ((GLOBAL const PACK_OF(STORAGE_##n) *)(operand_##n + start))[k * LANES + LANE]; \
+            const PACK_OF(STORAGE_##n) pack = \
+                ((GLOBAL const PACK_OF(STORAGE_##n) *)(operand_##n + start))[k * LANES + LANE]; \
             EACH_PART(values[k * PACK + j] = FROM(STORAGE_##n, pack.part[j])) \
         } \
     } else { \

@@ -16,6 +16,10 @@ def broadcast(operation: str, arguments: dict[str, Number]) -> tuple[torch.dtype
 
     As in torch, a Python number or a CPU scalar joins any device, and a scalar does not widen the result.
     """
+    if len(arguments) == 1:
+        (only,) = arguments.values()
+        if isinstance(only, Tensor) and only.is_floating_point():
+            return only.dtype, [only]
     for name, value in arguments.items():
         if value.is_complex() if isinstance(value, Tensor) else not isinstance(value, numbers.Real):
             kind = value.dtype if isinstance(value, Tensor) else type(value).__name__

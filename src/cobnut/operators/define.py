@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import transforms_are_active
+from cobnut.compiler.torch_internals import dispatch_is_idle, transforms_are_active
 
 _library = torch.library.Library("cobnut", "DEF")
-_operations: dict[str, tuple[Any, Callable[..., Any], Callable[..., Any]]] = {}
+_operations: dict[str, tuple[Callable[..., Any], ...]] = {}
 
 
 class Derivatives(NamedTuple):
@@ -71,12 +71,16 @@ def define(
     torch.library.register_vmap(
         operator, lambda info, axes, *args: batch(operator, info.batch_size, axes, *args), lib=_library
     )
-    returns_nothing = schema.endswith("-> ()")
-    if returns_nothing:
-        _operations[name] = operator, operator, operator
+
+    def compute(*args: Any) -> Any:
+        """The trip through the dispatcher and back to Python takes as long as a launch."""
+        return run(*args) if dispatch_is_idle(args) else operator(*args)
+
+    if schema.endswith("-> ()"):
+        _operations[name] = compute, compute, operator
     else:
         function = _autograd_function(name, operator, derivatives)
-        _operations[name] = operator, _for_autograd_alone(function).apply, function.apply
+        _operations[name] = compute, _for_autograd_alone(function, compute).apply, function.apply
 
     def operation(*args: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -89,18 +93,18 @@ def define(
 
 
 def call(name: str, *args: Any) -> Any:
-    operator, under_autograd, under_transforms = _operations[name]
+    compute, under_autograd, under_transforms = _operations[name]
     if transforms_are_active():
         return under_transforms(*args)
     records = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    return under_autograd(*args) if records else operator(*args)
+    return under_autograd(*args) if records else compute(*args)
 
 
-def _for_autograd_alone(function: Any) -> Any:
+def _for_autograd_alone(function: Any, compute: Callable[..., Any]) -> Any:
     """`function` without `setup_context`, for which torch reads the signature of `forward` on every call."""
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = function.forward(*args)
+        output = compute(*args)
         function.setup_context(ctx, args, output)
         return output
 

@@ -26,7 +26,8 @@ def computing_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def has_kernels(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+    kind = device.type
+    return kind == "cpu" or (kind == "cuda" and torch.version.hip is None)
 
 
 def on_host_without_kernels(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -103,16 +104,19 @@ class StridedKernel(NamedTuple):
         self, real: torch.dtype, result: torch.dtype, tensors: Sequence[Tensor], tiles: int, *own: Tensor | int
     ) -> None:
         """Runs it on `tiles` pieces of work, each worth a few hundred random draws, and raises what flags are up."""
-        device = tensors[0].device
+        device, on_host = tensors[0].device, tensors[0].is_cpu
         # A lazy negation, as in z.conj().imag, is not in the stored bits.
-        tensors = [each.resolve_neg() if each.dtype in STORAGE else each.to(real) for each in tensors]
+        tensors = [
+            each.to(real) if each.dtype not in STORAGE else each.resolve_neg() if each.is_neg() else each
+            for each in tensors
+        ]
         rank, arguments = operands(tensors)
-        target, kernel = _loaded(self, Variant(real, result, tuple(each.dtype for each in tensors), rank), device)
+        target, kernel = _loaded(self, Variant(real, result, tuple([each.dtype for each in tensors]), rank), device)
         board = flags.board(device)
-        if device.type != "cpu":
+        if not on_host:
             board.poll()
-        kernel(target.streaming_workers(tiles), board.tensor, flags.first_row(self.messages), *own, *arguments)
-        if device.type == "cpu":
+        kernel(target.streaming_workers(tiles), board.address, flags.first_row(self.messages), *own, *arguments)
+        if on_host:
             board.poll()
 
 

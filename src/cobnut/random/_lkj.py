@@ -26,8 +26,9 @@ def _allocate(eta: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
 def _run(eta: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
     dim = eta.shape[-1]
     factors = draw(KERNEL, _allocate(eta, key, computing_dtype(dtype)), [eta], key, max(32, 512 // dim), dim)
-    if factors.dtype != dtype:
-        factors.diagonal(dim1=-2, dim2=-1).clamp_(min=open_unit_interval(dtype)[0])
+    if factors.dtype == dtype:
+        return factors
+    factors.diagonal(dim1=-2, dim2=-1).clamp_(min=open_unit_interval(dtype)[0])
     return factors.to(dtype)
 
 

@@ -1,5 +1,5 @@
-// Poisson and binomial draws. The Poisson is the binomial's limit at p = 0, and shares its code; it has one operand, the
-// rate, in `n`. A binomial with p above 1/2 counts its failures.
+// Poisson and binomial draws. The Poisson is the binomial's limit at p = 0, and shares its code; it has one operand,
+// the rate, in `n`. A binomial with p above 1/2 counts its failures.
 #define IS_BINOMIAL (OPERANDS == 2)
 #define STREAM (IS_BINOMIAL ? BINOMIAL_STREAM : POISSON_STREAM)
 #define REJECTED -1
@@ -46,9 +46,9 @@ FUNCTION real mass(real n, real p, real mean, real k, real others, real excess) 
     return quick_exp(-exponent) * (quick_sqrt(square) * quick_reciprocal((mean + p) * (1 - p)));
 }
 
-// Transformed rejection, with the hat of Hormann's BTRS ("The generation of binomial random variates", 1993). Its height
-// is ours, since we compare with the mass itself; a test checks that it covers every distribution. The proposal is a
-// step from the mean's whole part, so it keeps its digits when the mean is huge.
+// Transformed rejection, with the hat of Hormann's BTRS ("The generation of binomial random variates", 1993). Its
+// height is ours, since we compare with the mass itself; a test checks that it covers every distribution. The proposal
+// is a step from the mean's whole part, so it keeps its digits when the mean is huge.
 FUNCTION real large_mean_attempt(real n, real p, int mirrored, Uniforms v) {
     const real mean = IS_BINOMIAL ? n * p : n, whole = floor(mean);
     const real fraction = IS_BINOMIAL ? fma(n, p, -whole) : mean - whole, carry = floor(fraction);
@@ -62,12 +62,13 @@ FUNCTION real large_mean_attempt(real n, real p, int mirrored, Uniforms v) {
     return accepted ? (mirrored ? others : k) : REJECTED;
 }
 
-// Zero is decided by an exponential variate, which resolves both a rare zero and a rare success. A positive count, up to
-// `steps`, is found by inversion from the upper tail, where the uniform has most digits. The search spans a little more
-// than the mass, so rounding can only cause another attempt, and never cuts the tail.
+// Zero is decided by an exponential variate, which resolves both a rare zero and a rare success. A positive count, up
+// to `steps`, is found by inversion from the upper tail, where the uniform has most digits. The search spans a little
+// more than the mass, so rounding can only cause another attempt, and never cuts the tail.
 #define MARGIN R(DOUBLE ? 0x1p-44 : 0x1p-17)
 #define SEARCH_STEP(k) \
-    left -= term, count += level < left ? R(1) : R(0), term *= (IS_BINOMIAL ? (n - (k)) * odds : n) * (1 / (real)((k) + 1))
+    left -= term, count += level < left ? R(1) : R(0), \
+    term *= (IS_BINOMIAL ? (n - (k)) * odds : n) * (1 / (real)((k) + 1))
 #define FIVE_STEPS(k) SEARCH_STEP(k), SEARCH_STEP(k + 1), SEARCH_STEP(k + 2), SEARCH_STEP(k + 3), SEARCH_STEP(k + 4)
 
 FUNCTION real small_mean_attempt(real n, real p, int mirrored, int may_be_zero, int steps, Uniforms v) {
@@ -97,7 +98,8 @@ FUNCTION real try_large(real n, real p, u64 key, i64 index, int attempt) {
 }
 
 FUNCTION real try_small(real n, real p, u64 key, i64 index, int attempt, int steps) {
-    return small_mean_attempt(n, lesser_chance(p), p > R(0.5), attempt == 0, steps, uniforms(key, index, attempt, STREAM));
+    const Uniforms v = uniforms(key, index, attempt, STREAM);
+    return small_mean_attempt(n, lesser_chance(p), p > R(0.5), attempt == 0, steps, v);
 }
 
 // The rare cases: bad, infinite and NaN parameters, and a search that did not end within the usual steps.
@@ -133,7 +135,8 @@ FUNCTION int store_round(SHARED Place *queue, int length, SHARED const real *out
         if (IS_BINOMIAL) chances[place] = p[queue[place]]; \
     } \
     FOR_LANES(place, length) \
-    outcomes[place] = method(outcomes[place], CHANCE(chances, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
+    outcomes[place] = \
+        method(outcomes[place], CHANCE(chances, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
     length = store_round(queue, length, outcomes, drawn)
 
 SAMPLER {

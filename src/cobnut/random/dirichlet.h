@@ -4,7 +4,8 @@
 // A lane owns a row. Each starts at another column, so that lanes use different banks of shared memory.
 #define FOR_ROWS(row) for (int row = LANE; row * parts < tile.size; row += LANES)
 #define FOR_PARTS(i, row) \
-    for (int left = parts, end = (row + 1) * parts, i = row * parts + row % parts; left; left--, i = i + 1 < end ? i + 1 : end - parts)
+    for (int left = parts, end = (row + 1) * parts, i = row * parts + row % parts; left; \
+         left--, i = i + 1 < end ? i + 1 : end - parts)
 
 SAMPLER {
     GAMMA_ARRAYS;

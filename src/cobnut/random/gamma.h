@@ -1,22 +1,35 @@
 // Marsaglia and Tsang, "A simple method for generating gamma variables", 2000.
-// A draw is core * exp(shift). Below a = 1 the core is a Gamma(a + 1) draw and the shift is log(U) / a; otherwise it is 0.
+// A draw is core * exp(shift). Below a = 1 the core is a Gamma(a + 1) draw and the shift is log(U) / a; otherwise it is
+// 0.
 #define REJECTED -1
 #define LEAST_CONCENTRATION R(DOUBLE ? 1e-300 : 1e-36)  // Keeps the shift finite.
 
-// log(1 + t) - t + t^2 / 2 - t^3 / 3.
-FUNCTION real log1p_remainder(real t) {
+#define BY_SERIES(t) (fabs(t) < R(DOUBLE ? 1.0 / 64 : 1.0 / 4))
+
+// log(1 + t) - t + t^2 / 2 - t^3 / 3, given its first term.
+FUNCTION real log1p_remainder(real t, real logarithm) {
     const real high = R(1.0 / 7) - t * (R(1.0 / 8) - t * (R(1.0 / 9) - t * R(1.0 / 10)));
     const real series = t * t * t * t * (t * (R(1.0 / 5) - t * (R(1.0 / 6) - t * high)) - R(1.0 / 4));
-    const real direct = quick_log(1 + t) - t * (1 - t * (R(1.0 / 2) - t * R(1.0 / 3)));
-    return fabs(t) < R(DOUBLE ? 1.0 / 64 : 1.0 / 4) ? series : direct;
+    const real direct = logarithm - t * (1 - t * (R(1.0 / 2) - t * R(1.0 / 3)));
+    return BY_SERIES(t) ? series : direct;
 }
 
-// The paper's log acceptance ratio, x^2 / 2 + d (1 - v + log v), cancels when d is large. It equals 3 d times the remainder.
+// The paper's log acceptance ratio, x^2 / 2 + d (1 - v + log v), cancels when d is large. It equals 3 d times the
+// remainder.
+FUNCTION int gamma_accepts(real d, real t, real u) {
+#if DOUBLE && LANES > 1
+    // A GPU's float32 logarithms settle nearly every case. Each errs by under 4e-7 max(1, |log|), and |log u| < 37.
+    const real gap = d * (3 * log1p_remainder(t, quick_log((float)(1 + t)))) - quick_log((float)u);
+    if (!(fabs(gap) <= 1e-4 + (BY_SERIES(t) ? 0 : 4e-6 * d))) return gap > 0;
+#endif
+    return quick_log(u) < d * (3 * log1p_remainder(t, quick_log(1 + t)));
+}
+
 FUNCTION real gamma_attempt(real a, Uniforms v) {
     const real d = a + (a < 1 ? R(2.0 / 3) : R(-1.0 / 3));
     const real t = normal_of(v.x, v.y) * quick_rsqrt(d) * R(1.0 / 3);
     const real core = t < R(-0.25) ? d * (1 + t) * (1 + t) * (1 + t) : d + d * t * (3 + t * (3 + t));
-    const int accepted = (t > -1) & (quick_log(v.z.u) < d * (3 * log1p_remainder(t))) & (a >= 0) & (a < INFINITY);
+    const int accepted = (t > -1) & gamma_accepts(d, t, v.z.u) & (a >= 0) & (a < INFINITY);
     return accepted ? core : REJECTED;
 }
 

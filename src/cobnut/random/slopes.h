@@ -14,6 +14,7 @@ FUNCTION real gamma_grad_element(FLAG_PARAMETERS, int option, real a, real x) {
 }
 
 FUNCTION real beta_grad_element(FLAG_PARAMETERS, int option, real a, real b, real x) {
-    if (a < 0 || b < 0 || x < 0 || x > 1) return raise_flag(FLAGS, a < 0 ? 0 : b < 0 ? 1 : 2, a < 0 ? a : b < 0 ? b : x);
+    if (a < 0 || b < 0 || x < 0 || x > 1)
+        return raise_flag(FLAGS, a < 0 ? 0 : b < 0 ? 1 : 2, a < 0 ? a : b < 0 ? b : x);
     return x == 0 || x == 1 ? 0 * (a + b) : x * (1 - x) * beta_slope(a, b, x, 1 - x, log(x));
 }

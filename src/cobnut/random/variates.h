@@ -27,8 +27,8 @@ FUNCTION Uniform uniform_of(u32 high, u32 low) {
 FUNCTION Uniforms uniforms(u64 key, i64 index, int attempt, int stream) {
     const Bits a = philox(key, (u32)index, (u32)(index >> 32), attempt, stream);
     const Bits b = philox(key, (u32)index, (u32)(index >> 32), attempt, stream + 256);  // Dead code in float32.
-    const Uniforms made = {uniform_of(a.x, a.y), uniform_of(DOUBLE ? a.z : a.y, a.w), uniform_of(DOUBLE ? b.x : a.z, b.y),
-                           uniform_of(DOUBLE ? b.z : a.w, b.w)};
+    const Uniforms made = {uniform_of(a.x, a.y), uniform_of(DOUBLE ? a.z : a.y, a.w),
+                           uniform_of(DOUBLE ? b.x : a.z, b.y), uniform_of(DOUBLE ? b.z : a.w, b.w)};
     return made;
 }
 

@@ -1,18 +1,20 @@
 """The CUDA target: NVRTC through cuda.core, launched on torch's current stream."""
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from cobnut.runtime import cache
-from cobnut.runtime.target import Argument, Kernel
+from cobnut.runtime.target import Argument, Kernel, as_integers
 
 _WARP = 32
 _MAX_LANES = 512  # Leaves 128 registers a lane.
 _LANES_PER_MULTIPROCESSOR = 512  # Enough to hide the latency of float64 arithmetic.
 _WORK_PER_LANE = 400  # Below this many operations, a wider team spends more on barriers than it saves.
+_thread = threading.local()
 
 
 class Cuda:
@@ -28,7 +30,7 @@ class Cuda:
         self._full = properties.multi_processor_count * _LANES_PER_MULTIPROCESSOR
 
     def load(self, source: str, name: str, lanes: int) -> Kernel:
-        return functools.partial(self._launch, _kernel(source, name, self._architecture), lanes)
+        return functools.partial(_launch, self.device.index, _kernel(source, name, self._architecture), lanes)
 
     def lanes(self, tasks: int, width: int, work: int) -> int:
         lanes = _WARP
@@ -46,14 +48,26 @@ class Cuda:
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + unused
 
-    def _launch(self, kernel: Any, lanes: int, workers: int, *arguments: Argument) -> None:
-        from cuda.core import Device, LaunchConfig, Stream, launch
 
-        values = [each.data_ptr() if isinstance(each, torch.Tensor) else np.int64(each) for each in arguments]
-        with torch.cuda.device(self.device):
-            Device(self.device.index).set_current()  # A thread that has only allocated has no context yet.
-            stream = Stream.from_handle(torch.cuda.current_stream().cuda_stream)
-            launch(stream, LaunchConfig(grid=workers, block=lanes), kernel, *values)
+def _launch(index: int, kernel: Any, lanes: int, workers: int, *arguments: Argument) -> None:
+    if torch.cuda.current_device() != index:
+        with torch.cuda.device(index):
+            return _launch(index, kernel, lanes, workers, *arguments)
+    if getattr(_thread, "index", None) != index:  # A thread that has only allocated has no context yet.
+        from cuda.core import Device
+
+        Device(index).set_current()
+        _thread.index = index
+    # cuda.core passes a Python integer in the width of a pointer.
+    _launcher(index, torch.cuda.current_stream(index).cuda_stream, workers, lanes)(kernel, *as_integers(arguments))
+
+
+@functools.lru_cache(maxsize=1024)
+def _launcher(index: int, stream: int, workers: int, lanes: int) -> Callable[..., None]:
+    """Kept, since making these objects takes longer than a launch. Stream 0 is another one on each device."""
+    from cuda.core import LaunchConfig, Stream, launch
+
+    return functools.partial(launch, Stream.from_handle(stream), LaunchConfig(grid=workers, block=lanes))
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:

@@ -20,8 +20,8 @@ _boards: dict[torch.device, "_Board"] = {}
 class _Board:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.tensor = torch.zeros(_ROWS, 2, dtype=torch.float64, device="cpu", pin_memory=device.type == "cuda")
-        self._rows = self.tensor.numpy()
+        tensor = torch.zeros(_ROWS, 2, dtype=torch.float64, device="cpu", pin_memory=device.type == "cuda")
+        self.address, self._rows = tensor.data_ptr(), tensor.numpy()
 
     def poll(self) -> None:
         if not self._rows[0, 0]:
@@ -58,6 +58,8 @@ def first_row(messages: tuple[str, ...]) -> int:
 
 
 def board(device: torch.device) -> _Board:
+    if (known := _boards.get(device)) is not None:
+        return known
     if device.type == "cpu":
         if not hasattr(_host, "board"):
             _host.board = _Board(device)

@@ -10,11 +10,12 @@ import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from cobnut.runtime import cache
-from cobnut.runtime.target import Argument, Kernel
+from cobnut.runtime.target import Argument, Kernel, as_integers
 
 # Never -ffast-math: it removes NaN checks, and loading such a library makes the process flush denormals.
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
@@ -96,14 +97,13 @@ def _library(compiler: tuple[str, ...], source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
 
 
-def _launch(function: Kernel, workers: int, *arguments: Argument) -> None:
-    values = [
-        ctypes.c_void_p(each.data_ptr()) if isinstance(each, torch.Tensor) else ctypes.c_int64(each)
-        for each in arguments
-    ]
+def _launch(function: Any, workers: int, *arguments: Argument) -> None:
+    values = as_integers(arguments)
+    if function.argtypes is None:
+        function.argtypes = [ctypes.c_int64] * (2 + len(values))
 
     def work(worker: int) -> None:
-        function(ctypes.c_int64(worker), ctypes.c_int64(workers), *values)
+        function(worker, workers, *values)
 
     if workers == 1:
         return work(0)

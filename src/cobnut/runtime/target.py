@@ -4,7 +4,7 @@ A kernel is run by *workers*. A worker is a team of lanes that share barriers an
 CUDA, and one thread (a single lane, with SIMD loops) on the host. Each target's header spells the same macros.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
 from typing import Protocol
 
@@ -40,6 +40,14 @@ class Target(Protocol):
 
     def free_bytes(self) -> int:
         """Memory that can still be allocated."""
+
+
+def as_integers(arguments: Sequence[Argument]) -> list[int]:
+    """Each tensor's address, and each number. Most are plain integers, which are the quickest to recognise."""
+    return [
+        each if type(each) is int else each.data_ptr() if isinstance(each, torch.Tensor) else int(each)
+        for each in arguments
+    ]
 
 
 def kernel_source(package: str, *names: str) -> str:

@@ -51,7 +51,8 @@ FUNCTION num positive_digamma(num a) {
     return log(a + DIGAMMA_SHIFT) - sum;
 }
 
-// digamma(total) - digamma(a), where total = a + gap. The gap is a factor of every term, so a tiny one keeps its digits.
+// digamma(total) - digamma(a), where total = a + gap. The gap is a factor of every term, so a tiny one keeps its
+// digits.
 FUNCTION num digamma_rise(num a, num gap, num total) {
     const num u = over(a + DIGAMMA_SHIFT), v = over(total + DIGAMMA_SHIFT);
     num sum = gap * v * u * (NUM(0.5) + (u + v) * digamma_series(u * u, v * v).secant);
@@ -123,8 +124,10 @@ FUNCTION Dual lower_fraction(num a, num bx, num x, num y, int in_b, num score) {
         const num next = over(a + (2 * m + 1)), rise = ((a + (m - 1)) * x + bx) * r, fall = bx - m * x;
         const Dual weight = m == 1 ? dual(r, -da * r * r) : dual(m * ((a + (m - 1)) * r), da * m * m * r * r);
         const Dual alpha = times(times(weight, dual(rise, (x - da * rise) * r)), dual(fall, dbx));
-        const Dual main = times(dual((a + m) * next, da * (m + 1) * next * next), dual(lambda + 1 + m * (1 + y), dlambda));
-        f = fraction_step(f, alpha, dual(m + m * fall * r + main.value, m * r * (dbx - da * fall * r) + main.slope), m == 1);
+        const Dual main =
+            times(dual((a + m) * next, da * (m + 1) * next * next), dual(lambda + 1 + m * (1 + y), dlambda));
+        const Dual denominator = dual(m + m * fall * r + main.value, m * r * (dbx - da * fall * r) + main.slope);
+        f = fraction_step(f, alpha, denominator, m == 1);
         if (has_settled(f, score)) return f.sum;
         r = next;
     }
@@ -168,7 +171,8 @@ FUNCTION Tail beta_tail(num a, num b, num x, num y, num log_x) {
     const int is_upper = is_past_the_middle(a, b, x, y);
     const num score = log_x + digamma_rise(is_upper ? a : a + 1, is_upper ? b : b - 1, a + b);
     const num near = is_upper ? b : a;
-    const Dual sum = lower_fraction(near, is_upper ? a * y : b * x, is_upper ? y : x, is_upper ? x : y, is_upper, score);
+    const Dual sum =
+        lower_fraction(near, is_upper ? a * y : b * x, is_upper ? y : x, is_upper ? x : y, is_upper, score);
     return tail_of(is_upper, near, sum, score);
 }
 

@@ -71,7 +71,8 @@ OUTLINED_FUNCTION wide log_gamma_tail(wide a, wide x, int option) {
     const LogTail found = is_nearly_normal(p) ? log_tail_from(nearly_normal_log_tail(p, upper), p.log_w)
                                               : log_tail_of(gamma_tail(a, x, log_x), p.log_w, upper);
     if (part == 0) return found.value;
-    return (upper ? -1 : 1) * (part == 1 ? -exp(found.log_hazard) * gamma_slope(a, x, log_x) : exp(found.log_hazard - log_x));
+    return (upper ? -1 : 1) *
+           (part == 1 ? -exp(found.log_hazard) * gamma_slope(a, x, log_x) : exp(found.log_hazard - log_x));
 }
 
 OUTLINED_FUNCTION wide log_beta_tail(wide a, wide b, wide logit, int option) {
@@ -84,7 +85,8 @@ OUTLINED_FUNCTION wide log_beta_tail(wide a, wide b, wide logit, int option) {
     const Split s = split_at(logit);
     const wide total = a + b, mu = a / total, nu = b / total, excess = b * s.x - a * s.y;
     const wide log_mu = log(a) - log(total), log_nu = log(b) - log(total);
-    const wide scale = (log(a) + log_nu) / 2 - HALF_LOG_TWO_PI + stirling_error(total) - stirling_error(a) - stirling_error(b);
+    const wide scale =
+        (log(a) + log_nu) / 2 - HALF_LOG_TWO_PI + stirling_error(total) - stirling_error(a) - stirling_error(b);
     const TailPoint p = {mu, nu, a * nu, excess / (a * nu),
                          scale - deviance(a, excess, s.log_x - log_mu) - deviance(b, -excess, s.log_y - log_nu)};
     const LogTail found = is_nearly_normal(p) ? log_tail_from(nearly_normal_log_tail(p, upper), p.log_w)
