@@ -6,7 +6,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/models.md", "docs/sampling.md"]
+FRAGMENTS = {"data.md", "diagnostics.md", "file-format.md"}  # Their blocks lean on the reader's own model and files.
+PAGES = [
+    str(path.relative_to(ROOT))
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if path.name not in FRAGMENTS and "```python" in path.read_text()
+]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -36,8 +36,10 @@ def test_poisson(rate, dtype, device):
 @both_precisions
 @pytest.mark.parametrize(
     "n, p",
-    [(1, 0.5), (5, 0.9), (19, 0.5), (20, 0.5), (21, 0.52), (40, 0.3), (1000, 0.009), (1000, 0.985), (1e7, 0.4)]
-    + [(1e12, 3e-12), (1e12, 3e-10), (1e6, 1e-9)],
+    [
+        *[(1, 0.5), (5, 0.9), (19, 0.5), (20, 0.5), (21, 0.52), (40, 0.3), (1000, 0.009), (1000, 0.985)],
+        *[(1e7, 0.4), (1e12, 3e-12), (1e12, 3e-10), (1e6, 1e-9)],
+    ],
 )
 def test_binomial(n, p, dtype, device):
     assert_counts(cn.random.binomial(n, repeated(p, COUNT, device, dtype), key=1), stats.binom(n, p))
