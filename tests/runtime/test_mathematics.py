@@ -81,8 +81,6 @@ CASES = [
     ("erfinv", None, mpmath.erfinv, torch.cat([both_signs(1e-30, 0.999), 1 - spread(1e-15, 0.9, 40)]), 1e-13),
     ("i0e", None, lambda x: mpmath.besseli(0, x) * mpmath.exp(-abs(x)), both_signs(1e-5, 1e5), 1e-13),
     ("i1e", None, lambda x: mpmath.besseli(1, x) * mpmath.exp(-abs(x)), both_signs(1e-5, 1e5), 1e-13),
-    ("igamma", 7.5, lambda x: mpmath.gammainc(7.5, 0, x, regularized=True), spread(1e-5, 500), 1e-12),
-    ("igammac", 0.3, lambda x: mpmath.gammainc(0.3, x, regularized=True), spread(1e-5, 500), 1e-12),
 ]
 
 

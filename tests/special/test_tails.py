@@ -89,3 +89,12 @@ def test_the_ends_and_bad_arguments(device):
     expected = torch.tensor([-math.inf, 0, math.nan, math.nan], device=device)
     torch.testing.assert_close(log_gamma_tail(2, x, False), expected, equal_nan=True)
     torch.testing.assert_close(log_beta_tail(2, 3, -x.log(), True), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("function, a, upper", [(torch.igamma, 7.5, False), (torch.igammac, 0.3, True)])
+def test_torchs_incomplete_gamma_compiles(function, a, upper, device):
+    x = torch.logspace(-5, 2.7, 150, dtype=torch.float64, device=device)
+    density = cn.compile(lambda m: m.add(function(torch.tensor(a), m.param("x"))), device=device)
+    with mpmath.workdps(50):
+        expected = [float(gamma_tails(a, each)[upper]) for each in x.tolist()]
+    assert density.log_density_and_gradient(x[:, None])[0].tolist() == pytest.approx(expected, rel=1e-12, abs=0)
