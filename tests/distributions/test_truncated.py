@@ -145,6 +145,19 @@ def test_fused(dtype, device):
     harness.check_fused([FROM_BELOW, *densities], device, dtype)
 
 
+def test_a_prior_keeps_its_density_where_the_value_rounds_to_an_end(device):
+    """Half of this gamma's mass lies below the least float64."""
+
+    def model(m):
+        m.param("tiny", D.Truncated(D.Gamma(1e-3, 1e-3), 0, 10))
+        m.param("full", D.Truncated(D.Beta(1, 0.01), low=0.5))
+
+    value, gradient = cn.compile(model, device=device).log_density_and_gradient(wide([-1000, 500], device))
+    tiny = 1e-3 * (math.log(1e-2) - 1000) - math.lgamma(1e-3) - stats.gamma(1e-3).logcdf(1e-2)
+    assert value.item() == pytest.approx(tiny + math.log(0.01) - 5, rel=1e-10)
+    assert gradient.tolist() == pytest.approx([1e-3, -0.01], rel=1e-10)
+
+
 def test_posteriors(device):
     """Under a truncated prior its mean keeps its own prior, but only if the mass is divided out."""
     amounts = stats.truncnorm(0.5, 3, loc=0.5).rvs(60, random_state=1)

@@ -20,7 +20,7 @@ class Transform:
         return u, None
 
     def logs(self, u: Tensor) -> tuple[Tensor, ...]:
-        """log(value), and on the unit interval log(1 - value) too, if the coordinates give them without rounding."""
+        """log(value), and under a bound of 1 log(1 - value) too, if the coordinates give either without rounding."""
         return ()
 
     def inverse(self, x: Tensor) -> Tensor:

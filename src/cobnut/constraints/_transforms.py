@@ -32,7 +32,10 @@ from cobnut.constraints._supports import (
 
 
 def _is_number(bound: Bound, number: float) -> bool:
-    return not isinstance(bound, Tensor) and bound == number
+    """In every element, whatever the parameters are."""
+    if isinstance(bound, Tensor):
+        return not bound.requires_grad and bool((bound == number).all())
+    return bound == number
 
 
 class _HalfLine(Transform):
@@ -60,7 +63,12 @@ class _Interval(Transform):
         return torch.where(u < 0, self.low + gap, self.high - gap), width.log() + 2 * logsigmoid(u) - u
 
     def logs(self, u: Tensor) -> tuple[Tensor, ...]:
-        return (logsigmoid(u), logsigmoid(-u)) if _is_number(self.low, 0) and _is_number(self.high, 1) else ()
+        from_zero, to_one = _is_number(self.low, 0), _is_number(self.high, 1)
+        if not (from_zero or to_one):
+            return ()
+        log_width = torch.as_tensor(self.high - self.low, dtype=u.dtype).log()
+        log_value = log_width + logsigmoid(u) if from_zero else self.forward(u)[0].log()
+        return (log_value, log_width + logsigmoid(-u)) if to_one else (log_value,)
 
     def inverse(self, x: Tensor) -> Tensor:
         return (x - self.low).log() - (self.high - x).log()

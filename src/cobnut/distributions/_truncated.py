@@ -115,6 +115,9 @@ class Truncated(Continuous):
         terms = self.base._log_prob(torch.where(outside, self._stand_in(), value)) - self._mass(*self._cuts()).log
         return torch.where(outside, -math.inf, terms)
 
+    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_rest: Tensor | None = None) -> Tensor:
+        return self.base._log_prob_with_logs(value, log_value, log_rest) - self._mass(*self._cuts()).log
+
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         after, until = self._cuts()
         value = value + torch.zeros(self.batch_shape, dtype=value.dtype, device=value.device)
