@@ -244,3 +244,32 @@ def check_fused(cases, device="cpu", dtype=torch.float64):
         assert torch.allclose(found, wanted, rtol=tolerance, atol=tolerance), f"{case}: gradient {found}, not {wanted}"
         expected, start = expected + value.item(), start + len(wanted)
     assert math.isclose(total.item(), expected, rel_tol=tolerance, abs_tol=tolerance)
+
+
+def check_fused_rows(cases, device="cpu", beyond=()):
+    """A float32 kernel keeps scalars in float64, so here every point but those `beyond` it is a row of data.
+
+    Each row has a weight, whose gradient is that row's term. The cases' places must be numbers.
+    """
+    rows, blocks = 40, []
+    for case in cases:
+        for method in case.methods():
+            points = case.points if method == "log_prob" else [case.points[0], *case.tail_points]
+            points = [(1, *point) for point in points if point not in beyond]
+            blocks.append((case, method, torch.tensor(points * rows, dtype=torch.float32)[:rows].T))
+
+    def model(m):
+        for case, method, block in blocks:
+            weight, *tensors = (m.param(f"{case} {method} {place}", shape=rows) for place in range(len(block)))
+            m.add(weight * case.evaluate(method, *tensors))
+
+    q = torch.cat([block for _, _, block in blocks]).flatten().to(device)
+    gradient = cn.compile(model, device=device, dtype=torch.float32).log_density_and_gradient(q)[1].double().cpu()
+    parts = gradient.view(-1, rows).split([len(block) for _, _, block in blocks])
+    for (case, method, block), found in zip(blocks, parts, strict=True):
+        tensors, subject = block[1:].double().requires_grad_(), f"{case}.{method}"
+        expected = case.evaluate(method, *tensors)
+        assert torch.allclose(found[0], expected, rtol=2e-5, atol=2e-5), subject
+        scale, finite = torch.where(tensors == 0, 1, tensors), expected.isfinite()
+        pair = ((each * scale)[:, finite] for each in (found[1:], *torch.autograd.grad(expected.sum(), tensors)))
+        assert torch.allclose(*pair, rtol=2e-3, atol=2e-3), f"{subject}: gradient"

@@ -99,6 +99,10 @@ def test_torch_compile(case):
     harness.check_torch_compile(case, backend="aot_eager" if case.name in whole else "eager")
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["float64", "float32"])
-def test_fused(dtype, device):
-    harness.check_fused([*UNIVARIATE, *VECTORS], device, dtype)
+def test_fused(device):
+    harness.check_fused([*UNIVARIATE, *VECTORS], device)
+
+
+def test_fused_rows_in_float32(device):
+    """All but a very narrow log-normal and Weibull, and a concentration whose reciprocal has no square."""
+    harness.check_fused_rows(UNIVARIATE, device, beyond=[(10, 1e-3, 22050), (100, 1e4, 100.01), (1e-20, 1, 1)])

@@ -18,7 +18,6 @@ from tests.statistics import assert_distributed, assert_mean
 INF = math.inf
 TWO_SIDED, FROM_BELOW, FROM_ABOVE, SEARCHED = TRUNCATED[:4]
 each_case = pytest.mark.parametrize("case", TRUNCATED, ids=str)
-each_dtype = pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["float64", "float32"])
 
 
 def wide(values, device="cpu"):
@@ -26,7 +25,7 @@ def wide(values, device="cpu"):
 
 
 @each_case
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["float64", "float32"])
 def test_accuracy(case, dtype, device):
     harness.check_accuracy(case, dtype, device)
 
@@ -136,13 +135,16 @@ def test_torch_compile():
     harness.check_torch_compile(truncated("Exponential", "low high", [(1.5, 1, 3, 2)]), backend="eager")
 
 
-@each_dtype
-def test_fused(dtype, device):
+def test_fused(device):
     """The tails of one, and the densities of the rest, at ordinary points and at hard ones."""
-    hard = [TWO_SIDED.points[1], TWO_SIDED.points[4]]
-    cases = [*TRUNCATED, *(dataclasses.replace(TWO_SIDED, name=str(point), points=[point]) for point in hard)]
-    densities = [dataclasses.replace(case, tails=None) for case in cases if case is not FROM_BELOW]
-    harness.check_fused([FROM_BELOW, *densities], device, dtype)
+    hard = [dataclasses.replace(TWO_SIDED, name=str(place), points=TWO_SIDED.points[place:]) for place in (1, 4)]
+    densities = [dataclasses.replace(case, tails=None) for case in (*TRUNCATED, *hard) if case is not FROM_BELOW]
+    harness.check_fused([FROM_BELOW, *densities], device)
+
+
+def test_fused_rows_in_float32(device):
+    densities = [dataclasses.replace(case, tails=None) for case in (TWO_SIDED, SEARCHED)]
+    harness.check_fused_rows(densities, device, beyond=[TWO_SIDED.points[2]])  # 199 deviations out.
 
 
 def test_a_prior_keeps_its_density_where_the_value_rounds_to_an_end(device):
