@@ -8,6 +8,7 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import constraints
 
+from cobnut.compiler.readable import known_false
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._chance import ByChance, Chance, Derived, FromLogits, FromOdds
 from cobnut.distributions._count_draws import draw_negative_binomial
@@ -46,6 +47,8 @@ class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
 
     def _log_mass(self, count: Tensor) -> Tensor:
         size, chance = self._unbroadcasted_size, self._chance()
+        if "concentration" in self._argument_names or known_false(size == 0):
+            return log_negative_binomial(count, size, chance)
         general = log_negative_binomial(count, torch.where(size == 0, 1.0, size), chance)
         return torch.where(size == 0, torch.where(count == 0, size * chance.log_q(), -math.inf), general)
 
