@@ -136,3 +136,23 @@ def test_mixtures_as_priors_and_of_amounts_in_a_model(device):
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_masked_rows_may_have_nan_predictors(device):
+    def model(m, x, y):
+        b, size = m.param("b"), m.param("size").exp()
+        families = [
+            D.Binomial(5, logits=b * x),
+            D.Geometric(logits=b * x),
+            D.NegativeBinomial(size, logits=b * x),
+            D.BetaBinomial((b * x).exp(), size, 5),
+            D.Hurdle(D.NegativeBinomial2((b * x).exp(), size), gate_logits=b * x),
+            D.ZeroInflated(D.Poisson((b * x).exp()), gate=(b * x).sigmoid()),
+            D.Mixture(HALVES, [D.Poisson(log_rate=b * x), D.NegativeBinomial2((b * x).exp(), 2)]),
+        ]
+        for place, each in enumerate(families):
+            m.observe(str(place), each, y, mask=~x.isnan())
+
+    x, y, point = double([math.nan, 1, -1, 2]), double([1, 1, 0, 3]), double([0.1, 0.3], device=device)
+    masked, dropped = (cn.compile(model, {"x": x[k:], "y": y[k:]}, device=device) for k in (0, 1))
+    torch.testing.assert_close(masked.log_density_and_gradient(point), dropped.log_density_and_gradient(point))

@@ -113,6 +113,8 @@ def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
         return select(apply("not", test), b, a)
     if is_literal(b, 0) and a.op == "select" and is_literal(a.args[2], 0) and test.varies == a.args[0].varies:
         return select(apply("and", test, a.args[0]), a.args[1], b)
+    if is_literal(b, 0) and test.varies and (mask := mask_of(a)):  # A mask stays outermost, where products see it.
+        return select(mask, select(test, a.args[1], 0), 0)
     return make("select", (test, a, b), None, Kind.REAL, 1)
 
 
