@@ -35,14 +35,20 @@ def search(family: Any, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
 
 
 def _bisect(reached: Any, like: Tensor) -> Tensor:
-    """The least float at which `reached` holds, a bit a step: floats of one sign are ordered as their bits."""
-    bits, whole, fraction = (63, torch.int64, 52) if like.dtype == torch.float64 else (31, torch.int32, 23)
+    """The least float at which `reached` holds, a bit a step: the sign, the exponent, then the fraction."""
+    exponent_bits, fraction_bits = (11, 52) if like.dtype == torch.float64 else (8, 23)
     negative = reached(torch.zeros_like(like))
-    low = torch.zeros_like(like, dtype=whole)
-    high = low + (2**bits - 2**fraction)  # Infinity.
-    for _ in range(bits):
-        middle = low + ((high - low) >> 1)
-        size = middle.view(like.dtype)
-        too_far = reached(torch.where(negative, -size, size)) != negative
-        low, high = torch.where(too_far, low, middle), torch.where(too_far, middle, high)
-    return torch.where(negative, 0 - low.view(like.dtype), high.view(like.dtype))
+
+    def further(size: Tensor, trial: Tensor) -> Tensor:
+        return torch.where(reached(torch.where(negative, -trial, trial)) == negative, trial, size)
+
+    tiny = torch.finfo(like.dtype).tiny
+    size = further(torch.zeros_like(like), torch.full_like(like, tiny))
+    top = exponent_bits - 2  # The factor for the highest bit would overflow, so it comes as two of the next.
+    for bit in (top, top, *range(top, -1, -1)):
+        size = further(size, size * 2.0**2**bit)
+    step = size.clamp(min=tiny)
+    for _ in range(fraction_bits):
+        step = step / 2
+        size = further(size, size + step)
+    return torch.where(negative, 0 - size, size + step)
