@@ -64,6 +64,17 @@ def test_the_tails_beyond_the_support(case):
 
 
 @each_with_tails
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["float64", "float32"])
+def test_the_tails_are_monotone_over_all_floats(case, dtype):
+    """The search for a quantile may try any of them."""
+    distribution, largest = case.make(*case.tensors(dtype=dtype)[:-1]), torch.finfo(dtype).max
+    sizes = torch.tensor([largest ** (power / 100) for power in range(-104, 101)], dtype=dtype)
+    values = torch.cat([-sizes.flip(0), sizes])
+    for rising in (distribution.log_cdf(values), -distribution.log_survival(values)):
+        assert (rising[1:] >= rising[:-1] - 1e-6).all()
+
+
+@each_with_tails
 def test_pathwise_gradients(case, device):
     harness.check_pathwise_gradients(case, device)
 

@@ -11,6 +11,7 @@ from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._normal import ROOT_HALF, log_normal_beyond, normal_tail
 from cobnut.distributions._tail_forms import LOG_TWO, magnitude, tail_or_rest
+from cobnut.special._logarithms import log_diff_exp
 from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 _NODES, _WEIGHTS = (tuple(each.tolist()) for each in leggauss(24))
@@ -61,11 +62,13 @@ class SkewNormal(Continuous):
         mirrored = self.alpha < 0
         z = torch.where(mirrored, self.loc - value, value - self.loc) / self.scale
         t, slant = magnitude(z), magnitude(self.alpha)
-        thin, both = _log_thin_tail(t, slant), log_normal_beyond(t) + LOG_TWO
+        reach = torch.finfo(z.dtype).max ** 0.5 / (1 + slant.detach())  # Squares overflow beyond about this.
+        thin = torch.where(t > reach, -math.inf, _log_thin_tail(torch.where(t > reach, 0.0, t), slant))
+        both = log_normal_beyond(t) + LOG_TWO
         # |Z| is half normal whatever alpha is, which gives the tails at t from the one at -t.
         central = (z >= 0) & (t < 0.7)
         below = (torch.where(central, (t * ROOT_HALF).erf(), 1.0) + thin.exp()).log()
-        above = both + (-(thin - both).exp()).log1p()
+        above = log_diff_exp(both, thin)
         nearer = torch.where(z < 0, thin, torch.where(central, below, above))
         return tail_or_rest(nearer, ((z < 0) | central) == (mirrored == upper))
 
