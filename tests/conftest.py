@@ -13,8 +13,9 @@ def device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
-    """Tests neither read nor fill the cache of the person who runs them."""
-    os.environ["COBNUT_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    """Tests neither read nor fill the cache of the person who runs them. The workers of one run share theirs."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["COBNUT_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
 
 
 def pytest_configure(config):

@@ -205,6 +205,11 @@ def test_bad_input(message, call):
         call()
 
 
+def test_a_density_with_a_mass_at_zero_is_refused():
+    with pytest.raises(ValueError, match="Hurdle with both a density and a mass at zero"):
+        D.Truncated(D.Hurdle(D.Gamma(2, 1), gate=0.3), 0, 5)
+
+
 def test_a_base_without_tails_is_refused():
     with pytest.raises(NotImplementedError, match="VonMises has no log_cdf"):
         D.Truncated(D.VonMises(0, 1), 0).log_prob(1)

@@ -14,6 +14,7 @@ from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._family import Family, on_demand
 from cobnut.distributions._foreign import univariate_base
 from cobnut.distributions._mass import Mass, interval_mass
+from cobnut.distributions._parts import has_atom
 from cobnut.distributions._requirements import Agreement
 from cobnut.distributions._tail_forms import tail_or_rest
 from cobnut.special._logarithms import log_add_exp
@@ -69,6 +70,11 @@ class Truncated(Continuous):
         low = None if isinstance(low, float) and low == -math.inf else low
         high = None if isinstance(high, float) and high == math.inf else high
         family = univariate_base("Truncated", base)
+        if has_atom(family):
+            raise ValueError(
+                f"Truncated: base is a {type(base).__name__} with both a density and a mass at zero. "
+                "Truncate the amounts inside it, as in Hurdle(Truncated(...), gate=...)."
+            )
         self._discrete = family.support.is_discrete
         self._declare({"base": family, "low": low, "high": high}, validate_args)
         self._rounding = torch.finfo(torch.promote_types(self._dtype, torch.float32)).eps
