@@ -15,7 +15,7 @@ from cobnut.inference.fused import Plan, sampler_program
 from cobnut.model.rows import row_source
 from cobnut.model.traced import TracedModel
 from cobnut.operators import checks, strided
-from cobnut.runtime import kernel_source, open_target
+from cobnut.runtime import kernel_source, open_target, prelude
 from cobnut.runtime.cuda import Cuda, compile_cubin
 from cobnut.special._tails import log_beta_tail, log_gamma_tail
 
@@ -42,6 +42,8 @@ void TEAM_REDUCE(int operation, wide *values, int count, SHARED wide *exchange);
 #define cospi_of cospi
 #define log_gamma lgamma
 #define UNROLLED
+#define restrict
+#define READ_ONLY __restrict
 #define quick_log log
 #define quick_exp exp
 #define quick_cospi cospi
@@ -121,6 +123,37 @@ def test_nvrtc_compiles_every_kernel(sources):
     pytest.importorskip("cuda.core")
     for source in sources():
         assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
+
+
+BROADCAST = """
+FUNCTION real broadcast(SHARED real *restrict cell, real value) {
+    if (LANE == 0) *cell = value;
+    TEAM_BARRIER();
+    return *cell;
+}
+KERNEL(run, GLOBAL real *values) {
+    SHARED_ARRAY(real, cells, LANES);
+    cells[LANE] = 0;
+    TEAM_BARRIER();
+    values[LANE] = broadcast(cells + 1, values[LANE]);
+}
+"""
+
+
+def loads_after_the_last_barrier(source):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel", 0, [], [])
+    nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=compute_90"])
+    ptx = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
+    return ptx.index(b"ld.shared") > ptx.rindex(b"bar.")
+
+
+@pytest.mark.parametrize("lanes", [32, 256])
+def test_what_one_lane_stores_is_loaded_after_the_barrier(lanes):
+    start = prelude(Cuda.dialect, torch.float32, lanes)
+    assert loads_after_the_last_barrier(start + BROADCAST)
+    assert not loads_after_the_last_barrier(start + BROADCAST.replace("restrict", "__restrict__"))
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="no clang to read OpenCL C")

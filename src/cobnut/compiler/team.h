@@ -1,6 +1,6 @@
 // Steps of a generated function that need more than a loop over lanes.
 #define TABLE_PARAMETERS \
-    GLOBAL const wide *restrict scalars, GLOBAL const real *restrict reals, GLOBAL const int *restrict indices
+    GLOBAL const wide *READ_ONLY scalars, GLOBAL const real *READ_ONLY reals, GLOBAL const int *READ_ONLY indices
 #define TABLES scalars, reals, indices
 
 // Negative values count from the end. Whatever the value, NaN too, the result is a valid position.

@@ -30,7 +30,7 @@ FUNCTION bf16 to_bf16(float x) {  // Rounds to the nearest, ties to even.
 // Axis 0 is the fastest. The slowest axis needs no extent.
 #define SHAPE_PARAMETERS i64 extent_0, i64 extent_1, i64 extent_2
 #define OPERAND(k) \
-    GLOBAL const STORAGE_##k *restrict operand_##k, \
+    GLOBAL const STORAGE_##k *READ_ONLY operand_##k, \
     i64 step_##k##_0, i64 step_##k##_1, i64 step_##k##_2, i64 step_##k##_3
 
 FUNCTION i64 offset_of(u64 index, SHAPE_PARAMETERS, i64 step_0, i64 step_1, i64 step_2, i64 step_3) {

@@ -16,7 +16,10 @@ typedef long long i64;
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY(type, name, size) __shared__ type name[size]
-#define restrict __restrict__
+// Under __restrict__ the compiler takes it that a barrier leaves the memory alone, and moves loads across it. So it is
+// only for READ_ONLY pointers, to memory that no lane writes while the kernel runs.
+#define restrict
+#define READ_ONLY __restrict__
 #define WORKER ((i64)blockIdx.x)
 #define WORKERS ((i64)gridDim.x)
 #define LANE ((int)(threadIdx.x % LANES))

@@ -28,6 +28,7 @@ typedef int64_t i64;
 #define OUTLINED_FUNCTION static __attribute__((noinline, unused))
 #define GLOBAL
 #define SHARED
+#define READ_ONLY restrict
 #define SHARED_ARRAY(type, name, size) _Alignas(64) type name[size]
 #define LANE 0
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
