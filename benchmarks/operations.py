@@ -68,7 +68,7 @@ def lkj_workloads(device, dtype):
         return torch.autograd.grad(side.log_prob(factors).sum(), (factors, eta), retain_graph=True)
 
     yield "LKJ sample", *(functools.partial(side.sample, (LKJ_FACTORS,)) for side in sides), None
-    yield "LKJ log density and gradient", *(functools.partial(density_and_gradient, side) for side in sides), None
+    yield "LKJ log density, with backward", *(functools.partial(density_and_gradient, side) for side in sides), None
 
 
 def loss_workloads(device, dtype):
@@ -81,7 +81,7 @@ def loss_workloads(device, dtype):
         calls = (
             functools.partial(both_ways, side.gaussian_nll_loss, *tensors) for side in (cn.losses, torch.nn.functional)
         )
-        yield f"Gaussian NLL, {count:,}", *calls, None
+        yield f"Gaussian NLL of {count:,}, with backward", *calls, None
 
 
 def memory_floor(device, dtype):
@@ -101,11 +101,17 @@ def rows(options):
                 times = [seconds_a_call(call, device) for call in (ours, torchs)]
                 if with_cupy and for_cupy:
                     times.append(min(seconds_a_call(call, device) for call in cupy_calls(*for_cupy)))
-                yield row(name, kind, times, f"{min(times[1:]) / times[0]:.2f}", with_cupy)
-        yield row("the larger NLL's memory floor", kind, [memory_floor(device, dtype)], "", with_cupy)
+                yield row(name, kind, times, with_cupy)
+                if device == "cuda" and name.endswith("backward"):
+                    # Autograd hands a GPU's backward pass to another thread, which some hosts are slow to wake.
+                    with torch.autograd.set_multithreading_enabled(False):
+                        times = [seconds_a_call(call, device) for call in (ours, torchs)]
+                    yield row("the same, on one thread", kind, times, with_cupy)
+        yield row("the larger NLL's memory floor", kind, [memory_floor(device, dtype)], with_cupy)
 
 
-def row(name, kind, times, lead, with_cupy):
+def row(name, kind, times, with_cupy):
+    lead = f"{min(times[1:]) / times[0]:.2f}" if times[1:] else ""
     columns = ("cobnut, ms", "torch, ms", "CuPy, ms")[: 2 + with_cupy]
     milliseconds = (f"{1e3 * each:#.3g}" if each < 0.1 else f"{1e3 * each:,.0f}" for each in times)
     cells = dict.fromkeys(columns, "") | dict(zip(columns, milliseconds, strict=False))

@@ -67,8 +67,10 @@ def dispatch_is_idle(args: tuple[Any, ...]) -> bool:
         return False
     if torch._C._get_tracing_state() or torch._C._autograd._profiler_enabled():
         return False
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    return _ORDINARY_KEYS.issuperset([torch._C._dispatch_keys(each).raw_repr() for each in tensors])
+    for arg in args:
+        if isinstance(arg, torch.Tensor) and torch._C._dispatch_keys(arg).raw_repr() not in _ORDINARY_KEYS:
+            return False
+    return True
 
 
 def dispatch_modes() -> list[TorchDispatchMode]:

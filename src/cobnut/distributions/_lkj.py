@@ -74,10 +74,13 @@ class LKJCholesky(_LKJ, stock.LKJCholesky):
         if not has_kernels(value.device) or tracer_is_active():
             return super()._from_value(value)
         ready, factors, dtype = self._beside(value)
-        batch = broadcast_shape(type(self).__name__, {"the value": value.shape[:-2], "the batch": self.batch_shape})
-        factors = factors if factors.shape[:-2] == batch else factors.expand(batch + self.event_shape)
-        eta = ready.concentration if self.batch_shape == batch else ready.concentration.expand(batch)
-        return fused_log_density(factors, eta, rounding_allowance(value) if self._validate_args else 0.0).to(dtype)
+        batch, eta = value.shape[:-2], ready.concentration
+        if eta.dim():
+            batch = broadcast_shape(type(self).__name__, {"the value": batch, "the batch": self.batch_shape})
+            factors = factors.expand(batch + self.event_shape)
+        allowance = rounding_allowance(value) if self._validate_args else 0.0
+        result = fused_log_density(factors, eta.expand(batch), allowance)
+        return result if result.dtype == dtype else result.to(dtype)
 
 
 class LKJCorr(_LKJ):

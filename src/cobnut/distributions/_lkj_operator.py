@@ -28,14 +28,18 @@ def kernel(allowance: float) -> StridedKernel:
 
 def _launch(allowance: float, factors: Tensor, operands: Sequence[Tensor], *results: Tensor | None) -> None:
     if count := operands[0].numel():
-        size, dense = factors.shape[-1], factors.resolve_neg().contiguous()
+        size, dense = factors.shape[-1], (factors.resolve_neg() if factors.is_neg() else factors).contiguous()
         tiles = -(-dense.numel() // _ENTRIES_PER_TILE)
         pointers = [0 if each is None else each for each in results]
         kernel(allowance).launch(factors.dtype, factors.dtype, operands, tiles, count, size, dense, *pointers)
 
 
+def _dense_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
 def _empty_log_density(factors: Tensor, eta: Tensor, allowance: float) -> Tensor:
-    return eta.new_empty(eta.shape)
+    return _dense_like(eta)
 
 
 def _log_density(factors: Tensor, eta: Tensor, allowance: float) -> Tensor:
@@ -45,9 +49,7 @@ def _log_density(factors: Tensor, eta: Tensor, allowance: float) -> Tensor:
 
 
 def _empty_gradients(grad: Tensor, factors: Tensor, eta: Tensor, wanted: Sequence[bool]) -> tuple[Any, ...]:
-    return tuple(
-        each.new_empty(each.shape) if wants else None for each, wants in zip((factors, eta), wanted, strict=True)
-    )
+    return _dense_like(factors) if wanted[0] else None, _dense_like(eta) if wanted[1] else None
 
 
 def _gradients(grad: Tensor, factors: Tensor, eta: Tensor, wanted: Sequence[bool]) -> tuple[Any, ...]:
