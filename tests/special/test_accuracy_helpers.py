@@ -37,7 +37,6 @@ CASES = {
         [*PAIRS, (3, 0), (1e8, -0.5)],
         True,
     ),
-    "log_beta": (stirling.log_beta, lambda a, b: mp.loggamma(a) + mp.loggamma(b) - mp.loggamma(a + b), PAIRS, True),
     "log1p_ratio": (logs.log1p_ratio, lambda x, y: mp.log1p(x / y), PAIRS, True),
     "log1mexp": (logs.log1mexp, lambda x: mp.log(-mp.expm1(x)), [(x,) for x in LOGS], False),
     "log_diff_exp": (
@@ -52,8 +51,6 @@ CASES = {
         list(itertools.product([-1000, -40, 0, 0.5, 900], repeat=2)),
         True,
     ),
-    "xlogy": (logs.xlogy, lambda x, y: x * mp.log(y), [(0, 0.3), (2, 1e-30), (-3, 7)], False),
-    "xlog1py": (logs.xlog1py, lambda x, y: x * mp.log1p(y), [(0, 0.3), (2, 1e-30), (-3, -0.75)], False),
 }
 
 
@@ -91,12 +88,9 @@ def test_against_mpmath(name, dtype):
 @pytest.mark.parametrize(
     "function, point, expected",
     [
-        (logs.xlogy, (0, 0), (0, 0, 0)),
-        (logs.xlogy, (0, INF), (0, 0, 0)),
-        (logs.xlogy, (2, 0), (-INF, 0, 0)),
-        (logs.xlogy, (-2, 0), (INF, 0, 0)),
-        (logs.xlog1py, (0, -1), (0, 0, 0)),
-        (logs.xlog1py, (3, -1), (-INF, 0, 0)),
+        (logs.times_log, (0, -INF), (0, 0, 0)),
+        (logs.times_log, (2, -INF), (-INF, 0, 0)),
+        (logs.times_log, (-2, -INF), (INF, 0, 0)),
         (logs.log1mexp, (0,), (-INF, 0)),
         (logs.log1mexp, (-INF,), (0, 0)),
         (logs.log_diff_exp, (2, -INF), (2, 1, 0)),
@@ -123,11 +117,10 @@ def everything(x, y):
         [
             stirling.deviance(a, b),
             stirling.log_rising_factorial(a, b),
-            stirling.log_beta(a, b),
             logs.log_diff_exp(x, x - b),
             logs.log_add_exp(x, y),
             logs.log_sum_exp(torch.stack([x, y], -1)),
-            logs.xlogy(x, b) + logs.xlog1py(y, a),
+            logs.times_log(x, logs.safe_log(b)) + logs.times_log(y, logs.safe_log1p(a)),
         ]
     )
 

@@ -1,8 +1,20 @@
 """Distributions for priors and likelihoods. Each is a torch `Distribution` with torch's arguments."""
 
-from torch.distributions import Independent
+# The rest of torch.distributions, so that a program can change one import.
+from torch.distributions import (
+    Distribution,
+    ExponentialFamily,
+    Independent,
+    biject_to,
+    constraints,
+    kl_divergence,
+    register_kl,
+    transform_to,
+    transforms,
+)
+from torch.distributions.transforms import *  # noqa: F403
 
-from cobnut.distributions import _discrete_kl  # noqa: F401 (registers the divergences)
+from cobnut.distributions import _continuous_kl, _discrete_kl  # noqa: F401 (registers the divergences)
 from cobnut.distributions._bernoulli import Bernoulli
 from cobnut.distributions._beta import Beta
 from cobnut.distributions._beta_binomial import BetaBinomial
@@ -53,7 +65,9 @@ __all__ = [
     "ContinuousBernoulli",
     "Dirichlet",
     "DirichletMultinomial",
+    "Distribution",
     "Exponential",
+    "ExponentialFamily",
     "FisherSnedecor",
     "Gamma",
     "GeneralizedPareto",
@@ -96,6 +110,13 @@ __all__ = [
     "Weibull",
     "Wishart",
     "ZeroInflated",
+    "biject_to",
+    "constraints",
+    "kl_divergence",
     "log_cdf",
     "log_survival",
+    "register_kl",
+    "transform_to",
+    "transforms",
 ]
+__all__ += transforms.__all__

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -56,7 +56,17 @@ class ByClasses(Discrete):
             raise ValueError(f"{family}: {name} has shape {tuple(weights.shape)}. Give it a last axis of classes.")
         self._declare(given, validate_args, ranks={name: 1}, event_shape=weights.shape[-1:] if vectors else ())
         self._unbroadcasted_weights, self._num_events = weights, weights.shape[-1]
-        setattr(self, name, self._normalised().expand(self.param_shape))
+        self._store_normalised()
+
+    def _store_normalised(self) -> None:
+        name = "logits" if "logits" in self._argument_names else "probs"
+        object.__setattr__(self, name, self._normalised().expand(self.param_shape))
+
+    def _to(self, dtype: torch.dtype, device: torch.device) -> Self:
+        new = super()._to(dtype, device)
+        if self._dtype.itemsize == 2 < dtype.itemsize and "_unbroadcasted_weights" in self._attributes:
+            new._store_normalised()  # In half precision, the sum was too coarse to draw from.
+        return new
 
     def _normalised(self) -> Tensor:
         """The argument that was given, normalised in the present precision."""
@@ -114,7 +124,7 @@ class Categorical(ByClasses, stock.Categorical):
         self._cancels = self._num_events > 2**24  # Larger indices would be rounded in float32.
 
     def entropy(self) -> Tensor:
-        return entropy_terms(self.logits).sum(-1)
+        return entropy_terms(self._widened().logits).sum(-1).to(self._dtype)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         # An index out of range would stop a GPU, where validation reports only later.

@@ -34,6 +34,7 @@ class Censored(Family):
     The masks say what was observed, so draws are the base's, with nothing censored.
     """
 
+    _censors = True
     base: Family
     left: Any = None
     right: Any = None

@@ -42,6 +42,8 @@ class Continuous(Family):
         least = limits.tiny * limits.eps if self._dtype == torch.float16 else limits.tiny
         lowest = least if not isinstance(low, Tensor) and low == 0 else -limits.max
         highest = 1 - limits.eps / 2 if not isinstance(high, Tensor) and high == 1 else limits.max
+        if lowest > 0 and not isinstance(high, Tensor) and high == math.inf and not self._validate_args:
+            draws = torch.where(draws < 0, math.nan, draws)  # From a negative scale, which the clamp would hide.
         return draws.clamp(lowest, highest).to(self._dtype)
 
     def icdf(self, value: Parameter) -> Tensor:

@@ -67,14 +67,14 @@ class Trials(Counts):
         new = super()._to(dtype, device)
         if new is not self and new._unbroadcasted_trials is not None and isinstance(new.total_count, Tensor):
             exact = torch.zeros((), dtype=dtype, device=device) + new._unbroadcasted_trials
-            new.total_count = exact.expand(self.batch_shape)
+            object.__setattr__(new, "total_count", exact.expand(self.batch_shape))
         return new
 
     def _beside(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
         ready, wide, dtype = super()._beside(value)
         if isinstance(value, Tensor) and value.is_floating_point() and dtype != wide.dtype and not self.event_shape:
             # The value has been rounded, so `total_count` must be too, or a draw of it might exceed it.
-            ready.total_count = ready.total_count.to(dtype).to(wide.dtype)
+            object.__setattr__(ready, "total_count", ready.total_count.to(dtype).to(wide.dtype))
         return ready, wide, dtype
 
     def _is_outside(self, value: Tensor) -> Tensor:

@@ -53,6 +53,8 @@ class Family(Distribution):
     _device: torch.device
     _attributes: tuple[str, ...] = ()
     _never_none: tuple[str, ...] = ()
+    _censors = False  # Whether `log_prob` may be a tail, here or in an inner distribution.
+    _argument_names: tuple[str, ...] = ()
     _cancels = False  # If set, eager densities and tails are computed in float64, and rounded once.
 
     def __init_subclass__(cls) -> None:
@@ -67,6 +69,9 @@ class Family(Distribution):
         # `_copy` needs the names, and the Dynamo of torch 2.11 cannot iterate over `__dict__`.
         if name not in self._attributes:
             object.__setattr__(self, "_attributes", (*self._attributes, name))
+        elif name in self._argument_names and any(each.startswith("_unbroadcasted_") for each in self._attributes):
+            family = type(self).__name__
+            raise AttributeError(f"{family} keeps values made from {name}, so it cannot be replaced. Make a new one.")
         object.__setattr__(self, name, value)
 
     def _declare(
@@ -96,6 +101,8 @@ class Family(Distribution):
         self._batch_shape, self._event_shape = broadcast_shape(family, batches), torch.Size(event_shape)
         for name, value in given.items():
             setattr(self, name, _expanded(value, len(batches[name]), self._batch_shape))
+        if any(each._censors for each in inner.values()):
+            self._censors = True
         if validate_args is not None:
             self._validate_args = validate_args
         if self._validate_args:
@@ -192,6 +199,11 @@ class Family(Distribution):
     def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_rest: Tensor | None = None) -> Tensor:
         """`_log_prob` of a prior, given log(value) and perhaps log(1 - value) from the parameter's coordinates."""
         return self._log_prob(value)
+
+    def entropy(self) -> Tensor:
+        """torch's formula, in the precision of `log_prob`."""
+        wide = widest_dtype(self._device) if self._cancels else working_dtype(self._dtype)
+        return super(Family, self._to(wide, self._device)).entropy().to(self._dtype)
 
     def log_cdf(self, value: Parameter) -> Tensor:
         """log P(X <= value), for any value, in or out of the support."""

@@ -40,6 +40,11 @@ class _Gated(Family):
         part = as_part(family, "base", base)
         if part.event_shape:
             raise ValueError(f"{family}: base has event shape {tuple(part.event_shape)}. Give a univariate one.")
+        if part._censors:
+            raise ValueError(
+                f"{family}: base is censored, and a censored row's probability must count the zeros too. "
+                f"Put Censored outside, as in Censored({family}(...), right=...)."
+            )
         self._declare({"_base": part, "gate": gate, "gate_logits": gate_logits}, validate_args)
         self._cancels, self._base_has_zeros = need_float64([part]), part.support.is_discrete or has_atom(part)
 

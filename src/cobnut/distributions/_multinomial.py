@@ -21,11 +21,12 @@ from cobnut.special._logarithms import safe_log
 class _ClassCounts(constraints.multinomial):
     """torch's, with room for counts that were too large to be exact in their dtype."""
 
-    wanted = "counts that are not negative, and sum to total_count or less"
+    wanted = "whole numbers that are not negative, and sum to total_count or less"
 
     def check(self, value: Tensor) -> Tensor:
         room = 1 + (torch.finfo(value.dtype).eps if value.is_floating_point() else 0)
-        return (value >= 0).all(-1) & (value.to(widest_dtype(value.device)).sum(-1) <= self.upper_bound * room)
+        whole = ((value >= 0) & (value % 1 == 0)).all(-1)
+        return whole & (value.to(widest_dtype(value.device)).sum(-1) <= self.upper_bound * room)
 
 
 class _ClassTrials(Trials):
@@ -57,7 +58,7 @@ class Multinomial(ByClasses, _ClassTrials, stock.Multinomial):
         self._declare_classes(probs, logits, validate_args, vectors=True, total_count=total_count)
         self._keep_trials(total_count)
         if isinstance(total_count, int):  # Which is what torch's attribute holds.
-            self.total_count = total_count
+            object.__setattr__(self, "total_count", total_count)
 
     @property
     def mean(self) -> Tensor:

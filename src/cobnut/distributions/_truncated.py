@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -77,6 +77,7 @@ class Truncated(Continuous):
             )
         self._discrete = family.support.is_discrete
         self._declare({"base": family, "low": low, "high": high}, validate_args)
+        self._numbers = [(name, end) for name, end in (("low", low), ("high", high)) if isinstance(end, float)]
         self._rounding = torch.finfo(torch.promote_types(self._dtype, torch.float32)).eps
 
     @on_demand
@@ -103,6 +104,14 @@ class Truncated(Continuous):
         if self.high is not None:
             high = torch.where(self.high > high, high, self.high.floor() if self._discrete else self.high)
         return low, high
+
+    def _beside(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
+        """A bound that was given as a number meets a float64 value unrounded, so that it equals itself."""
+        ready, wide, dtype = super()._beside(value)
+        if ready is not self and (not isinstance(value, Tensor) or value.dtype == torch.float64):
+            for name, number in self._numbers:
+                setattr(ready, name, wide.new_full((), number).expand(self.batch_shape))
+        return ready, wide, dtype
 
     def _stand_in(self) -> Tensor:
         (low, high), point = self._ends(), self.base._stand_in()
@@ -144,7 +153,8 @@ class Truncated(Continuous):
         value = self.base._quantile(tail_or_rest(smaller, below < above), tail_or_rest(smaller, below >= above))
         if mass.flat is not None:  # So narrow, perhaps, that the tails do not tell its points apart.
             value = torch.where(mass.flat, low + torch.where(mass.flat, high - low, 0.0) * log_cdf.exp(), value)
-        return torch.where(value < low, low, torch.where(value > high, high, value))
+        value = torch.where(value < low, low, torch.where(value > high, high, value))
+        return torch.where(mass.log == -math.inf, math.nan, value)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():

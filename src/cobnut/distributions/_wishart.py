@@ -7,6 +7,7 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import register_kl
 
+from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._covariance import ByCovariance, cholesky
 from cobnut.distributions._gamma import Chi2
@@ -49,7 +50,10 @@ class Wishart(ByCovariance, stock.Wishart):
 
     def _draw(self, shape: torch.Size) -> Tensor:
         diagonal = self._squared_diagonal().expand(shape[:-1]).rsample().sqrt()
-        factor = self._unbroadcasted_scale_tril @ (self._normal(shape).tril(-1) + diagonal.diag_embed())
+        wide = widest_dtype(self._device)  # Autocast leaves it alone, and would otherwise make draws singular.
+        factor = self._unbroadcasted_scale_tril.to(wide) @ (self._normal(shape).tril(-1) + diagonal.diag_embed()).to(
+            wide
+        )
         return factor @ factor.mT
 
 

@@ -150,6 +150,11 @@ def read_entry(data: Data, name: str, dtype: torch.dtype) -> Entry | None:
     return Entry(value, is_codes=values.labels is not None, one_based=match in data._one_based)
 
 
+def is_alphabetical(data: Data, name: str) -> bool:
+    """Whether the entry holds text labels in an order that nobody chose."""
+    return data._values(data._match(name, data._entries) or name).alphabetical
+
+
 def dimension_labels(data: Data, dim: str) -> list[Any] | None:
     """The labels of dimension `dim`, from `coords` or the factor of that name; `None` if it has none."""
     match = data._match(dim, data._entries | data._coords)

@@ -35,6 +35,7 @@ class Values:
 
     array: np.ndarray
     labels: list[Any] | None = None
+    alphabetical: bool = False  # The labels are text, in an order that nobody chose.
 
 
 def convert(name: str, raw: Any, factor: bool) -> Values:
@@ -43,7 +44,9 @@ def convert(name: str, raw: Any, factor: bool) -> Values:
         raw = raw.parse(name, factor)
     if isinstance(getattr(raw, "dtype", None), pd.CategoricalDtype):
         categorical = pd.Categorical(raw)
-        return Values(categorical.codes.astype(np.int64), plain_labels(categorical.categories))
+        labels = plain_labels(categorical.categories)
+        by_default = not categorical.ordered and categorical.categories.is_monotonic_increasing
+        return Values(categorical.codes.astype(np.int64), labels, by_default and _has_text(labels))
     array = _as_array(name, raw)
     if factor or pd.api.types.infer_dtype(array.ravel()) == "string":
         return _encode(name, array)
@@ -142,7 +145,11 @@ def _encode(name: str, array: np.ndarray) -> Values:
     ordered = sorted(filled, key=lambda x: (isinstance(x, str), x))
     position = {x: i for i, x in enumerate(ordered)}
     table = np.array([*(position.get(x, -1) for x in labels), -1], dtype=np.int64)
-    return Values(table[codes].reshape(array.shape), ordered)
+    return Values(table[codes].reshape(array.shape), ordered, _has_text(ordered))
+
+
+def _has_text(labels: list[Any]) -> bool:
+    return any(isinstance(label, str) for label in labels)
 
 
 def _numbers(name: str, array: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ IF_NUMBERS = "If the column is meant to hold numbers, take it out of factors= or
 class Labelled(NamedTuple):
     name: str
     labels: list[Any]
+    alphabetical: bool
 
     def __str__(self) -> str:
         shown = ", ".join(map(repr, self.labels[:5])) + (", ..." if self.labels[5:] else "")

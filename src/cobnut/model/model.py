@@ -14,6 +14,7 @@ from cobnut.compiler.trace import Tracer
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
 from cobnut.constraints._transforms import transform_onto
+from cobnut.distributions._ordered_logistic import OrderedLogistic
 from cobnut.distributions._support import log_density, support_of
 from cobnut.distributions._truncated import Truncated
 from cobnut.model.dimensions import Dimensions, Dims, Shape, expands_to
@@ -180,6 +181,11 @@ class Model:
                 f"{subject}: {type(dist).__name__} describes amounts, but the value is {labelled}. "
                 f"Labels need Bernoulli or Categorical. {IF_NUMBERS}"
             )
+        if labelled.alphabetical and _orders_classes(dist):
+            raise error_here(
+                f"{subject}: {type(dist).__name__} needs its classes in order, but the value is {labelled}, sorted by "
+                f"spelling. List them from lowest to highest, as in cn.Data(..., coords={{{labelled.name!r}: [...]}})."
+            )
         return torch.where(value < 0, torch.nan, numbers)  # A blank label is a missing outcome.
 
     def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
@@ -213,6 +219,11 @@ def _takes_labels(dist: Distribution) -> bool:
     support = support_of(dist)
     classes = isinstance(support and innermost(support), (constraints.integer_interval, type(constraints.boolean)))
     return classes and not hasattr(dist, "total_count")
+
+
+def _orders_classes(dist: Distribution) -> bool:
+    inner = [each for each in vars(dist).values() if isinstance(each, Distribution)]
+    return isinstance(dist, OrderedLogistic | Truncated) or any(map(_orders_classes, inner))
 
 
 def _check_distribution(subject: str, candidate: Any) -> None:

@@ -16,7 +16,7 @@ from cobnut.compiler.escapes import EscapeGuard
 from cobnut.compiler.source_lines import Line, is_users, located
 from cobnut.compiler.torch_internals import no_distribution_checks
 from cobnut.compiler.trace import Tracer
-from cobnut.model.data import Data, Entry, dimension_labels, entry_names, read_entry
+from cobnut.model.data import Data, Entry, dimension_labels, entry_names, is_alphabetical, read_entry
 from cobnut.model.dimensions import Dimensions
 from cobnut.model.index_checks import IndexChecks
 from cobnut.model.label_codes import LabelCodes, Labelled
@@ -94,7 +94,8 @@ class BoundModel:
             if isinstance(entry.value, torch.Tensor):
                 arguments[name] = tracer.data(entry.value, Origin("data", name))
                 if entry.is_codes:
-                    run.codes.mark(arguments[name], Labelled(name, dimension_labels(self.data, name) or []))
+                    labels, alphabetical = dimension_labels(self.data, name) or [], is_alphabetical(self.data, name)
+                    run.codes.mark(arguments[name], Labelled(name, labels, alphabetical))
         try:
             with (
                 tracer,

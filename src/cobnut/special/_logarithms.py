@@ -28,16 +28,6 @@ def times_log(x: Tensor, log_y: Tensor) -> Tensor:
     return torch.where(infinite & (x != 0), (x * log_y).detach(), x * torch.where(infinite, 0.0, log_y))
 
 
-def xlogy(x: Tensor, y: Tensor) -> Tensor:
-    """x log(y). At x = 0 it is zero, as is its gradient in y."""
-    return times_log(x, safe_log(y))
-
-
-def xlog1py(x: Tensor, y: Tensor) -> Tensor:
-    """x log(1 + y). At x = 0 it is zero, as is its gradient in y."""
-    return times_log(x, safe_log1p(y))
-
-
 def log1p_ratio(x: Tensor, y: Tensor) -> Tensor:
     """log(1 + x / y) for y > 0, even where the ratio or its gradient would overflow."""
     huge = x > 64 * y

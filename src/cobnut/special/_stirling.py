@@ -77,10 +77,3 @@ def log_rising_factorial(a: Tensor, b: Tensor) -> Tensor:
     total = a + b
     leading = (a - 0.5) * log1p_ratio(b, a) + b * (total.log() - 1)
     return leading + (stirling_remainder(total) - stirling_remainder(a))
-
-
-def log_beta(a: Tensor, b: Tensor) -> Tensor:
-    """lgamma(a) + lgamma(b) - lgamma(a + b), for a, b > 0."""
-    total = a + b
-    leading = (0.5 - a) * log1p_ratio(b, a) + (0.5 - b) * log1p_ratio(a, b) - 0.5 * total.log()
-    return leading + (LOG_ROOT_TWO_PI + stirling_remainder(a) + stirling_remainder(b) - stirling_remainder(total))
