@@ -57,9 +57,9 @@ class BetaBinomial(SuccessCounts):
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         """A sum over the outcomes, since there is no closed form."""
-        outcomes = self._outcomes(0)
-        masses = self._log_prob(self._outcomes(len(self.batch_shape))).movedim(0, -1)
-        counted = (outcomes > value.unsqueeze(-1)) == upper
+        outcomes = self._outcomes(len(self.batch_shape))
+        masses = self._log_prob(outcomes).movedim(0, -1)
+        counted = (outcomes.flatten() > value.unsqueeze(-1)) == upper
         shortfall = torch.where(counted, 0.0, masses.exp()).sum(-1)
         tail = mixed_tail(log_sum_exp(torch.where(counted, masses, -math.inf)), shortfall)
         return torch.where(value.isnan(), math.nan, tail)

@@ -25,8 +25,8 @@ class SuccessCounts(Trials):
         return values.expand(-1, *self.batch_shape) if expand else values
 
     def entropy(self) -> Tensor:
-        ready, _, dtype = self._beside(0)
-        return entropy_terms(ready._log_prob(ready._outcomes(len(self.batch_shape)))).sum(0).to(dtype)
+        ready = self._precise()
+        return entropy_terms(ready._log_prob(ready._outcomes(len(self.batch_shape)))).sum(0).to(self._dtype)
 
 
 class Binomial(ByChance, SuccessCounts, stock.Binomial):

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
-from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._odds import ByOdds
 from cobnut.distributions._tail_forms import log1p_over, log_mean_decay, magnitude, tail_or_rest
@@ -31,7 +30,7 @@ class ContinuousBernoulli(ByOdds, stock.ContinuousBernoulli):
 
     def _distance_moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rate, and the mean and variance of the distance from the mode, in the widest precision."""
-        rate = self._to(widest_dtype(self._device), self._device)._decay()[1]
+        rate = self._widest()._decay()[1]
         near, square = rate < 0.02, rate * rate
         other = torch.where(near, 1.0, rate)
         excess = -(-other).exp() / (-other).expm1()

@@ -172,6 +172,16 @@ class Family(Distribution):
         """This distribution in float32 at least, to draw from."""
         return self._to(working_dtype(self._dtype), self._device)
 
+    def _widest(self) -> Self:
+        return self._to(widest_dtype(self._device), self._device)
+
+    def _density_dtype(self, result: torch.dtype, device: torch.device) -> torch.dtype:
+        return widest_dtype(device) if self._cancels else working_dtype(result)
+
+    def _precise(self) -> Self:
+        """This distribution in the precision of `log_prob`, for a result that takes no value."""
+        return self._to(self._density_dtype(self._dtype, self._device), self._device)
+
     def _beside(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
         """This distribution and `value`, ready to compute with, and the dtype of the result."""
         if isinstance(value, Tensor) and value.dtype == self._dtype and value.device == self._device:
@@ -179,7 +189,7 @@ class Family(Distribution):
         else:
             like = as_tensors(type(self).__name__, {"the value": value}, self._specimen())["the value"]
             dtype, device = like.dtype, like.device
-        wide = widest_dtype(device) if self._cancels else working_dtype(dtype)
+        wide = self._density_dtype(dtype, device)
         value = value if isinstance(value, Tensor) else torch.full((), float(value), dtype=wide, device=device)
         return self._to(wide, device), moved(value, wide, device), dtype
 
@@ -202,8 +212,7 @@ class Family(Distribution):
 
     def entropy(self) -> Tensor:
         """torch's formula, in the precision of `log_prob`."""
-        wide = widest_dtype(self._device) if self._cancels else working_dtype(self._dtype)
-        return super(Family, self._to(wide, self._device)).entropy().to(self._dtype)
+        return super(Family, self._precise()).entropy().to(self._dtype)
 
     def log_cdf(self, value: Parameter) -> Tensor:
         """log P(X <= value), for any value, in or out of the support."""

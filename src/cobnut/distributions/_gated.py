@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._chance import Chance, Derived, FromLogits, FromProbs
 from cobnut.distributions._count_draws import draw_boolean
@@ -107,6 +106,12 @@ class ZeroInflated(_Gated):
         return self._chance().log_mix(extra, log_prob_within(self._base, value))
 
 
+def _log_nonzero(log_hazard_of_zero: Tensor) -> Tensor:
+    """log P(base != 0). Plus infinity if that is impossible, which leaves no mass away from zero."""
+    nonzero = hazard_tail(log_hazard_of_zero, upper=False)
+    return torch.where(nonzero == -math.inf, math.inf, nonzero)
+
+
 class Hurdle(_Gated):
     """Zero with probability `gate`, or sigmoid(`gate_logits`), and otherwise `base` given that it is not zero."""
 
@@ -116,27 +121,25 @@ class Hurdle(_Gated):
         log_zero = log_prob_within(self._base, torch.zeros((), dtype=self._dtype, device=self._device))
         return safe_log(-log_zero.clamp(max=0))
 
-    def _log_nonzero(self) -> Tensor:
-        """log P(base != 0). Plus infinity if that is impossible, which leaves no mass away from zero."""
-        nonzero = hazard_tail(self._log_hazard_of_zero(), upper=False)
-        return torch.where(nonzero == -math.inf, math.inf, nonzero)
-
     def _scale(self) -> Tensor:
         if not self._base_has_zeros:
             return super()._scale()
-        ready, _, dtype = self._beside(0)
-        return (ready._chance().log_q() - ready._log_nonzero()).exp().to(dtype)
+        ready = self._precise()
+        return (ready._chance().log_q() - _log_nonzero(ready._log_hazard_of_zero())).exp().to(self._dtype)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         terms = super()._log_prob(value)
-        return terms - torch.where(value == 0, 0.0, self._log_nonzero()) if self._base_has_zeros else terms
+        if not self._base_has_zeros:
+            return terms
+        return terms - torch.where(value == 0, 0.0, _log_nonzero(self._log_hazard_of_zero()))
 
     def _rest_tail(self, value: Tensor, upper: bool) -> Tensor:
         if not self._base_has_zeros:
             return super()._rest_tail(value, upper)
         below, above = (self._base._log_tail_anywhere(value, side) for side in (False, True))
         with_zero, without = torch.where(value < 0, above, below), torch.where(value < 0, below, above)
-        log_zero, log_nonzero = -self._log_hazard_of_zero().exp(), self._log_nonzero()
+        log_hazard = self._log_hazard_of_zero()
+        log_zero, log_nonzero = -log_hazard.exp(), _log_nonzero(log_hazard)
         # The side that held the zero loses it. Whichever side is the smaller has the digits, and gives the other.
         only_zero = (value >= 0) & (self._base._ends()[0] >= 0)
         only_zero = only_zero & (value < 1 if self._base.support.is_discrete else value == 0)
@@ -149,7 +152,7 @@ class Hurdle(_Gated):
     def _draw_rest(self, sample_shape: torch.Size) -> Tensor:
         if not self._base_has_zeros:
             return super()._draw_rest(sample_shape)
-        shape, wide = self._extended_shape(sample_shape), self._to(widest_dtype(self._device), self._device)
+        shape, wide = self._extended_shape(sample_shape), self._widest()
         draws = wide._base._draw_nonzero(shape) if isinstance(wide._base, Counts) else None
         if draws is None:
             level, rest = 1 - uniform(shape, self._device), Hurdle(wide._base, gate=0.0, validate_args=False)

@@ -37,6 +37,7 @@ class _Mixing(Family):
         self._declare(
             {"_weights": weights, **parts}, validate_args, ranks=dict.fromkeys(parts, rank), event_shape=event_shape
         )
+        self._cancels = need_float64(list(parts.values()))
 
     @property
     def mixture_distribution(self) -> Categorical:
@@ -104,7 +105,6 @@ class MixtureSameFamily(_Mixing, stock.MixtureSameFamily):
         if not part.batch_shape:
             raise ValueError("MixtureSameFamily: component_distribution has no batch axis. Give one of components.")
         self._declare_mixing(mixture_distribution, part.batch_shape[-1], {"_components": part}, 1, validate_args)
-        self._cancels = need_float64([part])
 
     @property
     def component_distribution(self) -> Distribution:
@@ -139,7 +139,6 @@ class Mixture(_Mixing):
         _check_alike(parts)
         named = {f"_component_{place}": part for place, part in enumerate(parts)}
         self._declare_mixing(mixture_distribution, len(parts), named, 0, validate_args)
-        self._cancels = need_float64(parts)
 
     def _parts(self) -> list[Family]:
         return [getattr(self, f"_component_{place}") for place in range(self._weights._num_events)]

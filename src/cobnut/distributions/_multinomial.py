@@ -37,7 +37,7 @@ class _ClassTrials(Trials):
         return _ClassCounts(self.total_count)
 
     def _widened(self) -> Self:
-        return self._to(widest_dtype(self._device), self._device)
+        return self._widest()
 
     def _trials(self) -> Tensor:
         return torch.zeros(self.batch_shape, dtype=self._dtype, device=self._device) + self.total_count

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from cobnut.distributions._arguments import Parameter, exactly_one
+from cobnut.distributions._arguments import Parameter
+from cobnut.distributions._chance import ByChance
 from cobnut.distributions._continuous import Continuous
-from cobnut.distributions._family import STORED, on_demand
+from cobnut.distributions._family import STORED
 
 
-class ByOdds(Continuous):
+class ByOdds(ByChance, Continuous):
     """Takes `probs` or `logits`. torch's conversions between them clamp, so these replace them."""
 
     _cancels = True
@@ -17,8 +18,7 @@ class ByOdds(Continuous):
     def _declare_odds(
         self, probs: Parameter | None, logits: Parameter | None, validate_args: bool | None, **others: Parameter
     ) -> None:
-        exactly_one(type(self).__name__, probs=probs, logits=logits)
-        self._declare({**others, "probs": probs, "logits": logits}, validate_args)
+        self._declare_chance(probs, logits, validate_args, **others)
         if probs is None:
             self.probs = self.logits.sigmoid()
         else:
@@ -30,10 +30,6 @@ class ByOdds(Continuous):
             return self.logits
         limits = torch.finfo(self.probs.dtype)
         return self.probs.clamp(min=limits.tiny).log() - (1 - self.probs).clamp(min=limits.eps / 2).log()
-
-    @on_demand
-    def _param(self) -> Tensor:
-        return self.logits if "logits" in self._argument_names else self.probs
 
     @property
     def param_shape(self) -> torch.Size:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, constraints, transform_to
 
-from cobnut.constraints._supports import Bound, widest_dtype
+from cobnut.constraints._supports import Bound
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._family import Family, on_demand
@@ -166,7 +166,7 @@ class Truncated(Continuous):
         return super().rsample(sample_shape)
 
     def _widened(self) -> "Truncated":
-        return self._to(widest_dtype(self._device), self._device)
+        return self._widest()
 
     def _rounded(self, draws: Tensor) -> Tensor:
         if self._discrete:
