@@ -351,3 +351,5 @@ FACTORISED = [
     ),
 ]
 # fmt: on
+
+CASES = [*UNIVARIATE, *VECTORS, *FACTORISED]

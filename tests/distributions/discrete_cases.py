@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import mpmath as mp
 import numpy as np
-import torch
 from scipy import special, stats
 
 from cobnut import distributions as D
@@ -402,7 +401,3 @@ TRUNCATED = [
 
 CASES = [*UNIVARIATE, *VECTORS, *MIXTURES, *TRUNCATED]
 BY_NAME = {case.name: case for case in CASES}
-
-
-def double(values, **options):
-    return torch.tensor(values, dtype=torch.float64, **options)

@@ -61,6 +61,10 @@ class Case:
         return mpmath.log(wanted) if wanted < other else mpmath.log1p(-other)
 
 
+def double(values, **options):
+    return torch.tensor(values, dtype=torch.float64, **options)
+
+
 def validate():
     """The first call of `torch.compile` in a process switches validation off."""
     torch.distributions.Distribution.set_default_validate_args(True)

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from tests.distributions import harness
-from tests.distributions.continuous_cases import FACTORISED, UNIVARIATE, VECTORS
+from tests.distributions.continuous_cases import CASES, UNIVARIATE, VECTORS
 
-CASES = [*UNIVARIATE, *VECTORS, *FACTORISED]
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 each_with_tails = pytest.mark.parametrize("case", [case for case in CASES if case.tails], ids=str)
 

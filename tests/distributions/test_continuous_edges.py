@@ -8,10 +8,9 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from tests.distributions import harness
-from tests.distributions.continuous_cases import FACTORISED, UNIVARIATE, VECTORS
+from tests.distributions.continuous_cases import CASES
 from tests.statistics import assert_mean
 
-CASES = [*UNIVARIATE, *VECTORS, *FACTORISED]
 SINGULAR = torch.ones(2, 2)
 
 

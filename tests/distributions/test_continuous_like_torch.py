@@ -8,12 +8,11 @@ import torch
 from torch import distributions as T
 
 from cobnut import distributions as D
-from tests.distributions.continuous_cases import FACTORISED, UNIVARIATE, VECTORS
+from tests.distributions.continuous_cases import CASES
 
 ABSTRACT = {"Distribution", "ExponentialFamily"}
 CLASSES = {name: getattr(T, name) for name in T.__all__ if name not in ABSTRACT}
 NAMES = [name for name, each in CLASSES.items() if inspect.isclass(each) and issubclass(each, T.Distribution)]
-CASES = [*UNIVARIATE, *VECTORS, *FACTORISED]
 
 
 def twins(case, factor=1.0):

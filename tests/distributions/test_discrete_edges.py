@@ -13,20 +13,14 @@ from torch.autograd import forward_ad
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut.distributions import _saddle_point
-from cobnut.operators.strided import Variant
-from cobnut.runtime.cuda import Cuda, compile_cubin
 from cobnut.special._logarithms import safe_log
-from tests.distributions import harness
-from tests.distributions.discrete_cases import double
+from tests.distributions.harness import double
 
 INF, NAN = math.inf, math.nan
 WEIGHTS = torch.tensor([0.2, 0.5, 0.3])
 
 
-@pytest.fixture(autouse=True)
-def seeded_and_validated():
-    torch.manual_seed(1)
-    harness.validate()
+pytestmark = pytest.mark.usefixtures("seeded_and_validated")
 
 
 @pytest.mark.parametrize(
@@ -120,12 +114,6 @@ def test_the_saddle_point_kernel_matches_plain_torch(monkeypatch, device):
     found = evaluate()
     monkeypatch.setattr(_saddle_point, "has_kernels", lambda _: False)
     torch.testing.assert_close(found, evaluate(), rtol=1e-12, atol=1e-13)
-
-
-def test_the_saddle_point_kernel_compiles_for_cuda():
-    pytest.importorskip("cuda.core")
-    variant = Variant(torch.float64, torch.float64, (torch.float64,) * 3, 2)
-    assert compile_cubin(_saddle_point.KERNEL.source(variant, Cuda.dialect, 32), "sm_90").startswith(b"\x7fELF")
 
 
 def test_failures_are_drawn_when_success_is_nearly_certain():

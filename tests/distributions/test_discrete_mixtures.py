@@ -10,8 +10,7 @@ from torch import distributions as stock
 
 import cobnut as cn
 from cobnut import distributions as D
-from tests.distributions import harness
-from tests.distributions.discrete_cases import double
+from tests.distributions.harness import double
 from tests.statistics import THRESHOLD
 
 HALVES = D.Categorical(double([0.5, 0.5]))
@@ -27,10 +26,7 @@ BASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seeded_and_validated():
-    torch.manual_seed(1)
-    harness.validate()
+pytestmark = pytest.mark.usefixtures("seeded_and_validated")
 
 
 def masses_of(distribution, counts):

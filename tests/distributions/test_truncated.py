@@ -13,15 +13,12 @@ import cobnut as cn
 from cobnut import distributions as D
 from tests.distributions import harness
 from tests.distributions.bounded_cases import BASES, TRUNCATED, truncated
+from tests.distributions.harness import double
 from tests.statistics import assert_distributed, assert_mean
 
 INF = math.inf
 TWO_SIDED, FROM_BELOW, FROM_ABOVE, SEARCHED = TRUNCATED[:4]
 each_case = pytest.mark.parametrize("case", TRUNCATED, ids=str)
-
-
-def wide(values, device="cpu"):
-    return torch.tensor(values, dtype=torch.float64, device=device)
 
 
 @each_case
@@ -55,9 +52,9 @@ def test_every_base_under_bounds_of_every_kind(case):
     """In one batch: none, one or both, and at or beyond the ends of the base's support."""
     *parameters, x = (each.requires_grad_() for each in case.tensors())
     base, point = case.make(*parameters), x.item()
-    first, last = base.icdf(wide([0, 1])).tolist()
-    low = wide([-INF, -INF, point - 0.1, first, first - 1, point - 0.1]).requires_grad_()
-    high = wide([INF, point + 0.2, INF, last, last + 1, point + 0.2]).requires_grad_()
+    first, last = base.icdf(double([0, 1])).tolist()
+    low = double([-INF, -INF, point - 0.1, first, first - 1, point - 0.1]).requires_grad_()
+    high = double([INF, point + 0.2, INF, last, last + 1, point + 0.2]).requires_grad_()
     distribution, mass = D.Truncated(base, low, high), base.cdf(high) - base.cdf(low)
     levels = (base.cdf(x) - base.cdf(low)) / mass
     pairs = [
@@ -76,7 +73,7 @@ def test_every_base_under_bounds_of_every_kind(case):
 def test_a_value_outside_has_no_density_and_spoils_no_gradient(case):
     *parameters, x = (each.requires_grad_() for each in case.tensors())
     distribution = D.Truncated(case.make(*parameters), x - 0.1, x + 0.2, validate_args=False)
-    found = distribution.log_prob(wide([-INF, -1e3, x.item() + 0.3, INF]))
+    found = distribution.log_prob(double([-INF, -1e3, x.item() + 0.3, INF]))
     assert (found == -INF).all() and distribution.log_prob(math.nan).isnan()
     assert all(each == 0 for each in torch.autograd.grad(found.sum(), [*parameters, x], materialize_grads=True))
 
@@ -93,14 +90,14 @@ def test_a_value_outside_has_no_density_and_spoils_no_gradient(case):
     ],
 )
 def test_a_discrete_base_keeps_both_bounds(base, reference, low, high, device):
-    x = wide(2.5, device).requires_grad_()
+    x = double(2.5, device=device).requires_grad_()
     distribution = D.Truncated(base(x), low, high)
     counts = np.arange(max(math.ceil(low or 0), 0), min(high or 60, reference.support()[1]) + 1e-9)
-    expected = wide(special.log_softmax(reference.logpmf(counts)), device)
-    found, middle = distribution.log_prob(wide(counts, device)), len(counts) // 2
+    expected = double(special.log_softmax(reference.logpmf(counts)), device=device)
+    found, middle = distribution.log_prob(double(counts, device=device)), len(counts) // 2
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)
     torch.testing.assert_close(distribution.log_cdf(counts[middle]), expected[: middle + 1].logsumexp(0))
-    summed = base(x).log_prob(wide(counts, device)).log_softmax(0)
+    summed = base(x).log_prob(double(counts, device=device)).log_softmax(0)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x, retain_graph=True) for each in (found, summed)))
 
     torch.manual_seed(1)
@@ -111,7 +108,7 @@ def test_a_discrete_base_keeps_both_bounds(base, reference, low, high, device):
 
 
 def test_other_kinds_of_base():
-    x, expected = wide(2.0), stats.gamma(2).logpdf(2) - math.log(stats.gamma(2).cdf(3) - stats.gamma(2).cdf(1))
+    x, expected = double(2.0), stats.gamma(2).logpdf(2) - math.log(stats.gamma(2).cdf(3) - stats.gamma(2).cdf(1))
     mirrored = T.TransformedDistribution(T.Gamma(x, 1), T.AffineTransform(4, -1))
     for base in (T.Gamma(x, 1), mirrored, D.Truncated(D.Gamma(x, 1), 0.5, 3)):
         assert D.Truncated(base, 1, 3).log_prob(x).item() == pytest.approx(expected, rel=1e-12)
@@ -154,7 +151,7 @@ def test_a_prior_keeps_its_density_where_the_value_rounds_to_an_end(device):
         m.param("tiny", D.Truncated(D.Gamma(1e-3, 1e-3), 0, 10))
         m.param("full", D.Truncated(D.Beta(1, 0.01), low=0.5))
 
-    value, gradient = cn.compile(model, device=device).log_density_and_gradient(wide([-1000, 500], device))
+    value, gradient = cn.compile(model, device=device).log_density_and_gradient(double([-1000, 500], device=device))
     tiny = 1e-3 * (math.log(1e-2) - 1000) - math.lgamma(1e-3) - stats.gamma(1e-3).logcdf(1e-2)
     assert value.item() == pytest.approx(tiny + math.log(0.01) - 5, rel=1e-10)
     assert gradient.tolist() == pytest.approx([1e-3, -0.01], rel=1e-10)
@@ -228,7 +225,7 @@ def test_bounds_that_are_parameters_reject_a_proposal_that_excludes_the_data(dev
     def model(m):
         m.observe("y", D.Truncated(D.Normal(0, 1), m.param("low"), m.param("high")), [1.0, 2.0])
 
-    q = wide([[0, 3], [1.5, 3], [3, 0]], device)
+    q = double([[0, 3], [1.5, 3], [3, 0]], device=device)
     found = cn.compile(model, device=device).log_density_and_gradient(q)[0].tolist()
     assert found[0] == pytest.approx(stats.truncnorm(0, 3).logpdf([1, 2]).sum())
     assert not any(map(math.isfinite, found[1:]))

@@ -11,6 +11,7 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut.compiler.torch_internals import no_distribution_checks
+from cobnut.distributions._saddle_point import poisson_mass
 from cobnut.inference.fused import Plan, sampler_program
 from cobnut.model.rows import row_source
 from cobnut.model.traced import TracedModel
@@ -102,7 +103,7 @@ def operation_sources(dtype):
         results += [D.LKJCholesky(3, x).log_prob(factors), log_gamma_tail(x, x, True), log_beta_tail(x, x, x, True)]
         results += [cn.losses.gaussian_nll_loss(x, x[0], 2.0, reduction=each) for each in ("mean", "none")]
         sum(each.sum() for each in results).backward()
-        R.poisson(x), R.binomial(x, x), R.gamma_grad(x, x), R.beta_grad(x, x, x)
+        R.poisson(x), R.binomial(x, x), R.gamma_grad(x, x), R.beta_grad(x, x, x), poisson_mass(x, x, x[0], x)
         checks.KERNEL.launch(torch.float64, torch.float64, (x > 0, x), 1)
     return found
 
