@@ -241,6 +241,17 @@ def test_gradient_of_a_gather_with_one_huge_group_and_empty_ones(rows, groups, d
     assert_matches_eager(lambda a, s, group, y: ((y - a[group]) * s).tanh(), [(groups,), ()], device, data)
 
 
+@pytest.mark.parametrize("side", [3, 35])
+def test_views_of_data_that_share_a_copy_keep_their_own_order(side, device):
+    def function(x, cube):
+        face, windows = cube[1], cube[0, 0].unfold(0, 2, 1)
+        views = [cube, cube.permute(2, 0, 1), cube.mT, face, face.T, face.T[::2], face.T[:, None].expand(-1, 2, -1)]
+        return [[(view @ x).sin() for view in views], windows * x[:2], windows.T * x[1:], face.T[x.argmax()[None]] * x]
+
+    cube = torch.randn(side, side, side, dtype=torch.float64, generator=torch.Generator().manual_seed(2))
+    assert_matches_eager(function, [(side,)], device, {"cube": cube})
+
+
 def test_long_rows_use_a_wide_team(device):
     def function(x, w):
         return [x.cumsum(0).sin(), x.softmax(0), x.max(), (x[:, None] * w).tanh().sum(0)]

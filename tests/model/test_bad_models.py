@@ -1,6 +1,7 @@
 """Each mistake raises before anything is compiled, and names the variable and the model's line."""
 
 import inspect
+import itertools
 import math
 import random
 
@@ -111,6 +112,13 @@ def test_a_parameter_cannot_escape_into_python(escape):
     with pytest.raises(ValueError, match=r"branches on a parameter.*parameter 'v'") as caught:
         cn.compile(lambda m: escape(vector(m)), device="cpu")
     assert line_of(escape) in str(caught.value)
+
+
+def test_a_matrix_that_is_transposed_between_runs_is_noticed():
+    square = torch.arange(9.0, dtype=torch.float64).view(3, 3)
+    turns = itertools.cycle([square, square.T])
+    with pytest.raises(ValueError, match="something different each time"):
+        cn.compile(lambda m: m.add(next(turns) @ vector(m)), device="cpu")
 
 
 def test_torchs_own_errors_gain_the_line():

@@ -6,6 +6,7 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut.model.traced import TracedModel
 from tests.conftest import needs_cuda
 
 
@@ -53,6 +54,17 @@ def test_new_values_give_the_same_source_and_more_rows_no_longer_one(device):
     )
     assert first == second
     assert large.count("\n") <= first.count("\n") + 12
+
+
+@pytest.mark.parametrize("columns", [5, 24, 40])
+@pytest.mark.parametrize("simd", [True, False])
+def test_a_product_and_its_gradient_read_one_copy_of_the_matrix(columns, simd):
+    def model(m, X):
+        m.add((X @ m.param("b", shape=columns)).sin())
+
+    X = torch.randn(800, columns, generator=torch.Generator().manual_seed(1))
+    traced = TracedModel(model, {"X": X}, torch.float64)
+    assert sum(map(len, traced.program({"compute": traced.log_density}, simd).tables)) < 1.1 * X.numel()
 
 
 def test_python_numbers_keep_float64(device):

@@ -22,7 +22,7 @@ class Value:
 
 @dataclass(eq=False)
 class Constant:
-    """A tensor that does not depend on the inputs, without its broadcast dimensions."""
+    """A tensor that does not depend on the inputs, without its broadcast dimensions and with the rest in memory order."""
 
     tensor: torch.Tensor
     from_data: bool
@@ -79,7 +79,7 @@ def first_difference(first: Graph, second: Graph) -> Call | None:
         if isinstance(a.base, Constant) and isinstance(b.base, Constant):
             if (a.base, b.base) not in equal_constants and same_bits(a.base.tensor, b.base.tensor):
                 equal_constants.add((a.base, b.base))
-            return (a.base, b.base) in equal_constants and a.shape == b.shape
+            return (a.base, b.base) in equal_constants and (a.shape, a.strides) == (b.shape, b.strides)
         twin = twins.get(a.base) if isinstance(a.base, Value) else None
         return (twin, a.shape, a.strides, a.offset) == (b.base, b.shape, b.strides, b.offset)
 

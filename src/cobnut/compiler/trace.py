@@ -119,6 +119,8 @@ class Tracer(DispatchMode):
         if storage.value and tensor.numel():
             return View(storage.value, shape, tensor.stride(), int(tensor.storage_offset()))
         dims = [dim for dim, extent in enumerate(shape) if extent != 1 and (tensor.stride(dim) or not extent)]
+        # In memory order, so that a product and its gradient, which takes the transpose, read one copy of a matrix.
+        dims.sort(key=tensor.stride, reverse=True)
         extents, strides = [shape[dim] for dim in dims], [tensor.stride(dim) for dim in dims]
         key = (*extents, *strides, tensor.storage_offset(), tensor.dtype)
         if key not in storage.snapshots:
