@@ -19,5 +19,7 @@ def private_kernel_cache(tmp_path_factory):
 
 
 def pytest_configure(config):
-    if hasattr(config, "workerinput"):  # The workers of pytest-xdist already fill the cores.
+    # The workers of pytest-xdist already fill the cores, and inherit this: a thread that spins holds up the others.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if hasattr(config, "workerinput"):
         torch.set_num_threads(2)

@@ -17,8 +17,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
 
-# For each of four chains: enough for an ESS of 1,000, in the tails too.
-DRAWS = {"diamonds": 3000, "radon_all": 4000, "irt_2pl": 25_000}
+# For each of four chains: enough for an ESS of 1,000, in the tails too. Rounding gives a seed other draws on another
+# processor, so each length leaves a margin of half or more; diamonds' ESS varies by a tenth from seed to seed.
+DRAWS = {"diamonds": 4500, "radon_all": 4000, "irt_2pl": 25_000}
 # As in its reference run. At 0.8 it diverges and lingers in the heavy tail of a[12], whose sd then needs more draws.
 TARGET_ACCEPT = {"irt_2pl": 0.95}
 
