@@ -22,7 +22,7 @@ class Value:
 
 @dataclass(eq=False)
 class Constant:
-    """A tensor that does not depend on the inputs, without its broadcast dimensions and with the rest in memory order."""
+    """A tensor that does not depend on the inputs. Its dimensions are in memory order, less the broadcast ones."""
 
     tensor: torch.Tensor
     from_data: bool
