@@ -13,6 +13,7 @@ from cobnut import distributions as D
 from cobnut.compiler.torch_internals import no_distribution_checks
 from cobnut.distributions._saddle_point import poisson_mass
 from cobnut.inference.fused import Plan, sampler_program
+from cobnut.linalg import _kernels as linalg
 from cobnut.model.rows import row_source
 from cobnut.model.traced import TracedModel
 from cobnut.operators import checks, strided
@@ -43,6 +44,9 @@ void TEAM_REDUCE(int operation, wide *values, int count, SHARED wide *exchange);
 #define cospi_of cospi
 #define log_gamma lgamma
 #define UNROLLED
+#define SIMD_LOOP
+#define SIMD_WIDTH 1
+typedef real Simd;
 #define restrict
 #define READ_ONLY __restrict
 #define quick_log log
@@ -108,6 +112,12 @@ def operation_sources(dtype):
     return found
 
 
+def inverse_sources():
+    kinds = [("diagonal", 1), *((name, linalg.BLOCK) for name in linalg.HEADERS)]
+    for dtype in (torch.float32, torch.float64):
+        yield from (linalg.source(name, block, dtype, Cuda.dialect, linalg.GPU_LANES) for name, block in kinds)
+
+
 every_kind = pytest.mark.parametrize(
     "sources",
     [
@@ -115,6 +125,7 @@ every_kind = pytest.mark.parametrize(
         pytest.param(lambda: model_sources(torch.float32, 256, 0), id="model-float32"),
         pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),
         pytest.param(lambda: operation_sources(torch.float16), id="operations-float16"),
+        pytest.param(inverse_sources, id="inverses"),
     ],
 )
 

@@ -73,6 +73,9 @@ FUNCTION wide cospi_of(wide x) { return cospi(x); }
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }
 
 #define UNROLLED _Pragma("unroll")
+#define SIMD_LOOP UNROLLED
+#define SIMD_WIDTH 1
+typedef real Simd;
 
 // In float32 these are the hardware's approximations. They err by about 2^-22, relatively or, for log near 1 and for
 // cospi, absolutely. All but the reciprocal take subnormal numbers for zero, and cospi wants |x| <= 1.

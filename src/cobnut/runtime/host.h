@@ -49,6 +49,18 @@ FUNCTION wide log_gamma(wide x) {
 }
 
 #define UNROLLED
+#define SIMD_LOOP PRAGMA(omp simd)  // For a loop that is one lane's own.
+
+// SIMD_WIDTH neighbouring numbers in one register, at any address.
+#if defined(__AVX512F__)
+#define SIMD_BYTES 64
+#elif defined(__AVX__)
+#define SIMD_BYTES 32
+#else
+#define SIMD_BYTES 16
+#endif
+#define SIMD_WIDTH ((int)(SIMD_BYTES / sizeof(real)))
+typedef real Simd __attribute__((vector_size(SIMD_BYTES), aligned(sizeof(real)), may_alias));
 
 // A GPU approximates these in float32; see cuda.h.
 #define quick_log lane_log

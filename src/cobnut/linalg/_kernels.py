@@ -1,0 +1,77 @@
+"""Launches the kernels of the triangular inverse."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from cobnut.runtime import Kernel, Target, defines, flags, kernel_source, open_target, prelude
+
+BLOCK = 32
+"""Rows of the largest diagonal block, and of a tile of a product."""
+GPU_LANES = 64
+# Rounding errors are multiplied by T = inv(A2) A3. On the factors of smooth kernels, which are the hardest that we
+# know, entries up to this size leave the residual below n eps |A| |inv(A)|, as substitution does.
+SAFE_GROWTH = 128
+HEADERS = {
+    "diagonal": ("runtime/flags.h", "linalg/diagonal_blocks.h"),
+    "products": ("linalg/tiles.h", "linalg/block_products.h"),
+    "substitution": ("linalg/tiles.h", "linalg/substitution.h"),
+}
+
+
+def source(name: str, block: int, dtype: torch.dtype, dialect: tuple[str, ...], lanes: int) -> str:
+    start = prelude(dialect, dtype, lanes) + defines({"BLOCK": block, "SAFE_GROWTH": SAFE_GROWTH})
+    return start + kernel_source("cobnut", "linalg/matrices.h", *HEADERS[name])
+
+
+@functools.cache
+def _loaded(name: str, block: int, dtype: torch.dtype, device: torch.device) -> tuple[Target, Kernel]:
+    target = open_target(device)
+    lanes = 1 if target.simd else GPU_LANES
+    return target, target.load(source(name, block, dtype, target.dialect, lanes), "run", lanes)
+
+
+class Job:
+    """Lower triangular `matrices` of shape (count, size, size), on their way to dense `inverses`."""
+
+    def __init__(self, matrices: Tensor, inverses: Tensor, unit_diagonal: bool) -> None:
+        self.matrices, self.inverses, self._unit_diagonal = matrices, inverses, unit_diagonal
+        self.count, self.size, _ = matrices.shape
+        self._kind, growth = (matrices.dtype, matrices.device), 0
+        if self.size > BLOCK:
+            self.products = inverses.new_empty(inverses.numel() // 4)
+            self.growth = inverses.new_empty(self.count)  # Past SAFE_GROWTH if any entry of a matrix's T's is.
+            growth = self.growth.data_ptr()
+        self._arguments = self.count, self.size, matrices.data_ptr(), *matrices.stride(), inverses.data_ptr(), growth
+
+    def _launch(self, name: str, block: int, tiles: int, *own: int) -> None:
+        target, kernel = _loaded(name, block, *self._kind)
+        kernel(target.streaming_workers(tiles), *self._arguments, *own)
+
+    def invert_diagonal_blocks(self, operation: str) -> None:
+        message = f"{operation}: a matrix has a zero on its diagonal, so it has no inverse. Give a non-zero diagonal."
+        board, on_host = flags.board(self.matrices.device), self.matrices.is_cpu
+        if not on_host:
+            board.poll()
+        block = min(BLOCK, 1 << (self.size - 1).bit_length())
+        tiles = -(-self.count * -(-self.size // block) * block // GPU_LANES)
+        self._launch("diagonal", block, tiles, self._unit_diagonal, board.address, flags.first_row((message,)))
+        if on_host:
+            board.poll()
+
+    def join(self, width: int) -> None:
+        """Turns inverted blocks of `width` rows into ones of twice that."""
+        pairs, rest = divmod(self.size, 2 * width)
+        height = pairs * width + max(0, rest - width)
+        tiles = self.count * -(-height // BLOCK) * (width // BLOCK)
+        for finishing in (0, 1):
+            self._launch("products", BLOCK, tiles, self.products.data_ptr(), height, width, finishing)
+
+    def redo_where_digits_were_lost(self) -> None:
+        """A GPU decides for itself, so that the host need not wait."""
+        strips = (self.size - 1) // BLOCK
+        if not self.matrices.is_cpu:
+            self._launch("substitution", BLOCK, self.count * strips, self._unit_diagonal)
+        elif (self.growth.numpy() > SAFE_GROWTH).any():
+            self._launch("substitution", BLOCK, self.count * strips**2, self._unit_diagonal)
