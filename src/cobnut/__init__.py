@@ -1,6 +1,6 @@
 """Bayesian computation for PyTorch that stays on the GPU."""
 
-from cobnut import constraints, diagnostics, distributions, linalg, losses, random
+from cobnut import constraints, diagnostics, distributions, gp, linalg, losses, random
 from cobnut.inference.sample import sample
 from cobnut.model.data import Data
 from cobnut.model.density import Density, compile
@@ -20,6 +20,7 @@ __all__ = [
     "constraints",
     "diagnostics",
     "distributions",
+    "gp",
     "linalg",
     "load",
     "losses",

@@ -1,0 +1,175 @@
+"""The Kronecker multi-task GP as a module."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from cobnut.gp import _data
+from cobnut.gp._covariance import PROFILES, kernel_name, stationary
+from cobnut.gp._hyperparameters import Raw, first_values
+from cobnut.gp._likelihood import from_spectrum
+from cobnut.gp._mode import maximise
+from cobnut.gp._posterior import Posterior, Predictor
+from cobnut.gp._system import Spectrum, System, spectrum, task_spectrum
+from cobnut.operators.checks import require
+
+FORMAT_VERSION = 1
+
+
+class KroneckerMultiTaskGP(nn.Module):
+    """Cov(y[i, a], y[j, b]) = k(x[i], x[j]) B[a, b], plus a noise variance for each task, about a constant mean.
+
+    `x` has shape (n, d) and `y` has shape (n, tasks), with NaN where a task was not observed. `kernel` is "rbf", the
+    default, "matern12", "matern32" or "matern52". With `rank`, B is of that rank plus a diagonal. `noise` fixes the
+    variances, in the units of `y`. It computes in float64, and returns float32 for float32 data.
+    """
+
+    _x: Tensor
+    _y: Tensor
+    _x_low: Tensor
+    _x_range: Tensor
+    _y_centre: Tensor
+    _y_scale: Tensor
+    _given_noise: Tensor | None
+
+    def __init__(
+        self, x: Any, y: Any, *, kernel: str | None = None, rank: int | None = None, noise: Any = None
+    ) -> None:
+        super().__init__()
+        x, y = _data.observations(x, y)
+        _data.check_outputs(y)
+        self._kernel, tasks = kernel_name(kernel), y.shape[1]
+        if rank is not None and not (hasattr(rank, "__index__") and 0 <= rank <= tasks):
+            raise ValueError(f"rank is {rank!r:.60}. Give a whole number from 0 to the {tasks} tasks, or None.")
+        # As in GPyTorch the data are no part of the state, so a model with more rows can start from this one's.
+        self.register_buffer("_x", x, persistent=False)
+        self.register_buffer("_y", y, persistent=False)
+        scales = *_data.input_scales(x), *_data.output_scales(y)
+        for name, value in zip(("_x_low", "_x_range", "_y_centre", "_y_scale"), scales, strict=True):
+            self.register_buffer(name, value)
+        self.register_buffer("_given_noise", None if noise is None else _data.noise_variances(noise, y))
+        raw = first_values(x.shape[1], self._outputs(), tasks if rank is None else operator.index(rank), noise is None)
+        for name, value in raw._asdict().items():
+            self.register_parameter(f"_raw_{name}", nn.Parameter(value))
+        self._cache: tuple[Tensor, Predictor] | None = None
+
+    @property
+    def lengthscale(self) -> Tensor:
+        """(d,), in the units of `x`."""
+        return self._raw().lengthscale() * self._x_range
+
+    @property
+    def task_covariance(self) -> Tensor:
+        """B, (tasks, tasks), in the units of `y`."""
+        return self._raw().task_covariance() * self._y_scale.outer(self._y_scale)
+
+    @property
+    def noise(self) -> Tensor:
+        """The noise variance of each task, in the units of `y`."""
+        return self._noise(self._raw()) * self._y_scale.square()
+
+    @property
+    def mean(self) -> Tensor:
+        """The prior mean of each task, in the units of `y`."""
+        return self._raw().mean * self._y_scale + self._y_centre
+
+    def log_marginal_likelihood(self) -> Tensor:
+        """The log density of the observed `y`, in its own units."""
+        jacobian = ((~self._y.isnan()).sum(0) * self._y_scale.double().log()).sum()
+        return (self._log_likelihood(self._raw()) - jacobian).to(self._y.dtype)
+
+    def log_prior(self) -> Tensor:
+        """Up to a constant. `fit` maximises this plus `log_marginal_likelihood`."""
+        return self._raw().log_prior().to(self._y.dtype)
+
+    def fit(self, *, max_steps: int = 1000) -> Self:
+        """Moves the hyperparameters to the posterior mode that lies uphill of their present values."""
+        if not (hasattr(max_steps, "__index__") and max_steps > 0):
+            raise ValueError(f"max_steps is {max_steps!r:.60}. Give a positive whole number.")
+        self._cache = None
+        found, settled = maximise(lambda *raw: self._log_posterior(Raw(*raw)), self._raw(), max_steps, 1e-6)
+        with torch.no_grad():
+            for name, value in zip(Raw._fields, found, strict=True):
+                self.get_parameter(f"_raw_{name}").copy_(value)
+        if not settled:
+            warnings.warn(
+                f"The fit was still improving after {max_steps} steps. Call fit again to go on.", stacklevel=2
+            )
+        return self
+
+    def predict(self, x: Any, *, observation_noise: bool = False) -> Posterior:
+        """The joint posterior at `x`, of shape (..., q, d). It is differentiable in `x`, but not in the parameters."""
+        return self._posterior(x, observation_noise)
+
+    def forward(self, x: Any, *, observation_noise: bool = False) -> Posterior:
+        return self.predict(x, observation_noise=observation_noise)
+
+    def _posterior(self, x: Any, noisy: bool, tasks: Sequence[int] | None = None) -> Posterior:
+        x, inputs = _data.as_tensor("x", x, self._x.device), self._x.shape[1]
+        x = x.unsqueeze(-1) if x.dim() == 1 and inputs == 1 else x
+        if x.dim() < 2 or x.shape[-1] != inputs:
+            raise ValueError(f"x has shape {tuple(x.shape)}. Give (..., q, {inputs}): a row for each point.")
+        require(x.isfinite(), x, "KroneckerMultiTaskGP: x holds {}. Give finite inputs.")
+        predictor, lengthscale = self._predictor(), self._raw().lengthscale().detach()
+        return Posterior(predictor, self._inputs(x, lengthscale), noisy, self._y.dtype, tasks)
+
+    def _raw(self) -> Raw:
+        return Raw(*(getattr(self, f"_raw_{name}").double() for name in Raw._fields))
+
+    def _inputs(self, x: Tensor, lengthscale: Tensor) -> Tensor:
+        return (x.double() - self._x_low) / (self._x_range * lengthscale)
+
+    def _outputs(self) -> Tensor:
+        return (self._y.double() - self._y_centre) / self._y_scale
+
+    def _noise(self, raw: Raw) -> Tensor:
+        return raw.noise() if self._given_noise is None else self._given_noise.double() / self._y_scale.double() ** 2
+
+    def _data_covariance(self, raw: Raw) -> Tensor:
+        points = self._inputs(self._x, raw.lengthscale())
+        return stationary(points, points, self._kernel)
+
+    def _residuals(self, raw: Raw) -> tuple[Tensor, Tensor]:
+        missing = self._y.isnan()
+        return torch.where(missing, 0.0, self._outputs() - raw.mean), missing
+
+    def _log_likelihood(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
+        if known is None:
+            k = self._data_covariance(raw)
+            known = spectrum(k), k
+        return from_spectrum(*known, raw.task_covariance(), self._noise(raw), *self._residuals(raw))
+
+    def _log_posterior(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
+        return self._log_likelihood(raw, known) + raw.log_prior()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _predictor(self) -> Predictor:
+        # Values are compared, since a write through `.data` leaves no other trace.
+        state = torch.cat([each.double().flatten() for each in (*self.parameters(), *self.buffers())]).nan_to_num()
+        if self._cache is None or self._cache[0].device != state.device or not self._cache[0].equal(state):
+            self._cache, raw = None, Raw(*(each.detach() for each in self._raw()))
+            noise = self._noise(raw)
+            tasks = task_spectrum(raw.task_covariance(), noise)
+            system = System(spectrum(self._data_covariance(raw)), tasks, *self._residuals(raw))
+            points, mixing = self._inputs(self._x, raw.lengthscale()), (self._y_scale * noise)[:, None] * tasks.vectors
+            self._cache = state, Predictor(system, points, self._kernel, mixing, self.mean)
+        return self._cache[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_cache": None}
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([FORMAT_VERSION, list(PROFILES).index(self._kernel)])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        version, kernel = map(int, state.tolist()[:2])
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"The state has format version {version}, and this cobnut reads {FORMAT_VERSION}. Upgrade."
+            )
+        self._kernel, self._cache = list(PROFILES)[kernel], None
