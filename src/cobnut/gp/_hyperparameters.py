@@ -38,20 +38,29 @@ class Raw(NamedTuple):
     def noise(self) -> Tensor:
         return _exp(self.log_noise) + LEAST_NOISE
 
-    def _is_full_rank(self) -> bool:
+    def is_full_rank(self) -> bool:
         return self.loadings.shape[1] == len(self.loadings)
 
-    def task_covariance(self) -> Tensor:
+    def _unscaled_root(self) -> Tensor:
         identity = torch.eye(len(self.loadings), dtype=self.loadings.dtype, device=self.loadings.device)
-        root = self.loadings.tril(-1) + identity if self._is_full_rank() else torch.cat([self.loadings, identity], 1)
+        return self.loadings.tril(-1) + identity if self.is_full_rank() else torch.cat([self.loadings, identity], 1)
+
+    def root(self) -> tuple[Tensor, Tensor]:
+        """R, scaled to a square root of B before its floor, and the scale of each row."""
+        root = self._unscaled_root()
+        scales = self.log_task_sd.exp() / torch.linalg.vector_norm(root, dim=1)
+        return root * scales.unsqueeze(1), scales
+
+    def task_covariance(self) -> Tensor:
+        root = self._unscaled_root()
         root = root * ((_exp(self.log_task_sd) + LEAST_TASK_SD) / torch.linalg.vector_norm(root, dim=1)).unsqueeze(1)
         return root @ root.mT
 
     def log_prior(self) -> Tensor:
         """Up to a constant."""
-        loadings = self.loadings.tril(-1) if self._is_full_rank() else self.loadings
+        loadings = self.loadings.tril(-1) if self.is_full_rank() else self.loadings
         log_determinant = -loadings.square().sum(1).log1p().sum()
-        if not self._is_full_rank():
+        if not self.is_full_rank():
             identity = torch.eye(loadings.shape[1], dtype=loadings.dtype, device=loadings.device)
             log_determinant = log_determinant + 2 * cholesky(identity + loadings.mT @ loadings).diagonal().log().sum()
         lengths = (self.log_lengthscale - _usual_log_lengthscale(len(self.log_lengthscale))) / math.sqrt(3)

@@ -53,7 +53,7 @@ def _check_shapes(points: Tensor, tasks: Tensor, noise: Tensor, y: Tensor, mean:
 
 def from_spectrum(points: Spectrum, k: Tensor, b: Tensor, noise: Tensor, residuals: Tensor, missing: Tensor) -> Tensor:
     """For float64 tensors that fit each other, `points` being the spectrum of `k`. Missing residuals are zero."""
-    tensors = k, b, noise, residuals, missing, *points, *task_spectrum(b, noise)
+    tensors: tuple[Tensor, ...] = k, b, noise, residuals, missing, *points, *task_spectrum(b, noise)
     ranks = 2, 2, 1, 2, 2, 1, 2, 1, 2
     batches = [each.shape[:-rank] for each, rank in zip(tensors, ranks, strict=True)]
     if any(batches):

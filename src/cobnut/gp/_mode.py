@@ -1,39 +1,97 @@
-"""Finds a mode by L-BFGS."""
+"""Finds the posterior mode, by rounds of L-BFGS that each start from a fresh chart."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from cobnut.gp._chart import Chart
+from cobnut.gp._hyperparameters import Raw
+from cobnut.gp._problem import Problem
+from cobnut.gp._system import Spectrum
+
 _REFUSED = 1e30  # Makes a line search step back, which infinity or NaN would not.
+_LONGEST_ROUND = 30
+_PROFILE_FROM = 1000  # Points. From here, decomposing K costs as much as several steps in the other hyperparameters.
 
 
-def maximise(
-    objective: Callable[..., Tensor], start: Sequence[Tensor], max_steps: int, tolerance: float
-) -> tuple[list[Tensor], bool]:
-    """The best arguments found, and whether a step gained less than `tolerance` before `max_steps` were taken."""
+def find_mode(problem: Problem, start: Raw, max_steps: int) -> tuple[Raw, bool]:
+    """The best point found, and whether it had stopped improving."""
+    start, tolerance = Raw(*(each.detach() for each in start)), max(1e-6, 1e-10 * problem.y.numel())
+    if len(problem.x) < _PROFILE_FROM:
+        return _climb(problem, start, max_steps, tolerance)
+    return _climb_the_profile(problem, start, max_steps, tolerance)
+
+
+def _climb(
+    problem: Problem, point: Raw, max_steps: int, tolerance: float, held: tuple[Spectrum, Tensor] | None = None
+) -> tuple[Raw, bool]:
+    """With `held`, the present data covariance, the length scales stay as they are."""
+
+    def reached(*step: Tensor) -> Raw:
+        return chart(*step) if held is None else chart(*step)._replace(log_lengthscale=point.log_lengthscale)
+
+    taken = 0
+    while taken < max_steps:
+        chart = Chart(point, (held or problem.data_covariance(point))[0], problem.noise(point))
+        steps = min(10 + taken, _LONGEST_ROUND, max_steps - taken)
+        step, gain, _ = _maximise(lambda *step: problem.log_posterior(reached(*step), held), point, steps, tolerance)
+        point, taken = reached(*step), taken + steps
+        if gain < 100 * tolerance:
+            return point, True
+    return point, False
+
+
+def _climb_the_profile(problem: Problem, start: Raw, max_steps: int, tolerance: float) -> tuple[Raw, bool]:
+    """Moves the length scales alone, and after each move takes the rest to their mode. There the gradient in the length
+    scales is that of the profile, by the envelope theorem."""
+    best, highest, settled = start, -math.inf, False
+    # B's scale follows the length scales, which leaves the profile about ten times flatter than a slice.
+    unit = 3 * Chart(start, problem.data_covariance(start)[0], problem.noise(start)).lengthscale_unit
+
+    def profile(step: Tensor) -> Tensor:
+        nonlocal best, highest, settled
+        lengths = start.log_lengthscale + unit * step
+        points, covariance = problem.data_covariance(best._replace(log_lengthscale=lengths))
+        point = best._replace(log_lengthscale=lengths.detach())
+        point, rests = _climb(problem, point, max_steps, tolerance, (points, covariance.detach()))
+        value = problem.log_posterior(point._replace(log_lengthscale=lengths), (points, covariance))
+        if value > highest:
+            best, highest, settled = point, value.item(), rests
+        return value
+
+    _, _, steps = _maximise(profile, [start.log_lengthscale], max_steps, 100 * tolerance)
+    return best, settled and steps < max_steps
+
+
+def _maximise(
+    objective: Callable[..., Tensor], like: Sequence[Tensor], steps: int, tolerance: float
+) -> tuple[list[Tensor], float, int]:
+    """From zeros shaped as `like`: the best arguments found, what they gain, and the steps taken."""
     # The optimiser's own arithmetic is hundreds of tiny steps, each of which would wait for a GPU.
-    flat = torch.cat([each.detach().flatten() for each in start]).cpu().requires_grad_()
+    flat = torch.zeros(sum(each.numel() for each in like), dtype=torch.float64, device="cpu", requires_grad=True)
+    limits = {"max_iter": steps, "max_eval": 25 * steps, "history_size": _LONGEST_ROUND}
     optimiser = torch.optim.LBFGS(
-        [flat],
-        max_iter=max_steps,
-        max_eval=25 * max_steps,
-        tolerance_grad=0,
-        tolerance_change=tolerance,
-        history_size=30,
-        line_search_fn="strong_wolfe",
+        [flat], **limits, tolerance_grad=0, tolerance_change=tolerance, line_search_fn="strong_wolfe"
     )
+    losses: list[float] = []
 
     def unpacked(vector: Tensor) -> list[Tensor]:
-        parts = vector.to(start[0].device).split([each.numel() for each in start])
-        return [part.view(each.shape) for part, each in zip(parts, start, strict=True)]
+        parts = vector.to(like[0].device).split([each.numel() for each in like])
+        return [part.view(each.shape) for part, each in zip(parts, like, strict=True)]
 
-    def loss() -> Tensor:
-        value = -objective(*unpacked(flat)).cpu()
+    def loss() -> float:
+        value = -objective(*unpacked(flat))
         (gradient,) = torch.autograd.grad(value, flat)
         usable = bool(value.isfinite() and gradient.isfinite().all())
+        if not (usable or losses):
+            raise RuntimeError(
+                "The likelihood is not finite at the present hyperparameters. Give a larger noise, or make a new model."
+            )
         flat.grad = gradient if usable else torch.zeros_like(flat)
-        return value.detach() if usable else value.new_tensor(_REFUSED)
+        losses.append(value.item() if usable else _REFUSED)
+        return losses[-1]
 
     optimiser.step(loss)
-    return unpacked(flat.detach()), optimiser.state[flat]["n_iter"] < max_steps
+    return unpacked(flat.detach()), losses[0] - min(losses), optimiser.state[flat]["n_iter"]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from cobnut.gp import _data
-from cobnut.gp._covariance import PROFILES, kernel_name, stationary
+from cobnut.gp._covariance import PROFILES, kernel_name
 from cobnut.gp._hyperparameters import Raw, first_values
-from cobnut.gp._likelihood import from_spectrum
-from cobnut.gp._mode import maximise
+from cobnut.gp._mode import find_mode
 from cobnut.gp._posterior import Posterior, Predictor
-from cobnut.gp._system import Spectrum, System, spectrum, task_spectrum
+from cobnut.gp._problem import Problem
+from cobnut.gp._system import System, task_spectrum
 from cobnut.operators.checks import require
 
 FORMAT_VERSION = 1
@@ -52,7 +52,9 @@ class KroneckerMultiTaskGP(nn.Module):
         for name, value in zip(("_x_low", "_x_range", "_y_centre", "_y_scale"), scales, strict=True):
             self.register_buffer(name, value)
         self.register_buffer("_given_noise", None if noise is None else _data.noise_variances(noise, y))
-        raw = first_values(x.shape[1], self._outputs(), tasks if rank is None else operator.index(rank), noise is None)
+        raw = first_values(
+            x.shape[1], self._problem().y, tasks if rank is None else operator.index(rank), noise is None
+        )
         for name, value in raw._asdict().items():
             self.register_parameter(f"_raw_{name}", nn.Parameter(value))
         self._cache: tuple[Tensor, Predictor] | None = None
@@ -70,7 +72,7 @@ class KroneckerMultiTaskGP(nn.Module):
     @property
     def noise(self) -> Tensor:
         """The noise variance of each task, in the units of `y`."""
-        return self._noise(self._raw()) * self._y_scale.square()
+        return self._problem().noise(self._raw()) * self._y_scale.square()
 
     @property
     def mean(self) -> Tensor:
@@ -80,7 +82,7 @@ class KroneckerMultiTaskGP(nn.Module):
     def log_marginal_likelihood(self) -> Tensor:
         """The log density of the observed `y`, in its own units."""
         jacobian = ((~self._y.isnan()).sum(0) * self._y_scale.double().log()).sum()
-        return (self._log_likelihood(self._raw()) - jacobian).to(self._y.dtype)
+        return (self._problem().log_likelihood(self._raw()) - jacobian).to(self._y.dtype)
 
     def log_prior(self) -> Tensor:
         """Up to a constant. `fit` maximises this plus `log_marginal_likelihood`."""
@@ -90,8 +92,15 @@ class KroneckerMultiTaskGP(nn.Module):
         """Moves the hyperparameters to the posterior mode that lies uphill of their present values."""
         if not (hasattr(max_steps, "__index__") and max_steps > 0):
             raise ValueError(f"max_steps is {max_steps!r:.60}. Give a positive whole number.")
+        points, (tasks, rank) = len(self._y), self._raw().loadings.shape
+        if self._given_noise is None and tasks > 1 and points <= min(tasks, rank + 1):
+            warnings.warn(
+                f"A task covariance of rank {rank} can pass through {points} points with no noise, so the fit will be "
+                "overconfident. Give a rank well below the number of points, or give the noise.",
+                stacklevel=2,
+            )
         self._cache = None
-        found, settled = maximise(lambda *raw: self._log_posterior(Raw(*raw)), self._raw(), max_steps, 1e-6)
+        found, settled = find_mode(self._problem(), self._raw(), max_steps)
         with torch.no_grad():
             for name, value in zip(Raw._fields, found, strict=True):
                 self.get_parameter(f"_raw_{name}").copy_(value)
@@ -108,43 +117,28 @@ class KroneckerMultiTaskGP(nn.Module):
     def forward(self, x: Any, *, observation_noise: bool = False) -> Posterior:
         return self.predict(x, observation_noise=observation_noise)
 
-    def _posterior(self, x: Any, noisy: bool, tasks: Sequence[int] | None = None) -> Posterior:
+    def _points(self, x: Any) -> Tensor:
         x, inputs = _data.as_tensor("x", x, self._x.device), self._x.shape[1]
         x = x.unsqueeze(-1) if x.dim() == 1 and inputs == 1 else x
         if x.dim() < 2 or x.shape[-1] != inputs:
             raise ValueError(f"x has shape {tuple(x.shape)}. Give (..., q, {inputs}): a row for each point.")
         require(x.isfinite(), x, "KroneckerMultiTaskGP: x holds {}. Give finite inputs.")
-        predictor, lengthscale = self._predictor(), self._raw().lengthscale().detach()
-        return Posterior(predictor, self._inputs(x, lengthscale), noisy, self._y.dtype, tasks)
+        return x
+
+    def _posterior(self, x: Any, noisy: bool, tasks: Sequence[int] | None = None) -> Posterior:
+        x, predictor, lengthscale = self._points(x), self._predictor(), self._raw().lengthscale().detach()
+        return Posterior(predictor, self._inputs(x) / lengthscale, noisy, self._y.dtype, tasks)
 
     def _raw(self) -> Raw:
         return Raw(*(getattr(self, f"_raw_{name}").double() for name in Raw._fields))
 
-    def _inputs(self, x: Tensor, lengthscale: Tensor) -> Tensor:
-        return (x.double() - self._x_low) / (self._x_range * lengthscale)
+    def _inputs(self, x: Tensor) -> Tensor:
+        return (x.double() - self._x_low) / self._x_range
 
-    def _outputs(self) -> Tensor:
-        return (self._y.double() - self._y_centre) / self._y_scale
-
-    def _noise(self, raw: Raw) -> Tensor:
-        return raw.noise() if self._given_noise is None else self._given_noise.double() / self._y_scale.double() ** 2
-
-    def _data_covariance(self, raw: Raw) -> Tensor:
-        points = self._inputs(self._x, raw.lengthscale())
-        return stationary(points, points, self._kernel)
-
-    def _residuals(self, raw: Raw) -> tuple[Tensor, Tensor]:
-        missing = self._y.isnan()
-        return torch.where(missing, 0.0, self._outputs() - raw.mean), missing
-
-    def _log_likelihood(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
-        if known is None:
-            k = self._data_covariance(raw)
-            known = spectrum(k), k
-        return from_spectrum(*known, raw.task_covariance(), self._noise(raw), *self._residuals(raw))
-
-    def _log_posterior(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
-        return self._log_likelihood(raw, known) + raw.log_prior()
+    def _problem(self) -> Problem:
+        y = (self._y.double() - self._y_centre) / self._y_scale
+        noise = None if self._given_noise is None else self._given_noise / self._y_scale.double().square()
+        return Problem(self._inputs(self._x), y, y.isnan(), self._kernel, noise)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -152,11 +146,11 @@ class KroneckerMultiTaskGP(nn.Module):
         # Values are compared, since a write through `.data` leaves no other trace.
         state = torch.cat([each.double().flatten() for each in (*self.parameters(), *self.buffers())]).nan_to_num()
         if self._cache is None or self._cache[0].device != state.device or not self._cache[0].equal(state):
-            self._cache, raw = None, Raw(*(each.detach() for each in self._raw()))
-            noise = self._noise(raw)
+            self._cache, problem, raw = None, self._problem(), Raw(*(each.detach() for each in self._raw()))
+            noise = problem.noise(raw)
             tasks = task_spectrum(raw.task_covariance(), noise)
-            system = System(spectrum(self._data_covariance(raw)), tasks, *self._residuals(raw))
-            points, mixing = self._inputs(self._x, raw.lengthscale()), (self._y_scale * noise)[:, None] * tasks.vectors
+            system = System(problem.data_covariance(raw)[0], tasks, *problem.residuals(raw))
+            points, mixing = problem.x / raw.lengthscale(), (self._y_scale * noise)[:, None] * tasks.vectors
             self._cache = state, Predictor(system, points, self._kernel, mixing, self.mean)
         return self._cache[1]
 
