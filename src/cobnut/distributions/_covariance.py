@@ -18,6 +18,7 @@ def cholesky(matrix: Tensor) -> Tensor:
 
 class ByCovariance(Continuous):
     _unbroadcasted_scale_tril: Tensor
+    _unbroadcasted_covariance: Tensor | None  # If that is what was given.
 
     def _declare_covariance(
         self,
@@ -35,6 +36,7 @@ class ByCovariance(Continuous):
             raise ValueError(f"{family}: {name} has shape {tuple(matrix.shape)}. Give square matrices.")
         ranks, event_shape = {**dict.fromkeys(first, rank), name: 2}, matrix.shape[rank - 2 :]
         matrix = self._declare(first | choices, validate_args, ranks=ranks, event_shape=event_shape)[name]
+        self._unbroadcasted_covariance = matrix if name == "covariance_matrix" else None
         if name == "precision_matrix":
             # With both axes reversed, a precision's factor is the inverse of the one wanted.
             inverse = cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT

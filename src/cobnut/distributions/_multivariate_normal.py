@@ -7,6 +7,7 @@ from torch import distributions as stock
 from cobnut.distributions._arguments import as_tensors
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._covariance import ByCovariance, cholesky
+from cobnut.distributions._normal_by_precision import log_density, precision_pays
 from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 
@@ -31,6 +32,9 @@ class MultivariateNormal(ByCovariance, stock.MultivariateNormal):
             )
 
     def _log_prob(self, value: Tensor) -> Tensor:
+        covariance = self._unbroadcasted_covariance
+        if covariance is not None and precision_pays(covariance):
+            return log_density(covariance, self._unbroadcasted_scale_tril.detach(), value - self.loc)
         return stock.MultivariateNormal.log_prob(self._unchecked(), value)
 
     def _draw(self, shape: torch.Size) -> Tensor:
