@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import operations, overheads, speed
+from benchmarks import gp, inverse, operations, overheads, speed
 from cobnut.runtime import describe_devices
 
-PARTS = ("speed", "start", "rows", "operations")
+PARTS = ("speed", "start", "rows", "operations", "inverse", "gp", "gp-large", "gp-held-out")
 
 
 def print_table(title, rows):
@@ -58,6 +58,15 @@ def main():
         print_table("A varying-intercept regression with 1,000 groups, 4 chains", overheads.scaling_rows(device))
     if "operations" in options.parts:
         print_table(f"Tensor operations on {operations.ELEMENTS[device]:,} elements", operations.rows(options))
+    if "inverse" in options.parts:
+        print_table("tri_inverse beside solve_triangular(L, I)", inverse.rows(device))
+        print_table("What is built on it", inverse.derived_rows(device))
+    if "gp" in options.parts:
+        print_table("The GP's log posterior and its gradient", gp.gradient_rows(device))
+    if "gp-large" in options.parts:
+        print_table(f"A fit, and predictions at {gp.HELD_OUT:,} new points", gp.large_rows(device))
+    if "gp-held-out" in options.parts:
+        print_table(f"The GP under {gp.FOLDS}-fold cross-validation", gp.held_out_rows(device))
 
 
 if __name__ == "__main__":
