@@ -2,13 +2,15 @@ import copy
 import io
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
 import torch
 
 from cobnut import distributions as D
-from cobnut.gp import KroneckerMultiTaskGP, _chunks, _mode
+from cobnut.gp import KroneckerMultiTaskGP, _chunks, _mode, _replay
+from tests.conftest import needs_cuda
 from tests.gp import dense
 from tests.gp.dense import assert_agrees, observations
 
@@ -139,6 +141,31 @@ def test_more_tasks_than_points_warns():
     with pytest.warns(UserWarning) as caught:
         KroneckerMultiTaskGP(*observations(3, 4)).fit(max_steps=1)
     assert "overconfident" in str(caught[0].message)
+
+
+@needs_cuda
+@pytest.mark.parametrize("options", [{}, {"rank": 1, "noise": 0.3, "kernel": "matern32"}])
+def test_replayed_graphs_follow_the_data_and_the_parameters(options):
+    def results(device):
+        models = [shaken(*observations(n, 3, seed=k, device=device), **options) for k, n in enumerate((9, 9, 8, 7, 9))]
+        models[1]._raw_log_task_sd.data += 1
+        values = torch.stack([model.log_marginal_likelihood() for model in models])
+        leaves = [each for model in models for each in model.parameters() if each.numel()]
+        return torch.cat(
+            [each.flatten() for each in (values, *torch.autograd.grad(values.square().sum(), leaves))]
+        ).cpu()
+
+    expected, hits = results("cpu"), _replay._recording.cache_info().hits
+    assert_agrees(results("cuda"), expected)
+    assert _replay._recording.cache_info().hits > hits
+    for context in (torch.cuda.stream(torch.cuda.Stream()), torch.autograd.graph.save_on_cpu()):
+        with context:
+            assert_agrees(results("cuda"), expected)
+    with torch.autograd.set_detect_anomaly(True):
+        assert_agrees(results("cuda"), expected)
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(results, ["cuda"] * 2):
+            assert_agrees(found, expected)
 
 
 def test_units_do_not_matter():

@@ -61,7 +61,7 @@ def test_the_residual_rejects_one_wrong_entry():
 
 @pytest.mark.parametrize("shape", [(1, 513), (1, 600), (2, 417), (7, 256), (1, 255)])
 def test_every_way_to_batch_and_panel_the_large_products(device, shape, monkeypatch):
-    monkeypatch.setitem(_inverses._BLAS_FROM, device, 64)
+    monkeypatch.setitem(_inverses._BLAS_FROM, device, (64, 0))
     monkeypatch.setitem(_products._NARROWEST_PANEL, device, 48)
     lower = factors(*shape)
     given = torch.nn.functional.pad(poisoned(lower), (1, 2, 3, 0)).to(device)[:, 3:, 1:-2]
@@ -124,7 +124,7 @@ def test_products_that_cancel_lose_no_digits(device, dtype, most_digits):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_growth_is_seen_in_the_large_products(device, count, monkeypatch):
-    monkeypatch.setitem(_inverses._BLAS_FROM, device, 32)
+    monkeypatch.setitem(_inverses._BLAS_FROM, device, (32, 0))
     lower = smooth_factors(128, [1.0, 1.0, 1e-12][-count:])
     assert error_beside_lapack(lower, tri_inverse(lower.to(device))) < 3
     monkeypatch.setattr(_inverses.Job, "redo_where_digits_were_lost", lambda job: None)
@@ -170,7 +170,7 @@ def test_cholesky_inverse(device, dtype, size):
 
 
 def test_reduced_precision_products_are_not_used(device):
-    lower = factors(1100 if device == "cuda" else 300, condition=10).float()
+    lower = factors(2100 if device == "cuda" else 300, condition=10).float()
     expected = torch.cholesky_inverse(lower.double())
     torch.set_float32_matmul_precision("medium")
     try:

@@ -15,11 +15,11 @@ from cobnut.linalg import cholesky_inverse
 from cobnut.operators.define import Derivatives, define
 from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
-_PAYS_FROM = {"cpu": 128, "cuda": 1}
+_PAYS_FROM = {"cpu": 2**21, "cuda": 2**32}  # Rows cubed, over the batch. Below this the calls cost the most.
 
 
 def precision_pays(covariance: Tensor) -> bool:
-    large = covariance.shape[-1] >= _PAYS_FROM.get(covariance.device.type, math.inf)
+    large = covariance.numel() * covariance.shape[-1] >= _PAYS_FROM.get(covariance.device.type, math.inf)
     return large and covariance.requires_grad and torch.is_grad_enabled() and not tracer_is_active()
 
 

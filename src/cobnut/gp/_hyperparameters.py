@@ -38,6 +38,9 @@ class Raw(NamedTuple):
     def noise(self) -> Tensor:
         return _exp(self.log_noise) + LEAST_NOISE
 
+    def task_sd(self) -> Tensor:
+        return _exp(self.log_task_sd) + LEAST_TASK_SD
+
     def is_full_rank(self) -> bool:
         return self.loadings.shape[1] == len(self.loadings)
 
@@ -53,7 +56,7 @@ class Raw(NamedTuple):
 
     def task_covariance(self) -> Tensor:
         root = self._unscaled_root()
-        root = root * ((_exp(self.log_task_sd) + LEAST_TASK_SD) / torch.linalg.vector_norm(root, dim=1)).unsqueeze(1)
+        root = root * (self.task_sd() / torch.linalg.vector_norm(root, dim=1)).unsqueeze(1)
         return root @ root.mT
 
     def log_prior(self) -> Tensor:
@@ -78,6 +81,7 @@ def first_values(inputs: int, y: Tensor, rank: int, estimates_noise: bool) -> Ra
         loadings = (root / root.diagonal().unsqueeze(1)).tril(-1)
     else:
         values, vectors = torch.linalg.eigh(correlation)
+        vectors = torch.where(vectors[0] < 0, -vectors, vectors)  # Devices differ in the signs they choose.
         shared = 0.9 * vectors[:, tasks - rank :] * values[tasks - rank :].sqrt()
         loadings = shared / (1 - shared.square().sum(1, keepdim=True)).sqrt()
     lengths, noise = y.new_full((inputs,), _usual_log_lengthscale(inputs)), y.new_full((tasks * estimates_noise,), -2.0)

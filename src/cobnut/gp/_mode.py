@@ -36,7 +36,7 @@ def _climb(
     while taken < max_steps:
         chart = Chart(point, (held or problem.data_covariance(point))[0], problem.noise(point))
         steps = min(10 + taken, _LONGEST_ROUND, max_steps - taken)
-        step, gain, _ = _maximise(lambda *step: problem.log_posterior(reached(*step), held), point, steps, tolerance)
+        step, gain, _ = _maximise(lambda *step: problem.objective(reached(*step), held), point, steps, tolerance)
         point, taken = reached(*step), taken + steps
         if gain < 100 * tolerance:
             return point, True
@@ -56,7 +56,7 @@ def _climb_the_profile(problem: Problem, start: Raw, max_steps: int, tolerance: 
         points, covariance = problem.data_covariance(best._replace(log_lengthscale=lengths))
         point = best._replace(log_lengthscale=lengths.detach())
         point, rests = _climb(problem, point, max_steps, tolerance, (points, covariance.detach()))
-        value = problem.log_posterior(point._replace(log_lengthscale=lengths), (points, covariance))
+        value = problem.objective(point._replace(log_lengthscale=lengths), (points, covariance))
         if value > highest:
             best, highest, settled = point, value.item(), rests
         return value

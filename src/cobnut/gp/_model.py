@@ -13,7 +13,7 @@ from cobnut.gp._covariance import PROFILES, kernel_name
 from cobnut.gp._hyperparameters import Raw, first_values
 from cobnut.gp._mode import find_mode
 from cobnut.gp._posterior import Posterior, Predictor
-from cobnut.gp._problem import Problem
+from cobnut.gp._problem import MOST_ROUNDING, Problem
 from cobnut.gp._system import System, task_spectrum
 from cobnut.operators.checks import require
 
@@ -138,7 +138,8 @@ class KroneckerMultiTaskGP(nn.Module):
     def _problem(self) -> Problem:
         y = (self._y.double() - self._y_centre) / self._y_scale
         noise = None if self._given_noise is None else self._given_noise / self._y_scale.double().square()
-        return Problem(self._inputs(self._x), y, y.isnan(), self._kernel, noise)
+        missing = y.isnan()
+        return Problem(self._inputs(self._x), y, missing if missing.any() else missing[:0], self._kernel, noise)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -147,6 +148,12 @@ class KroneckerMultiTaskGP(nn.Module):
         state = torch.cat([each.double().flatten() for each in (*self.parameters(), *self.buffers())]).nan_to_num()
         if self._cache is None or self._cache[0].device != state.device or not self._cache[0].equal(state):
             self._cache, problem, raw = None, self._problem(), Raw(*(each.detach() for each in self._raw()))
+            if problem.rounding(raw) > MOST_ROUNDING:
+                warnings.warn(
+                    "The noise is as small beside the signal as float64 can resolve, so the predictions may be "
+                    'overconfident. Give a larger noise, or a rougher kernel such as "matern52".',
+                    stacklevel=2,
+                )
             noise = problem.noise(raw)
             tasks = task_spectrum(raw.task_covariance(), noise)
             system = System(problem.data_covariance(raw)[0], tasks, *problem.residuals(raw))

@@ -1,6 +1,6 @@
 """Standardised data, and the density that they give the hyperparameters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,13 +8,18 @@ from torch import Tensor
 from cobnut.gp._covariance import stationary
 from cobnut.gp._hyperparameters import Raw
 from cobnut.gp._likelihood import from_spectrum
+from cobnut.gp._replay import Replayed, can_replay
 from cobnut.gp._system import Spectrum, spectrum
+
+MOST_ROUNDING = 0.1
+_MOST_REPLAYED = 600  # Points or tasks. Past this, `eigh` takes most of the time, and a graph would hold much memory.
 
 
 class Problem(NamedTuple):
     x: Tensor
     y: Tensor
     missing: Tensor
+    """Empty if nothing is missing."""
     kernel: str
     given_noise: Tensor | None
 
@@ -22,7 +27,8 @@ class Problem(NamedTuple):
         return raw.noise() if self.given_noise is None else self.given_noise
 
     def residuals(self, raw: Raw) -> tuple[Tensor, Tensor]:
-        return torch.where(self.missing, 0.0, self.y - raw.mean), self.missing
+        residuals = self.y - raw.mean
+        return torch.where(self.missing, 0.0, residuals) if self.missing.numel() else residuals, self.missing
 
     def data_covariance(self, raw: Raw) -> tuple[Spectrum, Tensor]:
         points = self.x / raw.lengthscale()
@@ -31,8 +37,27 @@ class Problem(NamedTuple):
 
     def log_likelihood(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
         """`known` is `data_covariance(raw)`, if the caller has it."""
+        is_small = max(self.y.shape) <= _MOST_REPLAYED and not self.missing.numel()
+        if known is None and is_small and can_replay(raw):
+            settings = self.kernel, tuple(each.shape for each in raw)
+            data = [each for each in (self.x, self.y, self.given_noise) if each is not None]
+            return Replayed.apply(_of_vector, settings, torch.cat([each.flatten() for each in raw]), *data)
         points = known or self.data_covariance(raw)
         return from_spectrum(*points, raw.task_covariance(), self.noise(raw), *self.residuals(raw))
 
-    def log_posterior(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
-        return self.log_likelihood(raw, known) + raw.log_prior()
+    def rounding(self, raw: Raw) -> Tensor:
+        """About the most that rounding K's eigenvalues adds to a variance, as a share of the noise."""
+        return len(self.x) * torch.finfo(torch.float64).eps * (raw.task_sd().square() / self.noise(raw)).sum()
+
+    def objective(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
+        """The log posterior, up to `MOST_ROUNDING`. Past that it is ragged, and a search that strays there would stay,
+        fitting the data with rounding errors. So there it falls, faster than any likelihood can rise."""
+        excess = (self.rounding(raw) / MOST_ROUNDING).log().relu()
+        return self.log_likelihood(raw, known) + raw.log_prior() - self.y.numel() * excess.square()
+
+
+def _of_vector(settings: Any, vector: Tensor, x: Tensor, y: Tensor, noise: Tensor | None = None) -> Tensor:
+    kernel, shapes = settings
+    raw = Raw(*map(Tensor.view, vector.split([shape.numel() for shape in shapes]), shapes))
+    problem = Problem(x, y, y[:0].bool(), kernel, noise)
+    return problem.log_likelihood(raw, problem.data_covariance(raw))

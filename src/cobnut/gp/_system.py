@@ -71,13 +71,13 @@ class Gaps:
 
 
 class System:
-    """The covariance, factorised, and its solution for `residuals`. `missing` is one mask for the whole batch."""
+    """The covariance, factorised, and its solution for `residuals`. `missing` is the batch's one mask, or empty."""
 
     def __init__(self, points: Spectrum, tasks: Spectrum, residuals: Tensor, missing: Tensor) -> None:
         self.points, self.tasks = points, tasks
         self.precisions = 1 / (points.values.unsqueeze(-1) * tasks.values.unsqueeze(-2) + 1)
         self.rotated = points.vectors.mT @ residuals @ tasks.vectors
-        places = missing.mT.nonzero()
+        places = missing.mT.nonzero() if missing.numel() else missing  # Which spares a wait for the device.
         self.gaps = gaps = Gaps(places, points, tasks, self.precisions) if len(places) else None
         if gaps is not None:  # With their conditional means in the gaps, the residuals solve as the observed ones do.
             pulls = (gaps.point_vectors @ (self.precisions * self.rotated) * gaps.task_vectors).sum(-1, keepdim=True)

@@ -18,7 +18,8 @@ from cobnut.linalg._products import gram, join_by_blas, products_are_rounded
 from cobnut.operators.define import Derivatives, define
 from cobnut.operators.strided import has_kernels
 
-_BLAS_FROM = {"cpu": 256, "cuda": 512}  # Rows of a block. Below this, calling BLAS costs more than it saves.
+# Calling BLAS costs more than it saves for a block with fewer rows, or a doubling with fewer multiplications.
+_BLAS_FROM = {"cpu": (256, 0), "cuda": (256, 2**30)}
 
 
 def tri_inverse(A: Tensor, *, upper: bool = False, unit_diagonal: bool = False) -> Tensor:
@@ -60,9 +61,10 @@ def _invert(lower: Tensor, unit_diagonal: bool, operation: str) -> Tensor:
     job = Job(lower.resolve_neg().reshape(-1, size, size), result.view(-1, size, size), unit_diagonal)
     job.invert_diagonal_blocks(operation)
     if size > BLOCK:
-        width, blas_from = BLOCK, size if products_are_rounded(lower) else _BLAS_FROM[lower.device.type]
+        width, (least_width, least_work) = BLOCK, _BLAS_FROM[lower.device.type]
         while width < size:
-            (Job.join if width < blas_from else join_by_blas)(job, width)
+            pays = width >= least_width and job.count * size * width**2 >= least_work
+            (join_by_blas if pays and not products_are_rounded(lower) else Job.join)(job, width)
             width *= 2
         job.redo_where_digits_were_lost()
     return result
