@@ -9,7 +9,7 @@ from botorch import fit_gpytorch_mll, models
 from botorch.models.transforms import Normalize, Standardize
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
-from benchmarks.operations import seconds_a_call
+from benchmarks.operations import milliseconds, seconds_a_call
 from cobnut.gp import KroneckerMultiTaskGP
 
 GRADIENT_SIZES = [(30, 3), (500, 10)]
@@ -48,7 +48,7 @@ def gradient_rows(device):
         model = models.KroneckerMultiTaskGP(x, (y - y.mean(0)) / y.std(0))  # It is spared the scaling.
         mll = ExactMarginalLogLikelihood(model.likelihood, model).train()
         theirs = seconds_a_call(functools.partial(botorchs_gradient, model, mll), device)
-        times = {"cobnut, ms": f"{1e3 * ours:#.3g}", "BoTorch, ms": f"{1e3 * theirs:#.3g}"}
+        times = {"cobnut, ms": milliseconds(ours), "BoTorch, ms": milliseconds(theirs)}
         yield {"points x tasks": f"{points} x {tasks}", **times, "cobnut's lead": f"{theirs / ours:.2f}"}
 
 

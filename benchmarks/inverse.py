@@ -5,7 +5,7 @@ import functools
 import torch
 
 import cobnut as cn
-from benchmarks.operations import seconds_a_call
+from benchmarks.operations import milliseconds, seconds_a_call
 from cobnut import distributions as D
 
 SHAPES = {
@@ -42,10 +42,9 @@ def normal_gradient(module, matrices, value):
 
 def row(first, dtype, calls, device):
     ours, torchs = (seconds_a_call(call, device) for call in calls)
-    times = {"cobnut, ms": f"{1e3 * ours:#.3g}", "torch, ms": f"{1e3 * torchs:#.3g}"}
-    return ours, first | {"dtype": str(dtype).removeprefix("torch.")} | times | {
-        "cobnut's lead": f"{torchs / ours:.2f}"
-    }
+    times = {"cobnut, ms": milliseconds(ours), "torch, ms": milliseconds(torchs)}
+    kind, lead = {"dtype": str(dtype).removeprefix("torch.")}, {"cobnut's lead": f"{torchs / ours:.2f}"}
+    return ours, first | kind | times | lead
 
 
 def rows(device):

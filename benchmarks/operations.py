@@ -30,6 +30,10 @@ def seconds_a_call(call, device):
     return statistics.median(batch(calls) for _ in range(5))
 
 
+def milliseconds(seconds):
+    return f"{1e3 * seconds:#.3g}" if seconds < 0.1 else f"{1e3 * seconds:,.0f}"
+
+
 def log_uniform(low, high, device, dtype):
     return torch.empty(ELEMENTS[device], device=device, dtype=dtype).uniform_(math.log(low), math.log(high)).exp_()
 
@@ -113,6 +117,5 @@ def rows(options):
 def row(name, kind, times, with_cupy):
     lead = f"{min(times[1:]) / times[0]:.2f}" if times[1:] else ""
     columns = ("cobnut, ms", "torch, ms", "CuPy, ms")[: 2 + with_cupy]
-    milliseconds = (f"{1e3 * each:#.3g}" if each < 0.1 else f"{1e3 * each:,.0f}" for each in times)
-    cells = dict.fromkeys(columns, "") | dict(zip(columns, milliseconds, strict=False))
+    cells = dict.fromkeys(columns, "") | dict(zip(columns, map(milliseconds, times), strict=False))
     return {"operation": name, "dtype": kind, **cells, "cobnut's lead": lead}

@@ -143,6 +143,22 @@ def test_more_tasks_than_points_warns():
     assert "overconfident" in str(caught[0].message)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_fit_returns_from_where_rounding_hides_the_noise():
+    data = observations(60, 3)
+    strayed = KroneckerMultiTaskGP(*data)
+    strayed._raw_log_task_sd.data += 14.9
+    strayed._raw_log_lengthscale.data += 4
+    strayed._raw_log_noise.data -= 4
+    assert abs(log_posterior(strayed.fit()) - log_posterior(KroneckerMultiTaskGP(*data).fit())) < 2e-3
+
+
+def test_a_noise_that_rounding_hides_warns():
+    with pytest.warns(UserWarning, match="as float64 can resolve") as caught:
+        KroneckerMultiTaskGP(*observations(20, 2), noise=1e-16).predict(X)
+    assert caught[0].filename == __file__
+
+
 @needs_cuda
 @pytest.mark.parametrize("options", [{}, {"rank": 1, "noise": 0.3, "kernel": "matern32"}])
 def test_replayed_graphs_follow_the_data_and_the_parameters(options):

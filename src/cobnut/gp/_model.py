@@ -150,9 +150,9 @@ class KroneckerMultiTaskGP(nn.Module):
             self._cache, problem, raw = None, self._problem(), Raw(*(each.detach() for each in self._raw()))
             if problem.rounding(raw) > MOST_ROUNDING:
                 warnings.warn(
-                    "The noise is as small beside the signal as float64 can resolve, so the predictions may be "
-                    'overconfident. Give a larger noise, or a rougher kernel such as "matern52".',
-                    stacklevel=2,
+                    "The noise is as small beside the signal as float64 can resolve, so the predictions may be poor "
+                    'and overconfident. Give a larger noise, or a rougher kernel such as "matern52".',
+                    stacklevel=6,  # Past the two decorators, `_posterior` and `predict`.
                 )
             noise = problem.noise(raw)
             tasks = task_spectrum(raw.task_covariance(), noise)
