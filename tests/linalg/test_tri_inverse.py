@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -265,3 +267,26 @@ def test_never_waits_and_can_be_captured(size):
     lower.detach().copy_(second)
     graph.replay()
     torch.testing.assert_close(captured, both_ways())
+
+
+def test_a_result_can_be_changed_in_place():
+    lower = factors(2, 5).requires_grad_()
+    expected = torch.autograd.grad(2 * cholesky_inverse(lower).sum(), lower)
+    torch.testing.assert_close(torch.autograd.grad(cholesky_inverse(lower).mul_(2).sum(), lower), expected)
+
+
+def test_forward_mode_twice_is_refused():
+    """torch would give zeros."""
+    with pytest.raises(NotImplementedError, match="Use jacrev"):
+        torch.func.jacfwd(torch.func.jacfwd(tri_inverse))(factors(3))
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="no AVX2")
+def test_masked_stores_under_avx2():
+    """GCC 12 can drop them, but not where it has AVX-512's masks."""
+    program = (
+        "import torch, cobnut; from cobnut.runtime import host; host._NATIVE = ('-march=haswell',);"
+        "lower = torch.eye(64); lower[32:, :32] = 200;"
+        "assert cobnut.linalg.tri_inverse(lower)[32:, :32].eq(-200).all()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

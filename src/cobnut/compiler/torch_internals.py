@@ -45,6 +45,11 @@ def transforms_are_active() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def forward_mode_is_nested() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return sum(each.key() == torch._C._functorch.TransformType.Jvp for each in stack) > 1
+
+
 def tracer_is_active() -> bool:
     """Whether a model is being traced, so that only operations with a lowering will do."""
     if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():

@@ -78,4 +78,5 @@ def gram(lower: Tensor) -> Tensor:
         reached = matrices[:, top:, :bottom]
         result[:, top:bottom, :bottom].baddbmm_(reached[:, :, top:].mT, reached, beta=0)
     is_computed = torch.ones(size, size, dtype=torch.bool, device=lower.device).tril_()
-    return torch.where(is_computed, result, result.mT).contiguous().view(lower.shape)
+    result = result.view(lower.shape)  # Autograd lets no one change a view that an operation returns.
+    return torch.where(is_computed, result, result.mT).contiguous()

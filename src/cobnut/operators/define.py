@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import dispatch_is_idle, transforms_are_active
+from cobnut.compiler.torch_internals import dispatch_is_idle, forward_mode_is_nested, transforms_are_active
 
 _library = torch.library.Library("cobnut", "DEF")
 _operations: dict[str, tuple[Callable[..., Any], ...]] = {}
@@ -150,6 +150,10 @@ def _autograd_function(name: str, operator: Any, derivatives: Derivatives | None
 
         @staticmethod
         def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+            if forward_mode_is_nested():  # torch hides this method from the outer level, whose result would be zero.
+                raise NotImplementedError(
+                    f"cobnut's {name} has no forward derivative of a forward derivative. Use jacrev for all but one."
+                )
             return rules().jvp(tangents, *saved(ctx)).to(ctx.dtype)
 
     Function.__name__ = name

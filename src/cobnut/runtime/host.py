@@ -20,9 +20,13 @@ from cobnut.runtime.target import Argument, Kernel, as_integers
 # Never -ffast-math: it removes NaN checks, and loading such a library makes the process flush denormals.
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math")
 _NATIVE = ("-march=native", "-mprefer-vector-width=512") if platform.machine() == "x86_64" else ("-mcpu=native",)
-# The first three passes move arithmetic into the arms of a select, after which GCC no longer vectorises the loop.
-# The last doubles the time to compile long scalar code.
-_GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-sink", "-fno-tree-pre", "-fno-tree-slp-vectorize")
+_GCC_FLAGS = (
+    # These move arithmetic into the arms of a select, after which GCC no longer vectorises the loop.
+    *("-fno-thread-jumps", "-fno-tree-sink", "-fno-tree-pre"),
+    "-fno-tree-slp-vectorize",  # It doubles the time to compile long scalar code.
+    # In GCC 12 it turns a true AVX2 mask from -1 to 1, which drops a store whose condition is the same in every lane.
+    "-fno-tree-dominator-opts",
+)
 _TILES_PER_THREAD = 128  # Fewer do not repay starting a thread.
 
 
