@@ -4,6 +4,7 @@ import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -137,6 +138,16 @@ def test_a_fit_that_is_cut_short_warns(profile_from, monkeypatch):
         KroneckerMultiTaskGP(*observations(40, 3)).fit(max_steps=2)
 
 
+def test_a_quick_signal_is_not_taken_for_noise(monkeypatch):
+    torch.manual_seed(0)
+    x = torch.rand(100, 1).double()
+    signal = torch.cat([(60 * x).sin(), (60 * x).cos()], 1)
+    y = signal + 0.05 * torch.randn_like(signal)
+    assert (KroneckerMultiTaskGP(x, y).fit().predict(x).mean - signal).std() < 0.05
+    monkeypatch.setattr(_mode, "_RIVAL_LENGTHS", (1,))
+    assert (KroneckerMultiTaskGP(x, y).fit().predict(x).mean - signal).std() > 0.5
+
+
 def test_more_tasks_than_points_warns():
     with pytest.warns(UserWarning) as caught:
         KroneckerMultiTaskGP(*observations(3, 4)).fit(max_steps=1)
@@ -211,6 +222,35 @@ def test_frames_lists_and_float32():
         found = narrow.predict(x.float())
         assert found.mean.dtype == found.rsample().dtype == narrow.log_marginal_likelihood().dtype == torch.float32
         assert_agrees(found.mean, expected, 1e-4)
+
+
+def test_columns_go_by_name_and_every_kind_of_gap_is_one():
+    x, y = observations(9, 2, missing=0.2)
+    expected, frame = KroneckerMultiTaskGP(x, y).predict(x).mean, pd.DataFrame(x.numpy(), columns=["a", "b"])
+    for outputs in (np.ma.masked_equal(y.nan_to_num(-99).numpy(), -99), pd.DataFrame(y.numpy()).astype("Float64")):
+        model = KroneckerMultiTaskGP(frame, outputs)
+        assert_agrees(model.predict(frame.assign(c="other")[["c", "b", "a"]]).mean, expected)
+    with pytest.raises(ValueError, match="x has no column 'b'"):
+        model.predict(frame.rename(columns={"b": "c"}))
+    with pytest.raises(TypeError, match="datetime64"):
+        KroneckerMultiTaskGP(pd.date_range("2020-01-01", periods=9), y)
+
+
+def test_a_model_outlives_inference_mode_and_transforms():
+    with torch.inference_mode():
+        x, y = observations(9, 2)
+        model = KroneckerMultiTaskGP(x, y).fit()
+    x, y = x.clone(), y.clone()
+    twin = KroneckerMultiTaskGP(x, y).fit()
+    for point in x[:2]:
+        expected = torch.autograd.functional.hessian(lambda at: twin.predict(at[None]).mean.sum(), point)
+        assert_agrees(torch.func.hessian(lambda at: model.predict(at[None]).mean.sum())(point), expected)
+
+
+def test_changing_the_mean_leaves_the_draws():
+    found = KroneckerMultiTaskGP(X, Y).predict(X)
+    found.mean.fill_(math.nan)
+    assert found.rsample().isfinite().all()
 
 
 def test_predictions_share_one_factorisation_until_something_changes(device, monkeypatch):
@@ -288,4 +328,6 @@ def test_bad_points():
         model.predict(X[0])
     with pytest.raises(ValueError, match="x holds nan"):
         model.predict(X * math.nan)
+    with pytest.raises(TypeError, match=r"observation_noise is 0\.5"):
+        model.predict(X, observation_noise=0.5)
     assert model.predict(X[:0]).variance.shape == model.predict(X[:0]).rsample().shape == (0, 2)

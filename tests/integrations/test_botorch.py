@@ -77,6 +77,35 @@ def test_conditioning(problem):
     assert torch.equal(model.posterior(at).mean, before)
 
 
+def test_a_fit_after_conditioning_takes_new_scales():
+    x, y = observations(30, 2)
+    grown = KroneckerMultiTaskGP(1e3 * x[:1], y[:1]).condition_on_observations(1e3 * x[1:], y[1:]).fit()
+    assert_agrees(grown.posterior(1e3 * x).mean, KroneckerMultiTaskGP(x, y).fit().posterior(x).mean, 1e-5)
+
+
+@pytest.mark.parametrize("outputs", [[0, 1], [1]])
+def test_a_fantasy_has_no_floor_in_the_units_of_the_data(device, outputs):
+    x, y = observations(12, 2, device=device)
+    found = []
+    for scale in (1.0, 1e-8):
+        model = KroneckerMultiTaskGP(x[:10], scale * y[:10]).condition_on_observations(x[10:], scale * y[None, 10:])
+        posterior = model.posterior(x[[0, 0, 11]], outputs)
+        torch.manual_seed(0)
+        found.append(torch.cat([posterior.variance.sqrt(), posterior.rsample()[0] - posterior.mean]) / scale)
+    assert_agrees(*found, 1e-5)
+
+
+def test_a_conditioned_model_owns_its_data():
+    x, y = observations(12, 2)
+    with torch.inference_mode():
+        model = KroneckerMultiTaskGP(x[:10], y[:10]).condition_on_observations(x[10:], y[None, 10:])
+    at = x[:2].clone().requires_grad_()
+    before = model.posterior(at).mean
+    y += 5
+    assert torch.equal(model.posterior(at).mean, before)
+    assert torch.autograd.grad(before.sum(), at)[0].abs().min() > 0
+
+
 def acquisitions(model, x):
     weights, sampler = torch.tensor([10, 1, 0.1]).to(x), lambda: SobolQMCNormalSampler(torch.Size([8]), seed=1)
     scalar, objective = ScalarizedPosteriorTransform(weights), LinearMCObjective(weights)

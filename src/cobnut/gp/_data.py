@@ -3,19 +3,41 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cobnut.gp._system import check_missing
 
 
+def _as_array(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind in "cmM":  # A time would be counted in whatever unit its array has.
+        raise TypeError(f"it is of type {array.dtype}")
+    gaps = pd.isna(array) | (value.mask if isinstance(value, np.ma.MaskedArray) else False)
+    return np.where(gaps, np.nan, array).astype(np.float64)
+
+
+def column_names(table: Any) -> list[Any] | None:
+    return list(table.columns) if isinstance(table, pd.DataFrame) else None
+
+
+def in_order(name: str, table: Any, columns: list[Any] | None) -> Any:
+    """If the model was made from a data frame, a later frame's columns go by name."""
+    if columns is None or column_names(table) in (None, columns):
+        return table
+    if absent := [each for each in columns if each not in table.columns]:
+        raise ValueError(f"{name} has no column {absent[0]!r:.60}. Give the columns that the model was made with.")
+    return table[columns]
+
+
 def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """An array, a data frame or a list joins `device`. A tensor must be there already."""
     if not isinstance(value, Tensor):
         try:
-            return torch.tensor(np.array(value, dtype=np.float64), device=device)
+            return torch.tensor(_as_array(value), device=device)
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} is not a table of numbers ({error}). Give a tensor or an array.") from None
+            raise TypeError(f"{name} is not a table of numbers ({error}). Give real numbers.") from None
     if value.is_complex():
         raise TypeError(f"{name} is of type {value.dtype}. Give real numbers.")
     if device is not None and value.device != device and value.dim():

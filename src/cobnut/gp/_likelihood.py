@@ -23,7 +23,7 @@ def log_marginal_likelihood(
 
     `data_covariance` is K, (..., n, n), and `task_covariance` is B, (..., tasks, tasks). Both are symmetric. `noise`
     holds the tasks' noise variances, (..., tasks), and `mean` broadcasts to `y`. Batch axes broadcast. A NaN in `y` is
-    marginalised. Other values that make no covariance give NaN, for their member of the batch, and never raise.
+    marginalised. A noise or a whole covariance that is not positive gives NaN for its member of the batch.
     """
     noise = noise if isinstance(noise, Tensor) else y.new_full((), noise, dtype=torch.float64)
     noise = noise.expand(*noise.shape[:-1], *y.shape[-1:]) if noise.shape[-1:] in ((), (1,)) else noise

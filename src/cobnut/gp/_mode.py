@@ -7,21 +7,37 @@ import torch
 from torch import Tensor
 
 from cobnut.gp._chart import Chart
-from cobnut.gp._hyperparameters import Raw
+from cobnut.gp._hyperparameters import Raw, first_values
 from cobnut.gp._problem import Problem
 from cobnut.gp._system import Spectrum
 
 _REFUSED = 1e30  # Makes a line search step back, which infinity or NaN would not.
 _LONGEST_ROUND = 30
+_RIVAL_LENGTHS = (1 / 4, 1 / 16)  # As shares of the first length scales.
+_SCOUTING_STEPS = 5
 _PROFILE_FROM = 1000  # Points. From here, decomposing K costs as much as several steps in the other hyperparameters.
 
 
 def find_mode(problem: Problem, start: Raw, max_steps: int) -> tuple[Raw, bool]:
     """The best point found, and whether it had stopped improving."""
     start, tolerance = Raw(*(each.detach() for each in start)), max(1e-6, 1e-10 * problem.y.numel())
-    if len(problem.x) < _PROFILE_FROM:
-        return _climb(problem, start, max_steps, tolerance)
-    return _climb_the_profile(problem, start, max_steps, tolerance)
+    climb = _climb if len(problem.x) < _PROFILE_FROM else _climb_the_profile
+    found, settled = climb(problem, start, max_steps, tolerance)
+    # From too long a length scale, a quick signal looks like noise, and that reading is a mode of its own.
+    fresh = first_values(problem.x.shape[1], problem.y, start.loadings.shape[1], problem.given_noise is None)
+    rivals = [_scout(problem, fresh, math.log(share), tolerance) for share in _RIVAL_LENGTHS]
+    height, rival = max(rivals, key=lambda pair: pair[0])
+    if height > problem.objective(found):
+        return climb(problem, rival, max_steps, tolerance)
+    return found, settled
+
+
+def _scout(problem: Problem, start: Raw, shift: float, tolerance: float) -> tuple[float, Raw]:
+    """Where a few steps lead when the log length scales are shifted and held, after the height there."""
+    start = start._replace(log_lengthscale=start.log_lengthscale + shift)
+    held = problem.data_covariance(start)
+    point, _ = _climb(problem, start, _SCOUTING_STEPS, tolerance, held)
+    return problem.objective(point, held).item(), point
 
 
 def _climb(

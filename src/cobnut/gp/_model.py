@@ -1,13 +1,16 @@
 """The Kronecker multi-task GP as a module."""
 
+import contextlib
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cobnut.compiler.torch_internals import transforms_are_active
 from cobnut.gp import _data
 from cobnut.gp._covariance import PROFILES, kernel_name
 from cobnut.gp._hyperparameters import Raw, first_values
@@ -20,12 +23,27 @@ from cobnut.operators.checks import require
 FORMAT_VERSION = 1
 
 
+@contextlib.contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """What a model keeps must serve autograd later, which a tensor made under `torch.inference_mode` cannot."""
+    records = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(records):
+        yield
+
+
+def check_switch(observation_noise: Any) -> None:
+    if not isinstance(observation_noise, bool | np.bool_):
+        raise TypeError(
+            f"observation_noise is {observation_noise!r:.60}. Give True to add the model's noise, or False."
+        )
+
+
 class KroneckerMultiTaskGP(nn.Module):
     """Cov(y[i, a], y[j, b]) = k(x[i], x[j]) B[a, b], plus a noise variance for each task, about a constant mean.
 
     `x` has shape (n, d) and `y` has shape (n, tasks), with NaN where a task was not observed. `kernel` is "rbf", the
     default, "matern12", "matern32" or "matern52". With `rank`, B is of that rank plus a diagonal. `noise` fixes the
-    variances, in the units of `y`. It computes in float64, and returns float32 for float32 data.
+    variances, in the units of `y`. It computes in float64, and predicts in float32 for float32 tensors.
     """
 
     _x: Tensor
@@ -36,10 +54,12 @@ class KroneckerMultiTaskGP(nn.Module):
     _y_scale: Tensor
     _given_noise: Tensor | None
 
+    @lasting_tensors()
     def __init__(
         self, x: Any, y: Any, *, kernel: str | None = None, rank: int | None = None, noise: Any = None
     ) -> None:
         super().__init__()
+        self._x_columns, self._y_columns = _data.column_names(x), _data.column_names(y)
         x, y = _data.observations(x, y)
         _data.check_outputs(y)
         self._kernel, tasks = kernel_name(kernel), y.shape[1]
@@ -48,9 +68,7 @@ class KroneckerMultiTaskGP(nn.Module):
         # As in GPyTorch the data are no part of the state, so a model with more rows can start from this one's.
         self.register_buffer("_x", x, persistent=False)
         self.register_buffer("_y", y, persistent=False)
-        scales = *_data.input_scales(x), *_data.output_scales(y)
-        for name, value in zip(("_x_low", "_x_range", "_y_centre", "_y_scale"), scales, strict=True):
-            self.register_buffer(name, value)
+        self._take_scales()
         self.register_buffer("_given_noise", None if noise is None else _data.noise_variances(noise, y))
         raw = first_values(
             x.shape[1], self._problem().y, tasks if rank is None else operator.index(rank), noise is None
@@ -88,8 +106,9 @@ class KroneckerMultiTaskGP(nn.Module):
         """Up to a constant. `fit` maximises this plus `log_marginal_likelihood`."""
         return self._raw().log_prior().to(self._y.dtype)
 
+    @lasting_tensors()
     def fit(self, *, max_steps: int = 1000) -> Self:
-        """Moves the hyperparameters to the posterior mode that lies uphill of their present values."""
+        """Moves every hyperparameter to the mode uphill of its present value, or a higher one at shorter lengths."""
         if not (hasattr(max_steps, "__index__") and max_steps > 0):
             raise ValueError(f"max_steps is {max_steps!r:.60}. Give a positive whole number.")
         points, (tasks, rank) = len(self._y), self._raw().loadings.shape
@@ -97,16 +116,17 @@ class KroneckerMultiTaskGP(nn.Module):
             warnings.warn(
                 f"A task covariance of rank {rank} can pass through {points} points with no noise, so the fit will be "
                 "overconfident. Give a rank well below the number of points, or give the noise.",
-                stacklevel=2,
+                stacklevel=3,
             )
         self._cache = None
+        self._take_scales()  # They may have come from fewer rows, by conditioning or with a loaded state.
         found, settled = find_mode(self._problem(), self._raw(), max_steps)
         with torch.no_grad():
             for name, value in zip(Raw._fields, found, strict=True):
                 self.get_parameter(f"_raw_{name}").copy_(value)
         if not settled:
             warnings.warn(
-                f"The fit was still improving after {max_steps} steps. Call fit again to go on.", stacklevel=2
+                f"The fit was still improving after {max_steps} steps. Call fit again to go on.", stacklevel=3
             )
         return self
 
@@ -117,8 +137,13 @@ class KroneckerMultiTaskGP(nn.Module):
     def forward(self, x: Any, *, observation_noise: bool = False) -> Posterior:
         return self.predict(x, observation_noise=observation_noise)
 
+    def _take_scales(self) -> None:
+        scales = *_data.input_scales(self._x), *_data.output_scales(self._y)
+        for name, value in zip(("_x_low", "_x_range", "_y_centre", "_y_scale"), scales, strict=True):
+            self.register_buffer(name, value)
+
     def _points(self, x: Any) -> Tensor:
-        x, inputs = _data.as_tensor("x", x, self._x.device), self._x.shape[1]
+        x, inputs = _data.as_tensor("x", _data.in_order("x", x, self._x_columns), self._x.device), self._x.shape[1]
         x = x.unsqueeze(-1) if x.dim() == 1 and inputs == 1 else x
         if x.dim() < 2 or x.shape[-1] != inputs:
             raise ValueError(f"x has shape {tuple(x.shape)}. Give (..., q, {inputs}): a row for each point.")
@@ -126,6 +151,7 @@ class KroneckerMultiTaskGP(nn.Module):
         return x
 
     def _posterior(self, x: Any, noisy: bool, tasks: Sequence[int] | None = None) -> Posterior:
+        check_switch(noisy)
         x, predictor, lengthscale = self._points(x), self._predictor(), self._raw().lengthscale().detach()
         return Posterior(predictor, self._inputs(x) / lengthscale, noisy, self._y.dtype, tasks)
 
@@ -141,25 +167,32 @@ class KroneckerMultiTaskGP(nn.Module):
         missing = y.isnan()
         return Problem(self._inputs(self._x), y, missing if missing.any() else missing[:0], self._kernel, noise)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def _predictor(self) -> Predictor:
         # Values are compared, since a write through `.data` leaves no other trace.
-        state = torch.cat([each.double().flatten() for each in (*self.parameters(), *self.buffers())]).nan_to_num()
-        if self._cache is None or self._cache[0].device != state.device or not self._cache[0].equal(state):
-            self._cache, problem, raw = None, self._problem(), Raw(*(each.detach() for each in self._raw()))
-            if problem.rounding(raw) > MOST_ROUNDING:
-                warnings.warn(
-                    "The noise is as small beside the signal as float64 can resolve, so the predictions may be poor "
-                    'and overconfident. Give a larger noise, or a rougher kernel such as "matern52".',
-                    stacklevel=6,  # Past the two decorators, `_posterior` and `predict`.
-                )
-            noise = problem.noise(raw)
-            tasks = task_spectrum(raw.task_covariance(), noise)
-            system = System(problem.data_covariance(raw)[0], tasks, *problem.residuals(raw))
-            points, mixing = problem.x / raw.lengthscale(), (self._y_scale * noise)[:, None] * tasks.vectors
-            self._cache = state, Predictor(system, points, self._kernel, mixing, self.mean)
-        return self._cache[1]
+        tensors = *self.parameters(), *self.buffers()
+        state = torch.cat([each.detach().double().flatten() for each in tensors]).nan_to_num()
+        if self._cache is not None and self._cache[0].device == state.device and self._cache[0].equal(state):
+            return self._cache[1]
+        self._cache = None
+        with lasting_tensors(), torch.no_grad():
+            predictor = self._factorise()
+        if not transforms_are_active():  # Their tensors die with them.
+            self._cache = state, predictor
+        return predictor
+
+    def _factorise(self) -> Predictor:
+        problem, raw = self._problem(), Raw(*(each.detach() for each in self._raw()))
+        if problem.rounding(raw) > MOST_ROUNDING:
+            warnings.warn(
+                "The noise is as small beside the signal as float64 can resolve, so the predictions may be poor "
+                'and overconfident. Give a larger noise, or a rougher kernel such as "matern52".',
+                stacklevel=5,
+            )
+        noise = problem.noise(raw)
+        tasks = task_spectrum(raw.task_covariance(), noise)
+        system = System(problem.data_covariance(raw)[0], tasks, *problem.residuals(raw))
+        points, mixing = problem.x / raw.lengthscale(), (self._y_scale * noise)[:, None] * tasks.vectors
+        return Predictor(system, points, self._kernel, mixing, self.mean)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_cache": None}

@@ -76,7 +76,7 @@ class Posterior:
     @property
     def mean(self) -> Tensor:
         """(..., q, tasks)."""
-        return self._mean.to(self._dtype)
+        return self._mean.to(self._dtype, copy=True)  # The draws are made from the original.
 
     @_kept
     def variance(self) -> Tensor:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from cobnut import gp
 from cobnut.gp import _data
+from cobnut.gp._model import check_switch, lasting_tensors
 from cobnut.gp._posterior import jittered_root
-from cobnut.integrations.botorch._posterior import KroneckerPosterior, normal
+from cobnut.integrations.botorch._posterior import DensePosterior, KroneckerPosterior
 from cobnut.operators.checks import require
 
 
@@ -35,6 +36,8 @@ class _Multitask(Model, FantasizeMixin):
                 observation_noise = observation_noise[..., outputs]
             shape = (*torch.broadcast_shapes(self.batch_shape, X.shape[:-2]), X.shape[-2], len(outputs))
             observation_noise = _variances("observation_noise", observation_noise, shape)
+        else:
+            check_switch(observation_noise)
         posterior = self._untransformed(X, outputs, observation_noise)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
@@ -85,6 +88,7 @@ class KroneckerMultiTaskGP(gp.KroneckerMultiTaskGP, _Multitask):
             return KroneckerPosterior(self._posterior(X, False, outputs), noise)
         return KroneckerPosterior(self._posterior(X, noise, outputs), None)
 
+    @lasting_tensors()
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Model:
         """A new model with these hyperparameters and scales, that has also seen `Y`, (..., m, tasks), at `X`.
 
@@ -105,6 +109,7 @@ class KroneckerMultiTaskGP(gp.KroneckerMultiTaskGP, _Multitask):
         return twin
 
     def _checked_observations(self, X: Any, Y: Any, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        X, Y = _data.in_order("X", X, self._x_columns), _data.in_order("Y", Y, self._y_columns)
         X, Y = _data.as_tensor("X", X, self._x.device), _data.as_tensor("Y", Y, self._x.device)
         inputs, tasks = self._x.shape[1], self.num_outputs
         if X.dim() < 2 or X.shape[-1] != inputs or Y.shape[-2:] != (X.shape[-2], tasks):
@@ -124,7 +129,7 @@ class _Conditioned(_Multitask):
         super().__init__()
         self._model = model
         for name, value in (("_X", X), ("_Y", Y), ("_noise", noise)):
-            self.register_buffer(name, value.double(), persistent=False)
+            self.register_buffer(name, value.to(torch.float64, copy=True), persistent=False)
 
     @property
     def num_outputs(self) -> int:
@@ -134,6 +139,7 @@ class _Conditioned(_Multitask):
     def batch_shape(self) -> torch.Size:
         return torch.broadcast_shapes(self._X.shape[:-2], self._Y.shape[:-2])
 
+    @lasting_tensors()
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Model:
         pairs = zip((self._X, self._Y, self._noise), self._model._checked_observations(X, Y, noise), strict=True)
         return _Conditioned(self._model, *(_stacked(old, new) for old, new in pairs))
@@ -150,14 +156,14 @@ class _Conditioned(_Multitask):
             identity = torch.eye(known, dtype=among.dtype, device=among.device)
             among = torch.where(missing.unsqueeze(-1) | missing.unsqueeze(-2), identity, among)
             between = torch.where(missing.unsqueeze(-2), 0.0, between)
-        root = jittered_root(among, model.task_covariance.detach().diagonal().repeat(seen))
+        prior_variances = model.task_covariance.detach().diagonal()
+        root = jittered_root(among, prior_variances.repeat(seen))
         half = torch.linalg.solve_triangular(root, between.mT, upper=False)
         shifts = half.mT @ torch.linalg.solve_triangular(root, residuals.unsqueeze(-1), upper=False)
         mean = joint._mean[..., seen:, outputs] + shifts.squeeze(-1).unflatten(-1, (points, len(outputs)))
         variances = noise if isinstance(noise, Tensor) else (noise * model.noise.detach()[outputs]).expand(points, -1)
         covariance = rows[..., wanted] - half.mT @ half + variances.flatten(-2).diag_embed()
-        covariance = covariance.expand(*mean.shape[:-2], -1, -1)
-        return GPyTorchPosterior(normal(mean.to(model._y.dtype), covariance.to(model._y.dtype)))
+        return DensePosterior(mean, covariance, prior_variances[outputs], model._y.dtype)
 
 
 def _stacked(first: Tensor, second: Tensor) -> Tensor:

@@ -12,12 +12,46 @@ from torch import Tensor
 from cobnut.gp._posterior import Posterior, jittered_root
 
 
-def normal(mean: Tensor, covariance: Any) -> MultivariateNormal:
+def _normal(mean: Tensor, covariance: Any) -> MultivariateNormal:
     """`mean` has shape (..., q, outputs). BoTorch wants no output axis on a single output."""
     covariance = operators.to_linear_operator(covariance)
     if mean.shape[-1] == 1:
         return MultivariateNormal(mean.squeeze(-1), covariance)
     return MultitaskMultivariateNormal(mean, covariance)
+
+
+def _normals(base_samples: Tensor, sample_shape: torch.Size, has_outputs: bool) -> Tensor:
+    if base_samples.shape[: len(sample_shape)] != sample_shape:
+        raise RuntimeError(f"base_samples has shape {tuple(base_samples.shape)}. Start it with {sample_shape}.")
+    return base_samples.double() if has_outputs else base_samples.double().unsqueeze(-1)
+
+
+def _draws(mean: Tensor, root: Tensor, normals: Tensor) -> Tensor:
+    return mean + torch.einsum("...ij,...j->...i", root, normals.flatten(-2)).unflatten(-1, mean.shape[-2:])
+
+
+class DensePosterior(GPyTorchPosterior):
+    """GPyTorch's own floors the variances and jitters the draws by fixed amounts, which swamp data of a small scale."""
+
+    def __init__(self, mean: Tensor, covariance: Tensor, prior_variances: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(_normal(mean.to(dtype), covariance.to(dtype).expand(*mean.shape[:-2], -1, -1)))
+        self._mean, self._covariance, self._prior_variances = mean, covariance, prior_variances
+
+    @property
+    def variance(self) -> Tensor:
+        variances = self._covariance.diagonal(0, -2, -1).clamp(min=0).unflatten(-1, self._mean.shape[-2:])
+        return variances.expand_as(self._mean).to(self.dtype)
+
+    @cached_property
+    def _root(self) -> Tensor:
+        return jittered_root(self._covariance, self._prior_variances.repeat(self._mean.shape[-2]))
+
+    def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
+        return _draws(self._mean, self._root, _normals(base_samples, sample_shape, self._is_mt)).to(self.dtype)
+
+    def rsample(self, sample_shape: torch.Size | None = None) -> Tensor:
+        normals = self._mean.new_empty(*((1,) if sample_shape is None else sample_shape), *self._mean.shape).normal_()
+        return _draws(self._mean, self._root, normals).to(self.dtype)
 
 
 class KroneckerPosterior(GPyTorchPosterior):
@@ -57,12 +91,12 @@ class KroneckerPosterior(GPyTorchPosterior):
     @cached_property
     def distribution(self) -> MultivariateNormal:
         if not (self._is_structured and self._is_mt):
-            return normal(self.mean, self._covariance().to(self._dtype))
+            return _normal(self.mean, self._covariance().to(self._dtype))
         # BoTorch asks for the distribution just to choose a sampler, so its covariance stays a product.
         mixing = self._joint._mixing.to(self._dtype).expand(*self._shape[:-1], -1, -1)
         mixing = operators.BlockDiagLinearOperator(operators.DenseLinearOperator(mixing.contiguous()))
         latent = operators.DenseLinearOperator(self._joint._latent_covariances.to(self._dtype))
-        return normal(self.mean, mixing @ (operators.BlockInterleavedLinearOperator(latent) @ mixing.mT))
+        return _normal(self.mean, mixing @ (operators.BlockInterleavedLinearOperator(latent) @ mixing.mT))
 
     @cached_property
     def _root(self) -> Tensor:
@@ -71,13 +105,10 @@ class KroneckerPosterior(GPyTorchPosterior):
         return jittered_root(covariance, prior_variances.repeat(self._shape[-2]))
 
     def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
-        if base_samples.shape[: len(sample_shape)] != sample_shape:
-            raise RuntimeError(f"base_samples has shape {tuple(base_samples.shape)}. Start it with {sample_shape}.")
-        normals = base_samples.double() if self._is_mt else base_samples.double().unsqueeze(-1)
+        normals = _normals(base_samples, sample_shape, self._is_mt)
         if self._is_structured:
             return self._joint._from_normals(normals).to(self._dtype)
-        errors = torch.einsum("...ij,...j->...i", self._root, normals.flatten(-2))
-        return (self._joint._mean + errors.unflatten(-1, self._shape[-2:])).to(self._dtype)
+        return _draws(self._joint._mean, self._root, normals).to(self._dtype)
 
     def rsample(self, sample_shape: torch.Size | None = None) -> Tensor:
         draws = self._joint.rsample((1,) if sample_shape is None else sample_shape)
