@@ -108,7 +108,7 @@ class KroneckerMultiTaskGP(nn.Module):
 
     @lasting_tensors()
     def fit(self, *, max_steps: int = 1000) -> Self:
-        """Moves every hyperparameter to the mode uphill of its present value, or a higher one at shorter lengths."""
+        """Climbs to a posterior mode from the present values, and again from shorter length scales if that pays."""
         if not (hasattr(max_steps, "__index__") and max_steps > 0):
             raise ValueError(f"max_steps is {max_steps!r:.60}. Give a positive whole number.")
         points, (tasks, rank) = len(self._y), self._raw().loadings.shape
