@@ -99,3 +99,10 @@ def output_scales(y: Tensor) -> tuple[Tensor, Tensor]:
     varies = y.nan_to_num(-torch.inf).amax(0) > y.nan_to_num(torch.inf).amin(0)
     spread = torch.where(varies, (y - centre).square().nanmean(0).sqrt(), centre.abs())
     return centre, torch.where(spread > 0, spread, 1.0)
+
+
+def check_switch(observation_noise: Any) -> None:
+    if not isinstance(observation_noise, bool | np.bool_):
+        raise TypeError(
+            f"observation_noise is {observation_noise!r:.60}. Give True to add the model's noise, or False."
+        )

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,13 +28,6 @@ def lasting_tensors() -> Iterator[None]:
     records = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(records):
         yield
-
-
-def check_switch(observation_noise: Any) -> None:
-    if not isinstance(observation_noise, bool | np.bool_):
-        raise TypeError(
-            f"observation_noise is {observation_noise!r:.60}. Give True to add the model's noise, or False."
-        )
 
 
 class KroneckerMultiTaskGP(nn.Module):
@@ -132,6 +124,7 @@ class KroneckerMultiTaskGP(nn.Module):
 
     def predict(self, x: Any, *, observation_noise: bool = False) -> Posterior:
         """The joint posterior at `x`, of shape (..., q, d). It is differentiable in `x`, but not in the parameters."""
+        _data.check_switch(observation_noise)
         return self._posterior(x, observation_noise)
 
     def forward(self, x: Any, *, observation_noise: bool = False) -> Posterior:
@@ -151,7 +144,6 @@ class KroneckerMultiTaskGP(nn.Module):
         return x
 
     def _posterior(self, x: Any, noisy: bool, tasks: Sequence[int] | None = None) -> Posterior:
-        check_switch(noisy)
         x, predictor, lengthscale = self._points(x), self._predictor(), self._raw().lengthscale().detach()
         return Posterior(predictor, self._inputs(x) / lengthscale, noisy, self._y.dtype, tasks)
 

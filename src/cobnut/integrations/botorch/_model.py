@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cobnut import gp
 from cobnut.gp import _data
-from cobnut.gp._model import check_switch, lasting_tensors
+from cobnut.gp._model import lasting_tensors
 from cobnut.gp._posterior import jittered_root
 from cobnut.integrations.botorch._posterior import DensePosterior, KroneckerPosterior
 from cobnut.operators.checks import require
@@ -37,7 +37,7 @@ class _Multitask(Model, FantasizeMixin):
             shape = (*torch.broadcast_shapes(self.batch_shape, X.shape[:-2]), X.shape[-2], len(outputs))
             observation_noise = _variances("observation_noise", observation_noise, shape)
         else:
-            check_switch(observation_noise)
+            _data.check_switch(observation_noise)
         posterior = self._untransformed(X, outputs, observation_noise)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
