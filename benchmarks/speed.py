@@ -1,5 +1,6 @@
 """Smallest effective sample size a second, beside the peers. One estimator judges every side."""
 
+import math
 import os
 import signal
 import statistics
@@ -135,8 +136,9 @@ def rows(options):
                 if sampler == "cobnut"
                 else run_peer(sampler, name, options, work, seeds)
             )
-            if not runs:  # The most that it could have reached, had every draw been independent.
-                most = work.chains * work.draws / options.peer_limit
+            if not runs:  # Whatever its draws would have been, the estimator gives N of them at most N log10 N.
+                count = work.chains * work.draws
+                most = count * math.log10(count) / options.peer_limit
                 yield dict.fromkeys(row, "") | {
                     "model": name,
                     "sampler": sampler,

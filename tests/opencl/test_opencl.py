@@ -101,6 +101,8 @@ def test_a_device_without_float64(limit):
         with pytest.raises(ValueError, match=r"'opencl:0' has no float64.*dtype=torch.float32"):
             call(blocks, device="opencl")
     assert check_sampling(dtype=torch.float32)["a"].dtype == torch.float32
+    with pytest.raises(ValueError, match="draws=20,000,000 is too many"):
+        cn.sample(blocks, device="opencl", dtype=torch.float32, draws=20_000_000, thin=10**6)
 
 
 def test_an_array_beyond_the_devices_largest(limit):
@@ -118,10 +120,11 @@ def test_what_opencl_cannot_do():
         cn.sample(blocks, device="opencl:99")
 
 
-@pytest.mark.parametrize("shape", [(7, 11, 13), (4, 0, 3)])
-def test_a_later_download_holds_what_was_written_since(shape):
-    target, expected = opencl.OpenCL(0), torch.arange(float(np.prod(shape))).reshape(shape)
-    array = target.allocate(shape, expected.dtype)
-    download = target.download_later(array)
-    target.overwrite(array, expected)
-    assert torch.equal(download(), expected)
+@pytest.mark.parametrize("options", [{}, {"thin": 3}, {"keep": "none"}, {"chains": 1, "warmup": 0}])
+def test_draws_that_leave_in_several_windows_are_the_same(options, monkeypatch):
+    options = {"chains": 3, "warmup": 40, "draws": 50, "seed": 1, "device": "opencl"} | options
+    whole = cn.sample(blocks, **options)
+    for size in (1, 1200, 20_000):
+        monkeypatch.setattr("cobnut.inference.engine._WINDOW_BYTES", size)
+        parts = cn.sample(blocks, **options)
+        torch.testing.assert_close({**parts, **parts.stats}, {**whole, **whole.stats}, rtol=0, atol=0)

@@ -20,10 +20,10 @@ KERNEL(advance_chains, SAMPLER_PARAMETERS, GLOBAL real *positions, GLOBAL real *
         chain.id = (int)id;
         if (chain.awaiting) {
             GLOBAL const wide *result = totals + id * totals_size;
-            GLOBAL wide *stats = kept_stats + id * (draws / thin) * STAT_COUNT;
+            GLOBAL wide *stats = kept_stats + id * window * STAT_COUNT;
             const int kept = finish_step(&chain, &settings, v, result[0], result[1] != 0, stats);
             if (kept >= 0) {
-                GLOBAL real *slot = waiting + (id * SLOTS + kept - collected[id]) * STRIDE;
+                GLOBAL real *slot = waiting + (id * SLOTS + kept % SLOTS) * STRIDE;
                 FOR_LANES(i, SPAN) slot[i] = v.position[i];
             }
         }

@@ -110,10 +110,9 @@ class BatchedEngine(Engine):
             return
         with exact_arithmetic():
             self._constrain()
-        chains, slots = np.nonzero(np.arange(self._slots) < counts[:, None])
-        places = np.stack(
-            [chains * self._slots + slots, chains * self._settings.kept + self._collected[chains] + slots]
-        )
+        chains, later = np.nonzero(np.arange(self._slots) < counts[:, None])
+        draws = self._collected[chains] + later
+        places = np.stack([chains * self._slots + draws % self._slots, chains * self.window + draws % self.window])
         sources, rows = self._target.upload(torch.from_numpy(places))
         self._memory["values"].flatten(0, 1).index_copy_(0, rows, self._memory["constrained"].index_select(0, sources))
         self._collected += counts

@@ -38,7 +38,7 @@ enum {
 
 typedef struct {
     u64 seed;
-    int warmup, draws, thin, max_depth;
+    int warmup, draws, thin, window, max_depth;  // Memory holds `window` kept draws, and then starts again.
     wide target_accept, fixed_step;  // A fixed step, if not zero, also means a unit metric.
     GLOBAL const wide *notice;
     GLOBAL const real *pool;
@@ -72,11 +72,11 @@ FUNCTION Bits random_bits(const Chain *c, const Settings *s, int purpose, int nu
 }
 
 #define SAMPLER_PARAMETERS \
-    i64 chains, i64 seed, i64 warmup, i64 draws, i64 thin, i64 max_depth, GLOBAL const wide *notice, \
-    GLOBAL const real *pool, GLOBAL real *history, GLOBAL i64 *states, GLOBAL real *vectors, \
-    GLOBAL const real *starts, GLOBAL wide *kept_stats
+    i64 chains, i64 seed, i64 warmup, i64 draws, i64 thin, i64 window, i64 max_depth, \
+    GLOBAL const wide *notice, GLOBAL const real *pool, GLOBAL real *history, GLOBAL i64 *states, \
+    GLOBAL real *vectors, GLOBAL const real *starts, GLOBAL wide *kept_stats
 #define SETTINGS \
-    {(u64)seed, (int)warmup, (int)draws, (int)thin, (int)notice[MAX_DEPTH], notice[TARGET_ACCEPT], \
+    {(u64)seed, (int)warmup, (int)draws, (int)thin, (int)window, (int)notice[MAX_DEPTH], notice[TARGET_ACCEPT], \
      notice[FIXED_STEP], notice, pool, history}
 
 FUNCTION int is_finite(wide x) { return fabs(x) < INFINITY; }

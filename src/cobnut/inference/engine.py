@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from cobnut.inference.metric_choice import MetricPlan
-from cobnut.inference.pool import AGREEMENT, Pool, Report
+from cobnut.inference.pool import AGREEMENT, NEVER, Pool, Report
 from cobnut.inference.settings import Settings
 from cobnut.inference.strays import Regions, find_strays, judges_at
 from cobnut.model.layout import Layout
 from cobnut.model.traced import TracedModel
 from cobnut.runtime import Memory, Target, defines, kernel_source
+from cobnut.runtime.host import Host
+from cobnut.runtime.landing import Landing
+from cobnut.runtime.opencl import OpenCL
 
 _STAT_TYPES = {
     "lp": torch.float64,
@@ -31,6 +34,9 @@ _STAT_TYPES = {
 _CHAIN_BYTES, WORK_VECTORS, _FIXED_VECTORS = 320, 5, 22
 _FINISHED, _FAILED = 4, 5
 
+_KEPT = ("values", "stats")
+_WINDOW_BYTES = 2**26
+
 Arrays = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
@@ -44,7 +50,10 @@ class Progress(NamedTuple):
 
 
 class Engine:
-    """A chain's vectors are rows of `layout`, rounded up to `stride`."""
+    """A chain's vectors are rows of `layout`, rounded up to `stride`.
+
+    The device has room for `window` kept draws of each chain. If those are not all, chains stop when it is full.
+    """
 
     name: str
     chunk_seconds: float
@@ -67,6 +76,10 @@ class Engine:
         self.pool = Pool(settings, plan, layout, self._stride)
         self._evaluations = np.zeros(settings.chains, np.int64)
         self.strays: set[int] = set()
+        self._draw_bytes = settings.chains * (self._kept_size * traced.dtype.itemsize + 8 * len(self._stat_types))
+        self._lands = isinstance(target, OpenCL)
+        self.window = min(settings.kept, max(1, _WINDOW_BYTES // self._draw_bytes)) if self._lands else settings.kept
+        self._emptied = 0  # Kept draws before the window.
 
     def _sizes(self, simd: bool) -> str:
         return defines(
@@ -91,7 +104,12 @@ class Engine:
     def _allocate(self, own: Arrays, other_bytes: int, starts: Tensor | None) -> list[Memory | int]:
         """Returns SAMPLER_PARAMETERS. `starts` broadcasts to `(chains, dim)`; a chain fills in its NaNs."""
         settings, target, real = self._settings, self._target, self._traced.dtype
-        chains, kept = settings.chains, settings.kept
+        chains = settings.chains
+        if target.wide == torch.float32 and settings.warmup + settings.draws > 2**24:  # The notice counts in `wide`.
+            raise ValueError(
+                f"draws={settings.draws:,} is too many for {target.name}, which has no float64. Keep warmup and draws "
+                f"to {2**24:,} together, and run more chains."
+            )
         shared: Arrays = {
             "notice": ((len(self.pool.notice),), target.wide),
             "pool": ((1 + 2 * self.pool.rows, self._stride), real),
@@ -99,34 +117,50 @@ class Engine:
             "states": ((chains, _CHAIN_BYTES // 8), torch.int64),
             "vectors": ((chains, _FIXED_VECTORS + 3 * settings.max_depth, self._stride), real),
             "starts": ((chains, self._layout.size), real),
-            "stats": ((chains, kept, len(self._stat_types)), target.wide),
+            "stats": ((chains, self.window, len(self._stat_types)), target.wide),
         }
-        arrays = shared | {"values": ((chains, kept, self._kept_size), real)} | own
-        sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in arrays.items()}
+        arrays = shared | {"values": ((chains, self.window, self._kept_size), real)} | own
+        working = other_bytes + sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays.values())
         # Statistics are converted to their own types at the end, and diagnostics need room to sort.
-        needed, free = sum(sizes.values()) + sizes["stats"] + 200 * chains * kept + other_bytes, target.free_bytes()
-        if needed > 0.95 * free:
-            raise MemoryError(
-                f"{chains:,} chains of {kept:,} kept draws of {self._kept_size:,} values need "
-                f"{needed / 2**30:,.1f} GiB of memory, and {target.name} has {free / 2**30:,.1f} GiB free. Ask for "
-                "fewer chains or draws, keep every n-th draw with thin=, or name the variables to store in keep=."
-            )
+        afterwards = (200 + 8 * len(self._stat_types)) * chains * settings.kept
+        self._check_room(target, working + (self._draw_bytes * self.window if self._lands else afterwards))
+        if self._lands:
+            self._check_room(Host(), self._draw_bytes * settings.kept + afterwards)
         self._memory = {
-            name: target.allocate(shape, dtype, zeroed=name not in ("values", "stats", "spilled", "history"))
+            name: target.allocate(shape, dtype, zeroed=name not in (*_KEPT, "spilled", "history"))
             for name, (shape, dtype) in arrays.items()
         }
-        self._kept = {name: target.download_later(self._memory[name]) for name in ("values", "stats")}
+        self._landings = {name: Landing(self._memory[name], settings.kept) for name in _KEPT if self._lands}
         rows = torch.full((*(() if starts is None else starts.shape[:-1]), self._layout.size), math.inf, dtype=real)
         rows[..., self.pool.places] = math.nan if starts is None else starts.to(real)
         target.overwrite(self._memory["starts"], rows)
         self._post()
         self._chose_starts = starts is None
         signed_seed = (settings.seed + 2**63) % 2**64 - 2**63
-        counts = (chains, signed_seed, settings.warmup, settings.draws, settings.thin, settings.max_depth)
+        counts = (chains, signed_seed, settings.warmup, settings.draws, settings.thin, self.window, settings.max_depth)
         return [*counts, *(self._memory[name] for name in shared)]
 
+    def _check_room(self, target: Target, needed: int) -> None:
+        if needed > 0.95 * (free := target.free_bytes()):
+            raise MemoryError(
+                f"{self._settings.chains:,} chains of {self._settings.kept:,} kept draws of {self._kept_size:,} values "
+                f"need {needed / 2**30:,.1f} GiB of memory, and {target.name} has {free / 2**30:,.1f} GiB free. Ask "
+                "for fewer chains or draws, keep every n-th draw with thin=, or name the variables to store in keep=."
+            )
+
+    @property
+    def _window_end(self) -> int:
+        """The iteration at which the window is full, if more draws are to come."""
+        end = self._emptied + self.window
+        return self._settings.warmup + end * self._settings.thin if end < self._settings.kept else NEVER
+
     def _post(self) -> None:
-        self._target.overwrite(self._memory["notice"], torch.tensor(self.pool.notice, dtype=self._target.wide))
+        notice = self.pool.notice._replace(next_meeting=min(self.pool.notice.next_meeting, self._window_end))
+        self._target.overwrite(self._memory["notice"], torch.tensor(notice, dtype=self._target.wide))
+
+    def _empty_window(self, count: int) -> None:
+        for landing in self._landings.values():
+            landing.take(self._emptied, count)
 
     def _fetch(self, name: str) -> Tensor:
         return self._target.download(self._memory[name])
@@ -147,7 +181,12 @@ class Engine:
         phase, iteration, divergences, evaluations, pooled = states[:, :5].T
         steps, self._evaluations = int((evaluations - self._evaluations).max()), evaluations
         self.unpooled = np.flatnonzero(pooled == 0).tolist()
-        self._collect(iteration, last)
+        full = iteration.min() == self._window_end
+        self._collect(iteration, last or full)
+        if full:
+            self._empty_window(self.window)
+            self._emptied += self.window
+            self._post()
         if iteration.min() == self.pool.notice.next_meeting and not last:
             self._meet(states, pooled != 0)
         failed, finished = np.flatnonzero(phase == _FAILED).tolist(), bool((phase == _FINISHED).all())
@@ -182,7 +221,8 @@ class Engine:
     def results(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Values and statistics of the draws that every chain has reached."""
         count = max(0, self.progress(last=True).slowest - self._settings.warmup) // self._settings.thin
-        columns = self._kept["stats"]()[:, :count].unbind(-1)
-        pairs = zip(self._stat_types.items(), columns, strict=True)
+        self._empty_window(count - self._emptied)
+        values, columns = (self._landings[name].result() if self._lands else self._fetch(name) for name in _KEPT)
+        pairs = zip(self._stat_types.items(), columns[:, :count].unbind(-1), strict=True)
         stats = {name: column.to(dtype, copy=True) for (name, dtype), column in pairs}
-        return self._traced.split(self._kept["values"]()[:, :count], self._names), stats
+        return self._traced.split(values[:, :count], self._names), stats

@@ -16,7 +16,7 @@ KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLO
         const Vectors v = {work + POSITION * STRIDE, work + GRADIENT * STRIDE, work + MOMENTUM * STRIDE,
                            work + VARIANCE * STRIDE, work + FORCE * STRIDE,
                            vectors + id * (SUBTREES + 3 * max_depth) * STRIDE, exchange};
-        const i64 first_kept = id * (draws / thin);
+        const i64 first_kept = id * window;
         Chain chain = *state;
         chain.id = (int)id;
         FOR_LANES(i, WORK_VECTORS * STRIDE) work[i] = v.stored[i];
@@ -31,7 +31,8 @@ KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLO
             const int kept = finish_step(&chain, &settings, v, value, failed, kept_stats + first_kept * STAT_COUNT);
             if (kept < 0) continue;
             TEAM_BARRIER();
-            keep_values(v.position, kept_values + (first_kept + kept) * KEPT_SIZE, scratch, TABLES, exchange, &failed);
+            GLOBAL real *place = kept_values + (first_kept + kept % settings.window) * KEPT_SIZE;
+            keep_values(v.position, place, scratch, TABLES, exchange, &failed);
             TEAM_BARRIER();
         }
 

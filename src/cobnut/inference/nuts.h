@@ -88,7 +88,7 @@ FUNCTION int end_iteration(Chain *c, const Settings *s, Vectors v, int solver_fa
         c->solver_failed_unkept |= solver_failed & c->diverged;
         if (sampled % s->thin == 0) {
             kept = sampled / s->thin - 1;
-            if (LANE == 0) write_stats(c, stats + (i64)kept * STAT_COUNT);
+            if (LANE == 0) write_stats(c, stats + (i64)(kept % s->window) * STAT_COUNT);
             c->diverged_unkept = c->reached_limit_unkept = c->solver_failed_unkept = 0;
         }
     }

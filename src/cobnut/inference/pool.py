@@ -22,6 +22,8 @@ from cobnut.model.layout import Layout
 AGREEMENT = 100
 """A chain belongs to the pool if each of its variances is within this factor of the pool's."""
 
+NEVER = 2**40
+
 _FIRST_MEETING = 12
 _MOST_WITNESSES = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
@@ -38,7 +40,7 @@ class Notice(NamedTuple):
     fixed_step: float
     max_depth: int
     meeting: int = 0  # How many have been held.
-    next_meeting: int = 2**40  # The iteration at which chains stop.
+    next_meeting: int = NEVER  # The iteration at which chains stop.
     has_metric: bool = False
     rank: int = 0
     step: float = 0.0  # None if zero.

@@ -6,8 +6,6 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -132,13 +130,6 @@ class OpenCL:
 
     def download(self, array: Memory) -> torch.Tensor:
         return torch.from_numpy(array.get())
-
-    def download_later(self, array: Memory) -> Callable[[], torch.Tensor]:
-        """The first touch of the host's pages takes longer than the copy, so a thread does that in the meantime."""
-        helper = ThreadPoolExecutor(1)
-        landing = helper.submit(lambda: torch.from_numpy(np.empty(array.shape, array.dtype)).zero_())
-        helper.shutdown(wait=False)
-        return lambda: torch.from_numpy(array.get(ary=landing.result().numpy()))
 
 
 def is_array(candidate: Any) -> bool:

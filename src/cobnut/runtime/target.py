@@ -61,9 +61,6 @@ class Target(Protocol):
     def download(self, array: Memory) -> torch.Tensor:
         """A tensor on `device`. It may share the array's memory."""
 
-    def download_later(self, array: Memory) -> Callable[[], torch.Tensor]:
-        """`download`, for a large array that kernels have yet to fill."""
-
 
 class TorchMemory:
     """The memory of a device that torch knows."""
@@ -86,9 +83,6 @@ class TorchMemory:
 
     def download(self, array: torch.Tensor) -> torch.Tensor:
         return array
-
-    def download_later(self, array: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return lambda: array
 
 
 class TeamTooLarge(Exception):
