@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import automatic, gp, inverse, large, operations, overheads, speed
+from benchmarks import automatic, gp, inverse, large, many, operations, overheads, speed
 from cobnut.runtime import describe_devices
 
 ON_POSTERIORS = ("speed", "start", "engines", "metrics", "opencl")
@@ -18,6 +18,7 @@ PARTS = (
     "logistic",
     "compilers",
     "large",
+    "many",
     "operations",
     "inverse",
     "gp",
@@ -77,6 +78,8 @@ def main():
         print_table("Its density and gradient for 64 chains", large.compiler_rows(device))
     if "large" in options.parts and device == "cuda":
         print_table("4 chains of 300 warm-up and 300 kept draws", large.fit_rows())
+    if "many" in options.parts:
+        print_table(f"{many.FITS[device]:,} regressions of 20 to 200 rows, 4 chains each", many.rows(options))
     if "operations" in options.parts:
         print_table(f"Tensor operations on {operations.ELEMENTS[device]:,} elements", operations.rows(options))
     if "inverse" in options.parts:

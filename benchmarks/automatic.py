@@ -11,8 +11,7 @@ import cobnut as cn
 from benchmarks import large
 from benchmarks.models import MODELS, read_data
 from benchmarks.speed import DERIVED, smallest_ess
-from cobnut.inference.sample import _starts
-from cobnut.inference.settings import Settings
+from cobnut.inference.options import starts_of
 from cobnut.model.traced import TracedModel
 
 NAMES = ("eight_schools", "radon_mn", "kidiq", "irt_2pl", "diamonds")
@@ -41,7 +40,7 @@ def rate(name, fit):
 
 
 def step_row(name, traced, chains, options, init=None):
-    starts = _starts(traced, Settings(chains, 0, 1, 1), init)
+    starts = starts_of(traced, chains, init)
     steps = {
         (device, engine): large.seconds_a_call(
             large.stepping(traced, chains, device, engine, starts).advance, device, least=0.03
@@ -108,7 +107,7 @@ def opencl_rows(options):
     for name in options.models or ("radon_mn",):
         data, seconds = read_data(options.posteriors, name), {}
         for device in ("cuda", "opencl"):
-            with mock.patch("cobnut.inference.sample._diagnose"):  # Not timed, and slow on the host.
+            with mock.patch("cobnut.inference.job.Job._diagnose"):  # Not timed, and slow on the host.
                 fit = [run(name, data, 1024, device=device, engine="fused") for _ in range(2)][-1]
             seconds[device] = fit.timings["sample"]
         yield {

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -53,5 +54,68 @@ def test_an_error_is_one_message(models, tmp_path):
         "models.py": ["summary", models],
     }
     for message, arguments in cases.items():
+        result = cobnut(*arguments)
+        assert result.exit_code == 1 and result.stderr.startswith("Error: ") and message in result.stderr
+
+
+CLEAN = "shop,Net Sales,x\nZürich,1.5,1\nNA,2.25,2\n=1+1,0.5,3\nZürich,1.25,4\n"
+SAVED = {
+    "excel": "\ufeffSales 2026;;\r\n;;\r\n SHOP ;net.sales;X\r\nZürich;1,5;1\r\nNA;2,25;2\r\n;;\r\n=1+1;0,5;3\r\nZürich;1,25;4\r\n",
+    "tabs": CLEAN.replace(",", "\t").replace("ü", "u\u0308"),
+}
+
+
+@pytest.fixture
+def sales(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("clean.csv").write_text(CLEAN, encoding="utf-8")
+    Path("model.py").write_text(
+        "from cobnut import distributions as D\n"
+        "def model(m, shop, x, net_sales):\n"
+        "    mean = m.param('level', D.Normal(0, 1), dims='shop')[shop] + x / 9\n"
+        "    m.observe('=sales', D.Normal(mean, 1), net_sales)\n"
+    )
+    return lambda *more: cobnut("sample", "model.py", "--seed", 1, "--draws", 50, "--device", "cpu", "--data", *more)
+
+
+def test_files_as_people_save_them_give_the_same_fit(sales):
+    clean = sales("clean.csv").stdout
+    assert "level[NA]" in clean and "level[Zürich]" in clean
+    for name, text in SAVED.items():
+        Path(name).write_bytes(text.encode())
+        assert sales(name).stdout == clean
+    Path("old.csv").write_bytes(CLEAN.encode("cp1252"))
+    assert "line 2, in column 'shop'" in sales("old.csv").stderr and "--encoding" in sales("old.csv").stderr
+    assert sales("old.csv", "--encoding", "cp1252").stdout == clean
+    Path("two.csv").write_text("shop;net sales;x\na;1.200;1\n")
+    assert "'net sales' has '1.200'" in sales("two.csv").stderr and "--decimal" in sales("two.csv").stderr
+    assert sales("two.csv", "--decimal", ".").exit_code == 0
+    pytest.importorskip("pyarrow")
+    pd.read_csv("clean.csv", keep_default_na=False).set_index("shop").to_parquet("clean.PARQUET")
+    assert sales("clean.PARQUET").stdout == clean
+    Path("bad.parquet").write_text(CLEAN, encoding="utf-8")
+    assert "not a sound Parquet file" in sales("bad.parquet").stderr
+
+
+def test_store_resume_and_predict(sales):
+    first = sales("clean.csv", "--store", "run", "--stan-csv", "stan")
+    assert first.stdout == sales("clean.csv", "--store", "run", "--resume").stdout == cobnut("summary", "run").stdout
+    assert "Pass --resume" in sales("clean.csv", "--store", "run").stderr and Path("stan/chain-4.csv").exists()
+    Path("new.csv").write_text("Shop;X\nBern;900\nNA;0\n")
+    predict = ["predict", "model.py", "run", "--data", "new.csv"]
+    assert "--new-levels sample" in cobnut(*predict).stderr
+    assert cobnut(*predict, "--new-levels", "sample", "--seed", 1, "-o", "out.csv").exit_code == 0
+    table = pd.read_csv("out.csv", index_col="name")
+    assert table.loc["'=sales[0]", "mean"] == pytest.approx(100, abs=0.5) and "level[Bern]" in table.index
+    assert cobnut("predict", "model.py", "run", "-o", "out.nc").exit_code == 0
+    assert cn.load("out.nc")["=sales"].shape == (4, 50, 4)
+    errors = {
+        "needs --store": ["sample", "model.py", "--resume"],
+        "one of the input files": ["predict", "model.py", "out.nc", "-o", "out.nc"],
+        "does not name an image": ["plot", "run", "-o", "plot.txt"],
+        "--kind='bars'": ["plot", "run", "-o", "plot.png", "--kind", "bars"],
+        "no such file": ["plot", "absent.nc", "-o", "plot.png"],
+    }
+    for message, arguments in errors.items():
         result = cobnut(*arguments)
         assert result.exit_code == 1 and result.stderr.startswith("Error: ") and message in result.stderr

@@ -8,11 +8,12 @@ import pytest
 from tests.devices import needs_opencl
 
 ROOT = Path(__file__).parents[1]
-FRAGMENTS = {"data.md", "diagnostics.md", "file-format.md"}  # Their blocks lean on the reader's own model and files.
+# The first four lean on the reader's own model and files. The tutorial is run with ArviZ's tests.
+LEFT_OUT = {"data.md", "diagnostics.md", "file-format.md", "long-runs.md", "tutorial.md"}
 PAGES = [
     pytest.param(str(path.relative_to(ROOT)), marks=[needs_opencl] * (path.name == "opencl.md"))
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if path.name not in FRAGMENTS and "```python" in path.read_text()
+    if path.name not in LEFT_OUT and "```python" in path.read_text()
 ]
 
 

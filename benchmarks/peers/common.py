@@ -17,6 +17,7 @@ PARAMETERS = {
     "gp_pois_regr": ("rho", "alpha", "f_tilde"),
     "diamonds": ("b", "Intercept", "sigma"),
     "logistic": ("beta",),
+    "shop": ("a", "b", "sigma"),
 }
 
 

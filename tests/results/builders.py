@@ -45,5 +45,13 @@ def assert_same_fit(actual, expected):
         for name in right:
             torch.testing.assert_close(left[name].cpu(), right[name].cpu(), rtol=0, atol=0, equal_nan=True)
     # Compared as text, which tells 1 from 1.0 and True, and lets NaN equal NaN.
-    for fact in ("_dims", "coords", "seed", "engine", "device", "metric", "choices", "complete", "warnings", "timings"):
+    facts = ("_dims", "coords", "seed", "warmup", "engine", "device", "metric", "choices", "complete", "warnings")
+    for fact in (*facts, "timings"):
         assert repr(getattr(actual, fact)) == repr(getattr(expected, fact))
+
+
+def assert_same_draws(actual, expected):
+    """The same bits, in the variables and the statistics."""
+    for left, right in ((dict(actual), dict(expected)), (actual.stats, expected.stats)):
+        assert list(left) == list(right)
+        torch.testing.assert_close(left, right, rtol=0, atol=0, equal_nan=True, check_device=False)

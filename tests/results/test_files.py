@@ -47,9 +47,10 @@ LABELS = {
 
 
 ADDED_IN = {1: {}, 2: {"metric": "dense", "choices": {"metric": "dense, as asked."}}}
+ADDED_IN[3] = ADDED_IN[2] | {"warmup": 7}
 
 
-def small_fit(version=2):
+def small_fit(version=3):
     """The contents of each version-N.nc, which must load for good."""
     x = torch.arange(24, dtype=torch.float64).view(2, 3, 4) / 8
     return make_fit(
@@ -86,7 +87,7 @@ def assert_round_trip(fit, path):
 def test_every_version_still_loads(version):
     loaded = load(Path(__file__).with_name(f"version-{version}.nc"))
     assert_same_fit(loaded, small_fit(version))
-    assert loaded.metric == {1: "diagonal", 2: "dense"}[version]
+    assert loaded.metric == ("diagonal" if version == 1 else "dense")
 
 
 def test_xarray_reads_the_same_tree(path):
@@ -250,6 +251,6 @@ def test_truncated_files(path):
 def test_a_newer_format(path):
     small_fit().save(path)
     with h5netcdf.File(path, "a") as root:
-        root.attrs["cobnut_format_version"] = 3
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade cobnut"):
+        root.attrs["cobnut_format_version"] = 4
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade cobnut"):
         load(path)

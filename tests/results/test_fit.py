@@ -35,7 +35,14 @@ def test_lookup(fit):
 
 def test_public_names(fit):
     facts = {"stats", "coords", "seed", "engine", "device", "metric", "choices", "complete", "warnings", "timings"}
-    assert {name for name in dir(fit) if name[0] != "_"} == facts | {"keys", "summary", "to_xarray", "save"}
+    assert {name for name in dir(fit) if name[0] != "_"} == facts | {
+        "warmup",
+        "keys",
+        "summary",
+        "to_xarray",
+        "save",
+        "to_csv",
+    }
 
 
 def test_summary(fit):

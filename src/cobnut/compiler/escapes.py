@@ -10,7 +10,7 @@ from cobnut.compiler.graph import leaves
 from cobnut.compiler.source_lines import error_here
 from cobnut.compiler.trace import Tracer
 
-_READERS = {
+READERS = {
     "tolist",
     "numpy",
     "__array__",
@@ -21,7 +21,7 @@ _READERS = {
     "__deepcopy__",
     "__float__",
 }
-_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _PRINTERS = {"__repr__", "__format__"}
 
 
@@ -39,9 +39,9 @@ class EscapeGuard(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _PRINTERS and self._tracer.is_traced(args[0]):
             return f"<a parameter-dependent tensor of shape {tuple(args[0].shape)}>"
-        if name in _READERS and self._tracer.is_traced(args[0]):
+        if name in READERS and self._tracer.is_traced(args[0]):
             raise self._tracer.escape_error(args[0])
-        if name in _CONSTRUCTORS:
+        if name in CONSTRUCTORS:
             self._check_construction(kwargs.get("data", args[-1] if args else None), kwargs.get("dtype"))
         if name == "cumprod" and args and args[0].requires_grad and kwargs.keys() <= {"dim", "dtype"}:
             return cumprod(*args, **kwargs)

@@ -114,4 +114,4 @@ def first_difference(first: Graph, second: Graph) -> Call | None:
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())

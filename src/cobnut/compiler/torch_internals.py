@@ -11,16 +11,42 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 Operator = Any  # torch._ops.OpOverload
 
 
-class DispatchMode(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operation imports Dynamo, which takes seconds.
 
 
+class DispatchMode(_Mode):
+    """A part of a model's trace."""
+
+
+class LastingMode(_Mode):
+    """Lies beneath the tracer, and sees every operation that does not depend on the tracer's inputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    def as_outside(self) -> Any:
+        """The dispatcher as it was when the mode was made. A mode's handler otherwise runs beneath `vmap`."""
+        return torch._C._ForceDispatchKeyGuard(*self._keys)
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Suspends the tracer and its guard."""
-    with _disable_current_modes(), unguarded():
+    with _disable_current_modes() as modes, unguarded(), contextlib.ExitStack() as stack:
+        for mode in modes:
+            if isinstance(mode, LastingMode):
+                stack.enter_context(mode)
+        yield
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Suspends every mode."""
+    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(), unguarded():
         yield
 
 
@@ -112,6 +138,16 @@ def written_tensors(operator: Operator, args: tuple[Any, ...], kwargs: dict[str,
         for place, parameter in enumerate(operator._schema.arguments)
         if parameter.alias_info and parameter.alias_info.is_write
     ]
+
+
+def named_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults of those that were left out."""
+    parameters = operator._schema.arguments
+    return (
+        {each.name: each.default_value for each in parameters}
+        | dict(zip((each.name for each in parameters), args, strict=False))
+        | kwargs
+    )
 
 
 def decomposition(operator: Operator) -> Callable[..., Any] | None:

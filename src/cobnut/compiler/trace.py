@@ -26,6 +26,7 @@ from cobnut.compiler.torch_internals import (
     name_of,
     unguarded,
     untraced,
+    unwatched,
     written_tensors,
 )
 
@@ -340,7 +341,8 @@ class Tracer(DispatchMode):
         traced = traced or any(map(self.is_traced, written))
         views = map_leaves(torch.Tensor, self.view, operands) if traced else None
         before = [self._whole(tensor) for tensor in written] if traced else []
-        result = func(*args, **kwargs)
+        with unwatched() if traced else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         outputs = written or _tensors(result)
         if name in _UNINITIALISED:
             result.zero_()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ _ELEMENTS_PER_THREAD = 2**15  # A CPU thread takes as long to start as a step of
 
 class BatchedEngine(Engine):
     name, chunk_seconds = "batched", 0.005  # Short, since ticks go on after every chain has stopped.
+    state_arrays = (*Engine.state_arrays, "positions")
 
     def __init__(
         self,
@@ -64,7 +66,8 @@ class BatchedEngine(Engine):
             evaluate()
 
         self._tick: Callable[[], None] = tick
-        self._buffers = evaluate  # A graph does not keep its memory alive.
+        self._evaluate = evaluate  # Kept in any case, since a graph does not keep its memory alive.
+        self._combine: Callable[[], None] = lambda: None
         if isinstance(target, Cuda):
             with exact_arithmetic():
                 evaluate()  # Each operation needs sound operands for its trial.
@@ -79,12 +82,12 @@ class BatchedEngine(Engine):
         """How many thread blocks share a chain's vectors. All blocks of all chains must fit on the device at once."""
         if not isinstance(self._target, Cuda):
             return 1
-        room = 2 * self._target.multiprocessors // self._settings.chains
+        room = 2 * self._target.multiprocessors // self.settings.chains
         blocks = min(_MOST_BLOCKS, room, self._layout.size // (_BLOCK_LANES * _ELEMENTS_PER_LANE))
         return 2 ** (blocks.bit_length() - 1) if blocks >= 4 else 1
 
     def _load(self) -> functools.partial[None]:
-        target, chains, size, blocks = self._target, self._settings.chains, self._layout.size, self._blocks()
+        target, chains, size, blocks = self._target, self.settings.chains, self._layout.size, self._blocks()
         work = 200 * size + self.pool.rows * size  # Far more than a fused step's: here each pass waits for memory.
         lanes = _BLOCK_LANES if blocks > 1 else target.lanes(chains, size, 2 * work)
         self.lanes = lanes * blocks
@@ -104,8 +107,32 @@ class BatchedEngine(Engine):
     def position(self, chain: int) -> Tensor:
         return self._layout.unpack(self._memory["positions"][chain])
 
-    def _collect(self, iterations: np.ndarray, everything: bool) -> None:
-        counts = np.maximum(iterations - self._settings.warmup, 0) // self._settings.thin - self._collected
+    def add_ranks(self, add_up: Callable[[Tensor], Any]) -> None:
+        """From now on the density is the sum of every rank's."""
+        parts, own_tick = [self._memory["gradients"], self._evaluate.totals[:, :2]], self._tick
+
+        def combine() -> None:
+            both = torch.cat(parts, 1)
+            add_up(both)
+            for part, total in zip(parts, both.split([part.shape[1] for part in parts], 1), strict=True):
+                part.copy_(total)
+
+        def tick() -> None:
+            own_tick()
+            combine()
+
+        self._tick, self._combine = tick, combine
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._collected = self.counts()
+        self._target.overwrite(self._memory["collected"], torch.from_numpy(self._collected))
+        with exact_arithmetic():  # A chain is saved while it waits for the density.
+            self._evaluate()
+        self._combine()
+
+    def _collect(self, everything: bool) -> None:
+        counts = self.counts() - self._collected
         if counts.max() <= (0 if everything else (self._slots - 1) // 2):
             return
         with exact_arithmetic():

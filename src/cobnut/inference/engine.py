@@ -1,8 +1,9 @@
 """What both engines share: the chains' memory, their meetings, and their results."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ _CHAIN_BYTES, WORK_VECTORS, _FIXED_VECTORS = 320, 5, 22
 _FINISHED, _FAILED = 4, 5
 
 _KEPT = ("values", "stats")
-_WINDOW_BYTES = 2**26
+_WINDOW_BYTES, _HOST_WINDOW_BYTES, _SHORTEST_HOST_WINDOW = 2**26, 2**21, 32
 
 Arrays = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
@@ -45,7 +46,6 @@ class Progress(NamedTuple):
     total: int
     divergences: int
     finished: bool
-    failed: list[int]  # Chains that found no starting point.
     steps: int  # The most that any chain has taken since the last report.
 
 
@@ -59,6 +59,8 @@ class Engine:
     chunk_seconds: float
     lanes: int
     notes: Sequence[str] = ()
+    state_arrays: Sequence[str] = ("states", "vectors", "pool", "history")
+    drain: Callable[[], None] | None = None  # Takes the draws out of a full window.
 
     def __init__(
         self,
@@ -68,18 +70,25 @@ class Engine:
         names: Sequence[str],
         layout: Layout,
         plan: MetricPlan,
+        kept_size: int | None = None,
     ) -> None:
-        self._traced, self._target, self._settings, self._names, self._layout = traced, target, settings, names, layout
+        self._traced, self._target, self.settings, self._names, self._layout = traced, target, settings, names, layout
         self._stride = -(-layout.size // 8) * 8
-        self._kept_size = sum(math.prod(traced.shapes[name]) for name in names)
-        self._stat_types = _STAT_TYPES | ({"ode_failed": torch.bool} if traced.log_density.failed else {})
+        self._kept_size = traced.size_of(names) if kept_size is None else kept_size
+        self._stat_types, self.device = _stat_types(traced), target.device
         self.pool = Pool(settings, plan, layout, self._stride)
-        self._evaluations = np.zeros(settings.chains, np.int64)
+        self._evaluations, self._iterations = np.zeros((2, settings.chains), np.int64)
         self.strays: set[int] = set()
+        self.failed: list[int] = []  # The chains that found no starting point.
         self._draw_bytes = settings.chains * (self._kept_size * traced.dtype.itemsize + 8 * len(self._stat_types))
-        self._lands = isinstance(target, OpenCL)
-        self.window = min(settings.kept, max(1, _WINDOW_BYTES // self._draw_bytes)) if self._lands else settings.kept
+        self._lands = isinstance(target, OpenCL) and not settings.streams
+        self.window = min(settings.kept, self._longest_window()) if self._lands or settings.streams else settings.kept
         self._emptied = 0  # Kept draws before the window.
+
+    def _longest_window(self) -> int:
+        most = max(1, _WINDOW_BYTES // self._draw_bytes)
+        on_host = max(_SHORTEST_HOST_WINDOW, _HOST_WINDOW_BYTES // self._draw_bytes)
+        return min(most, on_host) if self._target.simd else most
 
     def _sizes(self, simd: bool) -> str:
         return defines(
@@ -103,7 +112,7 @@ class Engine:
 
     def _allocate(self, own: Arrays, other_bytes: int, starts: Tensor | None) -> list[Memory | int]:
         """Returns SAMPLER_PARAMETERS. `starts` broadcasts to `(chains, dim)`; a chain fills in its NaNs."""
-        settings, target, real = self._settings, self._target, self._traced.dtype
+        settings, target, real = self.settings, self._target, self._traced.dtype
         chains = settings.chains
         if target.wide == torch.float32 and settings.warmup + settings.draws > 2**24:  # The notice counts in `wide`.
             raise ValueError(
@@ -122,12 +131,13 @@ class Engine:
         arrays = shared | {"values": ((chains, self.window, self._kept_size), real)} | own
         working = other_bytes + sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays.values())
         # Statistics are converted to their own types at the end, and diagnostics need room to sort.
-        afterwards = (200 + 8 * len(self._stat_types)) * chains * settings.kept
+        afterwards = (200 * self._diagnosed_chains + 8 * len(self._stat_types) * chains) * settings.kept
+        afterwards *= not settings.streams
         self._check_room(target, working + (self._draw_bytes * self.window if self._lands else afterwards))
         if self._lands:
             self._check_room(Host(), self._draw_bytes * settings.kept + afterwards)
         self._memory = {
-            name: target.allocate(shape, dtype, zeroed=name not in (*_KEPT, "spilled", "history"))
+            name: target.allocate(shape, dtype, zeroed=name not in (*_KEPT, "spilled"))
             for name, (shape, dtype) in arrays.items()
         }
         self._landings = {name: Landing(self._memory[name], settings.kept) for name in _KEPT if self._lands}
@@ -136,29 +146,43 @@ class Engine:
         target.overwrite(self._memory["starts"], rows)
         self._post()
         self._chose_starts = starts is None
-        signed_seed = (settings.seed + 2**63) % 2**64 - 2**63
-        counts = (chains, signed_seed, settings.warmup, settings.draws, settings.thin, self.window, settings.max_depth)
+        counts = (
+            chains,
+            signed(settings.seed),
+            settings.warmup,
+            settings.draws,
+            settings.thin,
+            self.window,
+            settings.max_depth,
+        )
         return [*counts, *(self._memory[name] for name in shared)]
+
+    @property
+    def _diagnosed_chains(self) -> int:
+        return self.settings.chains
 
     def _check_room(self, target: Target, needed: int) -> None:
         if needed > 0.95 * (free := target.free_bytes()):
             raise MemoryError(
-                f"{self._settings.chains:,} chains of {self._settings.kept:,} kept draws of {self._kept_size:,} values "
+                f"{self.settings.chains:,} chains of {self.settings.kept:,} kept draws of {self._kept_size:,} values "
                 f"need {needed / 2**30:,.1f} GiB of memory, and {target.name} has {free / 2**30:,.1f} GiB free. Ask "
-                "for fewer chains or draws, keep every n-th draw with thin=, or name the variables to store in keep=."
+                "for fewer chains or draws, keep every n-th draw with thin=, name the variables to keep in keep=, "
+                "or send the draws to the disk with store=."
             )
 
     @property
     def _window_end(self) -> int:
         """The iteration at which the window is full, if more draws are to come."""
         end = self._emptied + self.window
-        return self._settings.warmup + end * self._settings.thin if end < self._settings.kept else NEVER
+        return self.settings.warmup + end * self.settings.thin if end < self.settings.kept else NEVER
 
     def _post(self) -> None:
         notice = self.pool.notice._replace(next_meeting=min(self.pool.notice.next_meeting, self._window_end))
         self._target.overwrite(self._memory["notice"], torch.tensor(notice, dtype=self._target.wide))
 
     def _empty_window(self, count: int) -> None:
+        if self.drain:
+            self.drain()
         for landing in self._landings.values():
             landing.take(self._emptied, count)
 
@@ -172,7 +196,7 @@ class Engine:
     def position(self, chain: int) -> Tensor:
         raise NotImplementedError
 
-    def _collect(self, iterations: np.ndarray, everything: bool) -> None:
+    def _collect(self, everything: bool) -> None:
         """Brings kept draws into "values", if the kernel has not."""
 
     def progress(self, last: bool = False) -> Progress:
@@ -181,21 +205,24 @@ class Engine:
         phase, iteration, divergences, evaluations, pooled = states[:, :5].T
         steps, self._evaluations = int((evaluations - self._evaluations).max()), evaluations
         self.unpooled = np.flatnonzero(pooled == 0).tolist()
-        full = iteration.min() == self._window_end
-        self._collect(iteration, last or full)
+        slowest = int(iteration.min(where=phase != _FAILED, initial=self.settings.warmup + self.settings.draws))
+        full = slowest == self._window_end
+        self._iterations, self.failed = iteration, np.flatnonzero(phase == _FAILED).tolist()
+        self._collect(last or full)
         if full:
             self._empty_window(self.window)
             self._emptied += self.window
             self._post()
-        if iteration.min() == self.pool.notice.next_meeting and not last:
+        if slowest == self.pool.notice.next_meeting and not (last or self.failed):
             self._meet(states, pooled != 0)
-        failed, finished = np.flatnonzero(phase == _FAILED).tolist(), bool((phase == _FINISHED).all())
-        return Progress(int(iteration.min()), int(iteration.sum()), int(divergences.sum()), finished, failed, steps)
+        # Chains that pool would wait for ever for one that has failed.
+        finished = bool((phase >= _FINISHED).all() or (self.failed and self.settings.pools))
+        return Progress(slowest, int(iteration.sum()), int(divergences.sum()), finished, steps)
 
     def _meet(self, states: np.ndarray, pooled: np.ndarray) -> None:
         step_sizes, *regions = states[:, 6:].view(f"f{self._target.wide.itemsize}")[:, :4].T
         strays = np.empty(0, np.int64)
-        if self._chose_starts and judges_at(self.pool.notice.next_meeting, self._settings.warmup):
+        if self._chose_starts and judges_at(self.pool.notice.next_meeting, self.settings.warmup):
             strays, guides = find_strays(Regions(*regions), self._traced.dim)
             if len(strays):
                 self._move(strays, guides, states)
@@ -220,9 +247,67 @@ class Engine:
 
     def results(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Values and statistics of the draws that every chain has reached."""
-        count = max(0, self.progress(last=True).slowest - self._settings.warmup) // self._settings.thin
+        self.progress(last=True)
+        count = self.common_count()
         self._empty_window(count - self._emptied)
         values, columns = (self._landings[name].result() if self._lands else self._fetch(name) for name in _KEPT)
-        pairs = zip(self._stat_types.items(), columns[:, :count].unbind(-1), strict=True)
-        stats = {name: column.to(dtype, copy=True) for (name, dtype), column in pairs}
-        return self._traced.split(values[:, :count], self._names), stats
+        return self._named(values[:, :count], columns[:, :count])
+
+    def _named(self, values: Tensor, columns: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        pairs = zip(self._stat_types.items(), columns.unbind(-1), strict=True)
+        return self._split(values), {name: column.to(dtype, copy=True) for (name, dtype), column in pairs}
+
+    def _split(self, values: Tensor) -> dict[str, Tensor]:
+        return self._traced.split(values, self._names)
+
+    def counts(self) -> np.ndarray:
+        """Each chain's kept draws, as of the last `progress`."""
+        return np.maximum(self._iterations - self.settings.warmup, 0) // self.settings.thin
+
+    def common_count(self) -> int:
+        """The kept draws that every chain has, but for those that never started."""
+        return int(np.delete(self.counts(), self.failed).min(initial=self.settings.kept)) * (
+            len(self.failed) < len(self._iterations)
+        )
+
+    def in_window(self, first: int, end: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Those kept draws. A chain that has not reached one has something else in its place."""
+        self._collect(everything=True)
+        places = slice(first - self._emptied, end - self._emptied)
+        return self._named(*(self._fetch(name)[:, places] for name in _KEPT))
+
+    def checksum(self) -> int:
+        """Of the chains' counts and momenta, which any difference in their past soon reaches."""
+        parts = self._fetch("states")[:, :4], self._fetch("vectors")[:, 2]
+        return zlib.crc32(b"".join(part.numpy(force=True).tobytes() for part in parts))
+
+    def state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Arrays, and JSON, from which `restore` goes on. Call it straight after `progress`."""
+        arrays = {name: self._fetch(name).numpy(force=True) for name in self.state_arrays}
+        return arrays, {"adaptation": self.pool.state(), "strays": sorted(self.strays)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name in self.state_arrays:
+            self._target.overwrite(self._memory[name], torch.from_numpy(state[name]))
+        self.pool.restore(state["adaptation"])
+        self.strays = set(state["strays"])
+        phase, self._iterations, _, self._evaluations = state["states"][:, :4].T
+        self.failed = np.flatnonzero(phase == _FAILED).tolist()
+        self._emptied = min(self.common_count(), self.settings.kept - 1) // self.window * self.window
+        self._post()
+
+
+def signed(seed: int) -> int:
+    """The same 64 bits, as a kernel takes them."""
+    return (seed + 2**63) % 2**64 - 2**63
+
+
+def _stat_types(traced: TracedModel) -> dict[str, torch.dtype]:
+    return _STAT_TYPES | ({"ode_failed": torch.bool} if traced.log_density.failed else {})
+
+
+def no_draws(traced: TracedModel, names: Sequence[str], chains: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """What `Engine.results` gives before the first draw."""
+    values = torch.empty(chains, 0, traced.size_of(names), dtype=traced.dtype, device="cpu")
+    stats = {name: values.new_empty(chains, 0, dtype=dtype) for name, dtype in _stat_types(traced).items()}
+    return traced.split(values, names), stats

@@ -1,8 +1,17 @@
 // The fused engine: the generated density and the state machine loop inside one kernel. A worker takes a chain,
 // advances it by at most `budget` steps, and stores it for the next launch. Chains never wait for each other's trees.
 
-KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLOBAL real *spilled, TABLE_PARAMETERS) {
-    const Settings settings = SETTINGS;
+// With many fits, a row of `fits` holds one's seed, and where its part of each table begins.
+#if CHAINS_A_FIT
+#define FUSED_TABLES TABLE_PARAMETERS, GLOBAL const i64 *fits
+#define OWN_TABLES scalars + fit[1], reals + fit[2], indices + fit[3]
+#else
+#define FUSED_TABLES TABLE_PARAMETERS
+#define OWN_TABLES TABLES
+#endif
+
+KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLOBAL real *spilled, FUSED_TABLES) {
+    Settings settings = SETTINGS;
     SHARED_ARRAY(wide, exchange, EXCHANGE_SIZE);
 #if WORK_IS_SHARED
     SHARED_ARRAY(real, work, WORK_VECTORS * STRIDE + SCRATCH_SIZE);
@@ -18,7 +27,14 @@ KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLO
                            vectors + id * (SUBTREES + 3 * max_depth) * STRIDE, exchange};
         const i64 first_kept = id * window;
         Chain chain = *state;
+#if CHAINS_A_FIT
+        GLOBAL const i64 *row = fits + id / CHAINS_A_FIT * 4;
+        const i64 fit[] = {row[0], row[1], row[2], row[3]};
+        settings.seed = (u64)fit[0];
+        chain.id = (int)(id % CHAINS_A_FIT);
+#else
         chain.id = (int)id;
+#endif
         FOR_LANES(i, WORK_VECTORS * STRIDE) work[i] = v.stored[i];
         TEAM_BARRIER();
 
@@ -26,13 +42,13 @@ KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLO
             int failed;
             prepare_step(&chain, &settings, v, starts + id * DIM);
             TEAM_BARRIER();
-            const wide value = log_density(v.position, v.gradient, scratch, TABLES, exchange, &failed);
+            const wide value = log_density(v.position, v.gradient, scratch, OWN_TABLES, exchange, &failed);
             TEAM_BARRIER();
             const int kept = finish_step(&chain, &settings, v, value, failed, kept_stats + first_kept * STAT_COUNT);
             if (kept < 0) continue;
             TEAM_BARRIER();
             GLOBAL real *place = kept_values + (first_kept + kept % settings.window) * KEPT_SIZE;
-            keep_values(v.position, place, scratch, TABLES, exchange, &failed);
+            keep_values(v.position, place, scratch, OWN_TABLES, exchange, &failed);
             TEAM_BARRIER();
         }
 

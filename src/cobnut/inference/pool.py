@@ -8,7 +8,7 @@ own mean, so the distance between two modes enters nothing.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ _FEWEST_MISHAPS, _MISHAP_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _LARGEST_DENSE_TABLE = 2048
 _LARGEST_ON_HOST = 2**20  # Numbers in a history. A GPU takes longer to load its libraries than the host does for these.
+_STATE = {name.lstrip("_"): name for name in ("notice", "rank", "gain", "_ahead", "_since", "_shown", "_evaluations")}
 
 
 class Notice(NamedTuple):
@@ -67,7 +68,7 @@ def meetings(warmup: int) -> list[int]:
 
 class Pool:
     def __init__(self, settings: Settings, plan: MetricPlan, layout: Layout, stride: int) -> None:
-        self._settings, self._plan, self._stride, self._dtype = settings, plan, stride, layout.dtype
+        self._settings, self.plan, self._stride, self._dtype = settings, plan, stride, layout.dtype
         self.places = Layout(layout.shapes, torch.int64, layout.align * 8 // layout.dtype.itemsize).unpack(
             torch.arange(layout.size)
         )
@@ -75,13 +76,21 @@ class Pool:
         self.rows = layout.size if self.is_dense else -(-plan.most_rank // 4) * 4
         draws = max(_FEWEST_DRAWS, min(_MOST_DRAWS, _MOST_NUMBERS // layout.dim), 2 * plan.most_rank)
         self.witnesses = min(settings.chains, _MOST_WITNESSES, draws // 8)
-        self._ahead = [] if settings.fixed_step else meetings(settings.warmup)
+        self._ahead = [] if settings.fixed_step or not settings.pools else meetings(settings.warmup)
         self.length = min(draws // self.witnesses, settings.warmup) if self._ahead else 0
         self._ahead += [settings.warmup] if self._ahead and settings.chains > 1 else []
         self.rank = 0  # Of the last metric.
         self.gain: float | None = None  # How many times quicker than a diagonal one the last estimate promised to be.
-        self._evaluations = 0.0
-        self.notice = self._with_next(Notice(settings.target_accept, settings.fixed_step, settings.max_depth), 0)
+        self._evaluations, self._shown = 0.0, 0
+        self.notice = self._with_next(Notice(float(settings.target_accept), settings.fixed_step, settings.max_depth), 0)
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, attribute) for name, attribute in _STATE.items()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, attribute in _STATE.items():
+            setattr(self, attribute, state[name])
+        self.notice = Notice(*self.notice)
 
     def _with_next(self, notice: Notice, now: int) -> Notice:
         self._since = now
@@ -132,9 +141,9 @@ class Pool:
             return None
         table = history.new_zeros(1 + 2 * self.rows, self._stride)
         table[0, places] = scaled.variances.to(self._dtype)
-        if self.rank or self._plan.worth_estimating(len(scaled.positions), dim, steps_left):
+        if self.rank or self.plan.worth_estimating(len(scaled.positions), dim, steps_left):
             values, vectors = fisher.spectrum(scaled.positions, scaled.gradients)
-            chosen, self.gain = self._plan.choose(values.cpu(), dim)
+            chosen, self.gain = self.plan.choose(values.cpu(), dim)
             self.rank, chosen = len(chosen), chosen.to(values.device)
             scales, vectors = scaled.variances.sqrt(), vectors[chosen]
             outer, inner = (values[chosen].sqrt() - 1).unsqueeze(1) * vectors * scales, vectors / scales

@@ -6,7 +6,6 @@ of a normal with the draws' variances, and at least that of one with the gradien
 is far lower too. So a mode that is narrow, or wide and low, keeps its chains as long as it matters.
 """
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +36,9 @@ def find_strays(regions: Regions, dim: int) -> tuple[np.ndarray, np.ndarray]:
     return strays, np.resize(sound, len(strays))
 
 
-def report(strays: Collection[int], chains: int) -> str:
+def report(strays: int, chains: int) -> str:
     return (
-        f"During warm-up, {len(strays):,} of {chains:,} chains settled in another mode, or were stuck, where the "
+        f"During warm-up, {strays:,} of {chains:,} chains settled in another mode, or were stuck, where the "
         "posterior has a negligible share of its mass. They went on from other chains' positions. The draws are "
         "sound unless there are more modes than the chains found; to look for those, run more chains, or give "
         "starting values with init, which are never left in this way."

@@ -11,8 +11,8 @@ from cobnut.compiler.externals import PRODUCT
 from cobnut.compiler.graph import Graph, leaves, map_leaves
 from cobnut.compiler.program import Signature
 from cobnut.compiler.staged_program import KernelCall, Operand, TorchCall
+from cobnut.model.compilable import Compilable
 from cobnut.model.torch_calls import Rows, any_operation, exact_arithmetic, product
-from cobnut.model.traced import TracedModel
 from cobnut.runtime import Target, prelude
 
 _WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many instructions.
@@ -32,7 +32,7 @@ class Bound(NamedTuple):
 
 
 class BatchFunction:
-    def __init__(self, traced: TracedModel, signature: Signature, target: Target, graph: Graph | None = None) -> None:
+    def __init__(self, traced: Compilable, signature: Signature, target: Target, graph: Graph | None = None) -> None:
         self._program = program = traced.stages(signature, target, graph)
         self._target = target
         self.row_bytes = program.scratch_size * traced.dtype.itemsize + program.totals_size * 8

@@ -14,6 +14,9 @@ import torch
 from cobnut.model.data_files import read_file
 from cobnut.model.data_values import Repeated, Values, brief, convert, plain_labels, reorder, shift_down
 
+ROWS = "_row"
+"""Ends the name of a dimension that has one label of a factor for each row."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -84,6 +87,15 @@ class Data:
         parts = {"factors": self._factors, "one_based": self._one_based, "coords": set(self._coords)}
         options = "".join(f", {option}={brief(sorted(names))}" for option, names in parts.items() if names)
         return f"Data({brief(list(self._entries))}{options})"
+
+    def _with_entries(self, entries: Mapping[str, Any]) -> "Data":
+        changed = Data(self)
+        changed._entries = self._entries | dict(entries)
+        return changed
+
+    def _only(self, name: str) -> "Data":
+        """That entry as it was given, in the order of its `coords`."""
+        return Data({name: self._entries[name]}, coords={name: self._coords[name]} if name in self._coords else None)
 
     def _match(self, name: str, known: Iterable[str]) -> str | None:
         """The known name that `name` means. Only tables are matched loosely: elsewhere N and n differ."""
@@ -159,6 +171,27 @@ def dimension_labels(data: Data, dim: str) -> list[Any] | None:
     """The labels of dimension `dim`, from `coords` or the factor of that name; `None` if it has none."""
     match = data._match(dim, data._entries | data._coords)
     return None if match is None else data._labels(match)
+
+
+def row_labels(data: Data, dim: str, rows: int) -> list[Any] | None:
+    """The label in each row of the factor `dim`, if there is one of that length."""
+    values = _factor(data, dim)
+    if not (values and values.labels and values.array.shape == (rows,)):
+        return None
+    return [values.labels[code] if code >= 0 else None for code in values.array.tolist()]
+
+
+def labels_in_use(data: Data, dim: str) -> list[Any] | None:
+    """Those that some row of the factor `dim` has. `None` if there is no such factor."""
+    values = _factor(data, dim)
+    if not values or values.labels is None:
+        return None
+    return [values.labels[code] for code in np.unique(values.array).tolist() if code >= 0]
+
+
+def _factor(data: Data, dim: str) -> Values | None:
+    match = data._match(dim, data._entries)
+    return None if match is None or data._entries[match] is None or data._labels(match) is None else data._values(match)
 
 
 def _open(source: Any, read_csv: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from cobnut.model.csv_files import read_table
 from cobnut.model.data_values import Repeated, Unparsed, brief
@@ -18,19 +19,37 @@ _STRING_OR_INF = re.compile(r'("(?:[^"\\]|\\.)*")|\bInf\b')
 
 
 def read_file(source: str | os.PathLike[str], options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """A file's unconverted entries, and whether it is a table. Any name but `*.json` is read as CSV."""
+    """A file's unconverted entries, and whether it is a table. Any name but JSON's or Parquet's means CSV."""
     if re.match(r"[A-Za-z][\w+.-]+://", os.fspath(source)):
         raise ValueError(f"{source} is a URL, but only local files are read. Download it first.")
     path = Path(source).expanduser()
     options = dict(options)
+    if path.suffix.lower() in (".parquet", ".pq"):
+        _refuse_options(path, options)
+        return _read_parquet(path), True
     text = _read_text(path, options.pop("encoding", None) or "utf-8", options.pop("encoding_errors", None))
     if not text or text.isspace():
         raise ValueError(f"{path} is empty. Give a CSV file with a header row, or a JSON object.")
     if path.suffix.lower() != ".json":
         return read_table(str(path), text, options), True
+    _refuse_options(path, options)
+    return _read_json(path, text), False
+
+
+def _refuse_options(path: Path, options: dict[str, Any]) -> None:
     if options:
         raise TypeError(f"Data got {brief(list(options))}, which apply to CSV files, not to {path}.")
-    return _read_json(path, text), False
+
+
+def _read_parquet(path: Path) -> dict[str, Any]:
+    try:
+        frame = pd.read_parquet(path, engine="pyarrow")
+    except ImportError:
+        raise ValueError(f"Reading {path} needs pyarrow. Install it with: pip install pyarrow") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not a sound Parquet file ({error}). Save or copy it again.") from None
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return {str(name): column for name, column in (frame.reset_index(named) if named else frame).items()}
 
 
 def _read_text(path: Path, encoding: str, errors: str | None) -> str:
@@ -41,12 +60,22 @@ def _read_text(path: Path, encoding: str, errors: str | None) -> str:
     try:
         text = path.read_text(encoding=encoding, errors=errors)
     except UnicodeError as error:
-        raise ValueError(problem) from error
+        raise ValueError(problem + _first_undecodable(error)) from error
     except LookupError as error:
         raise ValueError(f"Cannot read {path}: {error}. Try encoding='utf-8' or 'cp1252'.") from None
     if "\0" in text:
         raise ValueError(problem)
     return text.removeprefix("\ufeff")
+
+
+def _first_undecodable(error: UnicodeError) -> str:
+    if not isinstance(error, UnicodeDecodeError):
+        return ""
+    lines = error.object[: error.start].split(b"\n")
+    sep = max((b"\t", b";", b","), key=lines[0].count)
+    names, column = lines[0].decode(errors="replace").split(sep.decode()), lines[-1].count(sep)
+    where = f", in column {names[column].strip()!r:.60}" if lines[1:] and column < len(names) else ""
+    return f" The first such byte is {error.object[error.start]:#x}, on line {len(lines)}{where}."
 
 
 @dataclass(frozen=True)

@@ -36,12 +36,15 @@ class Values:
     array: np.ndarray
     labels: list[Any] | None = None
     alphabetical: bool = False  # The labels are text, in an order that nobody chose.
+    shifted: bool = False  # It counted from 1.
 
 
 def convert(name: str, raw: Any, factor: bool) -> Values:
     """Convert an entry. Strings and categoricals give codes, and so does anything when `factor` is set."""
     if isinstance(raw, Unparsed):
         raw = raw.parse(name, factor)
+    if isinstance(raw, Values):
+        return raw
     if isinstance(getattr(raw, "dtype", None), pd.CategoricalDtype):
         categorical = pd.Categorical(raw)
         labels = plain_labels(categorical.categories)
@@ -80,6 +83,8 @@ def reorder(name: str, values: Values, labels: list[Any]) -> Values:
 def shift_down(name: str, values: Values) -> Values:
     """Turn indices that count from 1 into indices that count from 0."""
     array = values.array
+    if values.shifted:
+        return values
     if values.labels is not None or array.dtype == bool:
         held = "booleans" if values.labels is None else f"the labels {brief(values.labels)}"
         raise ValueError(f"one_based names {name!r}, which holds {held}, not indices. Remove it there.")
@@ -91,7 +96,7 @@ def shift_down(name: str, values: Values) -> Values:
             f"{name!r} has {found}{place}, but a one_based entry holds whole numbers from 1 up. "
             "Correct the value, or remove the name from one_based if it already counts from 0."
         )
-    return Values(np.asarray(array.astype(np.int64) - 1))
+    return Values(np.asarray(array.astype(np.int64) - 1), shifted=True)
 
 
 def locate(mask: np.ndarray) -> tuple[tuple[int, ...], str]:

@@ -15,7 +15,7 @@ from cobnut.model.layout import Layout
 from cobnut.model.rows import RowKernel
 from cobnut.model.running import ModelFunction
 from cobnut.model.traced import TracedModel
-from cobnut.runtime import Target, open_target, opencl, parse_device
+from cobnut.runtime import Device, Target, open_target, opencl, parse_device
 
 _TYPICAL_BATCH = 64
 
@@ -105,12 +105,15 @@ def compile(
     chosen = parse_device(device) or parse_device("cuda" if torch.cuda.is_available() else "cpu")
     assert chosen is not None
     check_engine(engine, chosen)
-    target = open_target(chosen)
-    check_precision(target, dtype)
-    traced = TracedModel(model, data, dtype)
+    return density_of(TracedModel(model, data, dtype), chosen, engine, _TYPICAL_BATCH)
+
+
+def density_of(traced: TracedModel, device: Device, engine: str, batch: int) -> Density:
+    target = open_target(device)
+    check_precision(target, traced.dtype)
     try:
-        return Density(traced, target, quickest(traced, engine, chosen, _TYPICAL_BATCH))
+        return Density(traced, target, quickest(traced, engine, device, batch))
     except CannotFuse:
-        if len(candidates(traced, engine, chosen)) == 1:
+        if len(candidates(traced, engine, device)) == 1:
             raise
         return Density(traced, target, "batched")

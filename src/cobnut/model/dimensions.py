@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cobnut.compiler.source_lines import error_here
-from cobnut.model.data import Data, dimension_labels
+from cobnut.model.data import ROWS, Data, dimension_labels, row_labels
 from cobnut.model.layout import as_shape
 
 Dims = str | Sequence[str | None] | None
@@ -72,6 +72,17 @@ class Dimensions:
         ):
             self.coords[name], self._extents[name] = labels, len(labels)
         return None if name is None else self._extents.get(name)
+
+    def label_rows(self, subject: str, dims: Dims, shape: Shape) -> tuple[str | None, ...]:
+        """`label`, for an observation. Its rows lie in the data's order, so if they are named for a column of labels
+        that is in another order than its levels, they get a dimension of their own."""
+        names = list(_names(subject, dims))
+        for place, (name, extent) in enumerate(zip(names, shape, strict=False)):
+            labels = None if name is None else row_labels(self._data, name, extent)
+            if labels is not None and self._extent(name) and labels != self.coords.get(str(name)):
+                names[place] = own = f"{name}{ROWS}"
+                self.coords[own], self._extents[own] = labels, extent
+        return self.label(subject, names, shape)
 
     def label(self, subject: str, dims: Dims, shape: Shape) -> tuple[str | None, ...]:
         """A name or None for each axis of `shape`. `dims` names the leading ones."""

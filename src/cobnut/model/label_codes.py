@@ -37,6 +37,7 @@ class LabelCodes:
 
     def __init__(self) -> None:
         self._codes: weakref.WeakKeyDictionary[Any, Labelled] = weakref.WeakKeyDictionary()
+        self.compared: set[str] = set()  # The entries that have been compared with a label.
 
     def mark(self, tensor: torch.Tensor, labelled: Labelled) -> None:
         self._codes[tensor.untyped_storage()] = labelled
@@ -77,6 +78,7 @@ class LabelCodes:
     def _code(self, tensor: torch.Tensor, label: Any) -> int:
         labelled = self.find(tensor)
         if labelled and label in labelled.labels:
+            self.compared.add(labelled.name)
             return labelled.labels.index(label)
         raise error_here(
             f"The model compares {labelled or 'a tensor of numbers'} with {label!r:.60}, which it cannot equal. "

@@ -1,6 +1,6 @@
 """The object that a model function speaks to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from cobnut.distributions._truncated import Truncated
 from cobnut.model.dimensions import Dimensions, Dims, Shape, expands_to
 from cobnut.model.label_codes import IF_NUMBERS, LabelCodes
 from cobnut.model.modules import WeightPrior, with_parameters
+from cobnut.model.origins import Origin
 from cobnut.model.validity import Validity
 
 
@@ -50,6 +51,14 @@ class Variable(NamedTuple):
     dims: tuple[str | None, ...]
 
 
+class Observation(NamedTuple):
+    value: Tensor
+    dims: tuple[str | None, ...]
+    is_discrete: bool
+    mask: Tensor | None
+    terms: list[Term]  # The log density of each row, and then the conditions on it.
+
+
 @dataclass
 class Run:
     """What one run of a model function declared."""
@@ -58,11 +67,16 @@ class Run:
     read: Reader
     dimensions: Dimensions
     codes: LabelCodes
+    frozen: Mapping[str, Any] | None = None  # The constants of the fit that is being replayed.
     lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
     free_shapes: dict[str, Shape] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
+    narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
     factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
     variables: dict[str, Variable] = field(default_factory=dict)
+    observations: dict[str, Observation] = field(default_factory=dict)
+    constants: dict[str, Tensor | float] = field(default_factory=dict)
+    jacobians: list[Term] = field(default_factory=list)  # They are among the terms too.
     terms: list[Term] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -101,10 +115,12 @@ class Model:
         self._keep(subject, name, value, dims)
         if log_jacobian is not None:
             self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
+            run.jacobians.append(run.terms[-1])
         if prior:
             validity.check_arguments(prior)
             log_prior = log_density(prior, value, logs) if value.numel() else torch.zeros(())
             narrowed = support and validity.check_narrowing(support, prior, value)
+            run.narrowed |= {name} if narrowed else set()
             if narrowed and validity.depends_on_parameters(prior, value, log_prior):
                 run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
             self._add(f"the prior of {name!r}", log_prior)
@@ -119,26 +135,23 @@ class Model:
         Rows where `mask` is false add nothing to the density or its gradient, and may hold NaN.
         """
         run, subject = self._run, self._declare("Observation", name)
-        _check_distribution(subject, dist)
-        value = self._as_outcome(subject, dist, _as_tensor(subject, value))
-        wanted, event = (*dist.batch_shape, *dist.event_shape), tuple(dist.event_shape)
-        rows = tuple(value.shape[: value.dim() - len(event)])
-        if not expands_to(wanted, value.shape) or value.shape[len(rows) :] != event:
-            raise error_here(
-                f"{subject}: the distribution has shape {wanted}, which does not broadcast to the value's shape "
-                f"{tuple(value.shape)}. Make them agree, for instance with .squeeze(-1) on a column."
-            )
-        run.dimensions.label(subject, dims, tuple(value.shape))
+        check_distribution(subject, dist)
+        value = self._as_outcome(subject, dist, as_tensor(subject, value))
+        observed = value.clone()
+        rows, event, first = observed_rows(subject, dist, value), dist.event_shape, len(run.terms)
+        axes = run.dimensions.label_rows(subject, dims, tuple(value.shape))
         mask = None if mask is None else self._as_mask(subject, mask, rows)
         validity = Validity(run.tracer, subject, mask)
         validity.check_arguments(dist)
         validity.check_value(dist, value)
         if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
             # Some log_prob methods index with the value, so masked rows borrow one that is valid.
-            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, value[mask][0] if mask.any() else 0.0)
+            spare = 0.0 if not mask.any() else value[mask][0] if event else value.where(mask, -torch.inf).amax()
+            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, spare)
         terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
         self._add(f"observation {name!r}", terms if mask is None else torch.where(mask, terms, 0.0))
         self._add_conditions(validity)
+        run.observations[name] = Observation(observed, axes, is_discrete(dist), mask, run.terms[first:])
 
     def add(self, term: Tensor | float) -> None:
         """Adds the sum of `term` to the log density."""
@@ -148,9 +161,22 @@ class Model:
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         """Keeps a derived quantity with the draws, and returns it."""
         subject = self._declare("Recorded quantity", name)
-        value = _as_tensor(subject, value)
+        value = as_tensor(subject, value)
         self._keep(subject, name, value.clone(), dims)
         return value
+
+    def constant(self, name: str, value: Any) -> Any:
+        """Returns `value`, a tensor or a number made from the data. Predictions get the value that the fit had."""
+        run, subject = self._run, self._declare("Constant", name)
+        if run.tracer.is_traced(value):
+            raise error_here(f"{subject} depends on a parameter. Compute it from the data alone, or use m.record.")
+        if run.frozen is not None:
+            if name not in run.frozen:
+                raise error_here(f"{subject} is not in the fit. Give the model that was fitted, or fit this one.")
+            value = run.frozen[name]
+        value = value if type(value) in (bool, int, float) else as_tensor(subject, value).detach().cpu()
+        run.constants[name] = value.clone() if isinstance(value, Tensor) else value
+        return run.tracer.data(value, Origin("constant", name)) if isinstance(value, Tensor) else value
 
     def module(self, name: str, net: torch.nn.Module, prior: WeightPrior) -> Callable[..., Any]:
         """Makes each weight of `net` a parameter, `f"{name}.{weight name}"`, and returns the net as a function.
@@ -187,7 +213,7 @@ class Model:
         self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, tuple(value.shape)))
 
     def _add(self, subject: str, term: Tensor | float) -> None:
-        value = _as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
+        value = as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
         self._run.terms.append(Term(subject, current_line(), value))
 
     def _add_conditions(self, validity: Validity) -> None:
@@ -211,7 +237,7 @@ class Model:
         return torch.where(value < 0, torch.nan, numbers)  # A blank label is a missing outcome.
 
     def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
-        mask = _as_tensor(f"The mask of {subject.lower()}", mask)
+        mask = as_tensor(f"The mask of {subject.lower()}", mask)
         if mask.dtype != torch.bool and (self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()):
             raise error_here(f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans.")
         if not expands_to(mask.shape, rows):
@@ -227,11 +253,27 @@ _NARROWED = (
 )
 
 
-def _as_tensor(subject: str, value: Any) -> Tensor:
+def as_tensor(subject: str, value: Any) -> Tensor:
     try:
         return torch.as_tensor(value)
     except (TypeError, RuntimeError):
         raise error_here(f"{subject} has a value of type {type(value).__name__}. Give a tensor or a number.") from None
+
+
+def observed_rows(subject: str, dist: Distribution, value: Tensor) -> Shape:
+    wanted, event = (*dist.batch_shape, *dist.event_shape), tuple(dist.event_shape)
+    rows = tuple(value.shape[: value.dim() - len(event)])
+    if not expands_to(wanted, value.shape) or value.shape[len(rows) :] != event:
+        raise error_here(
+            f"{subject}: the distribution has shape {wanted}, which does not broadcast to the value's shape "
+            f"{tuple(value.shape)}. Make them agree, for instance with .squeeze(-1) on a column."
+        )
+    return rows
+
+
+def is_discrete(dist: Distribution) -> bool:
+    support = support_of(dist)
+    return bool(support and support.is_discrete)
 
 
 def _takes_labels(dist: Distribution) -> bool:
@@ -248,7 +290,7 @@ def _orders_classes(dist: Distribution) -> bool:
     return isinstance(dist, OrderedLogistic | Truncated) or any(map(_orders_classes, inner))
 
 
-def _check_distribution(subject: str, candidate: Any) -> None:
+def check_distribution(subject: str, candidate: Any) -> None:
     if not isinstance(candidate, Distribution):
         raise error_here(
             f"{subject} has {candidate!r:.60} where a distribution belongs. Give one such as D.Normal(0, 1)."
@@ -259,7 +301,7 @@ def _support_and_transform(
     subject: str, prior: Distribution | None, support: Constraint | None
 ) -> tuple[Constraint, Transform]:
     if prior is not None:
-        _check_distribution(subject, prior)
+        check_distribution(subject, prior)
     if support is not None and not isinstance(support, Constraint):
         raise error_here(
             f"{subject} has support={support!r}. Give a constraint, such as cn.constraints.interval(0, 1)."

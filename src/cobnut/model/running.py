@@ -7,7 +7,7 @@ import re
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,13 +42,22 @@ def torch_settings(dtype: torch.dtype) -> Iterator[None]:
             torch.set_default_dtype(before)
 
 
+def check_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in (torch.float64, torch.float32):
+        raise ValueError(f"dtype={dtype!r} is not available. Choose torch.float64 or torch.float32.")
+    return dtype
+
+
 class BoundModel:
     """A model function with the data that it names."""
 
-    def __init__(self, function: ModelFunction, data: Any, dtype: torch.dtype) -> None:
+    def __init__(
+        self, function: ModelFunction, data: Any, dtype: torch.dtype, frozen: Mapping[str, Any] | None = None
+    ) -> None:
+        """`frozen` holds the values of `m.constant`, if they are not to be computed again."""
         if not callable(function):
             raise TypeError(f"model is {function!r:.60}. Give the model function itself, as in cn.sample(radon, data).")
-        self.function, self.dtype = function, dtype
+        self.function, self.dtype, self.frozen = function, dtype, frozen
         self.data = data if isinstance(data, Data) else Data(data)
         self.entries = self._read_entries()
 
@@ -67,8 +76,11 @@ class BoundModel:
                 if entry := self._read_entry(name):
                     entries[name] = entry
                 elif parameter.default is parameter.empty:
-                    raise ValueError(located(self._missing(name), self.line))
+                    entries[name] = self._absent(name)
         return entries
+
+    def _absent(self, name: str) -> Entry:
+        raise ValueError(located(self._missing(name), self.line))
 
     def _read_entry(self, name: str) -> Entry | None:
         try:
@@ -85,10 +97,10 @@ class BoundModel:
         have = f"the data have only {shown}" if names else "no data were given"
         return f"The model takes {name!r}, but {have}. Add that column, or rename the argument."
 
-    def run(self, read: Reader, exact: bool = False) -> Run:
+    def run(self, read: Reader, exact: bool = False, speaker: Callable[[Run], Model] = Model) -> Run:
         """Call inside `torch_settings`."""
         tracer = Tracer(exact)
-        run = Run(tracer, read, Dimensions(self.data), LabelCodes())
+        run = Run(tracer, read, Dimensions(self.data), LabelCodes(), self.frozen)
         arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
@@ -103,7 +115,7 @@ class BoundModel:
                 tracer.inspected_by(IndexChecks(tracer, run.codes)),
                 run.codes.comparing_with_labels(),
             ):
-                self.function(Model(run), **arguments)
+                self.function(speaker(run), **arguments)
         except Exception as error:
             name_the_line(error)
             raise

@@ -1,39 +1,36 @@
 """A model as a graph of its log density, gradient and kept values."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cobnut.compiler.costs import Work, measure
-from cobnut.compiler.expr import MAX_EXPRESSIONS, TooLong
 from cobnut.compiler.graph import Graph, View, first_difference, needed_calls
 from cobnut.compiler.lowerings import LOWERINGS
-from cobnut.compiler.program import MAX_ELEMENTS, Blocks, Program, Signature, generate
-from cobnut.compiler.source_lines import error_here, located
-from cobnut.compiler.staged_program import StagedProgram, generate_stages
+from cobnut.compiler.program import MAX_ELEMENTS, Blocks, Signature
+from cobnut.compiler.source_lines import Line, error_here, located
 from cobnut.compiler.torch_internals import untraced
 from cobnut.compiler.trace import Tracer
 from cobnut.constraints._interface import Transform
+from cobnut.model.compilable import Compilable
 from cobnut.model.dimensions import Shape
 from cobnut.model.layout import Layout
-from cobnut.model.model import Reader, Reading, Run
-from cobnut.model.origins import Origin
-from cobnut.model.running import BoundModel, ModelFunction, torch_settings
+from cobnut.model.model import Reader, Reading, Run, Term
+from cobnut.model.origins import Origin, data_names
+from cobnut.model.running import BoundModel, ModelFunction, check_dtype, torch_settings
+from cobnut.model.seen import seen_in
 from cobnut.model.term_checks import check_predictors, crossed_rows, explain
-from cobnut.runtime import Target
 
 MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
 
 
-def _probe(shape: Shape, phase: float) -> Tensor:
+def probe(shape: Shape, phase: float) -> Tensor:
     """Distinct values in (0.1, 0.9), at which most models are finite."""
     return 0.1 + 0.8 * ((torch.arange(math.prod(shape)) * 0.618034 + phase) % 1).reshape(shape)
 
@@ -58,20 +55,33 @@ def _solver_failed(tracer: Tracer, total: Tensor) -> Tensor | None:
     return functools.reduce(torch.logical_or, flags) if flags else None
 
 
-class TracedModel:
-    def __init__(self, function: ModelFunction, data: Any, dtype: torch.dtype) -> None:
-        if dtype not in (torch.float64, torch.float32):
-            raise ValueError(f"dtype={dtype!r} is not available. Choose torch.float64 or torch.float32.")
-        self.dtype = dtype
+class TermAtProbe(NamedTuple):
+    subject: str
+    line: Line | None
+    value: Tensor
+    data: list[str]  # The entries behind it.
+
+
+class TracedModel(Compilable):
+    def __init__(
+        self,
+        function: ModelFunction | BoundModel,
+        data: Any,
+        dtype: torch.dtype,
+        counted: Callable[[Run], Iterable[Term]] = lambda run: run.terms,
+    ) -> None:
+        """The density is the sum of the `counted` terms. A `BoundModel` brings its own data."""
+        self.dtype = check_dtype(dtype)
         with torch_settings(dtype):
-            self._bound = BoundModel(function, data, dtype)
+            self.bound = function if isinstance(function, BoundModel) else BoundModel(function, data, dtype)
             first_graph = self._discover()
-            run = self._run_at(_probe((self.dim,), 0.5))
+            run = self._run_at(probe((self.dim,), 0.5))
             self._check_repeats(first_graph, run.tracer.graph)
             self.graph = run.tracer.graph
             self._values = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
+            self._note_values(run)
             with run.tracer:
-                total = sum((term.value.sum() for term in run.terms), torch.zeros(()))
+                total = sum((term.value.sum() for term in counted(run)), torch.zeros(()))
                 gradients = self._gradients(run.tracer, total)
                 failed = _solver_failed(run.tracer, total)
                 total = total if failed is None else torch.where(failed, math.nan, total)
@@ -80,6 +90,23 @@ class TracedModel:
                 run.tracer.view(total),
                 None if failed is None else run.tracer.view(failed),
             )
+
+    def _note_values(self, run: Run) -> None:
+        """Stores compare these with those of earlier releases, so the point and the terms' subjects are fixed."""
+        self.terms = [
+            TermAtProbe(term.subject, term.line, term.value.detach(), data_names(run.tracer, term.value))
+            for term in run.terms
+            if term.holds is None
+        ]
+        self.recorded = {name: each.value.detach() for name, each in run.variables.items()}
+        self.data_behind = {name: data_names(run.tracer, each.value) for name, each in run.variables.items()}
+
+    def require_parameters(self) -> None:
+        if not self.dim:
+            raise ValueError("The model has no free parameters, so there is nothing to fit. Declare one with m.param.")
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(math.prod(self.shapes[name]) for name in names)
 
     @functools.cached_property
     def work(self) -> Work:
@@ -96,7 +123,7 @@ class TracedModel:
             return tracer.gradients(total)
         except RuntimeError as error:
             message = f"torch cannot differentiate the model: {error}"
-            raise ValueError(located(message, self._bound.line)) from error
+            raise ValueError(located(message, self.bound.line)) from error
 
     def _discover(self) -> Graph:
         """The first run checks the data and finds the parameters."""
@@ -109,11 +136,11 @@ class TracedModel:
                 raise error_here(
                     f"Parameter {name!r} brings the model to {total:,} values, and the limit is {MAX_PARAMETERS:,}."
                 )
-            return _probe(shape, total * 0.381966)
+            return probe(shape, total * 0.381966)
 
-        run = self._bound.run(_reader(coordinates))
-        check_predictors(run, self._bound.entries)
-        for message in (*run.warnings, *crossed_rows(run, self._bound.entries)):
+        run = self.bound.run(_reader(coordinates))
+        check_predictors(run, self.bound.entries)
+        for message in (*run.warnings, *crossed_rows(run, self.bound.entries)):
             warnings.warn(message, stacklevel=4)
         self.dim, self.free_shapes, self.flat, self.coords = (
             total,
@@ -121,7 +148,7 @@ class TracedModel:
             run.flat,
             run.dimensions.coords,
         )
-        self.factored = run.factored
+        self.factored, self.compared, self.seen = run.factored, run.codes.compared, seen_in(run)
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
         self.dims = {name: variable.dims for name, variable in run.variables.items()}
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
@@ -136,13 +163,13 @@ class TracedModel:
                 raise error_here(_UNREPEATABLE)
             return views[name]
 
-        return self._bound.run(_reader(coordinates), exact)
+        return self.bound.run(_reader(coordinates), exact)
 
     def _check_repeats(self, first: Graph, second: Graph) -> None:
         """Two runs at different points must record the same graph, or the tracer has frozen something."""
         call = first_difference(first, second)
         if call or (len(first.calls), len(first.inputs)) != (len(second.calls), len(second.inputs)):
-            raise ValueError(located(_UNREPEATABLE, call.line if call else self._bound.line))
+            raise ValueError(located(_UNREPEATABLE, call.line if call else self.bound.line))
 
     def values(self, names: Iterable[str], output_space: str = "WORK") -> Signature:
         """The function that writes these parameters and recorded quantities, one after another."""
@@ -162,14 +189,6 @@ class TracedModel:
         blocks = Blocks([offset // self.dtype.itemsize for offset in layout.offsets.values()], layout.size)
         return dataclasses.replace(signature, input_blocks=blocks, output_blocks=blocks if outputs else None)
 
-    def program(self, functions: Mapping[str, Signature], target: Target, graph: Graph | None = None) -> Program:
-        with self._compiling(graph or self.graph):
-            return generate(graph or self.graph, functions, self.dtype, target)
-
-    def stages(self, signature: Signature, target: Target, graph: Graph | None = None) -> StagedProgram:
-        with self._compiling(graph or self.graph):
-            return generate_stages(graph or self.graph, signature, self.dtype, target)
-
     def inverse(self) -> tuple[Signature, Graph]:
         """A function from the parameters' values, one after another, to their unconstrained coordinates.
 
@@ -179,9 +198,9 @@ class TracedModel:
 
         def read(tracer: Tracer, parameter: str, shape: Shape, transform: Transform) -> Reading:
             with untraced():
-                probe = transform.forward(_probe(shape, 0.5))[0]
+                point = transform.forward(probe(shape, 0.5))[0]
                 given = tracer.input(
-                    torch.eye(probe.shape[-1]).expand_as(probe) if transform.factored else probe,
+                    torch.eye(point.shape[-1]).expand_as(point) if transform.factored else point,
                     Origin("parameter", parameter),
                 )
             free = transform.inverse(given)
@@ -190,28 +209,14 @@ class TracedModel:
             return Reading(given @ given.mT if transform.factored else given)
 
         with torch_settings(self.dtype):
-            graph = self._bound.run(read).tracer.graph
+            graph = self.bound.run(read).tracer.graph
         return Signature(outputs), graph
-
-    @contextlib.contextmanager
-    def _compiling(self, graph: Graph) -> Iterator[None]:
-        try:
-            with torch_settings(self.dtype):
-                yield
-        except TooLong:
-            message = (
-                f"The model and its gradient unroll to more than {MAX_EXPRESSIONS:,} expressions, the most that can be "
-                "compiled. A Python loop is unrolled in full: vectorise it, so that each operation covers all rows, "
-                "or write it with cn.scan."
-            )
-            lines = Counter(call.line for call in graph.calls if call.line)
-            raise ValueError(located(message, lines.most_common(1)[0][0] if lines else self._bound.line)) from None
 
     def explain_failure(self, q: Tensor) -> str:
         """Which term of the density has a value or a gradient that is not finite at `q`."""
         with torch_settings(self.dtype):
             try:
-                return explain(self._run_at(q.cpu(), exact=True), self._bound.entries)
+                return explain(self._run_at(q.cpu(), exact=True), self.bound.entries)
             except torch.linalg.LinAlgError as error:
                 return "\n".join([str(error), *getattr(error, "__notes__", [])])
 

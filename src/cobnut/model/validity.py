@@ -19,7 +19,7 @@ from cobnut.distributions._support import in_support, support_of
 from cobnut.model.origins import first_place, from_data, where_in
 
 
-def _arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constraint]]:
+def arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constraint]]:
     """The arguments that were given, here and in the distributions that this one is built from."""
     try:
         ranges = distribution.arg_constraints
@@ -27,12 +27,12 @@ def _arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constr
         ranges = {}
     for name, value in list(vars(distribution).items()):
         if isinstance(value, Distribution):
-            yield from _arguments(value)
+            yield from arguments(value)
         elif isinstance(value, Tensor) and name in ranges and not constraints.is_dependent(ranges[name]):
             yield name, value, ranges[name]
 
 
-def _by_row(flags: Tensor, rank: int) -> Tensor:
+def by_row(flags: Tensor, rank: int) -> Tensor:
     return flags.flatten(rank).all(-1) if flags.dim() > rank else flags
 
 
@@ -56,11 +56,11 @@ class Validity:
             raise error_here(f"{self._subject}: {failure}{where_in(bad)}. {remedy}")
 
     def check_arguments(self, distribution: Distribution) -> None:
-        for name, value, constraint in _arguments(distribution):
+        for name, value, constraint in arguments(distribution):
             if is_real(constraint) and self._tracer.is_traced(value):
                 continue
             self._require(
-                _by_row(contains(constraint, value), len(distribution.batch_shape)),
+                by_row(contains(constraint, value), len(distribution.batch_shape)),
                 f"the argument {name!r}{from_data(self._tracer, value)} of {type(distribution).__name__} is NaN or "
                 f"outside {self._describe(constraint)}",
                 "Correct the data or the model.",
@@ -70,7 +70,7 @@ class Validity:
         """That an observed value is a number in the distribution's support."""
         subject = f"{self._subject}: the value{from_data(self._tracer, value)}"
         fixed, rank = not self._tracer.is_traced(value), value.dim() - len(distribution.event_shape)
-        if fixed and (bad := self._violations(_by_row(value.isfinite(), rank), "the value is not finite")) is not None:
+        if fixed and (bad := self._violations(by_row(value.isfinite(), rank), "the value is not finite")) is not None:
             raise error_here(
                 f"{subject} is {_show(value, bad)}{where_in(bad)}. Correct the data, or leave such rows out with "
                 "mask=, as in mask=~y.isnan()."
@@ -108,7 +108,7 @@ class Validity:
 
     def depends_on_parameters(self, prior: Distribution, value: Tensor, log_prior: Tensor) -> bool:
         others = self._tracer.origins(log_prior) - self._tracer.origins(value)
-        in_arguments = any(self._tracer.is_traced(argument) for _, argument, _ in _arguments(prior))
+        in_arguments = any(self._tracer.is_traced(argument) for _, argument, _ in arguments(prior))
         return in_arguments or any(origin.kind == "parameter" for origin in others)
 
     def _describe(self, constraint: Constraint | None) -> str:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from cobnut.results.inputs import Inputs
 from cobnut.results.posterior import Posterior
 
 # xarray would lengthen every start-up, so the methods that need it import it.
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+
+    from cobnut.results.netcdf import Contents
 
 
 class Fit:
@@ -23,12 +28,19 @@ class Fit:
         stats: the sampler's statistics by name, each shaped (chain, draw).
         coords: labels by dimension name.
         seed: the seed that repeats the run.
+        warmup: the iterations of each chain before its draws, if known.
         engine, device, metric: what ran it, where, and with which metric.
         choices: why, in a sentence for each of "device", "engine", "team" and "metric".
         complete: False if the run was interrupted.
         warnings: what looked wrong, in plain words.
         timings: seconds by phase.
     """
+
+    warmup: int | None = None  # A pickle from an earlier release lacks these.
+    # The tree's other groups; the group of each variable that is not in "posterior"; and how the data were read.
+    _groups: Mapping[str, Posterior] = {}
+    _homes: Mapping[str, str] = {}
+    _inputs: Inputs | None = None
 
     def __init__(
         self,
@@ -45,6 +57,7 @@ class Fit:
         timings: Mapping[str, float],
         metric: str = "diagonal",
         choices: Mapping[str, str] | None = None,
+        warmup: int | None = None,
     ) -> None:
         self._chains, self._length = _common_shape(draws, stats, dims)
         self._draws = dict(draws)
@@ -52,6 +65,7 @@ class Fit:
         self.stats = dict(stats)
         self.coords = {dim: list(labels) for dim, labels in coords.items()}
         self.seed = seed
+        self.warmup = warmup
         self.engine = engine
         self.device = device
         self.metric = metric
@@ -83,17 +97,46 @@ class Fit:
         return summarise(self._posterior)
 
     def to_xarray(self) -> xr.DataTree:
-        """A tree with ArviZ's `posterior` and `sample_stats` groups. It shares memory with CPU draws."""
+        """The draws, the data and whatever has joined them, in ArviZ's groups. It shares memory with CPU draws."""
         from cobnut.results.tree import to_tree
 
-        return to_tree(self._posterior, self.stats)
+        return to_tree(self._tree())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `load`, xarray and ArviZ read. A failure leaves `path` as it was."""
         from cobnut.results.netcdf import write
 
-        run = {
+        write(path, self._contents())
+
+    def to_csv(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write one file a chain, as CmdStan does, and return their paths. The folder is made if need be."""
+        from cobnut.results.stan_csv import write
+
+        return write(folder, self)
+
+    def _tree(self) -> dict[str, Posterior]:
+        groups = dict(self._groups)
+        homes = {name: self._homes.get(name, "posterior") for name in self._draws}
+        for home in dict.fromkeys(homes.values() or ["posterior"]):
+            other, own = groups.get(home, Posterior({}, {}, {})), [name for name in homes if homes[name] == home]
+            groups[home] = Posterior(
+                other.draws | {name: self._draws[name] for name in own},
+                other.dims | {name: self._dims[name] for name in own if name in self._dims},
+                other.coords | self.coords,
+            )
+        groups |= {"sample_stats": Posterior(self.stats, {}, {})} if self.stats else {}
+        return {name: groups[name] for name in sorted(groups, key=lambda name: (name != "posterior", name))}
+
+    def _contents(self) -> Contents:
+        from cobnut.results.netcdf import Contents
+
+        homes = {name: self._homes.get(name, "posterior") for name in self._draws}
+        return Contents(self._tree(), homes, self.coords, self._inputs, self._run())
+
+    def _run(self) -> dict[str, Any]:
+        return {
             "seed": int(self.seed),
+            "warmup": self.warmup,
             "engine": str(self.engine),
             "device": str(self.device),
             "metric": str(self.metric),
@@ -102,7 +145,6 @@ class Fit:
             "warnings": self.warnings,
             "timings": {phase: float(seconds) for phase, seconds in self.timings.items()},
         }
-        write(path, self._posterior, self.stats, run)
 
     def __repr__(self) -> str:
         notes = "" if self.complete else "; incomplete"
@@ -112,22 +154,33 @@ class Fit:
 
     def __getstate__(self) -> dict[str, Any]:
         # Variables are often views of one buffer, and pickle would write all of it for each of them.
-        copies = {
-            group: {name: values.detach().clone() for name, values in vars(self)[group].items()}
-            for group in ("_draws", "stats")
-        }
-        return vars(self) | copies
+        def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: values.detach().clone() for name, values in tensors.items()}
+
+        groups = {name: dataclasses.replace(group, draws=copied(group.draws)) for name, group in self._groups.items()}
+        return vars(self) | {"_draws": copied(self._draws), "stats": copied(self.stats), "_groups": groups}
 
     @property
     def _posterior(self) -> Posterior:
         return Posterior(self._draws, self._dims, self.coords)
 
 
-def load(path: str | os.PathLike[str]) -> Fit:
-    """Read a file written by `Fit.save`. The tensors are on the CPU."""
-    from cobnut.results.netcdf import read
-
-    return read(path, Fit)
+def from_contents(contents: Contents) -> Fit:
+    groups, homes = dict(contents.groups), contents.homes
+    # A fit that was derived from another shows that one's statistics in its tree, and has none of its own.
+    is_sampled = set(homes.values()) <= {"posterior"}
+    fit = Fit(
+        draws={name: groups[home].draws[name] for name, home in homes.items()},
+        stats=groups.pop("sample_stats").draws if is_sampled and "sample_stats" in groups else {},
+        dims={name: groups[home].dims[name] for name, home in homes.items() if name in groups[home].dims},
+        coords=contents.coords,
+        **contents.run,
+    )
+    for home in set(homes.values()):
+        others = {name: values for name, values in groups[home].draws.items() if homes.get(name) != home}
+        groups[home] = dataclasses.replace(groups[home], draws=others)
+    fit._groups, fit._homes, fit._inputs = groups, homes, contents.inputs
+    return fit
 
 
 def _common_shape(

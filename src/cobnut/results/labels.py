@@ -54,6 +54,14 @@ def decode(value: Any) -> Any:
     return _DECODERS[kind](*parts)
 
 
+def encode_all(coords: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return {dim: list(map(encode, given)) for dim, given in coords.items()}
+
+
+def decode_all(saved: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return {dim: list(map(decode, values)) for dim, values in saved.items()}
+
+
 def _zone(moment: dt.datetime) -> str | None:
     """The zone's name, from zoneinfo or pytz. The ISO text holds only its offset."""
     return getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)

@@ -3,8 +3,8 @@
 import io
 import json
 import os
-from collections.abc import Callable
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import h5netcdf  # type: ignore[import-untyped]
 import h5py  # type: ignore[import-untyped]
@@ -15,10 +15,11 @@ from torch import Tensor
 
 from cobnut.results import labels
 from cobnut.results.atomic import replacing
+from cobnut.results.inputs import Inputs
 from cobnut.results.posterior import Posterior
-from cobnut.results.tree import Group, groups
+from cobnut.results.tree import Group
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_ATTRIBUTE = "cobnut_format_version"
 MANIFEST_ATTRIBUTE = "cobnut_manifest"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -31,14 +32,23 @@ class _WrongKind(Exception):
     """The file is sound, but this version of cobnut cannot read it."""
 
 
-def write(path: str | os.PathLike[str], posterior: Posterior, stats: dict[str, Tensor], run: dict[str, Any]) -> None:
-    """Save atomically. `run` holds the facts about the run, as JSON values."""
-    plan = groups(posterior, stats)
+class Contents(NamedTuple):
+    groups: dict[str, Posterior]
+    homes: Mapping[str, str]  # The group of each variable that the fit gives by name.
+    coords: dict[str, list[Any]]
+    inputs: Inputs | None
+    run: dict[str, Any]  # The facts about the run, as JSON values.
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    """Save atomically."""
+    plan = {name: Group(group) for name, group in contents.groups.items()}
     manifest = {
-        "run": run,
-        "dims": posterior.dims,
-        "coords": {dim: list(map(labels.encode, given)) for dim, given in posterior.coords.items()},
-        **{name: _entries(group) for name, group in plan.items()},
+        "run": contents.run,
+        "coords": labels.encode_all(contents.coords),
+        "homes": contents.homes,
+        "inputs": contents.inputs and contents.inputs.as_json(),
+        "groups": {name: _description(group, contents.coords) for name, group in plan.items()},
     }
     with replacing(path) as file:
         # Built in memory, because HDF5 can crash the process when a write fails, as on a full disk.
@@ -51,15 +61,14 @@ def write(path: str | os.PathLike[str], posterior: Posterior, stats: dict[str, T
         file.write(image.getbuffer())
 
 
-def read(path: str | os.PathLike[str], build: Callable[..., T]) -> T:
-    """Pass a file's contents to `build` as the keywords of a `Fit`."""
+def read(path: str | os.PathLike[str], build: Callable[[Contents], T]) -> T:
     shown = repr(os.fspath(path))
     full = os.path.expanduser(path)
     if not os.path.exists(full):
         raise FileNotFoundError(f"Cannot load {shown}: there is no such file. Check the path.")
     with open(full, "rb") as file:
         try:
-            return build(**_contents(file))
+            return build(_contents(file))
         except _WrongKind as error:
             raise ValueError(f"Cannot load {shown}: {error}") from None
         except MemoryError:
@@ -93,19 +102,31 @@ def _storable(values: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
     return values, {}
 
 
-def _entries(group: Group) -> list[dict[str, Any]]:
-    return [
+def _description(group: Group, shared: dict[str, list[Any]]) -> dict[str, Any]:
+    contents = group.contents
+    arrays = [
         {
             "name": name,
             "stored_as": group.names[name],
             "dtype": str(values.dtype).removeprefix("torch."),
             "shape": list(values.shape),
         }
-        for name, values in group.contents.draws.items()
+        for name, values in contents.draws.items()
     ]
+    own = {dim: given for dim, given in contents.coords.items() if given is not shared.get(dim)}
+    return {"arrays": arrays, "dims": contents.dims, "coords": labels.encode_all(own), "lead": contents.lead}
 
 
-def _contents(file: BinaryIO) -> dict[str, Any]:
+def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    groups = {
+        name: {"arrays": manifest[name], "dims": dims, "coords": {}, "lead": 2}
+        for name, dims in (("posterior", manifest["dims"]), ("sample_stats", {}))
+    }
+    homes = {entry["name"]: "posterior" for entry in manifest["posterior"]}
+    return manifest | {"groups": groups, "homes": homes, "inputs": None}
+
+
+def _contents(file: BinaryIO) -> Contents:
     foreign = _WrongKind("it is not a cobnut fit. Give a file written by Fit.save.")
     if not HDF5_SIGNATURE.startswith(file.read(len(HDF5_SIGNATURE))):
         raise foreign
@@ -119,12 +140,19 @@ def _contents(file: BinaryIO) -> dict[str, Any]:
                 "Upgrade cobnut."
             )
         manifest = json.loads(root.attrs[MANIFEST_ATTRIBUTE])
-        draws, stats = (
-            {entry["name"]: _tensor(root.groups[group], entry) for entry in manifest[group]}
-            for group in ("posterior", "sample_stats")
-        )
-    coords = {dim: list(map(labels.decode, saved)) for dim, saved in manifest["coords"].items()}
-    return {"draws": draws, "stats": stats, "dims": manifest["dims"], "coords": coords, **manifest["run"]}
+        manifest = manifest if version > 2 else _from_version_2(manifest)
+        coords = labels.decode_all(manifest["coords"])
+        groups = {
+            name: Posterior(
+                {entry["name"]: _tensor(root.groups[name], entry) for entry in group["arrays"]},
+                {variable: tuple(dims) for variable, dims in group["dims"].items()},
+                coords | labels.decode_all(group["coords"]),
+                group["lead"],
+            )
+            for name, group in manifest["groups"].items()
+        }
+    inputs = manifest["inputs"] and Inputs.from_json(manifest["inputs"])
+    return Contents(groups, manifest["homes"], coords, inputs, manifest["run"])
 
 
 def _tensor(group: Any, entry: dict[str, Any]) -> Tensor:
@@ -132,5 +160,5 @@ def _tensor(group: Any, entry: dict[str, Any]) -> Tensor:
     shape = tuple(entry["shape"])
     if variable.shape != shape:
         raise ValueError(f"{entry['name']!r} has shape {variable.shape} but was saved with {shape}")
-    values = variable[...] if all(shape) else np.empty(shape)
+    values = np.asarray(variable[...]) if all(shape) else np.empty(shape)
     return torch.from_numpy(values.astype(entry["dtype"], copy=False))

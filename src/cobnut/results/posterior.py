@@ -16,10 +16,11 @@ class Posterior:
     draws: dict[str, Tensor]
     dims: dict[str, tuple[str | None, ...]]
     coords: dict[str, list[Any]]
+    lead: int = 2  # Or 0, for data, which have no chain and draw.
 
     def axes(self, name: str) -> list[tuple[str | None, int]]:
         """The dimension name and size of each axis after chain and draw."""
-        shape = self.draws[name].shape[2:]
+        shape = self.draws[name].shape[self.lead :]
         return list(zip(self.dims.get(name, (None,) * len(shape)), shape, strict=True))
 
     def labels(self, dim: str | None, size: int) -> list[Any] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from cobnut.results.apart import ApartChains
 from cobnut.results.diagnostics.measures import Chunk, Statistic, measure
 from cobnut.results.fit import Fit
+from cobnut.results.mapped import slabs
 from cobnut.results.stuck import stuck_chains
 
 MAX_RHAT = 1.01
@@ -25,15 +26,20 @@ FAILED_RHAT = 1.2
 FAILED_ESS = 20
 LARGE, HUGE = 1e12, 1e30
 MOST_NAMED = 3
+BOUNDED_DRAWS, BOUNDED_LENGTH = 2**15, 1000  # In all, and in one chain.
 
 
-def find_problems(fit: Fit, *, flat: Collection[str], max_depth: int, target_accept: float) -> list[str]:
+def find_problems(
+    fit: Fit, *, flat: Collection[str], max_depth: int, target_accept: float, bounded: bool = False
+) -> list[str]:
     """Return one warning for each kind of trouble, causes before symptoms. A healthy fit gives [].
 
     `flat` names the parameters that have no prior; `max_depth` and `target_accept` are the run's settings.
+    If memory is to be `bounded`, long chains are judged by evenly spaced draws.
     """
     if fit._chains * fit._length == 0:
         return list(_too_few_draws(fit))
+    whole, fit = fit, _thinned(fit) if bounded else fit
     long_enough = fit._length >= MIN_DRAWS
     stuck = stuck_chains([fit[name] for name in fit], fit.stats.get("lp")) if long_enough else []
     finder = ApartChains(fit._chains, ignored=stuck)
@@ -41,14 +47,22 @@ def find_problems(fit: Fit, *, flat: Collection[str], max_depth: int, target_acc
     problems = [
         *_improper(fit, elements, flat),
         *_not_finite(elements),
-        *_solver_failures(fit),
-        *_divergences(fit, target_accept),
-        *_depth(fit, max_depth),
+        *_solver_failures(whole),
+        *_divergences(whole, target_accept),
+        *_depth(whole, max_depth),
     ]
     if not long_enough:
         return [*problems, *_too_few_draws(fit)]
     apart = list(_apart(fit, elements, finder))
     return [*problems, *_stuck(stuck), *apart, *_high_rhat(fit, elements, bool(apart)), *_low_ess(elements)]
+
+
+def _thinned(fit: Fit) -> Fit:
+    every, thinned = -(-fit._length // max(BOUNDED_LENGTH, BOUNDED_DRAWS // fit._chains)), Fit.__new__(Fit)
+    lp = next(slabs(fit.stats["lp"][:, ::every])).view(fit._chains, -1)
+    draws = {name: fit[name][:, ::every] for name in fit}
+    vars(thinned).update(vars(fit), _draws=draws, stats={"lp": lp}, _length=lp.shape[1])
+    return thinned
 
 
 class _Elements:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cobnut.results.diagnostics.chunks import chunks
+from cobnut.results.mapped import working_device
 
 # A working NUTS chain moves on most transitions.
 MIN_MOVING_SHARE = 0.1
@@ -30,7 +31,7 @@ def stuck_chains(variables: list[Tensor], lp: Tensor | None) -> list[int]:
 
 def _moves(variables: list[Tensor]) -> Tensor:
     chains, draws = variables[0].shape[:2]
-    moves = torch.zeros((chains, draws - 1), dtype=torch.bool, device=variables[0].device)
+    moves = torch.zeros((chains, draws - 1), dtype=torch.bool, device=working_device(variables))
     for chunk in chunks(variables):
         moves |= _changes(chunk).any(0)
     return moves

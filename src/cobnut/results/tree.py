@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from torch import Tensor
 
 from cobnut.results.labels import as_coordinate
 from cobnut.results.posterior import Posterior
@@ -40,9 +39,9 @@ class Group:
         variables = {}
         coords: dict[str, Any] = {}
         for name, values in self.contents.draws.items():
-            dims = (*SAMPLE_DIMS, *self._dims[name])
+            dims = (*SAMPLE_DIMS[: self.contents.lead], *self._dims[name])
             variables[self.names[name]] = (dims, values.numpy(force=True))
-            labels = [None, None, *(self.contents.labels(*axis) for axis in self.contents.axes(name))]
+            labels = [None] * self.contents.lead + [self.contents.labels(*axis) for axis in self.contents.axes(name)]
             for dim, size, given in zip(dims, values.shape, labels, strict=True):
                 if dim not in coords:
                     coords[dim] = (dim, coordinate(given) if given else np.arange(size))
@@ -78,16 +77,9 @@ class Group:
         return name
 
 
-def groups(posterior: Posterior, stats: dict[str, Tensor]) -> dict[str, Group]:
-    """A fit's groups, under ArviZ's names."""
-    return {"posterior": Group(posterior), "sample_stats": Group(Posterior(stats, {}, {}))}
-
-
-def to_tree(posterior: Posterior, stats: dict[str, Tensor]) -> xr.DataTree:
-    """The groups as one tree."""
-    return xr.DataTree.from_dict(
-        {name: group.dataset(as_coordinate) for name, group in groups(posterior, stats).items()}
-    )
+def to_tree(groups: Mapping[str, Posterior]) -> xr.DataTree:
+    """The groups, which have ArviZ's names, as one tree."""
+    return xr.DataTree.from_dict({name: Group(contents).dataset(as_coordinate) for name, contents in groups.items()})
 
 
 def _usable(name: str) -> str:

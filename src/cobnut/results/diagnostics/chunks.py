@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from cobnut.results.mapped import slabs, working_device
+
 # Values in one chunk. The CPU wants a chunk to stay in its cache; a GPU wants few launches.
 CPU_VALUES = 2**16
 GPU_VALUES = 2**23
@@ -20,13 +22,13 @@ def chunks(variables: Sequence[Tensor]) -> Iterator[Tensor]:
     if not variables:
         return
     chains, draws = variables[0].shape[:2]
-    device = variables[0].device
+    device = working_device(list(variables))
     budget = CPU_VALUES if device.type == "cpu" else GPU_VALUES
     limit = max(1, budget // max(1, chains * draws))
     pending: list[Tensor] = []
     count = 0
     for variable in variables:
-        for piece in _pieces(variable.detach(), limit):
+        for piece in (piece for slab in slabs(variable) for piece in _pieces(slab.detach(), limit)):
             if count + piece.shape[2] > limit:
                 yield _join(pending, device)
                 pending, count = [], 0

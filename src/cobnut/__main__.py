@@ -1,0 +1,5 @@
+"""`python -m cobnut`, which is how `torchrun` starts the command."""
+
+from cobnut.cli import app
+
+app(prog_name="cobnut")

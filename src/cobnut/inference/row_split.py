@@ -1,0 +1,85 @@
+"""Divides a model's rows among ranks, and proves at one point that the parts add up to the whole."""
+
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut.compiler.source_lines import located
+from cobnut.model.model import Run, Term
+from cobnut.model.origins import data_names
+from cobnut.model.row_subsets import Table
+from cobnut.model.running import BoundModel
+from cobnut.model.traced import TracedModel
+from cobnut.runtime.ranks import Ranks
+
+_SHARE_OF_A_CARD = 0.4  # The engine also holds what it computes from the data.
+_REMEDY = (
+    "Each rank sees only its own rows, so wrap whatever is computed from all of them, such as x.mean() or len(x), in "
+    "m.constant. A model whose rows depend on each other cannot be divided."
+)
+
+
+def exceeds_a_card(bound: BoundModel) -> bool:
+    size = sum(entry.value.nbytes for entry in bound.entries.values() if isinstance(entry.value, Tensor))
+    cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return any(size > _SHARE_OF_A_CARD * torch.cuda.get_device_properties(card).total_memory for card in cards)
+
+
+class RowSplit:
+    """`part` is this rank's model. Rank 0's also has the terms that use no rows, such as the priors."""
+
+    def __init__(self, whole: TracedModel, ranks: Ranks) -> None:
+        self._whole, bound = whole, whole.bound
+        lengths = {name: len(each.value) for name, each in bound.entries.items() if np.ndim(each.value)}  # type: ignore[arg-type]
+        self._rows = max(lengths.values(), default=0)
+        self._divided = {name for name, length in lengths.items() if length == self._rows}
+        if self._rows < ranks.size:
+            raise ValueError(f'split="rows" needs a row for each of {ranks.size} ranks; the data have {self._rows}.')
+        self._own = ranks.share(self._rows)
+
+        def counted(run: Run) -> Iterable[Term]:
+            by_row = (term for term in run.terms if self._divided & set(data_names(run.tracer, term.value)))
+            return by_row if ranks.rank else run.terms
+
+        with ranks.together():
+            data = Table(bound.data, self._rows).part(np.array(self._own))
+            own = BoundModel(bound.function, data, bound.dtype, whole.seen.constants)
+            self.part = TracedModel(own, None, whole.dtype, counted)
+            if self.part.free_shapes != whole.free_shapes or len(self.part.terms) != len(whole.terms):
+                raise ValueError(f'With split="rows", the parameters or the statements depend on the rows. {_REMEDY}')
+        sums = ranks.gather([term.value.double().sum().item() for term in self.part.terms])
+        with ranks.together():
+            self._check([sum(each) for each in zip(*sums, strict=True)])
+
+    def _check(self, sums: list[float]) -> None:
+        tolerance = 100 * torch.finfo(self._whole.dtype).eps
+        for ours, whole, total in zip(self.part.terms, self._whole.terms, sums, strict=True):
+            found, wanted = ours.value, whole.value
+            if found.shape != wanted.shape and self._rows in wanted.shape:
+                wanted = wanted.narrow(wanted.shape.index(self._rows), self._own.start, len(self._own))
+            elif self._divided & set(ours.data):
+                found, wanted = torch.tensor(total, dtype=torch.float64), wanted.double().sum()
+            scale = wanted.nan_to_num(0, 0, 0).abs().mean().item() if wanted.numel() else 0
+            if found.shape != wanted.shape or not found.allclose(wanted, tolerance, tolerance * (1 + scale), True):
+                message = f'With split="rows", {whole.subject} is not what it is with all the rows. {_REMEDY}'
+                raise ValueError(located(message, whole.line))
+
+    def kept(self, names: list[str], were_named: bool) -> list[str]:
+        """No rank could compute a recorded quantity that uses all the rows."""
+        whole, part = self._whole, self.part
+        lost = [
+            name
+            for name in names
+            if self._divided & set(whole.data_behind[name]) or whole.shapes[name] != part.shapes[name]
+        ]
+        if lost:
+            message = (
+                f'With split="rows", {", ".join(map(repr, lost))} cannot be kept, since each rank has only some rows.'
+            )
+            if were_named:
+                raise ValueError(f"{message} Take it out of keep=, and compute it afterwards with cn.predict.")
+            warnings.warn(f"{message} cn.predict computes it afterwards.", stacklevel=5)
+        return [name for name in names if name not in lost]

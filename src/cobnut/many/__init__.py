@@ -1,0 +1,1 @@
+"""Many independent fits of one model, in one launch."""

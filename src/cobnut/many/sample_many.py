@@ -1,0 +1,183 @@
+"""`cn.sample_many`."""
+
+import contextlib
+import dataclasses
+import inspect
+import time
+import warnings
+from typing import Any
+
+import torch
+
+from cobnut.compiler.lower import CannotFuse
+from cobnut.compiler.program import Program
+from cobnut.inference.choices import quickest_device
+from cobnut.inference.fused import sampler_program
+from cobnut.inference.options import Options, options_of
+from cobnut.inference.resuming import earlier_run
+from cobnut.inference.sample import sample
+from cobnut.many.data_sets import DataSets
+from cobnut.many.fits import Fits
+from cobnut.many.groups import Grouping, into_groups
+from cobnut.many.launch import Launch, into_launches
+from cobnut.model.data_values import brief
+from cobnut.model.engines import check_precision
+from cobnut.model.identity import data_identity, digest, is_same_call, model_identity
+from cobnut.model.running import ModelFunction
+from cobnut.model.traced import TracedModel
+from cobnut.results.store import Store
+from cobnut.runtime import Target, open_target, parse_device
+from cobnut.runtime.ranks import Ranks
+
+
+def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> Fits:
+    """One independent fit for each label of the column `by`, all in one launch. `options` are those of `sample`.
+
+    The result maps each label to its `Fit`. A data set that cannot be fitted is listed in its `failures` instead.
+    """
+    started, checked = time.perf_counter(), _checked(options)
+    ranks = checked.ranks()
+    with ranks.own_card(), contextlib.ExitStack() as stack:
+        store = None if checked.store is None else Store(checked.store)
+        with ranks.together():
+            sets = DataSets(model, data, by, checked.dtype)
+            compiler = _Compiler(checked, len(sets.labels), store)
+            grouping = _grouped(sets, compiler, checked)
+        ranks = _opened(
+            stack,
+            store,
+            ranks,
+            checked,
+            _identity(sets, grouping, checked, by) if store or ranks.size > 1 else {},
+            compiler,
+        )
+        launches, compiled = into_launches(grouping.groups, sets, checked, ranks.size), time.perf_counter()
+        _run(launches, ranks, compiler.target(grouping.groups[0].traced), store, checked)
+        sampled, compiled = time.perf_counter(), compiled + sum(launch.compile_seconds for launch in launches)
+        failures = {
+            number: "\n".join([str(error), *getattr(error, "__notes__", [])])
+            for number, error in grouping.failures.items()
+        }
+        for launch in launches:
+            failures |= dict.fromkeys(() if launch.report["length"] else launch.members, "Sampling was interrupted.")
+            failures |= {int(number): message for number, message in launch.report["failures"].items()}
+        batches = [batch for launch in launches if launch.report["length"] for batch in launch.batches()]
+    timings = {"compile": compiled - started, "sample": sampled - compiled, "diagnose": time.perf_counter() - sampled}
+    fits = Fits(by, sets.labels, batches, failures, checked.settings.seed, timings)
+    if ranks.rank == 0:
+        _warn(fits)
+    return fits
+
+
+def _checked(options: dict[str, Any]) -> Options:
+    known = {
+        name: each.default
+        for name, each in inspect.signature(sample).parameters.items()
+        if each.kind is each.KEYWORD_ONLY
+    }
+    if unknown := sorted(options.keys() - known.keys()):
+        raise TypeError(f"sample_many has no option {unknown[0]!r}. Choose from {', '.join(known)}.")
+    if options.get("split") == "rows":
+        raise ValueError('sample_many divides the data sets among ranks, not their rows. Leave out split="rows".')
+    return options_of(**known | options)
+
+
+class _Compiler:
+    """The device is chosen by the first model that is traced."""
+
+    def __init__(self, options: Options, fits: int, store: Store | None) -> None:
+        self._options, self._fits, self._target = options, fits, None
+        earlier = store.description() if store and options.resume else None
+        self._device = parse_device(options.device) or parse_device((earlier or {}).get("device", "auto"))
+
+    def target(self, traced: TracedModel) -> Any:
+        if self._target is None:
+            settings = dataclasses.replace(self._options.settings, chains=self._options.settings.chains * self._fits)
+            self._target = open_target(self._device or quickest_device(traced, settings, "fused"))  # type: ignore[assignment]
+        return self._target
+
+    def __call__(self, traced: TracedModel) -> Program | None:
+        with contextlib.suppress(CannotFuse):
+            return sampler_program(
+                traced, [name for name in traced.shapes if self._options.keeps(name)], self.target(traced)
+            )
+        return None
+
+
+def _grouped(sets: DataSets, compiler: _Compiler, options: Options) -> Grouping:
+    fuses = options.engine != "batched" and options.metric in ("auto", "diagonal")
+    grouping = into_groups(sets, compiler if fuses else None)
+    if not grouping.groups:
+        number, error = min(grouping.failures.items())
+        error.add_note(f"This is the error of {sets.labels[number]!r}. No other data set could be fitted either.")
+        raise error
+    check_precision(compiler.target(grouping.groups[0].traced), options.dtype)
+    return grouping
+
+
+def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> dict[str, Any]:
+    models = [model_identity(group.traced) for group in grouping.groups]
+    members = [group.members.tolist() for group in grouping.groups]
+    model = models[0] | {
+        "graph": digest(*(each["graph"] for each in models)),
+        "shapes": digest(members, *(each["shapes"] for each in models)),
+    }
+    division = digest(sets.labels, torch.from_numpy(sets.owners))
+    return {"by": by, "options": options.recorded(), "data": data_identity(sets.whole) | {by: division}, "model": model}
+
+
+def _opened(
+    stack: contextlib.ExitStack,
+    store: Store | None,
+    ranks: Ranks,
+    options: Options,
+    asked: dict[str, Any],
+    compiler: _Compiler,
+) -> Ranks:
+    """Settles the ranks and the seed, and locks the store."""
+    ranks = options.if_agreed(ranks, is_same_call(ranks.gather(asked | options.place()), options.dtype))
+    seed = ranks.gather(options.settings.seed)[0]
+    if store:
+        asked["ranks"] = ranks.describe("data sets")
+        with ranks.together():
+            stack.enter_context(store.locked(ranks.rank))
+            found = earlier_run(store, options, asked)
+        seed = found["options"]["seed"] if found else seed
+        with ranks.together():
+            if not found and ranks.rank == 0:
+                kind = compiler._target.name.partition(":")[0]  # type: ignore[attr-defined]
+                store.describe(asked | {"options": asked["options"] | {"seed": seed}, "device": kind}, None)
+    options.settings = dataclasses.replace(options.settings, seed=seed)
+    return ranks
+
+
+def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | None, options: Options) -> None:
+    stores = [store and Store(store.folder / f"launch-{number}") for number in range(len(launches))]
+    with ranks.together(), contextlib.suppress(*[KeyboardInterrupt] * (ranks.size == 1)):
+        for launch, own in zip(launches, stores, strict=True):
+            if launch.rank == ranks.rank:
+                with own.locked(0) if own else contextlib.nullcontext():
+                    launch.run(target, own, options.progress if ranks.rank == 0 else False)
+    reports = ranks.gather([launch.report for launch in launches])
+    for number, (launch, own) in enumerate(zip(launches, stores, strict=True)) if ranks.size > 1 else ():
+        launch.report = reports[launch.rank][number]
+        if own:
+            launch.draws = launch.stored(own)
+        else:
+            launch.fetch(ranks, target.device)
+
+
+def _warn(fits: Fits) -> None:
+    total = len(fits) + len(fits.failures)
+    for label, message in list(fits.failures.items())[:1]:
+        warnings.warn(
+            f"{len(fits.failures):,} of {total:,} data sets could not be fitted: {brief(list(fits.failures), 5)}. "
+            f"Their errors are in .failures; that of {label!r} is: {message}",
+            stacklevel=3,
+        )
+    if fits.problems:
+        warnings.warn(
+            f"{len(fits.problems):,} of {total:,} fits have warnings: {brief(list(fits.problems), 5)}. "
+            "They are listed in .problems, and each fit's .warnings say what to do.",
+            stacklevel=3,
+        )

@@ -1,0 +1,80 @@
+"""`cn.predict`: draws of the outcomes, for a fit's own rows or for new ones."""
+
+import time
+from typing import Any
+
+import torch
+
+from cobnut.inference.remembered import data_groups
+from cobnut.inference.settings import checked_seed
+from cobnut.model.engines import check_choice
+from cobnut.model.running import ModelFunction
+from cobnut.model.seen import seen_in
+from cobnut.prediction.fitted import derived, device_of, parameters_of
+from cobnut.prediction.new_data import bind, is_training_data
+from cobnut.prediction.replay import torch_target
+from cobnut.prediction.simulation import Simulation
+from cobnut.results import Fit
+from cobnut.results.posterior import Posterior
+
+
+def predict(
+    model: ModelFunction,
+    fit: Fit,
+    data: Any = None,
+    *,
+    new_levels: str = "error",
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+) -> Fit:
+    """Draws every observation once for each of the fit's draws, and computes the recorded quantities.
+
+    Without `data` it uses the fit's own. New rows may lack their outcomes, which the model then gets as None.
+    `new_levels="sample"` draws groups that the fit has not seen from their prior, given the other parameters.
+    The result also joins `fit.to_xarray()`, as `posterior_predictive`, or for new rows as `predictions`.
+    """
+    started, seed = time.perf_counter(), checked_seed(seed)
+    check_choice("new_levels", new_levels, ("error", "sample"))
+    simulation = Simulation(bind(model, fit, data, new_levels))
+    replay, target = simulation.replay, torch_target(device, device_of(fit))
+    grown = [name for name in simulation.parameters if name in fit and _has_grown(simulation, fit, name)]
+    is_old = not grown and is_training_data(replay.bound, fit)
+    kept = {name: fit[name] for name in simulation.records if is_old and name in fit}
+    records = [name for name in simulation.records if name not in kept and simulation.needs(name) <= fit.keys()]
+    names = [*grown, *records, *simulation.outcomes]
+    if not names and not kept:
+        raise ValueError("The model has no m.observe and no m.record, so there is nothing to predict.")
+    given = parameters_of(replay, fit, set(grown).union(*map(simulation.needs, names)))
+    draws = kept | simulation.run(names, given, (fit._chains, fit._length), target, seed)
+    home = "posterior_predictive" if is_old else "predictions"
+    result = derived(fit, replay, draws, simulation.dims, home, seed, target.name, started)
+    if is_old:  # Recorded quantities are part of the posterior.
+        result._homes = dict.fromkeys(simulation.outcomes, home)
+    elif new_rows := data_groups(replay.bound, seen_in(replay.run), result.coords)[0].get("constant_data"):
+        _join(fit, result, "predictions_constant_data", new_rows)
+    if home in (tree := result._tree()):
+        fit._groups = {**fit._groups, home: tree[home]}
+    return result
+
+
+def _has_grown(simulation: Simulation, fit: Fit, name: str) -> bool:
+    """Whether the parameter has new levels. Raises if they cannot be drawn."""
+    site, coords = simulation.sites[name], simulation.replay.run.dimensions.coords
+    axes = [
+        axis
+        for axis, dim in enumerate(site.dims)
+        if dim in fit.coords and len(coords.get(dim, ())) > len(fit.coords[dim])
+    ]
+    joint = "its prior ties its elements together" if axes and axes[-1] >= len(site.batch) else None
+    if axes and (obstacle := site.obstacle or joint):
+        raise simulation.replay.error(
+            name,
+            f"Parameter {name!r} cannot be drawn for a new {site.dims[axes[0]]!r}, since {obstacle}. Give each level "
+            "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
+        )
+    return bool(axes)
+
+
+def _join(fit: Fit, result: Fit, name: str, group: Posterior) -> None:
+    for each in (fit, result):
+        each._groups = {**each._groups, name: group}

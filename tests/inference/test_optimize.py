@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import cobnut as cn
+from cobnut import distributions as D
+from tests.statistics import assert_distributed
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+RANDOM = np.random.default_rng(1)
+X = RANDOM.normal(size=(60, 3)) * [1e-3, 1, 1e3] + [0, 50, 0]
+DATA = {"X": np.column_stack([X, np.ones(60)]), "y": RANDOM.normal(size=60)}
+COVARIANCE = np.linalg.inv(DATA["X"].T @ DATA["X"])
+CENTRE = np.linalg.lstsq(DATA["X"], DATA["y"])[0]
+
+
+def regression(m, X, y):
+    m.observe("y", D.Normal(X @ m.param("b", shape=4), 1), y)
+
+
+def test_the_mode_of_a_badly_scaled_regression(device):
+    found = cn.optimize(regression, DATA, device=device)["b"].cpu().numpy()
+    np.testing.assert_allclose((found - CENTRE) / COVARIANCE.diagonal() ** 0.5, 0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("jacobian", "p", "rate"), [(False, 2 / 6, 1.0), (True, 3 / 8, 1.5)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-7), (torch.float32, 1e-3)])
+def test_constrained_modes(jacobian, p, rate, dtype, tolerance):
+    def model(m):
+        m.record("twice", 2 * m.param("p", D.Beta(3, 5)))
+        m.param("rate", D.Gamma(3, 2))
+
+    mode = {name: value.item() for name, value in cn.optimize(model, jacobian=jacobian, dtype=dtype).items()}
+    assert mode == pytest.approx({"p": p, "twice": 2 * p, "rate": rate}, rel=tolerance)
+
+
+def test_a_mode_at_a_bound_or_beside_a_region_of_nan():
+    def model(m):
+        m.param("scale", D.HalfNormal(1))
+        x = m.param("x")
+        m.add((x - 1.5).log() - 100 * x)
+
+    mode = cn.optimize(model)
+    assert mode["scale"] < 1e-5 and mode["x"].item() == pytest.approx(1.51)
+
+
+def test_several_modes_and_none():
+    def two(m):
+        x = m.param("x")
+        m.add(torch.logaddexp(-5 * (x - 1) ** 2, -5 * (x + 1) ** 2 - 0.1))
+
+    with pytest.warns(UserWarning, match="several modes"):
+        assert cn.optimize(two)["x"].item() == pytest.approx(1, abs=1e-6)
+    assert cn.optimize(two, init={"x": -2})["x"].item() == pytest.approx(-1, abs=1e-6)
+    with pytest.warns(UserWarning, match="did not settle.*'x' moved furthest"):
+        cn.optimize(lambda m: m.add(m.param("x") + 0 * m.param("y", D.Normal(0, 1))))
+    with pytest.raises(ValueError, match="no starting point"):
+        cn.optimize(lambda m: m.add((m.param("x") - 9).log()))
+
+
+def test_laplace_is_exact_for_a_normal_posterior(device):
+    fit = cn.laplace(regression, DATA, draws=40_000, seed=1, device=device)
+    white = np.linalg.solve(np.linalg.cholesky(COVARIANCE), (fit["b"][0].cpu().numpy() - CENTRE).T)
+    assert_distributed(torch.from_numpy((white**2).sum(0)), stats.chi2(4).cdf)
+    with pytest.raises(AssertionError):
+        assert_distributed(torch.from_numpy((1.05**2 * white**2).sum(0)), stats.chi2(4).cdf)
+    assert fit.warnings == [] and len(fit.summary()) == 4
+    assert cn.predict(regression, fit)["y"].shape == (1, 40_000, 60)
+
+
+def test_laplace_works_in_unconstrained_coordinates():
+    fit = cn.laplace(lambda m: m.param("x", D.LogNormal(1, 2)), draws=40_000, seed=1)
+    assert_distributed(fit["x"], stats.lognorm(2, scale=np.e).cdf)
+
+
+def test_laplace_says_when_it_is_poor_or_impossible():
+    def funnel(m):
+        m.param("x", D.Normal(0, m.param("v", D.Normal(0, 1)).exp()), shape=3)
+
+    with pytest.warns(UserWarning, match="not close to normal"):
+        cn.laplace(funnel, seed=1)
+    with pytest.raises(ValueError, match="does not curve down.*'sum'"):
+        cn.laplace(lambda m: m.add(-(m.param("sum", shape=2).sum() ** 2) - m.param("other") ** 2), seed=1)
+    with pytest.raises(ValueError, match="at most 8,192"):
+        cn.laplace(lambda m: m.param("x", D.Normal(0, 1), shape=8193))

@@ -1,0 +1,117 @@
+"""However data sets are grouped, padded and merged, each must get the density that it has by itself."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut.many import shadows
+from cobnut.many.merging import merge, skeleton
+from cobnut.many.sample_many import into_groups
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+COUNTS = [35, 35, 35, 36, 50, 50]
+RANDOM = np.random.default_rng(0)
+SHOP = RANDOM.permutation(np.repeat(np.arange(len(COUNTS)), COUNTS))
+X, DAY, Y = RANDOM.normal(SHOP % 2 - 0.5), RANDOM.integers(3, size=len(SHOP)), RANDOM.normal(size=len(SHOP))
+
+
+def written(a, x, day):
+    z = torch.zeros_like(x)
+    z += x
+    z[day == 1] = 2.0
+    return a[0] * z
+
+
+PADDED = {
+    "standardised": lambda a, x, day: a[0] * (x - x.mean()) / x.std() + torch.var(x, correction=0) + x.sum() / 9,
+    "centred after a parameter": lambda a, x, day: (a[0] * x).exp() - (a[0] * x).exp().mean(),
+    "extremes": lambda a, x, day: (a[0] * x).max() - x.min() * a[1] + (a[2] * x).amin(0),
+    "groups": lambda a, x, day: a[day] * x,
+    "a matrix": lambda a, x, day: (lambda M: (M - M.mean(0)) @ a[: M.shape[1]])(torch.stack([x, x * x], 1)),
+    "a product over rows": lambda a, x, day: x @ (a[day] * x) / 50,
+    "a mixture in each row": lambda a, x, day: (x[:, None] * a).logsumexp(-1) + (x[:, None] * a).softmax(1)[:, 0],
+}
+BY_LENGTH = {
+    "len": lambda a, x, day: a[0] * x.sum() / len(x),
+    "a branch on the length": lambda a, x, day: a[0] * x if x.shape[0] != 36 else a[1] * x,
+    "unpacking a shape": lambda a, x, day: a[0] * x * (lambda n, k: n == 50)(*x[:, None].shape),
+    "numel": lambda a, x, day: a[0] * x * (x.numel() > 70 or x.numel() < 40),
+    "lags": lambda a, x, day: a[0] * x.roll(1) + x[-2] + (a[1] * x[1:] * x[:-1]).mean(),
+    "order": lambda a, x, day: a[0] * (x - x.median()) + x.sort().values * a[1],
+    "cumulative": lambda a, x, day: (a[day] * x).cumsum(0) / 9 + x.logsumexp(0),
+    "sums by group": lambda a, x, day: torch.zeros(3).index_add(0, day, a[0] * x)[day],
+    "a loss": lambda a, x, day: F.mse_loss(a[day], x),
+    "scan": lambda a, x, day: cn.scan(lambda carry, x: (carry * a[0].tanh() + x, carry), torch.zeros(()), x)[1],
+    "every pair": lambda a, x, day: (x[:, None] - x * a[0]).square().mean(1),
+}
+EITHER = {
+    "item": lambda a, x, day: a[0] * (x - x.mean().item()),
+    "a branch on values": lambda a, x, day: a[0] * x if x.mean() > 0 else a[1].exp(),
+    "numpy": lambda a, x, day: a[0] * torch.from_numpy(x.numpy() - np.median(x)),
+    "tolist": lambda a, x, day: a[0] * sum(x.tolist()),
+    "a list of tensors": lambda a, x, day: a[:2] @ torch.tensor([x.max(), x.min()]),
+    "a selection": lambda a, x, day: a[0] * x[x > 0].sum(),
+    "writes in place": written,
+}
+
+
+def assert_own_densities(mean, monkeypatch):
+    """Returns the number of traces."""
+
+    def model(m, x, day, y):
+        a = m.param("a", shape=3)
+        m.add(-a.square().sum() / 2)
+        m.observe("y", D.Normal(mean(a, x, day), 3), y)
+
+    found, data = [], {"x": X, "day": DAY, "y": Y}
+    monkeypatch.setattr(
+        "cobnut.many.sample_many.into_groups", lambda *given: found.append(into_groups(*given)) or found[0]
+    )
+    fits = cn.sample_many(model, data | {"shop": SHOP}, by="shop", chains=1, warmup=20, draws=5, seed=1, device="cpu")
+    assert fits.failures == {}
+    for shop, fit in fits.items():
+        x, day, y = (torch.from_numpy(column[shop == SHOP]) for column in data.values())
+        torch.set_default_dtype(torch.float64)
+        try:
+            own = [D.Normal(mean(a, x, day), 3).log_prob(y).sum() - a @ a / 2 for a in fit["a"][0]]
+        finally:
+            torch.set_default_dtype(torch.float32)
+        torch.testing.assert_close(fit.stats["lp"][0], torch.stack(own), rtol=1e-10, atol=0)
+        assert fit["a"].std(1).min() > 0  # A wrong gradient would leave it still.
+    return len(found[0].groups)
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_one_trace_serves_all_lengths(name, monkeypatch):
+    assert assert_own_densities(PADDED[name], monkeypatch) == 1
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_one_trace_serves_each_length(name, monkeypatch):
+    assert assert_own_densities(BY_LENGTH[name], monkeypatch) == len(set(COUNTS))
+
+
+@pytest.mark.parametrize("name", EITHER)
+def test_values_that_reach_python_part_the_data_sets(name, monkeypatch):
+    monkeypatch.setattr("cobnut.many.groups._Grouper._passes_trial", lambda self, group: True)
+    assert_own_densities(EITHER[name], monkeypatch)
+
+
+def test_a_read_that_shadows_miss_is_caught_by_the_trial(monkeypatch):
+    monkeypatch.setattr(shadows.Shadows, "read", lambda self, tensor: None)
+    assert assert_own_densities(EITHER["item"], monkeypatch) == len(COUNTS)
+    monkeypatch.setattr("cobnut.many.groups._Grouper._passes_trial", lambda self, group: True)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_own_densities(EITHER["item"], monkeypatch)
+
+
+def test_merging_leaves_names_and_equal_numbers():
+    sources = ["v1 = x[7 + i2] * 1e-05 + 2.5 + 0x1F; n < 7;", "v1 = x[9 + i2] * 1e-05 + 3.0 + 0x1F; n < 9;"]
+    source, numbers = merge(sources)
+    assert skeleton(sources[0]) == skeleton(sources[1]) != skeleton(sources[0].replace("v1", "v2"))
+    assert source == "v1 = x[indices[-1] + i2] * 1e-05 + scalars[-1] + 0x1F; n < indices[-1];"
+    assert numbers[1] == {"scalars": [3.0], "reals": [], "indices": [9]}

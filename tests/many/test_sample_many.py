@@ -1,0 +1,198 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut.inference import checkpoints, engine
+from cobnut.many.engine import ManyEngine
+from tests.devices import needs_opencl
+from tests.results.builders import assert_same_draws
+from tests.statistics import assert_distributed
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+QUICK = {"warmup": 100, "draws": 50, "seed": 1, "device": "cpu"}
+
+
+def table(counts, seed=0):
+    random = np.random.default_rng(seed)
+    shop = random.permutation(np.repeat(np.arange(len(counts)), counts))
+    x = random.normal(shop % 5, 1)
+    return pd.DataFrame({"shop": [f"s{each:03}" for each in shop], "x": x, "y": random.normal(x * (shop % 3), 1)})
+
+
+def line(m, x, y):
+    a, b = m.param("a", D.Normal(0, 1)), m.param("b", D.Normal(0, 1))
+    m.observe("y", D.Normal(a + b * (x - m.constant("centre", x.mean())), 1), y)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    made, build = [], ManyEngine._build
+    monkeypatch.setattr(ManyEngine, "_build", lambda self, *args: (made.append(self), build(self, *args)))
+    return made
+
+
+def check_exact_posteriors(device, launches):
+    rows = table(np.random.default_rng(1).integers(2, 200, 150))
+    fits = cn.sample_many(line, rows, by="shop", warmup=200, draws=300, thin=10, seed=1, device=device)
+    assert len(launches) == 1 and list(fits) == sorted(set(rows.shop)) and not fits.failures
+
+    def standardised(centre):
+        for label, own in rows.groupby("shop"):
+            design = np.column_stack([np.ones(len(own)), own.x - centre(own.x)])
+            precision = design.T @ design + np.eye(2)
+            draws = torch.stack([fits[label]["a"], fits[label]["b"]], -1).cpu().numpy()
+            yield (draws - np.linalg.solve(precision, design.T @ own.y)) @ np.linalg.cholesky(precision)
+
+    scores = torch.tensor(np.stack(list(standardised(np.mean))))
+    assert_distributed(scores, stats.norm.cdf)
+    assert_distributed(scores.sum(0) / len(scores) ** 0.5, stats.norm.cdf)  # Shared streams would add up.
+    with pytest.raises(AssertionError):  # As if zeros had padded the rows.
+        assert_distributed(torch.tensor(np.stack(list(standardised(lambda x: x.sum() / 200)))), stats.norm.cdf)
+
+
+def test_each_fit_has_its_exact_posterior_from_one_launch(device, launches):
+    check_exact_posteriors(device, launches)
+
+
+@needs_opencl
+def test_on_opencl(launches):
+    check_exact_posteriors("opencl", launches)
+
+
+def test_lengths_that_cannot_be_padded_share_a_kernel_too(device, launches):
+    def model(m, y):
+        z = m.param("z", D.Normal(0, 1), shape=len(y))
+        m.observe("y", D.Normal(z, 1), y.flip(0))
+
+    rows = table([40, 41, 47, 50, 50, 63])
+    fits = cn.sample_many(model, rows, by="shop", warmup=200, draws=300, thin=10, seed=1, device=device)
+    scores = [
+        (fits[label]["z"].cpu() - torch.tensor(own.y.values).flip(0) / 2).flatten()
+        for label, own in rows.groupby("shop")
+    ]
+    assert_distributed(torch.cat(scores), stats.norm(0, 0.5**0.5).cdf)
+    assert len(launches) == 1 and len(fits.summary()) == len(rows)
+
+
+def test_each_fit_adapts_to_its_own_scale_and_has_its_own_stream(device):
+    def model(m, scale):
+        m.param("a", D.Normal(0, scale.max()))
+
+    rows = {"shop": ["tiny", "one", "same", "huge"], "scale": [1e-6, 1, 1, 1e6]}
+    fits = cn.sample_many(model, rows, by="shop", seed=1, device=device)
+    assert [fits[label]["a"].std().item() for label in rows["shop"]] == pytest.approx(rows["scale"], rel=0.1)
+    assert not torch.equal(fits["one"]["a"], fits["same"]["a"]) and fits.problems == {}
+    alone = cn.sample_many(model, {"shop": ["one"], "scale": [1.0]}, by="shop", seed=1, device=device)
+    assert_same_draws(alone["one"], fits["one"])
+
+
+def test_bad_data_sets_fail_alone(device):
+    def model(m, x, y):
+        line(m, x, y)
+        m.add(torch.where(x.max() > 99, -torch.inf, 0.0))
+
+    rows = table([5, 20, 20, 30, 30, 40])
+    for label, column, value in (
+        ("s000", "y", np.nan),
+        ("s002", "x", np.nan),
+        ("s003", "x", 100),
+        ("s005", "y", np.inf),
+    ):
+        rows.loc[rows.index[rows.shop == label][2], column] = value
+    with pytest.warns(UserWarning, match="4 of 6 data sets could not be fitted"):
+        fits = cn.sample_many(model, rows, by="shop", seed=1, device=device)
+    assert list(fits) == ["s001", "s004"] and all(fit.complete and not fit.warnings for fit in fits.values())
+    causes = {"s000": "is NaN at row 2", "s002": "'x' is NaN", "s003": "no starting point", "s005": "is inf at row 2"}
+    assert all(cause in fits.failures[label] for label, cause in causes.items())
+    with pytest.raises(KeyError, match="could not be fitted"):
+        fits["s000"]
+    assert "is NaN at row 2" in fits.summary().loc["s000", "problems"].item()
+
+
+def test_one_table_and_fits_like_any_other(device, tmp_path):
+    def model(m, day, till, x, y):
+        a, b = m.param("a", D.Normal(0, 1), dims="day"), m.param("b", D.Normal(0, 1), dims="till")
+        mean = m.record("mean", a[day] + b[till] + (x - m.constant("centre", x.mean())))
+        m.observe("y", D.Normal(mean, 1), y, mask=~y.isnan())
+
+    rows = table([9, 12, 12, 70]).sort_values("shop", ignore_index=True)
+    rows = rows.assign(day=np.where(rows.shop == "s001", "mon", np.resize(["mon", "tue"], len(rows))))
+    rows["till"] = rows.shop + np.where(
+        rows.shop == "s002", np.resize(list("abc"), len(rows)), np.resize(list("aab"), len(rows))
+    )
+    rows.loc[10, "y"] = np.nan
+    fits = cn.sample_many(model, rows, by="shop", **QUICK | {"device": device})
+    summary = fits.summary()
+    assert fits.failures == {}
+    assert summary.index.names == ["shop", "element"] and set(summary.problems.str[-3:]) == {"ESS"}
+    for label, own in rows.groupby("shop"):
+        fit = fits[label]
+        assert fit.coords == {"day": ["mon", "tue"], "till": sorted(set(own.till))} and "ESS" in fit.warnings[-1]
+        np.testing.assert_array_equal(fit.to_xarray()["observed_data"]["y"], own.y)
+        np.testing.assert_allclose(summary.loc[[label]].iloc[:, :-1], fit.summary())
+        assert summary.loc[[label]].index.get_level_values(1).tolist() == fit.summary().index.tolist()
+        fit.save(tmp_path / "fit.nc")
+        again = cn.predict(model, cn.load(tmp_path / "fit.nc"), own[:3])
+        torch.testing.assert_close(again["mean"], fit["mean"][..., :3].cpu())
+    assert_same_draws(pickle.loads(pickle.dumps(fits))["s001"], fits["s001"])
+
+
+@pytest.mark.parametrize("options", [{"engine": "batched"}, {"metric": "dense"}, {}])
+def test_other_engines_and_metrics_take_one_fit_at_a_time(options, launches):
+    def model(m, y):
+        a = m.param("a", D.Normal(0, 1), shape=2)
+        m.observe("y", D.Normal((a if options else a.sort().values).sum(), 1e-2), y)
+
+    fits = cn.sample_many(model, {"shop": [7, 7, 9], "y": [1.0, 2.0, 3.0]}, by="shop", **QUICK | options)
+    assert [fits[label]["a"].sum(-1).mean().item() for label in (7, 9)] == pytest.approx([1.5, 3], abs=0.01)
+    assert not launches
+
+
+def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeypatch):
+    rows, options = table([5, 9, 70]), QUICK | {"by": "shop", "device": device}
+    rows.loc[rows.index[rows.shop == "s001"][0], "x"] = np.inf
+    whole, write, calls = cn.sample_many(line, rows, **options), checkpoints.Checkpoints.write, []
+
+    def interrupted(self, now):
+        write(self, True)
+        calls.append(now)
+        if len(calls) % 4 == 0 and not now:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine, "_WINDOW_BYTES", 10_000)
+    monkeypatch.setattr(checkpoints.Checkpoints, "write", interrupted)
+    monkeypatch.setattr(ManyEngine, "chunk_seconds", 0)
+    monkeypatch.setattr(ManyEngine, "advance", lambda self, steps, advance=ManyEngine.advance: advance(self, 30))
+    while not (calls and calls[-1]):
+        fits = cn.sample_many(line, rows, store=tmp_path, resume=True, **options)
+    assert len(calls) > 12 and list(fits) == list(whole) == ["s000", "s002"]
+    for label in whole:
+        assert_same_draws(fits[label], whole[label])
+    with pytest.raises(ValueError, match="the data have changed"):
+        cn.sample_many(line, rows.assign(y=rows.y + 1), store=tmp_path, resume=True, **options)
+    with pytest.raises(ValueError, match="repeat that call with resume=True"):
+        cn.load(tmp_path)
+
+
+def test_bad_input():
+    rows = table([3, 4])
+    cases = {
+        "by='store' is not in the data": {"by": "store"},
+        "is blank in row 1": {"data": rows.assign(shop=["a", None, *"abcde"])},
+        "takes 'y'": {"data": rows[["shop", "x"]]},
+        "is NaN at row 0": {"data": rows.assign(y=np.nan)},
+        "keep names 'c'": {"keep": "c"},
+        "not their rows": {"split": "rows"},
+    }
+    for message, change in cases.items():
+        with pytest.raises(ValueError, match=message):
+            cn.sample_many(**{"model": line, "data": rows, "by": "shop"} | QUICK | change)
+    with pytest.raises(TypeError, match="no option 'tune'"):
+        cn.sample_many(line, rows, by="shop", tune=1)

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import cobnut as cn
+from cobnut import distributions as D
+from tests.statistics import assert_distributed
+
+
+def hierarchy(m, group, y):
+    variance = m.param("variance", D.InverseGamma(2, 2))
+    level = m.param("level", D.Normal(0, variance.sqrt()), dims="group")
+    m.record("gap", level[0] - level[1])
+    m.observe("y", D.Normal(level[group], variance.sqrt()), y)
+
+
+@pytest.mark.parametrize("y", [{}, {"y": [1e9, np.nan, 0]}])
+def test_draws_have_their_closed_forms_whatever_was_observed(y, device):
+    prior = cn.sample_prior(hierarchy, {"group": list("aba"), **y}, draws=50_000, seed=1, device=device)
+    assert prior["y"].shape == (1, 50_000, 3) and prior["y"].device.type == device
+    assert_distributed(prior["level"][..., 1], stats.t(4).cdf)
+    assert_distributed(prior["y"][..., 2], stats.t(4, scale=2**0.5).cdf)
+    torch.testing.assert_close(prior["gap"], -prior["level"].diff()[..., 0])
+    with pytest.raises(AssertionError):
+        assert_distributed(prior["y"][..., 2], stats.t(4).cdf)
+    tree = prior.to_xarray()
+    assert list(tree["prior"].data_vars) == ["variance", "level", "gap"]
+    assert list(tree["prior_predictive"].data_vars) == ["y"] and ("observed_data" in tree.children) == bool(y)
+    assert tree["prior"]["group"].values.tolist() == ["a", "b"]
+
+
+def test_a_support_cuts_the_prior(device):
+    def model(m):
+        m.param("half", D.Cauchy(0, 2), support=cn.constraints.positive, shape=2)
+        m.param("factor", D.LKJCholesky(3, 2.0))
+
+    prior = cn.sample_prior(model, draws=20_000, seed=1, device=device)
+    assert_distributed(prior["half"], stats.halfcauchy(scale=2).cdf)
+    assert_distributed(prior["factor"][..., 1, 0], stats.beta(2.5, 2.5, -1, 2).cdf)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_priors_that_cannot_be_drawn_directly(device):
+    def model(m, y):
+        cuts = m.param("cuts", D.Normal(0, 1), shape=2, support=cn.constraints.ordered)
+        a = m.param("a", support=cn.constraints.unit_interval)
+        m.param("b", support=cn.constraints.interval(0, 1 - a))  # Flat on the triangle, so `a` is not uniform.
+        c = m.param("c", D.Normal(0, 1))
+        m.add(-1.5 * c**2)
+        m.add(-1e3 * (c - y) ** 2)
+        m.observe("y", D.Normal(m.param("later", D.Normal(cuts[1], 1)), 1), y)
+
+    with pytest.warns(UserWarning) as caught:
+        prior = cn.sample_prior(model, {"y": 5.0}, draws=8000, seed=1, device=device)
+    assert ["part of the prior" in str(caught[0].message), "left out" in str(caught[1].message)] == [True, True]
+    assert_distributed(prior["cuts"][..., 1], lambda x: stats.norm.cdf(x) ** 2)
+    assert_distributed(prior["a"], stats.beta(1, 2).cdf)
+    assert_distributed(prior["c"], stats.norm(0, 0.5).cdf)
+    assert_distributed(prior["y"] - prior["cuts"][..., 1], stats.norm(0, 2**0.5).cdf)
+    with pytest.raises(AssertionError):
+        assert_distributed(prior["a"], stats.uniform.cdf)
+
+
+def test_an_overflow_is_nan_with_a_warning(device):
+    def model(m):
+        m.observe("y", D.Poisson(m.param("a", D.Normal(0, 1000)).exp()), None)
+
+    with pytest.warns(UserWarning, match="values drawn for 'y' are NaN"):
+        prior = cn.sample_prior(model, seed=1, device=device)
+    cn.check()
+    assert torch.equal(prior["y"].isnan(), prior["a"].exp().isinf())
+
+
+def test_bad_input():
+    def indexed(m, group, y):
+        m.observe("y", D.Normal(m.param("a", D.Normal(0, 1), shape=2)[group], 1), y)
+
+    class Hidden(D.Normal):
+        def __init__(self, shift):
+            super().__init__(0, 1)
+            self.shifted = lambda x: x + shift
+
+    cases = {
+        "'a' has no prior": lambda: cn.sample_prior(lambda m: m.param("a")),
+        "draws=0": lambda: cn.sample_prior(hierarchy, draws=0),
+        "lack 'group', 'y'.*did not observe": lambda: cn.sample_prior(indexed),
+        "captured a parameter": lambda: cn.sample_prior(lambda m: m.param("b", Hidden(m.param("a", D.Normal(0, 1))))),
+    }
+    for message, call in cases.items():
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,52 @@
+"""Runs for other processes to make, which tests can kill and measure."""
+
+import multiprocessing
+import resource
+import warnings
+
+import numpy as np
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut.inference import checkpoints, engine
+
+RANDOM = np.random.default_rng(0)
+DATA = {"shop": RANDOM.choice(list("abcdef"), 300), "x": RANDOM.normal(5, 1, 300), "y": RANDOM.normal(size=300)}
+
+
+def shops(m, shop, x, y):
+    level, slope = m.param("level", D.Normal(0, 3), dims="shop"), m.param("slope", D.Normal(0, 1))
+    m.record("best", level.argmax())
+    m.observe("y", D.Normal(level[shop] + slope * x, m.param("sigma", D.HalfNormal(1))), y)
+
+
+def in_new_process(function, *arguments):
+    """Started, but not joined. The server has imported cobnut already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=function, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def always_writing(pipe, options):
+    """Reports its progress, and spends most of its time writing, where a kill does most harm."""
+    warnings.simplefilter("ignore")
+    checkpoints._SHORTEST_INTERVAL, checkpoints._SHARE, write = 0, 10**6, checkpoints.Checkpoints.write
+    engine._WINDOW_BYTES = 40_000
+
+    def reporting(self, now):
+        type(self._engine).chunk_seconds = 0.001
+        pipe.send(int(self._engine._iterations.min()))
+        write(self, now)
+
+    checkpoints.Checkpoints.write = reporting
+    cn.sample(shops, DATA, **options)
+
+
+def peak_memory(pipe, options):
+    warnings.simplefilter("ignore")
+    fit = cn.sample(lambda m: m.param("x", D.Normal(0, 1), shape=20), seed=1, device="cpu", max_depth=2, **options)
+    pipe.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10, fit["x"].nbytes / 2**20))
