@@ -60,7 +60,8 @@ def test_an_error_is_one_message(models, tmp_path):
 
 CLEAN = "shop,Net Sales,x\nZürich,1.5,1\nNA,2.25,2\n=1+1,0.5,3\nZürich,1.25,4\n"
 SAVED = {
-    "excel": "\ufeffSales 2026;;\r\n;;\r\n SHOP ;net.sales;X\r\nZürich;1,5;1\r\nNA;2,25;2\r\n;;\r\n=1+1;0,5;3\r\nZürich;1,25;4\r\n",
+    "excel": "\ufeffSales 2026;;\r\n;;\r\n SHOP ;net.sales;X\r\n"
+    "Zürich;1,5;1\r\nNA;2,25;2\r\n;;\r\n=1+1;0,5;3\r\nZürich;1,25;4\r\n",
     "tabs": CLEAN.replace(",", "\t").replace("ü", "u\u0308"),
 }
 

@@ -81,7 +81,7 @@ def test_laplace_says_when_it_is_poor_or_impossible():
 
     with pytest.warns(UserWarning, match="not close to normal"):
         cn.laplace(funnel, seed=1)
-    with pytest.raises(ValueError, match="does not curve down.*'sum'"):
+    with pytest.raises(ValueError, match=r"does not curve down.*'sum'"):
         cn.laplace(lambda m: m.add(-(m.param("sum", shape=2).sum() ** 2) - m.param("other") ** 2), seed=1)
     with pytest.raises(ValueError, match="at most 8,192"):
         cn.laplace(lambda m: m.param("x", D.Normal(0, 1), shape=8193))

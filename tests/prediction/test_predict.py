@@ -291,7 +291,7 @@ def test_bad_input(small):
     for message, call in cases.items():
         with pytest.raises(ValueError, match=message):
             call()
-    with pytest.raises(TypeError, match="Give what cn.sample returned"):
+    with pytest.raises(TypeError, match=r"Give what cn\.sample returned"):
         cn.predict(shops, "fit.nc")
     with pytest.raises(MemoryError, match="a part at a time"):
         huge = with_draws(normal_mean, {"y": [1.0]}, mu=normals(1000, 1000))

@@ -87,10 +87,11 @@ def _covariance_root(density: Density, mode: Tensor, messages: list[str]) -> Ten
     if not (precision.isfinite().all() and values[0] > share**3):
         weights = density.layout.views(density.layout.pack(vectors[:, 0].square().to(mode.dtype)))
         name = max(weights, key=lambda name: weights[name].sum().item())
-        raise ValueError(
+        problem = (
             f"The log density does not curve down in every direction at its mode, least of all in {name!r}, so no "
-            f"normal approximates it. Give every parameter a proper prior, or use cn.sample. {' '.join(messages)}".strip()
+            "normal approximates it. Give every parameter a proper prior, or use cn.sample."
         )
+        raise ValueError(" ".join([problem, *messages]))
     return unit[:, None] * vectors * values.rsqrt()
 
 
