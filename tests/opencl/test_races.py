@@ -37,6 +37,14 @@ def sampler(metric, warmup=30):
     assert fit.metric == metric
 
 
+def many():
+    def model(m, y):
+        m.observe("y", D.Normal(m.param("z", D.Normal(0, 1), shape=len(y)), 1), y)
+
+    rows = {"shop": [0] * 40 + [1] * 50, "y": torch.linspace(0, 1, 90)}
+    assert len(cn.sample_many(model, rows, by="shop", chains=2, warmup=0, draws=3, max_depth=2, device="opencl")) == 2
+
+
 def without_barriers():
     def planted(*names):
         return kernel_source(*names) + "\n#undef TEAM_BARRIER\n#define TEAM_BARRIER()\n"
@@ -49,6 +57,7 @@ CASES = {
     "density": density,
     "dense": lambda: sampler("dense"),
     "low_rank": lambda: sampler("low_rank"),
+    "many": many,
     "without_barriers": without_barriers,
 }
 
@@ -64,7 +73,7 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "dense", "low_rank"])
+@pytest.mark.parametrize("case", ["density", "dense", "low_rank", "many"])
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 

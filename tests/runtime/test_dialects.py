@@ -12,10 +12,13 @@ from cobnut import distributions as D
 from cobnut.compiler.torch_internals import no_distribution_checks
 from cobnut.distributions._saddle_point import poisson_mass
 from cobnut.inference import batched
-from cobnut.inference.fused import FusedEngine
+from cobnut.inference.fused import FusedEngine, sampler_program
 from cobnut.inference.metric_choice import plan_metric
 from cobnut.inference.settings import Settings
 from cobnut.linalg import _kernels as linalg
+from cobnut.many.data_sets import DataSets
+from cobnut.many.engine import ManyEngine
+from cobnut.many.groups import into_groups
 from cobnut.model.rows import RowKernel
 from cobnut.model.traced import TracedModel
 from cobnut.operators import checks, strided
@@ -67,6 +70,16 @@ def fused_sources(dtype, metric, shared_bytes):
     return target.sources
 
 
+def many_sources():
+    """Two lengths, so that the sizes come from tables."""
+    target, rows = Recorder(40 * 2**10), {name: torch.cat([each, each[:650]]) for name, each in DATA.items()}
+    sets = DataSets(everything, rows | {"shop": [0] * 700 + [1] * 650}, "shop", torch.float32)
+    groups = into_groups(sets, lambda traced: sampler_program(traced, ["shape"], target)).groups
+    ManyEngine(groups, [1, 2], target, SETTINGS, ["shape"], [None, None])
+    assert all("indices[-1]" in source for source in target.sources)
+    return target.sources
+
+
 def batched_sources(size):
     def model(m):
         m.add(m.param("x", shape=size).sin().sum() ** 2)
@@ -108,6 +121,7 @@ every_kind = pytest.mark.parametrize(
     [
         pytest.param(lambda: fused_sources(torch.float64, "dense", 40 * 2**10), id="fused-float64"),
         pytest.param(lambda: fused_sources(torch.float32, "low_rank", 0), id="fused-float32"),
+        pytest.param(many_sources, id="many"),
         pytest.param(lambda: batched_sources(2000), id="batched"),
         pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),
         pytest.param(lambda: operation_sources(torch.float16), id="operations-float16"),
