@@ -1,5 +1,6 @@
 """Runs for other processes to make, which tests can kill and measure."""
 
+import functools
 import multiprocessing
 import resource
 import warnings
@@ -48,5 +49,7 @@ def always_writing(pipe, options):
 
 def peak_memory(pipe, options):
     warnings.simplefilter("ignore")
-    fit = cn.sample(lambda m: m.param("x", D.Normal(0, 1), shape=20), seed=1, device="cpu", max_depth=2, **options)
-    pipe.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10, fit["x"].nbytes / 2**20))
+    call = functools.partial(cn.sample_many, data={"shop": [0, 1]}) if "by" in options else cn.sample
+    fit = call(lambda m: m.param("x", D.Normal(0, 1), shape=20), seed=1, device="cpu", max_depth=2, **options)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    pipe.send((peak, 0 if "by" in options else fit["x"].nbytes / 2**20))

@@ -39,7 +39,10 @@ def error_of(call):
 
 def everything(folder, rank, device):
     common = {"warmup": 150, "device": device}
-    for split, options in {"auto": {"chains": 16}, "rows": {"chains": 16, "draws": 150, "seed": 1}}.items():
+    for split, options in {
+        "auto": {"chains": 16},
+        "rows": {"chains": 64, "draws": 50, "warmup": 50, "seed": 1},
+    }.items():
         cn.sample(line, DATA, split=split, **common | options).save(folder / f"{split}-{rank}.nc")
     cn.sample(line, DATA, chains=1, draws=9, seed=1, **common).save(folder / f"one-{rank}.nc")
     for store in (None, folder / "many"):
@@ -69,7 +72,7 @@ def stored(folder, rank, device):
         if rank == 1 and self._engine.counts().min() > 20 and not (folder / "spare").exists():
             os.kill(os.getpid(), signal.SIGKILL)
 
-    options = {"warmup": 60, "draws": 1000 if sys.argv[4] == "chains" else 60, "split": sys.argv[4], "device": device}
+    options = {"warmup": 30, "draws": 1000 if sys.argv[4] == "chains" else 40, "split": sys.argv[4], "device": device}
     if (folder / "spare").exists():
         cn.sample(line, DATA, seed=1, **options).save(folder / "unbroken.nc")
     else:

@@ -26,14 +26,13 @@ def test_the_mode_of_a_badly_scaled_regression(device):
 
 
 @pytest.mark.parametrize(("jacobian", "p", "rate"), [(False, 2 / 6, 1.0), (True, 3 / 8, 1.5)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-7), (torch.float32, 1e-3)])
-def test_constrained_modes(jacobian, p, rate, dtype, tolerance):
+def test_constrained_modes(jacobian, p, rate):
     def model(m):
         m.record("twice", 2 * m.param("p", D.Beta(3, 5)))
         m.param("rate", D.Gamma(3, 2))
 
-    mode = {name: value.item() for name, value in cn.optimize(model, jacobian=jacobian, dtype=dtype).items()}
-    assert mode == pytest.approx({"p": p, "twice": 2 * p, "rate": rate}, rel=tolerance)
+    mode = {name: value.item() for name, value in cn.optimize(model, jacobian=jacobian).items()}
+    assert mode == pytest.approx({"p": p, "twice": 2 * p, "rate": rate}, rel=1e-7)
 
 
 def test_a_mode_at_a_bound_or_beside_a_region_of_nan():
@@ -58,6 +57,19 @@ def test_several_modes_and_none():
         cn.optimize(lambda m: m.add(m.param("x") + 0 * m.param("y", D.Normal(0, 1))))
     with pytest.raises(ValueError, match="no starting point"):
         cn.optimize(lambda m: m.add((m.param("x") - 9).log()))
+
+
+def test_a_mode_that_is_not_the_only_one():
+    def mirrored(m):
+        m.observe("y", D.Normal(m.param("a") ** 2, 0.1), 4.0)
+
+    for init in (None, {"a": 0.0}):
+        with pytest.warns(UserWarning, match="several modes, which differ in 'a'"):
+            assert abs(cn.optimize(mirrored, init=init)["a"].item()) == pytest.approx(2)
+    with pytest.warns(UserWarning, match="no single mode"):
+        cn.optimize(lambda m: m.observe("y", D.Normal(m.param("a") + m.param("b"), 1), 1.0))
+    with pytest.warns(UserWarning, match="no single mode|did not settle"):
+        cn.optimize(lambda m: m.observe("y", D.Bernoulli(logits=m.param("b") * torch.tensor([-1, 2])), [0, 1]))
 
 
 def test_laplace_is_exact_for_a_normal_posterior(device):

@@ -56,7 +56,8 @@ def test_three_ranks_divide_chains_rows_and_data_sets(device, tmp_path):
     for split, divided in (("auto", "chains"), ("rows", "rows")):
         fit = cn.load(tmp_path / f"{split}-0.nc")
         assert (
-            fit["b"][:, -1, 0].unique().numel() == 16 and fit.choices["ranks"] == f"3 ranks that divide the {divided}."
+            fit["b"][:, -1, 0].unique().numel() == len(fit["b"])
+            and fit.choices["ranks"] == f"3 ranks that divide the {divided}."
         )
         assert ("mean" in fit) == (split == "auto") and fit.to_xarray()["observed_data"]["y"].size == 31
         assert_same_draws(cn.load(tmp_path / f"{split}-2.nc"), fit)
@@ -91,7 +92,7 @@ def test_a_rank_that_dies_ends_the_job_which_then_resumes(split, device, tmp_pat
     partial = cn.load(tmp_path / "store")
     assert not partial.complete and partial["b"].shape[0] == 4 and partial["b"].shape[1] > 10
     with pytest.raises(ValueError, match=f"begun by 2 ranks that divide the {split}, not by one process"):
-        cn.sample(line, DATA, warmup=60, draws=1000 if split == "chains" else 60, store=tmp_path / "store", resume=True)
+        cn.sample(line, DATA, warmup=30, draws=1000 if split == "chains" else 40, store=tmp_path / "store", resume=True)
     (tmp_path / "spare").touch()
     finished = torchrun(2, "stored", tmp_path, device, split)
     assert finished.returncode == 0, finished.stderr

@@ -136,10 +136,10 @@ def test_a_full_disk_at_any_write(store, monkeypatch):
     assert_same_draws(fit, whole)
 
 
-def variant(prior=3, lowest=-99):
+def variant(prior=3, lowest=-99, highest=99):
     def model(m, shop, x, y):
         shops(m, shop, x, y)
-        m.add(D.Normal(0, prior).log_prob(m.param("extra").clamp(min=lowest)))
+        m.add(D.Normal(0, prior).log_prob(m.param("extra").clamp(min=lowest).minimum(y.max() * highest)))
 
     return model
 
@@ -151,6 +151,7 @@ def test_it_refuses_any_change_and_leaves_the_store_alone(store, monkeypatch):
     changes = [
         ("the model has changed", {"model": variant(prior=3.000001)}),
         ("the model has changed", {"model": variant(lowest=-98)}),
+        ("the model has changed", {"model": variant(highest=98)}),
         ("data have changed, in 'y'", {"data": DATA | {"y": np.nextafter(DATA["y"], 9)}}),
         ("data have changed, in 'shop'", {"data": DATA | {"shop": np.char.upper(DATA["shop"])}}),
         ("draws is now 91, and was 90", {"draws": 91}),
@@ -240,6 +241,8 @@ def test_memory_does_not_grow_with_the_draws(tmp_path):
     (few, _), (many, size) = (peak(draws=draws, store=tmp_path / str(draws)) for draws in (10**4, 3 * 10**5))
     assert size > 180 and many < few + 25
     assert peak(draws=3 * 10**5, thin=100)[0] < few + 25
+    few, many = (peak(draws=draws, store=tmp_path / f"many-{draws}", by="shop")[0] for draws in (10**4, 10**5))
+    assert many < few + 25
 
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20

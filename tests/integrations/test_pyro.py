@@ -274,3 +274,15 @@ def test_bad_arguments():
 
 def test_importing_cobnut_leaves_pyro_alone():
     subprocess.run([sys.executable, "-c", "import sys, cobnut; assert 'pyro' not in sys.modules"], check=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_outcome_that_is_none_is_predicted():
+    def counts(x, y=None):
+        slope = pyro.sample("slope", pyro.distributions.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", pyro.distributions.Poisson((slope * x).exp()), obs=y)
+
+    fit = cn.sample(from_pyro(counts), {"x": [1.0, 2.0], "y": [3, 8]}, seed=1, device="cpu")
+    draws = cn.predict(from_pyro(counts), fit, {"x": [0.0, 0.0, 0.0]}, seed=1)["y"]
+    assert draws.shape == (4, 1000, 3) and draws.double().mean().item() == pytest.approx(1, abs=0.05)

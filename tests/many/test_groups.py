@@ -52,6 +52,8 @@ EITHER = {
     "item": lambda a, x, day: a[0] * (x - x.mean().item()),
     "a branch on values": lambda a, x, day: a[0] * x if x.mean() > 0 else a[1].exp(),
     "numpy": lambda a, x, day: a[0] * torch.from_numpy(x.numpy() - np.median(x)),
+    "numpy, away from the first point": lambda a, x, day: (a[0] - 9).exp().clamp(min=1e-3 * abs(np.median(x.numpy()))),
+    "a length from numpy": lambda a, x, day: torch.where(a[0] < 0, a[1] * np.shape(x)[0] / 50, a[1]),
     "tolist": lambda a, x, day: a[0] * sum(x.tolist()),
     "a list of tensors": lambda a, x, day: a[:2] @ torch.tensor([x.max(), x.min()]),
     "a selection": lambda a, x, day: a[0] * x[x > 0].sum(),

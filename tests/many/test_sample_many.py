@@ -177,8 +177,40 @@ def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeyp
         assert_same_draws(fits[label], whole[label])
     with pytest.raises(ValueError, match="the data have changed"):
         cn.sample_many(line, rows.assign(y=rows.y + 1), store=tmp_path, resume=True, **options)
+    with pytest.raises(ValueError, match="the model has changed"):
+        cn.sample_many(
+            lambda m, x, y: line(m, x, y.clamp(max=rows.y.max() - 0.1)), rows, store=tmp_path, resume=True, **options
+        )
     with pytest.raises(ValueError, match="repeat that call with resume=True"):
         cn.load(tmp_path)
+
+
+def test_a_nested_factor_that_indexes_the_levels_of_all():
+    def model(m, till, size, y):
+        m.observe("y", D.Normal(m.param("a") + size[till], 0.1), y)
+
+    rows = {
+        "shop": list("aaabbb"),
+        "till": list("121343"),
+        "size": [10, 20, 300, 400],
+        "y": [10, 20, 10, 300, 400, 300],
+    }
+    assert cn.sample_many(model, rows, by="shop", **QUICK).summary()["mean"].abs().max() < 0.05
+
+
+def test_options_and_errors_that_concern_one_data_set():
+    def model(m, end):
+        m.param("t", D.Normal(0, 1e3), support=cn.constraints.greater_than(end.max()))
+        if len(end.squeeze()) > 2:
+            m.param("extra", D.Normal(0, 1))
+
+    days = pd.to_datetime([f"2020-01-0{day}" for day in "1122334555"])
+    rows = {"day": days, "end": [9.0, 1, 2, 3, 1, 4.9, 1, 1, 1, 1]}
+    fits = cn.sample_many(
+        model, rows, by="day", init={"t": 5}, keep=["t", "extra"], warmup=0, draws=1, max_depth=1, seed=1
+    )
+    assert ["init['t'] is not strictly" in text for text in fits.failures.values()] == [True, False]
+    assert list(fits[days[-1]]) == ["t", "extra"] and fits[days[2]]["t"].median() > 3
 
 
 def test_bad_input():

@@ -12,6 +12,7 @@ from scipy import stats
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut.prediction import replay
+from tests.devices import needs_cuda
 from tests.results.builders import assert_same_fit, make_fit
 from tests.statistics import THRESHOLD, assert_distributed
 
@@ -269,6 +270,89 @@ def test_chunks_seeds_and_torchs_generator(fit, monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_two_factors_that_index_one_parameter():
+    def teams(m, home, away, y):
+        strength = m.param("strength", D.Normal(0, 10), dims="home")
+        m.observe("y", D.Normal(m.record("lead", (2 * strength)[home] - strength[away]), 1), y)
+
+    with pytest.raises(ValueError, match=r"'home', whose labels are \['a', 'b', 'c'\], by 'away'.*codes differ"):
+        cn.compile(teams, {"home": list("abc"), "away": list("bcb"), "y": [0, 0, 0]})
+    fit = with_draws(teams, {"home": list("abc"), "away": list("bca"), "y": [0, 0, 0]}, strength=normals(1, 9, 3))
+    new = cn.predict(teams, fit, {"home": ["X"], "away": ["Y"]}, new_levels="sample")
+    torch.testing.assert_close(new["lead"][..., 0], 2 * new["strength"][..., 3] - new["strength"][..., 4])
+
+
+def test_a_parameter_of_the_fitted_rows_is_not_lent_to_new_ones():
+    def imputing(m, x, y):
+        missing = m.param("missing", D.Normal(5, 1), shape=int(x.isnan().sum()))
+        m.observe("y", D.Normal(m.record("filled", x.masked_scatter(x.isnan(), missing)), 1), y)
+
+    fit = with_draws(imputing, {"x": [1, math.nan], "y": [1, 2]}, missing=normals(1, 9000, 1))
+    new = {"x": [7, math.nan], "y": [0, 0]}
+    for call in (cn.predict, cn.log_likelihood):
+        with pytest.raises(ValueError, match="'missing' belongs to the fitted rows"):
+            call(imputing, fit, new)
+    assert_distributed(cn.predict(imputing, fit, new, new_levels="sample", seed=1)["filled"][..., 1], stats.norm(5).cdf)
+    assert (cn.predict(imputing, fit, {"x": [7, 8]})["filled"] == torch.tensor([7, 8])).all()
+
+
+def test_new_rows_are_read_as_the_old_ones_were(tmp_path):
+    def model(m, land, code, on, size, y, extra=0.0):
+        a, b = m.param("a", dims="land"), m.param("b", dims="code")
+        mean = a[land] + b[code] + 10 * ~on + size - m.constant("centre", size.mean()) + extra
+        m.observe("y", D.Normal(m.record("mean", mean), 1), y)
+
+    (tmp_path / "old.csv").write_text(
+        "land;code;on;size;extra;y\nNA;02;true;1.000,5;0;1\nTRUE;x;false;2.999,5;0;1\nUS;x;false;2.000;0;1\n"
+    )
+    data = cn.Data(tmp_path / "old.csv", thousands=".", decimal=",", factors="code")
+    fit = with_draws(model, data, a=normals(1, 2, 3), b=normals(1, 2, 2, seed=1))
+    for place, land in enumerate(["NA", "TRUE"]):
+        (tmp_path / "new.csv").write_text(f"land,code,on,size,extra\n{land},2,0,3.000,0\n")
+        expected = fit["a"][..., place] + fit["b"][..., 0] + 1010
+        torch.testing.assert_close(cn.predict(model, fit, tmp_path / "new.csv")["mean"][..., 0], expected)
+    with pytest.raises(ValueError, match="fitted with 'extra', which the new data lack"):
+        cn.predict(model, fit, {"land": ["US"], "code": ["x"], "on": [True], "size": [1]})
+
+
+def test_warnings_of_likely_mistakes(small):
+    def other(m, shop, x, y):
+        shops(m, shop, x * x, y)
+
+    def by_level(m, shop, size, y):
+        m.observe("y", D.Normal((m.param("a", D.Normal(0, 1), dims="shop") + size)[shop], 1), y)
+
+    fit = pickle.loads(pickle.dumps(small))
+    fit._groups = {name: fit._groups[name] for name in ("observed_data", "constant_data")}
+    with pytest.warns(UserWarning, match="not the model that was fitted: its observation 'y' has another density"):
+        cn.log_likelihood(other, fit)
+    with pytest.warns(UserWarning, match=r"lacks the parameters \['tau', 'level', 'slope'\]"):
+        cn.predict(normal_mean, fit)
+    assert len(fit.to_xarray().children) == 4
+    with pytest.warns(UserWarning, match="'A' is taken for a new 'shop', and not for 'a'"):
+        cn.predict(shops, fit, NEW.assign(shop="A"), new_levels="sample")
+    fit = with_draws(by_level, {"shop": ["b", "c"], "size": [2, 3], "y": [0, 0]}, a=normals(1, 2, 2))
+    with pytest.warns(UserWarning, match=r"its order must now be \['b', 'c', 'a'\]"):
+        cn.predict(by_level, fit, {"shop": list("abc"), "size": [1, 2, 3]}, new_levels="sample")
+
+
+def test_an_absent_outcome_has_the_new_rows():
+    fit = with_draws(normal_mean, ROWS, mu=normals(1, 2))
+    assert cn.predict(normal_mean, fit, NEW)["y"].shape == (1, 2, 3)
+
+
+@pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_the_default_device_changes_nothing(default, tmp_path):
+    options = {"seed": 1, "device": "cpu" if default == "meta" else "cuda"}
+    with torch.device(default):
+        fit = cn.sample(shops, ROWS, warmup=9, draws=9, store=tmp_path, **options)
+        assert cn.predict(shops, fit, **options)["y"].isfinite().all()
+        assert cn.log_likelihood(shops, fit)["y"].isfinite().all()
+        assert cn.sample_prior(shops, ROWS, **options)["y"].isfinite().all()
+        assert cn.laplace(normal_mean, ROWS, **options)["mu"].isfinite().all()
+        assert len(cn.sample_many(normal_mean, ROWS, by="shop", warmup=9, draws=9, **options)) == 3
+
+
 def test_bad_input(small):
     def rows_of_their_own(m, y):
         m.observe("y", D.Normal(m.param("z", D.Normal(0, 1), shape=len(y)), 1), y)
@@ -284,7 +368,9 @@ def test_bad_input(small):
         "'other' is not in the fit": lambda: cn.predict(lambda m: m.constant("other", 1), small),
         "depends on a parameter": lambda: cn.compile(lambda m: m.constant("c", m.param("a"))),
         "has no m.observe": lambda: cn.log_likelihood(lambda m: m.param("mu"), small),
-        r"shape \(1,\) with these data": lambda: cn.predict(
+        "holds predictions": lambda: cn.predict(shops, cn.predict(shops, small, NEW)),
+        "takes none of the data": lambda: cn.predict(lambda m: None, small, NEW),
+        "belongs to the fitted rows": lambda: cn.predict(
             rows_of_their_own, with_draws(rows_of_their_own, ROWS, z=normals(1, 2, 12)), {"y": [1.0]}
         ),
     }

@@ -19,6 +19,7 @@ from cobnut.linalg import _kernels as linalg
 from cobnut.many.data_sets import DataSets
 from cobnut.many.engine import ManyEngine
 from cobnut.many.groups import into_groups
+from cobnut.many.sample_many import _checked
 from cobnut.model.rows import RowKernel
 from cobnut.model.traced import TracedModel
 from cobnut.operators import checks, strided
@@ -74,8 +75,8 @@ def many_sources():
     """Two lengths, so that the sizes come from tables."""
     target, rows = Recorder(40 * 2**10), {name: torch.cat([each, each[:650]]) for name, each in DATA.items()}
     sets = DataSets(everything, rows | {"shop": [0] * 700 + [1] * 650}, "shop", torch.float32)
-    groups = into_groups(sets, lambda traced: sampler_program(traced, ["shape"], target)).groups
-    ManyEngine(groups, [1, 2], target, SETTINGS, ["shape"], [None, None])
+    groups = into_groups(sets, lambda traced: sampler_program(traced, ["shape"], target), _checked({})).groups
+    ManyEngine(groups, [1, 2], target, SETTINGS, ["shape"])
     assert all("indices[-1]" in source for source in target.sources)
     return target.sources
 

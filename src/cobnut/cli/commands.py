@@ -19,6 +19,7 @@ from cobnut.cli.output import (
 )
 from cobnut.inference.sample import sample as sample_model
 from cobnut.model.data import Data
+from cobnut.model.data_values import brief
 from cobnut.model.engines import check_choice
 from cobnut.model.running import ModelFunction
 from cobnut.prediction.predict import predict as predict_model
@@ -126,7 +127,7 @@ def predict(
     data: Annotated[Path | None, typer.Option(help="New rows. Default: those that were fitted.")] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="NAME.csv gets the table; any other name, the draws as netCDF."),
+        typer.Option("--output", "-o", help="NAME.csv for the table, or NAME.nc for the draws."),
     ] = None,
     new_levels: Annotated[str, typer.Option(help="For a group that the fit has not seen: error or sample.")] = "error",
     seed: int | None = None,
@@ -143,6 +144,8 @@ def predict(
     with plain_messages():
         function = find_model(model)
         if output:
+            if output.suffix.lower() not in (".nc", ".csv"):
+                raise ValueError(f"--output {output} must end in .csv, for the table, or in .nc, for the draws.")
             check_output(output, [*_inputs(function, data), fit])
         reading = _reading(
             sep=sep,
@@ -161,6 +164,9 @@ def predict(
         elif output:
             predictions.save(output)
         say(table.to_string(float_format="{:.4g}".format))
+        for name, labels in predictions.coords.items():
+            if name in predictions:
+                say(f"{name} counts its labels from 0: {brief(labels)}")
         if output:
             say(f"Saved {output}", err=True)
 

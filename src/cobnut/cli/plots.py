@@ -11,7 +11,7 @@ from cobnut.results.tree import Group
 
 KINDS = ("trace", "pair", "predictive")
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
-_MOST_CHAINS, _MOST_TRACES, _MOST_PAIRED, _MOST_PREDICTIONS = 8, 20, 6, 100
+_MOST_CHAINS, _MOST_TRACES, _MOST_PAIRED, _MOST_PREDICTIONS, _MOST_IN_LEGEND = 8, 20, 6, 100, 10
 
 
 def write_plot(fit: Fit, kind: str, names: list[str], path: Path) -> list[str]:
@@ -71,6 +71,8 @@ def _chosen(kind: str, names: list[str], draws: dict[str, Any], notes: list[str]
 
 def _draw(arviz: Any, tree: Any, kind: str, group: str, names: list[str]) -> None:
     count = min(_MOST_PREDICTIONS, tree[group].sizes["chain"] * tree[group].sizes["draw"])
+    dims = {dim: size for dim, size in tree[group].dataset[names].sizes.items() if dim not in ("chain", "draw")}
+    short = list(dims) if max(dims.values(), default=0) <= _MOST_IN_LEGEND else []
     if arviz.__version__.startswith("0."):
         data = arviz.from_datatree(tree)
         if kind == "predictive":
@@ -81,7 +83,7 @@ def _draw(arviz: Any, tree: Any, kind: str, group: str, names: list[str]) -> Non
                     data, var_names=names, group=group, divergences=group == "posterior" and _can_diverge(tree)
                 )
         else:
-            arviz.plot_trace(data if group == "posterior" else data[group], var_names=names)
+            arviz.plot_trace(data if group == "posterior" else data[group], var_names=names, legend=bool(short))
         return
     with arviz.rc_context({"plot.max_subplots": None, "plot.backend": "matplotlib"}):
         if kind == "predictive":
@@ -90,7 +92,9 @@ def _draw(arviz: Any, tree: Any, kind: str, group: str, names: list[str]) -> Non
             visuals = {"divergence": group == "posterior" and _can_diverge(tree)}
             arviz.plot_pair(tree, var_names=names, group=group, visuals=visuals)
         else:
-            arviz.plot_trace_dist(tree, var_names=names, group=group)
+            plot = arviz.plot_trace_dist(tree, var_names=names, group=group)
+            if len(short) == 1:
+                plot.add_legend(short[0])
 
 
 def _can_diverge(tree: Any) -> bool:

@@ -77,7 +77,10 @@ class Job:
                 if self.is_first and started:
                     self._diagnose(fit, started[0])
             fit.warnings = self._ranks.gather(fit.warnings)[0]
-            return fit
+            return fit if self._store else self._with_data(fit)
+
+    def _with_data(self, fit: Fit) -> Fit:
+        return remember(fit, self._traced.bound, self._traced.seen, self._traced)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
@@ -108,7 +111,7 @@ class Job:
         parts, settings = self._apart.gather(len(self._chains)), self._options.settings
         with self._ranks.together():
             if self.is_first and choices:
-                template = self._fit(*no_draws(self._traced, self._names, settings.chains))
+                template = self._with_data(self._fit(*no_draws(self._traced, self._names, settings.chains)))
                 template.engine, template.device = choices.engine, choices.device
                 if not store.description():
                     options = self._asked["options"] | {"seed": self._seed}
@@ -155,7 +158,7 @@ class Job:
 
     def _fit(self, values: dict[str, Tensor], stats: dict[str, Tensor]) -> Fit:
         traced = self._traced
-        fit = Fit(
+        return Fit(
             draws=values,
             stats=stats,
             dims=traced.dims,
@@ -168,7 +171,6 @@ class Job:
             warnings=[],
             timings={},
         )
-        return remember(fit, traced.bound, traced.seen)
 
     def _diagnose(self, fit: Fit, engine: Engine) -> None:
         settings = self._options.settings

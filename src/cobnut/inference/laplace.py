@@ -14,7 +14,7 @@ from cobnut.inference.optimize import find_mode, quickest_density
 from cobnut.inference.remembered import remember
 from cobnut.inference.settings import checked_count, checked_seed
 from cobnut.model.density import Density
-from cobnut.model.running import ModelFunction
+from cobnut.model.running import ModelFunction, on_host
 from cobnut.model.traced import TracedModel
 from cobnut.results import Fit
 from cobnut.runtime.host import Host
@@ -23,6 +23,7 @@ LARGEST = 8192  # Dimensions. The Hessian is dense.
 _LEAST_SHARE = 0.5  # Of the draws, that importance weights must leave effective.
 
 
+@on_host()
 def laplace(
     model: ModelFunction,
     data: Any = None,
@@ -31,7 +32,6 @@ def laplace(
     seed: int | None = None,
     init: Mapping[str, Any] | None = None,
     device: str | torch.device = "auto",
-    dtype: torch.dtype = torch.float64,
 ) -> Fit:
     """Independent draws, as one chain, from the normal that matches the density's mode and curvature.
 
@@ -39,7 +39,7 @@ def laplace(
     visibly not normal there.
     """
     started, seed, draws = time.perf_counter(), checked_seed(seed), checked_count("draws", draws, 1)
-    traced = TracedModel(model, data, dtype)
+    traced = TracedModel(model, data, torch.float64)
     if traced.dim > LARGEST:
         raise ValueError(
             f"laplace takes at most {LARGEST:,} dimensions, and the model has {traced.dim:,}. Use cn.sample."
@@ -50,8 +50,8 @@ def laplace(
     mode, messages = find_mode(traced, density, init, seed)
     root = _covariance_root(density, mode, messages)
     noise = torch.from_numpy(np.random.default_rng(seed).standard_normal((1, draws, density.dim))).to(density.device)
-    points = (mode + noise @ root.T).to(dtype)
-    lp = density.log_density_and_gradient(points)[0].double()
+    points = mode + noise @ root.T
+    lp = density.log_density_and_gradient(points)[0]
     fit = Fit(
         draws=density.constrain(points),
         stats={"lp": lp},
@@ -67,7 +67,7 @@ def laplace(
     )
     for message in fit.warnings:
         warnings.warn(message, stacklevel=2)
-    return remember(fit, traced.bound, traced.seen)
+    return remember(fit, traced.bound, traced.seen, traced)
 
 
 def _covariance_root(density: Density, mode: Tensor, messages: list[str]) -> Tensor:
@@ -76,16 +76,14 @@ def _covariance_root(density: Density, mode: Tensor, messages: list[str]) -> Ten
     scales = mode.abs().clamp(min=1)
     for _ in range(3):
         above, below = (mode + torch.diag(sign * share * scales) for sign in (1, -1))
-        falls = (
-            density.log_density_and_gradient(below)[1].double() - density.log_density_and_gradient(above)[1].double()
-        )
+        falls = density.log_density_and_gradient(below)[1] - density.log_density_and_gradient(above)[1]
         precision = falls / (above - below).diagonal()[:, None]
         curvature = precision.diagonal()
-        scales = curvature.rsqrt().to(mode.dtype).where((curvature > 0) & curvature.isfinite(), scales / 100)
+        scales = curvature.rsqrt().where((curvature > 0) & curvature.isfinite(), scales / 100)
     unit = curvature.rsqrt()
     values, vectors = torch.linalg.eigh(((precision + precision.T) / 2 * unit * unit[:, None]).nan_to_num(0, 0, 0))
     if not (precision.isfinite().all() and values[0] > share**3):
-        weights = density.layout.views(density.layout.pack(vectors[:, 0].square().to(mode.dtype)))
+        weights = density.layout.views(density.layout.pack(vectors[:, 0].square()))
         name = max(weights, key=lambda name: weights[name].sum().item())
         problem = (
             f"The log density does not curve down in every direction at its mode, least of all in {name!r}, so no "

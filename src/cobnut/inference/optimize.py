@@ -10,18 +10,19 @@ from torch import Tensor
 
 from cobnut.inference.choices import quickest_device
 from cobnut.inference.climbing import climb
-from cobnut.inference.options import starts_of
+from cobnut.inference.options import check_names, starts_of
 from cobnut.inference.settings import Settings, checked_seed
 from cobnut.model.density import Density, density_of
 from cobnut.model.model import Run, Term
-from cobnut.model.running import ModelFunction
+from cobnut.model.running import ModelFunction, on_host
 from cobnut.model.traced import TracedModel
 from cobnut.runtime import parse_device
 
-_CANDIDATES, _CLIMBS = 64, 4
-_DISTINCT = 1e-3  # Summits whose log densities differ by more are not one.
+_CANDIDATES, _CLIMBS, _SHAKE = 64, 4, 1e-6
+_DISTINCT = 1e-3  # In log density, and as a share of a value.
 
 
+@on_host()
 def optimize(
     model: ModelFunction,
     data: Any = None,
@@ -30,13 +31,12 @@ def optimize(
     init: Mapping[str, Any] | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
-    dtype: torch.dtype = torch.float64,
 ) -> dict[str, Tensor]:
     """The posterior's mode: each parameter and recorded quantity, by name. It warns if it finds none, or several.
 
     With `jacobian`, it is the mode in the unconstrained coordinates, which is the one that `laplace` uses.
     """
-    traced = TracedModel(model, data, dtype, (lambda run: run.terms) if jacobian else _without_jacobians)
+    traced = TracedModel(model, data, torch.float64, (lambda run: run.terms) if jacobian else _without_jacobians)
     density = quickest_density(traced, device)
     mode, messages = find_mode(traced, density, init, checked_seed(seed))
     for message in messages:
@@ -73,20 +73,36 @@ def find_mode(
         climbs = [climb(objective, start, rounding) for start in starts]
     best = max((point for point, _ in climbs), key=lambda point: point.height)
     near = max(_DISTINCT, 100 * rounding * abs(best.height))
-    shortfalls = [best.height - point.height for point, is_summit in climbs if is_summit]
-    if min(shortfalls, default=np.inf) > near:
-        return as_point(best.position), [_unsettled(density, as_point(best.position), starts[0])]
-    several = (
-        f"The posterior has several modes. This is the highest that {len(climbs)} climbs found; another's log density "
-        f"is lower by {min((each for each in shortfalls if each > near), default=0):.3g}. Try other values of init."
-    )
-    return as_point(best.position), [several] if max(shortfalls) > near else []
+    mode, summits = as_point(best.position), [point for point, is_summit in climbs if is_summit]
+    if all(best.height - point.height > near for point in summits):
+        return mode, [_unsettled(density, mode, starts[0])]
+    ours, messages = density.constrain(mode), []
+    for point in summits:
+        theirs = density.constrain(as_point(point.position))
+        for name in (
+            name for name in traced.free_shapes if not ours[name].allclose(theirs[name], _DISTINCT, _DISTINCT)
+        ):
+            between = objective((best.position + point.position) / 2)[0]
+            is_ridge = best.height - point.height <= near and between >= best.height - near
+            messages.append((_RIDGE if is_ridge else _SEVERAL).format(name=name, drop=best.height - point.height))
+    return mode, messages[:1]
+
+
+_SEVERAL = (
+    "The posterior has several modes, which differ in {name!r}. This is the highest that was found; another's log "
+    "density is lower by {drop:.3g}. Try other values of init."
+)
+_RIDGE = (
+    "The posterior has no single mode: other values of {name!r} are as probable. The data may not tell some parameters "
+    "apart, or may not bound one. Give each a proper prior."
+)
 
 
 def _starts(traced: TracedModel, density: Density, init: Mapping[str, Any] | None, seed: int) -> np.ndarray:
     points = torch.from_numpy(np.random.default_rng(seed).uniform(-2, 2, (_CANDIDATES, density.dim))).to(density.dtype)
-    if (given := starts_of(traced, 1, init)) is not None:
-        points = given.where(~given.isnan(), points) if given.isnan().any() else given
+    check_names("init", init or (), traced.shapes)
+    if (given := starts_of(traced, 1, init)) is not None:  # Shaken, since it may be a saddle or a minimum.
+        points = (given + _SHAKE * points).where(~given.isnan(), points)
     heights, gradients = (each.cpu() for each in density.log_density_and_gradient(points.to(density.device)))
     if not (is_sound := heights.isfinite() & gradients.isfinite().all(1)).any():
         raise ValueError(

@@ -64,14 +64,16 @@ class Options:
 
     def place(self) -> dict[str, Any]:
         """What ranks must also agree on."""
-        return {"place": [str(self.store), bool(self.resume), self.split]}
+        return {
+            "place": [str(self.store), bool(self.resume), self.split, self.engine, str(self.device).partition(":")[0]]
+        }
 
-    def keeps(self, name: str) -> bool:
-        return self.keep is None or name in self.keep
+    def check_names(self, known: Iterable[str]) -> None:
+        check_names("keep", self.keep or (), known)
+        check_names("init", self.init or (), known)
 
     def kept_names(self, traced: TracedModel) -> list[str]:
-        _check_names("keep", self.keep or (), traced.shapes)
-        return list(filter(self.keeps, traced.shapes))
+        return [name for name in traced.shapes if self.keep is None or name in self.keep]
 
     def ranks(self) -> Ranks:
         found = ALONE if self.split == "none" else join(surely=self.split != "auto")
@@ -100,7 +102,6 @@ def starts_of(traced: TracedModel, chains: int, init: Mapping[str, Any] | None) 
     """Unconstrained, with a row for each chain."""
     if init is None:
         return None
-    _check_names("init", init, traced.shapes)
     starts = Inverse(traced, open_target(torch.device("cpu")))("init", init)
     if starts.shape[:-1] not in ((), (1,), (chains,)):
         raise ValueError(
@@ -110,7 +111,7 @@ def starts_of(traced: TracedModel, chains: int, init: Mapping[str, Any] | None) 
     return starts.expand(chains, -1)
 
 
-def _check_names(argument: str, names: Iterable[str], known: Iterable[str]) -> None:
+def check_names(argument: str, names: Iterable[str], known: Iterable[str]) -> None:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(
             f"{argument} names {', '.join(map(repr, unknown))}. Choose from {', '.join(map(repr, known))}."

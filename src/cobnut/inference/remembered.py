@@ -1,17 +1,27 @@
 """Gives a fit the data that it was made from."""
 
+import dataclasses
+
 import torch
 
 from cobnut.model.data import dimension_labels
+from cobnut.model.identity import rough_sums
 from cobnut.model.running import BoundModel
 from cobnut.model.seen import Seen
+from cobnut.model.traced import TracedModel
 from cobnut.results import Fit
 from cobnut.results.inputs import Inputs
 from cobnut.results.posterior import Posterior
 
 
-def remember(fit: Fit, bound: BoundModel, seen: Seen) -> Fit:
-    groups, fit._inputs = data_groups(bound, seen, fit.coords)
+def likelihood_sums(traced: TracedModel) -> dict[str, float]:
+    """Enough to tell that another model has been given in the place of this one."""
+    return {term.subject: rough_sums(term.value)[0] for term in traced.terms if term.subject.startswith("observation")}
+
+
+def remember(fit: Fit, bound: BoundModel, seen: Seen, traced: TracedModel | None = None) -> Fit:
+    groups, inputs = data_groups(bound, seen, fit.coords)
+    fit._inputs = dataclasses.replace(inputs, sums=likelihood_sums(traced)) if traced else inputs
     fit._groups = {**fit._groups, **groups}
     return fit
 
@@ -30,6 +40,7 @@ def data_groups(bound: BoundModel, seen: Seen, coords: dict[str, list]) -> tuple
         arrays[constants[name]] = value
     levels = {name: dimension_labels(bound.data, name) or [] for name, entry in entries.items() if entry.is_codes}
     one_based = [name for name, entry in entries.items() if entry.one_based]
+    spelling = bound.data._spelling()
     groups = {
         "observed_data": Posterior(
             {name: each.value for name, each in seen.observed.items()},
@@ -39,5 +50,16 @@ def data_groups(bound: BoundModel, seen: Seen, coords: dict[str, list]) -> tuple
         ),
         "constant_data": Posterior(arrays, {}, {}, lead=0),
     }
-    inputs = Inputs(list(entries), levels, one_based, seen.outcomes, seen.parameter_dims, constants, numbers)
+    inputs = Inputs(
+        list(entries),
+        levels,
+        one_based,
+        seen.outcomes,
+        spelling,
+        seen.parameters,
+        seen.parameter_dims,
+        {},
+        constants,
+        numbers,
+    )
     return {name: group for name, group in groups.items() if group.draws}, inputs

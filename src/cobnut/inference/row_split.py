@@ -1,4 +1,4 @@
-"""Divides a model's rows among ranks, and proves at one point that the parts add up to the whole."""
+"""Divides a model's rows among ranks, if their densities add up to the whole's."""
 
 import warnings
 from collections.abc import Iterable
@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut.compiler.graph import Value
 from cobnut.compiler.source_lines import located
+from cobnut.inference.row_proof import RowProof
 from cobnut.model.model import Run, Term
 from cobnut.model.origins import data_names
 from cobnut.model.row_subsets import Table
@@ -32,8 +34,10 @@ class RowSplit:
     """`part` is this rank's model. Rank 0's also has the terms that use no rows, such as the priors."""
 
     def __init__(self, whole: TracedModel, ranks: Ranks) -> None:
-        self._whole, bound = whole, whole.bound
-        lengths = {name: len(each.value) for name, each in bound.entries.items() if np.ndim(each.value)}  # type: ignore[arg-type]
+        self._whole, self._ranks, bound = whole, ranks, whole.bound
+        lengths = {
+            name: shape[0] for name, each in bound.entries.items() if (shape := getattr(each.value, "shape", ()))
+        }
         self._rows = max(lengths.values(), default=0)
         self._divided = {name for name, length in lengths.items() if length == self._rows}
         if self._rows < ranks.size:
@@ -47,34 +51,31 @@ class RowSplit:
         with ranks.together():
             data = Table(bound.data, self._rows).part(np.array(self._own))
             own = BoundModel(bound.function, data, bound.dtype, whole.seen.constants)
+            own.spares = whole.spares
             self.part = TracedModel(own, None, whole.dtype, counted)
             if self.part.free_shapes != whole.free_shapes or len(self.part.terms) != len(whole.terms):
                 raise ValueError(f'With split="rows", the parameters or the statements depend on the rows. {_REMEDY}')
+        self._proof = RowProof(whole.graph, self.part.graph, self._rows, self._own)
         sums = ranks.gather([term.value.double().sum().item() for term in self.part.terms])
         with ranks.together():
             self._check([sum(each) for each in zip(*sums, strict=True)])
 
     def _check(self, sums: list[float]) -> None:
-        tolerance = 100 * torch.finfo(self._whole.dtype).eps
+        """The values at one point also show an operation that mixes rows and keeps their number, such as cumsum."""
         for ours, whole, total in zip(self.part.terms, self._whole.terms, sums, strict=True):
             found, wanted = ours.value, whole.value
-            if found.shape != wanted.shape and self._rows in wanted.shape:
-                wanted = wanted.narrow(wanted.shape.index(self._rows), self._own.start, len(self._own))
-            elif self._divided & set(ours.data):
-                found, wanted = torch.tensor(total, dtype=torch.float64), wanted.double().sum()
-            scale = wanted.nan_to_num(0, 0, 0).abs().mean().item() if wanted.numel() else 0
-            if found.shape != wanted.shape or not found.allclose(wanted, tolerance, tolerance * (1 + scale), True):
+            if found.shape == wanted.shape and self._divided & set(ours.data):
+                found, wanted = torch.tensor(total, dtype=found.dtype), wanted.double().sum().to(found.dtype)
+            fault = self._proof.fault(whole.view, ours.view, True) if isinstance(ours.view.base, Value) else False
+            if fault or not self._proof.has_own_rows(wanted, found):
                 message = f'With split="rows", {whole.subject} is not what it is with all the rows. {_REMEDY}'
-                raise ValueError(located(message, whole.line))
+                raise ValueError(located(message, getattr(fault, "line", whole.line)))
 
     def kept(self, names: list[str], were_named: bool) -> list[str]:
         """No rank could compute a recorded quantity that uses all the rows."""
-        whole, part = self._whole, self.part
-        lost = [
-            name
-            for name in names
-            if self._divided & set(whole.data_behind[name]) or whole.shapes[name] != part.shapes[name]
-        ]
+        whole, part = (each.values(names).outputs for each in (self._whole, self.part))
+        faults = self._ranks.gather([bool(self._proof.fault(a, b, False)) for a, b in zip(whole, part, strict=True)])
+        lost = [name for name, *found in zip(names, *faults, strict=True) if any(found)]
         if lost:
             message = (
                 f'With split="rows", {", ".join(map(repr, lost))} cannot be kept, since each rank has only some rows.'

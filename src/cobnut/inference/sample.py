@@ -10,11 +10,12 @@ import torch
 
 from cobnut.inference.job import Job
 from cobnut.inference.options import options_of
-from cobnut.model.running import ModelFunction
+from cobnut.model.running import ModelFunction, on_host
 from cobnut.model.traced import TracedModel
 from cobnut.results import Fit
 
 
+@on_host()
 def sample(
     model: ModelFunction,
     data: Any = None,
@@ -71,6 +72,7 @@ def sample(
         with ranks.together():
             traced = TracedModel(model, data, dtype)
             traced.require_parameters()
+            options.check_names(traced.shapes)
         job = Job(traced, options, ranks, started)
         fit = job.run()
     for message in fit.warnings if job.is_first else ():

@@ -1,6 +1,8 @@
 """The draws of one group's fits: diagnosed all at once, and made into a `Fit` when one is asked for."""
 
+import contextlib
 import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,26 @@ from cobnut.model.model import Variable
 from cobnut.results import Fit, problems
 from cobnut.results.apart import MIN_CHAINS
 from cobnut.results.diagnostics.measures import Chunk, measure
+from cobnut.results.mapped import in_passing
 from cobnut.results.posterior import Posterior
 from cobnut.results.summary import COLUMNS
+
+_STATISTICS = COLUMNS | {"lowest": Chunk.lowest, "highest": Chunk.highest}
+
+
+def warm_up(device: torch.device, settings: Settings) -> threading.Thread | None:
+    """A GPU loads its context, and each kernel of the diagnostics, on first use. That can go on during the trace."""
+
+    def diagnose() -> None:
+        shape = (min(settings.chains, 16), min(settings.kept, 2000), 2)
+        with contextlib.suppress(RuntimeError):  # The real run will report it.
+            measure([torch.arange(math.prod(shape), dtype=torch.float64, device=device).view(shape)], _STATISTICS)
+
+    if device.type != "cuda" or torch.cuda.memory_reserved(device):
+        return None
+    thread = threading.Thread(target=diagnose)
+    thread.start()
+    return thread
 
 
 class Batch:
@@ -32,13 +52,17 @@ class Batch:
         seeds: list[int],
         settings: Settings,
         report: dict[str, Any],
+        device: torch.device,
     ) -> None:
         """Each tensor is `(fit, chain, draw, ...)`."""
         self._sets, self._group, self._values, self._stats = sets, group, values, stats
         self._seeds, self._settings, self._report = seeds, settings, report
         self.members: list[int] = group.members.tolist()
         self._shapes = {name: each.shape[3:] for name, each in values.items()}
-        self._columns = self._measured()
+        # Memory for a store's draws must not grow with their number, so only `rows` reads them all.
+        self._every = problems.thinning(*stats["lp"].shape[1:]) if settings.streams else 1
+        with in_passing(values.values(), device):
+            self._columns = self._measured(self._every)
         self.problems = self._screened()
         row_dims = [dim for dim, labels in group.traced.coords.items() if len(labels) == sets.counts[group.members[0]]]
         nested = any(sets.level_counts(dim) is not None for dim in group.traced.coords)
@@ -47,20 +71,13 @@ class Batch:
         )
         self._names: list[str] | None = None
 
-    def _measured(self) -> dict[str, np.ndarray]:
+    def _measured(self, every: int) -> dict[str, np.ndarray]:
         """Each statistic, as `(fit, element)`."""
-        statistics = COLUMNS | {"lowest": Chunk.lowest, "highest": Chunk.highest}
-        table = measure([each.movedim(0, 2) for each in self._values.values()], statistics)
-        sizes = [len(self.members) * shape.numel() for shape in self._shapes.values()]
-        return {
-            name: np.hstack(
-                [
-                    np.empty((len(self.members), 0)),
-                    *(part.view(len(self.members), -1) for part in column.cpu().split(sizes) if len(part)),
-                ]
-            )
-            for name, column in table.items()
-        }
+        table = measure([each[:, :, ::every].movedim(0, 2) for each in self._values.values()], _STATISTICS)
+        count, whole = len(self.members), torch.stack(list(table.values())).cpu()
+        parts = whole.split([count * shape.numel() for shape in self._shapes.values()], 1) if self._shapes else [whole]
+        columns = torch.cat([part.unflatten(1, (count, part.shape[1] // count)) for part in parts], 2)
+        return dict(zip(table, columns.numpy(), strict=True))
 
     def _screened(self) -> list[str]:
         """For each fit, a word for each kind of trouble. `find_problems` finds none in a fit that has no word."""
@@ -80,7 +97,7 @@ class Batch:
             "huge or not finite": (~(peak < problems.HUGE) & varies).any(1),
             "R-hat": (columns["r_hat"] > problems.MAX_RHAT).any(1),
             "ESS": (np.minimum(columns["ess_bulk"], columns["ess_tail"]) < problems.MIN_ESS).any(1),
-            "stuck": ((self._stats["lp"].diff() != 0).sum(2).amin(1).cpu().numpy() == 0) & ~varies.any(1),
+            "stuck": ~varies.any(1) & bool(varies.size),
         }
         found = [""] * len(self.members)
         for place in np.flatnonzero(np.any(list(flags.values()), 0)):
@@ -105,6 +122,8 @@ class Batch:
         if self._names is None or not self._are_labelled_alike:
             data = self._sets.table.part(self._sets.rows(self._group.members[place : place + 1])[0])
             self._names = self._posterior(place, Dimensions(data)).element_names()
+        if self._every > 1:
+            self._columns, self._every = self._measured(1), 1
         table = np.stack([self._columns[name][place] for name in COLUMNS], 1)
         if len(table) == len(self._names):
             return self._names, table
@@ -141,5 +160,7 @@ class Batch:
         )
         if self.problems[place] or settings.chains >= MIN_CHAINS:
             limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": self._report["target_accept"]}
-            fit.warnings += problems.find_problems(fit, flat=self._group.traced.flat, **limits)
+            fit.warnings += problems.find_problems(
+                fit, flat=self._group.traced.flat, bounded=settings.streams, **limits
+            )
         return remember(fit, bound, seen._replace(observed=observed, constants=constants))

@@ -28,9 +28,8 @@ class ManyEngine(FusedEngine):
         target: Target,
         settings: Settings,
         names: Sequence[str],
-        starts: Sequence[Tensor | None],
     ) -> None:
-        """`settings` and each of `starts` are one fit's. Fits with fewer parameters than the largest are padded."""
+        """`settings` are one fit's. Fits with fewer parameters than the largest are padded."""
         traced, self._own_chains = groups[0].traced, settings.chains
         dim, programs = max(group.traced.dim for group in groups), [group.program for group in groups if group.program]
         settings = dataclasses.replace(settings, chains=settings.chains * len(seeds), pools=False)
@@ -40,12 +39,12 @@ class ManyEngine(FusedEngine):
         tables, offsets = _joined_tables(groups, numbers)
         fits = torch.cat([torch.tensor(list(map(signed, seeds)), device="cpu")[:, None], offsets], 1)
         largest = (max(getattr(program, name) for program in programs) for name in ("scratch_size", "work", "width"))
-        rows = [self._padded(group, own, dim) for group, own in zip(groups, starts, strict=True)]
+        rows = [self._starts(group, dim) for group in groups]
         self._build(Program(source, (*tables, fits), *largest), torch.cat(rows), self._own_chains)
 
-    def _padded(self, group: Group, starts: Tensor | None, dim: int) -> Tensor:
+    def _starts(self, group: Group, dim: int) -> Tensor:
         rows = torch.full((self._own_chains, dim), math.inf, dtype=group.traced.dtype, device="cpu")
-        rows[:, : group.traced.dim] = math.nan if starts is None else starts
+        rows[:, : group.traced.dim] = math.nan if group.starts is None else group.starts
         return rows.repeat(len(group.members), 1)
 
     @property

@@ -41,6 +41,7 @@ class Fits(Mapping[Any, Fit]):
         }
 
     def __getitem__(self, label: Any) -> Fit:
+        label = label if label in self._places or str(label) not in self._places else str(label)  # A date is text.
         if label in self.failures:
             raise KeyError(f"The data of {label!r} could not be fitted: {self.failures[label]}")
         if label not in self._places:
@@ -51,7 +52,7 @@ class Fits(Mapping[Any, Fit]):
         return self._made[label]
 
     def __contains__(self, label: object) -> bool:
-        return label in self._places
+        return label in self._places or str(label) in self._places
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._places)

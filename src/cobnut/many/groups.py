@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut.compiler.graph import map_leaves, views_of
+from cobnut.compiler.graph import Constant, map_leaves, needed_calls, views_of
 from cobnut.compiler.program import Program
+from cobnut.inference.options import Options, starts_of
 from cobnut.many.data_sets import DataSets
 from cobnut.many.padding import Unpaddable, padded_length, with_padding
 from cobnut.many.shadows import Shadows
@@ -20,7 +21,16 @@ from cobnut.model.seen import Seen
 from cobnut.model.traced import TracedModel
 
 _MOST_ROWS = 2**21  # In one trace.
-_FAULTS_OF_THE_DATA = (ValueError, RuntimeError, IndexError, KeyError, ArithmeticError, AssertionError)
+_FAULTS_OF_THE_DATA = (
+    ValueError,
+    RuntimeError,
+    IndexError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    AssertionError,
+)
 
 Compile = Callable[[TracedModel], Program | None]
 
@@ -35,6 +45,7 @@ class Group:
     program: Program | None
     tables: list[Tensor]
     seen: Seen
+    starts: Tensor | None  # The same for all.
 
     def only(self, which: np.ndarray) -> "Group":
         def chosen(stack: Tensor) -> Tensor:
@@ -49,9 +60,21 @@ class Grouping(NamedTuple):
     failures: dict[int, Exception]
 
 
-def into_groups(sets: DataSets, compile: Compile | None) -> Grouping:
+def into_groups(sets: DataSets, compile: Compile | None, options: Options) -> Grouping:
     """Without `compile`, each data set is a group."""
-    grouper = _Grouper(sets, compile)
+    while True:
+        try:
+            return _into_groups(sets, compile, options)
+        except _SharedLevels as error:
+            sets.table.keep_codes(error.args[0])
+
+
+class _SharedLevels(Exception):
+    """A factor that each data set would code for itself indexes something that has the levels of all."""
+
+
+def _into_groups(sets: DataSets, compile: Compile | None, options: Options) -> Grouping:
+    grouper = _Grouper(sets, compile, options)
     for pads in (True, False):
         lengths = np.vectorize(padded_length, [int])(distinct := np.unique(sets.counts)) if pads else distinct
         for length in np.unique(lengths).tolist() if compile or not pads else ():
@@ -60,8 +83,8 @@ def into_groups(sets: DataSets, compile: Compile | None) -> Grouping:
 
 
 class _Grouper:
-    def __init__(self, sets: DataSets, compile: Compile | None) -> None:
-        self._sets, self._compile = sets, compile
+    def __init__(self, sets: DataSets, compile: Compile | None, options: Options) -> None:
+        self._sets, self._compile, self._options = sets, compile, options
         self.groups: list[Group] = []
         self.failures: dict[int, Exception] = {}
         self._is_left = np.ones(len(sets.labels), bool)
@@ -94,11 +117,12 @@ class _Grouper:
 
     def _padded(self, numbers: np.ndarray, length: int) -> Group | None:
         plain = TracedModel(self._sets.bound(numbers[0]), None, self._sets.dtype)
+        starts_of(plain, self._options.settings.chains, self._options.init)
         shapes = [*plain.shapes.values(), *(view.shape for call in plain.graph.calls for view in views_of(call))]
         shapes += [getattr(entry.value, "shape", ()) for entry in plain.bound.entries.values()]
         # A fault of the data would have shown without padding.
         with (
-            contextlib.suppress(Unpaddable, TypeError, AttributeError, *_FAULTS_OF_THE_DATA),
+            contextlib.suppress(Unpaddable, *_FAULTS_OF_THE_DATA),
             warnings.catch_warnings(action="ignore"),
         ):
             if not any(length in shape for shape in shapes):
@@ -122,15 +146,19 @@ class _Grouper:
             traced.require_parameters()
             program = self._compile(traced) if self._compile else None
         alike = shadows.alike.numpy() & self._have_same_levels(numbers, traced)
-        alike[1:] &= program is not None
+        starts = starts_of(traced, self._options.settings.chains, self._options.init)
+        alike[1:] &= program is not None and (starts is None or not _bounds_use_data(traced))
         self._can_share &= program is not None
         tables = list(map(shadows.of, program.tables if program else ()))
-        return Group(traced, numbers, padding, program, tables, _mapped(shadows.of, traced.seen)).only(alike)
+        return Group(traced, numbers, padding, program, tables, _mapped(shadows.of, traced.seen), starts).only(alike)
 
     def _have_same_levels(self, numbers: np.ndarray, traced: TracedModel) -> np.ndarray:
         """Labels reach a model through no tensor."""
         alike = np.ones(len(numbers), bool)
-        for dim in (*traced.coords, *traced.compared):
+        for name, extent in traced.indexed:
+            if (counts := self._sets.level_counts(name)) is not None and counts[numbers[0]] != extent:
+                raise _SharedLevels(self._sets.columns[name])
+        for dim in (*traced.coords, *traced.compared, *(name for name, _ in traced.indexed)):
             if (counts := self._sets.level_counts(dim)) is not None:
                 alike &= (numbers == numbers[0]) if dim in traced.compared else counts[numbers] == counts[numbers[0]]
         return alike
@@ -152,6 +180,13 @@ class _Grouper:
         return self._can_share
 
 
+def _bounds_use_data(traced: TracedModel) -> bool:
+    """If so, the same `init` is another unconstrained point in each data set."""
+    signature, graph = traced.inverse()
+    views = (view for call in needed_calls(graph, signature.views) for view in views_of(call))
+    return any(isinstance(view.base, Constant) and view.base.from_data for view in views)
+
+
 def _mapped(change: Callable[[Tensor], Tensor], seen: Seen) -> Seen:
     return seen._replace(
         observed={name: each._replace(value=change(each.value)) for name, each in seen.observed.items()},
@@ -169,4 +204,7 @@ def _is_same_density(plain: TracedModel, padded: TracedModel) -> bool:
         return (term.value.double().sum().item() for term in traced.terms)
 
     ours, theirs = (torch.tensor(list(sums(each)), dtype=torch.float64) for each in (plain, padded))
-    return plain.free_shapes == padded.free_shapes and _are_close(ours, theirs, plain.dtype)
+    if plain.free_shapes != padded.free_shapes or not _are_close(ours, theirs, plain.dtype):
+        return False
+    pairs = zip(plain.recorded.values(), padded.recorded.values(), strict=True)
+    return all(_are_close(a.double(), b[tuple(map(slice, a.shape))].double(), plain.dtype) for a, b in pairs)

@@ -15,7 +15,7 @@ from cobnut.inference.choices import Choices, restart_engine, start_engine
 from cobnut.inference.driver import drive
 from cobnut.inference.engine import Engine, no_draws
 from cobnut.inference.job import no_start
-from cobnut.inference.options import Options, starts_of
+from cobnut.inference.options import Options
 from cobnut.inference.settings import derived_seed
 from cobnut.many.batch import Batch
 from cobnut.many.data_sets import DataSets
@@ -44,9 +44,8 @@ class Launch:
     def _no_draws(self) -> Draws:
         values, stats = no_draws(self._groups[0].traced, self._names, len(self.members) * self._options.settings.chains)
         size = kept_size(self._groups, self._names)
-        return {
-            "values": stats["lp"].new_empty(*stats["lp"].shape, size, dtype=self._sets.dtype)
-        } if self._is_fused else values, stats
+        rows = stats["lp"].new_empty(*stats["lp"].shape, size, dtype=self._sets.dtype)
+        return {"values": rows} if self._is_fused else values, stats
 
     def seeds(self) -> list[int]:
         """A fit's stream depends on its label, and not on which others there are."""
@@ -75,9 +74,8 @@ class Launch:
     def _start(self, target: Target, store: Store | None) -> tuple[Engine, Choices]:
         options, groups = self._options, self._groups
         settings = dataclasses.replace(options.settings, seed=self.seeds()[0], streams=bool(store))
-        starts = [starts_of(group.traced, settings.chains, options.init) for group in groups]
         if self._is_fused:
-            engine = ManyEngine(groups, self.seeds(), target, settings, self._names, starts)
+            engine = ManyEngine(groups, self.seeds(), target, settings, self._names)
             reason = (
                 "as asked." if str(options.device) != "auto" else "which should be the quickest for so many chains."
             )
@@ -89,7 +87,14 @@ class Launch:
                 engine.pool.plan,
                 float(settings.target_accept),
             )
-        arguments = (groups[0].traced, settings, self._names, starts[0], parse_device(options.device), options.engine)
+        arguments = (
+            groups[0].traced,
+            settings,
+            self._names,
+            groups[0].starts,
+            parse_device(options.device),
+            options.engine,
+        )
         if saved := store and store.read_checkpoint(0):
             return restart_engine(*arguments, Choices.from_json(saved["choices"]))
         return start_engine(*arguments, options.metric)
@@ -132,8 +137,9 @@ class Launch:
                 found[str(self.members[place])] = str(error)
         return found
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self, device: torch.device) -> Iterator[Batch]:
         first, seeds = 0, self.seeds()
+        settings = dataclasses.replace(self._options.settings, streams=self._options.store is not None)
         for group in self._groups:
             span = slice(first, first := first + len(group.members))
             values, stats = (
@@ -141,7 +147,7 @@ class Launch:
             )
             if self._is_fused:
                 values = group.traced.split(values["values"][..., : group.traced.size_of(self._names)], self._names)
-            yield Batch(self._sets, group, values, stats, seeds[span], self._options.settings, self.report)
+            yield Batch(self._sets, group, values, stats, seeds[span], settings, self.report, device)
 
 
 def into_launches(groups: Sequence[Group], sets: DataSets, options: Options, ranks: int) -> list[Launch]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cobnut.compiler.escapes import READERS
 from cobnut.compiler.graph import leaves, views_of
 from cobnut.compiler.source_lines import is_users
 from cobnut.compiler.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded
@@ -150,6 +151,8 @@ class _Reductions(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if not (args and isinstance(args[0], Tensor) and self._length in args[0].shape):
             return func(*args, **kwargs)
+        if name in READERS:
+            raise self._checks.refuse()
         if name in self._rewrites:
             self._checks.are_on = False
             try:
@@ -196,4 +199,6 @@ def _is_called_by_the_model() -> bool:
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_name in ("handle_torch_function", "__len__", "__torch_function__"):
         frame = frame.f_back
-    return is_users(frame.f_code.co_filename)
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "cobnut") or is_users(
+        frame.f_code.co_filename
+    )

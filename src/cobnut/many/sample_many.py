@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import threading
 import time
 import warnings
 from typing import Any
@@ -16,20 +17,22 @@ from cobnut.inference.fused import sampler_program
 from cobnut.inference.options import Options, options_of
 from cobnut.inference.resuming import earlier_run
 from cobnut.inference.sample import sample
+from cobnut.many.batch import warm_up
 from cobnut.many.data_sets import DataSets
 from cobnut.many.fits import Fits
 from cobnut.many.groups import Grouping, into_groups
 from cobnut.many.launch import Launch, into_launches
 from cobnut.model.data_values import brief
 from cobnut.model.engines import check_precision
-from cobnut.model.identity import data_identity, digest, is_same_call, model_identity
-from cobnut.model.running import ModelFunction
+from cobnut.model.identity import data_identity, digest, is_same_call, model_identity, rough_sums
+from cobnut.model.running import ModelFunction, on_host
 from cobnut.model.traced import TracedModel
 from cobnut.results.store import Store
 from cobnut.runtime import Target, open_target, parse_device
 from cobnut.runtime.ranks import Ranks
 
 
+@on_host()
 def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> Fits:
     """One independent fit for each label of the column `by`, all in one launch. `options` are those of `sample`.
 
@@ -43,16 +46,11 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
             sets = DataSets(model, data, by, checked.dtype)
             compiler = _Compiler(checked, len(sets.labels), store)
             grouping = _grouped(sets, compiler, checked)
-        ranks = _opened(
-            stack,
-            store,
-            ranks,
-            checked,
-            _identity(sets, grouping, checked, by) if store or ranks.size > 1 else {},
-            compiler,
-        )
+        target = compiler.target(grouping.groups[0].traced)
+        asked = _identity(sets, grouping, checked, by) if store or ranks.size > 1 else {}
+        ranks = _opened(stack, store, ranks, checked, asked, target)
         launches, compiled = into_launches(grouping.groups, sets, checked, ranks.size), time.perf_counter()
-        _run(launches, ranks, compiler.target(grouping.groups[0].traced), store, checked)
+        _run(launches, ranks, target, store, checked)
         sampled, compiled = time.perf_counter(), compiled + sum(launch.compile_seconds for launch in launches)
         failures = {
             number: "\n".join([str(error), *getattr(error, "__notes__", [])])
@@ -61,7 +59,7 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
         for launch in launches:
             failures |= dict.fromkeys(() if launch.report["length"] else launch.members, "Sampling was interrupted.")
             failures |= {int(number): message for number, message in launch.report["failures"].items()}
-        batches = [batch for launch in launches if launch.report["length"] for batch in launch.batches()]
+        batches = [batch for launch in launches if launch.report["length"] for batch in launch.batches(target.device)]
     timings = {"compile": compiled - started, "sample": sampled - compiled, "diagnose": time.perf_counter() - sampled}
     fits = Fits(by, sets.labels, batches, failures, checked.settings.seed, timings)
     if ranks.rank == 0:
@@ -86,32 +84,36 @@ class _Compiler:
     """The device is chosen by the first model that is traced."""
 
     def __init__(self, options: Options, fits: int, store: Store | None) -> None:
-        self._options, self._fits, self._target = options, fits, None
+        self._options, self._fits = options, fits
+        self._target: Target | None = None
+        self.warming: threading.Thread | None = None
         earlier = store.description() if store and options.resume else None
         self._device = parse_device(options.device) or parse_device((earlier or {}).get("device", "auto"))
 
-    def target(self, traced: TracedModel) -> Any:
+    def target(self, traced: TracedModel) -> Target:
         if self._target is None:
             settings = dataclasses.replace(self._options.settings, chains=self._options.settings.chains * self._fits)
-            self._target = open_target(self._device or quickest_device(traced, settings, "fused"))  # type: ignore[assignment]
+            self._target = open_target(self._device or quickest_device(traced, settings, "fused"))
+            self.warming = warm_up(self._target.device, self._options.settings)
         return self._target
 
     def __call__(self, traced: TracedModel) -> Program | None:
         with contextlib.suppress(CannotFuse):
-            return sampler_program(
-                traced, [name for name in traced.shapes if self._options.keeps(name)], self.target(traced)
-            )
+            return sampler_program(traced, self._options.kept_names(traced), self.target(traced))
         return None
 
 
 def _grouped(sets: DataSets, compiler: _Compiler, options: Options) -> Grouping:
     fuses = options.engine != "batched" and options.metric in ("auto", "diagonal")
-    grouping = into_groups(sets, compiler if fuses else None)
+    grouping = into_groups(sets, compiler if fuses else None, options)
     if not grouping.groups:
         number, error = min(grouping.failures.items())
         error.add_note(f"This is the error of {sets.labels[number]!r}. No other data set could be fitted either.")
         raise error
+    options.check_names(dict.fromkeys(name for group in grouping.groups for name in group.traced.shapes))
     check_precision(compiler.target(grouping.groups[0].traced), options.dtype)
+    if compiler.warming and not all(group.program for group in grouping.groups):
+        compiler.warming.join()  # It would spoil the capture of a CUDA graph.
     return grouping
 
 
@@ -119,6 +121,13 @@ def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> 
     models = [model_identity(group.traced) for group in grouping.groups]
     members = [group.members.tolist() for group in grouping.groups]
     model = models[0] | {
+        "sums": {
+            f"{number}: {subject}": own for number, each in enumerate(models) for subject, own in each["sums"].items()
+        },
+        "constants": [
+            *(own for each in models for own in each["constants"]),
+            *(rough_sums(table) for group in grouping.groups for table in group.tables),
+        ],
         "graph": digest(*(each["graph"] for each in models)),
         "shapes": digest(members, *(each["shapes"] for each in models)),
     }
@@ -132,7 +141,7 @@ def _opened(
     ranks: Ranks,
     options: Options,
     asked: dict[str, Any],
-    compiler: _Compiler,
+    target: Target,
 ) -> Ranks:
     """Settles the ranks and the seed, and locks the store."""
     ranks = options.if_agreed(ranks, is_same_call(ranks.gather(asked | options.place()), options.dtype))
@@ -145,7 +154,7 @@ def _opened(
         seed = found["options"]["seed"] if found else seed
         with ranks.together():
             if not found and ranks.rank == 0:
-                kind = compiler._target.name.partition(":")[0]  # type: ignore[attr-defined]
+                kind = target.name.partition(":")[0]
                 store.describe(asked | {"options": asked["options"] | {"seed": seed}, "device": kind}, None)
     options.settings = dataclasses.replace(options.settings, seed=seed)
     return ranks

@@ -1,5 +1,6 @@
 """`Data`: the named entries that a model receives, and the labels of its dimensions."""
 
+import json
 import os
 import re
 import unicodedata
@@ -11,8 +12,11 @@ import numpy as np
 import pandas as pd
 import torch
 
+from cobnut.model.csv_cells import TextColumn
 from cobnut.model.data_files import read_file
 from cobnut.model.data_values import Repeated, Values, brief, convert, plain_labels, reorder, shift_down
+
+_SPELLING = ("decimal", "thousands", "na_values", "keep_default_na", "true_values", "false_values")
 
 ROWS = "_row"
 """Ends the name of a dimension that has one label of a factor for each row."""
@@ -51,6 +55,11 @@ class Data:
         self._entries: dict[str, Any]
         self._is_table: bool
         self._entries, self._is_table = _open(source, read_csv)
+        self._file: tuple[Any, dict[str, Any]] | None = source._file if isinstance(source, Data) else None
+        if isinstance(source, str | os.PathLike) and any(
+            isinstance(each, TextColumn) for each in self._entries.values()
+        ):
+            self._file = source, read_csv
         self._factors: set[str] = self._resolve_all("factors", factors)
         self._one_based: set[str] = self._resolve_all("one_based", one_based)
         self._coords: dict[str, list[Any]] = {}
@@ -92,6 +101,23 @@ class Data:
         changed = Data(self)
         changed._entries = self._entries | dict(entries)
         return changed
+
+    def _spelling(self) -> dict[str, Any]:
+        """The options that say what a CSV file's cells mean, as JSON."""
+        options = {name: value for name, value in (self._file[1] if self._file else {}).items() if name in _SPELLING}
+        return dict(
+            json.loads(
+                json.dumps(
+                    options, default=lambda value: np.asarray(list(value) if isinstance(value, set) else value).tolist()
+                )
+            )
+        )
+
+    def _read_again(self, spelling: dict[str, Any]) -> "Data":
+        """With another file's spelling, if this is a CSV file that was given none of its own."""
+        if not (self._file and spelling) or self._spelling():
+            return self
+        return self._with_entries(read_file(self._file[0], self._file[1] | spelling)[0])
 
     def _only(self, name: str) -> "Data":
         """That entry as it was given, in the order of its `coords`."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.compiler.graph import Constant, Graph, View, leaves
+from cobnut.compiler.graph import Constant, Graph, View, leaves, views_of
 from cobnut.model.data import dimension_labels
 from cobnut.model.running import BoundModel
 from cobnut.model.traced import TracedModel
@@ -36,31 +36,38 @@ def data_identity(bound: BoundModel) -> dict[str, str]:
 
 def model_identity(traced: TracedModel) -> dict[str, Any]:
     """The graph is exact, but another release may trace another. Then the values at one point must serve."""
-    sums: dict[str, list[float]] = defaultdict(list)
+    sums: dict[str, list[list[float]]] = defaultdict(list)
     for subject, value in [*((term.subject, term.value) for term in traced.terms), *traced.recorded.items()]:
-        finite = value.double().nan_to_num(0, 0, 0)
-        sums[subject] += [finite.sum().item(), finite.abs().sum().item()]
+        sums[subject].append(rough_sums(value))
+    constants = dict.fromkeys(view.base for call in traced.graph.calls for view in views_of(call))
     return {
         "shapes": digest(traced.shapes, traced.dims, traced.coords),
         "sums": sums,
         "graph": _graph_digest(traced.graph),
+        "constants": [rough_sums(each.tensor) for each in constants if isinstance(each, Constant) and each.from_data],
         "installation": _installation(),
     }
 
 
+def rough_sums(values: Tensor) -> list[float]:
+    """A sum in which order counts, and the scale of its rounding. Another processor may not repeat its last digits."""
+    finite = (torch.view_as_real(values) if values.is_complex() else values).flatten().double().nan_to_num(0, 0, 0)
+    weights = 1 + torch.arange(len(finite), dtype=torch.float64, device="cpu") * 0.618034 % 1
+    return [(finite @ weights).item(), finite.abs().sum().item()]
+
+
 def is_same_model(one: dict[str, Any], other: dict[str, Any], dtype: torch.dtype) -> bool:
+    def are_close(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+        tolerance = 1000 * torch.finfo(dtype).eps
+        pairs = zip(ours, theirs, strict=False)
+        return len(ours) == len(theirs) and all(a == b or abs(a[0] - b[0]) <= tolerance * (1 + a[1]) for a, b in pairs)
+
     if one["shapes"] != other["shapes"] or one["sums"].keys() != other["sums"].keys():
         return False
-    if one["installation"] == other["installation"] and one["graph"] != other["graph"]:
+    is_exact = one["graph"] == other["graph"] and are_close(one["constants"], other["constants"])
+    if one["installation"] == other["installation"] and not is_exact:
         return False
-    ours, theirs = (
-        [torch.tensor(each["sums"][subject], dtype=torch.float64) for subject in one["sums"]] for each in (one, other)
-    )
-    tolerance = 1000 * torch.finfo(dtype).eps
-    return all(
-        a.shape == b.shape and a.allclose(b, 0, tolerance * (1 + a.max().item()))
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    return all(are_close(one["sums"][subject], other["sums"][subject]) for subject in one["sums"])
 
 
 def is_same_call(calls: list[dict[str, Any]], dtype: torch.dtype) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from cobnut.compiler.source_lines import error_here
 from cobnut.compiler.trace import Tracer
+from cobnut.model.data_values import brief
 from cobnut.model.label_codes import LabelCodes
 from cobnut.model.origins import data_names, first_place, from_data, where_in
 
@@ -17,16 +18,20 @@ _TAKES_DIM_AND_INDEX = {
 
 
 class IndexChecks:
-    def __init__(self, tracer: Tracer, codes: LabelCodes) -> None:
-        self._tracer, self._codes = tracer, codes
+    def __init__(
+        self, tracer: Tracer, codes: LabelCodes, axis_labels: Callable[[torch.Tensor], dict[str, list[Any]]]
+    ) -> None:
+        self._tracer, self._codes, self._axis_labels = tracer, codes, axis_labels
 
     def __call__(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         if name in _TAKES_SELECTORS:
             self._check_selectors(args[0], args[1])
         elif name in _TAKES_DIM_AND_INDEX and args[0].dim():
             self._check_index(args[2], args[0].shape[args[1]])
+            self._check_labels(args[0], args[2], args[0].shape[args[1]])
         elif name in ("embedding", "take"):
             self._check_index(args[1], len(args[0]) if name == "embedding" else args[0].numel())
+            self._check_labels(args[0], args[1], len(args[0]))
         elif name == "_local_scalar_dense" and self._codes.find(args):
             self._check_index(args[0].long(), 2**62)
         return self._codes.inspect(name, args, run)
@@ -37,7 +42,22 @@ class IndexChecks:
             is_mask = selector is not None and selector.dtype in (torch.bool, torch.uint8)
             if selector is not None and not is_mask and dim < target.dim():
                 self._check_index(selector, target.shape[dim])
+                self._check_labels(target, selector, target.shape[dim])
             dim += selector.dim() if selector is not None and is_mask else 1
+
+    def _check_labels(self, target: torch.Tensor, index: torch.Tensor, extent: int) -> None:
+        """Each factor is coded by itself, so `strength[away]` is wrong if only the home teams include the first."""
+        if not (factor := self._codes.find(self._tracer.whole_series(index))):
+            return
+        self._codes.indexed.add((factor.name, extent))
+        axes = {dim: labels for dim, labels in self._axis_labels(target).items() if len(labels) == extent}
+        if any(labels[: len(factor.labels)] == factor.labels for labels in axes.values()):
+            return
+        for dim in (dim for dim, labels in axes.items() if not set(labels).isdisjoint(factor.labels)):
+            raise error_here(
+                f"The model indexes the dimension {dim!r}, whose labels are {brief(axes[dim], 5)}, by {factor}. Their "
+                f"codes differ. Give both one list: cn.Data(..., coords={{{dim!r}: both, {factor.name!r}: both}})."
+            )
 
     def _check_index(self, index: torch.Tensor, extent: int) -> None:
         index = self._tracer.whole_series(index)

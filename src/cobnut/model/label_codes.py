@@ -38,6 +38,7 @@ class LabelCodes:
     def __init__(self) -> None:
         self._codes: weakref.WeakKeyDictionary[Any, Labelled] = weakref.WeakKeyDictionary()
         self.compared: set[str] = set()  # The entries that have been compared with a label.
+        self.indexed: set[tuple[str, int]] = set()  # Each entry that is an index, with the length of its axis.
 
     def mark(self, tensor: torch.Tensor, labelled: Labelled) -> None:
         self._codes[tensor.untyped_storage()] = labelled

@@ -68,6 +68,7 @@ class Run:
     dimensions: Dimensions
     codes: LabelCodes
     frozen: Mapping[str, Any] | None = None  # The constants of the fit that is being replayed.
+    spares: dict[str, Any] = field(default_factory=dict)  # What stands in the masked rows of each observation.
     lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
     free_shapes: dict[str, Shape] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
@@ -80,9 +81,17 @@ class Run:
     terms: list[Term] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def axis_labels(self, tensor: Tensor) -> dict[str, list[Any]]:
+        """The labelled dimensions of the parameters behind `tensor`."""
+        names = (origin.name for origin in self.tracer.origins(tensor) if origin.kind == "parameter")
+        dims = {dim for name in names if name in self.variables for dim in self.variables[name].dims}
+        return {dim: labels for dim, labels in self.dimensions.coords.items() if dim in dims}
+
 
 class Model:
     """The first argument of a model function. cobnut makes it; the function calls its methods."""
+
+    _known_outcomes: Mapping[str, Shape] = {}  # While predicting, the observations that the fit had.
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -147,7 +156,7 @@ class Model:
         if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
             # Some log_prob methods index with the value, so masked rows borrow one that is valid.
             spare = 0.0 if not mask.any() else value[mask][0] if event else value.where(mask, -torch.inf).amax()
-            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, spare)
+            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, run.spares.setdefault(name, spare))
         terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
         self._add(f"observation {name!r}", terms if mask is None else torch.where(mask, terms, 0.0))
         self._add_conditions(validity)

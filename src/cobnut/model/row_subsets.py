@@ -32,6 +32,10 @@ class Table:
     def is_nested(self, name: str) -> bool:
         return self._local_codes(name) is not None
 
+    def keep_codes(self, name: str) -> None:
+        """From now on the factor is not taken for nested."""
+        self._local[name] = None
+
     def own_codes(self, name: str) -> np.ndarray:
         """For each row of a nested factor, its code within its part."""
         local = self._local_codes(name)

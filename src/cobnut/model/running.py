@@ -29,10 +29,16 @@ _settings_lock = threading.RLock()  # The default dtype belongs to the whole pro
 
 
 @contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """New tensors are on the CPU, whatever default device the caller has set."""
+    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
+
+
+@contextlib.contextmanager
 def torch_settings(dtype: torch.dtype) -> Iterator[None]:
     """torch as a model expects it, whatever the caller has switched on or off."""
-    on_host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with _settings_lock, on_host, no_distribution_checks(), torch.inference_mode(False), torch.enable_grad():
+    with _settings_lock, on_host(), no_distribution_checks(), torch.inference_mode(False), torch.enable_grad():
         before = torch.get_default_dtype()
         torch.set_default_dtype(dtype)
         try:
@@ -50,6 +56,8 @@ def check_dtype(dtype: torch.dtype) -> torch.dtype:
 
 class BoundModel:
     """A model function with the data that it names."""
+
+    spares: Mapping[str, Any] = {}  # Of another run, to use again.
 
     def __init__(
         self, function: ModelFunction, data: Any, dtype: torch.dtype, frozen: Mapping[str, Any] | None = None
@@ -70,7 +78,7 @@ class BoundModel:
         parameters = list(inspect.signature(self.function).parameters.values())
         if not parameters:
             raise TypeError(located("The model takes no arguments. Write it as def model(m, ...).", self.line))
-        entries = {}
+        entries, self.arguments = {}, [each.name for each in parameters[1:]]
         for parameter in (each for each in parameters[1:] if each.kind is not each.VAR_POSITIONAL):
             for name in entry_names(self.data) if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]:
                 if entry := self._read_entry(name):
@@ -100,7 +108,7 @@ class BoundModel:
     def run(self, read: Reader, exact: bool = False, speaker: Callable[[Run], Model] = Model) -> Run:
         """Call inside `torch_settings`."""
         tracer = Tracer(exact)
-        run = Run(tracer, read, Dimensions(self.data), LabelCodes(), self.frozen)
+        run = Run(tracer, read, Dimensions(self.data), LabelCodes(), self.frozen, dict(self.spares))
         arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
@@ -112,7 +120,7 @@ class BoundModel:
             with (
                 tracer,
                 EscapeGuard(tracer),
-                tracer.inspected_by(IndexChecks(tracer, run.codes)),
+                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
                 run.codes.comparing_with_labels(),
             ):
                 self.function(speaker(run), **arguments)

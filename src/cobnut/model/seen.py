@@ -14,6 +14,7 @@ class Seen(NamedTuple):
     observed: dict[str, Variable]  # Those that no parameter changes. A masked row is NaN.
     outcomes: list[str]  # The entries that they come from.
     constants: dict[str, Tensor | float]
+    parameters: list[str]
     parameter_dims: list[str]
 
 
@@ -22,7 +23,7 @@ def seen_in(run: Run) -> Seen:
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
     observed = {name: Variable(_shown(run, each), each.dims) for name, each in fixed.items()}
     dims = {dim for name in run.free_shapes for dim in run.variables[name].dims if dim is not None}
-    return Seen(observed, sorted(outcomes), run.constants, sorted(dims))
+    return Seen(observed, sorted(outcomes), run.constants, list(run.free_shapes), sorted(dims))
 
 
 def as_counts(values: Tensor) -> Tensor:

@@ -59,6 +59,7 @@ class TermAtProbe(NamedTuple):
     subject: str
     line: Line | None
     value: Tensor
+    view: View
     data: list[str]  # The entries behind it.
 
 
@@ -94,12 +95,11 @@ class TracedModel(Compilable):
     def _note_values(self, run: Run) -> None:
         """Stores compare these with those of earlier releases, so the point and the terms' subjects are fixed."""
         self.terms = [
-            TermAtProbe(term.subject, term.line, term.value.detach(), data_names(run.tracer, term.value))
-            for term in run.terms
-            if term.holds is None
+            TermAtProbe(subject, line, value.detach(), run.tracer.view(value), data_names(run.tracer, value))
+            for subject, line, value, holds in run.terms
+            if holds is None
         ]
         self.recorded = {name: each.value.detach() for name, each in run.variables.items()}
-        self.data_behind = {name: data_names(run.tracer, each.value) for name, each in run.variables.items()}
 
     def require_parameters(self) -> None:
         if not self.dim:
@@ -148,7 +148,8 @@ class TracedModel(Compilable):
             run.flat,
             run.dimensions.coords,
         )
-        self.factored, self.compared, self.seen = run.factored, run.codes.compared, seen_in(run)
+        self.factored, self.seen = run.factored, seen_in(run)
+        self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
         self.dims = {name: variable.dims for name, variable in run.variables.items()}
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}

@@ -13,10 +13,10 @@ from cobnut.inference.remembered import data_groups
 from cobnut.model.dimensions import expands_to
 from cobnut.model.model import ADDED, Observation, Run
 from cobnut.model.origins import data_names
-from cobnut.model.running import ModelFunction, torch_settings
+from cobnut.model.running import ModelFunction, on_host, torch_settings
 from cobnut.model.seen import seen_in
-from cobnut.prediction.fitted import derived, device_of, parameters_of
-from cobnut.prediction.new_data import bind, is_training_data
+from cobnut.prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
+from cobnut.prediction.new_data import bind
 from cobnut.prediction.replay import Replay, Results, rows_of, torch_target
 from cobnut.prediction.snapshot import Snapshot
 from cobnut.results import Fit
@@ -25,6 +25,7 @@ from cobnut.results.posterior import Posterior
 _EVERY_ROW = "log_likelihood_with_masked_rows"
 
 
+@on_host()
 def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: str | torch.device = "auto") -> Fit:
     """The log density of each row of each observation, at each of the fit's draws. A masked row gives 0.
 
@@ -39,7 +40,8 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
         warnings.warn(located("The log likelihood leaves out m.add, which here uses data.", term.line), stacklevel=2)
     with torch_settings(replay.dtype), run.tracer:
         rows = {name: Snapshot(run.tracer, _by_row(each)) for name, each in run.observations.items()}
-    given = parameters_of(replay, fit, set().union(*(each.needs for each in rows.values())))
+    is_old, needs = has_own_rows(replay, fit), set().union(*(each.needs for each in rows.values()))
+    given = parameters_of(replay, fit, needs, () if is_old else tied_to_rows(replay, fit))
     function = replay.function([each.leaves[0] for each in rows.values()], target)
     kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
     results = Results((fit._chains, fit._length), kinds, target)
@@ -50,7 +52,7 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     result = derived(fit, replay, results.whole(), dims, "log_likelihood", fit.seed, target.name, started)
     if compact := _without_masked_rows(result, run):  # ArviZ fails on a row whose likelihood never varies.
         result._groups, result._homes = {**result._groups, "log_likelihood": compact}, dict.fromkeys(rows, _EVERY_ROW)
-    if is_training_data(replay.bound, fit):
+    if is_own_model(replay, fit, is_old) and is_old:
         fit._groups = {**fit._groups, "log_likelihood": result._tree()["log_likelihood"]}
     else:
         still = result._groups.keys() & {"posterior", "sample_stats", "log_likelihood"}

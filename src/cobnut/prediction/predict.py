@@ -8,16 +8,16 @@ import torch
 from cobnut.inference.remembered import data_groups
 from cobnut.inference.settings import checked_seed
 from cobnut.model.engines import check_choice
-from cobnut.model.running import ModelFunction
+from cobnut.model.running import BoundModel, ModelFunction, on_host
 from cobnut.model.seen import seen_in
-from cobnut.prediction.fitted import derived, device_of, parameters_of
-from cobnut.prediction.new_data import bind, is_training_data
+from cobnut.prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
+from cobnut.prediction.new_data import arrays_of, bind
 from cobnut.prediction.replay import torch_target
 from cobnut.prediction.simulation import Simulation
 from cobnut.results import Fit
-from cobnut.results.posterior import Posterior
 
 
+@on_host()
 def predict(
     model: ModelFunction,
     fit: Fit,
@@ -35,26 +35,48 @@ def predict(
     """
     started, seed = time.perf_counter(), checked_seed(seed)
     check_choice("new_levels", new_levels, ("error", "sample"))
-    simulation = Simulation(bind(model, fit, data, new_levels))
+    bound = bind(model, fit, data, new_levels)
+    simulation = Simulation(bound, _absent_shapes(bound, fit))
     replay, target = simulation.replay, torch_target(device, device_of(fit))
     grown = [name for name in simulation.parameters if name in fit and _has_grown(simulation, fit, name)]
-    is_old = not grown and is_training_data(replay.bound, fit)
-    kept = {name: fit[name] for name in simulation.records if is_old and name in fit}
+    is_old = not grown and has_own_rows(replay, fit)
+    by_row, joins = set() if is_old else tied_to_rows(replay, fit), is_own_model(replay, fit, is_old)
+    fresh = [name for name in simulation.parameters if name in by_row and new_levels == "sample"]
+    fresh = [name for name in fresh if not simulation.sites[name].obstacle]
+    kept = {name: fit[name] for name in simulation.records if is_old and joins and name in fit}
     records = [name for name in simulation.records if name not in kept and simulation.needs(name) <= fit.keys()]
-    names = [*grown, *records, *simulation.outcomes]
+    names = [*dict.fromkeys([*grown, *fresh]), *records, *simulation.outcomes]
     if not names and not kept:
         raise ValueError("The model has no m.observe and no m.record, so there is nothing to predict.")
-    given = parameters_of(replay, fit, set(grown).union(*map(simulation.needs, names)))
+    given = parameters_of(replay, fit, set(grown).union(*map(simulation.needs, names)) - set(fresh), by_row)
     draws = kept | simulation.run(names, given, (fit._chains, fit._length), target, seed)
     home = "posterior_predictive" if is_old else "predictions"
     result = derived(fit, replay, draws, simulation.dims, home, seed, target.name, started)
+    joined = {}
     if is_old:  # Recorded quantities are part of the posterior.
         result._homes = dict.fromkeys(simulation.outcomes, home)
-    elif new_rows := data_groups(replay.bound, seen_in(replay.run), result.coords)[0].get("constant_data"):
-        _join(fit, result, "predictions_constant_data", new_rows)
-    if home in (tree := result._tree()):
-        fit._groups = {**fit._groups, home: tree[home]}
+    elif new_rows := data_groups(bound, seen_in(replay.run), result.coords)[0].get("constant_data"):
+        joined["predictions_constant_data"] = new_rows
+    result._groups = {**result._groups, **joined}
+    if joins and home in (tree := result._tree()):
+        fit._groups = {**fit._groups, **joined, home: tree[home]}
     return result
+
+
+def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
+    """What each observation should look like if it has no value: as it was, with as many rows as the new data have."""
+    lengths = [len(each) for each in arrays_of(fit).values() if each.dim()]
+    rows = [shape[0] for each in bound.entries.values() if (shape := getattr(each.value, "shape", ()))]
+    rows = rows or [
+        len(getattr(column, "cells", column)) for column in bound.data._entries.values() if bound.data._is_table
+    ]
+    observed = fit._groups["observed_data"].draws if "observed_data" in fit._groups else {}
+    return {
+        name: (max(rows), *each.shape[1:])
+        if rows and each.shape[:1] == (max(lengths, default=0),)
+        else tuple(each.shape)
+        for name, each in observed.items()
+    }
 
 
 def _has_grown(simulation: Simulation, fit: Fit, name: str) -> bool:
@@ -73,8 +95,3 @@ def _has_grown(simulation: Simulation, fit: Fit, name: str) -> bool:
             "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
         )
     return bool(axes)
-
-
-def _join(fit: Fit, result: Fit, name: str, group: Posterior) -> None:
-    for each in (fit, result):
-        each._groups = {**each._groups, name: group}

@@ -19,7 +19,7 @@ from cobnut.inference.settings import checked_count, checked_seed
 from cobnut.model.dimensions import Dims
 from cobnut.model.model import ADDED, Model, Run
 from cobnut.model.origins import data_names
-from cobnut.model.running import ModelFunction, check_dtype
+from cobnut.model.running import ModelFunction, check_dtype, on_host
 from cobnut.model.seen import seen_in
 from cobnut.prediction.replay import WithoutOutcomes, torch_target
 from cobnut.prediction.simulation import Simulation
@@ -29,6 +29,7 @@ _WORTH_A_GPU = 10**7  # Values drawn.
 _CHAINS, _THIN, _FEWEST_DRAWS = 4, 5, 500  # For the parameters that need NUTS.
 
 
+@on_host()
 def sample_prior(
     model: ModelFunction,
     data: Any = None,
@@ -45,7 +46,7 @@ def sample_prior(
     """
     started, seed, draws = time.perf_counter(), checked_seed(seed), checked_count("draws", draws, 1)
     bound = WithoutOutcomes(model, data, check_dtype(dtype))
-    simulation = Simulation(bound)
+    simulation = Simulation(bound, {})
     run, size = simulation.replay.run, sum(math.prod(site.shape) for site in simulation.sites.values())
     if run.flat:
         raise simulation.replay.error(

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from cobnut.model.dimensions import Shape
 from cobnut.model.running import BoundModel, torch_settings
 from cobnut.model.seen import as_counts
 from cobnut.prediction.drawing import draw, seeded
@@ -18,9 +19,10 @@ from cobnut.runtime import Target
 
 
 class Simulation:
-    def __init__(self, bound: BoundModel) -> None:
+    def __init__(self, bound: BoundModel, shapes: Mapping[str, Shape]) -> None:
+        """`shapes` are those of observations, for when their distributions have too few axes to tell."""
         self.sites: dict[str, Site] = {}
-        self.replay = Replay(bound, functools.partial(Sites, sites=self.sites))
+        self.replay = Replay(bound, functools.partial(Sites, sites=self.sites, shapes=shapes))
         run = self.replay.run
         self.parameters = list(run.free_shapes)
         self.outcomes = [name for name in self.sites if name not in run.free_shapes]
@@ -90,4 +92,7 @@ class Simulation:
                 "blank, had overflowed or was out of range. Check the predictors, or use tighter priors.",
                 stacklevel=5,
             )
-        return as_counts(draws) if name in self.sites and self.sites[name].is_discrete else draws
+        # ArviZ plots integers only beside observed integers, which cannot have blanks.
+        mask = getattr(self.replay.run.observations.get(name), "mask", None)
+        is_whole = mask is None or self.replay.run.tracer.is_traced(mask) or mask.all()
+        return as_counts(draws) if name in self.sites and self.sites[name].is_discrete and is_whole else draws

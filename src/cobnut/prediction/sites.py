@@ -1,7 +1,7 @@
 """Notes how to draw each parameter and observation, while a model runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,9 +39,9 @@ class Site(NamedTuple):
 class Sites(Model):
     """A model to which observed values give only their shapes, and so may be None."""
 
-    def __init__(self, run: Run, sites: dict[str, Site]) -> None:
+    def __init__(self, run: Run, sites: dict[str, Site], shapes: Mapping[str, Shape]) -> None:
         super().__init__(run)
-        self._sites = sites
+        self._sites, self._known_outcomes = sites, shapes
 
     def param(
         self,
@@ -74,7 +74,9 @@ class Sites(Model):
         if obstacle := _obstacle(dist, None):
             raise error_here(f"{subject} cannot be drawn, since {obstacle}. Give the class one.")
         if value is None:
-            shape, rows = (*dist.batch_shape, *dist.event_shape), tuple(dist.batch_shape)
+            shape, usual = (*dist.batch_shape, *dist.event_shape), self._known_outcomes.get(name, ())
+            shape = usual if expands_to(shape, usual) and len(shape) < len(usual) else shape
+            rows = shape[: len(shape) - len(dist.event_shape)]
         else:
             value = self._as_outcome(subject, dist, as_tensor(subject, value))
             shape, rows = tuple(value.shape), observed_rows(subject, dist, value)

@@ -14,7 +14,10 @@ class Inputs:
     levels: dict[str, list[Any]]  # Of the entries that hold codes.
     one_based: list[str]
     outcomes: list[str]  # The entries behind the observed values.
+    spelling: dict[str, Any]  # Options for a CSV file.
+    parameters: list[str]
     parameter_dims: list[str]
+    sums: dict[str, float]  # Of each observation's log density at a fixed point, if known.
     constants: dict[str, str]  # For each `m.constant`, the name of its array.
     numbers: dict[str, Any]  # Those that were Python numbers.
 

@@ -1,7 +1,6 @@
 """Tensors on the `.npy` files of a store, which are read as they are used."""
 
 import contextlib
-import math
 import mmap
 import weakref
 from collections.abc import Iterable, Iterator
@@ -51,18 +50,24 @@ def working_device(variables: list[Tensor]) -> torch.device:
 
 
 def slabs(variable: Tensor) -> Iterator[Tensor]:
-    """A variable `(chain, draw, ...)`, whole or as `(chain, draw, some of its elements)` in order."""
+    """A variable `(chain, draw, ...)`, whole or a few of its elements at a time, in order."""
     path = _files.get(variable.untyped_storage()) if _passing else None
     if path is None or path not in _passing or not variable.numel():
         yield variable
-        return
-    (chains, draws), size = variable.shape[:2], math.prod(variable.shape[2:])
-    strides, step = (*variable.stride()[:2], 1), max(1, _SLAB_VALUES // (chains * draws))
-    some_chains, some_draws = (max(1, _BLOCK_BYTES // (stride * variable.itemsize)) for stride in strides[:2])
-    for first in range(0, size, step):
-        slab = variable.new_empty(chains, draws, min(step, size - first))
-        for chain in range(0, chains, some_chains):
-            for draw in range(0, draws, some_draws):
-                block = np.s_[chain : chain + some_chains, draw : draw + some_draws]
-                slab[block] = map_array(path).as_strided(slab.shape, strides, variable.storage_offset() + first)[block]
-        yield slab.to(_passing[path])
+    elif variable.numel() <= _SLAB_VALUES or variable.dim() == 2:
+        yield _copy(path, variable, variable.new_empty(variable.shape)).to(_passing[path])
+    else:
+        count = _SLAB_VALUES * variable.shape[2] // variable.numel()
+        for part in variable.split(count, 2) if count else variable.unbind(2):
+            yield from slabs(part)
+
+
+def _copy(path: Path, view: Tensor, into: Tensor) -> Tensor:
+    """Each block of the file is read through a mapping of its own, whose pages go when it does."""
+    spans = [(extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True)]
+    if sum(spans) * view.itemsize <= _BLOCK_BYTES:
+        return into.copy_(map_array(path).as_strided(view.shape, view.stride(), view.storage_offset()))
+    axis = spans.index(max(spans))
+    for half, its_place in zip(view.chunk(2, axis), into.chunk(2, axis), strict=True):
+        _copy(path, half, its_place)
+    return into

@@ -57,9 +57,13 @@ def find_problems(
     return [*problems, *_stuck(stuck), *apart, *_high_rhat(fit, elements, bool(apart)), *_low_ess(elements)]
 
 
+def thinning(chains: int, length: int) -> int:
+    return -(-length // max(BOUNDED_LENGTH, BOUNDED_DRAWS // chains))
+
+
 def _thinned(fit: Fit) -> Fit:
-    every, thinned = -(-fit._length // max(BOUNDED_LENGTH, BOUNDED_DRAWS // fit._chains)), Fit.__new__(Fit)
-    lp = next(slabs(fit.stats["lp"][:, ::every])).view(fit._chains, -1)
+    every, thinned = thinning(fit._chains, fit._length), Fit.__new__(Fit)
+    lp = next(slabs(fit.stats["lp"][:, ::every]))
     draws = {name: fit[name][:, ::every] for name in fit}
     vars(thinned).update(vars(fit), _draws=draws, stats={"lp": lp}, _length=lp.shape[1])
     return thinned

@@ -44,6 +44,9 @@ class Sites(Messenger):
         if isinstance(fn, Delta | Unit):
             if mask is not False:
                 self._m.add(weighted(fn.log_prob(value), scale, mask))
+        elif value is None and name in self._m._known_outcomes:
+            self._m.observe(name, fn, None)
+            value = torch.full(fn.batch_shape + fn.event_shape, torch.nan)
         elif value is None:
             value = self._latent(name, fn, scale, mask)
         elif mask is not False:
