@@ -80,7 +80,7 @@ def test_the_command_draws_each_plot(kind, is_prior, fit, tmp_path):
     chosen = ["--var", "level", "--var", "sigma"] * (kind == "pair")
     result = CliRunner().invoke(app, ["plot", f"{tmp_path}/fit.nc", "-o", f"{tmp_path}/a.svg", "--kind", kind, *chosen])
     assert result.exit_code == 0, result.output
-    assert {"trace": "slope", "pair": "$a_^$", "predictive": "<!-- y"}[kind] in (tmp_path / "a.svg").read_text()
+    assert {"trace": "$a_^$", "pair": "$a_^$", "predictive": "<!-- y"}[kind] in (tmp_path / "a.svg").read_text()
 
 
 def test_the_tutorial(tmp_path, monkeypatch):

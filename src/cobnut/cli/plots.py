@@ -11,7 +11,7 @@ from cobnut.results.tree import Group
 
 KINDS = ("trace", "pair", "predictive")
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
-_MOST_CHAINS, _MOST_TRACES, _MOST_PAIRED, _MOST_PREDICTIONS, _MOST_IN_LEGEND = 8, 20, 6, 100, 10
+_MOST_CHAINS, _MOST_TRACES, _MOST_PAIRED, _MOST_PREDICTIONS = 8, 20, 6, 100
 
 
 def write_plot(fit: Fit, kind: str, names: list[str], path: Path) -> list[str]:
@@ -71,8 +71,8 @@ def _chosen(kind: str, names: list[str], draws: dict[str, Any], notes: list[str]
 
 def _draw(arviz: Any, tree: Any, kind: str, group: str, names: list[str]) -> None:
     count = min(_MOST_PREDICTIONS, tree[group].sizes["chain"] * tree[group].sizes["draw"])
-    dims = {dim: size for dim, size in tree[group].dataset[names].sizes.items() if dim not in ("chain", "draw")}
-    short = list(dims) if max(dims.values(), default=0) <= _MOST_IN_LEGEND else []
+    # With few elements, each gets a panel and so a title.
+    compact = sum(tree[group][name][0, 0].size for name in names) > _MOST_TRACES
     if arviz.__version__.startswith("0."):
         data = arviz.from_datatree(tree)
         if kind == "predictive":
@@ -83,7 +83,7 @@ def _draw(arviz: Any, tree: Any, kind: str, group: str, names: list[str]) -> Non
                     data, var_names=names, group=group, divergences=group == "posterior" and _can_diverge(tree)
                 )
         else:
-            arviz.plot_trace(data if group == "posterior" else data[group], var_names=names, legend=bool(short))
+            arviz.plot_trace(data if group == "posterior" else data[group], var_names=names, compact=compact)
         return
     with arviz.rc_context({"plot.max_subplots": None, "plot.backend": "matplotlib"}):
         if kind == "predictive":
@@ -92,9 +92,7 @@ def _draw(arviz: Any, tree: Any, kind: str, group: str, names: list[str]) -> Non
             visuals = {"divergence": group == "posterior" and _can_diverge(tree)}
             arviz.plot_pair(tree, var_names=names, group=group, visuals=visuals)
         else:
-            plot = arviz.plot_trace_dist(tree, var_names=names, group=group)
-            if len(short) == 1:
-                plot.add_legend(short[0])
+            arviz.plot_trace_dist(tree, var_names=names, group=group, compact=compact)
 
 
 def _can_diverge(tree: Any) -> bool:
