@@ -121,10 +121,10 @@ def test_what_opencl_cannot_do():
 
 
 @pytest.mark.parametrize("options", [{}, {"thin": 3}, {"keep": "none"}, {"chains": 1, "warmup": 0}])
-def test_draws_that_leave_in_several_windows_are_the_same(options, monkeypatch):
+def test_draws_that_leave_in_several_parts_are_the_same(options, monkeypatch):
     options = {"chains": 3, "warmup": 40, "draws": 50, "seed": 1, "device": "opencl"} | options
     whole = cn.sample(blocks, **options)
     for size in (1, 1200, 20_000):
-        monkeypatch.setattr("cobnut.inference.engine._WINDOW_BYTES", size)
+        monkeypatch.setattr("cobnut.runtime.landing._STAGE_BYTES", size)
         parts = cn.sample(blocks, **options)
         torch.testing.assert_close({**parts, **parts.stats}, {**whole, **whole.stats}, rtol=0, atol=0)

@@ -35,6 +35,7 @@ _STAT_TYPES = {
 _CHAIN_BYTES, WORK_VECTORS, _FIXED_VECTORS = 320, 5, 22
 _FINISHED, _FAILED = 4, 5
 
+_LANDING_SECONDS = 0.02  # Short chunks leave little to copy after the last.
 _KEPT = ("values", "stats")
 _WINDOW_BYTES, _HOST_WINDOW_BYTES, _SHORTEST_HOST_WINDOW = 2**26, 2**21, 32
 
@@ -82,7 +83,9 @@ class Engine:
         self.failed: list[int] = []  # The chains that found no starting point.
         self._draw_bytes = settings.chains * (self._kept_size * traced.dtype.itemsize + 8 * len(self._stat_types))
         self._lands = isinstance(target, OpenCL) and not settings.streams
-        self.window = min(settings.kept, self._longest_window()) if self._lands or settings.streams else settings.kept
+        self.window = min(settings.kept, self._longest_window()) if settings.streams else settings.kept
+        if self._lands and self._draw_bytes * settings.kept > _WINDOW_BYTES:
+            self.chunk_seconds = _LANDING_SECONDS
         self._emptied = 0  # Kept draws before the window.
 
     def _longest_window(self) -> int:
@@ -133,14 +136,14 @@ class Engine:
         # Statistics are converted to their own types at the end, and diagnostics need room to sort.
         afterwards = (200 * self._diagnosed_chains + 8 * len(self._stat_types) * chains) * settings.kept
         afterwards *= not settings.streams
-        self._check_room(target, working + (self._draw_bytes * self.window if self._lands else afterwards))
+        self._check_room(target, working + afterwards * (not self._lands))
         if self._lands:
             self._check_room(Host(), self._draw_bytes * settings.kept + afterwards)
         self._memory = {
             name: target.allocate(shape, dtype, zeroed=name not in (*_KEPT, "spilled"))
             for name, (shape, dtype) in arrays.items()
         }
-        self._landings = {name: Landing(self._memory[name], settings.kept) for name in _KEPT if self._lands}
+        self._landings = {name: Landing(self._memory[name]) for name in _KEPT if self._lands}
         rows = torch.full((*(() if starts is None else starts.shape[:-1]), self._layout.size), math.inf, dtype=real)
         rows[..., self.pool.places] = math.nan if starts is None else starts.to(real)
         target.overwrite(self._memory["starts"], rows)
@@ -180,12 +183,6 @@ class Engine:
         notice = self.pool.notice._replace(next_meeting=min(self.pool.notice.next_meeting, self._window_end))
         self._target.overwrite(self._memory["notice"], torch.tensor(notice, dtype=self._target.wide))
 
-    def _empty_window(self, count: int) -> None:
-        if self.drain:
-            self.drain()
-        for landing in self._landings.values():
-            landing.take(self._emptied, count)
-
     def _fetch(self, name: str) -> Tensor:
         return self._target.download(self._memory[name])
 
@@ -209,8 +206,10 @@ class Engine:
         full = slowest == self._window_end
         self._iterations, self.failed = iteration, np.flatnonzero(phase == _FAILED).tolist()
         self._collect(last or full)
-        if full:
-            self._empty_window(self.window)
+        for landing in self._landings.values():
+            landing.offer(self.common_count())
+        if full and self.drain:
+            self.drain()
             self._emptied += self.window
             self._post()
         if slowest == self.pool.notice.next_meeting and not (last or self.failed):
@@ -249,8 +248,7 @@ class Engine:
         """Values and statistics of the draws that every chain has reached."""
         self.progress(last=True)
         count = self.common_count()
-        self._empty_window(count - self._emptied)
-        values, columns = (self._landings[name].result() if self._lands else self._fetch(name) for name in _KEPT)
+        values, columns = (self._landings[name].result(count) if self._lands else self._fetch(name) for name in _KEPT)
         return self._named(values[:, :count], columns[:, :count])
 
     def _named(self, values: Tensor, columns: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

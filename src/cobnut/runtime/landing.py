@@ -1,4 +1,4 @@
-"""Copies an OpenCL array to the host while kernels go on."""
+"""Copies an OpenCL array to the host while kernels go on filling it."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -8,44 +8,73 @@ import torch
 
 from cobnut.runtime.target import Memory
 
+_STAGE_BYTES = 2**27
+
 
 class Landing:
-    """A host array `(rows, length, size)`, filled by turns from a window `(rows, some, size)` on the device."""
+    """For an array `(rows, length, size)` that fills along its second axis.
 
-    def __init__(self, window: Memory, length: int) -> None:
-        import pyopencl.array
+    Between kernels the new part is set aside on the device, since two queues may not use a buffer that one writes. A
+    thread brings it from there, through pinned memory.
+    """
 
-        self._window, self._queue = window, pyopencl.CommandQueue(window.context)
-        self._spare = window if window.shape[1] == length else pyopencl.array.empty_like(window)
-        self._whole = np.empty((window.shape[0], length, window.shape[2]), window.dtype)
+    def __init__(self, array: Memory) -> None:
+        import pyopencl as cl
+
+        rows, length, size = array.shape
+        self._array, self._taken, self._queue = array, 0, cl.CommandQueue(array.context)
+        self._whole = torch.from_numpy(np.empty(array.shape, array.dtype))
+        self._most = max(1, min(length, _STAGE_BYTES * length // max(1, array.nbytes)))
+        if count := rows * self._most * size:
+            self._aside, pinned = (
+                cl.Buffer(array.context, flags, count * array.dtype.itemsize)
+                for flags in (cl.mem_flags.READ_WRITE, cl.mem_flags.ALLOC_HOST_PTR)
+            )
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            self._stage, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (count,), array.dtype)
         self._helper = ThreadPoolExecutor(1)
         # The first touch of the host's pages takes longer than the copy, so that is done during warm-up.
-        self._pending: Future[Any] = self._helper.submit(torch.from_numpy(self._whole).zero_)
+        self._pending: Future[Any] = self._helper.submit(self._touch)
 
-    def take(self, first: int, count: int) -> None:
-        """Starts to copy `window[:, :count]` to `[:, first:]`. Later kernels may write the window again."""
+    def _touch(self) -> None:
+        self._whole.zero_()
+
+    def offer(self, count: int) -> None:
+        """Says that `array[:, :count]` is final. It never waits for the thread."""
+        if self._pending.done():
+            self._take(count)
+
+    def result(self, count: int) -> torch.Tensor:
+        self._pending.result()
+        while self._taken < count:
+            self._take(count)
+            self._pending.result()
+        self._helper.shutdown()
+        return self._whole
+
+    def _take(self, count: int) -> None:
         import pyopencl as cl
 
         self._pending.result()
-        if not self._window.size * count:
-            return
-        if self._spare is not self._window:  # Two queues may not use a buffer at once, if one writes it.
-            cl.enqueue_copy(self._window.queue, self._spare.data, self._window.data)
-        self._window.queue.finish()
-        item = self._window.strides[1]
-        self._pending = self._helper.submit(
-            cl.enqueue_copy,
-            self._queue,
-            self._whole,
-            self._spare.data,
-            buffer_origin=(0, 0),
-            host_origin=(first * item, 0),
-            region=(count * item, len(self._whole)),
-            buffer_pitches=(self._window.shape[1] * item,),
-            host_pitches=(self._whole.shape[1] * item,),
-        )
+        array, first, some = self._array, self._taken, min(count - self._taken, self._most)
+        if array.size and some > 0:
+            item = array.nbytes // (array.shape[0] * array.shape[1])
+            cl.enqueue_copy(
+                array.queue,
+                self._aside,
+                array.data,
+                src_origin=(first * item, 0),
+                dst_origin=(0, 0),
+                region=(some * item, array.shape[0]),
+                src_pitches=(array.shape[1] * item,),
+                dst_pitches=(some * item,),
+            ).wait()
+            self._pending = self._helper.submit(self._bring, self._whole[:, first : first + some])
+        self._taken += max(0, some)
 
-    def result(self) -> torch.Tensor:
-        self._pending.result()
-        self._helper.shutdown()
-        return torch.from_numpy(self._whole)
+    def _bring(self, place: torch.Tensor) -> None:
+        import pyopencl as cl
+
+        staged = self._stage[: place.numel()]
+        cl.enqueue_copy(self._queue, staged, self._aside, is_blocking=False).wait()
+        place.copy_(torch.from_numpy(staged).view(place.shape))
