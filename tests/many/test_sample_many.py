@@ -1,4 +1,6 @@
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -183,6 +185,17 @@ def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeyp
         )
     with pytest.raises(ValueError, match="repeat that call with resume=True"):
         cn.load(tmp_path)
+
+
+def stored_by_version_1(store):
+    rows = {"shop": list("aabbb"), "x": [0.0, 1, 0, 1, 2], "y": [1.0, 2, 0, -1, -2]}
+    return cn.sample_many(line, rows, by="shop", chains=1, warmup=30, draws=4, max_depth=2, store=store, resume=True)
+
+
+def test_a_store_of_version_1_opens(tmp_path):
+    shutil.copytree(Path(__file__).with_name("store-version-1"), tmp_path / "store")
+    saved, fits = np.load(tmp_path / "store" / "launch-0" / "0.npy"), stored_by_version_1(tmp_path / "store")
+    np.testing.assert_array_equal(torch.cat([fits["a"]["b"], fits["b"]["b"]]), saved[..., 1])
 
 
 def test_a_nested_factor_that_indexes_the_levels_of_all():

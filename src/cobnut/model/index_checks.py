@@ -17,6 +17,14 @@ _TAKES_DIM_AND_INDEX = {
 }  # fmt: skip
 
 
+def _name_the_same_things(one: list[Any], other: list[Any]) -> bool:
+    """Unrelated factors may well have some numbers in common."""
+    common = set(one) & set(other)
+    return bool(common) and (
+        any(isinstance(each, str) for each in common) or common == set(other) or one[0] == other[0]
+    )
+
+
 class IndexChecks:
     def __init__(
         self, tracer: Tracer, codes: LabelCodes, axis_labels: Callable[[torch.Tensor], dict[str, list[Any]]]
@@ -53,7 +61,7 @@ class IndexChecks:
         axes = {dim: labels for dim, labels in self._axis_labels(target).items() if len(labels) == extent}
         if any(labels[: len(factor.labels)] == factor.labels for labels in axes.values()):
             return
-        for dim in (dim for dim, labels in axes.items() if not set(labels).isdisjoint(factor.labels)):
+        for dim in (dim for dim, labels in axes.items() if _name_the_same_things(labels, factor.labels)):
             raise error_here(
                 f"The model indexes the dimension {dim!r}, whose labels are {brief(axes[dim], 5)}, by {factor}. Their "
                 f"codes differ. Give both one list: cn.Data(..., coords={{{dim!r}: both, {factor.name!r}: both}})."
