@@ -8,21 +8,21 @@ import torch
 
 from cobnut.runtime.target import Memory
 
-_STAGE_BYTES = 2**27
+_STAGE_BYTES = 2**28
 
 
 class Landing:
     """For an array `(rows, length, size)` that fills along its second axis.
 
-    Between kernels the new part is set aside on the device, since two queues may not use a buffer that one writes. A
-    thread brings it from there, through pinned memory.
+    Between kernels the new part is gathered on the device and copied to pinned memory, each of which is quick; NVIDIA's
+    driver would not copy during a kernel anyway. A thread moves it on from there.
     """
 
     def __init__(self, array: Memory) -> None:
         import pyopencl as cl
 
         rows, length, size = array.shape
-        self._array, self._taken, self._queue = array, 0, cl.CommandQueue(array.context)
+        self._array, self._taken = array, 0
         self._whole = torch.from_numpy(np.empty(array.shape, array.dtype))
         self._most = max(1, min(length, _STAGE_BYTES * length // max(1, array.nbytes)))
         if count := rows * self._most * size:
@@ -31,13 +31,10 @@ class Landing:
                 for flags in (cl.mem_flags.READ_WRITE, cl.mem_flags.ALLOC_HOST_PTR)
             )
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            self._stage, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (count,), array.dtype)
+            self._stage, _ = cl.enqueue_map_buffer(array.queue, pinned, access, 0, (count,), array.dtype)
         self._helper = ThreadPoolExecutor(1)
         # The first touch of the host's pages takes longer than the copy, so that is done during warm-up.
-        self._pending: Future[Any] = self._helper.submit(self._touch)
-
-    def _touch(self) -> None:
-        self._whole.zero_()
+        self._pending: Future[Any] = self._helper.submit(self._whole.zero_)
 
     def offer(self, count: int) -> None:
         """Says that `array[:, :count]` is final. It never waits for the thread."""
@@ -68,13 +65,9 @@ class Landing:
                 region=(some * item, array.shape[0]),
                 src_pitches=(array.shape[1] * item,),
                 dst_pitches=(some * item,),
-            ).wait()
-            self._pending = self._helper.submit(self._bring, self._whole[:, first : first + some])
+            )
+            place = self._whole[:, first : first + some]
+            staged = self._stage[: place.numel()]
+            cl.enqueue_copy(array.queue, staged, self._aside)
+            self._pending = self._helper.submit(place.copy_, torch.from_numpy(staged).view(place.shape))
         self._taken += max(0, some)
-
-    def _bring(self, place: torch.Tensor) -> None:
-        import pyopencl as cl
-
-        staged = self._stage[: place.numel()]
-        cl.enqueue_copy(self._queue, staged, self._aside, is_blocking=False).wait()
-        place.copy_(torch.from_numpy(staged).view(place.shape))
