@@ -160,3 +160,21 @@ def test_draws_that_cannot_fit_are_refused_before_warm_up(device):
 def test_bad_options(option, message):
     with pytest.raises(ValueError, match=message):
         cn.sample(shops, DATA, **option)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, data: cn.sample(model, data, chains=2, warmup=20, draws=5, seed=1, progress=False),
+        lambda model, data: cn.sample_many(model, data, by="shop", warmup=20, draws=5, seed=1, progress=False),
+        lambda model, data: cn.sample_prior(model, data, draws=5, seed=1),
+    ],
+    ids=["sample", "sample_many", "sample_prior"],
+)
+def test_warnings_name_the_callers_line(call):
+    def model(m, y):
+        m.add(-(m.param("mu", D.Normal(0, 1)) - y).square().sum())
+
+    with pytest.warns(UserWarning) as caught:
+        call(model, {"y": [0.5, 1.0, 2.0, 3.0], "shop": list("aabb")})
+    assert {(each.filename, each.lineno) for each in caught} == {(__file__, call.__code__.co_firstlineno)}

@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import os
 import sys
+import warnings
 from types import FrameType, ModuleType
 from typing import NamedTuple
 
@@ -45,3 +46,11 @@ def located(message: str, line: Line | None) -> str:
 
 def error_here(message: str) -> ValueError:
     return ValueError(located(message, current_line()))
+
+
+def warn_here(message: str) -> None:
+    """Warns at the user's line, however deep in the library the call is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.optimize import find_mode, quickest_density
 from cobnut.inference.remembered import remember
 from cobnut.inference.settings import checked_count, checked_seed
@@ -66,7 +66,7 @@ def laplace(
         timings={"compile": compiled - started, "sample": time.perf_counter() - compiled},
     )
     for message in fit.warnings:
-        warnings.warn(message, stacklevel=2)
+        warn_here(message)
     return remember(fit, traced.bound, traced.seen, traced)
 
 

@@ -1,6 +1,5 @@
 """`cn.optimize`: the mode of the compiled density."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.choices import quickest_device
 from cobnut.inference.climbing import climb
 from cobnut.inference.options import check_names, starts_of
@@ -40,7 +40,7 @@ def optimize(
     density = quickest_density(traced, device)
     mode, messages = find_mode(traced, density, init, checked_seed(seed))
     for message in messages:
-        warnings.warn(message, stacklevel=2)
+        warn_here(message)
     return density.constrain(mode)
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.metric_choice import METRICS
 from cobnut.inference.settings import Settings, checked_seed
 from cobnut.model.engines import check_choice, check_engine
@@ -86,9 +86,8 @@ class Options:
     def _apart(self, cause: str) -> Ranks:
         if self.split != "auto":
             raise ValueError(f"{cause}, so split={self.split!r} is not possible. Give every rank the same arguments.")
-        warnings.warn(
-            f'{cause}, so this one samples by itself. Pass split="none" if that is meant, or split="chains" if not.',
-            stacklevel=5,
+        warn_here(
+            f'{cause}, so this one samples by itself. Pass split="none" if that is meant, or split="chains" if not.'
         )
         return ALONE
 

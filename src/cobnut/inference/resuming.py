@@ -1,8 +1,8 @@
 """Whether a call may write to a store: only if that is new, or holds this very run."""
 
-import warnings
 from typing import Any
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.options import Options
 from cobnut.model.identity import is_same_model
 from cobnut.results.store import Store
@@ -22,10 +22,9 @@ def earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[s
             "The store is unchanged."
         )
     if "model" in found and found["model"]["installation"] != asked["model"]["installation"] and not store.has_ended:
-        warnings.warn(
+        warn_here(
             f"store={store} was begun with another version of cobnut or torch. The draws are sound, but may differ "
-            "from those of an unbroken run.",
-            stacklevel=5,
+            "from those of an unbroken run."
         )
     return found
 

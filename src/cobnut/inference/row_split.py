@@ -1,6 +1,5 @@
 """Divides a model's rows among ranks, if their densities add up to the whole's."""
 
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cobnut.compiler.graph import Value
-from cobnut.compiler.source_lines import located
+from cobnut.compiler.source_lines import located, warn_here
 from cobnut.inference.row_proof import RowProof
 from cobnut.model.model import Run, Term
 from cobnut.model.origins import data_names
@@ -82,5 +81,5 @@ class RowSplit:
             )
             if were_named:
                 raise ValueError(f"{message} Take it out of keep=, and compute it afterwards with cn.predict.")
-            warnings.warn(f"{message} cn.predict computes it afterwards.", stacklevel=5)
+            warn_here(f"{message} cn.predict computes it afterwards.")
         return [name for name in names if name not in lost]

@@ -2,12 +2,12 @@
 
 import os
 import time
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.job import Job
 from cobnut.inference.options import options_of
 from cobnut.model.running import ModelFunction, on_host
@@ -76,5 +76,5 @@ def sample(
         job = Job(traced, options, ranks, started)
         fit = job.run()
     for message in fit.warnings if job.is_first else ():
-        warnings.warn(message, stacklevel=2)
+        warn_here(message)
     return fit

@@ -5,13 +5,13 @@ import dataclasses
 import inspect
 import threading
 import time
-import warnings
 from typing import Any
 
 import torch
 
 from cobnut.compiler.lower import CannotFuse
 from cobnut.compiler.program import Program
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.choices import quickest_device
 from cobnut.inference.fused import sampler_program
 from cobnut.inference.options import Options, options_of
@@ -179,14 +179,12 @@ def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | No
 def _warn(fits: Fits) -> None:
     total = len(fits) + len(fits.failures)
     for label, message in list(fits.failures.items())[:1]:
-        warnings.warn(
+        warn_here(
             f"{len(fits.failures):,} of {total:,} data sets could not be fitted: {brief(list(fits.failures), 5)}. "
-            f"Their errors are in .failures; that of {label!r} is: {message}",
-            stacklevel=3,
+            f"Their errors are in .failures; that of {label!r} is: {message}"
         )
     if fits.problems:
-        warnings.warn(
+        warn_here(
             f"{len(fits.problems):,} of {total:,} fits have warnings: {brief(list(fits.problems), 5)}. "
-            "They are listed in .problems, and each fit's .warnings say what to do.",
-            stacklevel=3,
+            "They are listed in .problems, and each fit's .warnings say what to do."
         )

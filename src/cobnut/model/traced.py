@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from cobnut.compiler.costs import Work, measure
 from cobnut.compiler.graph import Graph, View, first_difference, needed_calls
 from cobnut.compiler.lowerings import LOWERINGS
 from cobnut.compiler.program import MAX_ELEMENTS, Blocks, Signature
-from cobnut.compiler.source_lines import Line, error_here, located
+from cobnut.compiler.source_lines import Line, error_here, located, warn_here
 from cobnut.compiler.torch_internals import untraced
 from cobnut.compiler.trace import Tracer
 from cobnut.constraints._interface import Transform
@@ -141,7 +140,7 @@ class TracedModel(Compilable):
         run = self.bound.run(_reader(coordinates))
         check_predictors(run, self.bound.entries)
         for message in (*run.warnings, *crossed_rows(run, self.bound.entries)):
-            warnings.warn(message, stacklevel=4)
+            warn_here(message)
         self.dim, self.free_shapes, self.flat, self.coords = (
             total,
             run.free_shapes,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cobnut.compiler.graph import same_bits
+from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.remembered import likelihood_sums
 from cobnut.model.data_values import brief
 from cobnut.model.row_subsets import Table
@@ -50,9 +51,7 @@ def is_own_model(replay: Replay, fit: Fit, on_own_rows: bool) -> bool:
             if name in sums and not math.isclose(sums[name], wanted, rel_tol=tolerance, abs_tol=tolerance):
                 cause = f"its {name} has another density"
     if cause:
-        warnings.warn(
-            f"This is not the model that was fitted: {cause}. The result does not join the fit's tree.", stacklevel=3
-        )
+        warn_here(f"This is not the model that was fitted: {cause}. The result does not join the fit's tree.")
     return not cause
 
 

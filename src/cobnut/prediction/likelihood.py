@@ -2,13 +2,12 @@
 
 import math
 import time
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cobnut.compiler.source_lines import located
+from cobnut.compiler.source_lines import located, warn_here
 from cobnut.inference.remembered import data_groups
 from cobnut.model.dimensions import expands_to
 from cobnut.model.model import ADDED, Observation, Run
@@ -37,7 +36,7 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     if not run.observations:
         raise ValueError("The model has no m.observe, so it has no rows. State its likelihood with that, not m.add.")
     for term in (term for term in run.terms if term.subject == ADDED and data_names(run.tracer, term.value)):
-        warnings.warn(located("The log likelihood leaves out m.add, which here uses data.", term.line), stacklevel=2)
+        warn_here(located("The log likelihood leaves out m.add, which here uses data.", term.line))
     with torch_settings(replay.dtype), run.tracer:
         rows = {name: Snapshot(run.tracer, _by_row(each)) for name, each in run.observations.items()}
     is_old, needs = has_own_rows(replay, fit), set().union(*(each.needs for each in rows.values()))

@@ -1,7 +1,6 @@
 """Reads new rows as a fit's own were read: with the same options, types, codes and constants."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.model.csv_cells import TextColumn
 from cobnut.model.data import ROWS, Data, Entry, dimension_labels, entry_names
 from cobnut.model.data_values import Values, brief
@@ -111,7 +111,6 @@ def _check_order(bound: BoundModel, fit: Fit, name: str, old: Tensor) -> None:
         now = bound.data._coords.get(bound.data._match(dim, bound.data._coords) or dim, before)
         is_by_level = len(now) > len(before) and old.shape[:1] + new.shape[:1] == (len(before), len(now))
         if is_by_level and not torch.equal(new[: len(before)], old):
-            warnings.warn(
-                f"If {name!r} has one value for each {dim!r}, its order must now be {brief(now)}: new ones come last.",
-                stacklevel=5,
+            warn_here(
+                f"If {name!r} has one value for each {dim!r}, its order must now be {brief(now)}: new ones come last."
             )

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import unicodedata
-import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.model.csv_cells import TextColumn
 from cobnut.model.data import Data, dimension_labels, labels_in_use
 from cobnut.model.data_values import brief
@@ -63,8 +63,5 @@ def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> lis
     twins = {_meaning(str(label).strip().casefold()): label for label in old} if unseen else {}
     for label in unseen:
         if (twin := twins.get(_meaning(str(label).strip().casefold()))) is not None:
-            warnings.warn(
-                f"{label!r} is taken for a new {dim!r}, and not for {twin!r}. Spell them alike if they are one.",
-                stacklevel=2,
-            )
+            warn_here(f"{label!r} is taken for a new {dim!r}, and not for {twin!r}. Spell them alike if they are one.")
     return unseen

@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint
 
-from cobnut.compiler.source_lines import located
+from cobnut.compiler.source_lines import located, warn_here
 from cobnut.inference.remembered import remember
 from cobnut.inference.sample import sample
 from cobnut.inference.settings import checked_count, checked_seed
@@ -88,7 +87,7 @@ def _tangled(simulation: Simulation) -> set[str]:
         else:
             verdict = "This m.add uses none of the model's arguments, so it is taken for a part of the prior."
             found |= {origin.name for origin in run.tracer.origins(term.value) if origin.kind == "parameter"}
-        warnings.warn(located(verdict, term.line), stacklevel=3)
+        warn_here(located(verdict, term.line))
     for name in reversed(simulation.parameters):
         found |= simulation.needs(name) if name in found else set()
     return found

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
+from cobnut.compiler.source_lines import warn_here
 from cobnut.model.dimensions import Shape
 from cobnut.model.running import BoundModel, torch_settings
 from cobnut.model.seen import as_counts
@@ -87,10 +87,9 @@ class Simulation:
 
     def _finished(self, name: str, draws: Tensor) -> Tensor:
         if name in self.sites and (lost := int(draws.isnan().sum())):
-            warnings.warn(
+            warn_here(
                 f"{lost:,} of {draws.numel():,} values drawn for {name!r} are NaN: an argument of its distribution was "
-                "blank, had overflowed or was out of range. Check the predictors, or use tighter priors.",
-                stacklevel=5,
+                "blank, had overflowed or was out of range. Check the predictors, or use tighter priors."
             )
         # ArviZ plots integers only beside observed integers, which cannot have blanks.
         mask = getattr(self.replay.run.observations.get(name), "mask", None)
