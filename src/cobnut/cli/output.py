@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 import typer
 
+from cobnut.compiler.source_lines import with_notes
 from cobnut.results import Fit, check_writable
 from cobnut.results.atomic import replacing
 
@@ -48,8 +49,7 @@ def plain_messages() -> Iterator[None]:
             raise
         except Exception as error:
             kind = "" if isinstance(error, ValueError | OSError | MemoryError) else f"{type(error).__name__}: "
-            message = "\n".join([f"Error: {kind}{error}", *getattr(error, "__notes__", [])])
-            say(_with_flags(message), err=True)
+            say(_with_flags(f"Error: {kind}{with_notes(error)}"), err=True)
             raise typer.Exit(1) from None
 
 

@@ -64,6 +64,10 @@ def leaves(tree: Any) -> list[Any]:
     return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, list | tuple) else [tree]
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 def map_leaves(kind: type, function: Any, tree: Any) -> Any:
     """`tree` with `function` applied to each leaf of type `kind`."""
     if isinstance(tree, kind):

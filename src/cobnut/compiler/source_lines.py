@@ -44,6 +44,10 @@ def located(message: str, line: Line | None) -> str:
     return f"{message}\n  at {line}" if line else message
 
 
+def with_notes(error: BaseException) -> str:
+    return "\n".join([str(error), *getattr(error, "__notes__", [])])
+
+
 def error_here(message: str) -> ValueError:
     return ValueError(located(message, current_line()))
 

@@ -8,7 +8,7 @@ from cobnut.compiler.evaluate import evaluate
 from cobnut.compiler.expr import Axis, Expr, Kind, contents, size
 
 _SMALL = 4096
-_ALIGNMENT = 16  # Elements: a whole SIMD register or memory sector.
+ALIGNMENT = 16  # Elements: a whole SIMD register or memory sector.
 
 
 def is_table(node: Expr) -> bool:
@@ -45,7 +45,7 @@ class Tables:
         )
 
     def _append(self, name: str, tensor: torch.Tensor) -> tuple[str, int]:
-        padding = -self._sizes[name] % _ALIGNMENT if tensor.numel() >= _ALIGNMENT else 0
+        padding = -self._sizes[name] % ALIGNMENT if tensor.numel() >= ALIGNMENT else 0
         offset = self._sizes[name] + padding
         self._parts[name] += [
             torch.zeros(padding, dtype=self._dtypes[name]),

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cobnut.compiler.graph import Call, Constant, Graph, Value, View, leaves, map_leaves
+from cobnut.compiler.graph import Call, Constant, Graph, Value, View, leaves, map_leaves, tensors_in
 from cobnut.compiler.lowerings import LOWERINGS
 from cobnut.compiler.positions import row_major
 from cobnut.compiler.solves import SPELLED_OUT
@@ -88,10 +88,6 @@ def _layout(tensor: torch.Tensor) -> Value:
     return Value(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 class Tracer(DispatchMode):
     def __init__(self, exact: bool = False) -> None:
         """An `exact` run is for reading values, not for compiling: sequential loops then run in full."""
@@ -141,10 +137,10 @@ class Tracer(DispatchMode):
         return isinstance(item, torch.Tensor) and item.numel() > 0 and self._storage(item).value is not None
 
     def origins(self, tree: Any) -> frozenset[Any]:
-        return frozenset().union(*(self._storage(tensor).origins for tensor in _tensors(tree)))
+        return frozenset().union(*(self._storage(tensor).origins for tensor in tensors_in(tree)))
 
     def loops(self, tree: Any) -> frozenset[int]:
-        return frozenset().union(*(self._storage(tensor).loops for tensor in _tensors(tree)))
+        return frozenset().union(*(self._storage(tensor).loops for tensor in tensors_in(tree)))
 
     def whole_series(self, tensor: torch.Tensor) -> torch.Tensor:
         """The data behind one iteration's item; else `tensor`."""
@@ -233,7 +229,7 @@ class Tracer(DispatchMode):
         with unguarded():
             result = self._dispatch(func, args, kwargs or {})
             for watch in self._watchers:
-                watch(_tensors([args, kwargs]), _tensors(result))
+                watch(tensors_in([args, kwargs]), tensors_in(result))
             return result
 
     def _dispatch(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -252,7 +248,7 @@ class Tracer(DispatchMode):
                 f"The model draws random numbers ({name}), so its density is not a function of its parameters. "
                 "Declare the random quantity with m.param, or draw it outside the model. net.eval() stops dropout."
             )
-        written = _tensors(written_tensors(func, args, kwargs))
+        written = tensors_in(written_tensors(func, args, kwargs))
         if any(self._storage(tensor).layout is None or not tensor.is_cpu for tensor in written):
             raise error_here(
                 f"The model changes a tensor that was made outside it ({name}), which a compiled model "
@@ -343,7 +339,7 @@ class Tracer(DispatchMode):
         before = [self._whole(tensor) for tensor in written] if traced else []
         with unwatched() if traced else contextlib.nullcontext():
             result = func(*args, **kwargs)
-        outputs = written or _tensors(result)
+        outputs = written or tensors_in(result)
         if name in _UNINITIALISED:
             result.zero_()
         for tensor in outputs:
@@ -355,7 +351,7 @@ class Tracer(DispatchMode):
             if not (storage.layout and storage.layout.shape.count(0) == 0):
                 storage.layout = _layout(tensor)
         if views:
-            is_complex = any(each.is_complex() for each in _tensors([operands, outputs]))
+            is_complex = any(each.is_complex() for each in tensors_in([operands, outputs]))
             call = Call(name, views[0], views[1], list(map(_layout, outputs)), self._line(), loops, is_complex)
             self._record(call, list(map(_as_stored, outputs)), before)
         return result

@@ -17,10 +17,10 @@ from cobnut.inference.driver import drive
 from cobnut.inference.engine import Engine, no_draws
 from cobnut.inference.options import Options, starts_of
 from cobnut.inference.remembered import remember
-from cobnut.inference.resuming import earlier_run
+from cobnut.inference.resuming import claim
 from cobnut.inference.row_split import RowSplit, exceeds_a_card
 from cobnut.inference.settings import derived_seed
-from cobnut.model.identity import data_identity, is_same_call, model_identity
+from cobnut.model.identity import data_identity, model_identity
 from cobnut.model.traced import TracedModel
 from cobnut.results import Fit, find_problems
 from cobnut.results.mapped import in_passing
@@ -33,11 +33,14 @@ class Job:
     def __init__(self, traced: TracedModel, options: Options, ranks: Ranks, started: float) -> None:
         self._traced, self._options, self._started = traced, options, started
         self._store = None if options.store is None else Store(options.store)
-        self._asked: dict[str, Any] = {"options": options.recorded()}
+        self._asked: dict[str, Any] = {}
         if self._store or ranks.size > 1:
-            self._asked |= {"data": data_identity(traced.bound), "model": model_identity(traced)}
-        is_agreed = is_same_call(ranks.gather(self._asked | options.place()), options.dtype)
-        self._ranks = ranks = options.if_agreed(ranks, is_agreed)
+            self._asked = {
+                "options": options.recorded(),
+                "data": data_identity(traced.bound),
+                "model": model_identity(traced),
+            }
+        self._ranks = ranks = options.if_agreed(ranks, self._asked)
         self.is_first, self._seed = ranks.rank == 0, ranks.gather(options.settings.seed)[0]
         self._divided = self._what_to_divide()
         # The ranks that divide the chains, and those that run the same ones in step.
@@ -88,10 +91,8 @@ class Job:
         with contextlib.ExitStack() as stack:
             if store:
                 self._asked["ranks"] = ranks.describe(self._divided)
-                with ranks.together():
-                    stack.enter_context(store.locked(ranks.rank))
-                    if found := earlier_run(store, self._options, self._asked):
-                        self._seed = found["options"]["seed"]
+                if found := claim(stack, store, ranks, self._options, self._asked):
+                    self._seed = found["options"]["seed"]
             yield
 
     def _start(self) -> tuple[Engine, Choices]:
@@ -135,7 +136,8 @@ class Job:
             if self._ranks.size > 1:
                 raise
             complete = False
-        for chain in engine.failed[:1]:
+        if engine.failed:
+            chain = engine.failed[0]
             raise ValueError(no_start(self._traced, self._chains[chain], engine.position(chain)))
         division = {"ranks": f"{self._ranks.describe(self._divided)}."} if self._divided else {}
         return {

@@ -11,7 +11,7 @@ from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.metric_choice import METRICS
 from cobnut.inference.settings import Settings, checked_seed
 from cobnut.model.engines import check_choice, check_engine
-from cobnut.model.identity import digest
+from cobnut.model.identity import digest, is_same_call
 from cobnut.model.inverse import Inverse
 from cobnut.model.running import check_dtype
 from cobnut.model.traced import TracedModel
@@ -62,12 +62,6 @@ class Options:
             "init": {name: digest(torch.as_tensor(value, dtype=torch.float64))[:12] for name, value in init},
         }
 
-    def place(self) -> dict[str, Any]:
-        """What ranks must also agree on."""
-        return {
-            "place": [str(self.store), bool(self.resume), self.split, self.engine, str(self.device).partition(":")[0]]
-        }
-
     def check_names(self, known: Iterable[str]) -> None:
         check_names("keep", self.keep or (), known)
         check_names("init", self.init or (), known)
@@ -79,8 +73,10 @@ class Options:
         found = ALONE if self.split == "none" else join(surely=self.split != "auto")
         return found or self._apart(f"Not every rank made this call within {PATIENCE} seconds")
 
-    def if_agreed(self, ranks: Ranks, agreed: bool) -> Ranks:
+    def if_agreed(self, ranks: Ranks, asked: dict[str, Any]) -> Ranks:
         """A program whose ranks each fit something of their own goes on doing so."""
+        place = [str(self.store), bool(self.resume), self.split, self.engine, str(self.device).partition(":")[0]]
+        agreed = is_same_call(ranks.gather(asked | {"place": place}), self.dtype)
         return ranks if agreed else self._apart("The ranks have different models, data or options")
 
     def _apart(self, cause: str) -> Ranks:

@@ -1,15 +1,25 @@
 """Whether a call may write to a store: only if that is new, or holds this very run."""
 
+import contextlib
 from typing import Any
 
 from cobnut.compiler.source_lines import warn_here
 from cobnut.inference.options import Options
 from cobnut.model.identity import is_same_model
 from cobnut.results.store import Store
+from cobnut.runtime.ranks import Ranks
 
 
-def earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[str, Any] | None:
-    """The store's description, if it has one. Raises unless it matches `asked`."""
+def claim(
+    stack: contextlib.ExitStack, store: Store, ranks: Ranks, options: Options, asked: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Locks the store until `stack` closes. Returns its description, if it has one, which must match `asked`."""
+    with ranks.together():
+        stack.enter_context(store.locked(ranks.rank))
+        return _earlier_run(store, options, asked)
+
+
+def _earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[str, Any] | None:
     if not (found := store.description()):
         return None
     if not options.resume:
@@ -21,7 +31,7 @@ def earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[s
             f"Cannot resume store={store}: {change}. Repeat the call that began it, or give another folder. "
             "The store is unchanged."
         )
-    if "model" in found and found["model"]["installation"] != asked["model"]["installation"] and not store.has_ended:
+    if found["model"]["installation"] != asked["model"]["installation"] and not store.has_ended:
         warn_here(
             f"store={store} was begun with another version of cobnut or torch. The draws are sound, but may differ "
             "from those of an unbroken run."
@@ -40,6 +50,6 @@ def _change(found: dict[str, Any], asked: dict[str, Any], options: Options) -> s
     names = sorted(name for name in found["data"] | asked["data"] if found["data"].get(name) != asked["data"].get(name))
     if names:
         return f"the data have changed, in {', '.join(map(repr, names))}"
-    if "model" in found and not is_same_model(found["model"], asked["model"], options.dtype):
+    if not is_same_model(found["model"], asked["model"], options.dtype):
         return "the model has changed"
     return None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cobnut.compiler.program import Program
+from cobnut.compiler.tables import ALIGNMENT
 from cobnut.inference.engine import Engine, signed
 from cobnut.inference.fused import FusedEngine
 from cobnut.inference.metric_choice import DIAGONAL
@@ -16,8 +17,6 @@ from cobnut.many.groups import Group
 from cobnut.many.merging import merge
 from cobnut.model.layout import Layout
 from cobnut.runtime import Target
-
-_ALIGNMENT = 16  # Elements, as within one fit's tables.
 
 
 class ManyEngine(FusedEngine):
@@ -66,8 +65,8 @@ def _joined_tables(groups: Sequence[Group], numbers: list[dict[str, list[float]]
         parts, starts, end = [], [], 0
         for group, own in zip(groups, numbers, strict=True):
             rows = group.tables[kind]
-            before = [0.0] * (-len(own[table]) % _ALIGNMENT) + own[table]
-            pieces = [rows.new_tensor(before), rows, rows.new_zeros(-rows.shape[1] % _ALIGNMENT)]
+            before = [0.0] * (-len(own[table]) % ALIGNMENT) + own[table]
+            pieces = [rows.new_tensor(before), rows, rows.new_zeros(-rows.shape[1] % ALIGNMENT)]
             parts.append(torch.cat([piece.expand(len(rows), -1) for piece in pieces], 1))
             starts.append(end + len(before) + parts[-1].shape[1] * torch.arange(len(rows), device="cpu"))
             end += parts[-1].numel()

@@ -11,11 +11,11 @@ import torch
 
 from cobnut.compiler.lower import CannotFuse
 from cobnut.compiler.program import Program
-from cobnut.compiler.source_lines import warn_here
+from cobnut.compiler.source_lines import warn_here, with_notes
 from cobnut.inference.choices import quickest_device
 from cobnut.inference.fused import sampler_program
 from cobnut.inference.options import Options, options_of
-from cobnut.inference.resuming import earlier_run
+from cobnut.inference.resuming import claim
 from cobnut.inference.sample import sample
 from cobnut.many.batch import warm_up
 from cobnut.many.data_sets import DataSets
@@ -24,7 +24,7 @@ from cobnut.many.groups import Grouping, into_groups
 from cobnut.many.launch import Launch, into_launches
 from cobnut.model.data_values import brief
 from cobnut.model.engines import check_precision
-from cobnut.model.identity import data_identity, digest, is_same_call, model_identity, rough_sums
+from cobnut.model.identity import data_identity, digest, model_identity, rough_sums
 from cobnut.model.running import ModelFunction, on_host
 from cobnut.model.traced import TracedModel
 from cobnut.results.store import Store
@@ -52,10 +52,7 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
         launches, compiled = into_launches(grouping.groups, sets, checked, ranks.size), time.perf_counter()
         _run(launches, ranks, target, store, checked)
         sampled, compiled = time.perf_counter(), compiled + sum(launch.compile_seconds for launch in launches)
-        failures = {
-            number: "\n".join([str(error), *getattr(error, "__notes__", [])])
-            for number, error in grouping.failures.items()
-        }
+        failures = {number: with_notes(error) for number, error in grouping.failures.items()}
         for launch in launches:
             failures |= dict.fromkeys(() if launch.report["length"] else launch.members, "Sampling was interrupted.")
             failures |= {int(number): message for number, message in launch.report["failures"].items()}
@@ -144,13 +141,11 @@ def _opened(
     target: Target,
 ) -> Ranks:
     """Settles the ranks and the seed, and locks the store."""
-    ranks = options.if_agreed(ranks, is_same_call(ranks.gather(asked | options.place()), options.dtype))
+    ranks = options.if_agreed(ranks, asked)
     seed = ranks.gather(options.settings.seed)[0]
     if store:
         asked["ranks"] = ranks.describe("data sets")
-        with ranks.together():
-            stack.enter_context(store.locked(ranks.rank))
-            found = earlier_run(store, options, asked)
+        found = claim(stack, store, ranks, options, asked)
         seed = found["options"]["seed"] if found else seed
         with ranks.together():
             if not found and ranks.rank == 0:
@@ -178,7 +173,8 @@ def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | No
 
 def _warn(fits: Fits) -> None:
     total = len(fits) + len(fits.failures)
-    for label, message in list(fits.failures.items())[:1]:
+    if fits.failures:
+        label, message = next(iter(fits.failures.items()))
         warn_here(
             f"{len(fits.failures):,} of {total:,} data sets could not be fitted: {brief(list(fits.failures), 5)}. "
             f"Their errors are in .failures; that of {label!r} is: {message}"

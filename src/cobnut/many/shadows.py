@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut.compiler.escapes import CONSTRUCTORS, READERS
-from cobnut.compiler.graph import leaves, map_leaves
+from cobnut.compiler.graph import leaves, map_leaves, tensors_in
 from cobnut.compiler.torch_internals import (
     LastingMode,
     Operator,
@@ -26,10 +26,6 @@ from cobnut.compiler.torch_internals import (
     unwatched,
     written_tensors,
 )
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class Shadows(LastingMode):
@@ -78,18 +74,18 @@ class Shadows(LastingMode):
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        operands = _tensors([args, kwargs])
+        operands = tensors_in([args, kwargs])
         if not any(map(self.has, operands)) or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if name_of(func) == "_local_scalar_dense":
             self.read(args[0])
             return func(*args, **kwargs)
-        written = _tensors(written_tensors(func, args, kwargs))
+        written = tensors_in(written_tensors(func, args, kwargs))
         for tensor in (tensor for tensor in written if not self.has(tensor)):
             whole = tensor.new_empty(0).set_(tensor.untyped_storage())
             self._storages[tensor.untyped_storage()] = whole.repeat(self._count, 1)
         result = func(*args, **kwargs)
-        outputs, known = _tensors(result), {tensor.untyped_storage() for tensor in operands if not tensor.is_sparse}
+        outputs, known = tensors_in(result), {tensor.untyped_storage() for tensor in operands if not tensor.is_sparse}
         if not written and outputs and all(not each.is_sparse and each.untyped_storage() in known for each in outputs):
             return result
         with self.as_outside(), torch.no_grad():
@@ -99,7 +95,7 @@ class Shadows(LastingMode):
         return result
 
     def _for_all(self, func: Operator, arguments: Any, result: Any, written: list[Tensor]) -> list[Tensor]:
-        shadowed = list(filter(self.has, _tensors(arguments)))
+        shadowed = list(filter(self.has, tensors_in(arguments)))
 
         def call(*tensors: Tensor) -> Any:
             own = iter(tensors)
@@ -113,9 +109,9 @@ class Shadows(LastingMode):
         before = [self.of(tensor).clone() for tensor in written]
         # vmap refuses a result that is no tensor or has a shape of its own, and fails for all if one data set does.
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
-            found = _tensors(torch.vmap(call)(*stacks))
+            found = tensors_in(torch.vmap(call)(*stacks))
             if [(each.shape[1:], each.dtype) for each in found] == [
-                (each.shape, each.dtype) for each in _tensors(result)
+                (each.shape, each.dtype) for each in tensors_in(result)
             ]:
                 return found
         for tensor, stack in zip(written, before, strict=True):
@@ -147,6 +143,6 @@ class _Readers(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         listed = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
         is_reader = name in READERS or name in ("__format__", "__reduce_ex__", "tensor_split")
-        for tensor in _tensors(args if is_reader else listed if name in CONSTRUCTORS else ()):
+        for tensor in tensors_in(args if is_reader else listed if name in CONSTRUCTORS else ()):
             self._shadows.read(tensor)
         return func(*args, **kwargs)

@@ -13,7 +13,7 @@ from cobnut.compiler.costs import Work, measure
 from cobnut.compiler.graph import Graph, View, first_difference, needed_calls
 from cobnut.compiler.lowerings import LOWERINGS
 from cobnut.compiler.program import MAX_ELEMENTS, Blocks, Signature
-from cobnut.compiler.source_lines import Line, error_here, located, warn_here
+from cobnut.compiler.source_lines import Line, error_here, located, warn_here, with_notes
 from cobnut.compiler.torch_internals import untraced
 from cobnut.compiler.trace import Tracer
 from cobnut.constraints._interface import Transform
@@ -218,7 +218,7 @@ class TracedModel(Compilable):
             try:
                 return explain(self._run_at(q.cpu(), exact=True), self.bound.entries)
             except torch.linalg.LinAlgError as error:
-                return "\n".join([str(error), *getattr(error, "__notes__", [])])
+                return with_notes(error)
 
 
 _UNREPEATABLE = (

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cobnut.compiler.graph import View
 from cobnut.compiler.program import Signature
-from cobnut.compiler.source_lines import located
+from cobnut.compiler.source_lines import located, with_notes
 from cobnut.compiler.torch_internals import untraced
 from cobnut.compiler.trace import Tracer
 from cobnut.constraints._interface import Transform
@@ -78,8 +78,7 @@ class Replay(Compilable):
                 self.run = run = bound.run(_read_constrained, speaker=speaker)
         except (AttributeError, TypeError, ValueError) as error:
             if isinstance(bound, WithoutOutcomes) and bound.absent and "None" in str(error):
-                cause = "".join([str(error), *("\n" + note for note in getattr(error, "__notes__", []))])
-                raise ValueError(f"{bound.refusal('failed')}\n{cause}") from error
+                raise ValueError(f"{bound.refusal('failed')}\n{with_notes(error)}") from error
             raise
         self.graph, self.shapes = run.tracer.graph, {name: run.variables[name].value.shape for name in run.free_shapes}
         self._layout = Layout(self.shapes, self.dtype, self.dtype.itemsize)

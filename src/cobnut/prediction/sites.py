@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent
 from torch.distributions.constraints import Constraint
 
-from cobnut.compiler.source_lines import Line, current_line, error_here
+from cobnut.compiler.source_lines import error_here
 from cobnut.compiler.torch_internals import untraced
 from cobnut.constraints._supports import bounds, contains, innermost, is_real
 from cobnut.distributions._foreign import univariate_base
@@ -30,7 +30,6 @@ class Site(NamedTuple):
     batch: Shape
     shape: Shape
     dims: tuple[str | None, ...]
-    line: Line | None
     obstacle: str | None = None  # Why it cannot be drawn directly.
     is_cut: bool = False
     is_discrete: bool = False
@@ -62,7 +61,6 @@ class Sites(Model):
             tuple(value.shape[: value.dim() - len(prior.event_shape if prior else ())]),
             tuple(value.shape),
             self._run.variables[name].dims,
-            current_line(),
             _obstacle(prior, support if is_cut else None),
             is_cut,
         )
@@ -84,7 +82,7 @@ class Sites(Model):
         mask = None if mask is None else self._as_mask(subject, mask, rows)
         Validity(run.tracer, subject, mask).check_arguments(dist)
         law = Snapshot(run.tracer, Law(_valid_rows(dist), dist))
-        self._sites[name] = Site(law, rows, shape, axes, current_line(), is_discrete=is_discrete(dist))
+        self._sites[name] = Site(law, rows, shape, axes, is_discrete=is_discrete(dist))
         if value is not None:
             run.observations[name] = Observation(value.clone(), axes, is_discrete(dist), mask, [])
 
