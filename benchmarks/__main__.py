@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import automatic, gp, inverse, large, many, operations, overheads, speed
-from cobnut.runtime import describe_devices
+from cobnut._runtime import describe_devices
 
 ON_POSTERIORS = ("speed", "start", "engines", "metrics", "opencl")
 PARTS = (

@@ -11,8 +11,8 @@ import cobnut as cn
 from benchmarks import large
 from benchmarks.models import MODELS, read_data
 from benchmarks.speed import DERIVED, smallest_ess
-from cobnut.inference.options import starts_of
-from cobnut.model.traced import TracedModel
+from cobnut._inference.options import starts_of
+from cobnut._model.traced import TracedModel
 
 NAMES = ("eight_schools", "radon_mn", "kidiq", "irt_2pl", "diamonds")
 NAMES += ("garch11", "arma11", "hmm_example", "lotka_volterra", "gp_pois_regr")
@@ -107,7 +107,7 @@ def opencl_rows(options):
     for name in options.models or ("radon_mn",):
         data, seconds = read_data(options.posteriors, name), {}
         for device in ("cuda", "opencl"):
-            with mock.patch("cobnut.inference.job.Job._diagnose"):  # Not timed, and slow on the host.
+            with mock.patch("cobnut._inference.job.Job._diagnose"):  # Not timed, and slow on the host.
                 fit = [run(name, data, 1024, device=device, engine="fused") for _ in range(2)][-1]
             seconds[device] = fit.timings["sample"]
         yield {

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 import cobnut as cn
 from benchmarks.overheads import in_new_process
 from cobnut import distributions as D
-from cobnut.inference.choices import start_engine
-from cobnut.inference.settings import Settings
-from cobnut.model.traced import TracedModel
-from cobnut.runtime import parse_device
-from cobnut.runtime.graphs import capture
+from cobnut._inference.choices import start_engine
+from cobnut._inference.settings import Settings
+from cobnut._model.traced import TracedModel
+from cobnut._runtime import parse_device
+from cobnut._runtime.graphs import capture
 
 ROWS, COLUMNS, GROUPS = 200_000, 100, 10**4
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from cobnut.runtime import opencl
+from cobnut._runtime import opencl
 
 REQUIRES_OPENCL = bool(os.environ.get("COBNUT_REQUIRE_OPENCL"))
 _FIRST = opencl._devices()[:1]

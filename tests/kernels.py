@@ -2,7 +2,7 @@
 
 import torch
 
-from cobnut.runtime import open_target, parse_device, prelude
+from cobnut._runtime import open_target, parse_device, prelude
 
 
 def run_elementwise(device, body, inputs, outputs, headers=""):

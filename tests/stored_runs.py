@@ -9,7 +9,7 @@ import numpy as np
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference import checkpoints, engine
+from cobnut._inference import checkpoints, engine
 
 RANDOM = np.random.default_rng(0)
 DATA = {"shop": RANDOM.choice(list("abcdef"), 300), "x": RANDOM.normal(5, 1, 300), "y": RANDOM.normal(size=300)}

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 import cobnut as cn
-from cobnut.cli import app
+from cobnut._cli import app
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODEL, DATA = EXAMPLES / "eight_schools.py", EXAMPLES / "eight_schools.csv"

@@ -1,20 +1,20 @@
 """Bayesian computation for PyTorch that stays on the GPU."""
 
 from cobnut import constraints, diagnostics, distributions, gp, linalg, losses, random
-from cobnut.inference.laplace import laplace
-from cobnut.inference.optimize import optimize
-from cobnut.inference.sample import sample
-from cobnut.loops import odeint, scan
-from cobnut.many.sample_many import sample_many
-from cobnut.model.data import Data
-from cobnut.model.density import Density, compile
-from cobnut.model.layout import Layout
-from cobnut.model.model import Model
-from cobnut.prediction.likelihood import log_likelihood
-from cobnut.prediction.predict import predict
-from cobnut.prediction.prior import sample_prior
-from cobnut.results import Fit, load
-from cobnut.runtime.flags import check
+from cobnut._inference.laplace import laplace
+from cobnut._inference.optimize import optimize
+from cobnut._inference.sample import sample
+from cobnut._loops import odeint, scan
+from cobnut._many.sample_many import sample_many
+from cobnut._model.data import Data
+from cobnut._model.density import Density, compile
+from cobnut._model.layout import Layout
+from cobnut._model.model import Model
+from cobnut._prediction.likelihood import log_likelihood
+from cobnut._prediction.predict import predict
+from cobnut._prediction.prior import sample_prior
+from cobnut._results import Fit, load
+from cobnut._runtime.flags import check
 
 __all__ = [
     "Data",

@@ -1,5 +1,5 @@
 """`python -m cobnut`, which is how `torchrun` starts the command."""
 
-from cobnut.cli import app
+from cobnut._cli import app
 
 app(prog_name="cobnut")

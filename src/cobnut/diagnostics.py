@@ -11,7 +11,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from cobnut.results.diagnostics.measures import Chunk, Statistic, measure
+from cobnut._results.diagnostics.measures import Chunk, Statistic, measure
 
 __all__ = ["ess_bulk", "ess_tail", "mcse_mean", "mcse_sd", "nested_rhat", "rhat"]
 

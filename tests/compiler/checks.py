@@ -3,7 +3,7 @@
 import torch
 
 import cobnut as cn
-from cobnut.model.running import torch_settings
+from cobnut._model.running import torch_settings
 
 
 def weighted(value):

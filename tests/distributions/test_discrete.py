@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cobnut as cn
-from cobnut.compiler import readable
+from cobnut._compiler import readable
 from tests.distributions import harness
 from tests.distributions.discrete_cases import BY_NAME, CASES, MIXTURES, TRUNCATED, UNIVARIATE, VECTORS
 

@@ -12,8 +12,8 @@ from torch.autograd import forward_ad
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._special.logarithms import safe_log
 from cobnut.distributions import _saddle_point
-from cobnut.special._logarithms import safe_log
 from tests.distributions.harness import double
 
 INF, NAN = math.inf, math.nan

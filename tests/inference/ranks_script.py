@@ -12,8 +12,8 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference import checkpoints
-from cobnut.runtime import ranks
+from cobnut._inference import checkpoints
+from cobnut._runtime import ranks
 
 RANDOM = np.random.default_rng(0)
 DATA = {"shop": RANDOM.integers(5, size=31), "x": np.linspace(0, 3, 31), "y": RANDOM.normal(2, 1, 31)}

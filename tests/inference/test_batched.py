@@ -5,7 +5,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference.batched import BatchedEngine
+from cobnut._inference.batched import BatchedEngine
 from tests.devices import needs_cuda
 from tests.statistics import assert_mean
 

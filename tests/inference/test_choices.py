@@ -7,8 +7,8 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.model.speeds import predict
-from cobnut.model.traced import TracedModel
+from cobnut._model.speeds import predict
+from cobnut._model.traced import TracedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

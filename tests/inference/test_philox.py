@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy import stats
 
-from cobnut.runtime import kernel_source
+from cobnut._runtime import kernel_source
 from tests.inference import philox_twin
 from tests.kernels import run_elementwise
 from tests.statistics import assert_distributed

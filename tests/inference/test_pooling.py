@@ -8,9 +8,9 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference import fisher
-from cobnut.inference.pool import meetings
-from cobnut.inference.strays import Regions, find_strays
+from cobnut._inference import fisher
+from cobnut._inference.pool import meetings
+from cobnut._inference.strays import Regions, find_strays
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

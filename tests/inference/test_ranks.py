@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import cobnut as cn
-from cobnut.runtime import ranks
+from cobnut._runtime import ranks
 from tests.devices import needs_cuda
 from tests.inference import ranks_script
 from tests.inference.ranks_script import DATA, line

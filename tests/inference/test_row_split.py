@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from cobnut import distributions as D
-from cobnut.inference.row_split import RowSplit
-from cobnut.model.traced import TracedModel
-from cobnut.runtime.ranks import Ranks
+from cobnut._inference.row_split import RowSplit
+from cobnut._model.traced import TracedModel
+from cobnut._runtime.ranks import Ranks
 
 DATA = {"group": torch.arange(21) % 3, "X": torch.linspace(-1, 1, 42).view(21, 2) ** 3, "y": torch.linspace(3, 7, 21)}
 

@@ -6,7 +6,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference.fused import FusedEngine
+from cobnut._inference.fused import FusedEngine
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

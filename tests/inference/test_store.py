@@ -17,8 +17,8 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference import checkpoints, engine
-from cobnut.results import mapped
+from cobnut._inference import checkpoints, engine
+from cobnut._results import mapped
 from tests.results.builders import assert_same_draws, assert_same_fit
 from tests.stored_runs import DATA, always_writing, in_new_process, peak_memory, shops
 

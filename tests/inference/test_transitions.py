@@ -6,12 +6,12 @@ import torch
 from scipy import stats
 
 from cobnut import distributions as D
-from cobnut.inference.batched import BatchedEngine
-from cobnut.inference.fused import FusedEngine
-from cobnut.inference.metric_choice import plan_metric
-from cobnut.inference.settings import Settings
-from cobnut.model.traced import TracedModel
-from cobnut.runtime import open_target, parse_device
+from cobnut._inference.batched import BatchedEngine
+from cobnut._inference.fused import FusedEngine
+from cobnut._inference.metric_choice import plan_metric
+from cobnut._inference.settings import Settings
+from cobnut._model.traced import TracedModel
+from cobnut._runtime import open_target, parse_device
 from tests.inference.recursive_nuts import Transition
 from tests.statistics import assert_distributed
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.cli import app
+from cobnut._cli import app
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 pytest.importorskip("matplotlib").use("agg")

@@ -285,7 +285,7 @@ def test_forward_mode_twice_is_refused():
 def test_masked_stores_under_avx2():
     """GCC 12 can drop them, but not where it has AVX-512's masks."""
     program = (
-        "import torch, cobnut; from cobnut.runtime import host; host._NATIVE = ('-march=haswell',);"
+        "import torch, cobnut; from cobnut._runtime import host; host._NATIVE = ('-march=haswell',);"
         "lower = torch.eye(64); lower[32:, :32] = 200;"
         "assert cobnut.linalg.tri_inverse(lower)[32:, :32].eq(-200).all()"
     )

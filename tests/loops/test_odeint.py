@@ -78,7 +78,7 @@ def test_the_plain_function_matches_the_closed_form(case):
     use, solver, exact, shapes = CASES[case]
     generator = torch.Generator().manual_seed(1)
     x = [torch.randn(shape, dtype=torch.float64, generator=generator).requires_grad_() for shape in shapes]
-    with cn.model.running.torch_settings(torch.float64):
+    with cn._model.running.torch_settings(torch.float64):
         ours, theirs = (weighted(use(each, *x)) for each in (solver, exact))
     expected = [theirs, *torch.autograd.grad(theirs, x)]
     torch.testing.assert_close([ours, *torch.autograd.grad(ours, x)], expected, rtol=1e-6, atol=1e-7)

@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.many import shadows
-from cobnut.many.merging import merge, skeleton
-from cobnut.many.sample_many import into_groups
+from cobnut._many import shadows
+from cobnut._many.merging import merge, skeleton
+from cobnut._many.sample_many import into_groups
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -71,7 +71,7 @@ def assert_own_densities(mean, monkeypatch):
 
     found, data = [], {"x": X, "day": DAY, "y": Y}
     monkeypatch.setattr(
-        "cobnut.many.sample_many.into_groups", lambda *given: found.append(into_groups(*given)) or found[0]
+        "cobnut._many.sample_many.into_groups", lambda *given: found.append(into_groups(*given)) or found[0]
     )
     fits = cn.sample_many(model, data | {"shop": SHOP}, by="shop", chains=1, warmup=20, draws=5, seed=1, device="cpu")
     assert fits.failures == {}
@@ -99,14 +99,14 @@ def test_one_trace_serves_each_length(name, monkeypatch):
 
 @pytest.mark.parametrize("name", EITHER)
 def test_values_that_reach_python_part_the_data_sets(name, monkeypatch):
-    monkeypatch.setattr("cobnut.many.groups._Grouper._passes_trial", lambda self, group: True)
+    monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda self, group: True)
     assert_own_densities(EITHER[name], monkeypatch)
 
 
 def test_a_read_that_shadows_miss_is_caught_by_the_trial(monkeypatch):
     monkeypatch.setattr(shadows.Shadows, "read", lambda self, tensor: None)
     assert assert_own_densities(EITHER["item"], monkeypatch) == len(COUNTS)
-    monkeypatch.setattr("cobnut.many.groups._Grouper._passes_trial", lambda self, group: True)
+    monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda self, group: True)
     with pytest.raises(AssertionError, match="not close"):
         assert_own_densities(EITHER["item"], monkeypatch)
 

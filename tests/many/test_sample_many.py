@@ -10,8 +10,8 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.inference import checkpoints, engine
-from cobnut.many.engine import ManyEngine
+from cobnut._inference import checkpoints, engine
+from cobnut._many.engine import ManyEngine
 from tests.devices import needs_opencl
 from tests.results.builders import assert_same_draws
 from tests.statistics import assert_distributed

@@ -8,7 +8,7 @@ from torch import nn
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.model.torch_calls import _in_pieces
+from cobnut._model.torch_calls import _in_pieces
 from tests.compiler.checks import assert_matches_eager
 
 

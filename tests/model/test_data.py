@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from cobnut.model.data import Data, Entry, dimension_labels, entry_names, read_entry
+from cobnut._model.data import Data, Entry, dimension_labels, entry_names, read_entry
 
 NAN = math.nan
 

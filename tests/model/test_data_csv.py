@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from cobnut.model.data import Data, dimension_labels, entry_names, read_entry
+from cobnut._model.data import Data, dimension_labels, entry_names, read_entry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

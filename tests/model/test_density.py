@@ -7,7 +7,7 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.model.traced import TracedModel
+from cobnut._model.traced import TracedModel
 from tests.devices import needs_cuda
 
 

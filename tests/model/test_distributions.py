@@ -8,7 +8,7 @@ from torch import distributions as T
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.model.running import torch_settings
+from cobnut._model.running import torch_settings
 
 ROWS = 40
 RAMP = torch.linspace(0.1, 0.9, ROWS, dtype=torch.float64)

@@ -13,7 +13,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.runtime import kernel_source, opencl, target
+from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
 from tests.everything import DATA, everything
 

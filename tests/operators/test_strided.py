@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cobnut as cn
-from cobnut.operators.checks import require
-from cobnut.operators.strided import StridedKernel
+from cobnut._operators.checks import require
+from cobnut._operators.strided import StridedKernel
 
 
 class Copy(StridedKernel):

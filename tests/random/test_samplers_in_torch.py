@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cobnut as cn
-from cobnut.operators import strided
+from cobnut._operators import strided
 from tests.devices import needs_cuda
 from tests.random.samplers import call_of, every_sampler
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from scipy.signal import lfilter
 
-from cobnut.results import Fit
+from cobnut._results import Fit
 
 
 def autoregressive(*shape, phi=0.0, seed=0):

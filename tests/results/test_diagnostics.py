@@ -8,7 +8,7 @@ import torch
 from arviz_stats.base import array_stats as arviz
 
 from cobnut import diagnostics
-from cobnut.results.diagnostics import chunks, measures, ranks
+from cobnut._results.diagnostics import chunks, measures, ranks
 from tests.results.builders import autoregressive
 
 AXES = {"chain_axis": 0, "draw_axis": 1}

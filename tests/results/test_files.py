@@ -17,7 +17,7 @@ import pytest
 import torch
 import xarray as xr
 
-from cobnut.results import check_writable, load, netcdf
+from cobnut._results import check_writable, load, netcdf
 from tests.results.builders import assert_same_fit, autoregressive, make_fit
 
 NAMES = [

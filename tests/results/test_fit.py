@@ -122,5 +122,5 @@ def test_inconsistent_parts_are_refused():
 
 
 def test_importing_results_does_not_import_xarray():
-    code = "import sys, cobnut.results; assert 'xarray' not in sys.modules"
+    code = "import sys, cobnut._results; assert 'xarray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

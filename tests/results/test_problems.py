@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from cobnut.results import find_problems
+from cobnut._results import find_problems
 from tests.results.builders import autoregressive, make_fit
 
 

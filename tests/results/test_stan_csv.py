@@ -8,7 +8,7 @@ import pytest
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.results.stan_csv import stan_names
+from cobnut._results.stan_csv import stan_names
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:from_csv is deprecated")
 

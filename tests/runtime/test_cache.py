@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cobnut.runtime import cache
+from cobnut._runtime import cache
 
 
 @pytest.fixture(autouse=True)

@@ -9,23 +9,23 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.compiler.torch_internals import no_distribution_checks
+from cobnut._compiler.torch_internals import no_distribution_checks
+from cobnut._inference import batched
+from cobnut._inference.fused import FusedEngine, sampler_program
+from cobnut._inference.metric_choice import plan_metric
+from cobnut._inference.settings import Settings
+from cobnut._many.data_sets import DataSets
+from cobnut._many.engine import ManyEngine
+from cobnut._many.groups import into_groups
+from cobnut._many.sample_many import _checked
+from cobnut._model.rows import RowKernel
+from cobnut._model.traced import TracedModel
+from cobnut._operators import checks, strided
+from cobnut._runtime import kernel_source, open_target, prelude
+from cobnut._runtime.cuda import Cuda, compile_cubin
+from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut.distributions._saddle_point import poisson_mass
-from cobnut.inference import batched
-from cobnut.inference.fused import FusedEngine, sampler_program
-from cobnut.inference.metric_choice import plan_metric
-from cobnut.inference.settings import Settings
 from cobnut.linalg import _kernels as linalg
-from cobnut.many.data_sets import DataSets
-from cobnut.many.engine import ManyEngine
-from cobnut.many.groups import into_groups
-from cobnut.many.sample_many import _checked
-from cobnut.model.rows import RowKernel
-from cobnut.model.traced import TracedModel
-from cobnut.operators import checks, strided
-from cobnut.runtime import kernel_source, open_target, prelude
-from cobnut.runtime.cuda import Cuda, compile_cubin
-from cobnut.special._tails import log_beta_tail, log_gamma_tail
 from tests.everything import DATA, everything
 
 SETTINGS = Settings(chains=4, warmup=100, draws=10, seed=1)
@@ -181,8 +181,8 @@ def test_what_one_lane_stores_is_loaded_after_the_barrier(lanes):
 def test_every_kernel_is_opencl_c(sources):
     command = ["clang", "-x", "cl", "-cl-std=CL1.2", "-Xclang", "-finclude-default-header", "-fsyntax-only", "-w", "-"]
     for source in sources():
-        header = kernel_source("cobnut.runtime", "opencl.h") + FOR_OPERATIONS
-        opencl = source.replace(kernel_source("cobnut.runtime", *Cuda.dialect), header)
+        header = kernel_source("cobnut._runtime", "opencl.h") + FOR_OPERATIONS
+        opencl = source.replace(kernel_source("cobnut._runtime", *Cuda.dialect), header)
         result = subprocess.run(command, input=opencl, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[:3000]
 

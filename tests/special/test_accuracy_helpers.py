@@ -7,8 +7,8 @@ import mpmath as mp
 import pytest
 import torch
 
-from cobnut.special import _logarithms as logs
-from cobnut.special import _stirling as stirling
+from cobnut._special import logarithms as logs
+from cobnut._special import stirling
 from tests.compiler.checks import assert_matches_eager
 
 INF = math.inf

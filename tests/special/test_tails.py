@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cobnut as cn
-from cobnut.special._tails import log_beta_tail, log_gamma_tail
+from cobnut._special.tails import log_beta_tail, log_gamma_tail
 
 GAMMA_POINTS = [
     (1e-3, 1e-200),

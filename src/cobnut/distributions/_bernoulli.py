@@ -7,13 +7,13 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.nn.functional import logsigmoid
 
-from cobnut.compiler.readable import known_false
+from cobnut._compiler.readable import known_false
+from cobnut._operators.checks import require
+from cobnut._special.logarithms import times_log
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._chance import ByChance
 from cobnut.distributions._count_draws import draw_boolean
 from cobnut.distributions._discrete import Discrete, entropy_terms
-from cobnut.operators.checks import require
-from cobnut.special._logarithms import times_log
 
 
 class Bernoulli(ByChance, Discrete, stock.Bernoulli):

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch import distributions as stock
 
 from cobnut import random
+from cobnut._special.logarithms import safe_log, safe_log1p
+from cobnut._special.tails import log_beta_tail
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._dirichlet import Dirichlet
 from cobnut.distributions._family import STORED, on_demand
 from cobnut.distributions._gamma_kernel import beta_log_density
-from cobnut.special._logarithms import safe_log, safe_log1p
-from cobnut.special._tails import log_beta_tail
 
 
 class Beta(Continuous, stock.Beta):

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from cobnut import random
+from cobnut._special.logarithms import log_sum_exp
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._binomial import SuccessCounts
 from cobnut.distributions._chance import FromLogits, FromOdds
 from cobnut.distributions._count_draws import draw_binomial
 from cobnut.distributions._count_masses import log_dirichlet_multinomial
 from cobnut.distributions._discrete import mixed_tail
-from cobnut.special._logarithms import log_sum_exp
 
 
 class BetaBinomial(SuccessCounts):

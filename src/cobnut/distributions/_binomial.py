@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import safe_log
+from cobnut._special.tails import log_beta_tail
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._chance import ByChance
 from cobnut.distributions._count_draws import draw_binomial
 from cobnut.distributions._count_masses import log_binomial
 from cobnut.distributions._discrete import Trials, entropy_terms, share_after_first_event
-from cobnut.special._logarithms import safe_log
-from cobnut.special._tails import log_beta_tail
 
 
 class SuccessCounts(Trials):

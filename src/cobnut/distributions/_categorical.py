@@ -9,14 +9,14 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions.constraints import Constraint
 
-from cobnut.compiler.readable import is_sampled, known_false
+from cobnut._compiler.readable import is_sampled, known_false
+from cobnut._operators.checks import require
+from cobnut._special.logarithms import log_sum_exp, log_weighted_sum_exp, safe_log
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter, as_tensors, exactly_one
 from cobnut.distributions._chance import Derived
 from cobnut.distributions._discrete import Discrete, entropy_terms, mixed_tail, uniform
 from cobnut.distributions._family import on_demand
-from cobnut.operators.checks import require
-from cobnut.special._logarithms import log_sum_exp, log_weighted_sum_exp, safe_log
 
 
 def normalised_logits(logits: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import safe_log
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import LocationScale, Untransformed
 from cobnut.distributions._family import STORED, on_demand
 from cobnut.distributions._tail_forms import LOG_TWO, log1p_square, symmetric_quantile, symmetric_tail, tail_or_rest
-from cobnut.special._logarithms import safe_log
 
 
 def _log_angle_beyond(t: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from cobnut._special.logarithms import log1p_ratio, log_add_exp, log_weighted_sum_exp, safe_log, safe_log1p, times_log
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._family import Family, on_demand
 from cobnut.distributions._tail_forms import log_hazard_of
-from cobnut.special._logarithms import log1p_ratio, log_add_exp, log_weighted_sum_exp, safe_log, safe_log1p, times_log
 
 
 class Chance(ABC):

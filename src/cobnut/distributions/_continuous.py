@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._special.logarithms import safe_log, safe_log1p
 from cobnut.constraints._supports import bounds
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._family import Family, on_demand
-from cobnut.special._logarithms import safe_log, safe_log1p
 
 
 class Continuous(Family):

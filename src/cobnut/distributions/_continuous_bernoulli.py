@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import log_add_exp
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._odds import ByOdds
 from cobnut.distributions._tail_forms import log1p_over, log_mean_decay, magnitude, tail_or_rest
-from cobnut.special._logarithms import log_add_exp
 
 
 class ContinuousBernoulli(ByOdds, stock.ContinuousBernoulli):

@@ -9,12 +9,12 @@ import math
 import torch
 from torch import Tensor
 
-from cobnut.compiler.readable import is_readable, is_sampled
-from cobnut.compiler.torch_internals import tracer_is_active
+from cobnut._compiler.readable import is_readable, is_sampled
+from cobnut._compiler.torch_internals import tracer_is_active
+from cobnut._special.logarithms import log1p_ratio, times_log
+from cobnut._special.stirling import log_rising_factorial
 from cobnut.distributions._chance import Chance, FromOdds
 from cobnut.distributions._saddle_point import poisson_mass, poisson_peak
-from cobnut.special._logarithms import log1p_ratio, times_log
-from cobnut.special._stirling import log_rising_factorial
 
 # The textbook errs by about k log k units of rounding. A sampler can bear more of that than a caller of `log_prob`.
 _SMALL = {torch.float64: 1024, torch.float32: 16}

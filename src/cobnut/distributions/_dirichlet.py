@@ -7,10 +7,10 @@ from torch import Tensor
 from torch import distributions as stock
 
 from cobnut import random
+from cobnut._special.logarithms import safe_log
 from cobnut.distributions._arguments import as_tensors
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._gamma_kernel import gamma_kernel, log_peak
-from cobnut.special._logarithms import safe_log
 
 
 class Dirichlet(Continuous, stock.Dirichlet):

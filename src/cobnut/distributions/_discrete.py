@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from cobnut.compiler.readable import known_false
+from cobnut._compiler.readable import known_false
+from cobnut._special.logarithms import safe_log, safe_log1p
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._family import Family
-from cobnut.special._logarithms import safe_log, safe_log1p
 
 
 class Discrete(Family):

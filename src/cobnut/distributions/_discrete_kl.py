@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
+from cobnut._operators.checks import require
+from cobnut._special.stirling import deviance
 from cobnut.distributions._bernoulli import Bernoulli
 from cobnut.distributions._binomial import Binomial
 from cobnut.distributions._categorical import ByClasses, Categorical, OneHotCategorical
 from cobnut.distributions._geometric import Geometric
 from cobnut.distributions._poisson import Poisson
-from cobnut.operators.checks import require
-from cobnut.special._stirling import deviance
 
 
 def _terms(log_p: Tensor, log_q: Tensor) -> Tensor:

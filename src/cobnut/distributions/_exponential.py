@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import log1mexp
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
-from cobnut.special._logarithms import log1mexp
 
 
 class Exponential(Continuous, stock.Exponential):

@@ -31,11 +31,11 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
+from cobnut._operators.checks import require
 from cobnut.constraints._supports import Bound, bounds, contains, innermost, widest_dtype
 from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved, working_dtype
 from cobnut.distributions._requirements import described
 from cobnut.distributions._search import search
-from cobnut.operators.checks import require
 
 STORED: Any = None
 """Hides an inherited property, so that an argument can be stored under its name."""

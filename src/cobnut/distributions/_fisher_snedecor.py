@@ -6,11 +6,11 @@ from torch import distributions as stock
 from torch.nn.functional import logsigmoid
 
 from cobnut import random
+from cobnut._special.tails import log_beta_tail
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._gamma_kernel import beta_log_density
 from cobnut.distributions._tail_forms import finite_exp
-from cobnut.special._tails import log_beta_tail
 
 
 class FisherSnedecor(Continuous, stock.FisherSnedecor):

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch import distributions as stock
 
 from cobnut import random
+from cobnut._special.logarithms import safe_log
+from cobnut._special.tails import log_gamma_tail
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous, Untransformed
 from cobnut.distributions._family import STORED
 from cobnut.distributions._gamma_kernel import gamma_kernel, log_peak
 from cobnut.distributions._tail_forms import finite_exp
 from cobnut.random._gamma import gamma_with_rate
-from cobnut.special._logarithms import safe_log
-from cobnut.special._tails import log_gamma_tail
 
 
 class _ByShapeAndRate(Continuous):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cobnut.special._logarithms import times_log
-from cobnut.special._stirling import LOG_ROOT_TWO_PI, stirling_remainder
+from cobnut._special.logarithms import times_log
+from cobnut._special.stirling import LOG_ROOT_TWO_PI, stirling_remainder
 
 
 def log_peak(a: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from cobnut._special.logarithms import log1mexp, log_diff_exp, safe_log
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._chance import Chance, Derived, FromLogits, FromProbs
 from cobnut.distributions._count_draws import draw_boolean
@@ -15,7 +16,6 @@ from cobnut.distributions._discrete import Counts, mixed_tail, uniform
 from cobnut.distributions._family import Family
 from cobnut.distributions._parts import as_part, has_atom, log_prob_within, need_float64, original, union
 from cobnut.distributions._tail_forms import hazard_tail
-from cobnut.special._logarithms import log1mexp, log_diff_exp, safe_log
 
 
 class _Gated(Family):

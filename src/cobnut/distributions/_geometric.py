@@ -5,13 +5,13 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import constraints
 
+from cobnut._special.logarithms import times_log
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._chance import ByChance
 from cobnut.distributions._count_draws import draw_negative_binomial
 from cobnut.distributions._discrete import Counts, entropy_terms
 from cobnut.distributions._family import REPLACEMENTS
 from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
-from cobnut.special._logarithms import times_log
 
 
 class _PositiveProbability(constraints.interval):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import log1mexp, safe_log, times_log
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Untransformed
 from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
-from cobnut.special._logarithms import log1mexp, safe_log, times_log
 
 
 class Kumaraswamy(Untransformed, stock.Kumaraswamy):

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import constraints
 
-from cobnut.compiler.torch_internals import tracer_is_active
+from cobnut._compiler.torch_internals import tracer_is_active
+from cobnut._operators.strided import has_kernels
 from cobnut.constraints._matrices import correlation_from, known_log_diagonal
 from cobnut.constraints._supports import corr_matrix, factorise, rounding_allowance, widest_dtype
 from cobnut.distributions._arguments import Parameter, broadcast_shape
 from cobnut.distributions._family import Family
 from cobnut.distributions._lkj_density import factor_exponents, log_constant
 from cobnut.distributions._lkj_operator import fused_log_density
-from cobnut.operators.strided import has_kernels
 from cobnut.random import lkj_cholesky
 
 

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from cobnut.special._stirling import log_rising_factorial
+from cobnut._special.stirling import log_rising_factorial
 
 
 def _rows(size: int, like: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import transforms_are_active
+from cobnut._compiler.torch_internals import transforms_are_active
+from cobnut._operators.define import Derivatives, define
+from cobnut._operators.strided import StridedKernel
 from cobnut.distributions._lkj_density import factor_exponents, log_constant_slope
-from cobnut.operators.define import Derivatives, define
-from cobnut.operators.strided import StridedKernel
 
 _MESSAGES = tuple(
     f"LKJCholesky: the value {fault}. Give the lower Cholesky factor of a correlation matrix."

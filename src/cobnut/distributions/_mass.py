@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cobnut._special.logarithms import log_diff_exp
 from cobnut.distributions._family import Family
-from cobnut.special._logarithms import log_diff_exp
 
 _GAUSS_TWO, _GAUSS_THREE = 0.5 * math.sqrt(1 / 3), 0.5 * math.sqrt(3 / 5)  # Nodes, in widths from the middle.
 

@@ -8,6 +8,7 @@ from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut import random
+from cobnut._special.logarithms import safe_log
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._binomial import Binomial
@@ -15,7 +16,6 @@ from cobnut.distributions._categorical import ByClasses
 from cobnut.distributions._count_draws import draw_multinomial
 from cobnut.distributions._count_masses import log_dirichlet_multinomial, log_factorial, log_multinomial
 from cobnut.distributions._discrete import Trials, entropy_terms
-from cobnut.special._logarithms import safe_log
 
 
 class _ClassCounts(constraints.multinomial):

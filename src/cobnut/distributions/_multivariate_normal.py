@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._arguments import as_tensors
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._covariance import ByCovariance, cholesky
 from cobnut.distributions._normal_by_precision import log_density, precision_pays
-from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:

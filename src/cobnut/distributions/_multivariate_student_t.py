@@ -8,11 +8,11 @@ from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
 from cobnut import random
+from cobnut._special.logarithms import log1p_ratio
+from cobnut._special.stirling import LOG_ROOT_TWO_PI, stirling_remainder
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._covariance import ByCovariance
 from cobnut.distributions._tail_forms import finite_exp
-from cobnut.special._logarithms import log1p_ratio
-from cobnut.special._stirling import LOG_ROOT_TWO_PI, stirling_remainder
 
 
 def _log_height(df: Tensor, size: int) -> Tensor:

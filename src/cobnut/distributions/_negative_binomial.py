@@ -8,14 +8,14 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import constraints
 
-from cobnut.compiler.readable import known_false
+from cobnut._compiler.readable import known_false
+from cobnut._special.logarithms import log1mexp, safe_log
+from cobnut._special.tails import log_beta_tail
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._chance import ByChance, Chance, Derived, FromLogits, FromOdds
 from cobnut.distributions._count_draws import draw_negative_binomial
 from cobnut.distributions._count_masses import log_negative_binomial
 from cobnut.distributions._discrete import Counts, share_after_first_event, uniform
-from cobnut.special._logarithms import log1mexp, safe_log
-from cobnut.special._tails import log_beta_tail
 
 
 class _Uncertain(constraints.half_open_interval):

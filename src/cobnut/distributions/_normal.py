@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import safe_log
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import LocationScale, Untransformed
 from cobnut.distributions._family import STORED, on_demand
 from cobnut.distributions._tail_forms import LOG_TWO, symmetric_quantile, symmetric_tail, tail_or_rest
-from cobnut.special._logarithms import safe_log
-from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 ROOT_HALF = math.sqrt(0.5)
 

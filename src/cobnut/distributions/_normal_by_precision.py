@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import tracer_is_active, transforms_are_active
+from cobnut._compiler.torch_internals import tracer_is_active, transforms_are_active
+from cobnut._operators.define import Derivatives, define
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._covariance import cholesky
 from cobnut.linalg import cholesky_inverse
-from cobnut.operators.define import Derivatives, define
-from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 _PAYS_FROM = {"cpu": 2**21, "cuda": 2**32}  # Rows cubed, over the batch. Below this the calls cost the most.
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.nn.functional import logsigmoid, pad
 
+from cobnut._special.logarithms import log1mexp
 from cobnut.constraints._supports import Ordered
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._categorical import Categorical, pick
 from cobnut.distributions._chance import Derived
 from cobnut.distributions._family import on_demand
-from cobnut.special._logarithms import log1mexp
 
 
 class _Cutpoints(Ordered):

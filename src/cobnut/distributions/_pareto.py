@@ -7,10 +7,10 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import constraints
 
+from cobnut._special.logarithms import log1mexp, log1p_ratio, times_log
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous, Untransformed
 from cobnut.distributions._tail_forms import log1p_over, log_mean_decay, magnitude
-from cobnut.special._logarithms import log1mexp, log1p_ratio, times_log
 
 
 class Pareto(Untransformed, stock.Pareto):

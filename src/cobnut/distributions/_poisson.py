@@ -8,13 +8,13 @@ from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut import random
+from cobnut._special.logarithms import safe_log
+from cobnut._special.tails import log_gamma_tail
 from cobnut.distributions._arguments import Parameter, exactly_one
 from cobnut.distributions._chance import Derived
 from cobnut.distributions._count_masses import log_factorial, log_poisson
 from cobnut.distributions._discrete import Counts, share_after_first_event
 from cobnut.distributions._family import REPLACEMENTS
-from cobnut.special._logarithms import safe_log
-from cobnut.special._tails import log_gamma_tail
 
 
 class Poisson(Counts, stock.Poisson):

@@ -8,11 +8,11 @@ from torch import distributions as stock
 from torch.distributions import constraints
 from torch.nn.functional import logsigmoid
 
+from cobnut._special.logarithms import log_add_exp, safe_log, safe_log1p, times_log
 from cobnut.distributions._arguments import Parameter, as_tensors, exactly_one
 from cobnut.distributions._continuous import Untransformed
 from cobnut.distributions._family import STORED
 from cobnut.distributions._odds import ByOdds
-from cobnut.special._logarithms import log_add_exp, safe_log, safe_log1p, times_log
 
 
 class RelaxedBernoulli(ByOdds, Untransformed, stock.RelaxedBernoulli):

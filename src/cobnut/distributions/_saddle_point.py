@@ -1,4 +1,4 @@
-"""Loader's form of the Poisson log mass (see special/_stirling.py), from which those of other counts are made.
+"""Loader's form of the Poisson log mass (see _special/stirling.py), from which those of other counts are made.
 
 It takes over a hundred of torch's operations. A compiled model fuses them; elsewhere one kernel replaces them.
 """
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from cobnut.compiler.torch_internals import tracer_is_active, transforms_are_active
-from cobnut.operators.define import by_partials
-from cobnut.operators.pointwise import define_pointwise, pointwise_kernel
-from cobnut.operators.strided import has_kernels
-from cobnut.special._stirling import LOG_ROOT_TWO_PI, deviance, stirling_remainder
+from cobnut._compiler.torch_internals import tracer_is_active, transforms_are_active
+from cobnut._operators.define import by_partials
+from cobnut._operators.pointwise import define_pointwise, pointwise_kernel
+from cobnut._operators.strided import has_kernels
+from cobnut._special.stirling import LOG_ROOT_TWO_PI, deviance, stirling_remainder
 
-_HEADERS = ("special/double.h", "special/incomplete.h", "special/tails.h", "distributions/saddle_point.h")
+_HEADERS = ("_special/double.h", "_special/incomplete.h", "_special/tails.h", "distributions/saddle_point.h")
 KERNEL = pointwise_kernel(*_HEADERS, element="poisson_mass_element")
 
 

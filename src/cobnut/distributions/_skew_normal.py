@@ -7,12 +7,12 @@ from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 from torch.distributions import constraints
 
+from cobnut._special.logarithms import log_diff_exp
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._normal import ROOT_HALF, log_normal_beyond, normal_tail
 from cobnut.distributions._tail_forms import LOG_TWO, magnitude, tail_or_rest
-from cobnut.special._logarithms import log_diff_exp
-from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 _NODES, _WEIGHTS = (tuple(each.tolist()) for each in leggauss(24))
 _DECAY = 36  # The integrand is followed until it has fallen by exp(-36).

@@ -8,11 +8,11 @@ from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut import random
+from cobnut._special.stirling import LOG_ROOT_TWO_PI, stirling_remainder
+from cobnut._special.tails import log_beta_tail
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._tail_forms import LOG_TWO, finite_exp, log1p_square, symmetric_tail
-from cobnut.special._stirling import LOG_ROOT_TWO_PI, stirling_remainder
-from cobnut.special._tails import log_beta_tail
 
 _NORMAL_DF = 1e18  # Beyond this, infinity included, the distribution is normal to every digit.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cobnut.special._logarithms import log1mexp, safe_log, safe_log1p
+from cobnut._special.logarithms import log1mexp, safe_log, safe_log1p
 
 LOG_TWO = math.log(2)
 

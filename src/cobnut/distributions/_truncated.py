@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, constraints, transform_to
 
+from cobnut._special.logarithms import log_add_exp
 from cobnut.constraints._supports import Bound
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
@@ -17,7 +18,6 @@ from cobnut.distributions._mass import Mass, interval_mass
 from cobnut.distributions._parts import has_atom
 from cobnut.distributions._requirements import Agreement
 from cobnut.distributions._tail_forms import tail_or_rest
-from cobnut.special._logarithms import log_add_exp
 
 
 class _Within(constraints.interval):

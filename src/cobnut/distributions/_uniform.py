@@ -7,10 +7,10 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions.constraints import Constraint
 
+from cobnut._special.logarithms import log1p_ratio
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
 from cobnut.distributions._requirements import Agreement
-from cobnut.special._logarithms import log1p_ratio
 
 
 class Uniform(Continuous, stock.Uniform):

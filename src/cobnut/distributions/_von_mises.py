@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Continuous
-from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 _ROUNDS = 32  # Each accepts with probability above 0.65, so all fail for about 2 draws in 10^15.
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 
+from cobnut._special.logarithms import safe_log, times_log
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._continuous import Untransformed
 from cobnut.distributions._family import on_demand
 from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
-from cobnut.special._logarithms import safe_log, times_log
 
 
 class Weibull(Untransformed, stock.Weibull):

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import register_kl
 
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter
 from cobnut.distributions._covariance import ByCovariance, cholesky
 from cobnut.distributions._gamma import Chi2
-from cobnut.special._stirling import LOG_ROOT_TWO_PI
 
 
 class Wishart(ByCovariance, stock.Wishart):

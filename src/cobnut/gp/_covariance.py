@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import tracer_is_active
+from cobnut._compiler.torch_internals import tracer_is_active
+from cobnut._operators.define import Derivatives, define
 from cobnut.gp._chunks import chunks
-from cobnut.operators.define import Derivatives, define
 
 
 class _Profile(NamedTuple):

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._operators.define import Derivatives, define
 from cobnut.gp._system import Spectrum, System, spectrum, task_spectrum
-from cobnut.operators.define import Derivatives, define
 
 
 def log_marginal_likelihood(

@@ -9,7 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from cobnut.compiler.torch_internals import transforms_are_active
+from cobnut._compiler.torch_internals import transforms_are_active
+from cobnut._operators.checks import require
 from cobnut.gp import _data
 from cobnut.gp._covariance import PROFILES, kernel_name
 from cobnut.gp._hyperparameters import Raw, first_values
@@ -17,7 +18,6 @@ from cobnut.gp._mode import find_mode
 from cobnut.gp._posterior import Posterior, Predictor
 from cobnut.gp._problem import MOST_ROUNDING, Problem
 from cobnut.gp._system import System, task_spectrum
-from cobnut.operators.checks import require
 
 FORMAT_VERSION = 1
 

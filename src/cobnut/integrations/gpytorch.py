@@ -10,8 +10,8 @@ from gpytorch.priors import Prior
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from cobnut._operators.checks import require
 from cobnut.distributions import LKJCholesky, LKJCorr
-from cobnut.operators.checks import require
 
 __all__ = ["LKJCholeskyFactorPrior", "LKJCovariancePrior", "LKJPrior"]
 

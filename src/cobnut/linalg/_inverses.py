@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import tracer_is_active
+from cobnut._compiler.torch_internals import tracer_is_active
+from cobnut._operators.define import Derivatives, define
+from cobnut._operators.strided import has_kernels
 from cobnut.linalg._kernels import BLOCK, Job
 from cobnut.linalg._products import gram, join_by_blas, products_are_rounded
-from cobnut.operators.define import Derivatives, define
-from cobnut.operators.strided import has_kernels
 
 # Calling BLAS costs more than it saves for a block with fewer rows, or a doubling with fewer multiplications.
 _BLAS_FROM = {"cpu": (256, 0), "cuda": (256, 2**30)}

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from cobnut.runtime import Kernel, Target, defines, flags, kernel_source, open_target, prelude
+from cobnut._runtime import Kernel, Target, defines, flags, kernel_source, open_target, prelude
 
 BLOCK = 32
 """Rows of the largest diagonal block, and of a tile of a product."""
@@ -14,7 +14,7 @@ GPU_LANES = 64
 # know, entries up to this size leave the residual below n eps |A| |inv(A)|, as substitution does.
 SAFE_GROWTH = 128
 HEADERS = {
-    "diagonal": ("runtime/flags.h", "linalg/diagonal_blocks.h"),
+    "diagonal": ("_runtime/flags.h", "linalg/diagonal_blocks.h"),
     "products": ("linalg/tiles.h", "linalg/block_products.h"),
     "substitution": ("linalg/tiles.h", "linalg/substitution.h"),
 }

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.compiler.torch_internals import transforms_are_active
+from cobnut._compiler.torch_internals import transforms_are_active
+from cobnut._operators.define import Derivatives, define
+from cobnut._operators.strided import STORAGE, StridedKernel
 from cobnut.losses import _gaussian_nll_formulas as formulas
 from cobnut.losses._tiles import bits_of, empty_in_order, in_order, loader
-from cobnut.operators.define import Derivatives, define
-from cobnut.operators.strided import STORAGE, StridedKernel
 
 NEGATIVE = "gaussian_nll_loss: var holds {}. Give variances of 0 or more."
 _HEADERS = ("losses/tiles.h", "losses/gaussian_nll.h")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from cobnut.operators.arguments import Number
-from cobnut.operators.define import by_partials
-from cobnut.operators.strided import computing_dtype
+from cobnut._operators.arguments import Number
+from cobnut._operators.define import by_partials
+from cobnut._operators.strided import computing_dtype
 from cobnut.random._sampler import Key, define_sampler, negative, open_unit_interval, prepare, sampler_kernel
 from cobnut.random._slopes import logit_beta_slope, saturated
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cobnut.operators.arguments import Number
+from cobnut._operators.arguments import Number
 from cobnut.random._sampler import Key, define_sampler, negative, prepare, sampler_kernel
 
 HAT_HEIGHT, HAT_HEIGHT_TIMES_B = 1.127, 1.8  # The hat's area is the first plus the second over its width b.

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cobnut.operators.define import Derivatives, define
-from cobnut.operators.strided import computing_dtype, on_host_without_kernels
+from cobnut._operators.define import Derivatives, define
+from cobnut._operators.strided import computing_dtype, on_host_without_kernels
 from cobnut.random import _gamma
 from cobnut.random._sampler import (
     Key,

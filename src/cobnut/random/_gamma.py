@@ -7,9 +7,9 @@ from the same key, so the gradient of log(x) is right however small the concentr
 import torch
 from torch import Tensor
 
-from cobnut.operators.arguments import Number
-from cobnut.operators.define import by_partials
-from cobnut.operators.strided import computing_dtype
+from cobnut._operators.arguments import Number
+from cobnut._operators.define import by_partials
+from cobnut._operators.strided import computing_dtype
 from cobnut.random._sampler import Key, define_sampler, negative, prepare, sampler_kernel
 from cobnut.random._slopes import log_gamma_slope, saturated
 

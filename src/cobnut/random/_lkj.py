@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.operators.arguments import Number
-from cobnut.operators.define import Derivatives, define
-from cobnut.operators.strided import computing_dtype, on_host_without_kernels
+from cobnut._operators.arguments import Number
+from cobnut._operators.define import Derivatives, define
+from cobnut._operators.strided import computing_dtype, on_host_without_kernels
 from cobnut.random._gamma import redrawn
 from cobnut.random._sampler import Key, draw, negative, open_unit_interval, prepare, sampler_kernel
 from cobnut.random._slopes import log_gamma_slope, saturated

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.operators.arguments import Number, broadcast
-from cobnut.operators.define import Derivatives, define
-from cobnut.operators.strided import StridedKernel, computing_dtype, on_host_without_kernels
+from cobnut._operators.arguments import Number, broadcast
+from cobnut._operators.define import Derivatives, define
+from cobnut._operators.strided import StridedKernel, computing_dtype, on_host_without_kernels
 
 Key = int | Tensor | None
 

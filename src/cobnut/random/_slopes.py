@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cobnut.operators.arguments import Number, broadcast_floating
-from cobnut.operators.pointwise import define_pointwise, pointwise_kernel
+from cobnut._operators.arguments import Number, broadcast_floating
+from cobnut._operators.pointwise import define_pointwise, pointwise_kernel
 from cobnut.random._sampler import negative
 
 _MESSAGES = {
@@ -19,7 +19,7 @@ _MESSAGES = {
 }
 KERNELS = {
     name: pointwise_kernel(
-        "random/native.h", "special/incomplete.h", "random/slopes.h", element=f"{name}_element", messages=messages
+        "random/native.h", "_special/incomplete.h", "random/slopes.h", element=f"{name}_element", messages=messages
     )
     for name, messages in _MESSAGES.items()
 }

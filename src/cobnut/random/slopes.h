@@ -1,4 +1,4 @@
-// Implicit reparameterisation gradients, from special/incomplete.h.
+// Implicit reparameterisation gradients, from _special/incomplete.h.
 FUNCTION real log_gamma_slope_element(FLAG_PARAMETERS, int option, real a, real log_x) {
     return a == 0 ? INFINITY : a == INFINITY ? 0 : gamma_slope(a, exp(log_x), log_x);
 }

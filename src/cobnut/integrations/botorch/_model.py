@@ -12,11 +12,11 @@ from botorch.posteriors import GPyTorchPosterior
 from torch import Tensor
 
 from cobnut import gp
+from cobnut._operators.checks import require
 from cobnut.gp import _data
 from cobnut.gp._model import lasting_tensors
 from cobnut.gp._posterior import jittered_root
 from cobnut.integrations.botorch._posterior import DensePosterior, KroneckerPosterior
-from cobnut.operators.checks import require
 
 
 class _Multitask(Model, FantasizeMixin):

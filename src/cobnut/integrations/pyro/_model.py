@@ -12,11 +12,11 @@ from pyro.poutine.reparam_messenger import ReparamHandler
 from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor, nn
 
-from cobnut.compiler.graph import map_leaves
-from cobnut.compiler.source_lines import add_library
+from cobnut._compiler.graph import map_leaves
+from cobnut._compiler.source_lines import add_library
+from cobnut._model.model import Model
 from cobnut.integrations.pyro._promotion import Promotion
 from cobnut.integrations.pyro._sites import Sites
-from cobnut.model.model import Model
 
 add_library(pyro)
 

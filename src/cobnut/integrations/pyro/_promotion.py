@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut.compiler.graph import leaves, map_leaves
+from cobnut._compiler.graph import leaves, map_leaves
 
 
 class Promotion(TorchFunctionMode):

@@ -11,12 +11,12 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution
 
-from cobnut.compiler.source_lines import error_here
-from cobnut.compiler.torch_internals import untraced
+from cobnut._compiler.source_lines import error_here
+from cobnut._compiler.torch_internals import untraced
+from cobnut._model.dimensions import expands_to
+from cobnut._model.model import Model
 from cobnut.distributions._support import support_of
 from cobnut.integrations.pyro._weighted import Mask, Weighted, by_row, renamed_support, unmasked, weighted
-from cobnut.model.dimensions import expands_to
-from cobnut.model.model import Model
 
 
 class Sites(Messenger):

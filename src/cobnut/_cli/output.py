@@ -1,0 +1,91 @@
+"""What the command writes: messages, tables and errors. Users' names stay text in all of them."""
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+import torch
+import typer
+
+from cobnut._compiler.source_lines import with_notes
+from cobnut._results import Fit, check_writable
+from cobnut._results.atomic import replacing
+
+_SAME_NAME = ("sep", "decimal", "thousands", "encoding", "skiprows", "skipfooter", "na_values", "one_based")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*_SAME_NAME, "store", "resume", "new_levels", "split")}
+_FLAGS["factors"] = "--factor"
+_KEYWORD = re.compile(rf"""(?<![\w'"-])({"|".join(_FLAGS)})=('[^']*'|"[^"]*"|\[[^\]]*\]|\w+)?""")
+
+
+def is_first_rank() -> bool:
+    return (
+        not torch.distributed.is_available()
+        or not torch.distributed.is_torchelastic_launched()
+        or os.environ["RANK"] == "0"
+    )
+
+
+def _printable(text: str) -> str:
+    """Names and labels are shown as text, never passed on as a terminal's control codes."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def say(text: str, err: bool = False) -> None:
+    typer.echo(_printable(text), err=err)
+
+
+@contextlib.contextmanager
+def plain_messages() -> Iterator[None]:
+    """A warning or an error is one message on standard error, with no traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where, **more: say(f"Warning: {message}", err=True)
+        try:
+            yield
+        except BrokenPipeError:  # A reader such as `head` has seen enough.
+            raise
+        except Exception as error:
+            kind = "" if isinstance(error, ValueError | OSError | MemoryError) else f"{type(error).__name__}: "
+            say(_with_flags(f"Error: {kind}{with_notes(error)}"), err=True)
+            raise typer.Exit(1) from None
+
+
+def _with_flags(message: str) -> str:
+    """A remedy such as `decimal=','` is spelled as the command takes it. A quoted line of the model is left alone."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = _FLAGS[match[1]], (match[2] or "").strip("[]")
+        return name if value in ("", "True", "...") else f"{name} {value.strip(chr(34))}"
+
+    lines = message.split("\n")
+    return "\n".join(line if line.startswith("  at ") else _KEYWORD.sub(flag, line) for line in lines)
+
+
+def check_output(output: Path, inputs: list[Path]) -> None:
+    if output.resolve() in [path.resolve() for path in inputs]:
+        raise ValueError(f"--output {output} is one of the input files. Give another name, such as fit.nc.")
+    check_writable(output)
+
+
+def print_summary(fit: Fit) -> None:
+    table = fit.summary().rename(index=_printable)
+    formats = {"ess_bulk": "{:.0f}".format, "ess_tail": "{:.0f}".format, "r_hat": "{:.3f}".format}
+    say(table.to_string(formatters=formats, float_format="{:.4g}".format))
+    chains, draws = fit._chains, fit._length
+    say(f"\n{chains:,} chains of {draws:,} draws on {fit.device}, seed {fit.seed}")
+    for subject, reason in fit.choices.items():
+        say(f"{subject}: {reason}")
+
+
+def prediction_table(predictions: Fit) -> pd.DataFrame:
+    return predictions.summary()[["mean", "sd", "q5", "q50", "q95"]].rename(index=_printable)
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    """A spreadsheet would take a cell that starts with one of these signs for a formula."""
+    table = table.rename(index=lambda name: "'" * name.lstrip().startswith(tuple("=+-@")) + name)
+    with replacing(path) as file:
+        table.to_csv(file, index_label="name", encoding="utf-8-sig")

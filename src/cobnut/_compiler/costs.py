@@ -1,0 +1,78 @@
+"""How much work a traced graph is, from its shapes alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cobnut._compiler.functions import FUNCTIONS
+from cobnut._compiler.graph import Call, View, leaves
+
+_PRODUCTS = {"mm", "bmm", "mv", "addmm", "addmv", "baddbmm"}
+_CUBIC = {
+    "linalg_cholesky_ex": 1 / 6,
+    "linalg_lu_factor_ex": 1 / 3,
+    "linalg_solve_triangular": 1 / 2,
+    "cholesky_solve": 1,
+    "cholesky_inverse": 1,
+    "linalg_lu_solve": 1,
+}
+_LIKE_EXP = {
+    "sigmoid", "softplus", "log_sigmoid_forward", "logsumexp", "logaddexp", "xlogy", "_softmax", "_log_softmax",
+    "binary_cross_entropy_with_logits", "gelu", "elu", "logit", "special_xlog1py",
+}  # fmt: skip
+_FUSED_AWAY = 0.3  # What an operation without a function of its own costs on average, after simplification.
+_TYPICAL_ROUNDS = 4  # Of a loop that stops by itself.
+
+
+def pays_for_blas(a: Sequence[int], b: Sequence[int]) -> bool:
+    """A product with two short sides is better written out inside each row."""
+    sides = sorted([a[-2] if a[1:] else 1, a[-1], b[-1] if b[1:] else 1])
+    return sides[1] > 8 and math.prod(sides) >= 2**14
+
+
+@dataclass
+class Work:
+    """Of one evaluation for one chain."""
+
+    pointwise: float = 0  # Rough instructions that lanes share.
+    serial: float = 0  # Rough instructions that follow one another.
+    products: float = 0  # Multiplications in large products.
+    factorisations: float = 0  # Multiplications in factorisations and solves.
+    matrix_elements: float = 0  # What the large products read.
+    calls: int = 0  # Of BLAS and LAPACK, if torch runs them.
+    longest: int = 1  # Elements of the largest tensor.
+
+
+def measure(calls: Sequence[Call]) -> Work:
+    work, rounds = Work(), {}
+    for call in calls:
+        if call.name == "loop_end":
+            rounds[call.args[0]] = _TYPICAL_ROUNDS if call.kwargs["conditional"] else call.args[1]
+    for call in calls:
+        _add(work, call, math.prod(rounds.get(loop, 1) for loop in call.loops))
+    return work
+
+
+def _add(work: Work, call: Call, repeats: int) -> None:
+    shapes = [leaf.shape for leaf in leaves(call.args) if isinstance(leaf, View)]
+    made = math.prod(call.results[0].shape) if call.results else 0
+    if call.name in _PRODUCTS:
+        a, b = shapes[-2:]
+        if pays_for_blas(a, b) and not call.loops:
+            work.products += made * a[-1]
+            work.matrix_elements += math.prod(a) + math.prod(b)
+            work.calls += 1
+        else:
+            work.pointwise += repeats * made * a[-1]
+    elif call.name in _CUBIC:
+        n = shapes[call.name == "cholesky_solve"][-1]
+        work.factorisations += repeats * _CUBIC[call.name] * max(map(math.prod, shapes)) * n
+        work.serial += repeats * n * n
+        work.calls += 1
+    elif not call.name.startswith("loop_"):
+        function = FUNCTIONS.get("exp" if call.name in _LIKE_EXP else call.name.removeprefix("special_"))
+        cost = function.cost if function and function.cost > 1 and call.name != "pow" else _FUSED_AWAY
+        elements = max([made, *map(math.prod, shapes)])
+        work.pointwise += repeats * cost * elements
+        work.serial += repeats * cost
+        work.longest = max(work.longest, elements)

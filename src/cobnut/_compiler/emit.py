@@ -1,0 +1,229 @@
+"""Writes a list of steps as the body of a C function that one team runs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from cobnut._compiler.emit_values import Memory, Values, number
+from cobnut._compiler.expr import Expr, in_register, size
+from cobnut._compiler.steps import (
+    IDENTITY,
+    SHORT_LOOP,
+    Assign,
+    Barrier,
+    Fill,
+    Loop,
+    Repeat,
+    Routine,
+    Scan,
+    Step,
+    SumSegments,
+    Write,
+)
+
+_SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
+_FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
+_SMALL_BODY = 120  # Rough instructions.
+_TEAM_BATCH = 32  # The most values that one TEAM_REDUCE takes.
+
+Accumulators = list[tuple[str, Write]]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+class Emitter:
+    def __init__(self, memory: Memory, parts: int = 1) -> None:
+        """If `parts` teams share the steps, each knows its own as `part`."""
+        self.lines: list[str] = []
+        self.work = 0  # Rough instructions, summed over lanes.
+        self.width = 1  # Of the longest loop over lanes.
+        self._memory = memory
+        self._values = Values(memory)
+        self.outlined = self._values.outlined
+        self._written: set[Expr] = set()  # Since the last barrier.
+        self._filled: set[Expr] = set()
+        self._registers: list[Expr] = []
+        self._parts = parts
+
+    def emit(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Loop():
+                    lines = self._loop(step)
+                    written = {write.target for write in step.writes if not in_register(write.target)}
+                    self._append(lines, self._values.reads, written)
+                case Fill():
+                    self._fill(step)
+                case Scan():
+                    self._scan(step)
+                case SumSegments():
+                    self._sum_segments(step)
+                case Routine():
+                    self._routine(step)
+                case Assign():
+                    self._assign(step)
+                case Repeat():
+                    self._repeat(step)
+                case Barrier():
+                    self._barrier()
+
+    def scalars(self, nodes: Sequence[Expr]) -> list[str]:
+        """Computes them, and returns their names."""
+        self._values.begin(Loop((), None, []))
+        names = [self._values.operand(node, narrow=False) for node in nodes]
+        self._append(self._values.lines[0], self._values.reads, set())
+        return names
+
+    def save_registers(self) -> None:
+        """For the kernels that follow this one."""
+        for register in self._registers:
+            array, offset = self._memory.start(register)
+            self.lines.append(f"if (LANE == 0) {array}[{offset}] = {self._values.name_of(register)};")
+
+    def _barrier(self) -> None:
+        self.lines.append("TEAM_BARRIER();")
+        self._written, self._filled = set(), set()
+
+    def _bind(self, register: Expr, name: str) -> None:
+        self._values.bind(register, name)
+        self._registers.append(register)
+
+    def _assign(self, step: Assign) -> None:
+        for write, value in zip(step.writes, self.scalars([write.value for write in step.writes]), strict=True):
+            if step.declares:
+                self._bind(write.target, self._values.new_name("state"))
+            self.lines.append(f"{'wide ' * step.declares}{self._values.name_of(write.target)} = {value};")
+
+    def _repeat(self, step: Repeat) -> None:
+        self.scalars(step.scalars)
+        if self._written:
+            self._barrier()
+        outside, registers, count = self.lines, list(self._registers), step.iteration.attr[1]
+        self.lines, counter = [], self._values.new_name("t")
+        with self._values.scope(step.iteration):
+            self._values.bind(step.iteration, counter)
+            self.emit(step.body)
+        # The next iteration writes the same memory again, unless all that this one wrote is its own items.
+        simple = all(
+            isinstance(each, Assign) or (isinstance(each, Loop) and not each.order and _keeps_only(each, step))
+            for each in step.body
+        )
+        if not simple:
+            self._barrier()
+        going = f"{counter} >= 0" if step.reverse else f"{counter} < {count}"
+        going += f" && {self._values.name_of(step.condition)} != 0" if step.condition else ""
+        head = f"for (int {counter} = {(count - 1) * step.reverse}; {going}; {counter}{'--' if step.reverse else '++'})"
+        overlaps = simple and len(self.lines) <= _SMALL_BODY and not step.condition
+        self.lines = [*outside, f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head} {{", *_indented(self.lines), "}"]
+        self._registers = registers
+
+    def _routine(self, step: Routine) -> None:
+        arguments = [*map(self._memory.pointer, (step.target, *step.operands)), *map(str, step.sizes)]
+        self._append([f"{step.name}({', '.join(arguments)});"], {step.target, *step.operands}, {step.target})
+        self.work += math.prod(step.target.shape) * step.sizes[1]
+
+    def _append(self, lines: list[str], reads: set[Expr], writes: set[Expr]) -> None:
+        if reads & self._written or writes & self._filled:
+            self._barrier()
+        self.lines += lines
+        self._written |= writes
+
+    def _fill(self, step: Fill) -> None:
+        count, (array, offset) = math.prod(step.target.shape), self._memory.start(step.target)
+        self._append([f"FOR_LANES(i, {count}) {array}[{offset} + i] = {number(step.value)};"], set(), {step.target})
+        self._filled.add(step.target)
+
+    def _scan(self, step: Scan) -> None:
+        shape, dim = step.target.shape, step.dim
+        extents = f"{math.prod(shape[:dim])}, {shape[dim]}, {math.prod(shape[dim + 1 :])}"
+        call = f"scan_in_place({step.operation}, {self._memory.pointer(step.target)}, {extents}, exchange);"
+        self._append([call], {step.target}, {step.target})
+
+    def _sum_segments(self, step: SumSegments) -> None:
+        *rest, groups = step.target.shape
+        tables = [self._memory.tables.of_buffer(each, "indices") for each in (step.starts, step.long_groups)]
+        pointers = [
+            *map(self._memory.pointer, (step.target, step.partial)),
+            *(f"{name} + {at}" for name, at in tables),
+        ]
+        sizes = [math.prod(rest), groups, step.partial.shape[-1], "part" if self._parts > 1 else 0, self._parts]
+        call = f"sum_segments({', '.join(map(str, [*pointers, *sizes]))}, exchange);"
+        self._append([call], {step.partial}, {step.target})
+
+    def _loop(self, loop: Loop) -> list[str]:
+        values, innermost = self._values, len(loop.order)
+        values.begin(loop)
+        accumulators: list[Accumulators] = [[] for _ in range(innermost + 1)]  # By the depth that declares them.
+        body = []
+        for write in loop.writes:
+            value = values.operand(write.value, narrow=False)
+            if write.operation and loop.depth_of(write) < innermost:
+                name = values.new_name("sum")
+                accumulators[loop.depth_of(write)].append((name, write))
+                body.append(_FOLD[write.operation].format(name, value))
+            else:
+                body.append(self._store(loop, write, value))
+        endings = [self._ending(loop, depth, each) for depth, each in enumerate(accumulators)]
+        lines = values.lines[innermost] + (body if loop.order else ["if (LANE == 0) {", *_indented(body), "}"])
+        for depth in reversed(range(innermost)):
+            starts = [f"wide {name} = {number(IDENTITY[str(write.operation)])};" for name, write in accumulators[depth]]
+            head = self._head(loop, depth, [each for level in accumulators[: depth + 1] for each in level])
+            lines = [*values.lines[depth], *starts, *head, *_indented(lines), "}", *endings[depth]]
+        self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(values.costs))
+        self.width = max(self.width, loop.lane_axis.extent if loop.lane_axis else 1)
+        return lines
+
+    def _head(self, loop: Loop, depth: int, enclosing: Accumulators) -> list[str]:
+        axis = loop.order[depth]
+        index, extent, shift = self._values.index_name(axis), str(axis.extent), []
+        if loop.split and loop.split[0] == axis:
+            share = loop.split[1]
+            shift = [f"    const int {index} = part * {share} + own;"]
+            index, extent = "own", f"share_of(part, {share}, {extent})"
+        if axis != loop.lane_axis:
+            short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
+            return [f"{'SHORT_LOOP ' if short else ''}for (int {index} = 0; {index} < {extent}; {index}++) {{", *shift]
+        clauses = [
+            f", reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
+            for operation, names in _by_operation(enclosing).items()
+        ]
+        small = depth + 1 == len(loop.order) and self._values.costs[-1] <= _SMALL_BODY
+        return [f"FOR_LANES{'_UNROLLED' if small else ''}({index}, {extent}{''.join(clauses)}) {{", *shift]
+
+    def _store(self, loop: Loop, write: Write, value: str) -> str:
+        element = self._values.element(write.target, write.indices)
+        return (
+            _FOLD[str(write.operation)].format(element, value)
+            if loop.adds_to_memory(write)
+            else f"{element} = {value};"
+        )
+
+    def _ending(self, loop: Loop, depth: int, accumulators: Accumulators) -> list[str]:
+        """Combines accumulators across lanes if the lanes shared their loop, and puts them in their places."""
+        shared = loop.lane_axis in loop.order[depth:]
+        lines = []
+        for operation, names in _by_operation(accumulators).items() if shared else ():
+            for start in range(0, len(names), _TEAM_BATCH):
+                batch, totals = names[start : start + _TEAM_BATCH], self._values.new_name("totals")
+                lines.append(f"wide {totals}[] = {{{', '.join(batch)}}};")
+                lines.append(f"TEAM_REDUCE({operation}, {totals}, {len(batch)}, exchange);")
+                lines += [f"{name} = {totals}[{place}];" for place, name in enumerate(batch)]
+        for name, write in accumulators:
+            if in_register(write.target):
+                self._bind(write.target, name)
+            else:
+                lines.append(("if (LANE == 0) " if shared else "") + self._store(loop, write, name))
+        return lines
+
+
+def _keeps_only(loop: Loop, repeat: Repeat) -> bool:
+    return all(repeat.iteration in write.indices for write in loop.writes)
+
+
+def _by_operation(accumulators: Accumulators) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, write in accumulators:
+        names[str(write.operation)].append(name)
+    return names

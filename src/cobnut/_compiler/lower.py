@@ -1,0 +1,113 @@
+"""From a traced graph to one expression for each output."""
+
+from collections.abc import Sequence
+
+import torch
+
+from cobnut._compiler.algebra import argument, as_bool, as_real, mul, neg, select, within
+from cobnut._compiler.array import Array
+from cobnut._compiler.buffers import is_tiny
+from cobnut._compiler.expr import EXPENSIVE, Kind, buffer, constant, literal
+from cobnut._compiler.externals import Window, can_be_external, external, window
+from cobnut._compiler.graph import Call, Constant, Graph, Value, View, map_leaves, needed_calls, views_of
+from cobnut._compiler.lowerings import COMPARES_WITH_RESULT, LOWERINGS, Unsupported
+from cobnut._compiler.positions import flatten, row_major, unflatten, variables
+from cobnut._compiler.source_lines import Line, located
+
+
+class CannotFuse(ValueError):
+    """A call that no kernel of ours can make. `subject` names it."""
+
+    def __init__(self, subject: str, line: Line | None, in_loop: bool) -> None:
+        self.subject = subject + ("" if line else " in the model's gradient")
+        remedy = "Inside a loop, use only" if in_loop else 'Use engine="batched", or write this step with'
+        message = f"cobnut cannot compile {self.subject}. {remedy} the operations listed in docs/models.md."
+        super().__init__(located(message, line))
+
+
+def lower(graph: Graph, offsets: Sequence[int], outputs: Sequence[View]) -> list[Array]:
+    """The outputs, for inputs that start at `offsets` in one vector."""
+    lowering = _Lowering()
+    for value, offset in zip(graph.inputs, offsets, strict=True):
+        lowering.arrays[value] = Array.of_buffer(buffer("input", (), offset, value.shape))
+    for call in needed_calls(graph, outputs):
+        lowering.call(call)
+    return [lowering.read(view) for view in outputs]
+
+
+def _typed(array: Array, dtype: torch.dtype) -> Array:
+    return Array(array.shape, (as_bool if dtype == torch.bool else as_real)(array.element))
+
+
+def _constant_array(source: Constant) -> Array:
+    tensor = source.tensor
+    if not tensor.numel():
+        return _typed(Array(tuple(tensor.shape), literal(0)), tensor.dtype)
+    first = tensor.flatten()[0]
+    # The source may depend on what the model's code spells out, but never on values from the data.
+    if not source.from_data and bool((tensor == first).all()):
+        return _typed(Array(tuple(tensor.shape), argument(first.item())), tensor.dtype)
+    return _typed(Array.of_buffer(constant(tensor)), tensor.dtype)
+
+
+def _dtype(base: Value | Constant) -> torch.dtype:
+    return base.dtype if isinstance(base, Value) else base.tensor.dtype
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.arrays: dict[Value | Constant, Array] = {}
+
+    def call(self, call: Call) -> None:
+        try:
+            results = self._by_lowering(call)
+        except Unsupported as error:
+            if not can_be_external(*map(self.read, views_of(call))):
+                raise CannotFuse(str(error), call.line, bool(call.loops)) from None
+            args, kwargs = map_leaves(View, self._window, (call.args, call.kwargs))
+            results = external(call.name, args, kwargs, [value.shape for value in call.results])
+        for value, array in zip(call.results, [results] if isinstance(results, Array) else results, strict=True):
+            self.arrays[value] = _typed(array, value.dtype)
+
+    def _by_lowering(self, call: Call) -> Array | Sequence[Array]:
+        if call.is_complex:
+            raise Unsupported(f"the operation {call.name!r} on complex numbers")
+        if call.name not in LOWERINGS:
+            raise Unsupported(f"the operation {call.name!r} on a value that depends on parameters")
+        if call.name in COMPARES_WITH_RESULT:
+            base = call.args[0].base
+            pinned = self.arrays[base].in_memory()
+            self.arrays[base] = _typed(pinned, base.dtype)
+        args, kwargs = map_leaves(View, self._read_in_loop if call.loops else self.read, (call.args, call.kwargs))
+        return LOWERINGS[call.name](call.results[0], *args, **kwargs)
+
+    def _read_in_loop(self, view: View) -> Array:
+        """What is costly and does not change is computed once. Tiny tensors become scalars, which are anyway."""
+        array = self.read(view)
+        element = array.element
+        once = not element.loops and element.cost >= EXPENSIVE and element.kind is Kind.REAL
+        return array.in_memory() if once and not is_tiny(array.shape) else array
+
+    def _window(self, view: View) -> Window:
+        dtype = _dtype(view.base)
+        return window(self.read(view), dtype.to_complex() if view.is_complex else dtype)
+
+    def read(self, view: View) -> Array:
+        array = self._as_stored(view)
+        if view.is_conjugate:
+            array = Array(view.shape, mul(array.element, select(within(variables(view.shape)[-1], 0, 0), 1, -1)))
+        return Array(view.shape, neg(array.element)) if view.is_negative else array
+
+    def _as_stored(self, view: View) -> Array:
+        base = view.base
+        if base not in self.arrays and isinstance(base, Constant):
+            self.arrays[base] = _constant_array(base)
+        array = self.arrays[base]
+        strides = base.strides if isinstance(base, Value) else row_major(array.shape)
+        if not array.element.axes or (view.shape, view.strides, view.offset) == (array.shape, strides, 0):
+            return Array(view.shape, array.element)
+        indices = unflatten(flatten(variables(view.shape), view.strides, view.offset), array.shape, strides)
+        shifted = any(index.args for index in indices)
+        if shifted and array.element.cost >= EXPENSIVE and array.element.kind is Kind.REAL:
+            array = array.in_memory()  # Each new index would compute it again.
+        return Array(view.shape, array.at(indices))

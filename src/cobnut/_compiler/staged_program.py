@@ -1,0 +1,106 @@
+"""The compiler's other entrance: a function for a whole batch, as kernels with torch's operations between them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from cobnut._compiler.emit import Emitter
+from cobnut._compiler.emit_values import Memory
+from cobnut._compiler.expr import Expr, contents, expression_scope
+from cobnut._compiler.externals import Window, allow_externals, external_of
+from cobnut._compiler.graph import Graph, map_leaves
+from cobnut._compiler.positions import row_major
+from cobnut._compiler.program import Signature, c_function, check_addressable, plan, support
+from cobnut._compiler.stages import Stage, Team, into_stages, is_wide
+from cobnut._compiler.tables import Tables
+from cobnut._runtime import Target, defines, kernel_source
+
+_LANES = 128
+_ROW_ALIGNMENT = 32  # Elements. BLAS has quicker kernels for aligned rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A strided view of each row of "input" or "scratch", or of a constant that all rows share."""
+
+    source: str | torch.Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+
+class TorchCall(NamedTuple):
+    name: str
+    args: tuple[Any, ...]  # Tensors have become operands.
+    kwargs: dict[str, Any]
+    results: list[Operand]
+
+
+class KernelCall(NamedTuple):
+    name: str
+    parts: int
+    work: int  # Rough instructions for one row.
+
+
+@dataclass(frozen=True)
+class StagedProgram:
+    """A row of `totals` ends with the function's scalar in place 0, and whether a solver failed in place 1."""
+
+    source: str
+    calls: list[KernelCall | TorchCall]
+    tables: tuple[torch.Tensor, ...]
+    lanes: int
+    input_size: int
+    output_size: int
+    scratch_size: int
+    totals_size: int
+
+
+def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, target: Target) -> StagedProgram:
+    with expression_scope():
+        allow_externals()
+        memory = Memory(Tables(dtype))
+        steps, scalars = plan(graph, signature, target.simd)
+        team = Team(1 if target.simd else _LANES if any(map(is_wide, steps)) else 32, target.simd)
+        stages = into_stages(steps, team)
+        calls: list[KernelCall | TorchCall] = []
+        emitters, texts = [], []
+        for number, stage in enumerate(stages):
+            if isinstance(stage, Stage):
+                emitters.append(_emit(stage, memory, scalars if stage is stages[-1] else None))
+                calls.append(KernelCall(f"run_stage{number}", stage.parts, emitters[-1].work))
+                texts.append(c_function(f"FUNCTION void stage{number}(STAGE_PARAMETERS)", emitters[-1].lines))
+                texts.append(f"STAGE_KERNEL(run_stage{number}, stage{number}, {stage.parts})\n")
+            else:
+                calls.append(_torch_call(stage.node, memory, dtype))
+        tables = memory.tables.packed()
+    scratch_size = -(-memory.scratch_size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    check_addressable(scratch_size, tables)
+    sizes = (*(blocks.size for blocks in signature.blocks(graph)), scratch_size, memory.totals_size)
+    names = ("INPUT_SIZE", "OUTPUT_SIZE", "SCRATCH_SIZE", "TOTALS_SIZE")
+    start = defines({"WORK": "GLOBAL", **dict(zip(names, sizes, strict=True))}) + support(emitters)
+    source = "\n".join([start, kernel_source("cobnut._compiler", "stage.h"), *texts])
+    return StagedProgram(source, calls, tables, team.lanes, *sizes)
+
+
+def _emit(stage: Stage, memory: Memory, scalars: list[Expr] | None) -> Emitter:
+    emitter = Emitter(memory, stage.parts)
+    emitter.emit(stage.steps)
+    if scalars is None:
+        emitter.save_registers()
+    else:
+        returned, failed = emitter.scalars(scalars)
+        emitter.lines.append(f"if (LANE == 0) totals[0] = {returned}, totals[1] = {failed};")
+    return emitter
+
+
+def _torch_call(node: Expr, memory: Memory, dtype: torch.dtype) -> TorchCall:
+    def operand(window: Window) -> Operand:
+        source, start = memory.start(window.source) if window.source.varies else (contents(window.source), 0)
+        return Operand(source, window.shape, window.strides, start + window.offset, window.dtype)
+
+    name, args, kwargs, results = external_of(node)
+    written = [operand(Window(each, each.shape, row_major(each.shape), 0, dtype)) for each in results]
+    return TorchCall(name, map_leaves(Window, operand, args), map_leaves(Window, operand, kwargs), written)

@@ -1,0 +1,55 @@
+"""Whether a call may write to a store: only if that is new, or holds this very run."""
+
+import contextlib
+from typing import Any
+
+from cobnut._compiler.source_lines import warn_here
+from cobnut._inference.options import Options
+from cobnut._model.identity import is_same_model
+from cobnut._results.store import Store
+from cobnut._runtime.ranks import Ranks
+
+
+def claim(
+    stack: contextlib.ExitStack, store: Store, ranks: Ranks, options: Options, asked: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Locks the store until `stack` closes. Returns its description, if it has one, which must match `asked`."""
+    with ranks.together():
+        stack.enter_context(store.locked(ranks.rank))
+        return _earlier_run(store, options, asked)
+
+
+def _earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[str, Any] | None:
+    if not (found := store.description()):
+        return None
+    if not options.resume:
+        raise FileExistsError(
+            f"store={store} already holds a run. Pass resume=True to go on with it, or give another folder."
+        )
+    if change := _change(found, asked, options):
+        raise ValueError(
+            f"Cannot resume store={store}: {change}. Repeat the call that began it, or give another folder. "
+            "The store is unchanged."
+        )
+    if found["model"]["installation"] != asked["model"]["installation"] and not store.has_ended:
+        warn_here(
+            f"store={store} was begun with another version of cobnut or torch. The draws are sound, but may differ "
+            "from those of an unbroken run."
+        )
+    return found
+
+
+def _change(found: dict[str, Any], asked: dict[str, Any], options: Options) -> str | None:
+    if found.get("by") != asked.get("by"):
+        return f"it was begun by cn.sample_many with by={found['by']!r}" if "by" in found else "cn.sample began it"
+    for name, value in asked["options"].items():
+        if value != found["options"][name] and (name != "seed" or options.has_seed):
+            return f"{name} is now {value!r}, and was {found['options'][name]!r}"
+    if found["ranks"] != asked["ranks"]:
+        return f"it was begun by {found['ranks']}, not by {asked['ranks']}"
+    names = sorted(name for name in found["data"] | asked["data"] if found["data"].get(name) != asked["data"].get(name))
+    if names:
+        return f"the data have changed, in {', '.join(map(repr, names))}"
+    if not is_same_model(found["model"], asked["model"], options.dtype):
+        return "the model has changed"
+    return None

@@ -1,0 +1,150 @@
+"""`cn.odeint`: its arguments, and the solver in plain PyTorch."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.readable import active_tracer, is_sampled
+from cobnut._compiler.source_lines import current_line, error_here
+from cobnut._compiler.torch_internals import untraced
+from cobnut._compiler.trace import Failure
+from cobnut._loops.dormand_prince import Limits, Parts, Solver
+from cobnut._loops.traced_ode import Field, Solution, trace_ode
+
+_MOST_STEPS = 10**8
+
+
+def odeint(
+    f: Callable[..., Tensor],
+    y0: Any,
+    times: Any,
+    *args: Any,
+    rtol: float = 1e-6,
+    atol: float = 1e-6,
+    max_steps: int = 10_000,
+) -> Tensor:
+    """Solves dy/dt = `f(t, y, *args)` from `y0` at `times[0]`. Returns y at every time, `(len(times), *y0.shape)`.
+
+    The method is an adaptive Runge-Kutta pair, for problems that are not stiff. If the solution blows up, or needs more
+    than `max_steps` steps beyond one for each time, the whole result is NaN. Gradients reach `y0`, `times`, `args` and
+    tensors that `f` closes over.
+    """
+    limits = _checked_limits(rtol, atol, max_steps)
+    y0 = torch.as_tensor(y0)
+    y0 = y0 if y0.is_floating_point() else y0.to(torch.get_default_dtype())
+    times = _checked_times(times if isinstance(times, Tensor) else torch.as_tensor(times, dtype=torch.float64), y0)
+    field = _checked_field(f, args, y0.shape)
+    if len(times) == 1 or not y0.numel():
+        return y0.expand(len(times), *y0.shape).clone()
+    start, moves = y0.flatten(), times.requires_grad and torch.is_grad_enabled()
+    if moves:  # To first order, a later start is an earlier value.
+        start = start - field(times[0].detach(), start.detach()).detach() * _change(times[0], y0)
+    origin = times[0].detach()  # Dates may be too large for the solver's precision, where their differences are not.
+    succeeded, values, slopes = _solve(lambda t, y: field(origin + t, y), start, times.detach() - origin, limits)
+    if moves:
+        values = values + slopes.detach() * _change(times, y0).unsqueeze(1)
+    return (values * torch.where(succeeded, 1.0, math.nan)).reshape(len(times), *y0.shape)
+
+
+def _change(times: Tensor, like: Tensor) -> Tensor:
+    """Zero, with the gradient of `times`."""
+    return (times - times.detach()).to(like.dtype)
+
+
+def _checked_limits(rtol: float, atol: float, max_steps: int) -> Limits:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+            raise error_here(f"cn.odeint: {name}={value!r:.60} is not possible. Give a positive number, such as 1e-6.")
+    if not (isinstance(max_steps, numbers.Real) and 1 <= max_steps <= _MOST_STEPS and max_steps % 1 == 0):
+        raise error_here(
+            f"cn.odeint: max_steps={max_steps!r:.60} is not possible. Give a whole number from 1 to {_MOST_STEPS:,}."
+        )
+    return Limits(float(rtol), float(atol), int(max_steps))
+
+
+def _checked_times(times: Tensor, y0: Tensor) -> Tensor:
+    if times.dim() != 1 or not len(times):
+        raise error_here(f"cn.odeint: times has shape {tuple(times.shape)}. Give a vector that starts at y0's time.")
+    times = times.to(y0.device, torch.float64)
+    if not is_sampled(times):  # Times from parameters that do not increase are a failure, like any other.
+        bad = ~times.isfinite() | torch.cat([times[:1].isnan(), ~(times[1:] > times[:-1])])
+        if bad.any():
+            place = int(bad.nonzero()[0])
+            after = f", after {times[place - 1].item()}" if place else ""
+            raise error_here(
+                f"cn.odeint: times must be finite and increase, but times[{place}] is {times[place].item()}{after}. "
+                "Sort them, drop repeats, and start with the time of y0."
+            )
+    return times
+
+
+def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch.Size) -> Field:
+    if not callable(f):
+        raise error_here(f"cn.odeint: f is a {type(f).__name__}. Give a function, f(t, y, *args) -> dy/dt.")
+
+    def field(time: Tensor, y: Tensor) -> Tensor:
+        slope = f(time.to(y.dtype, copy=True), y.reshape(shape).clone(), *args)
+        if not isinstance(slope, Tensor) or slope.shape != shape:
+            got = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else f"a {type(slope).__name__}"
+            raise error_here(
+                f"cn.odeint: f returns {got}, and y0 has shape {tuple(shape)}. Return one tensor of that shape, "
+                "for instance with torch.stack."
+            )
+        return slope.flatten()
+
+    return field
+
+
+def _solve(field: Field, start: Tensor, times: Tensor, limits: Limits) -> Solution:
+    tracer = active_tracer()
+    solution = trace_ode(tracer, field, start, times, limits) if tracer else None
+    if not (tracer and solution):
+        return _in_python(field, start, times, limits)
+    if tracer.exact:
+        with untraced():
+            solution = Solution(*map(tracer.stand_in, _in_python(field, start, times, limits), solution))
+    tracer.failures.append(Failure(~solution.succeeded, current_line()))
+    return solution
+
+
+def _in_python(field: Field, start: Tensor, times: Tensor, limits: Limits) -> Solution:
+    """Autograd goes back through the steps, so they must suit a small change of the solution as well as itself: at an
+    equilibrium they would otherwise grow without bound. One such change is followed, by differences."""
+    probe = field(times[0], start)
+    start = start.to(torch.promote_types(start.dtype, probe.dtype))
+    nudge = torch.finfo(start.dtype).eps ** (1 / 3)
+
+    def slopes(time: Tensor, parts: Parts) -> Parts:
+        slope = field(time, parts[0])
+        with torch.no_grad():
+            changes = [(field(time, parts[0] + nudge * each) - slope).nan_to_num(0, 0, 0) / nudge for each in parts[1:]]
+        return [slope, *changes]
+
+    unevenly = 1 + torch.arange(len(start), device=start.device, dtype=start.dtype) * 0.618034 % 1
+    wanted = torch.is_grad_enabled() and (start.requires_grad or probe.requires_grad)
+    first = [start, 0.01 * unevenly * (1 + start.detach().abs())] if wanted else [start]
+    succeeded, (values, *_), slope = Solver(slopes, limits, _Python()).solve(first, times)
+    return Solution(succeeded, values, slope)
+
+
+class _Python:
+    def choose(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+        return if_true if condition else if_false
+
+    def repeat(self, step: Callable[[Parts], Parts], state: Parts, most: int) -> Parts:
+        while state[0]:
+            state = step(state)
+        return state
+
+    def each(
+        self, step: Callable[[Parts, Tensor], tuple[Parts, Parts]], state: Parts, ends: Tensor
+    ) -> tuple[Parts, Parts]:
+        rows = []
+        for end in ends:
+            state, kept = step(state, end)
+            rows.append(kept)
+        return state, [torch.stack(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,132 @@
+"""Marks a sequential loop in the tracer's graph. The body runs once, on the first iteration's values."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.expr import largest_integer
+from cobnut._compiler.source_lines import error_here
+from cobnut._compiler.trace import Failure, Tracer
+
+
+class State(NamedTuple):
+    number: int
+    first: Tensor
+    value: Tensor  # At the start of an iteration.
+
+
+class TracedLoop:
+    """Each body that is opened and then closed is one pass over the same iterations."""
+
+    def __init__(self, tracer: Tracer, count: int) -> None:
+        self.tracer, self.count, self.number = tracer, count, next(tracer.numbers)
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        with self.tracer.inside_loop(self.number), self.tracer.watched_by(self._check_integers):
+            yield
+
+    def _check_integers(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        """Outside a loop, torch does the data's integer arithmetic exactly. Inside, it would be rounded."""
+        if not any(self.varies(each) and not each.is_floating_point() for each in results):
+            return
+        for each in map(self.tracer.whole_series, (*operands, *results)):
+            if each.dtype in (torch.int32, torch.int64) and (large := each[each.abs() > largest_integer()]).numel():
+                raise error_here(
+                    f"A step of a loop computes with the integer {large[0].item():,}, but {torch.get_default_dtype()} "
+                    f"holds integers exactly only up to {largest_integer():,}. Before the loop, subtract an offset or "
+                    "take differences; or convert to floating point if rounding does no harm."
+                )
+
+    def varies(self, tensor: Tensor) -> bool:
+        return self.number in self.tracer.loops(tensor)
+
+    def state(self, first: Tensor) -> State:
+        number, loops = next(self.tracer.numbers), frozenset(self.tracer.open_loops)
+        return State(number, first, *self.tracer.record("loop_state", (self.number, number), [first], loops))
+
+    def item(self, series: Tensor) -> Tensor:
+        loops = frozenset(self.tracer.open_loops)
+        return self.tracer.record("loop_item", (self.number, series), [series[0]], loops)[0]
+
+    def close(
+        self,
+        states: Sequence[State],
+        following: Sequence[Tensor],
+        series: Sequence[Tensor] = (),
+        *,
+        restored: Sequence[tuple[State, Tensor]] = (),
+        reverse: bool = False,
+        conditional: bool = False,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The last states, and each of `series` from every iteration. A `conditional` loop ends early, once its
+        first state is false. `restored` gives an earlier pass's states the values that they had at this iteration."""
+        tracer = self.tracer
+        inside = [each for each in tracer.failures if self.varies(each.happened)]
+        tracer.failures = [each for each in tracer.failures if not self.varies(each.happened)]
+        kept = [*series, *(each.happened for each in inside)]
+        updates = [(state.number, state.first, value) for state, value in zip(states, following, strict=True)]
+        args = (self.number, self.count, updates, kept, [(state.number, value) for state, value in restored])
+        like = [*following, *(each.expand(self.count, *each.shape) for each in kept)]
+        loops = tracer.loops(args) - {self.number}
+        results = tracer.record("loop_end", args, like, loops, reverse=reverse, conditional=conditional)
+        end = len(states) + len(series)
+        tracer.failures += [Failure(flags.any(), each.line) for each, flags in zip(inside, results[end:], strict=True)]
+        return results[: len(states)], results[len(states) : end]
+
+
+class Reads:
+    """The tensors that some code reads, such as those that a function has closed over."""
+
+    def __init__(self) -> None:
+        self._read: dict[int, Tensor] = {}
+        self._made: dict[int, Tensor] = {}
+
+    def watching(self, tracer: Tracer) -> contextlib.AbstractContextManager[None]:
+        return tracer.watched_by(self._see)
+
+    def _see(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        self._read.update((id(each), each) for each in operands)
+        self._made.update((id(each), each) for each in results)
+
+    def include(self, tensors: Sequence[Tensor]) -> None:
+        self._see(list(tensors), [])
+
+    def all(self) -> list[Tensor]:
+        return list(self._read.values())
+
+    def made_before(self) -> list[Tensor]:
+        return [each for key, each in self._read.items() if key not in self._made]
+
+
+def check_first_order(name: str) -> None:
+    """Call in a backward pass, where gradients are enabled only if that pass is to be differentiated in turn."""
+    if torch.is_grad_enabled():
+        raise error_here(
+            f"The model takes a gradient through {name} with create_graph=True, and a compiled loop has no second "
+            "derivative. Carry the derivative that you need through the loop, beside the value."
+        )
+
+
+def partial_gradients(total: Tensor, own: Sequence[Tensor], captured: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradients of `total` in leaves of its own, then in `captured`, each with all the others held fixed.
+
+    One captured tensor may have been computed from another. The outer backward pass will follow that path, so here
+    every node from `captured` up is silenced.
+    """
+    if not total.requires_grad:
+        return [None] * (len(own) + len(captured))
+    nodes: set[Any] = set()
+    stack: list[Any] = [each.grad_fn for each in captured]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes and node.next_functions:
+            nodes.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    with contextlib.ExitStack() as hooks:
+        for node in nodes:
+            hooks.enter_context(node.register_prehook(lambda grads: (None,) * len(grads)))
+            hooks.enter_context(node.register_hook(lambda grads, _: (None,) * len(grads)))
+        return list(torch.autograd.grad(total, [*own, *captured], retain_graph=True, allow_unused=True))

@@ -1,0 +1,166 @@
+"""The draws of one group's fits: diagnosed all at once, and made into a `Fit` when one is asked for."""
+
+import contextlib
+import math
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut._inference import strays
+from cobnut._inference.remembered import remember
+from cobnut._inference.settings import Settings
+from cobnut._many.data_sets import DataSets
+from cobnut._many.groups import Group
+from cobnut._model.data import ROWS
+from cobnut._model.dimensions import Dimensions
+from cobnut._model.model import Variable
+from cobnut._results import Fit, problems
+from cobnut._results.apart import MIN_CHAINS
+from cobnut._results.diagnostics.measures import Chunk, measure
+from cobnut._results.mapped import in_passing
+from cobnut._results.posterior import Posterior
+from cobnut._results.summary import COLUMNS
+
+_STATISTICS = COLUMNS | {"lowest": Chunk.lowest, "highest": Chunk.highest}
+
+
+def warm_up(device: torch.device, settings: Settings) -> threading.Thread | None:
+    """A GPU loads its context, and each kernel of the diagnostics, on first use. That can go on during the trace."""
+
+    def diagnose() -> None:
+        shape = (min(settings.chains, 16), min(settings.kept, 2000), 2)
+        with contextlib.suppress(RuntimeError):  # The real run will report it.
+            measure([torch.arange(math.prod(shape), dtype=torch.float64, device=device).view(shape)], _STATISTICS)
+
+    if device.type != "cuda" or torch.cuda.memory_reserved(device):
+        return None
+    thread = threading.Thread(target=diagnose)
+    thread.start()
+    return thread
+
+
+class Batch:
+    def __init__(
+        self,
+        sets: DataSets,
+        group: Group,
+        values: dict[str, Tensor],
+        stats: dict[str, Tensor],
+        seeds: list[int],
+        settings: Settings,
+        report: dict[str, Any],
+        device: torch.device,
+    ) -> None:
+        """Each tensor is `(fit, chain, draw, ...)`."""
+        self._sets, self._group, self._values, self._stats = sets, group, values, stats
+        self._seeds, self._settings, self._report = seeds, settings, report
+        self.members: list[int] = group.members.tolist()
+        self._shapes = {name: each.shape[3:] for name, each in values.items()}
+        # Memory for a store's draws must not grow with their number, so only `rows` reads them all.
+        self._every = problems.thinning(*stats["lp"].shape[1:]) if settings.streams else 1
+        with in_passing(values.values(), device):
+            self._columns = self._measured(self._every)
+        self.problems = self._screened()
+        row_dims = [dim for dim, labels in group.traced.coords.items() if len(labels) == sets.counts[group.members[0]]]
+        nested = any(sets.level_counts(dim) is not None for dim in group.traced.coords)
+        self._are_labelled_alike = not (
+            row_dims or nested or any(group.padding in shape for shape in self._shapes.values())
+        )
+        self._names: list[str] | None = None
+
+    def _measured(self, every: int) -> dict[str, np.ndarray]:
+        """Each statistic, as `(fit, element)`."""
+        table = measure([each[:, :, ::every].movedim(0, 2) for each in self._values.values()], _STATISTICS)
+        count, whole = len(self.members), torch.stack(list(table.values())).cpu()
+        parts = whole.split([count * shape.numel() for shape in self._shapes.values()], 1) if self._shapes else [whole]
+        columns = torch.cat([part.unflatten(1, (count, part.shape[1] // count)) for part in parts], 2)
+        return dict(zip(table, columns.numpy(), strict=True))
+
+    def _screened(self) -> list[str]:
+        """For each fit, a word for each kind of trouble. `find_problems` finds none in a fit that has no word."""
+        columns, (chains, length) = self._columns, self._stats["lp"].shape[1:]
+        counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
+        peak, varies = (
+            np.maximum(abs(columns["lowest"]), abs(columns["highest"])),
+            columns["lowest"] != columns["highest"],
+        )
+        everywhere = np.ones(len(self.members), bool)
+        flags = {
+            "interrupted": everywhere & (length < self._settings.kept),
+            "too few draws": everywhere & (length < problems.MIN_DRAWS),
+            "another mode": everywhere & bool(self._report["strays"]),
+            "divergences": counts["diverging"] > 0,
+            "tree depth": counts["reached_max_treedepth"] >= problems.MIN_DEPTH_SHARE * chains * length,
+            "huge or not finite": (~(peak < problems.HUGE) & varies).any(1),
+            "R-hat": (columns["r_hat"] > problems.MAX_RHAT).any(1),
+            "ESS": (np.minimum(columns["ess_bulk"], columns["ess_tail"]) < problems.MIN_ESS).any(1),
+            "stuck": ~varies.any(1) & bool(varies.size),
+        }
+        found = [""] * len(self.members)
+        for place in np.flatnonzero(np.any(list(flags.values()), 0)):
+            found[place] = ", ".join(word for word, flag in flags.items() if flag[place])
+        return found
+
+    def _unpadded(self, tensor: Tensor, place: int, lead: int = 0) -> Tensor:
+        if self._group.padding not in tensor.shape[lead:]:
+            return tensor
+        axis = lead + tensor.shape[lead:].index(self._group.padding)
+        return tensor.narrow(axis, 0, self._sets.counts[self.members[place]])
+
+    def _posterior(self, place: int, dimensions: Dimensions) -> Posterior:
+        draws = {name: self._unpadded(each[place], place, 2) for name, each in self._values.items()}
+        dims = {
+            name: dimensions.label(name, self._group.traced.dims[name], each.shape[2:]) for name, each in draws.items()
+        }
+        return Posterior(draws, dims, dimensions.coords)
+
+    def rows(self, place: int) -> tuple[list[str], np.ndarray]:
+        """The names of the fit's elements, and their columns of `summary`."""
+        if self._names is None or not self._are_labelled_alike:
+            data = self._sets.table.part(self._sets.rows(self._group.members[place : place + 1])[0])
+            self._names = self._posterior(place, Dimensions(data)).element_names()
+        if self._every > 1:
+            self._columns, self._every = self._measured(1), 1
+        table = np.stack([self._columns[name][place] for name in COLUMNS], 1)
+        if len(table) == len(self._names):
+            return self._names, table
+        numbers = torch.arange(len(table)).split([math.prod(shape) for shape in self._shapes.values()])
+        real = [
+            self._unpadded(own.view(shape), place).flatten()
+            for own, shape in zip(numbers, self._shapes.values(), strict=True)
+        ]
+        return self._names, table[torch.cat(real).numpy()]
+
+    def fit(self, place: int, timings: dict[str, float]) -> Fit:
+        bound, seen, settings = self._sets.bound(self.members[place]), self._group.seen, self._settings
+        dimensions, observed = Dimensions(bound.data), {}
+        posterior = self._posterior(place, dimensions)
+        for name, (stack, dims) in seen.observed.items():
+            value = self._unpadded(stack[place], place)
+            named = [dim and dim.removesuffix(ROWS) for dim in dims]
+            observed[name] = Variable(value, dimensions.label_rows(name, named, value.shape))
+        constants = {
+            name: self._unpadded(each[place], place) if isinstance(each, Tensor) else each
+            for name, each in seen.constants.items()
+        }
+        fit = Fit(
+            draws=posterior.draws,
+            stats={name: each[place] for name, each in self._stats.items()},
+            dims=posterior.dims,
+            coords=dimensions.coords,
+            seed=self._seeds[place],
+            warmup=settings.warmup,
+            complete=self._report["length"] == settings.kept,
+            warnings=[strays.report(self._report["strays"], settings.chains)] if self._report["strays"] else [],
+            timings=timings,
+            **self._report["facts"],
+        )
+        if self.problems[place] or settings.chains >= MIN_CHAINS:
+            limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": self._report["target_accept"]}
+            fit.warnings += problems.find_problems(
+                fit, flat=self._group.traced.flat, bounded=settings.streams, **limits
+            )
+        return remember(fit, bound, seen._replace(observed=observed, constants=constants))

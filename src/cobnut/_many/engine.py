@@ -1,0 +1,75 @@
+"""The fused engine for many fits. Each fit has its own tables and seed, and each chain its own warm-up."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.program import Program
+from cobnut._compiler.tables import ALIGNMENT
+from cobnut._inference.engine import Engine, signed
+from cobnut._inference.fused import FusedEngine
+from cobnut._inference.metric_choice import DIAGONAL
+from cobnut._inference.settings import Settings
+from cobnut._many.groups import Group
+from cobnut._many.merging import merge
+from cobnut._model.layout import Layout
+from cobnut._runtime import Target
+
+
+class ManyEngine(FusedEngine):
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        seeds: Sequence[int],
+        target: Target,
+        settings: Settings,
+        names: Sequence[str],
+    ) -> None:
+        """`settings` are one fit's. Fits with fewer parameters than the largest are padded."""
+        traced, self._own_chains = groups[0].traced, settings.chains
+        dim, programs = max(group.traced.dim for group in groups), [group.program for group in groups if group.program]
+        settings = dataclasses.replace(settings, chains=settings.chains * len(seeds), pools=False)
+        layout = Layout({"all": dim}, traced.dtype, traced.dtype.itemsize)
+        Engine.__init__(self, traced, target, settings, names, layout, DIAGONAL, kept_size(groups, names))
+        source, numbers = merge([program.source for program in programs])
+        tables, offsets = _joined_tables(groups, numbers)
+        fits = torch.cat([torch.tensor(list(map(signed, seeds)), device="cpu")[:, None], offsets], 1)
+        largest = (max(getattr(program, name) for program in programs) for name in ("scratch_size", "work", "width"))
+        rows = [self._starts(group, dim) for group in groups]
+        self._build(Program(source, (*tables, fits), *largest), torch.cat(rows), self._own_chains)
+
+    def _starts(self, group: Group, dim: int) -> Tensor:
+        rows = torch.full((self._own_chains, dim), math.inf, dtype=group.traced.dtype, device="cpu")
+        rows[:, : group.traced.dim] = math.nan if group.starts is None else group.starts
+        return rows.repeat(len(group.members), 1)
+
+    @property
+    def _diagnosed_chains(self) -> int:
+        return self._own_chains
+
+    def _split(self, values: Tensor) -> dict[str, Tensor]:
+        return {"values": values}
+
+
+def kept_size(groups: Sequence[Group], names: Sequence[str]) -> int:
+    return max(group.traced.size_of(names) for group in groups)
+
+
+def _joined_tables(groups: Sequence[Group], numbers: list[dict[str, list[float]]]) -> tuple[list[Tensor], Tensor]:
+    """The three tables of all fits, and where each fit's begin."""
+    tables, offsets = [], []
+    for kind, table in enumerate(numbers[0]):
+        parts, starts, end = [], [], 0
+        for group, own in zip(groups, numbers, strict=True):
+            rows = group.tables[kind]
+            before = [0.0] * (-len(own[table]) % ALIGNMENT) + own[table]
+            pieces = [rows.new_tensor(before), rows, rows.new_zeros(-rows.shape[1] % ALIGNMENT)]
+            parts.append(torch.cat([piece.expand(len(rows), -1) for piece in pieces], 1))
+            starts.append(end + len(before) + parts[-1].shape[1] * torch.arange(len(rows), device="cpu"))
+            end += parts[-1].numel()
+        tables.append(torch.cat([part.flatten() for part in parts]))
+        offsets.append(torch.cat(starts))
+    return tables, torch.stack(offsets, 1)

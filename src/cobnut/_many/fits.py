@@ -1,0 +1,85 @@
+"""What `cn.sample_many` returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cobnut._many.batch import Batch
+from cobnut._model.data_values import brief
+from cobnut._results import Fit
+from cobnut._results.summary import COLUMNS
+
+
+class Fits(Mapping[Any, Fit]):
+    """A `Fit` for each label whose data could be fitted.
+
+    Attributes:
+        failures: the error's message, by label, for the others.
+        problems: a word for each kind of trouble, by label, for the fits that have warnings.
+        seed: the seed that repeats the call.
+        timings: seconds by phase, for all the fits together.
+    """
+
+    def __init__(
+        self,
+        by: str,
+        labels: Sequence[Any],
+        batches: Sequence[Batch],
+        failures: Mapping[int, str],
+        seed: int,
+        timings: dict[str, float],
+    ) -> None:
+        places = {number: (batch, place) for batch in batches for place, number in enumerate(batch.members)}
+        self._by, self._labels, self.seed, self.timings = by, labels, seed, timings
+        self._places = {labels[number]: places[number] for number in sorted(places.keys() - failures.keys())}
+        self._made: dict[Any, Fit] = {}
+        self.failures = {labels[number]: failures[number] for number in sorted(failures)}
+        self.problems = {
+            label: words for label, (batch, place) in self._places.items() if (words := batch.problems[place])
+        }
+
+    def __getitem__(self, label: Any) -> Fit:
+        label = label if label in self._places or str(label) not in self._places else str(label)  # A date is text.
+        if label in self.failures:
+            raise KeyError(f"The data of {label!r} could not be fitted: {self.failures[label]}")
+        if label not in self._places:
+            raise KeyError(f"{self._by} has no label {label!r}; it has {brief(list(self._labels))}.")
+        if label not in self._made:
+            batch, place = self._places[label]
+            self._made[label] = batch.fit(place, self.timings)
+        return self._made[label]
+
+    def __contains__(self, label: object) -> bool:
+        return label in self._places or str(label) in self._places
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def summary(self) -> pd.DataFrame:
+        """`Fit.summary` for every label, with a column of `problems`. A failure has one row, with its message."""
+        labels, elements, tables, problems = [], [], [], []
+        for label in self._labels:
+            names, table = [""], np.full((1, len(COLUMNS)), np.nan)
+            if label in self._places:
+                batch, place = self._places[label]
+                names, table = batch.rows(place)
+            labels += [label] * len(names)
+            elements += names
+            tables.append(table)
+            problems += [self.failures.get(label) or self.problems.get(label, "")] * len(names)
+        levels = [pd.Index(labels, dtype=object, name=self._by), pd.Index(elements, dtype=object, name="element")]
+        frame = pd.DataFrame(np.concatenate(tables), pd.MultiIndex.from_arrays(levels), list(COLUMNS))
+        return frame.assign(problems=np.array(problems, dtype=object))
+
+    def __repr__(self) -> str:
+        return (
+            f"<{len(self):,} fits by {self._by!r}; {len(self.problems):,} with warnings; {len(self.failures):,} failed>"
+        )
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)

@@ -1,0 +1,166 @@
+"""The fits that one engine runs, on one rank."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut._inference.checkpoints import Checkpoints
+from cobnut._inference.choices import Choices, restart_engine, start_engine
+from cobnut._inference.driver import drive
+from cobnut._inference.engine import Engine, no_draws
+from cobnut._inference.job import no_start
+from cobnut._inference.options import Options
+from cobnut._inference.settings import derived_seed
+from cobnut._many.batch import Batch
+from cobnut._many.data_sets import DataSets
+from cobnut._many.engine import ManyEngine, kept_size
+from cobnut._many.groups import Group
+from cobnut._many.merging import skeleton
+from cobnut._model.traced import TracedModel
+from cobnut._results import Fit
+from cobnut._results.store import Store
+from cobnut._runtime import Target, parse_device
+from cobnut._runtime.ranks import Ranks
+
+Draws = tuple[dict[str, Tensor], dict[str, Tensor]]
+
+
+class Launch:
+    """Groups with one skeleton; or one data set whose model needs another engine or metric."""
+
+    def __init__(self, groups: list[Group], rank: int, sets: DataSets, options: Options) -> None:
+        self.rank, self._groups, self._sets, self._options = rank, groups, sets, options
+        self._names, self._is_fused = options.kept_names(groups[0].traced), groups[0].program is not None
+        self.members = np.concatenate([group.members for group in groups]).tolist()
+        self.draws, self.compile_seconds = self._no_draws(), 0.0
+        self.report: dict[str, Any] = {"length": 0, "failures": {}}  # As JSON, for the other ranks.
+
+    def _no_draws(self) -> Draws:
+        values, stats = no_draws(self._groups[0].traced, self._names, len(self.members) * self._options.settings.chains)
+        size = kept_size(self._groups, self._names)
+        rows = stats["lp"].new_empty(*stats["lp"].shape, size, dtype=self._sets.dtype)
+        return {"values": rows} if self._is_fused else values, stats
+
+    def seeds(self) -> list[int]:
+        """A fit's stream depends on its label, and not on which others there are."""
+        return [derived_seed(self._options.settings.seed, str(self._sets.labels[number])) for number in self.members]
+
+    def run(self, target: Target, store: Store | None, shown: bool | None) -> None:
+        """After Ctrl-C it keeps what it has, and raises."""
+        started = time.perf_counter()
+        engine, choices = self._start(target, store)
+        checkpoints, self.compile_seconds = None, time.perf_counter() - started
+        if store:
+            self._prepare(store)
+            checkpoints = Checkpoints(engine, store, 0, 0, {"choices": dataclasses.asdict(choices)})
+        try:
+            drive(engine, shown, checkpoints)
+        finally:
+            self.draws = self.stored(store) if store else engine.results()
+            self.report = {
+                "length": self.draws[1]["lp"].shape[1],
+                "failures": self._failures(engine),
+                "facts": choices.facts(engine, {}),
+                "target_accept": engine.pool.notice.target_accept,
+                "strays": len(engine.strays),
+            }
+
+    def _start(self, target: Target, store: Store | None) -> tuple[Engine, Choices]:
+        options, groups = self._options, self._groups
+        settings = dataclasses.replace(options.settings, seed=self.seeds()[0], streams=bool(store))
+        if self._is_fused:
+            engine = ManyEngine(groups, self.seeds(), target, settings, self._names)
+            reason = (
+                "as asked." if str(options.device) != "auto" else "which should be the quickest for so many chains."
+            )
+            return engine, Choices(
+                target.name,
+                "fused",
+                reason,
+                "with all fits in one launch.",
+                engine.pool.plan,
+                float(settings.target_accept),
+            )
+        arguments = (
+            groups[0].traced,
+            settings,
+            self._names,
+            groups[0].starts,
+            parse_device(options.device),
+            options.engine,
+        )
+        if saved := store and store.read_checkpoint(0):
+            return restart_engine(*arguments, Choices.from_json(saved["choices"]))
+        return start_engine(*arguments, options.metric)
+
+    def _prepare(self, store: Store) -> None:
+        values, stats = self._no_draws()
+        facts: dict[str, Any] = {
+            "seed": 0,
+            "engine": "",
+            "device": "",
+            "complete": False,
+            "warnings": [],
+            "timings": {},
+        }
+        template = Fit(draws=values, stats=stats, dims={}, coords={}, **facts)
+        store.describe({"options": self._options.recorded(), "parts": [template._chains]}, template)
+        store.make_room(template, self._options.settings.kept)
+
+    @staticmethod
+    def stored(store: Store) -> Draws:
+        fit = store.load()
+        return fit._draws, fit.stats
+
+    def fetch(self, ranks: Ranks, device: torch.device) -> None:
+        """Every rank gets the draws."""
+
+        def copied(group: dict[str, Tensor]) -> dict[str, Tensor]:
+            shapes = {name: (len(own), self.report["length"], *own.shape[2:]) for name, own in group.items()}
+            return {name: ranks.copy_from(self.rank, group[name], shape).to(device) for name, shape in shapes.items()}
+
+        self.draws = copied(self.draws[0]), copied(self.draws[1])
+
+    def _failures(self, engine: Engine) -> dict[str, str]:
+        chains, found = self._options.settings.chains, {}
+        for place, chain in {chain // chains: chain for chain in reversed(engine.failed)}.items():
+            try:
+                own = TracedModel(self._sets.bound(self.members[place]), None, self._sets.dtype)
+                found[str(self.members[place])] = no_start(own, chain % chains, engine.position(chain)[: own.dim])
+            except ValueError as error:
+                found[str(self.members[place])] = str(error)
+        return found
+
+    def batches(self, device: torch.device) -> Iterator[Batch]:
+        first, seeds = 0, self.seeds()
+        settings = dataclasses.replace(self._options.settings, streams=self._options.store is not None)
+        for group in self._groups:
+            span = slice(first, first := first + len(group.members))
+            values, stats = (
+                {name: each.unflatten(0, (len(seeds), -1))[span] for name, each in part.items()} for part in self.draws
+            )
+            if self._is_fused:
+                values = group.traced.split(values["values"][..., : group.traced.size_of(self._names)], self._names)
+            yield Batch(self._sets, group, values, stats, seeds[span], settings, self.report, device)
+
+
+def into_launches(groups: Sequence[Group], sets: DataSets, options: Options, ranks: int) -> list[Launch]:
+    found: dict[Any, list[Group]] = defaultdict(list)
+    for number, group in enumerate(groups):
+        # Padding a fit's parameters to the largest's at most doubles them.
+        traced = group.traced
+        kind = (
+            (skeleton(group.program.source), *traced.shapes, ((traced.dim - 1) // 8).bit_length())
+            if group.program
+            else number
+        )
+        for rank in range(ranks):
+            if (own := group.members % ranks == rank).any():
+                found[rank, kind].append(group if own.all() else group.only(own))
+    return [Launch(alike, rank, sets, options) for (rank, _), alike in found.items()]

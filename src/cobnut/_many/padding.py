@@ -1,0 +1,204 @@
+"""Lets data sets of different lengths share one trace.
+
+Each is padded with copies of its last row, to a prime length that no other axis has, so an axis of that length is known
+to be the rows. Sums, means, variances and products over the rows are rewritten to leave the copies out, and so are the
+density's terms. Maxima and the like are right as they are. Anything else that mixes rows, or reads their number, raises
+`Unpaddable`, and the model is then traced for each length.
+"""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cobnut._compiler.escapes import READERS
+from cobnut._compiler.graph import leaves, views_of
+from cobnut._compiler.source_lines import is_users
+from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded
+from cobnut._model.model import Model
+from cobnut._model.origins import Origin
+from cobnut._model.running import ModelFunction
+
+_SHORTEST = 64
+_UNIFORM = {
+    "expand", "zeros", "ones", "full", "empty", "empty_strided", "new_zeros", "new_ones", "new_full", "new_empty",
+    "zeros_like", "ones_like", "full_like", "empty_like",
+}  # fmt: skip
+_ROW_BY_ROW = {
+    "clone", "_to_copy", "copy", "detach", "alias", "lift_fresh", "fill", "zero", "masked_fill", "permute", "t",
+    "transpose", "unsqueeze", "squeeze", "stack", "log_sigmoid_forward", "softplus", "isfinite", "floor_divide", "rsub",
+    "__and__", "__or__", "__iand__", "__ior__",
+}  # fmt: skip
+_UNMOVED_BY_COPIES = {"any", "all", "amax", "amin", "max", "min", "aminmax"}
+_PRODUCTS = {"mm": 0, "mv": 0, "bmm": 0, "dot": 0, "addmm": 1, "addmv": 1}  # The place of the left factor.
+
+
+class Unpaddable(Exception):
+    pass
+
+
+def padded_length(rows: int) -> int:
+    """The first prime after a power of two."""
+    start = max(_SHORTEST, 2 ** (rows - 1).bit_length()) + 1
+    return next(n for n in itertools.count(start) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+
+
+def with_padding(function: ModelFunction, real: Tensor) -> ModelFunction:
+    """The model on padded data. `real` is true in the rows that are no copies."""
+
+    @functools.wraps(function)
+    def padded(m: Model, /, **data: Any) -> None:
+        run, checks = m._run, _RowChecks(len(real))
+        rows = _Reductions(run.tracer.data(real, Origin("padding", "")), checks)
+        with checks, rows:
+            function(m, **data)
+        loops = (call for call in run.tracer.graph.calls if call.name.startswith("loop"))
+        if checks.refused or any(len(real) in view.shape for call in loops for view in views_of(call)):
+            raise Unpaddable
+        run.terms[:] = [term._replace(value=rows.without_copies(term.value)) for term in run.terms]
+
+    return padded
+
+
+class _RowChecks(DispatchMode):
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length, self.are_on, self.refused = length, True, False
+
+    def refuse(self) -> Unpaddable:
+        self.refused = True  # The model may swallow the exception.
+        return Unpaddable()
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with unguarded():
+            result = func(*args, **(kwargs or {}))
+            if self.are_on and not self._keeps_rows_apart(func, args, kwargs or {}, result):
+                raise self.refuse()
+            return result
+
+    def _keeps_rows_apart(self, func: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+        taken, made = (
+            [each.shape for each in leaves(tree) if isinstance(each, Tensor)] for tree in ([args, kwargs], result)
+        )
+        name, length = name_of(func), self.length
+        name = name if name.startswith("__") else name.removesuffix("_")
+        takes, makes = (any(length in shape for shape in shapes) for shapes in (taken, made))
+        if any(shape.count(length) > 1 for shape in made):
+            return False
+        if not takes:
+            return not makes or name in _UNIFORM
+        if torch.Tag.pointwise in func.tags or name in _UNIFORM | _ROW_BY_ROW | _UNMOVED_BY_COPIES:
+            return True
+        if not makes:
+            return False
+        if name in ("view", "_unsafe_view"):
+            return len({math.prod(shape[: shape.index(length)]) for shape in (taken[0], made[0])}) == 1
+        if name in _PRODUCTS:
+            return bool(args[_PRODUCTS[name]].shape[-1] != length)
+        if name == "index":
+            picks = [(extent, index) for extent, index in zip(taken[0], args[1], strict=False) if index is not None]
+            return all(extent != length and index.dtype != torch.bool for extent, index in picks)
+        if name == "embedding":
+            return length not in taken[0]
+        named = named_arguments(func, args, kwargs)
+        dims = leaves(named.get("dim", named.get("dims")))
+        if name == "slice" and not named["start"] and made[0] == taken[0]:
+            return True
+        return bool(dims) and None not in dims and all(taken[0][dim] != length for dim in dims)
+
+
+class _Shape(tuple):
+    """A shape that keeps the number of rows from the model."""
+
+    checks: _RowChecks
+
+    def __getitem__(self, place: Any) -> Any:
+        if self.checks.length in leaves(found := super().__getitem__(place)):
+            raise self.checks.refuse()
+        return found
+
+    def __iter__(self) -> Iterator[int]:
+        raise self.checks.refuse()
+
+
+class _Reductions(TorchFunctionMode):
+    """Works above autograd, so that the gradients leave the copies out too."""
+
+    def __init__(self, real: Tensor, checks: _RowChecks) -> None:
+        super().__init__()
+        self._real, self._checks, self._length = real, checks, len(real)
+        self._rewrites: dict[str, Callable[..., Tensor]] = {
+            "sum": self._sum,
+            "mean": self._mean,
+            "var": self._var,
+            "std": lambda *args, **kwargs: self._var(*args, **kwargs).sqrt(),
+            **dict.fromkeys(("matmul", "__matmul__", "mm", "mv", "dot"), self._product),
+        }
+
+    def without_copies(self, tensor: Tensor) -> Tensor:
+        if self._length not in tensor.shape:
+            return tensor
+        after = tensor.dim() - 1 - tensor.shape.index(self._length)
+        return torch.where(self._real.reshape(-1, *[1] * after), tensor, tensor.new_zeros(()))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if not (args and isinstance(args[0], Tensor) and self._length in args[0].shape):
+            return func(*args, **kwargs)
+        if name in READERS:
+            raise self._checks.refuse()
+        if name in self._rewrites:
+            self._checks.are_on = False
+            try:
+                return self._rewrites[name](*args, **kwargs)
+            finally:
+                self._checks.are_on = True
+        result = func(*args, **kwargs)
+        if name in ("__get__", "size", "__len__", "numel", "nelement", "stride") and _is_called_by_the_model():
+            if isinstance(result, torch.Size):
+                result = _Shape(result)
+                result.checks = self._checks
+            elif isinstance(result, int | tuple) and any(each and each % self._length == 0 for each in leaves(result)):
+                raise self._checks.refuse()
+        return result
+
+    def _count(self, tensor: Tensor, dim: Any) -> Tensor:
+        extents = [tensor.shape[each] for each in (range(tensor.dim()) if dim in (None, (), []) else leaves(dim))]
+        others = math.prod(extent for extent in extents if extent != self._length)
+        return (self._real.sum() * others if self._length in extents else torch.tensor(others)).to(tensor.dtype)
+
+    def _sum(self, tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+        over_rows = dim in (None, (), []) or any(tensor.shape[each] == self._length for each in leaves(dim))
+        return (self.without_copies(tensor) if over_rows else tensor).sum(dim, keepdim, dtype=dtype)
+
+    def _mean(self, tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return self._sum(tensor, dim, keepdim) / self._count(tensor, dim)
+
+    def _var(
+        self, tensor: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: float = 1
+    ) -> Tensor:
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        squares = self._sum((tensor - self._mean(tensor, dim, True)).square(), dim, keepdim)
+        return squares / (self._count(tensor, dim) - correction * unbiased).clamp(min=0)
+
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        if left.shape[-1] == self._length:
+            left, right = self.without_copies(left), self.without_copies(right)
+        if (result := left @ right).shape.count(self._length) > 1:
+            raise self._checks.refuse()
+        return result
+
+
+def _is_called_by_the_model() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("handle_torch_function", "__len__", "__torch_function__"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "cobnut") or is_users(
+        frame.f_code.co_filename
+    )

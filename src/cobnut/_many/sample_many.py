@@ -1,0 +1,186 @@
+"""`cn.sample_many`."""
+
+import contextlib
+import dataclasses
+import inspect
+import threading
+import time
+from typing import Any
+
+import torch
+
+from cobnut._compiler.lower import CannotFuse
+from cobnut._compiler.program import Program
+from cobnut._compiler.source_lines import warn_here, with_notes
+from cobnut._inference.choices import quickest_device
+from cobnut._inference.fused import sampler_program
+from cobnut._inference.options import Options, options_of
+from cobnut._inference.resuming import claim
+from cobnut._inference.sample import sample
+from cobnut._many.batch import warm_up
+from cobnut._many.data_sets import DataSets
+from cobnut._many.fits import Fits
+from cobnut._many.groups import Grouping, into_groups
+from cobnut._many.launch import Launch, into_launches
+from cobnut._model.data_values import brief
+from cobnut._model.engines import check_precision
+from cobnut._model.identity import data_identity, digest, model_identity, rough_sums
+from cobnut._model.running import ModelFunction, on_host
+from cobnut._model.traced import TracedModel
+from cobnut._results.store import Store
+from cobnut._runtime import Target, open_target, parse_device
+from cobnut._runtime.ranks import Ranks
+
+
+@on_host()
+def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> Fits:
+    """One independent fit for each label of the column `by`, all in one launch. `options` are those of `sample`.
+
+    The result maps each label to its `Fit`. A data set that cannot be fitted is listed in its `failures` instead.
+    """
+    started, checked = time.perf_counter(), _checked(options)
+    ranks = checked.ranks()
+    with ranks.own_card(), contextlib.ExitStack() as stack:
+        store = None if checked.store is None else Store(checked.store)
+        with ranks.together():
+            sets = DataSets(model, data, by, checked.dtype)
+            compiler = _Compiler(checked, len(sets.labels), store)
+            grouping = _grouped(sets, compiler, checked)
+        target = compiler.target(grouping.groups[0].traced)
+        asked = _identity(sets, grouping, checked, by) if store or ranks.size > 1 else {}
+        ranks = _opened(stack, store, ranks, checked, asked, target)
+        launches, compiled = into_launches(grouping.groups, sets, checked, ranks.size), time.perf_counter()
+        _run(launches, ranks, target, store, checked)
+        sampled, compiled = time.perf_counter(), compiled + sum(launch.compile_seconds for launch in launches)
+        failures = {number: with_notes(error) for number, error in grouping.failures.items()}
+        for launch in launches:
+            failures |= dict.fromkeys(() if launch.report["length"] else launch.members, "Sampling was interrupted.")
+            failures |= {int(number): message for number, message in launch.report["failures"].items()}
+        batches = [batch for launch in launches if launch.report["length"] for batch in launch.batches(target.device)]
+    timings = {"compile": compiled - started, "sample": sampled - compiled, "diagnose": time.perf_counter() - sampled}
+    fits = Fits(by, sets.labels, batches, failures, checked.settings.seed, timings)
+    if ranks.rank == 0:
+        _warn(fits)
+    return fits
+
+
+def _checked(options: dict[str, Any]) -> Options:
+    known = {
+        name: each.default
+        for name, each in inspect.signature(sample).parameters.items()
+        if each.kind is each.KEYWORD_ONLY
+    }
+    if unknown := sorted(options.keys() - known.keys()):
+        raise TypeError(f"sample_many has no option {unknown[0]!r}. Choose from {', '.join(known)}.")
+    if options.get("split") == "rows":
+        raise ValueError('sample_many divides the data sets among ranks, not their rows. Leave out split="rows".')
+    return options_of(**known | options)
+
+
+class _Compiler:
+    """The device is chosen by the first model that is traced."""
+
+    def __init__(self, options: Options, fits: int, store: Store | None) -> None:
+        self._options, self._fits = options, fits
+        self._target: Target | None = None
+        self.warming: threading.Thread | None = None
+        earlier = store.description() if store and options.resume else None
+        self._device = parse_device(options.device) or parse_device((earlier or {}).get("device", "auto"))
+
+    def target(self, traced: TracedModel) -> Target:
+        if self._target is None:
+            settings = dataclasses.replace(self._options.settings, chains=self._options.settings.chains * self._fits)
+            self._target = open_target(self._device or quickest_device(traced, settings, "fused"))
+            self.warming = warm_up(self._target.device, self._options.settings)
+        return self._target
+
+    def __call__(self, traced: TracedModel) -> Program | None:
+        with contextlib.suppress(CannotFuse):
+            return sampler_program(traced, self._options.kept_names(traced), self.target(traced))
+        return None
+
+
+def _grouped(sets: DataSets, compiler: _Compiler, options: Options) -> Grouping:
+    fuses = options.engine != "batched" and options.metric in ("auto", "diagonal")
+    grouping = into_groups(sets, compiler if fuses else None, options)
+    if not grouping.groups:
+        number, error = min(grouping.failures.items())
+        error.add_note(f"This is the error of {sets.labels[number]!r}. No other data set could be fitted either.")
+        raise error
+    options.check_names(dict.fromkeys(name for group in grouping.groups for name in group.traced.shapes))
+    check_precision(compiler.target(grouping.groups[0].traced), options.dtype)
+    if compiler.warming and not all(group.program for group in grouping.groups):
+        compiler.warming.join()  # It would spoil the capture of a CUDA graph.
+    return grouping
+
+
+def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> dict[str, Any]:
+    models = [model_identity(group.traced) for group in grouping.groups]
+    members = [group.members.tolist() for group in grouping.groups]
+    model = models[0] | {
+        "sums": {
+            f"{number}: {subject}": own for number, each in enumerate(models) for subject, own in each["sums"].items()
+        },
+        "constants": [
+            *(own for each in models for own in each["constants"]),
+            *(rough_sums(table) for group in grouping.groups for table in group.tables),
+        ],
+        "graph": digest(*(each["graph"] for each in models)),
+        "shapes": digest(members, *(each["shapes"] for each in models)),
+    }
+    division = digest(sets.labels, torch.from_numpy(sets.owners))
+    return {"by": by, "options": options.recorded(), "data": data_identity(sets.whole) | {by: division}, "model": model}
+
+
+def _opened(
+    stack: contextlib.ExitStack,
+    store: Store | None,
+    ranks: Ranks,
+    options: Options,
+    asked: dict[str, Any],
+    target: Target,
+) -> Ranks:
+    """Settles the ranks and the seed, and locks the store."""
+    ranks = options.if_agreed(ranks, asked)
+    seed = ranks.gather(options.settings.seed)[0]
+    if store:
+        asked["ranks"] = ranks.describe("data sets")
+        found = claim(stack, store, ranks, options, asked)
+        seed = found["options"]["seed"] if found else seed
+        with ranks.together():
+            if not found and ranks.rank == 0:
+                kind = target.name.partition(":")[0]
+                store.describe(asked | {"options": asked["options"] | {"seed": seed}, "device": kind}, None)
+    options.settings = dataclasses.replace(options.settings, seed=seed)
+    return ranks
+
+
+def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | None, options: Options) -> None:
+    stores = [store and Store(store.folder / f"launch-{number}") for number in range(len(launches))]
+    with ranks.together(), contextlib.suppress(*[KeyboardInterrupt] * (ranks.size == 1)):
+        for launch, own in zip(launches, stores, strict=True):
+            if launch.rank == ranks.rank:
+                with own.locked(0) if own else contextlib.nullcontext():
+                    launch.run(target, own, options.progress if ranks.rank == 0 else False)
+    reports = ranks.gather([launch.report for launch in launches])
+    for number, (launch, own) in enumerate(zip(launches, stores, strict=True)) if ranks.size > 1 else ():
+        launch.report = reports[launch.rank][number]
+        if own:
+            launch.draws = launch.stored(own)
+        else:
+            launch.fetch(ranks, target.device)
+
+
+def _warn(fits: Fits) -> None:
+    total = len(fits) + len(fits.failures)
+    if fits.failures:
+        label, message = next(iter(fits.failures.items()))
+        warn_here(
+            f"{len(fits.failures):,} of {total:,} data sets could not be fitted: {brief(list(fits.failures), 5)}. "
+            f"Their errors are in .failures; that of {label!r} is: {message}"
+        )
+    if fits.problems:
+        warn_here(
+            f"{len(fits.problems):,} of {total:,} fits have warnings: {brief(list(fits.problems), 5)}. "
+            "They are listed in .problems, and each fit's .warnings say what to do."
+        )

@@ -1,0 +1,100 @@
+"""Resolves `shape=` and `dims=`, and keeps each named dimension at one length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cobnut._compiler.source_lines import error_here
+from cobnut._model.data import ROWS, Data, dimension_labels, row_labels
+from cobnut._model.layout import as_shape
+
+Dims = str | Sequence[str | None] | None
+Shape = tuple[int, ...]
+
+
+def expands_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(extent in (1, wanted) for extent, wanted in pairs)
+
+
+def _names(subject: str, dims: Dims) -> tuple[str | None, ...]:
+    names = () if dims is None else (dims,) if isinstance(dims, str) else dims
+    if not isinstance(names, Sequence) or not all(name is None or isinstance(name, str) for name in names):
+        raise error_here(f"{subject} has dims={dims!r}. Give a dimension's name in quotes, or a tuple of names.")
+    return tuple(names)
+
+
+class Dimensions:
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self._extents: dict[str, int] = {}
+        self.coords: dict[str, list[Any]] = {}
+
+    def parameter_shape(
+        self, subject: str, shape: int | Sequence[int], dims: Dims, batch: Shape, event: Shape
+    ) -> Shape:
+        """A parameter's whole shape, from its arguments and its prior's batch and event shapes."""
+        try:
+            wanted = as_shape(shape)
+        except (TypeError, ValueError):
+            raise error_here(
+                f"{subject} has shape={shape!r}. Give whole numbers from 0 up, as in shape=(3, 2)."
+            ) from None
+        if not wanted and (names := _names(subject, dims)):
+            wanted = self._batch_shape(subject, names, batch, event)
+        if wanted and not expands_to(batch, wanted):
+            raise error_here(
+                f"{subject} has shape {wanted}, but its prior has batch shape {batch}, which does not expand to that. "
+                "Make the prior's arguments broadcast to the parameter's shape."
+            )
+        return (*(wanted or batch), *event)
+
+    def _batch_shape(self, subject: str, names: Sequence[str | None], batch: Shape, event: Shape) -> Shape:
+        extents = [self._extent(name) for name in names]
+        if event and len(extents) >= len(event):
+            # Names run on into the prior's event dimensions if their lengths allow it.
+            trailing = extents[-len(event) :]
+            if all(extent in (None, wanted) for extent, wanted in zip(trailing, event, strict=True)):
+                extents = extents[: -len(event)]
+        from_prior = [*[None] * len(extents), *batch][len(batch) :]
+        resolved = [own if own is not None else other for own, other in zip(extents, from_prior, strict=True)]
+        if None in resolved:
+            raise error_here(
+                f"{subject} cannot be sized from dims: the data have no labels for {names[resolved.index(None)]!r}. "
+                "Give shape=, or pass cn.Data(..., factors=[...]) for a column of numbers, or coords={...}."
+            )
+        return tuple(extent for extent in resolved if extent is not None)
+
+    def _extent(self, name: str | None) -> int | None:
+        if (
+            name is not None
+            and name not in self._extents
+            and (labels := dimension_labels(self._data, name)) is not None
+        ):
+            self.coords[name], self._extents[name] = labels, len(labels)
+        return None if name is None else self._extents.get(name)
+
+    def label_rows(self, subject: str, dims: Dims, shape: Shape) -> tuple[str | None, ...]:
+        """`label`, for an observation. Its rows lie in the data's order, so if they are named for a column of labels
+        that is in another order than its levels, they get a dimension of their own."""
+        names = list(_names(subject, dims))
+        for place, (name, extent) in enumerate(zip(names, shape, strict=False)):
+            labels = None if name is None else row_labels(self._data, name, extent)
+            if labels is not None and self._extent(name) and labels != self.coords.get(str(name)):
+                names[place] = own = f"{name}{ROWS}"
+                self.coords[own], self._extents[own] = labels, extent
+        return self.label(subject, names, shape)
+
+    def label(self, subject: str, dims: Dims, shape: Shape) -> tuple[str | None, ...]:
+        """A name or None for each axis of `shape`. `dims` names the leading ones."""
+        names = _names(subject, dims)
+        if len(names) > len(shape):
+            raise error_here(f"{subject} has shape {shape}, too few axes for dims={dims!r}. Give one name an axis.")
+        for name, extent in zip(names, shape, strict=False):
+            if (known := self._extent(name)) not in (None, extent):
+                raise error_here(
+                    f"{subject} has shape {shape}, but its dimension {name!r} has length {known}, not {extent}. "
+                    "Correct the shape, or give this axis another name."
+                )
+            if name is not None:
+                self._extents[name] = extent
+        return (*names, *[None] * (len(shape) - len(names)))

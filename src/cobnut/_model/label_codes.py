@@ -1,0 +1,87 @@
+"""Keeps a running model from taking the codes of labels for amounts."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from cobnut._compiler.graph import leaves
+from cobnut._compiler.source_lines import error_here
+
+_KEEPS_CODES = {
+    "index", "index_select", "gather", "masked_select", "clone", "_to_copy", "flip", "repeat", "cat", "stack",
+}  # fmt: skip
+_ARITHMETIC = {
+    "add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "neg", "pow", "reciprocal", "sqrt", "exp", "log",
+    "log1p", "xlogy", "lgamma", "sigmoid", "tanh", "sin", "cos", "mm", "mv", "bmm", "dot", "addmm", "addmv", "sum",
+    "mean", "var", "std", "cumsum", "prod", "binary_cross_entropy_with_logits",
+}  # fmt: skip
+
+IF_NUMBERS = "If the column is meant to hold numbers, take it out of factors= or correct its text."
+
+
+class Labelled(NamedTuple):
+    name: str
+    labels: list[Any]
+    alphabetical: bool
+
+    def __str__(self) -> str:
+        shown = ", ".join(map(repr, self.labels[:5])) + (", ..." if self.labels[5:] else "")
+        return f"{self.name!r}, which holds the labels {shown}"
+
+
+class LabelCodes:
+    """Knows which tensors hold codes."""
+
+    def __init__(self) -> None:
+        self._codes: weakref.WeakKeyDictionary[Any, Labelled] = weakref.WeakKeyDictionary()
+        self.compared: set[str] = set()  # The entries that have been compared with a label.
+        self.indexed: set[tuple[str, int]] = set()  # Each entry that is an index, with the length of its axis.
+
+    def mark(self, tensor: torch.Tensor, labelled: Labelled) -> None:
+        self._codes[tensor.untyped_storage()] = labelled
+
+    def find(self, tree: Any) -> Labelled | None:
+        """The labelled data, if a tensor in `tree` holds their codes."""
+        storages = [leaf.untyped_storage() for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+        return next((self._codes[storage] for storage in storages if storage in self._codes), None)
+
+    def inspect(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        if name in _ARITHMETIC and (labelled := self.find(args)):
+            raise error_here(
+                f"The model does arithmetic ({name}) on {labelled}. Use it as an index, as in effect[{labelled.name}], "
+                f"or compare it with a label. {IF_NUMBERS}"
+            )
+        result = run()
+        if name in _KEEPS_CODES and (labelled := self.find(args[0])):
+            self.mark(result, labelled)
+        return result
+
+    @contextlib.contextmanager
+    def comparing_with_labels(self) -> Iterator[None]:
+        """Gives `sex != "f"` its meaning. torch answers a plain True before any of its hooks run, which would silently
+        drop a mask, so the two operators are replaced while the model runs."""
+
+        def replacement(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+            return lambda x, y: original(x, self._code(x, y) if isinstance(y, str | list | tuple) else y)
+
+        originals = {name: getattr(torch.Tensor, name) for name in ("__eq__", "__ne__")}
+        try:
+            for name, original in originals.items():
+                setattr(torch.Tensor, name, replacement(original))
+            yield
+        finally:
+            for name, original in originals.items():
+                setattr(torch.Tensor, name, original)
+
+    def _code(self, tensor: torch.Tensor, label: Any) -> int:
+        labelled = self.find(tensor)
+        if labelled and label in labelled.labels:
+            self.compared.add(labelled.name)
+            return labelled.labels.index(label)
+        raise error_here(
+            f"The model compares {labelled or 'a tensor of numbers'} with {label!r:.60}, which it cannot equal. "
+            "Compare labels with one of their labels, and numbers with a number or a tensor."
+        )

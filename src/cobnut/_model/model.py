@@ -1,0 +1,349 @@
+"""The object that a model function speaks to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.distributions.constraints import Constraint
+
+from cobnut._compiler.source_lines import Line, current_line, error_here, located
+from cobnut._compiler.trace import Tracer
+from cobnut._model.dimensions import Dimensions, Dims, Shape, expands_to
+from cobnut._model.label_codes import IF_NUMBERS, LabelCodes
+from cobnut._model.modules import WeightPrior, with_parameters
+from cobnut._model.origins import Origin
+from cobnut._model.validity import Validity
+from cobnut.constraints._interface import Transform
+from cobnut.constraints._supports import bounds, innermost, unit_vector
+from cobnut.constraints._transforms import transform_onto
+from cobnut.distributions._ordered_logistic import OrderedLogistic
+from cobnut.distributions._support import log_density, support_of
+from cobnut.distributions._truncated import Truncated
+
+
+class Reading(NamedTuple):
+    value: Tensor
+    log_jacobian: Tensor | None = None
+    logs: tuple[Tensor, ...] = ()  # As from `Transform.logs`.
+
+
+Reader = Callable[[Tracer, str, Shape, Transform], Reading]
+"""Reads a parameter, from its name, its unconstrained shape and its transform."""
+
+
+ADDED = "a term given to m.add"
+
+
+class Term(NamedTuple):
+    subject: str
+    line: Line | None
+    value: Tensor  # Not yet summed.
+    holds: Tensor | None = None  # Set if the term is a condition; `subject` then says what its failure means.
+
+
+class Variable(NamedTuple):
+    """A parameter or a recorded quantity."""
+
+    value: Tensor
+    dims: tuple[str | None, ...]
+
+
+class Observation(NamedTuple):
+    value: Tensor
+    dims: tuple[str | None, ...]
+    is_discrete: bool
+    mask: Tensor | None
+    terms: list[Term]  # The log density of each row, and then the conditions on it.
+
+
+@dataclass
+class Run:
+    """What one run of a model function declared."""
+
+    tracer: Tracer
+    read: Reader
+    dimensions: Dimensions
+    codes: LabelCodes
+    frozen: Mapping[str, Any] | None = None  # The constants of the fit that is being replayed.
+    spares: dict[str, Any] = field(default_factory=dict)  # What stands in the masked rows of each observation.
+    lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
+    free_shapes: dict[str, Shape] = field(default_factory=dict)
+    flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
+    narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
+    factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
+    variables: dict[str, Variable] = field(default_factory=dict)
+    observations: dict[str, Observation] = field(default_factory=dict)
+    constants: dict[str, Tensor | float] = field(default_factory=dict)
+    jacobians: list[Term] = field(default_factory=list)  # They are among the terms too.
+    terms: list[Term] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def axis_labels(self, tensor: Tensor) -> dict[str, list[Any]]:
+        """The labelled dimensions of the parameters behind `tensor`."""
+        names = (origin.name for origin in self.tracer.origins(tensor) if origin.kind == "parameter")
+        dims = {dim for name in names if name in self.variables for dim in self.variables[name].dims}
+        return {dim: labels for dim, labels in self.dimensions.coords.items() if dim in dims}
+
+
+class Model:
+    """The first argument of a model function. cobnut makes it; the function calls its methods."""
+
+    _known_outcomes: Mapping[str, Shape] = {}  # While predicting, the observations that the fit had.
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def param(
+        self,
+        name: str,
+        prior: Distribution | None = None,
+        *,
+        shape: int | Sequence[int] = (),
+        support: Constraint | None = None,
+        dims: Dims = None,
+    ) -> Tensor:
+        """Declares a parameter and returns its value. Adds its prior and log Jacobian to the density.
+
+        `shape` is a batch shape, as in `Distribution.expand`; with no prior, which means a flat one, it is the whole
+        shape. `dims` names axes, and sizes them from the data's labels. `support` defaults to the prior's and must lie
+        within it. It may depend on earlier parameters, and never renormalises the prior.
+        """
+        run, subject = self._run, self._declare("Parameter", name)
+        chosen, transform = _support_and_transform(subject, prior, support)
+        batch, event = (tuple(prior.batch_shape), tuple(prior.event_shape)) if prior else ((), ())
+        whole = run.dimensions.parameter_shape(subject, shape, dims, batch, event)
+        _check_shape_for_support(subject, whole, chosen, transform)
+        validity = Validity(run.tracer, subject)
+        validity.check_bounds(chosen)
+        run.free_shapes[name] = transform.free_shape(whole)
+        run.factored |= {name} if transform.factored else set()
+        value, log_jacobian, logs = run.read(run.tracer, name, run.free_shapes[name], transform)
+        self._keep(subject, name, value, dims)
+        if log_jacobian is not None:
+            self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
+            run.jacobians.append(run.terms[-1])
+        if prior:
+            validity.check_arguments(prior)
+            log_prior = log_density(prior, value, logs) if value.numel() else torch.zeros(())
+            narrowed = support and validity.check_narrowing(support, prior, value)
+            run.narrowed |= {name} if narrowed else set()
+            if narrowed and validity.depends_on_parameters(prior, value, log_prior):
+                run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
+            self._add(f"the prior of {name!r}", log_prior)
+        elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
+            run.flat.append(name)
+        self._add_conditions(validity)
+        return value.clone()  # The model may then change it in place.
+
+    def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
+        """Adds the log density of `value` under `dist`, which must broadcast to its shape.
+
+        Rows where `mask` is false add nothing to the density or its gradient, and may hold NaN.
+        """
+        run, subject = self._run, self._declare("Observation", name)
+        check_distribution(subject, dist)
+        value = self._as_outcome(subject, dist, as_tensor(subject, value))
+        observed = value.clone()
+        rows, event, first = observed_rows(subject, dist, value), dist.event_shape, len(run.terms)
+        axes = run.dimensions.label_rows(subject, dims, tuple(value.shape))
+        mask = None if mask is None else self._as_mask(subject, mask, rows)
+        validity = Validity(run.tracer, subject, mask)
+        validity.check_arguments(dist)
+        validity.check_value(dist, value)
+        if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
+            # Some log_prob methods index with the value, so masked rows borrow one that is valid.
+            spare = 0.0 if not mask.any() else value[mask][0] if event else value.where(mask, -torch.inf).amax()
+            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, run.spares.setdefault(name, spare))
+        terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
+        self._add(f"observation {name!r}", terms if mask is None else torch.where(mask, terms, 0.0))
+        self._add_conditions(validity)
+        run.observations[name] = Observation(observed, axes, is_discrete(dist), mask, run.terms[first:])
+
+    def add(self, term: Tensor | float) -> None:
+        """Adds the sum of `term` to the log density."""
+        self._check_outside_loops("m.add")
+        self._add(ADDED, term)
+
+    def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
+        """Keeps a derived quantity with the draws, and returns it."""
+        subject = self._declare("Recorded quantity", name)
+        value = as_tensor(subject, value)
+        self._keep(subject, name, value.clone(), dims)
+        return value
+
+    def constant(self, name: str, value: Any) -> Any:
+        """Returns `value`, a tensor or a number made from the data. Predictions get the value that the fit had."""
+        run, subject = self._run, self._declare("Constant", name)
+        if run.tracer.is_traced(value):
+            raise error_here(f"{subject} depends on a parameter. Compute it from the data alone, or use m.record.")
+        if run.frozen is not None:
+            if name not in run.frozen:
+                raise error_here(f"{subject} is not in the fit. Give the model that was fitted, or fit this one.")
+            value = run.frozen[name]
+        value = value if type(value) in (bool, int, float) else as_tensor(subject, value).detach().cpu()
+        run.constants[name] = value.clone() if isinstance(value, Tensor) else value
+        return run.tracer.data(value, Origin("constant", name)) if isinstance(value, Tensor) else value
+
+    def module(self, name: str, net: torch.nn.Module, prior: WeightPrior) -> Callable[..., Any]:
+        """Makes each weight of `net` a parameter, `f"{name}.{weight name}"`, and returns the net as a function.
+
+        `prior` is a distribution, or a function from a weight's name and present value to one. Buffers, and weights
+        that require no gradient, stay fixed. `net` itself is never changed.
+        """
+
+        def declare(weight: str, its_prior: Distribution, shape: Shape) -> Tensor:
+            return self.param(f"{name}.{weight}", its_prior, shape=shape)
+
+        return with_parameters(self._declare("Module", name), net, prior, declare)
+
+    def _declare(self, kind: str, name: str) -> str:
+        if not isinstance(name, str):
+            raise error_here(f"{kind} has {type(name).__name__} where its name belongs. Give a string first.")
+        self._check_outside_loops(f"{kind} {name!r}")
+        if name in self._run.lines:
+            raise error_here(
+                f"The name {name!r} is used twice, first at {self._run.lines[name]}. Give each statement its own "
+                "name; in a loop, declare one vector instead."
+            )
+        self._run.lines[name] = current_line()
+        return f"{kind} {name!r}"
+
+    def _check_outside_loops(self, subject: str) -> None:
+        if self._run.tracer.open_loops:
+            raise error_here(
+                f"{subject} is inside cn.scan or cn.odeint, whose function is traced once for all steps. Declare "
+                "parameters before the loop and pass them as xs; return what you need as y, and use it after the loop."
+            )
+
+    def _keep(self, subject: str, name: str, value: Tensor, dims: Dims) -> None:
+        self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, tuple(value.shape)))
+
+    def _add(self, subject: str, term: Tensor | float) -> None:
+        value = as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
+        self._run.terms.append(Term(subject, current_line(), value))
+
+    def _add_conditions(self, validity: Validity) -> None:
+        for failure, holds in validity.conditions:
+            self._run.terms.append(Term(failure, current_line(), torch.where(holds.all(), 0.0, -torch.inf), holds))
+
+    def _as_outcome(self, subject: str, dist: Distribution, value: Tensor) -> Tensor:
+        numbers = value.to(torch.get_default_dtype())
+        if not (labelled := self._run.codes.find(value)):
+            return numbers
+        if not _takes_labels(dist):
+            raise error_here(
+                f"{subject}: {type(dist).__name__} describes amounts, but the value is {labelled}. "
+                f"Labels need Bernoulli or Categorical. {IF_NUMBERS}"
+            )
+        if labelled.alphabetical and _orders_classes(dist):
+            raise error_here(
+                f"{subject}: {type(dist).__name__} needs its classes in order, but the value is {labelled}, sorted by "
+                f"spelling. List them from lowest to highest, as in cn.Data(..., coords={{{labelled.name!r}: [...]}})."
+            )
+        return torch.where(value < 0, torch.nan, numbers)  # A blank label is a missing outcome.
+
+    def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
+        mask = as_tensor(f"The mask of {subject.lower()}", mask)
+        if mask.dtype != torch.bool and (self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()):
+            raise error_here(f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans.")
+        if not expands_to(mask.shape, rows):
+            raise error_here(
+                f"{subject}: mask has shape {tuple(mask.shape)}. Give one that broadcasts to the rows, {rows}."
+            )
+        return mask.bool().expand(rows)
+
+
+_NARROWED = (
+    "{subject} narrows a prior that depends on other parameters. support= does not renormalise, so this is not a "
+    "truncated prior. For one, give D.Truncated(prior, low, high) as the prior, and leave support= out."
+)
+
+
+def as_tensor(subject: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, RuntimeError):
+        raise error_here(f"{subject} has a value of type {type(value).__name__}. Give a tensor or a number.") from None
+
+
+def observed_rows(subject: str, dist: Distribution, value: Tensor) -> Shape:
+    wanted, event = (*dist.batch_shape, *dist.event_shape), tuple(dist.event_shape)
+    rows = tuple(value.shape[: value.dim() - len(event)])
+    if not expands_to(wanted, value.shape) or value.shape[len(rows) :] != event:
+        raise error_here(
+            f"{subject}: the distribution has shape {wanted}, which does not broadcast to the value's shape "
+            f"{tuple(value.shape)}. Make them agree, for instance with .squeeze(-1) on a column."
+        )
+    return rows
+
+
+def is_discrete(dist: Distribution) -> bool:
+    support = support_of(dist)
+    return bool(support and support.is_discrete)
+
+
+def _takes_labels(dist: Distribution) -> bool:
+    """Whether the outcomes are a fixed number of classes."""
+    if isinstance(dist, Truncated):
+        return _takes_labels(dist.base)
+    support = support_of(dist)
+    classes = isinstance(support and innermost(support), (constraints.integer_interval, type(constraints.boolean)))
+    return classes and not hasattr(dist, "total_count")
+
+
+def _orders_classes(dist: Distribution) -> bool:
+    inner = [each for each in vars(dist).values() if isinstance(each, Distribution)]
+    return isinstance(dist, OrderedLogistic | Truncated) or any(map(_orders_classes, inner))
+
+
+def check_distribution(subject: str, candidate: Any) -> None:
+    if not isinstance(candidate, Distribution):
+        raise error_here(
+            f"{subject} has {candidate!r:.60} where a distribution belongs. Give one such as D.Normal(0, 1)."
+        )
+
+
+def _support_and_transform(
+    subject: str, prior: Distribution | None, support: Constraint | None
+) -> tuple[Constraint, Transform]:
+    if prior is not None:
+        check_distribution(subject, prior)
+    if support is not None and not isinstance(support, Constraint):
+        raise error_here(
+            f"{subject} has support={support!r}. Give a constraint, such as cn.constraints.interval(0, 1)."
+        )
+    own = support_of(prior) if prior else constraints.real
+    if any(each and each.is_discrete for each in (own, support)):
+        raise error_here(
+            f"{subject} is discrete, and NUTS moves continuous parameters only. Sum it out of the model, "
+            "with torch.logsumexp or D.MixtureSameFamily."
+        )
+    chosen = support or own
+    transform = chosen and transform_onto(chosen)
+    if not chosen or not transform:
+        raise error_here(
+            f"{subject} has the support {chosen}, which cobnut cannot sample. Give support= from cn.constraints."
+        )
+    return chosen, transform
+
+
+def _check_shape_for_support(subject: str, shape: Shape, support: Constraint, transform: Transform) -> None:
+    inner = innermost(support)
+    if inner.event_dim == 2 and not (len(shape) > 1 and shape[-2] == shape[-1] > 0):
+        raise error_here(
+            f"{subject} has shape {shape}, but {support} is a set of square matrices. End shape= with their size "
+            "twice, as in shape=(3, 3)."
+        )
+    if support.event_dim > len(shape) or (shape and shape[-1] < max(transform.removes, inner is unit_vector)):
+        raise error_here(
+            f"{subject} has shape {shape}, but {support} is a set of vectors. Give their length in shape=."
+        )
+    for bound in bounds(support):
+        if isinstance(bound, Tensor) and not expands_to(bound.shape, shape):
+            raise error_here(
+                f"{subject} has shape {shape}, but a bound of its support has shape {tuple(bound.shape)}. "
+                "Give shape= so that the bounds broadcast to it."
+            )

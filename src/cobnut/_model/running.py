@@ -1,0 +1,152 @@
+"""Runs a model function under the tracer."""
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from cobnut._compiler.escapes import EscapeGuard
+from cobnut._compiler.source_lines import Line, is_users, located
+from cobnut._compiler.torch_internals import no_distribution_checks
+from cobnut._compiler.trace import Tracer
+from cobnut._model.data import Data, Entry, dimension_labels, entry_names, is_alphabetical, read_entry
+from cobnut._model.dimensions import Dimensions
+from cobnut._model.index_checks import IndexChecks
+from cobnut._model.label_codes import LabelCodes, Labelled
+from cobnut._model.model import Model, Reader, Run
+from cobnut._model.origins import Origin
+
+ModelFunction = Callable[..., Any]
+
+_settings_lock = threading.RLock()  # The default dtype belongs to the whole process.
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """New tensors are on the CPU, whatever default device the caller has set."""
+    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
+
+
+@contextlib.contextmanager
+def torch_settings(dtype: torch.dtype) -> Iterator[None]:
+    """torch as a model expects it, whatever the caller has switched on or off."""
+    with _settings_lock, on_host(), no_distribution_checks(), torch.inference_mode(False), torch.enable_grad():
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            with torch.autocast("cpu", enabled=False):
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
+
+def check_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in (torch.float64, torch.float32):
+        raise ValueError(f"dtype={dtype!r} is not available. Choose torch.float64 or torch.float32.")
+    return dtype
+
+
+class BoundModel:
+    """A model function with the data that it names."""
+
+    spares: Mapping[str, Any] = {}  # Of another run, to use again.
+
+    def __init__(
+        self, function: ModelFunction, data: Any, dtype: torch.dtype, frozen: Mapping[str, Any] | None = None
+    ) -> None:
+        """`frozen` holds the values of `m.constant`, if they are not to be computed again."""
+        if not callable(function):
+            raise TypeError(f"model is {function!r:.60}. Give the model function itself, as in cn.sample(radon, data).")
+        self.function, self.dtype, self.frozen = function, dtype, frozen
+        self.data = data if isinstance(data, Data) else Data(data)
+        self.entries = self._read_entries()
+
+    @property
+    def line(self) -> Line | None:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return Line(code.co_filename, code.co_firstlineno) if code else None
+
+    def _read_entries(self) -> dict[str, Entry]:
+        parameters = list(inspect.signature(self.function).parameters.values())
+        if not parameters:
+            raise TypeError(located("The model takes no arguments. Write it as def model(m, ...).", self.line))
+        entries, self.arguments = {}, [each.name for each in parameters[1:]]
+        for parameter in (each for each in parameters[1:] if each.kind is not each.VAR_POSITIONAL):
+            for name in entry_names(self.data) if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]:
+                if entry := self._read_entry(name):
+                    entries[name] = entry
+                elif parameter.default is parameter.empty:
+                    entries[name] = self._absent(name)
+        return entries
+
+    def _absent(self, name: str) -> Entry:
+        raise ValueError(located(self._missing(name), self.line))
+
+    def _read_entry(self, name: str) -> Entry | None:
+        try:
+            entry = read_entry(self.data, name, torch.float64)
+        except ValueError as error:
+            raise ValueError(located(str(error), self.line)) from None
+        if entry and isinstance(entry.value, torch.Tensor) and entry.value.is_floating_point():
+            return dataclasses.replace(entry, value=_rounded(name, entry.value, self.dtype))
+        return entry
+
+    def _missing(self, name: str) -> str:
+        names = entry_names(self.data)
+        shown = ", ".join(map(repr, names[:30])) + (", ..." if names[30:] else "")
+        have = f"the data have only {shown}" if names else "no data were given"
+        return f"The model takes {name!r}, but {have}. Add that column, or rename the argument."
+
+    def run(self, read: Reader, exact: bool = False, speaker: Callable[[Run], Model] = Model) -> Run:
+        """Call inside `torch_settings`."""
+        tracer = Tracer(exact)
+        run = Run(tracer, read, Dimensions(self.data), LabelCodes(), self.frozen, dict(self.spares))
+        arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
+        for name, entry in self.entries.items():
+            if isinstance(entry.value, torch.Tensor):
+                arguments[name] = tracer.data(entry.value, Origin("data", name))
+                if entry.is_codes:
+                    labels, alphabetical = dimension_labels(self.data, name) or [], is_alphabetical(self.data, name)
+                    run.codes.mark(arguments[name], Labelled(name, labels, alphabetical))
+        try:
+            with (
+                tracer,
+                EscapeGuard(tracer),
+                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
+                run.codes.comparing_with_labels(),
+            ):
+                self.function(speaker(run), **arguments)
+        except Exception as error:
+            name_the_line(error)
+            raise
+        return run
+
+
+def _rounded(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`values` in the model's precision, with a warning if that blurs the differences between them."""
+    if dtype != values.dtype and (finite := values[values.isfinite()]).numel() > 1:
+        error, spread = (finite.to(dtype) - finite).abs().max(), finite.max() - finite.min()
+        if spread and error > 1e-4 * spread:
+            warnings.warn(
+                f"{dtype} changes data {name!r} by up to {error:.3g}, and their whole range is {spread:.3g}. "
+                "Centre them before passing them in, or use torch.float64.",
+                stacklevel=2,
+            )
+    return values.to(dtype)
+
+
+def name_the_line(error: Exception) -> None:
+    """An error from torch says nothing of the model; a note adds its line."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    if frames and "\n  at " not in str(error):
+        error.add_note(f"  at {Line(frames[-1].filename, frames[-1].lineno or 0)}")
+    if isinstance(error, RuntimeError) and len(set(re.findall(r"\b(?:double|float|long)\b", str(error).lower()))) > 1:
+        error.add_note("  Use .to(torch.get_default_dtype()) on integer data, and on tensors or modules from outside.")

@@ -1,0 +1,64 @@
+"""Predicts how long a step takes on each device and engine. docs/engines.md explains the terms.
+
+Choices are made from these and never from a timing, so the same call gives the same bits.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from cobnut._compiler.costs import Work
+from cobnut._runtime import Device
+
+_CORE_RATE, _CORE_SERIAL_RATE = 1.5e10, 2e9  # Rough instructions a second.
+_CORE_PRODUCT_RATE, _CORE_BLAS_RATE, _CORE_FACTOR_RATE = 5e9, 2e10, 2e9  # Multiplications a second.
+_CORE_CACHE, _HOST_MEMORY_RATE = 2**20, 1.5e9  # Numbers, and numbers a second.
+_BLAS_ROWS = 16  # A product with fewer rows takes about as long as one with this many.
+_LANE_RATE, _LANE_PRODUCT_RATE = 2e8, 2e7
+_GPU_BLAS_RATE, _GPU_MEMORY_RATE = 1.5e11, 2.5e9  # For each multiprocessor.
+
+
+class Speed(NamedTuple):
+    """Seconds for all chains."""
+
+    step: float
+    metric_row: float  # What each row of a dense or low-rank metric adds.
+
+
+def predict(work: Work, dim: int, chains: int, device: Device, engine: str) -> Speed:
+    if device.type == "cpu":
+        return _on_cores(work, dim, chains, engine)
+    units = torch.cuda.get_device_properties(device).multi_processor_count if isinstance(device, torch.device) else 64
+    return _on_gpu(work, dim, chains, engine, units)
+
+
+def _on_cores(work: Work, dim: int, chains: int, engine: str) -> Speed:
+    threads = torch.get_num_threads()
+    turns, row = math.ceil(chains / threads), 4 * dim / _CORE_PRODUCT_RATE
+    own = 1.5e-7 + (work.pointwise + 40 * dim) / _CORE_RATE + work.serial / _CORE_SERIAL_RATE
+    reading = work.matrix_elements / _HOST_MEMORY_RATE if work.matrix_elements > _CORE_CACHE else 0
+    if engine == "fused":
+        products = max(reading, work.products / _CORE_PRODUCT_RATE) + work.factorisations / _CORE_FACTOR_RATE
+        return Speed(turns * (own + products), turns * row)
+    products = max(reading, max(chains, _BLAS_ROWS) * work.products / _CORE_BLAS_RATE)
+    # Each stage writes its results to memory, and starts its threads anew.
+    shared = products + chains * (2 * own + 1e-6 * work.calls + 4 * work.factorisations / _CORE_BLAS_RATE)
+    launches = 1e-5 + 3e-5 * work.calls + 1e-4 * bool(work.longest > 2**16)
+    return Speed(launches + max(shared / math.sqrt(threads), min(shared, 5e-4)), chains * row)
+
+
+def _on_gpu(work: Work, dim: int, chains: int, engine: str, units: int) -> Speed:
+    lanes = 512 * units
+    team = min(max(32, min(512, lanes // chains)), max(32, work.longest, dim))
+    rounds = math.ceil(chains * team / lanes)
+    row = rounds * (2e-8 + 2 * dim / (team * _LANE_PRODUCT_RATE))
+    serial = rounds * work.serial / _LANE_RATE
+    if engine == "fused":
+        shared = (work.pointwise + 100 * dim) / _LANE_RATE + (work.products + work.factorisations) / _LANE_PRODUCT_RATE
+        return Speed(rounds * (3e-6 + shared / team) + serial, row)
+    spread = chains * (work.pointwise + 200 * dim) / (lanes * _LANE_RATE)
+    products = max(
+        chains * (work.products + 30 * work.factorisations) / _GPU_BLAS_RATE, work.matrix_elements / _GPU_MEMORY_RATE
+    )
+    return Speed(2e-5 + 1e-5 * work.calls + spread + products / units + serial, row)

@@ -1,0 +1,88 @@
+"""`cn.log_likelihood`: the log density of each row."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.source_lines import located, warn_here
+from cobnut._inference.remembered import data_groups
+from cobnut._model.dimensions import expands_to
+from cobnut._model.model import ADDED, Observation, Run
+from cobnut._model.origins import data_names
+from cobnut._model.running import ModelFunction, on_host, torch_settings
+from cobnut._model.seen import seen_in
+from cobnut._prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
+from cobnut._prediction.new_data import bind
+from cobnut._prediction.replay import Replay, Results, rows_of, torch_target
+from cobnut._prediction.snapshot import Snapshot
+from cobnut._results import Fit
+from cobnut._results.posterior import Posterior
+
+_EVERY_ROW = "log_likelihood_with_masked_rows"
+
+
+@on_host()
+def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: str | torch.device = "auto") -> Fit:
+    """The log density of each row of each observation, at each of the fit's draws. A masked row gives 0.
+
+    Without `data` it uses the fit's own, and the result also joins `fit.to_xarray()`, as `log_likelihood`.
+    """
+    started = time.perf_counter()
+    replay = Replay(bind(model, fit, data, None))
+    run, target = replay.run, torch_target(device, device_of(fit))
+    if not run.observations:
+        raise ValueError("The model has no m.observe, so it has no rows. State its likelihood with that, not m.add.")
+    for term in (term for term in run.terms if term.subject == ADDED and data_names(run.tracer, term.value)):
+        warn_here(located("The log likelihood leaves out m.add, which here uses data.", term.line))
+    with torch_settings(replay.dtype), run.tracer:
+        rows = {name: Snapshot(run.tracer, _by_row(each)) for name, each in run.observations.items()}
+    is_old, needs = has_own_rows(replay, fit), set().union(*(each.needs for each in rows.values()))
+    given = parameters_of(replay, fit, needs, () if is_old else tied_to_rows(replay, fit))
+    function = replay.function([each.leaves[0] for each in rows.values()], target)
+    kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
+    results = Results((fit._chains, fit._length), kinds, target)
+    for chunk in results.chunks([function]):
+        parameters = {name: rows_of(draws, chunk, target.device) for name, draws in given.items()}
+        results.put(chunk, dict(zip(rows, function(parameters, chunk.stop - chunk.start), strict=True)))
+    dims = {name: each.dims[: len(kinds[name][0])] for name, each in run.observations.items()}
+    result = derived(fit, replay, results.whole(), dims, "log_likelihood", fit.seed, target.name, started)
+    if compact := _without_masked_rows(result, run):  # ArviZ fails on a row whose likelihood never varies.
+        result._groups, result._homes = {**result._groups, "log_likelihood": compact}, dict.fromkeys(rows, _EVERY_ROW)
+    if is_own_model(replay, fit, is_old) and is_old:
+        fit._groups = {**fit._groups, "log_likelihood": result._tree()["log_likelihood"]}
+    else:
+        still = result._groups.keys() & {"posterior", "sample_stats", "log_likelihood"}
+        result._groups = {name: result._groups[name] for name in still}
+        result._groups |= data_groups(replay.bound, seen_in(run), result.coords)[0]
+    return result
+
+
+def _by_row(observation: Observation) -> Tensor:
+    rows, *conditions = observation.terms
+    total = rows.value
+    for holds in (each.holds for each in conditions if each.holds is not None):
+        total = torch.where(holds if expands_to(holds.shape, total.shape) else holds.all(), total, -math.inf)
+    return total
+
+
+def _without_masked_rows(result: Fit, run: Run) -> Posterior | None:
+    """The rows that are left keep their labels, or their numbers, along one axis."""
+    whole = result._posterior
+    draws, dims, coords = dict(whole.draws), dict(whole.dims), dict(whole.coords)
+    named = [dim for own in dims.values() for dim in own]
+    for name, mask in ((name, each.mask) for name, each in run.observations.items()):
+        if mask is None or run.tracer.is_traced(mask) or mask.all():
+            continue
+        places, axes = mask.flatten().nonzero().flatten(), whole.axes(name)
+        draws[name] = draws[name].reshape(*draws[name].shape[:2], -1).index_select(2, places.to(draws[name].device))
+        if len(axes) == 1 and (axes[0][0] is None or named.count(axes[0][0]) == 1):
+            dim, labels = axes[0][0] or f"{name}_dim_0", whole.labels(*axes[0]) or range(len(mask))
+            coords[dim] = [labels[place] for place in places.tolist()]
+        else:
+            dim = f"{name}_observed"
+            coords[dim] = [whole.element_name(name, place) for place in places.tolist()]
+        dims[name] = (dim,)
+    return Posterior(draws, dims, coords) if any(draws[name] is not result[name] for name in draws) else None

@@ -1,0 +1,116 @@
+"""Reads new rows as a fit's own were read: with the same options, types, codes and constants."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut._compiler.source_lines import warn_here
+from cobnut._model.csv_cells import TextColumn
+from cobnut._model.data import ROWS, Data, Entry, dimension_labels, entry_names
+from cobnut._model.data_values import Values, brief
+from cobnut._model.running import BoundModel, ModelFunction
+from cobnut._prediction.new_labels import as_known, extended
+from cobnut._prediction.replay import WithoutOutcomes
+from cobnut._results import Fit
+from cobnut._results.inputs import Inputs
+
+
+def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> BoundModel:
+    """With `new_levels=None` nothing may be new, or absent."""
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit is {fit!r:.60}. Give what cn.sample returned, or cn.load(path).")
+    if not fit._inputs and set(fit._homes.values()) - {"posterior"}:
+        raise ValueError("fit holds predictions or likelihoods. Give the fit that they were made from.")
+    inputs = fit._inputs
+    dtype = next((fit[name].dtype for name in fit if fit[name].is_floating_point()), torch.float64)
+    rows = training_data(fit) if data is None else _aligned(fit, Data(data), new_levels)
+    frozen = inputs.numbers | {name: arrays_of(fit)[key] for name, key in inputs.constants.items()} if inputs else {}
+    if new_levels is None:
+        bound = BoundModel(model, rows, dtype, frozen)
+    else:
+        bound = WithoutOutcomes(model, rows, dtype, frozen, inputs.outcomes if inputs else None)
+    if data is not None and entry_names(rows) and not bound.entries:
+        raise ValueError(f"The model takes none of the data's {brief(entry_names(rows))}. Make them its arguments.")
+    if data is not None and inputs:
+        _match_entries(bound, fit, inputs)
+    return bound
+
+
+def arrays_of(fit: Fit) -> dict[str, Tensor]:
+    return fit._groups["constant_data"].draws if "constant_data" in fit._groups else {}
+
+
+def training_data(fit: Fit) -> Data:
+    if not fit._inputs:
+        return Data(None, coords=fit.coords)
+    entries: dict[str, Any] = {name: arrays_of(fit).get(name) for name in fit._inputs.entries}
+    entries |= {name: Values(np.asarray(entries[name]), levels) for name, levels in fit._inputs.levels.items()}
+    factors = {dim: dim.removesuffix(ROWS) for dim in fit.coords if dim.endswith(ROWS)}
+    rows = {dim: factor for dim, factor in factors.items() if factor != dim and factor in fit.coords}
+    # A column that only labels an observation's rows is no argument of the model, but its labels were kept.
+    entries = {factor: np.array(fit.coords[dim], dtype=object) for dim, factor in rows.items()} | entries
+    coords = {dim: labels for dim, labels in fit.coords.items() if dim not in rows}
+    return Data(entries, factors=rows.values(), coords=coords)
+
+
+def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
+    """The labels of rows are the new data's own. Those of factors and of parameters' axes start as the fit's."""
+    if not (inputs := fit._inputs):
+        return Data(data, coords=extended(data, fit.coords, new_levels))
+    data = data._read_again(inputs.spelling)
+    factors = _present(data, inputs.levels)
+    data = data._with_entries(
+        {
+            column: as_known(cells, column, inputs.levels[name])
+            for name, column in factors.items()
+            if isinstance(cells := data._entries[column], TextColumn)
+        }
+    )
+    data = Data(data, factors=factors, one_based=_present(data, inputs.one_based))
+    sized = {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
+    return Data(data, coords=extended(data, sized | inputs.levels, new_levels))
+
+
+def _present(data: Data, names: Iterable[str]) -> dict[str, str]:
+    columns = {name: data._match(name, data._entries) for name in names}
+    return {name: column for name, column in columns.items() if column and data._entries[column] is not None}
+
+
+def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
+    for name, old in ((name, old) for name, old in arrays_of(fit).items() if name in inputs.entries):
+        entry = bound.entries.get(name)
+        if not entry and name not in inputs.outcomes and name in bound.arguments:
+            raise ValueError(f"The model was fitted with {name!r}, which the new data lack. Add it.")
+        if entry and entry.value is not None and name not in inputs.levels:
+            bound.entries[name] = _as_before(bound, name, entry, old)
+            _check_order(bound, fit, name, old)
+
+
+def _as_before(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry:
+    """A few new rows may happen to be whole numbers, or spell truth as 0 and 1."""
+    if entry.is_codes:
+        labels = brief(dimension_labels(bound.data, name) or [])
+        raise ValueError(
+            f"{name!r} holds the labels {labels}, but held numbers when the model was fitted. Give numbers."
+        )
+    new = torch.as_tensor(entry.value)
+    if old.is_floating_point() or (new.to(old.dtype) == new).all():
+        new = new.to(old.dtype)
+    elif old.dtype == torch.bool and not new.isnan().any():
+        raise ValueError(f"{name!r} was true or false when the model was fitted. Give those, or 1 and 0.")
+    return dataclasses.replace(entry, value=new if new.dim() or new.is_floating_point() else new.item())  # type: ignore[arg-type]
+
+
+def _check_order(bound: BoundModel, fit: Fit, name: str, old: Tensor) -> None:
+    new = torch.as_tensor(bound.entries[name].value)
+    for dim, before in fit.coords.items() if fit._inputs and name not in fit._inputs.outcomes else ():
+        now = bound.data._coords.get(bound.data._match(dim, bound.data._coords) or dim, before)
+        is_by_level = len(now) > len(before) and old.shape[:1] + new.shape[:1] == (len(before), len(now))
+        if is_by_level and not torch.equal(new[: len(before)], old):
+            warn_here(
+                f"If {name!r} has one value for each {dim!r}, its order must now be {brief(now)}: new ones come last."
+            )

@@ -1,0 +1,67 @@
+"""Gives the labels of new rows the codes that they had in a fit, and new ones the codes after those."""
+
+import contextlib
+import dataclasses
+import unicodedata
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cobnut._compiler.source_lines import warn_here
+from cobnut._model.csv_cells import TextColumn
+from cobnut._model.data import Data, dimension_labels, labels_in_use
+from cobnut._model.data_values import brief
+
+
+def as_known(column: TextColumn, name: str, levels: list[Any]) -> np.ndarray:
+    """A few rows of a file cannot show that NA or TRUE is a label, or that 2 is 02. The fit's levels can."""
+    rows, cells = pd.factorize(column.cells, use_na_sentinel=False)
+    words = [unicodedata.normalize("NFC", word.strip()) if isinstance(word, str) else "" for word in cells]
+    known = {_meaning(level): level for level in levels}
+    known = known if len(known) == len(levels) else {}
+    exact = {str(level): level for level in levels}
+    found = np.array([exact.get(word, known.get(_meaning(word))) for word in words], dtype=object)[rows]
+    return np.where(pd.isna(found), dataclasses.replace(column, _parsed={}).parse(name, True).astype(object), found)
+
+
+def _meaning(label: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return float(label) if abs(float(label)) < 2**53 else label
+    return str(label).removesuffix(" 00:00:00")
+
+
+def extended(data: Data, dimensions: dict[str, list[Any]], new_levels: str | None) -> dict[str, list[Any]]:
+    """Factors with the same text labels, as home and away teams have, index the same things and so grow alike."""
+    unseen = {dim: _unseen(data, dim, old, new_levels) for dim, old in dimensions.items()}
+    found = {}
+    for dim, old in dimensions.items():
+        is_text = any(isinstance(label, str) for label in old)
+        kin = [other for other in dimensions if other == dim or (is_text and dimensions[other] == old)]
+        found[dim] = [*old, *dict.fromkeys(label for other in kin for label in unseen[other])]
+    return found
+
+
+def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> list[Any]:
+    if (used := labels_in_use(data, dim)) is not None:
+        known = {*old, *map(str, old)}  # As in `reorder`, a label also matches its spelling.
+        unseen = [label for label in used if label not in known and str(label) not in known]
+    else:  # The data index this dimension by number, so its labels can only grow at the end.
+        given = dimension_labels(data, dim) or old
+        if given[: len(old)] != old:
+            raise ValueError(
+                f"coords[{dim!r}] is {brief(given)}, but was {brief(old)} when the model was fitted. "
+                "Start it with those, or leave it out."
+            )
+        unseen = given[len(old) :]
+    if unseen and new_levels != "sample":
+        remedy = 'pass new_levels="sample" to draw such groups from their prior' if new_levels else "leave out its rows"
+        raise ValueError(
+            f"{dim!r} has {brief(unseen)}, which the fit has not seen; it knows {brief(old)}. "
+            f"Correct the spelling, or {remedy}."
+        )
+    twins = {_meaning(str(label).strip().casefold()): label for label in old} if unseen else {}
+    for label in unseen:
+        if (twin := twins.get(_meaning(str(label).strip().casefold()))) is not None:
+            warn_here(f"{label!r} is taken for a new {dim!r}, and not for {twin!r}. Spell them alike if they are one.")
+    return unseen

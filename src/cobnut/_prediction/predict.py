@@ -1,0 +1,97 @@
+"""`cn.predict`: draws of the outcomes, for a fit's own rows or for new ones."""
+
+import time
+from typing import Any
+
+import torch
+
+from cobnut._inference.remembered import data_groups
+from cobnut._inference.settings import checked_seed
+from cobnut._model.engines import check_choice
+from cobnut._model.running import BoundModel, ModelFunction, on_host
+from cobnut._model.seen import seen_in
+from cobnut._prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
+from cobnut._prediction.new_data import arrays_of, bind
+from cobnut._prediction.replay import torch_target
+from cobnut._prediction.simulation import Simulation
+from cobnut._results import Fit
+
+
+@on_host()
+def predict(
+    model: ModelFunction,
+    fit: Fit,
+    data: Any = None,
+    *,
+    new_levels: str = "error",
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+) -> Fit:
+    """Draws every observation once for each of the fit's draws, and computes the recorded quantities.
+
+    Without `data` it uses the fit's own. New rows may lack their outcomes, which the model then gets as None.
+    `new_levels="sample"` draws groups that the fit has not seen from their prior, given the other parameters.
+    The result also joins `fit.to_xarray()`, as `posterior_predictive`, or for new rows as `predictions`.
+    """
+    started, seed = time.perf_counter(), checked_seed(seed)
+    check_choice("new_levels", new_levels, ("error", "sample"))
+    bound = bind(model, fit, data, new_levels)
+    simulation = Simulation(bound, _absent_shapes(bound, fit))
+    replay, target = simulation.replay, torch_target(device, device_of(fit))
+    grown = [name for name in simulation.parameters if name in fit and _has_grown(simulation, fit, name)]
+    is_old = not grown and has_own_rows(replay, fit)
+    by_row, joins = set() if is_old else tied_to_rows(replay, fit), is_own_model(replay, fit, is_old)
+    fresh = [name for name in simulation.parameters if name in by_row and new_levels == "sample"]
+    fresh = [name for name in fresh if not simulation.sites[name].obstacle]
+    kept = {name: fit[name] for name in simulation.records if is_old and joins and name in fit}
+    records = [name for name in simulation.records if name not in kept and simulation.needs(name) <= fit.keys()]
+    names = [*dict.fromkeys([*grown, *fresh]), *records, *simulation.outcomes]
+    if not names and not kept:
+        raise ValueError("The model has no m.observe and no m.record, so there is nothing to predict.")
+    given = parameters_of(replay, fit, set(grown).union(*map(simulation.needs, names)) - set(fresh), by_row)
+    draws = kept | simulation.run(names, given, (fit._chains, fit._length), target, seed)
+    home = "posterior_predictive" if is_old else "predictions"
+    result = derived(fit, replay, draws, simulation.dims, home, seed, target.name, started)
+    joined = {}
+    if is_old:  # Recorded quantities are part of the posterior.
+        result._homes = dict.fromkeys(simulation.outcomes, home)
+    elif new_rows := data_groups(bound, seen_in(replay.run), result.coords)[0].get("constant_data"):
+        joined["predictions_constant_data"] = new_rows
+    result._groups = {**result._groups, **joined}
+    if joins and home in (tree := result._tree()):
+        fit._groups = {**fit._groups, **joined, home: tree[home]}
+    return result
+
+
+def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
+    """What each observation should look like if it has no value: as it was, with as many rows as the new data have."""
+    lengths = [len(each) for each in arrays_of(fit).values() if each.dim()]
+    rows = [shape[0] for each in bound.entries.values() if (shape := getattr(each.value, "shape", ()))]
+    rows = rows or [
+        len(getattr(column, "cells", column)) for column in bound.data._entries.values() if bound.data._is_table
+    ]
+    observed = fit._groups["observed_data"].draws if "observed_data" in fit._groups else {}
+    return {
+        name: (max(rows), *each.shape[1:])
+        if rows and each.shape[:1] == (max(lengths, default=0),)
+        else tuple(each.shape)
+        for name, each in observed.items()
+    }
+
+
+def _has_grown(simulation: Simulation, fit: Fit, name: str) -> bool:
+    """Whether the parameter has new levels. Raises if they cannot be drawn."""
+    site, coords = simulation.sites[name], simulation.replay.run.dimensions.coords
+    axes = [
+        axis
+        for axis, dim in enumerate(site.dims)
+        if dim in fit.coords and len(coords.get(dim, ())) > len(fit.coords[dim])
+    ]
+    joint = "its prior ties its elements together" if axes and axes[-1] >= len(site.batch) else None
+    if axes and (obstacle := site.obstacle or joint):
+        raise simulation.replay.error(
+            name,
+            f"Parameter {name!r} cannot be drawn for a new {site.dims[axes[0]]!r}, since {obstacle}. Give each level "
+            "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
+        )
+    return bool(axes)

@@ -1,0 +1,141 @@
+"""`cn.sample_prior`: parameters from their priors, and the data that those would give."""
+
+import functools
+import math
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.distributions.constraints import Constraint
+
+from cobnut._compiler.source_lines import located, warn_here
+from cobnut._inference.remembered import remember
+from cobnut._inference.sample import sample
+from cobnut._inference.settings import checked_count, checked_seed
+from cobnut._model.dimensions import Dims
+from cobnut._model.model import ADDED, Model, Run
+from cobnut._model.origins import data_names
+from cobnut._model.running import ModelFunction, check_dtype, on_host
+from cobnut._model.seen import seen_in
+from cobnut._prediction.replay import WithoutOutcomes, torch_target
+from cobnut._prediction.simulation import Simulation
+from cobnut._results import Fit
+
+_WORTH_A_GPU = 10**7  # Values drawn.
+_CHAINS, _THIN, _FEWEST_DRAWS = 4, 5, 500  # For the parameters that need NUTS.
+
+
+@on_host()
+def sample_prior(
+    model: ModelFunction,
+    data: Any = None,
+    *,
+    draws: int = 1000,
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype = torch.float64,
+) -> Fit:
+    """Draws the parameters, recorded quantities and observations before any outcome is seen, as one chain.
+
+    Observed values give only their shapes, and may be absent. A parameter that cannot be drawn directly, such as an
+    ordered one, is drawn by NUTS.
+    """
+    started, seed, draws = time.perf_counter(), checked_seed(seed), checked_count("draws", draws, 1)
+    bound = WithoutOutcomes(model, data, check_dtype(dtype))
+    simulation = Simulation(bound, {})
+    run, size = simulation.replay.run, sum(math.prod(site.shape) for site in simulation.sites.values())
+    if run.flat:
+        raise simulation.replay.error(
+            run.flat[0], f"Parameter {run.flat[0]!r} has no prior, so it has no draws. Give it one, even a wide one."
+        )
+    on_gpu = draws * size > _WORTH_A_GPU and torch.cuda.is_available()
+    target = torch_target(device, "cuda" if on_gpu else "cpu")
+    given = _by_nuts(bound, _tangled(simulation), draws, seed)
+    names = [name for name in simulation.dims if name not in given]
+    drawn = simulation.run(names, given, (1, draws), target, seed)
+    drawn |= {name: values.to(target.device) for name, values in given.items()}
+    fit = Fit(
+        draws={name: drawn[name] for name in simulation.dims},
+        stats={},
+        dims=simulation.dims,
+        coords=run.dimensions.coords,
+        seed=seed,
+        engine="batched",
+        device=target.name,
+        complete=True,
+        warnings=[],
+        timings={"prior": time.perf_counter() - started},
+    )
+    fit._homes = {name: "prior_predictive" if name in simulation.outcomes else "prior" for name in fit}
+    seen = seen_in(run)
+    return remember(fit, bound, seen._replace(outcomes=[*seen.outcomes, *bound.absent]))
+
+
+def _tangled(simulation: Simulation) -> set[str]:
+    """The parameters whose joint prior is not a product of laws that can be drawn from, with those that they need."""
+    run, sites = simulation.replay.run, simulation.sites
+    # A cut does not renormalise, so it also weighs on whatever the lost mass depends on.
+    found = {
+        name for name in simulation.parameters if sites[name].obstacle or (sites[name].is_cut and sites[name].law.needs)
+    }
+    for term in (term for term in run.terms if term.subject == ADDED and run.tracer.is_traced(term.value)):
+        if data_names(run.tracer, term.value):
+            verdict = "This m.add uses the data, so it is taken for a likelihood and left out of the prior."
+        else:
+            verdict = "This m.add uses none of the model's arguments, so it is taken for a part of the prior."
+            found |= {origin.name for origin in run.tracer.origins(term.value) if origin.kind == "parameter"}
+        warn_here(located(verdict, term.line))
+    for name in reversed(simulation.parameters):
+        found |= simulation.needs(name) if name in found else set()
+    return found
+
+
+def _by_nuts(bound: WithoutOutcomes, names: set[str], draws: int, seed: int) -> dict[str, Tensor]:
+    if not names:
+        return {}
+
+    @functools.wraps(bound.function)
+    def prior(m: Model, /, **data: Any) -> None:
+        bound.function(_PriorOf(m._run, names), **data)
+
+    each = max(_FEWEST_DRAWS, -(-draws // _CHAINS))
+    options: dict[str, Any] = {"draws": each * _THIN, "thin": _THIN, "target_accept": 0.95, "dtype": bound.dtype}
+    data = bound.data._with_entries(dict.fromkeys(bound.absent))
+    fit = sample(prior, data, seed=seed, keep=names, device="cpu", progress=False, split="none", **options)
+    if not fit.complete:
+        raise KeyboardInterrupt
+    return {name: fit[name].transpose(0, 1).flatten(0, 1)[None, :draws] for name in fit}
+
+
+class _PriorOf(Model):
+    """The joint prior of some parameters. The others become standard normal, and the observations nothing."""
+
+    def __init__(self, run: Run, names: Collection[str]) -> None:
+        super().__init__(run)
+        self._names = names
+
+    def param(
+        self,
+        name: str,
+        prior: Distribution | None = None,
+        *,
+        shape: int | Sequence[int] = (),
+        support: Constraint | None = None,
+        dims: Dims = None,
+    ) -> Tensor:
+        first = len(self._run.terms)
+        value = super().param(name, prior, shape=shape, support=support, dims=dims)
+        if name not in self._names:
+            del self._run.terms[first:]
+            self._add(f"the prior of {name!r}", -self._run.tracer.inputs[-1].square() / 2)
+        return value
+
+    def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
+        self._declare("Observation", name)
+
+    def add(self, term: Tensor | float) -> None:
+        if not (isinstance(term, Tensor) and data_names(self._run.tracer, term)):
+            super().add(term)

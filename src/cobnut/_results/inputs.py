@@ -1,0 +1,31 @@
+"""What a fit remembers of its data, so that new rows can be read as the old ones were."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from cobnut._results import labels
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arrays themselves are the fit's group `constant_data`."""
+
+    entries: list[str]  # That the model took. One that was None has no array.
+    levels: dict[str, list[Any]]  # Of the entries that hold codes.
+    one_based: list[str]
+    outcomes: list[str]  # The entries behind the observed values.
+    spelling: dict[str, Any]  # Options for a CSV file.
+    parameters: list[str]
+    parameter_dims: list[str]
+    sums: dict[str, float]  # Of each observation's log density at a fixed point, if known.
+    constants: dict[str, str]  # For each `m.constant`, the name of its array.
+    numbers: dict[str, Any]  # Those that were Python numbers.
+
+    def as_json(self) -> dict[str, Any]:
+        numbers = {name: labels.encode(number) for name, number in self.numbers.items()}
+        return asdict(self) | {"levels": labels.encode_all(self.levels), "numbers": numbers}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Inputs":
+        numbers = {name: labels.decode(number) for name, number in saved["numbers"].items()}
+        return replace(cls(**saved), levels=labels.decode_all(saved["levels"]), numbers=numbers)

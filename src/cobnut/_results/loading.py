@@ -1,0 +1,16 @@
+"""`cn.load`."""
+
+import os
+
+from cobnut._results.fit import Fit, from_contents
+from cobnut._results.store import Store
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Read a file written by `Fit.save`, or the folder of a run with `store=`. The tensors are on the CPU.
+
+    A store may be unfinished, or still being written. Its draws are read from the disk as they are used.
+    """
+    from cobnut._results.netcdf import read
+
+    return Store(path).load() if os.path.isdir(os.path.expanduser(path)) else read(path, from_contents)
