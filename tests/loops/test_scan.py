@@ -102,6 +102,19 @@ def in_place(a, xs):
     return cn.scan(step, torch.ones(2), xs)
 
 
+def costly_without_the_carry(a, wide):
+    """Some of it is a condition, some is data alone, and some meets a carry that lies in memory."""
+
+    def step(carry, x):
+        level, vector = carry
+        pull = (a * x).exp()
+        level = torch.where(pull.log1p() > 0.7, level * x.cos(), level.sin()) + pull
+        return (level, (vector * pull + level).tanh()), pull.erf()
+
+    (level, vector), ys = cn.scan(step, (a, wide), SERIES)
+    return [level, vector, ys]
+
+
 def custom_function(a):
     """The only use of `shape` is as the input of an autograd.Function."""
     shape = a.exp() + 1
@@ -116,6 +129,10 @@ CASES = {
     "matrix_carry": (scalar, [(6,), (5, 6), (6, 5, 1)]),
     "swapping": (swapping, [(), ()]),
     "two_states": (forward_algorithm, [(2, 2), (12, 2)]),
+    "two_states_for_long": (forward_algorithm, [(2, 2), (75, 2)]),
+    "three_states_for_long": (forward_algorithm, [(3, 3), (40, 3)]),
+    "costly_without_the_carry": (costly_without_the_carry, [(), (5,)]),
+    "nested_for_long": (nested, [(), (17, 18)]),
     "eleven_states": (forward_algorithm, [(11, 11), (12, 11)]),
     "small_kalman": (kalman, [(2, 2), (2,)]),
     "kalman": (kalman, [(5, 5), (5,)]),
@@ -136,7 +153,7 @@ def test_a_compiled_scan_matches_the_plain_one(case, device):
     assert_matches_eager(*CASES[case], device)
 
 
-@pytest.mark.parametrize("case", ["scalar", "eleven_states", "kalman"])
+@pytest.mark.parametrize("case", ["scalar", "eleven_states", "kalman", "two_states_for_long"])
 def test_in_the_batched_engine(case, device):
     assert_matches_eager(*CASES[case], device, engine="batched")
 

@@ -178,10 +178,35 @@ def _abs(x: Expr) -> Expr | None:
 
 
 def _exp(x: Expr) -> Expr | None:
-    if x.op != "sub" or x.args[1].op != "shifted_log":
+    if x.op != "sub":
         return None
+    if x.args[1].op != "shifted_log":
+        return _share_of_two(*x.args)
     total, shift = x.args[1].args
     return div(apply("exp", sub(x.args[0], shift)), total)
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    """Says nothing about NaN."""
+    return select(apply("lt", a, b), b, a)
+
+
+def finite_or_zero(x: Expr) -> Expr:
+    """The shift of a logsumexp whose largest term is `x`. NaN stays."""
+    return select(apply("eq", apply("abs", x), math.inf), 0, x)
+
+
+def _share_of_two(term: Expr, shift: Expr) -> Expr | None:
+    """exp(term - shift) in a logsumexp of two terms, of which only the smaller needs an exponential."""
+    largest = shift.args[1] if shift.op == "select" else shift
+    if largest.op != "select" or term not in largest.args[1:]:
+        return None
+    is_second, second, first = largest.args
+    if first is second or largest is not larger(first, second) or shift is not finite_or_zero(largest):
+        return None
+    small = _plain("exp", sub(select(is_second, first, second), shift))
+    large = select(apply("lt", apply("abs", largest), math.inf), 1, select(apply("lt", largest, 0), 0, largest))
+    return select(is_second, small, large) if term is first else select(is_second, large, small)
 
 
 def _log(x: Expr) -> Expr | None:

@@ -15,6 +15,8 @@ from cobnut._compiler import algebra
 from cobnut._compiler.evaluate import evaluate
 from cobnut._compiler.expr import EXPENSIVE, Axis, Expr, buffer, constant, is_literal, literal, size, walk
 from cobnut._compiler.functions import FUNCTIONS
+from cobnut._compiler.least_squares import condensed
+from cobnut._compiler.logarithms import FEWEST_TERMS, split_logarithms
 from cobnut._compiler.positions import axes_of, in_loop_order, variable
 from cobnut._compiler.substitute import Piece, load, substitute
 
@@ -23,7 +25,7 @@ _TINY, _SHORT, _SHORT_IF_CHEAP = 4, 8, 32
 _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "SUM": algebra.add,
     "PRODUCT": algebra.mul,
-    "MAXIMUM": lambda a, b: algebra.select(algebra.apply("lt", a, b), b, a),  # Says nothing about NaN.
+    "MAXIMUM": algebra.larger,
 }
 _ON_HOST: dict[str, Callable[..., torch.Tensor]] = {
     "SUM": torch.sum,
@@ -163,6 +165,13 @@ def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr
         return reduce(operation, functools.reduce(_COMBINE[operation], terms), over - set(inline))
     if short:
         return unrolled(kept, lambda point: reduce(operation, substitute(value, point), over))
+    if operation == "SUM" and len(value.axes) == 1 and (fewer := condensed(value, min(over))):
+        return functools.reduce(algebra.add, (reduce("SUM", term, term.axes) for term in fewer))
+    if operation == "SUM" and not kept and size(over) >= FEWEST_TERMS:
+        rest, logarithms = split_logarithms(value)
+        if logarithms:
+            sums = (algebra.mul(reduce("SUM", each.term, over), each.factor) for each in logarithms)
+            return functools.reduce(algebra.add, sums, reduce("SUM", rest, over))
     names = renaming(value.axes)
     attr = (operation, tuple(names[axis] for axis in kept))
     return load(buffer("reduction", (_rename(value, names),), attr, _extents(kept)), list(map(variable, kept)))
@@ -179,6 +188,8 @@ def scatter_add(value: Expr, key: Expr, rows: Axis, groups: Axis) -> Expr:
     rest = in_loop_order(value.axes - {rows})
     if rest and _worth_unrolling(value, rest):
         return unrolled(rest, lambda point: scatter_add(substitute(value, point), key, rows, groups), groups)
+    if not rest and (terms := condensed(value, rows, (key, groups))):
+        return functools.reduce(algebra.add, terms)
     names = renaming([rows, *rest])
     attr = (names[rows], tuple(names[axis] for axis in rest))
     args = (_rename(value, names), _rename(key, names))

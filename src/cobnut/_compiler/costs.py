@@ -1,7 +1,7 @@
 """How much work a traced graph is, from its shapes alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cobnut._compiler.functions import FUNCTIONS
@@ -43,19 +43,23 @@ class Work:
     longest: int = 1  # Elements of the largest tensor.
 
 
-def measure(calls: Sequence[Call]) -> Work:
+def measure(calls: Sequence[Call], lengths: Mapping[int, int]) -> Work:
+    """`lengths` has those that the compiler replaces with shorter ones."""
     work, rounds = Work(), {}
     for call in calls:
         if call.name == "loop_end":
             rounds[call.args[0]] = _TYPICAL_ROUNDS if call.kwargs["conditional"] else call.args[1]
     for call in calls:
-        _add(work, call, math.prod(rounds.get(loop, 1) for loop in call.loops))
+        _add(work, call, math.prod(rounds.get(loop, 1) for loop in call.loops), lengths)
     return work
 
 
-def _add(work: Work, call: Call, repeats: int) -> None:
-    shapes = [leaf.shape for leaf in leaves(call.args) if isinstance(leaf, View)]
-    made = math.prod(call.results[0].shape) if call.results else 0
+def _add(work: Work, call: Call, repeats: int, lengths: Mapping[int, int]) -> None:
+    def compiled(shape: Sequence[int]) -> list[int]:
+        return [lengths.get(extent, extent) for extent in shape]
+
+    shapes = [compiled(leaf.shape) for leaf in leaves(call.args) if isinstance(leaf, View)]
+    made = math.prod(compiled(call.results[0].shape)) if call.results else 0
     if call.name in _PRODUCTS:
         a, b = shapes[-2:]
         if pays_for_blas(a, b) and not call.loops:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from cobnut._compiler.emit_products import Products
 from cobnut._compiler.emit_values import Memory, Values, number
 from cobnut._compiler.expr import Expr, in_register, size
 from cobnut._compiler.steps import (
@@ -31,6 +32,10 @@ Accumulators = list[tuple[str, Write]]
 
 def _indented(lines: list[str]) -> list[str]:
     return ["    " + line for line in lines]
+
+
+def _braced(head: str, body: list[str]) -> list[str]:
+    return [head + " {", *_indented(body), "}"]
 
 
 class Emitter:
@@ -156,41 +161,52 @@ class Emitter:
         values, innermost = self._values, len(loop.order)
         values.begin(loop)
         accumulators: list[Accumulators] = [[] for _ in range(innermost + 1)]  # By the depth that declares them.
-        body = []
+        body, products = [], Products(loop)
         for write in loop.writes:
-            value = values.operand(write.value, narrow=False)
+            argument = products.take(write)
+            value = values.operand(argument or write.value, narrow=False)
             if write.operation and loop.depth_of(write) < innermost:
                 name = values.new_name("sum")
                 accumulators[loop.depth_of(write)].append((name, write))
-                body.append(_FOLD[write.operation].format(name, value))
+                body.append(products.fold(name, value) if argument else _FOLD[write.operation].format(name, value))
             else:
                 body.append(self._store(loop, write, value))
         endings = [self._ending(loop, depth, each) for depth, each in enumerate(accumulators)]
         lines = values.lines[innermost] + (body if loop.order else ["if (LANE == 0) {", *_indented(body), "}"])
         for depth in reversed(range(innermost)):
             starts = [f"wide {name} = {number(IDENTITY[str(write.operation)])};" for name, write in accumulators[depth]]
-            head = self._head(loop, depth, [each for level in accumulators[: depth + 1] for each in level])
-            lines = [*values.lines[depth], *starts, *head, *_indented(lines), "}", *endings[depth]]
+            enclosing = [each for level in accumulators[: depth + 1] for each in level]
+            lines = self._level(loop, depth, enclosing, products, lines)
+            lines = [*values.lines[depth], *starts, *(lines if depth else products.around(lines)), *endings[depth]]
         self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(values.costs))
         self.width = max(self.width, loop.lane_axis.extent if loop.lane_axis else 1)
         return lines
 
-    def _head(self, loop: Loop, depth: int, enclosing: Accumulators) -> list[str]:
+    def _level(self, loop: Loop, depth: int, enclosing: Accumulators, products: Products, body: list[str]) -> list[str]:
+        """The loop over one axis."""
         axis = loop.order[depth]
-        index, extent, shift = self._values.index_name(axis), str(axis.extent), []
+        index, extent, shifts, blocks = self._values.index_name(axis), str(axis.extent), [], None
         if loop.split and loop.split[0] == axis:
-            share = loop.split[1]
-            shift = [f"    const int {index} = part * {share} + own;"]
-            index, extent = "own", f"share_of(part, {share}, {extent})"
+            shifts.append(f"part * {loop.split[1]}")
+            extent = f"share_of(part, {loop.split[1]}, {extent})"
+        if axis == loop.lane_axis and (block := products.block()):
+            shifts.append(f"block * {block}")
+            blocks = f"for (int block = 0; block <= ({extent} - 1) / ({block}); block++)"
+            extent = f"share_of(block, {block}, {extent})"
+        if shifts:
+            own = f"own{depth}"
+            index, body = own, [f"const int {index} = {' + '.join([*shifts, own])};", *body]
         if axis != loop.lane_axis:
             short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
-            return [f"{'SHORT_LOOP ' if short else ''}for (int {index} = 0; {index} < {extent}; {index}++) {{", *shift]
+            return _braced(f"{'SHORT_LOOP ' * short}for (int {index} = 0; {index} < {extent}; {index}++)", body)
         clauses = [
-            f", reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
+            f"reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
             for operation, names in _by_operation(enclosing).items()
         ]
         small = depth + 1 == len(loop.order) and self._values.costs[-1] <= _SMALL_BODY
-        return [f"FOR_LANES{'_UNROLLED' if small else ''}({index}, {extent}{''.join(clauses)}) {{", *shift]
+        head = f"FOR_LANES{'_UNROLLED' * small}({', '.join([index, extent, *clauses, *products.clauses()])})"
+        lines = [*_braced(head, body), *products.reliefs()]
+        return _braced(blocks, lines) if blocks else lines
 
     def _store(self, loop: Loop, write: Write, value: str) -> str:
         element = self._values.element(write.target, write.indices)

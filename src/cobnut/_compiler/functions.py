@@ -43,6 +43,8 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(name + "({}, {})", getattr(torch, name), 40) for name in ("pow", "atan2", "hypot", "fmod")},
     # The last step of a logsumexp, kept whole so that its gradient can reuse the exponentials.
     "shifted_log": Function("{lane}log({}) + {}", lambda total, shift: total.log() + shift, 20),
+    # Its second argument bounds the first; see logarithms.py.
+    "bounded_log1p": Function("{lane}log1p({})", lambda x, bits: x.log1p(), 20),
     # These are in special.h.
     "lgamma": Function("log_gamma({})", torch.lgamma, 80),
     "digamma": Function("digamma({})", torch.digamma, 80),

@@ -11,8 +11,9 @@ import torch
 from cobnut._compiler.algebra import as_real
 from cobnut._compiler.emit import Emitter
 from cobnut._compiler.emit_values import Memory
-from cobnut._compiler.expr import Expr, buffer, expression_scope, literal
+from cobnut._compiler.expr import Expr, buffer, expression_scope, literal, walk
 from cobnut._compiler.graph import Graph, View
+from cobnut._compiler.least_squares import condensed_lengths, skip_arithmetic
 from cobnut._compiler.lower import lower
 from cobnut._compiler.positions import variables
 from cobnut._compiler.schedule import schedule
@@ -113,6 +114,16 @@ def plan(graph: Graph, signature: Signature, simd: bool) -> tuple[list[Step], li
     ]
     scalars = [as_real(next(arrays).element) if view else literal(0) for view in (signature.returns, signature.failed)]
     return schedule(writes, scalars, simd), scalars
+
+
+def shortened_lengths(graph: Graph, signature: Signature) -> dict[int, int]:
+    """The numbers of rows over which the fused function has no loop left, and how many stand for each."""
+    with expression_scope():
+        skip_arithmetic()
+        arrays = lower(graph, signature.blocks(graph)[0].starts, signature.views)
+        nodes = walk((array.element for array in arrays), lambda node: node.varies)
+        left = {axis.extent for node in nodes if node.varies for axis in node.axes}
+        return {rows: count for rows, count in condensed_lengths().items() if rows not in left}
 
 
 def c_function(head: str, lines: Sequence[str]) -> str:

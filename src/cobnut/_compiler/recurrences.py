@@ -12,6 +12,7 @@ from cobnut._compiler.algebra import as_real
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import assemble, dense, is_tiny, outcome, points
 from cobnut._compiler.expr import Expr, Kind, buffer, make
+from cobnut._compiler.lookahead import look_ahead
 from cobnut._compiler.positions import axes_of, variables
 from cobnut._compiler.substitute import Piece, load, substitute
 
@@ -76,8 +77,21 @@ def carry(cell: Expr, first: Expr, following: Expr) -> Carried:
     return Carried(cell, first, Array.of_buffer(dense(cell.shape, following)).element if cell.shape else following)
 
 
+def _looking_ahead(recurrence: Recurrence) -> Recurrence:
+    if recurrence.conditional:
+        return recurrence
+    carried, series = recurrence.carried, recurrence.series
+    values = [*(each.next for each in carried), *(each.element for each in series)]
+    found = iter(look_ahead(values, recurrence.iteration, dict(recurrence.restored)))
+    return recurrence._replace(
+        carried=tuple(each._replace(next=next(found)) for each in carried),
+        series=tuple(Array(each.shape, next(found)) for each in series),
+    )
+
+
 def close(recurrence: Recurrence) -> tuple[list[Expr], list[Array]]:
     """The cells' last values, and each series with the iterations along its first axis."""
+    recurrence = _looking_ahead(recurrence)
     values = (
         *(value for each in recurrence.carried for value in (each.first, each.next)),
         *(value for _, value in recurrence.restored),

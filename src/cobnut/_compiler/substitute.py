@@ -78,11 +78,11 @@ def replace(root: Expr, done: dict[Expr, Expr], axes: frozenset[Axis]) -> Expr:
     for node in walk([root], affected):
         if affected(node):
             args = [done.get(arg, arg) for arg in node.args]
-            done[node] = node if tuple(args) == node.args else _rebuild(node, args)
+            done[node] = node if tuple(args) == node.args else rebuild(node, args)
     return done.get(root, root)
 
 
-def _rebuild(node: Expr, args: list[Expr]) -> Expr:
+def rebuild(node: Expr, args: list[Expr]) -> Expr:
     match node.op:
         case "load":
             return load(args[0], args[1:])

@@ -14,6 +14,16 @@ FUNCTION int share_of(int part, int share, int extent) {
     return extent - part * share < share ? extent - part * share : share;
 }
 
+// A sum of log1p(x), for x >= 0, kept as the product of the 1 + x, less 1; see logarithms.py. A target that cannot
+// vectorise that, or whose `wide` has too little range, defines SUMS_LOGARITHMS.
+#ifdef SUMS_LOGARITHMS
+#define COMPOUND(product, x) product += lane_log1p(x)
+#define RELIEVE(sum, product, limit) sum += product, product = 0
+#else
+#define COMPOUND(product, x) product += (x) + product * (x)
+#define RELIEVE(sum, product, limit) if (!(product <= limit)) sum += log1p(product), product = 0
+#endif
+
 // totals[row][g] = the sum of partials[row][starts[g] : starts[g + 1]]. A lane owns a short group, and the team
 // shares each long one; `long_groups` lists those and ends with -1. This team is one of `parts`.
 FUNCTION void sum_segments(WORK real *restrict totals, WORK const real *restrict partials, GLOBAL const int *starts,

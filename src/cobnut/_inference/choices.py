@@ -86,7 +86,7 @@ class Choices:
 def _quickest_first(traced: TracedModel, settings: Settings, device: Device | None, engine: str) -> list[_Option]:
     gpu = [torch.device("cuda", torch.cuda.current_device())] if not device and torch.cuda.is_available() else []
     options = [
-        _Option(each, kind, predict(traced.work, traced.dim, settings.chains, each, kind))
+        _Option(each, kind, predict(traced.work_for(kind), traced.dim, settings.chains, each, kind))
         for each in ([device] if device else [torch.device("cpu"), *gpu])
         for kind in candidates(traced, engine, each)
     ]
@@ -163,7 +163,9 @@ def for_rows(whole: TracedModel, settings: Settings, device: Device | None, engi
         raise ValueError('split="rows" needs the batched engine, on the CPU or CUDA. Leave out engine= and device=.')
     chosen = device or parse_device("cuda" if torch.cuda.is_available() else "cpu")
     assert chosen is not None
-    plan = plan_metric(metric, whole.dim, *predict(whole.work, whole.dim, settings.chains, chosen, "batched"))
+    plan = plan_metric(
+        metric, whole.dim, *predict(whole.work_for("batched"), whole.dim, settings.chains, chosen, "batched")
+    )
     reasons = "as asked." if device else "the rank's own.", "the one that can divide rows."
     return Choices(str(chosen), "batched", *reasons, plan, float(settings.target_accept))
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
 METRICS = ("auto", "diagonal", "dense", "low_rank")
 LARGEST_DENSE = 4096
@@ -31,19 +30,17 @@ class MetricPlan:
         seconds = 2e-4 + 3e-9 * side**3 + 2e-10 * draws * dim * side
         return seconds <= _ESTIMATE_SHARE * steps_left * self.step_seconds
 
-    def choose(self, values: Tensor, dim: int) -> tuple[Tensor, float]:
+    def choose(self, values: np.ndarray, dim: int) -> tuple[np.ndarray, float]:
         """The places of the eigenvalues to use, and the predicted gain in effective draws a second."""
-        order = values.log().abs().argsort(descending=True)
-        far = int((values.log().abs() > torch.tensor(_CUTOFF).log()).sum())
+        distances = np.abs(np.log(values))
+        order, far = np.argsort(-distances), int((distances > np.log(_CUTOFF)).sum())
         if self.form == "dense":
-            ranks = torch.tensor([len(values)])
+            ranks = np.array([len(values)])
         else:
-            ranks = torch.arange(0 if self.is_free else min(far, self.most_rank), min(far, self.most_rank) + 1)
+            ranks = np.arange(0 if self.is_free else min(far, self.most_rank), min(far, self.most_rank) + 1)
         # The steps that a draw needs are about (Σ (largest sd / sd)⁴)^¼ (Langmore et al., arXiv:1905.09813).
-        left = torch.where(
-            torch.arange(len(values)) < torch.cat([ranks.new_zeros(1), ranks])[:, None], 1.0, values[order]
-        )
-        steps = left.amax(1).clamp(min=1).sqrt() * (left.pow(-2).sum(1) + dim - len(values)) ** 0.25
+        left = np.where(np.arange(len(values)) < np.append(0, ranks)[:, None], 1.0, values[order])
+        steps = left.max(1, initial=1) ** 0.5 * ((left**-2).sum(1) + dim - len(values)) ** 0.25
         gains = steps[0] / steps[1:] / (1 + ranks * self.row_seconds / (self.step_seconds or 1))
         best = int(gains.argmax())
         declines = self.is_free and gains[best] < _LEAST_GAIN[self.form]

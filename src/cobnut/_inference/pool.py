@@ -143,8 +143,8 @@ class Pool:
         table[0, places] = scaled.variances.to(self._dtype)
         if self.rank or self.plan.worth_estimating(len(scaled.positions), dim, steps_left):
             values, vectors = fisher.spectrum(scaled.positions, scaled.gradients)
-            chosen, self.gain = self.plan.choose(values.cpu(), dim)
-            self.rank, chosen = len(chosen), chosen.to(values.device)
+            order, self.gain = self.plan.choose(values.numpy(force=True), dim)
+            self.rank, chosen = len(order), torch.from_numpy(order).to(values.device)
             scales, vectors = scaled.variances.sqrt(), vectors[chosen]
             outer, inner = (values[chosen].sqrt() - 1).unsqueeze(1) * vectors * scales, vectors / scales
             first, second = table[1:].unflatten(0, (2, self.rows))

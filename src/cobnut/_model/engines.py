@@ -36,5 +36,6 @@ def candidates(traced: TracedModel, engine: str, device: Device) -> list[str]:
 
 def quickest(traced: TracedModel, engine: str, device: Device, chains: int) -> str:
     return min(
-        candidates(traced, engine, device), key=lambda each: predict(traced.work, traced.dim, chains, device, each)
+        candidates(traced, engine, device),
+        key=lambda each: predict(traced.work_for(each), traced.dim, chains, device, each),
     )

@@ -1,5 +1,6 @@
 """A model as a graph of its log density, gradient and kept values."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.costs import Work, measure
+from cobnut._compiler.expr import TooLong
 from cobnut._compiler.graph import Graph, View, first_difference, needed_calls
+from cobnut._compiler.lower import CannotFuse
 from cobnut._compiler.lowerings import LOWERINGS
-from cobnut._compiler.program import MAX_ELEMENTS, Blocks, Signature
+from cobnut._compiler.program import MAX_ELEMENTS, Blocks, Signature, shortened_lengths
 from cobnut._compiler.source_lines import Line, error_here, located, warn_here, with_notes
 from cobnut._compiler.torch_internals import untraced
 from cobnut._compiler.trace import Tracer
@@ -27,6 +30,7 @@ from cobnut._model.term_checks import check_predictors, crossed_rows, explain
 from cobnut.constraints._interface import Transform
 
 MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
+_MANY_SQUARES = 2000  # Fewer change no choice enough to repay lowering the model twice.
 
 
 def probe(shape: Shape, phase: float) -> Tensor:
@@ -109,7 +113,20 @@ class TracedModel(Compilable):
 
     @functools.cached_property
     def work(self) -> Work:
-        return measure(needed_calls(self.graph, self.log_density.views))
+        """With every row visited."""
+        return measure(needed_calls(self.graph, self.log_density.views), {})
+
+    def work_for(self, engine: str) -> Work:
+        """With least squares condensed, which a product that goes to BLAS prevents."""
+        return self.work if engine == "batched" and self.work.products else self._condensed_work
+
+    @functools.cached_property
+    def _condensed_work(self) -> Work:
+        calls = needed_calls(self.graph, self.log_density.views)
+        if any(call.name == "pow" and math.prod(call.results[0].shape) >= _MANY_SQUARES for call in calls):
+            with contextlib.suppress(CannotFuse, TooLong), torch_settings(self.dtype):
+                return measure(calls, shortened_lengths(self.graph, self.log_density))
+        return self.work
 
     @functools.cached_property
     def obstacle(self) -> str | None:

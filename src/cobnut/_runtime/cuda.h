@@ -41,31 +41,58 @@ enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 
 // Lanes branch on the result, so all must get the same bits. The _rn forms are never fused into a
 // multiply-add, which would round differently in the two lanes of a pair.
+template <int OPERATION> FUNCTION wide combined(wide a, wide b) {
+    return OPERATION == SUM ? __dadd_rn(a, b) : OPERATION == PRODUCT ? __dmul_rn(a, b) : fmax(a, b);
+}
+
 template <int OPERATION, int WIDTH> FUNCTION wide butterfly(wide value) {
 #pragma unroll
-    for (int distance = WIDTH / 2; distance > 0; distance /= 2) {
-        const wide other = __shfl_xor_sync(0xffffffffu, value, distance);
-        value = OPERATION == SUM       ? __dadd_rn(value, other)
-                : OPERATION == PRODUCT ? __dmul_rn(value, other)
-                                       : fmax(value, other);
-    }
+    for (int distance = WIDTH / 2; distance > 0; distance /= 2)
+        value = combined<OPERATION>(value, __shfl_xor_sync(0xffffffffu, value, distance));
     return value;
+}
+
+// A butterfly of COUNT values in little more than COUNT shuffles: in each round the two lanes of a pair divide the
+// values between them. With ROOM the power of two that holds COUNT, lane l ends with the total of value l * ROOM / 32.
+template <int OPERATION, int COUNT, int WIDTH> FUNCTION wide divided_butterfly(const wide *values) {
+    if constexpr (COUNT == 1) {
+        return butterfly<OPERATION, WIDTH>(values[0]);
+    } else {
+        constexpr int HALF = COUNT > 16 ? 16 : COUNT > 8 ? 8 : COUNT > 4 ? 4 : COUNT > 2 ? 2 : 1;
+        const bool upper = threadIdx.x & WIDTH / 2;
+        wide kept[HALF];
+#pragma unroll
+        for (int k = 0; k < HALF; k++) {
+            const wide low = values[k], high = values[k + HALF < COUNT ? k + HALF : k];
+            const wide other = __shfl_xor_sync(0xffffffffu, upper ? low : high, WIDTH / 2);
+            kept[k] = combined<OPERATION>(upper ? high : low, other);
+        }
+        return divided_butterfly<OPERATION, HALF, WIDTH / 2>(kept);
+    }
 }
 
 // Leaves the team's totals in every lane's `values`. COUNT is at most 32.
 template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide *exchange) {
     constexpr int WARPS = LANES / 32;
+    constexpr int APART = COUNT > 16 ? 1 : COUNT > 8 ? 2 : COUNT > 4 ? 4 : COUNT > 2 ? 8 : COUNT > 1 ? 16 : 32;
+    if constexpr (WARPS == 1 && COUNT <= 2) {
 #pragma unroll
-    for (int k = 0; k < COUNT; k++) values[k] = butterfly<OPERATION, 32>(values[k]);
-    if (WARPS == 1) return;
-    __syncthreads();
-    if (LANE % 32 == 0) {
+        for (int k = 0; k < COUNT; k++) values[k] = butterfly<OPERATION, 32>(values[k]);
+        return;
+    }
+    const wide own = divided_butterfly<OPERATION, COUNT, 32>(values);
+    if constexpr (WARPS == 1) {
 #pragma unroll
-        for (int k = 0; k < COUNT; k++) exchange[k * WARPS + LANE / 32] = values[k];
+        for (int k = 0; k < COUNT; k++) values[k] = __shfl_sync(0xffffffffu, own, k * APART);
+        return;
     }
     __syncthreads();
+    if (LANE % APART == 0) exchange[LANE % 32 / APART * WARPS + LANE / 32] = own;
+    __syncthreads();
 #pragma unroll
-    for (int k = 0; k < COUNT; k++) values[k] = butterfly<OPERATION, WARPS>(exchange[k * WARPS + LANE % WARPS]);
+    for (int k = 0; k < COUNT; k++)
+        values[k] = WARPS == 2 ? combined<OPERATION>(exchange[2 * k], exchange[2 * k + 1])
+                               : butterfly<OPERATION, WARPS>(exchange[k * WARPS + LANE % WARPS]);
 }
 #define TEAM_REDUCE(operation, values, count, exchange) team_reduce<operation, count>(values, exchange)
 

@@ -43,6 +43,13 @@ typedef int64_t i64;
 enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 #define TEAM_REDUCE(operation, values, count, exchange)
 
+#ifdef __clang__  // It vectorises no reduction of our own.
+#define SUMS_LOGARITHMS
+#pragma omp declare reduction(compound: wide: omp_out += omp_in) initializer(omp_priv = 0)
+#else
+#pragma omp declare reduction(compound: wide: omp_out += omp_in + omp_out * omp_in) initializer(omp_priv = 0)
+#endif
+
 FUNCTION wide cospi_of(wide x) { return cos(3.141592653589793 * x); }
 
 // lgamma stores a sign in a global variable, which threads would fight over.

@@ -1,6 +1,7 @@
 // OpenCL's dialect. A team is a work-group of LANES work-items, a power of two.
 #ifdef NO_FLOAT64
 typedef float wide;
+#define SUMS_LOGARITHMS
 #else
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 typedef double wide;

@@ -148,7 +148,7 @@ def power(x: Expr, exponent: float) -> Expr:
     return apply("sqrt", x) if exponent == 0.5 else functools.reduce(mul, [x] * int(exponent))
 
 
-for _name in FUNCTIONS.keys() - {"exact_div", "shifted_log", "and", "or", "not", "round"}:
+for _name in FUNCTIONS.keys() - {"exact_div", "shifted_log", "bounded_log1p", "and", "or", "not", "round"}:
     pointwise(f"{_name} special_{_name}", functools.partial(apply, _name))
 
 pointwise("sub", lambda a, b, alpha=1: sub(a, mul(b, alpha)))

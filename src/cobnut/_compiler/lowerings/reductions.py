@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cobnut._compiler.algebra import add, apply, as_bool, div, mul, neg, select, sub
+from cobnut._compiler.algebra import add, apply, as_bool, div, finite_or_zero, mul, neg, select, sub
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import reduce, scan
 from cobnut._compiler.expr import Axis, Expr, size
 from cobnut._compiler.graph import Value
-from cobnut._compiler.lowerings.pointwise import exp, is_infinite, is_nan, less, log_add_exp, power
+from cobnut._compiler.lowerings.pointwise import exp, is_nan, less, log_add_exp, power
 from cobnut._compiler.lowerings.registry import lowers
 from cobnut._compiler.positions import flatten, row_major, variable
 
@@ -60,8 +60,7 @@ def _place_of(extreme: Formula, x: Expr, axes: list[Axis]) -> Expr:
 
 
 def _shift_and_total(x: Expr, axes: list[Axis]) -> tuple[Expr, Expr]:
-    largest = reduce("MAXIMUM", x, axes)
-    shift = select(is_infinite(largest), 0, largest)
+    shift = finite_or_zero(reduce("MAXIMUM", x, axes))
     return shift, _sum(exp(sub(x, shift)), axes)
 
 
