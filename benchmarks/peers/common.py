@@ -1,6 +1,7 @@
 """What every peer's sampler takes and returns."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -16,9 +17,18 @@ PARAMETERS = {
     "lotka_volterra": ("theta", "z_init", "sigma"),
     "gp_pois_regr": ("rho", "alpha", "f_tilde"),
     "diamonds": ("b", "Intercept", "sigma"),
+    "earnings": ("beta", "sigma"),
+    "sblrc": ("beta", "sigma"),
+    "arK": ("alpha", "beta", "sigma"),
+    "low_dim_gauss_mix": ("mu", "sigma", "theta"),
+    "radon_all": ("alpha_raw", "beta", "mu_alpha", "sigma_alpha", "sigma_y"),
     "logistic": ("beta",),
     "shop": ("a", "b", "sigma"),
 }
+
+
+def stan_programs(folder: str = "stan") -> dict[str, Path]:
+    return {path.stem: path for path in sorted((Path(__file__).parent / folder).glob("*.stan"))}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,15 @@
 """Stan's NUTS as stanli runs it."""
 
 import time
-from pathlib import Path
 
 import stanli
-from common import PARAMETERS, Job, Result
+from common import PARAMETERS, Job, Result, stan_programs
 
-MODELS = {path.stem: path for path in sorted(Path(__file__).with_name("stan").glob("*.stan"))}
+MODELS = stan_programs() | stan_programs("stan/fast_math")
 
 
 def prepare(job: Job):
-    # Fast mode changes only the last bits. It nearly halves the cost of radon_mn's gradient,
-    # and cuts that of diamonds' more than tenfold.
+    # Fast mode changes only the last bits. It reduces a normal likelihood to sufficient statistics where it can.
     model = stanli.Model(stan_code=MODELS[job.model].read_text(), data=job.data, fast_math=True)
 
     def sample(seed: int) -> Result:
