@@ -1,15 +1,23 @@
-"""Time another library's NUTS on one posterior, and write FOLDER/<seed>.npz for each seed.
+"""Time another library's sampler on one posterior, and write FOLDER/<seed>.npz for each seed.
 
 Runs in an environment made from requirements.txt, without cobnut or torch. Each file holds `draws`
 (chain, draw, element), `names` (of the elements), `seconds` (warm-up and sampling), `compile_seconds`,
-`divergences` and `steps` (both over the kept draws), and `version`.
+`startup_seconds` (from this script's start until the sampler is ready, so with imports and compilation),
+`divergences` and `steps` (both over the kept draws), and `version`. The exit status is 3 if the peer lacks the model.
 """
+
+# ruff: noqa: E402
+import time
+
+STARTED = time.perf_counter()
 
 import argparse
 import importlib
 import json
+import os
 import signal
-import time
+import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -17,10 +25,12 @@ from typing import NamedTuple
 import numpy as np
 from common import PARAMETERS, Job, Result
 
+NO_SUCH_MODEL = 3
+
 
 class Peer(NamedTuple):
     module: str  # Has MODELS, and `prepare(job, **options)`, which compiles a function from a seed to a Result.
-    packages: tuple[str, ...]  # Those that set its speed.
+    packages: tuple[str, ...]  # Those that set its speed. With none, the module has `version()`.
     options: dict
     cuda: bool = False
 
@@ -28,9 +38,11 @@ class Peer(NamedTuple):
 PEERS = {
     "numpyro": Peer("numpyro_peer", ("numpyro", "jax"), {"dense_mass": False}, cuda=True),
     "numpyro-dense": Peer("numpyro_peer", ("numpyro", "jax"), {"dense_mass": True}, cuda=True),
+    "chees": Peer("chees_peer", ("blackjax", "numpyro", "jax"), {}, cuda=True),
     "stanli": Peer("stanli_peer", ("stanli",), {}),
     "nutpie": Peer("nutpie_peer", ("nutpie", "stanli"), {}),
     "nutpie-pymc": Peer("pymc_peer", ("nutpie", "pymc"), {}),
+    "cmdstan": Peer("cmdstan_peer", (), {}),
 }
 
 
@@ -45,6 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--draws", type=int, default=1000, help="for each chain")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--limit", type=int, default=0, help="seconds of one run after which SIGALRM ends the process")
+    parser.add_argument("--wait", action="store_true", help="once compiled, print `ready` and wait for a line on stdin")
     parser.add_argument("--out", required=True, type=Path)
     return parser
 
@@ -70,25 +83,32 @@ def flatten(job: Job, result: Result) -> tuple[np.ndarray, list[str]]:
     return np.concatenate(blocks, axis=2), names
 
 
-def main() -> None:
-    parser = make_parser()
-    args = parser.parse_args()
-    folder = args.posteriors / args.model
-    data = read_data(folder)
-    if data is None:
-        parser.error(f"{folder} has no data.json or data.npz; give --posteriors a folder with {args.model}/data.json")
+def isolate(scratch: str) -> None:
+    """Send temporary files and compile caches to an empty folder. Peers read these variables on import."""
+    tempfile.tempdir = scratch
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    os.environ["NUMBA_CACHE_DIR"] = f"{scratch}/numba"
+    os.environ["PYTENSOR_FLAGS"] = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={scratch}/pytensor"
+    # Several peers may hold compiled samplers on one card while they wait.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def measure(args: argparse.Namespace, job: Job) -> None:
     peer = PEERS[args.peer]
-    if args.device == "cuda" and not peer.cuda:
-        parser.error(f"--peer {args.peer} has no GPU sampler; use --device cpu or --peer numpyro")
     module = importlib.import_module(peer.module)
-    if args.model not in module.MODELS:
-        parser.error(f"--peer {args.peer} has no model {args.model}; choose from {', '.join(module.MODELS)}")
-    chains = args.chains or (1024 if args.device == "cuda" else 4)
-    job = Job(args.model, data, args.device, chains, args.warmup, args.draws)
+    if job.model not in module.MODELS:
+        print(f"{args.peer} {job.model}: this peer has no such model", file=sys.stderr)
+        sys.exit(NO_SUCH_MODEL)
 
     start = time.perf_counter()
     sample = module.prepare(job, **peer.options)
-    compile_seconds = time.perf_counter() - start
+    ready = time.perf_counter()
+    versions = ", ".join(f"{package} {version(package)}" for package in peer.packages) or module.version()
+    if args.wait:
+        print("ready", flush=True)
+        if not sys.stdin.readline():
+            sys.exit("--wait: stdin closed before a line arrived; send one to start the timing")
 
     args.out.mkdir(parents=True, exist_ok=True)
     for seed in args.seeds:
@@ -101,12 +121,28 @@ def main() -> None:
             draws=draws,
             names=names,
             seconds=result.seconds,
-            compile_seconds=compile_seconds,
+            compile_seconds=ready - start,
+            startup_seconds=ready - STARTED,
             divergences=result.divergences,
             steps=result.steps,
-            version=", ".join(f"{package} {version(package)}" for package in peer.packages),
+            version=versions,
         )
-        print(f"{args.peer} {args.model} seed {seed}: {result.seconds:.3f} s", flush=True)
+        print(f"{args.peer} {job.model} seed {seed}: {result.seconds:.3f} s", flush=True)
+
+
+def main() -> None:
+    parser = make_parser()
+    args = parser.parse_args()
+    folder = args.posteriors / args.model
+    data = read_data(folder)
+    if data is None:
+        parser.error(f"{folder} has no data.json or data.npz; give --posteriors a folder with {args.model}/data.json")
+    if args.device == "cuda" and not PEERS[args.peer].cuda:
+        parser.error(f"--peer {args.peer} has no GPU sampler; use --device cpu or --peer numpyro")
+    chains = args.chains or (1024 if args.device == "cuda" else 4)
+    with tempfile.TemporaryDirectory() as scratch:
+        isolate(scratch)
+        measure(args, Job(args.model, data, args.device, chains, args.warmup, args.draws))
 
 
 if __name__ == "__main__":
