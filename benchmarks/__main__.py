@@ -1,97 +1,122 @@
-"""Prints the tables of docs/performance.md: `python -m benchmarks --posteriors FOLDER`."""
+"""Runs the benchmarks beside their peers, and adds each row to FOLDER/<device>.json as soon as it is measured."""
 
 import argparse
+import importlib
 import os
-import platform
+import re
+import shutil
+import signal
 import sys
+import warnings
 from pathlib import Path
 
-import torch
+from benchmarks import results
+from benchmarks.report import page
+from benchmarks.report.leads import leads_of
+from benchmarks.workloads import PEERS, POSTERIORS
 
-from benchmarks import automatic, gp, inverse, large, many, operations, overheads, speed
-from cobnut._runtime import describe_devices
-
-ON_POSTERIORS = ("speed", "start", "engines", "metrics", "opencl")
-PARTS = (
-    *ON_POSTERIORS,
-    "rows",
-    "logistic",
-    "compilers",
-    "large",
-    "many",
-    "operations",
-    "inverse",
-    "gp",
-    "gp-large",
-    "gp-held-out",
-)
-
-
-def print_table(title, rows):
-    print(f"\n{title}\n")
-    for number, row in enumerate(rows):
-        if not number:
-            print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
-        print(f"| {' | '.join(row.values())} |", flush=True)
+# Each is a module and its function from the options to rows. A module is imported only when its part runs.
+PARTS = {
+    "nuts": ("nuts", "rows"),
+    "start": ("overheads", "start_rows"),
+    "rows": ("overheads", "scaling_rows"),
+    "logistic": ("large", "logistic_rows"),
+    "compilers": ("large", "compiler_rows"),
+    "large": ("large", "fit_rows"),
+    "many": ("many", "rows"),
+    "engines": ("automatic", "step_rows"),
+    "metrics": ("automatic", "metric_rows"),
+    "opencl": ("automatic", "opencl_rows"),
+    "operations": ("operations", "rows"),
+    "inverse": ("inverse", "rows"),
+    "inverse-uses": ("inverse", "derived_rows"),
+    "gp": ("gp", "gradient_rows"),
+    "gp-large": ("gp", "large_rows"),
+    "gp-held-out": ("gp", "held_out_rows"),
+}
+ON_POSTERIORS = ("nuts", "start", "engines", "metrics", "opencl")
+GPU_ONLY = ("large", "opencl")
+MODELS = (*POSTERIORS, "logistic", "hierarchy")
+PEER_NAMES = tuple(dict.fromkeys([*PEERS["cpu"], *PEERS["cuda"], "cupy"]))
 
 
-def main():
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC reads the driver's cache, which would hide our compile time.
+def lengths(text):
+    match = re.fullmatch(r"([^:]+):([^=]+)=(\d+)\+(\d+)", text)
+    if not match or match[1] not in (*MODELS, "*") or match[2] not in (*PEER_NAMES, "*"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MODEL:PEER=WARMUP+DRAWS, as in 'irt_2pl:*=200+100'")
+    return (match[1], match[2]), (int(match[3]), int(match[4]))
+
+
+def parse(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--posteriors", type=Path, default=os.environ.get("COBNUT_POSTERIORS"))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--models", nargs="+", help="default: those with a speed target on the device")
-    parser.add_argument("--peers", nargs="*", help="default: all that run on the device")
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt")
-    parser.add_argument("--peer-limit", type=int, default=0, help="seconds after which a peer's run is stopped")
-    parser.add_argument("--seeds", nargs="+", type=int, help="default: 1 2 3 on the CPU, 1 on a GPU")
-    parser.add_argument("--cores", type=int, default=1, help="for --device cpu")
-    options = parser.parse_args()
-    if not options.posteriors and set(ON_POSTERIORS) & set(options.parts):
+    add = parser.add_argument
+    add("--posteriors", type=Path, default=os.environ.get("COBNUT_POSTERIORS"), help="a folder with MODEL/data.json")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
+    add("--cores", type=int, default=1, help="for --device cpu; with N above 1, the file is cpuN.json")
+    add("--out", type=Path, default=results.FOLDER, metavar="FOLDER", help="the default also rewrites the manual")
+    add("--parts", nargs="+", choices=PARTS, metavar="PART", help=f"of {', '.join(PARTS)}")
+    add("--models", nargs="+", choices=MODELS, metavar="MODEL", help="for nuts, engines and metrics")
+    add("--peers", nargs="*", choices=PEER_NAMES, metavar="PEER", help=f"of {', '.join(PEER_NAMES)}")
+    add("--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt")
+    add("--seeds", nargs="+", type=int, help="default: 1 2 3")
+    add("--peer-seeds", nargs="+", type=int, help="default: --seeds if given, else 1 2 3 on the CPU and 1 on a GPU")
+    add("--lengths", nargs="+", type=lengths, default=[], metavar="MODEL:PEER=WARMUP+DRAWS", help="* stands for any")
+    add("--peer-limit", type=int, default=0, help="seconds after which a peer's run is stopped")
+    add("--cold-limit", type=float, default=120, help="seconds for all of a side's cold starts on the CPU")
+    add("--commit", help="the commit to record, where there is no git")
+    options = parser.parse_args(arguments)
+    if not options.posteriors and set(ON_POSTERIORS) & set(options.parts or PARTS):
         parser.error(f"the parts {', '.join(ON_POSTERIORS)} need --posteriors")
+    if options.device == "cpu" and set(GPU_ONLY) & set(options.parts or ()):
+        parser.error(f"the parts {', '.join(GPU_ONLY)} need --device cuda")
+    if not shutil.which(options.peer_python):
+        parser.error(f"--peer-python {options.peer_python} is not a program")
+    if not 1 <= options.cores <= len(os.sched_getaffinity(0)):
+        parser.error(f"--cores is {options.cores}, but this process may use {len(os.sched_getaffinity(0))}")
+    return options
 
-    device = options.device
-    if device == "cpu":  # Peers inherit the cores.
+
+def rows_of(part, options):
+    module, function = PARTS[part]
+    try:
+        yield from getattr(importlib.import_module(f"benchmarks.{module}"), function)(options)
+    except Exception as error:
+        yield results.failure(results.WHOLE_PART, error)
+
+
+def measure(options, run):
+    """Returns the number of failures."""
+    device = f"cpu{options.cores}" if options.device == "cpu" and options.cores > 1 else options.device
+    failures = 0
+    for part in options.parts or PARTS:
+        for found in rows_of(part, options) if options.device == "cuda" or part not in GPU_ONLY else ():
+            row = {"part": part} | found | {"run": run}
+            results.add(options.out, device, [row])
+            failures += "error" in row
+            leads = (f"{what} {lead}" for what, lead in leads_of(row))
+            print(f"{part}: {row['name']}", row.get("error") or ", ".join(leads) or "done", sep=": ", flush=True)
+    return failures
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC reads the driver's cache, which would hide our compile time.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the peers' processes end too.
+    import torch
+
+    from benchmarks.machine import describe_run
+
+    warnings.simplefilter("ignore")
+    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if options.device == "cpu":  # New processes inherit the cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.cores :])
+        os.environ["OMP_NUM_THREADS"] = str(options.cores)
         torch.set_num_threads(options.cores)
-    name = describe_devices()["cpu" if device == "cpu" else "cuda:0"]
-    print(f"{name}; {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}")
-    if "speed" in options.parts:
-        print_table("NUTS in float64", speed.rows(options))
-    if "start" in options.parts:
-        print_table(
-            "radon_mn in a new process, from cn.sample to the first draw",
-            overheads.start_rows(options.posteriors, device),
-        )
-    if "rows" in options.parts:
-        print_table("A varying-intercept regression with 1,000 groups, 4 chains", overheads.scaling_rows(device))
-    if "engines" in options.parts:
-        print_table("Microseconds for a step of all chains", automatic.step_rows(options))
-    if "metrics" in options.parts:
-        print_table("Smallest ESS a second with each metric", automatic.metric_rows(options))
-    if "opencl" in options.parts and device == "cuda":
-        print_table("1,024 chains through CUDA and through OpenCL", automatic.opencl_rows(options))
-    if "logistic" in options.parts:
-        print_table("A NUTS step of a logistic regression on 200,000 x 100", large.logistic_rows(device))
-    if "compilers" in options.parts:
-        print_table("Its density and gradient for 64 chains", large.compiler_rows(device))
-    if "large" in options.parts and device == "cuda":
-        print_table("4 chains of 300 warm-up and 300 kept draws", large.fit_rows())
-    if "many" in options.parts:
-        print_table(f"{many.FITS[device]:,} regressions of 20 to 200 rows, 4 chains each", many.rows(options))
-    if "operations" in options.parts:
-        print_table(f"Tensor operations on {operations.ELEMENTS[device]:,} elements", operations.rows(options))
-    if "inverse" in options.parts:
-        print_table("tri_inverse beside solve_triangular(L, I)", inverse.rows(device))
-        print_table("What is built on it", inverse.derived_rows(device))
-    if "gp" in options.parts:
-        print_table("The GP's log posterior and its gradient", gp.gradient_rows(device))
-    if "gp-large" in options.parts:
-        print_table(f"A fit, and predictions at {gp.HELD_OUT:,} new points", gp.large_rows(device))
-    if "gp-held-out" in options.parts:
-        print_table(f"The GP under {gp.FOLDS}-fold cross-validation", gp.held_out_rows(device))
+    failures = measure(options, describe_run(options.device, options.commit))
+    if options.out.resolve() == results.FOLDER.resolve():
+        page.write(results.read_folder(options.out))
+    return f"{failures} failed; the results file holds the errors." if failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

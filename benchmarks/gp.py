@@ -1,15 +1,16 @@
-"""The Kronecker multi-task GP beside BoTorch's, both with their default priors, in float64."""
+"""The Kronecker multi-task GP beside BoTorch's, both with their default priors, in float64.
 
-import functools
+BoTorch is slow to import, so only the functions that need it do so.
+"""
+
 import math
 import time
+from importlib.metadata import version
 
 import torch
-from botorch import fit_gpytorch_mll, models
-from botorch.models.transforms import Normalize, Standardize
-from gpytorch.mlls import ExactMarginalLogLikelihood
 
-from benchmarks.operations import milliseconds, seconds_a_call
+from benchmarks.results import attempt
+from benchmarks.timing import time_sides
 from cobnut.gp import KroneckerMultiTaskGP
 
 GRADIENT_SIZES = [(30, 3), (500, 10)]
@@ -26,10 +27,16 @@ def simulated(points, tasks, device):
     return x.to(device), y.to(device)
 
 
-def botorchs(x, y):
-    scales = {"input_transform": Normalize(x.shape[1]), "outcome_transform": Standardize(y.shape[1])}
+def botorchs(x, y, **scales):
+    from botorch import models
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+
     model = models.KroneckerMultiTaskGP(x, y, **scales)
-    return model, ExactMarginalLogLikelihood(model.likelihood, model)
+    return model, ExactMarginalLogLikelihood(model.likelihood, model).train()
+
+
+def botorchs_version():
+    return f"botorch {version('botorch')}, gpytorch {version('gpytorch')}"
 
 
 def our_gradient(model):
@@ -41,40 +48,45 @@ def botorchs_gradient(model, mll):
     return torch.autograd.grad(value, list(model.parameters()), allow_unused=True)
 
 
-def gradient_rows(device):
+def gradient_row(points, tasks, device):
+    x, y = simulated(points, tasks, device)
+    ours, theirs = KroneckerMultiTaskGP(x, y), botorchs(x, (y - y.mean(0)) / y.std(0))  # It is spared the scaling.
+    calls = {"cobnut": lambda: our_gradient(ours), "BoTorch": lambda: botorchs_gradient(*theirs)}
+    return {"seeds": [1], "peer_version": botorchs_version()} | time_sides(calls, device)
+
+
+def gradient_rows(options):
     for points, tasks in GRADIENT_SIZES:
-        x, y = simulated(points, tasks, device)
-        ours = seconds_a_call(functools.partial(our_gradient, KroneckerMultiTaskGP(x, y)), device)
-        model = models.KroneckerMultiTaskGP(x, (y - y.mean(0)) / y.std(0))  # It is spared the scaling.
-        mll = ExactMarginalLogLikelihood(model.likelihood, model).train()
-        theirs = seconds_a_call(functools.partial(botorchs_gradient, model, mll), device)
-        times = {"cobnut, ms": milliseconds(ours), "BoTorch, ms": milliseconds(theirs)}
-        yield {"points x tasks": f"{points} x {tasks}", **times, "cobnut's lead": f"{theirs / ours:.2f}"}
+        yield attempt(f"{points} x {tasks}", gradient_row, points, tasks, options.device)
 
 
 def scores(errors, variances):
     """Errors are in units of each task's standard deviation."""
     squares = errors.square() / variances
     return {
-        "RMSE": f"{errors.square().mean().sqrt():.3f}",
-        "within the 95% interval": f"{(squares < 1.96**2).double().mean():.1%}",
-        "mean log density": f"{-(squares + (2 * math.pi * variances).log()).mean() / 2:.3f}",
+        "rmse": errors.square().mean().sqrt().item(),
+        "coverage": (squares < 1.96**2).double().mean().item(),
+        "log_density": -(squares + (2 * math.pi * variances).log()).mean().item() / 2,
     }
 
 
-def large_rows(device):
-    for points, tasks in LARGE_SIZES[device]:
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        (x, y), started = simulated(points + HELD_OUT, tasks, device), time.perf_counter()
-        mean, variance = our_predictions(x[:points], y[:points], x[points:])
-        cells = scores((y[points:] - mean) / y.std(0), variance / y.var(0))
-        peak = {"peak GB": f"{torch.cuda.max_memory_allocated() / 1e9:.2f}"} if device == "cuda" else {}
-        yield (
-            {"points x tasks": f"{points:,} x {tasks}", "seconds": f"{time.perf_counter() - started:.1f}"}
-            | peak
-            | cells
-        )
+def large_row(points, tasks, device):
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() if device == "cuda" else 0  # What earlier parts have left.
+    (x, y), started = simulated(points + HELD_OUT, tasks, device), time.perf_counter()
+    mean, variance = our_predictions(x[:points], y[:points], x[points:])
+    return {
+        "seeds": [1],
+        **scores((y[points:] - mean) / y.std(0), variance / y.var(0)),
+        "seconds": time.perf_counter() - started,
+        "device_bytes": torch.cuda.max_memory_allocated() - before if device == "cuda" else None,
+    }
+
+
+def large_rows(options):
+    for points, tasks in LARGE_SIZES[options.device]:
+        yield attempt(f"{points:,} x {tasks}", large_row, points, tasks, options.device)
 
 
 def our_predictions(x, y, at):
@@ -83,7 +95,10 @@ def our_predictions(x, y, at):
 
 
 def botorchs_predictions(x, y, at):
-    model, mll = botorchs(x, y)
+    from botorch import fit_gpytorch_mll
+    from botorch.models.transforms import Normalize, Standardize
+
+    model, mll = botorchs(x, y, input_transform=Normalize(x.shape[1]), outcome_transform=Standardize(y.shape[1]))
     fit_gpytorch_mll(mll)
     with torch.no_grad():
         found = model.posterior(at, observation_noise=True)
@@ -94,20 +109,28 @@ def public_data():
     """As scikit-learn ships them. Linnerud is from Tenenhaus (1998), and the wines from Forina et al., through UCI."""
     from sklearn import datasets
 
-    yield "Linnerud: 3 body measures from 3 exercises", *datasets.load_linnerud(return_X_y=True)
+    yield "20 men: 3 body measures from 3 exercises", *datasets.load_linnerud(return_X_y=True)
     wines, phenols = datasets.load_wine().data, [5, 6, 7, 8]
     others = [column for column in range(wines.shape[1]) if column not in phenols]
-    yield "Wine: 4 phenol measures from 9 others", wines[:, others], wines[:, phenols]
+    yield "178 wines: 4 phenol measures from 9 others", wines[:, others], wines[:, phenols]
 
 
-def held_out_rows(device):
+def held_out_row(tables, device):
+    import botorch  # noqa: F401  Before the clock starts.
+
+    x, y = (torch.tensor(each, dtype=torch.float64, device=device) for each in tables)
+    row = {"seeds": [1], "peer_version": botorchs_version(), "times": {}, "scores": {}}
+    for side, predictions in (("cobnut", our_predictions), ("BoTorch", botorchs_predictions)):
+        torch.manual_seed(1)
+        folds, started = torch.randperm(len(x)).to(device) % FOLDS, time.perf_counter()
+        mean, variance = torch.empty_like(y), torch.empty_like(y)
+        for held in (folds == fold for fold in range(FOLDS)):
+            mean[held], variance[held] = predictions(x[~held], y[~held], x[held])
+        row["scores"][side] = scores((y - mean) / y.std(0), variance / y.var(0))
+        row["times"][side] = [time.perf_counter() - started]
+    return row
+
+
+def held_out_rows(options):
     for name, *tables in public_data():
-        x, y = (torch.tensor(each, dtype=torch.float64, device=device) for each in tables)
-        for side, predictions in (("cobnut", our_predictions), ("BoTorch", botorchs_predictions)):
-            torch.manual_seed(1)
-            folds, started = torch.randperm(len(x)).to(device) % FOLDS, time.perf_counter()
-            mean, variance = torch.empty_like(y), torch.empty_like(y)
-            for held in (folds == fold for fold in range(FOLDS)):
-                mean[held], variance[held] = predictions(x[~held], y[~held], x[held])
-            cells = scores((y - mean) / y.std(0), variance / y.var(0))
-            yield {"data": name, "model": side, "seconds": f"{time.perf_counter() - started:.1f}"} | cells
+        yield attempt(name, held_out_row, tables, options.device)

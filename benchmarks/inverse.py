@@ -1,11 +1,13 @@
 """The triangular inverse and what is built on it, beside torch."""
 
 import functools
+from statistics import median
 
 import torch
 
 import cobnut as cn
-from benchmarks.operations import milliseconds, seconds_a_call
+from benchmarks.results import attempt
+from benchmarks.timing import time_call, time_sides
 from cobnut import distributions as D
 
 SHAPES = {
@@ -30,8 +32,8 @@ def floor(device, dtype):
     """Seconds for (count, size): to read a triangle and write a square, or for size^3 / 3 operations if longer."""
     side = 8192 if device == "cuda" else 2048
     source, square = (torch.randn(shape, device=device, dtype=dtype) for shape in (4 * side**2, (side, side)))
-    element = seconds_a_call(functools.partial(torch.empty_like(source).copy_, source), device) / (2 * len(source))
-    operation = seconds_a_call(lambda: square @ square, device) / (2 * side**3)
+    element = median(time_call(functools.partial(torch.empty_like(source).copy_, source), device)) / (2 * len(source))
+    operation = median(time_call(lambda: square @ square, device)) / (2 * side**3)
     return lambda count, size: count * max(1.5 * size**2 * element, size**3 / 3 * operation)
 
 
@@ -40,32 +42,40 @@ def normal_gradient(module, matrices, value):
     return torch.autograd.grad(distribution.log_prob(value).sum(), matrices)
 
 
-def row(first, dtype, calls, device):
-    ours, torchs = (seconds_a_call(call, device) for call in calls)
-    times = {"cobnut, ms": milliseconds(ours), "torch, ms": milliseconds(torchs)}
-    kind, lead = {"dtype": str(dtype).removeprefix("torch.")}, {"cobnut's lead": f"{torchs / ours:.2f}"}
-    return ours, first | kind | times | lead
+def inverse_row(count, size, dtype, least, device):
+    lower, identity = factors(count, size, device, dtype), torch.eye(size, device=device, dtype=dtype)
+    calls = {
+        "cobnut": lambda: cn.linalg.tri_inverse(lower),
+        "torch": lambda: torch.linalg.solve_triangular(lower, identity, upper=False),
+    }
+    return {"seeds": [1], "size": size, "floor_seconds": least(count, size)} | time_sides(calls, device)
 
 
-def rows(device):
-    for dtype in (torch.float64, torch.float32):
+def rows(options):
+    for kind in ("float64", "float32"):
         torch.manual_seed(1)
-        least = floor(device, dtype)
-        for count, size in SHAPES[device]:
-            lower, identity = factors(count, size, device, dtype), torch.eye(size, device=device, dtype=dtype)
-            torchs = functools.partial(torch.linalg.solve_triangular, lower, identity, upper=False)
-            calls = functools.partial(cn.linalg.tri_inverse, lower), torchs
-            seconds, cells = row({"batch x n": f"{count:,} x {size:,}"}, dtype, calls, device)
-            yield cells | {"times the floor": f"{seconds / least(count, size):.1f}"}
+        dtype = getattr(torch, kind)
+        least = floor(options.device, dtype)
+        for count, size in SHAPES[options.device]:
+            yield attempt(f"{count:,} x {size:,}, {kind}", inverse_row, count, size, dtype, least, options.device)
 
 
-def derived_rows(device):
+def cholesky_inverse_row(matrices, device):
+    lower, sides = torch.linalg.cholesky(matrices), {"cobnut": cn.linalg, "torch": torch}
+    calls = {name: functools.partial(side.cholesky_inverse, lower) for name, side in sides.items()}
+    return {"seeds": [1]} | time_sides(calls, device)
+
+
+def normal_row(matrices, device):
+    value, sides = torch.randn_like(matrices[..., 0]), {"cobnut": D, "torch": torch.distributions}
+    matrices = matrices.detach().requires_grad_()
+    calls = {name: functools.partial(normal_gradient, side, matrices, value) for name, side in sides.items()}
+    return {"seeds": [1]} | time_sides(calls, device)
+
+
+def derived_rows(options):
     torch.manual_seed(1)
-    for count, size in NORMAL_SHAPES[device]:
-        shape, matrices = f"{count:,} x {size:,}", covariances(count, size, device, torch.float64)
-        lower, value = torch.linalg.cholesky(matrices), torch.randn_like(matrices[..., 0])
-        inverses = [functools.partial(side.cholesky_inverse, lower) for side in (cn.linalg, torch)]
-        sides, matrices = (D, torch.distributions), matrices.requires_grad_()
-        gradients = [functools.partial(normal_gradient, side, matrices, value) for side in sides]
-        for name, calls in (("cholesky_inverse", inverses), ("normal log density, with backward", gradients)):
-            yield row({"operation": name, "batch x n": shape}, torch.float64, calls, device)[1]
+    for count, size in NORMAL_SHAPES[options.device]:
+        shape, matrices = f"{count:,} x {size:,}", covariances(count, size, options.device, torch.float64)
+        yield attempt(f"cholesky_inverse, {shape}", cholesky_inverse_row, matrices, options.device)
+        yield attempt(f"MultivariateNormal log density, with backward, {shape}", normal_row, matrices, options.device)

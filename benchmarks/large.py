@@ -2,12 +2,14 @@
 
 import math
 import time
+from statistics import median
 
 import torch
 import torch.nn.functional as F
 
 import cobnut as cn
-from benchmarks.overheads import in_new_process
+from benchmarks.results import attempt
+from benchmarks.timing import empty_cache, in_new_process, time_call, time_work
 from cobnut import distributions as D
 from cobnut._inference.choices import start_engine
 from cobnut._inference.settings import Settings
@@ -47,27 +49,6 @@ def many_parameters(m, y):
     m.observe("y", D.Normal(m.param("x", D.Normal(0, sigma), shape=len(y)), 0.5), y)
 
 
-def seconds_a_call(work, device, least=0.15):
-    """`work(n)` makes n calls."""
-    count = 1
-    while True:
-        started = time.perf_counter()
-        work(count)
-        if device != "cpu":
-            torch.cuda.synchronize()
-        if (seconds := time.perf_counter() - started) > least and count > 1:
-            return seconds / count
-        count *= 4
-
-
-def repeated(call):
-    def work(count):
-        for _ in range(count):
-            call()
-
-    return work
-
-
 def stepping(traced, chains, device, engine="auto", starts=None):
     """An engine whose chains take steps for as long as they are asked to: its steps are too short to turn back."""
     settings = Settings(chains, 0, 2**20, seed=1, thin=2**20, max_depth=6, fixed_step=1e-7)
@@ -82,24 +63,26 @@ def ceilings(device):
     source, square = torch.ones(2**26, dtype=torch.float64, device=device), noise(4096, 4096).to(device)
     copy = source.clone()
     return (
-        2 * source.nbytes / seconds_a_call(repeated(lambda: copy.copy_(source)), device),
-        2 * 4096**3 / seconds_a_call(repeated(lambda: square @ square), device),
+        2 * source.nbytes / median(time_call(lambda: copy.copy_(source), device)),
+        2 * 4096**3 / median(time_call(lambda: square @ square, device)),
     )
 
 
-def logistic_rows(device):
+def logistic_rows(options):
+    device = options.device
     (bandwidth, rate), traced = ceilings(device), TracedModel(logistic, logistic_data(), torch.float64)
-    for chains in (4, 64, 1024) if device == "cuda" else (4, 64):
+
+    def measure(chains):
         engine = stepping(traced, chains, device)
-        step = seconds_a_call(engine.advance, device)
-        floor = max(8 * ROWS * COLUMNS / bandwidth, 4 * ROWS * COLUMNS * chains / rate)
-        yield {
-            "chains": f"{chains:,}",
+        return {
+            "seeds": [1],
             "engine": engine.name,
-            "ms a step": f"{1e3 * step:.3f}",
-            "floor": f"{1e3 * floor:.3f}",
-            "times the floor": f"{step / floor:.1f}",
+            "times": {"cobnut": time_work(engine.advance, device, least=0.1)},
+            "floor_seconds": max(8 * ROWS * COLUMNS / bandwidth, 4 * ROWS * COLUMNS * chains / rate),
         }
+
+    for chains in (4, 64, 1024) if device == "cuda" else (4, 64):
+        yield attempt(f"{chains:,} chains", measure, chains)
 
 
 def compilers(way, device, chains=64):
@@ -119,12 +102,18 @@ def compilers(way, device, chains=64):
     function(q)[0].cpu()
     seconds = time.perf_counter() - started
     call = capture(lambda: function(q), q.device) if device == "cuda" else lambda: function(q)
-    return {"by": way, "compile, s": f"{seconds:.1f}", "ms": f"{1e3 * seconds_a_call(repeated(call), device):.3f}"}
+    return {"seeds": [1], "compile_seconds": seconds, "times": {way: time_call(call, device)}}
 
 
-def compiler_rows(device):
+def compiler_rows(options):
+    ours = {}
     for way in ("cobnut", "torch.compile", "eager torch"):
-        yield in_new_process(compilers, way, device)
+        with empty_cache():
+            row = attempt(way, in_new_process, compilers, way, options.device)
+        if "error" not in row:
+            row["times"] = ours | row["times"]
+            ours = row["times"] if way == "cobnut" else ours
+        yield row
 
 
 def whole_fit(model, data, least_bytes, bandwidth):
@@ -133,22 +122,24 @@ def whole_fit(model, data, least_bytes, bandwidth):
     before, options = torch.cuda.memory_allocated(), {"warmup": 300, "draws": 300, "seed": 1, "progress": False}
     fit = cn.sample(model, data, keep="sigma", **options)
     peak = torch.cuda.max_memory_allocated() - before
-    step = seconds_a_call(stepping(TracedModel(model, data, torch.float64), 4, "cuda").advance, "cuda")
+    engine = stepping(TracedModel(model, data, torch.float64), 4, "cuda")
     return {
+        "seeds": [1],
         "chosen": f"{fit.engine} on {fit.device}",
-        "compile, s": f"{fit.timings['compile']:.1f}",
-        "sample, s": f"{fit.timings['sample']:.1f}",
-        "ESS of sigma": f"{fit.summary().loc['sigma', 'ess_bulk']:,.0f}",
-        "µs a step": f"{1e6 * step:,.0f}",
-        "share of a copy's speed": f"{least_bytes / step / bandwidth:.0%}",
-        "device MiB": f"{peak / 2**20:,.0f}",
+        "compile_seconds": fit.timings["compile"],
+        "sample_seconds": fit.timings["sample"],
+        "ess": float(fit.summary().loc["sigma", "ess_bulk"]),
+        "rhat": float(fit.summary().loc["sigma", "r_hat"]),
+        "times": {"cobnut": time_work(engine.advance, "cuda", least=0.05)},
+        "floor_seconds": least_bytes / bandwidth,
+        "device_bytes": peak,
     }
 
 
-def fit_rows():
+def fit_rows(options):
     bandwidth, size = ceilings("cuda")[0], 100_000
     for rows in (10**6, 10**7):
-        yield {"model": f"{rows:,} rows"} | whole_fit(hierarchy, hierarchy_data(rows), 16 * rows, bandwidth)
+        yield attempt(f"{rows:,} rows", whole_fit, hierarchy, hierarchy_data(rows), 16 * rows, bandwidth)
     # A leapfrog step reads and writes a position, a momentum and a gradient, and reads a metric.
     data = {"y": math.sqrt(1.25) * noise(size)}
-    yield {"model": f"{size:,} parameters"} | whole_fit(many_parameters, data, 4 * 7 * 8 * size, bandwidth)
+    yield attempt(f"{size:,} parameters", whole_fit, many_parameters, data, 4 * 7 * 8 * size, bandwidth)

@@ -11,10 +11,13 @@ import numpy as np
 import pandas as pd
 
 import cobnut as cn
-from benchmarks.overheads import empty_cache, in_new_process
+from benchmarks.results import attempt
+from benchmarks.timing import empty_cache, in_new_process
+from benchmarks.workloads import chosen
 from cobnut import distributions as D
 
 FITS, PEER_FITS = {"cuda": 5000, "cpu": 500}, 100
+PRINT_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
 
 
 def shop(m, x, y):
@@ -35,10 +38,18 @@ def fit_all(device):
     rows, started = shops(FITS[device]), time.perf_counter()
     fits = cn.sample_many(shop, rows, by="shop", seed=1, device=device, progress=False)
     summary = fits.summary()
-    return fits.timings | {"all": time.perf_counter() - started}, len(fits.problems), summary.ess_bulk.min()
+    return {
+        "seeds": [1],
+        "fits": FITS[device],
+        "times": {"cobnut": [time.perf_counter() - started]},
+        **{f"{phase}_seconds": fits.timings[phase] for phase in ("compile", "sample", "diagnose")},
+        "warned": len(fits.problems),
+        "ess": float(summary.ess_bulk.min()),
+    }
 
 
-def peer_seconds(peer, options):
+def peer_row(peer, ours, options):
+    """The whole call is set beside the peer's whole loop, and sampling beside sampling."""
     count = FITS[options.device]
     first = [own for label, own in shops(count).groupby("shop") if label < PEER_FITS]
     with tempfile.TemporaryDirectory() as folder:
@@ -46,25 +57,24 @@ def peer_seconds(peer, options):
         path.write_text(json.dumps([{"N": len(own), "x": own.x.tolist(), "y": own.y.tolist()} for own in first]))
         core, script = str(max(os.sched_getaffinity(0))), Path(__file__).parent / "peers" / "loop.py"
         printed = subprocess.check_output(["taskset", "-c", core, options.peer_python, script, peer, path], text=True)
-    return {phase: seconds * count / PEER_FITS for phase, seconds in json.loads(printed.splitlines()[-1]).items()}
+    version = subprocess.check_output([options.peer_python, "-c", PRINT_VERSION, peer], text=True)
+    seconds, scale = json.loads(printed.splitlines()[-1]), count / PEER_FITS
+    return {
+        "seeds": [1],
+        "fits": count,
+        "timed_fits": PEER_FITS,
+        "peer_version": f"{peer} {version.strip()}",
+        "times": ours["times"] | {peer: [seconds["all"] * scale]},
+        "sample_seconds": seconds["sample"] * scale,
+        "our_sample_seconds": ours["sample_seconds"],
+    }
 
 
 def rows(options):
-    """The whole call is set beside the peer's whole loop, and sampling beside sampling."""
-    runs = {}
     with empty_cache():
-        for case in ("empty cache", "kernel cached"):
-            runs[case], warned, ess = in_new_process(fit_all, options.device)
-            phases = ", ".join(f"{phase} {runs[case][phase]:.2f}" for phase in ("compile", "diagnose"))
-            yield row(f"cobnut, {case}", runs[case], None, f"{phases}; {warned} fits warn; smallest ESS {ess:,.0f}")
-    for peer in ("stanli", "nutpie") if options.peers is None else options.peers:
-        notes = f"extrapolated from {PEER_FITS} fits on one core"
-        yield row(peer, peer_seconds(peer, options), runs["empty cache"], notes)
-
-
-def row(sampler, seconds, ours, notes):
-    cells = {"sampler": sampler}
-    for phase, title in (("all", "in all"), ("sample", "sampling")):
-        cells[f"{title}, s"] = f"{seconds[phase]:.3g}"
-        cells[f"lead, {title}"] = f"{seconds[phase] / ours[phase]:.3g}" if ours else ""
-    return cells | {"notes": notes}
+        yield (ours := attempt("cobnut, empty cache", in_new_process, fit_all, options.device))
+        if "error" in ours:
+            return
+        yield attempt("cobnut, kernel cached", in_new_process, fit_all, options.device)
+    for peer in chosen(("stanli", "nutpie"), options.peers):
+        yield attempt(f"a loop over {peer}", peer_row, peer, ours, options)

@@ -2,52 +2,35 @@
 
 import functools
 import math
-import statistics
-import time
+from statistics import median
 
 import torch
 
 import cobnut as cn
+from benchmarks.results import attempt, failure
+from benchmarks.timing import time_call, time_sides
+from benchmarks.workloads import chosen
 from cobnut import distributions as D
 
 ELEMENTS = {"cuda": 2**26, "cpu": 2**22}
 LKJ_FACTORS, LKJ_SIZE = 65_536, 8
 
 
-def seconds_a_call(call, device):
-    """The median of five batches of about 20 ms. Each includes the host's work, and ends when the device does."""
-
-    def batch(calls):
-        started = time.perf_counter()
-        for _ in range(calls):
-            call()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - started) / calls
-
-    batch(1)
-    calls = math.ceil(0.02 / batch(1))
-    return statistics.median(batch(calls) for _ in range(5))
-
-
-def milliseconds(seconds):
-    return f"{1e3 * seconds:#.3g}" if seconds < 0.1 else f"{1e3 * seconds:,.0f}"
-
-
 def log_uniform(low, high, device, dtype):
     return torch.empty(ELEMENTS[device], device=device, dtype=dtype).uniform_(math.log(low), math.log(high)).exp_()
 
 
-def cupy_calls(name, *parameters):
-    """Both of CuPy's interfaces. They compute in float64, and are handed that."""
+def time_cupy(name, *parameters):
+    """The faster of CuPy's two interfaces, and its version. They compute in float64, and are handed that."""
     import cupy
 
     arrays = [cupy.from_dlpack(each.long() if kind is int else each.double()) for kind, each in parameters]
-    return [functools.partial(getattr(source, name), *arrays) for source in (cupy.random.default_rng(1), cupy.random)]
+    calls = [functools.partial(getattr(source, name), *arrays) for source in (cupy.random.default_rng(1), cupy.random)]
+    return min((time_call(call, "cuda") for call in calls), key=median), f"cupy {cupy.__version__}"
 
 
 def sampler_workloads(device, dtype):
-    """Each has a name, our call, torch's, and the arguments of `cupy_calls` if CuPy has the operation."""
+    """Each has a name, our call, torch's, and the arguments of `time_cupy` if CuPy has the operation."""
     a, b = (log_uniform(0.1, 100, device, dtype) for _ in range(2))
     rows, pairs, total = a.view(-1, 16), torch.stack([a, b], -1), a + b
     yield "gamma", lambda: cn.random.gamma(a), lambda: torch._standard_gamma(a), ("standard_gamma", (float, a))
@@ -91,31 +74,36 @@ def loss_workloads(device, dtype):
 def memory_floor(device, dtype):
     """Seconds for the loss's six reads and two writes, at the speed of a copy."""
     source = torch.randn(4 * ELEMENTS[device], device=device, dtype=dtype)
-    return seconds_a_call(functools.partial(torch.empty_like(source).copy_, source), device)
+    return median(time_call(functools.partial(torch.empty_like(source).copy_, source), device))
+
+
+def measure(operation, dtype, ours, torchs, device):
+    row = {"seeds": [1], "operation": operation, "dtype": str(dtype).removeprefix("torch.")}
+    if operation.startswith(f"Gaussian NLL of {ELEMENTS[device]:,}"):
+        row["floor_seconds"] = memory_floor(device, dtype)
+    return row | time_sides({"cobnut": ours, "torch": torchs}, device)
+
+
+def operation_rows(operation, ours, torchs, for_cupy, dtype, options):
+    device, kind = options.device, str(dtype).removeprefix("torch.")
+    row = attempt(f"{operation}, {kind}", measure, operation, dtype, ours, torchs, device)
+    if for_cupy and device == "cuda" and chosen(["cupy"], options.peers) and "error" not in row:
+        try:
+            row["times"]["CuPy"], row["peer_version"] = time_cupy(*for_cupy)
+        except Exception as error:
+            yield failure(row["name"], error)
+    yield row
+    if device == "cuda" and operation.endswith("backward"):
+        # Autograd hands a GPU's backward pass to another thread, which some hosts are slow to wake.
+        operation += " on one thread"
+        with torch.autograd.set_multithreading_enabled(False):
+            row = attempt(f"{operation}, {kind}", measure, operation, dtype, ours, torchs, device)
+        yield row
 
 
 def rows(options):
-    device = options.device
-    with_cupy = device == "cuda" and (options.peers is None or "cupy" in options.peers)
     for dtype in (torch.float32, torch.float64):
         torch.manual_seed(1)
-        kind = str(dtype).removeprefix("torch.")
         for workloads in (sampler_workloads, lkj_workloads, loss_workloads):
-            for name, ours, torchs, for_cupy in workloads(device, dtype):
-                times = [seconds_a_call(call, device) for call in (ours, torchs)]
-                if with_cupy and for_cupy:
-                    times.append(min(seconds_a_call(call, device) for call in cupy_calls(*for_cupy)))
-                yield row(name, kind, times, with_cupy)
-                if device == "cuda" and name.endswith("backward"):
-                    # Autograd hands a GPU's backward pass to another thread, which some hosts are slow to wake.
-                    with torch.autograd.set_multithreading_enabled(False):
-                        times = [seconds_a_call(call, device) for call in (ours, torchs)]
-                    yield row("the same, on one thread", kind, times, with_cupy)
-        yield row("the larger NLL's memory floor", kind, [memory_floor(device, dtype)], with_cupy)
-
-
-def row(name, kind, times, with_cupy):
-    lead = f"{min(times[1:]) / times[0]:.2f}" if times[1:] else ""
-    columns = ("cobnut, ms", "torch, ms", "CuPy, ms")[: 2 + with_cupy]
-    cells = dict.fromkeys(columns, "") | dict(zip(columns, map(milliseconds, times), strict=False))
-    return {"operation": name, "dtype": kind, **cells, "cobnut's lead": lead}
+            for workload in workloads(options.device, dtype):
+                yield from operation_rows(*workload, dtype, options)

@@ -1,38 +1,15 @@
 """Time to the first draw, and growth with the number of rows. Each figure comes from a new process."""
 
-import contextlib
-import multiprocessing
-import os
 import resource
-import tempfile
 import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from unittest import mock
 
 import torch
 
 import cobnut as cn
 from benchmarks.models import radon_mn, read_data
+from benchmarks.results import attempt
+from benchmarks.timing import empty_cache, in_new_process
 from cobnut import distributions as D
-
-
-@contextlib.contextmanager
-def empty_cache():
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, COBNUT_CACHE_DIR=folder):
-        yield Path(folder)
-
-
-def prepare(environment):
-    os.environ.update(environment)
-    warnings.simplefilter("ignore")
-
-
-def in_new_process(function, *arguments):
-    # A spawned process would inherit this one's peak memory. The fork server is small, but keeps its first environment.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), prepare, (dict(os.environ),)) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def first_draw(folder, device, shuffled):
@@ -52,16 +29,15 @@ def first_draw(folder, device, shuffled):
     return time.perf_counter() - started
 
 
-def start_rows(folder, device):
+def start_rows(options):
+    def measure(cache, shuffled):
+        before = set(cache.iterdir())
+        seconds = in_new_process(first_draw, options.posteriors, options.device, shuffled)
+        return {"seeds": [1], "seconds": seconds, "kernels_compiled": len(set(cache.iterdir()) - before)}
+
     with empty_cache() as cache:
-        for case, shuffled in (("empty cache", False), ("new values of the same shapes", True)):
-            before = set(cache.iterdir())
-            seconds = in_new_process(first_draw, folder, device, shuffled)
-            yield {
-                "case": case,
-                "seconds": f"{seconds:.1f}",
-                "kernels compiled": str(len(set(cache.iterdir()) - before)),
-            }
+        yield attempt("empty cache", measure, cache, False)
+        yield attempt("new values of the same shapes", measure, cache, True)
 
 
 def varying_intercepts(m, group, x, y):
@@ -70,8 +46,8 @@ def varying_intercepts(m, group, x, y):
     m.observe("y", D.Normal(mean, m.param("sigma", D.HalfNormal(1))), y)
 
 
-def peak_host_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+def peak_host_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
 
 
 def scaling(rows, device):
@@ -80,7 +56,7 @@ def scaling(rows, device):
     group = torch.randint(1000, (rows,), generator=generator)
     data = {"group": group, "x": x, "y": group.double().sin() + x / 2 + noise}
     torch.zeros(1, device=device)
-    before = peak_host_mib()
+    before = peak_host_bytes()
     # With one step a draw, every iteration does the same work, whatever the posterior.
     draws = 2 * 10**8 // (rows + 10**4)
     fit = cn.sample(
@@ -95,14 +71,15 @@ def scaling(rows, device):
         progress=False,
     )
     return {
-        "rows": f"{rows:,}",
-        "compile, s": f"{fit.timings['compile']:.1f}",
-        "µs for a step of all chains": f"{1e6 * fit.timings['sample'] / draws:,.0f}",
-        "peak host memory added, MiB": f"{peak_host_mib() - before:,.0f}",
-    } | ({"peak device memory, MiB": f"{torch.cuda.max_memory_allocated() / 2**20:,.1f}"} if device == "cuda" else {})
+        "seeds": [1],
+        "compile_seconds": fit.timings["compile"],
+        "step_seconds": fit.timings["sample"] / draws,
+        "host_bytes": peak_host_bytes() - before,
+        "device_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else None,
+    }
 
 
-def scaling_rows(device):
+def scaling_rows(options):
     for rows in (10**4, 10**5, 10**6):
         with empty_cache():
-            yield in_new_process(scaling, rows, device)
+            yield attempt(f"{rows:,} rows", in_new_process, scaling, rows, options.device)

@@ -1,0 +1,75 @@
+"""Which NUTS runs are compared: the models, peers, seeds and lengths."""
+
+from typing import NamedTuple
+
+POSTERIORS = (
+    "eight_schools",
+    "kidiq",
+    "earnings",
+    "sblrc",
+    "diamonds",
+    "arK",
+    "low_dim_gauss_mix",
+    "radon_mn",
+    "radon_all",
+    "irt_2pl",
+    "garch11",
+    "arma11",
+    "hmm_example",
+    "lotka_volterra",
+    "gp_pois_regr",
+)
+
+
+class Workload(NamedTuple):
+    chains: int
+    warmup: int
+    draws: int
+
+
+WORKLOADS = {"cpu": Workload(4, 1000, 1000), "cuda": Workload(1024, 500, 500)}
+LOGISTIC_CHAINS = 64
+SEEDS = (1, 2, 3)
+PEER_SEEDS = {"cpu": SEEDS, "cuda": (1,)}
+# Those among which the best is sought: defaults on the CPU, the strongest settings on a GPU.
+PEERS = {
+    "cpu": ("cmdstan", "stanli", "nutpie", "nutpie-pymc", "numpyro"),
+    "cuda": ("numpyro", "numpyro-dense", "chees"),
+}
+# Warm-up and kept draws by model and peer, where the peer is too slow for the whole. "*" stands for any.
+SHORTENED = {
+    "cpu": {},
+    "cuda": {
+        ("diamonds", "numpyro"): (200, 100),
+        ("lotka_volterra", "*"): (200, 100),
+    },
+}
+GOAL_ESS, GOAL_RHAT = 400, 1.01  # Of a cold start.
+
+
+def chosen(known, asked):
+    """In the order asked, so that a run that may be cut short can put the dearest last."""
+    return list(known) if asked is None else [name for name in dict.fromkeys(asked) if name in known]
+
+
+def peers_of(model, device, asked=None):
+    if model == "logistic":
+        return chosen(["numpyro"], asked)
+    dense = device == "cpu" and (model == "diamonds" or asked is not None)
+    return chosen([*PEERS[device], *["numpyro-dense"] * dense], asked)
+
+
+def workload_of(model, peer, device, overrides):
+    """`overrides` is like a device's entry of SHORTENED, and comes before it."""
+    work = WORKLOADS[device]
+    if model == "logistic":
+        work = work._replace(chains=LOGISTIC_CHAINS)
+    for table in (overrides, SHORTENED[device]) if peer != "cobnut" else ():
+        for key in ((model, peer), (model, "*"), ("*", peer), ("*", "*")):
+            if key in table:
+                return Workload(work.chains, *table[key])
+    return work
+
+
+def reaches_goal(run):
+    return run["ess"] >= GOAL_ESS and run["rhat"] < GOAL_RHAT
