@@ -10,7 +10,10 @@ import sys
 import warnings
 from pathlib import Path
 
+import torch
+
 from benchmarks import results
+from benchmarks.machine import describe_run
 from benchmarks.report import page
 from benchmarks.report.leads import leads_of
 from benchmarks.workloads import PEERS, POSTERIORS
@@ -79,6 +82,7 @@ def parse(arguments):
 def rows_of(part, options):
     module, function = PARTS[part]
     try:
+        torch.cuda.empty_cache()  # What the last part held, a peer's process may need.
         yield from getattr(importlib.import_module(f"benchmarks.{module}"), function)(options)
     except Exception as error:
         yield results.failure(results.WHOLE_PART, error)
@@ -102,10 +106,6 @@ def main(arguments=None):
     options = parse(arguments)
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC reads the driver's cache, which would hide our compile time.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the peers' processes end too.
-    import torch
-
-    from benchmarks.machine import describe_run
-
     warnings.simplefilter("ignore")
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if options.device == "cpu":  # New processes inherit the cores.

@@ -26,6 +26,10 @@ class Lead(NamedTuple):
         return f"{'over ' * (BOUND in self.marks)}{number(self.value)}{marks}"
 
 
+def agrees(lead):
+    return THEY_DISAGREE not in lead.marks
+
+
 def least(leads):
     return min(leads, key=lambda lead: lead.value)
 

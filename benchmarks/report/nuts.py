@@ -46,20 +46,16 @@ def lead_lines(rows, sources, device):
         }
     if best.keys() & POSTERIORS:
         yield (every := mean_line("geometric mean", rows, device, bool))
-        agreed = mean_line("the same, if the peer's chains agree", rows, device, agrees)
+        agreed = mean_line("the same, if the peer's chains agree", rows, device, leads.agrees)
         if agreed | {"model": every["model"]} != every:
             yield agreed
-
-
-def agrees(lead):
-    return leads.THEY_DISAGREE not in lead.marks
 
 
 def cold_cell(side, usual_draws):
     if not side["cold"]:
         return "stopped"
     last = side["cold"][-1]
-    draws = f", {last['draws']:,} draws" * (last["draws"] != usual_draws)
+    draws = f" with {last['draws']:,} draws" * (last["draws"] != usual_draws)
     if seconds := leads.cold_seconds(side):
         return number(seconds) + draws
     return f"not reached: R-hat {rhat(last['rhat'])}, ESS {count(last['ess'])}{draws}"

@@ -24,7 +24,7 @@ def with_footnotes(text):
 
 def machines(measured):
     found = {device: "; ".join(dict.fromkeys(map(hardware, rows))) for device, rows in measured.items() if rows}
-    return "\n".join(f"- {device_title(device)}: {names}." for device, names in found.items())
+    return " ".join(f"**{device_title(device)}:** {names}." for device, names in found.items())
 
 
 def summaries(results, measured):

@@ -49,6 +49,8 @@ def nuts(models, peers, mean=False):
         pairs = [f"{model}, {peer}" in found["nuts"] for model in models for peer in peers]
         lead = leads.mean_of(best.values()) if mean else leads.least(best.values())
         notes = [] if mean or len(models) == 1 else [model for model in best if best[model] is lead]
+        if mean and not leads.agrees(lead) and (agreed := list(filter(leads.agrees, best.values()))):
+            notes.append(f"{leads.mean_of(agreed)} on the {len(agreed)} models where the peer's chains agree")
         notes += [f"{sum(pairs)} of {len(pairs)} comparisons"] * (not all(pairs))
         return Figure(lead, "; ".join(notes), all(pairs))
 

@@ -79,9 +79,10 @@ def test_targets_are_met_short_or_open(block):
     rows += [contest("diamonds", "numpyro-dense", side(80), side(8000))]  # Not a default.
     assert line(block("targets", rows), "defaults, geometric mean | at least 5 |").endswith("| 8.00 | met |")
     assert line(block("targets", rows[1:]), "mean | at least 5 |").endswith("(74 of 75 comparisons) | met so far |")
-    rows[0] = contest("eight_schools", "cmdstan", side(80), side(100))
+    rows[0] = contest("eight_schools", "cmdstan", side(80), side(100, rhat=2.0))
     text = block("targets", rows)
-    assert line(text, "defaults, worst model").endswith("| 0.800 (eight_schools) | **short** |")
+    assert line(text, "defaults, worst model").endswith("| 0.800‡ (eight_schools) | **short** |")
+    assert "6.86‡ (8.00 on the 14 models where" in text
     assert line(text, "OpenCL").endswith("| no results |")
 
 
