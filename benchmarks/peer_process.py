@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -57,8 +58,9 @@ class PeerProcess:
         if status == NO_SUCH_MODEL:
             return None
         if status not in (0, -signal.SIGALRM):
-            last = self._printed("stderr").strip().splitlines()[-5:]
-            raise RuntimeError(f"The peer ended with status {status}: {' '.join(last)[-400:]}")
+            printed = self._printed("stderr").strip()
+            print(printed[-2000:], file=sys.stderr)
+            raise RuntimeError(f"The peer ended with status {status}: {' '.join(printed.splitlines()[-2:]).strip()}")
         side = {"runs": [], "cold": []} | ({"stopped_after": self._options.peer_limit} if status else {})
         for seed in self._seeds:
             if (path := self._folder / f"{seed}.npz").exists():
