@@ -16,7 +16,7 @@ from cobnut.distributions._requirements import Agreement
 class _UnlessCensored(constraints.Constraint):
     """A censored row records a limit, which need not be a possible outcome."""
 
-    wanted = "values in the base's support, wherever they are not censored"
+    _wanted = "values in the base's support, wherever they are not censored"
 
     def __init__(self, exact: constraints.Constraint, censored: Tensor) -> None:
         self._exact, self._censored, self.is_discrete = exact, censored, exact.is_discrete

@@ -15,7 +15,7 @@ from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
 
 
 class _PositiveProbability(constraints.interval):
-    wanted = "values above 0, up to 1"
+    _wanted = "values above 0, up to 1"
 
     def check(self, value: Tensor) -> Tensor:
         return (value > 0) & (value <= 1)

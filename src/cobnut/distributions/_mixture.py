@@ -79,7 +79,7 @@ class _Mixing(Family):
 class _AnyComponent(constraints.MixtureSameFamilyConstraint):
     """torch's asks that every component allow the value."""
 
-    wanted = "values that some component allows"
+    _wanted = "values that some component allows"
 
     def __init__(self, components: Family) -> None:
         self.base_constraint, self._components = components.support, components

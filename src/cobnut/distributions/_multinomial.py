@@ -21,7 +21,7 @@ from cobnut.distributions._discrete import Trials, entropy_terms
 class _ClassCounts(constraints.multinomial):
     """torch's, with room for counts that were too large to be exact in their dtype."""
 
-    wanted = "whole numbers that are not negative, and sum to total_count or less"
+    _wanted = "whole numbers that are not negative, and sum to total_count or less"
 
     def check(self, value: Tensor) -> Tensor:
         room = 1 + (torch.finfo(value.dtype).eps if value.is_floating_point() else 0)

@@ -19,7 +19,7 @@ from cobnut.distributions._discrete import Counts, share_after_first_event, unif
 
 
 class _Uncertain(constraints.half_open_interval):
-    wanted = "values of 0 or more, and below 1"
+    _wanted = "values of 0 or more, and below 1"
 
 
 class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):

@@ -30,7 +30,3 @@ class ByOdds(ByChance, Continuous):
             return self.logits
         limits = torch.finfo(self.probs.dtype)
         return self.probs.clamp(min=limits.tiny).log() - (1 - self.probs).clamp(min=limits.eps / 2).log()
-
-    @property
-    def param_shape(self) -> torch.Size:
-        return self.batch_shape

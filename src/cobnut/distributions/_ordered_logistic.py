@@ -17,7 +17,7 @@ from cobnut.distributions._family import on_demand
 
 
 class _Cutpoints(Ordered):
-    wanted = "numbers that increase along the last axis"
+    _wanted = "numbers that increase along the last axis"
 
     def check(self, value: Tensor) -> Tensor:
         return super().check(value) & ~value[..., 0].isnan()

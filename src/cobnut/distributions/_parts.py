@@ -92,17 +92,17 @@ def log_prob_within(part: Family, value: Tensor, wanted: Tensor | None = None) -
 class Union(Constraint):
     """The values that any of some distributions allows, with zero if `atom`. Its bounds enclose them all."""
 
-    wanted = "values that the base, or some component, allows"
+    _wanted = "values that the base, or some component, allows"
 
     def __init__(self, parts: Sequence[Family], atom: bool) -> None:
-        self._parts, self.atom = parts, atom
+        self._parts, self._atom = parts, atom
         self.is_discrete, self.event_dim = parts[0].support.is_discrete, len(parts[0].event_shape)
         ends = [part._ends() for part in parts] + [(0.0, 0.0)] * atom
         self.lower_bound = functools.reduce(_lesser, [low for low, _ in ends])
         self.upper_bound = -functools.reduce(_lesser, [-high for _, high in ends])
 
     def check(self, value: Tensor) -> Tensor:
-        holds = (value == 0) & self.atom
+        holds = (value == 0) & self._atom
         holds = holds.flatten(-self.event_dim).all(-1) if self.event_dim else holds
         for part in self._parts:
             inside = allows(part, value)
@@ -111,7 +111,7 @@ class Union(Constraint):
 
     def __repr__(self) -> str:
         supports = [type(innermost(part.support)).__name__.strip("_") for part in self._parts]
-        return f"Union({', '.join(['zero'] * self.atom + supports)})"
+        return f"Union({', '.join(['zero'] * self._atom + supports)})"
 
 
 class _ContinuousUnion(Union, constraints.interval):
@@ -131,7 +131,7 @@ def _lesser(first: Bound, second: Bound) -> Any:
 def has_atom(part: Family) -> bool:
     """Whether a distribution that is not discrete has mass at zero."""
     inner = innermost(part.support)
-    return isinstance(inner, Union) and inner.atom and not inner.is_discrete
+    return isinstance(inner, Union) and inner._atom and not inner.is_discrete
 
 
 def union(parts: Sequence[Family], atom: bool = False) -> Constraint:

@@ -21,19 +21,19 @@ class Agreement(Constraint):
     """A condition between arguments. Leave `fails` false at a NaN, so that only the argument that holds it is named."""
 
     def __init__(self, fails: Tensor, wanted: str) -> None:
-        self._fails, self.wanted = fails, wanted
+        self._fails, self._wanted = fails, wanted
 
     def check(self, value: Tensor) -> Tensor:
         return ~(self._fails | value.isnan())
 
     def __repr__(self) -> str:
-        return f"the {self.wanted}"
+        return f"the {self._wanted}"
 
 
 def described(constraint: Constraint) -> str:
-    """In words, and without reading a bound that lies on the device."""
+    """In words, without reading a bound that lies on the device. A constraint may bring its own, as `_wanted`."""
     inner, (low, high) = innermost(constraint), bounds(constraint)
-    if wanted := getattr(constraint, "wanted", None) or _WANTED.get(type(inner)):
+    if wanted := getattr(constraint, "_wanted", None) or _WANTED.get(type(inner)):
         return wanted
     if is_real(constraint):
         return "numbers that are not NaN"

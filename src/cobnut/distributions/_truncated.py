@@ -23,7 +23,7 @@ from cobnut.distributions._tail_forms import tail_or_rest
 class _Within(constraints.interval):
     """Includes its bounds, unless one is an end that the base's support leaves out, as a log-normal's does zero."""
 
-    wanted = "values from low to high, in the base's support"
+    _wanted = "values from low to high, in the base's support"
 
     def __init__(self, low: Bound, high: Bound, outer: constraints.Constraint) -> None:
         super().__init__(low, high)

@@ -10,7 +10,7 @@ from gpytorch.priors import Prior
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from cobnut._operators.checks import require
+from cobnut._operators.checks import require as _require
 from cobnut.distributions import LKJCholesky, LKJCorr
 
 __all__ = ["LKJCholeskyFactorPrior", "LKJCovariancePrior", "LKJPrior"]
@@ -114,7 +114,7 @@ class LKJCovariancePrior(_MatrixPrior):
         if X.shape[-2:] != self.event_shape:
             raise ValueError(f"LKJCovariancePrior: X has shape {tuple(X.shape)}. Give (..., {self.n}, {self.n}).")
         variances = X.diagonal(dim1=-2, dim2=-1)
-        require(~(variances <= 0), variances, "LKJCovariancePrior: a variance is {}. Give positive variances.")
+        _require(~(variances <= 0), variances, "LKJCovariancePrior: a variance is {}. Give positive variances.")
         sds = variances.sqrt()
         correlations = LKJCorr(self.n, self.correlation_prior.concentration, self._validate_args)
         total = correlations.log_prob(X / (sds.unsqueeze(-1) * sds.unsqueeze(-2)))
