@@ -35,7 +35,7 @@ class Data:
     """Named data for a model. An entry is converted when a model names it, so unused ones cannot fail.
 
     Args:
-        source: A mapping, a data frame, another `Data`, or the path of a CSV or Stan JSON file.
+        source: A mapping, a data frame, another `Data`, or the path of a CSV, Stan JSON or Parquet file.
         factors: Entries to treat as labels. Like strings and categoricals, they become 0-based codes
             (category order, else sorted; -1 for a blank) and a labelled dimension of the same name.
         one_based: Entries whose indices count from 1. They are shifted down by one.

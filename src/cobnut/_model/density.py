@@ -24,7 +24,12 @@ class Density:
     """A log density over unconstrained coordinates, with its constants and Jacobian. `cn.compile` makes one.
 
     A point `q` has shape `(..., dim)`: each parameter's coordinates, row-major, in the order of `layout.shapes`.
-    On OpenCL `device` is the CPU, where tensors go in and come out, and `queue` is the pyopencl queue.
+
+    Attributes:
+        dim, dtype, device: what a point must have. On OpenCL `device` is the CPU, where tensors go in and come out.
+        layout: each parameter's block in an aligned buffer.
+        engine: "fused" or "batched".
+        queue: the pyopencl queue on OpenCL, and otherwise None.
     """
 
     def __init__(self, traced: TracedModel, target: Target, engine: str) -> None:

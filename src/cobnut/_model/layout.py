@@ -23,6 +23,11 @@ class Layout:
 
     A flat vector `(..., dim)` holds the blocks end to end, row-major, in the order of `shapes`. A buffer
     `(..., size)` holds each on a multiple of `align` bytes, in every row of a batch; its padding is zero.
+
+    Attributes:
+        shapes, dtype, align: as given, with each shape as a tuple.
+        offsets: the byte at which each block starts in a row of a buffer.
+        dim, size: the elements in a flat vector, and in a row of a buffer.
     """
 
     def __init__(self, shapes: Mapping[str, int | Sequence[int]], dtype: torch.dtype, align: int) -> None:

@@ -8,7 +8,7 @@ from cobnut._compiler.trace import Tracer
 
 
 class Origin(NamedTuple):
-    kind: str  # "data" or "parameter".
+    kind: str  # "data", "parameter", "constant" or "padding".
     name: str
 
     def __str__(self) -> str:

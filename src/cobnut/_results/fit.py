@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 class Fit:
-    """Draws by name: `fit["mu"]` is a tensor shaped (chain, draw, ...).
+    """Draws by name: `fit["mu"]` is a tensor shaped (chain, draw, ...). Iterating gives the names.
+
+    `cn.sample`, `cn.load` and their like make one. The constructor is private.
 
     Attributes:
         stats: the sampler's statistics by name, each shaped (chain, draw).
@@ -36,7 +38,6 @@ class Fit:
         timings: seconds by phase.
     """
 
-    warmup: int | None = None  # A pickle from an earlier release lacks these.
     # The tree's other groups; the group of each variable that is not in "posterior"; and how the data were read.
     _groups: Mapping[str, Posterior] = {}
     _homes: Mapping[str, str] = {}

@@ -1,1 +1,1 @@
-"""Special functions that densities and samplers share. Private."""
+"""Special functions that densities and samplers share."""

@@ -9,7 +9,7 @@ class Transform:
     """The identity, and the interface."""
 
     removes = 0  # How many fewer coordinates than values the last axis has.
-    factored = False  # Whether `inverse` takes the value's Cholesky factor, which no kernel computes, for the value.
+    factored = False  # Whether `inverse` takes the value's Cholesky factor in the place of the value.
 
     def free_shape(self, shape: Shape) -> Shape:
         """The shape of the coordinates of a value of `shape`."""

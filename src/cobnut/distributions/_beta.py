@@ -17,6 +17,8 @@ from cobnut.distributions._gamma_kernel import beta_log_density
 
 
 class Beta(Continuous, stock.Beta):
+    """The density on (0, 1) in proportion to x^(concentration1 - 1) (1 - x)^(concentration0 - 1)."""
+
     concentration1 = concentration0 = STORED
     _cancels = True
 

@@ -26,6 +26,8 @@ def _cotangent(log_tail: Tensor) -> Tensor:
 
 
 class Cauchy(LocationScale, stock.Cauchy):
+    """The density 1 / (pi scale (1 + z^2)), at z = (x - loc) / scale."""
+
     def _log_prob(self, value: Tensor) -> Tensor:
         return -log1p_square(self._standardised(value)) - (self.scale.log() + math.log(math.pi))
 
@@ -37,6 +39,8 @@ class Cauchy(LocationScale, stock.Cauchy):
 
 
 class HalfCauchy(Untransformed, stock.HalfCauchy):
+    """The distribution of |X| for X from Cauchy(0, scale)."""
+
     scale = STORED
 
     def __init__(self, scale: Parameter, validate_args: bool | None = None) -> None:

@@ -11,7 +11,10 @@ from cobnut.distributions._tail_forms import log1p_over, log_mean_decay, magnitu
 
 
 class ContinuousBernoulli(ByOdds, stock.ContinuousBernoulli):
-    """`lims` is accepted as in torch, but no formula here needs it."""
+    """The density on [0, 1] in proportion to exp(logits x), where logits is the log odds of `probs`.
+
+    `lims` is accepted as in torch, but no formula here needs it.
+    """
 
     def __init__(
         self,

@@ -14,6 +14,8 @@ from cobnut.distributions._gamma_kernel import gamma_kernel, log_peak
 
 
 class Dirichlet(Continuous, stock.Dirichlet):
+    """The density on the simplex, along the last axis, in proportion to the product of x^(concentration - 1)."""
+
     _cancels = True
 
     def __init__(self, concentration: Tensor, validate_args: bool | None = None) -> None:

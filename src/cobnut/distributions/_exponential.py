@@ -10,6 +10,8 @@ from cobnut.distributions._continuous import Continuous
 
 
 class Exponential(Continuous, stock.Exponential):
+    """The density rate exp(-rate x), for x >= 0."""
+
     def __init__(self, rate: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"rate": rate}, validate_args)
 

@@ -27,6 +27,8 @@ class _ByShapeAndRate(Continuous):
 
 
 class Gamma(_ByShapeAndRate, stock.Gamma):
+    """The density on x > 0 in proportion to x^(concentration - 1) exp(-rate x). Draws are never zero."""
+
     def _log_prob(self, value: Tensor) -> Tensor:
         return self._log_prob_with_logs(value, safe_log(value))
 
@@ -43,6 +45,8 @@ class Gamma(_ByShapeAndRate, stock.Gamma):
 
 
 class Chi2(Gamma, stock.Chi2):
+    """Gamma(df / 2, 1 / 2)."""
+
     df = STORED
 
     def __init__(self, df: Parameter, validate_args: bool | None = None) -> None:
@@ -52,6 +56,8 @@ class Chi2(Gamma, stock.Chi2):
 
 
 class InverseGamma(_ByShapeAndRate, Untransformed, stock.InverseGamma):
+    """The distribution of 1 / X for X from Gamma(concentration, rate)."""
+
     def _log_prob(self, value: Tensor) -> Tensor:
         a, log_value = self._unbroadcasted_concentration, value.log()
         return gamma_kernel(a, self.rate, 1 / value, -log_value, a - self.rate / value) + log_peak(a) - 2 * log_value

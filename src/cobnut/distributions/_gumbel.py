@@ -8,6 +8,8 @@ from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
 
 
 class Gumbel(LocationScale, Untransformed, stock.Gumbel):
+    """The distribution whose CDF is exp(-exp(-(x - loc) / scale))."""
+
     def _log_prob(self, value: Tensor) -> Tensor:
         z = self._standardised(value)
         return -z - (-z).exp() - self.scale.log()

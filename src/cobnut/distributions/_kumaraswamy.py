@@ -13,6 +13,8 @@ from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
 
 
 class Kumaraswamy(Untransformed, stock.Kumaraswamy):
+    """The distribution on (0, 1) whose CDF is 1 - (1 - x^concentration1)^concentration0."""
+
     _cancels = True
 
     def __init__(self, concentration1: Parameter, concentration0: Parameter, validate_args: bool | None = None) -> None:

@@ -8,6 +8,8 @@ from cobnut.distributions._tail_forms import LOG_TWO, symmetric_quantile, symmet
 
 
 class Laplace(LocationScale, stock.Laplace):
+    """The density exp(-|x - loc| / scale) / (2 scale)."""
+
     def _log_prob(self, value: Tensor) -> Tensor:
         return -(value - self.loc).abs() / self.scale - (self.scale.log() + LOG_TWO)
 

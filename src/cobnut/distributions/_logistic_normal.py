@@ -12,7 +12,10 @@ from cobnut.distributions._normal import Normal
 
 
 class LogisticNormal(Untransformed, stock.LogisticNormal):
-    """torch's finds what is left of the stick by subtraction, which loses the small parts."""
+    """Points of the simplex with n + 1 parts, from n independent Normal(loc, scale) coordinates by stick breaking.
+
+    torch's finds what is left of the stick by subtraction, which loses the small parts.
+    """
 
     loc = scale = STORED
 

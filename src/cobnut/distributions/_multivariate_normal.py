@@ -16,6 +16,9 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 class MultivariateNormal(ByCovariance, stock.MultivariateNormal):
+    """Normal vectors with mean `loc`, (..., n). Give one matrix, (..., n, n): the covariance, its inverse, or its
+    lower Cholesky factor."""
+
     def __init__(
         self,
         loc: Tensor,

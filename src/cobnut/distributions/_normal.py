@@ -36,6 +36,8 @@ def _normal_beyond(log_tail: Tensor) -> Tensor:
 
 
 class Normal(LocationScale, stock.Normal):
+    """The normal distribution with mean `loc` and standard deviation `scale`."""
+
     def _log_prob(self, value: Tensor) -> Tensor:
         return -0.5 * self._standardised(value) ** 2 - (self.scale.log() + LOG_ROOT_TWO_PI)
 
@@ -53,6 +55,8 @@ class Normal(LocationScale, stock.Normal):
 
 
 class HalfNormal(Untransformed, stock.HalfNormal):
+    """The distribution of |X| for X from Normal(0, scale)."""
+
     scale = STORED
 
     def __init__(self, scale: Parameter, validate_args: bool | None = None) -> None:
@@ -82,6 +86,8 @@ class HalfNormal(Untransformed, stock.HalfNormal):
 
 
 class LogNormal(LocationScale, Untransformed, stock.LogNormal):
+    """The distribution of exp(X) for X from Normal(loc, scale)."""
+
     loc = scale = STORED
     _cancels = True
 

@@ -14,6 +14,8 @@ from cobnut.distributions._tail_forms import log1p_over, log_mean_decay, magnitu
 
 
 class Pareto(Untransformed, stock.Pareto):
+    """The distribution with P(X > x) = (scale / x)^alpha, for x >= scale."""
+
     def __init__(self, scale: Parameter, alpha: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"scale": scale, "alpha": alpha}, validate_args)
 
@@ -31,7 +33,10 @@ class Pareto(Untransformed, stock.Pareto):
 
 
 class GeneralizedPareto(Continuous, stock.GeneralizedPareto):
-    """torch's switches to the exponential near concentration zero, which loses the gradient there."""
+    """The distribution with P(X > x) = (1 + concentration z)^(-1 / concentration), at z = (x - loc) / scale >= 0.
+
+    torch's switches to the exponential near concentration zero, which loses the gradient there.
+    """
 
     _cancels = True
 

@@ -16,6 +16,8 @@ from cobnut.distributions._odds import ByOdds
 
 
 class RelaxedBernoulli(ByOdds, Untransformed, stock.RelaxedBernoulli):
+    """The distribution of sigmoid((logits + L) / temperature), for L from Logistic(0, 1)."""
+
     temperature = STORED
     arg_constraints = {"temperature": constraints.positive, **stock.RelaxedBernoulli.arg_constraints}  # noqa: RUF012
 
@@ -46,7 +48,10 @@ class RelaxedBernoulli(ByOdds, Untransformed, stock.RelaxedBernoulli):
 
 
 class RelaxedOneHotCategorical(Untransformed, stock.RelaxedOneHotCategorical):
-    """`temperature` broadcasts with the batch. As in torch, a last axis of length 1 lines up with the classes."""
+    """The distribution of softmax((logits + G) / temperature), for independent G from Gumbel(0, 1).
+
+    `temperature` broadcasts with the batch. As in torch, a last axis of length 1 lines up with the classes.
+    """
 
     temperature = probs = logits = STORED
     arg_constraints = {"temperature": constraints.positive, **stock.RelaxedOneHotCategorical.arg_constraints}  # noqa: RUF012

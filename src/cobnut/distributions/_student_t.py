@@ -54,6 +54,8 @@ class _ByDegrees(Continuous):
 
 
 class StudentT(_ByDegrees, stock.StudentT):
+    """The distribution of loc + scale T, for Student's T with `df` degrees of freedom, which may be infinite."""
+
     def __init__(
         self, df: Parameter, loc: Parameter = 0.0, scale: Parameter = 1.0, validate_args: bool | None = None
     ) -> None:

@@ -14,6 +14,8 @@ from cobnut.distributions._requirements import Agreement
 
 
 class Uniform(Continuous, stock.Uniform):
+    """The constant density from `low` to `high`, with both ends."""
+
     def __init__(self, low: Parameter, high: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"low": low, "high": high}, validate_args)
 

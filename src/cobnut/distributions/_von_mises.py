@@ -24,6 +24,8 @@ def _log_scaled_bessel(x: Tensor) -> Tensor:
 
 
 class VonMises(Continuous, stock.VonMises):
+    """The density on the circle in proportion to exp(concentration cos(x - loc)). Draws lie from -pi to pi."""
+
     has_rsample = False
     _cancels = True
 

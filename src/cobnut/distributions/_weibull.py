@@ -12,6 +12,8 @@ from cobnut.distributions._tail_forms import hazard_tail, log_hazard_of
 
 
 class Weibull(Untransformed, stock.Weibull):
+    """The distribution with P(X > x) = exp(-(x / scale)^concentration), for x > 0."""
+
     _cancels = True
 
     def __init__(self, scale: Parameter, concentration: Parameter, validate_args: bool | None = None) -> None:

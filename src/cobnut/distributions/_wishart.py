@@ -15,8 +15,11 @@ from cobnut.distributions._gamma import Chi2
 
 
 class Wishart(ByCovariance, stock.Wishart):
-    """Both density and draws use Bartlett's decomposition: a draw is L M (L M)^T, for the scale's factor L and a lower
-    triangle M of independent entries, chi distributed on the diagonal and normal below it."""
+    """Positive definite n by n matrices with mean df S, for df > n - 1. The matrix arguments describe the scale S.
+
+    Both density and draws use Bartlett's decomposition: a draw is L M (L M)^T, for the scale's factor L and a lower
+    triangle M of independent entries, chi distributed on the diagonal and normal below it.
+    """
 
     _cancels = True
 

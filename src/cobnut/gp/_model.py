@@ -128,6 +128,7 @@ class KroneckerMultiTaskGP(nn.Module):
         return self._posterior(x, observation_noise)
 
     def forward(self, x: Any, *, observation_noise: bool = False) -> Posterior:
+        """The same as `predict`."""
         return self.predict(x, observation_noise=observation_noise)
 
     def _take_scales(self) -> None:
@@ -190,6 +191,7 @@ class KroneckerMultiTaskGP(nn.Module):
         return super().__getstate__() | {"_cache": None}
 
     def get_extra_state(self) -> Tensor:
+        """What `state_dict` holds beside the tensors: the format version and the kernel's number."""
         return torch.tensor([FORMAT_VERSION, list(PROFILES).index(self._kernel)])
 
     def set_extra_state(self, state: Tensor) -> None:

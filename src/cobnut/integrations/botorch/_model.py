@@ -77,10 +77,12 @@ class KroneckerMultiTaskGP(gp.KroneckerMultiTaskGP, _Multitask):
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
+        """The points, (n, d), in their own units. BoTorch reads this and `train_targets`."""
         return (self._x,)
 
     @property
     def train_targets(self) -> Tensor:
+        """The outputs, (n, tasks), in their own units."""
         return self._y
 
     def _untransformed(self, X: Tensor, outputs: list[int], noise: bool | Tensor) -> GPyTorchPosterior:
