@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.escapes import READERS
-from cobnut._compiler.graph import leaves, views_of
+from cobnut._compiler.graph import leaves, tensors_in, views_of
 from cobnut._compiler.source_lines import is_users
 from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded
 from cobnut._model.model import Model
@@ -83,9 +83,7 @@ class _RowChecks(DispatchMode):
             return result
 
     def _keeps_rows_apart(self, func: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
-        taken, made = (
-            [each.shape for each in leaves(tree) if isinstance(each, Tensor)] for tree in ([args, kwargs], result)
-        )
+        taken, made = ([each.shape for each in tensors_in(tree)] for tree in ([args, kwargs], result))
         name, length = name_of(func), self.length
         name = name if name.startswith("__") else name.removesuffix("_")
         takes, makes = (any(length in shape for shape in shapes) for shapes in (taken, made))

@@ -12,10 +12,10 @@ from cobnut._compiler.graph import Graph, leaves, map_leaves
 from cobnut._compiler.program import Signature
 from cobnut._compiler.staged_program import KernelCall, Operand, TorchCall
 from cobnut._model.compilable import Compilable
+from cobnut._model.rows import WORK_PER_THREAD
 from cobnut._model.torch_calls import Rows, any_operation, exact_arithmetic, product
 from cobnut._runtime import Target, prelude
 
-_WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many instructions.
 _MAX_SCRATCH_BYTES = 2**32
 
 
@@ -88,7 +88,7 @@ class BatchFunction:
     def _workers(self, rows: int, call: KernelCall) -> int:
         tasks = rows * call.parts
         if self._target.simd:
-            return self._target.workers(max(1, min(tasks, rows * call.work // _WORK_PER_THREAD)), 1)
+            return self._target.workers(max(1, min(tasks, rows * call.work // WORK_PER_THREAD)), 1)
         return self._target.streaming_workers(tasks)
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

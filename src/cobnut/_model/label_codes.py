@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cobnut._compiler.graph import leaves
+from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import error_here
 
 _KEEPS_CODES = {
@@ -45,7 +45,7 @@ class LabelCodes:
 
     def find(self, tree: Any) -> Labelled | None:
         """The labelled data, if a tensor in `tree` holds their codes."""
-        storages = [leaf.untyped_storage() for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+        storages = [leaf.untyped_storage() for leaf in tensors_in(tree)]
         return next((self._codes[storage] for storage in storages if storage in self._codes), None)
 
     def inspect(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:

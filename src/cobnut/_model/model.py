@@ -15,7 +15,7 @@ from cobnut._model.dimensions import Dimensions, Dims, Shape, expands_to
 from cobnut._model.label_codes import IF_NUMBERS, LabelCodes
 from cobnut._model.modules import WeightPrior, with_parameters
 from cobnut._model.origins import Origin
-from cobnut._model.validity import Validity
+from cobnut._model.validity import Validity, along
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
 from cobnut.constraints._transforms import transform_onto
@@ -156,7 +156,7 @@ class Model:
         if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
             # Some log_prob methods index with the value, so masked rows borrow one that is valid.
             spare = 0.0 if not mask.any() else value[mask][0] if event else value.where(mask, -torch.inf).amax()
-            value = torch.where(mask.reshape(rows + (1,) * len(event)), value, run.spares.setdefault(name, spare))
+            value = torch.where(along(mask, value), value, run.spares.setdefault(name, spare))
         terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
         self._add(f"observation {name!r}", terms if mask is None else torch.where(mask, terms, 0.0))
         self._add_conditions(validity)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cobnut._compiler.graph import leaves
+from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, unguarded, untraced, written_tensors
 from cobnut._model.dimensions import Shape, expands_to
@@ -133,8 +133,8 @@ class _PurityChecks(DispatchMode):
         # Its schema declares no writes. The arguments are input, weight, bias, the two statistics, and `training`.
         if name_of(func) == "native_batch_norm" and args[5] and args[3] is not None:
             raise _changes(self._subject, "the running statistics of a batch or instance norm")
-        for tensor in leaves(written_tensors(func, args, kwargs)):
-            if tensor is not None and (name := self._names.get(tensor.untyped_storage())):
+        for tensor in tensors_in(written_tensors(func, args, kwargs)):
+            if name := self._names.get(tensor.untyped_storage()):
                 raise _changes(self._subject, repr(name))
 
 

@@ -12,7 +12,7 @@ from cobnut._runtime import Memory, Target, defines, kernel_source, load_fitting
 
 _TYPICAL_BATCH = 256  # The team's size is fixed for this many rows, so that no batch size compiles anything.
 _MAX_SCRATCH_BYTES = 2**30
-_WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many instructions.
+WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many instructions.
 
 
 class RowKernel:
@@ -46,7 +46,7 @@ class RowKernel:
         results = target.allocate(batch, self._dtype)
         outputs = target.allocate((*batch, self._outputs), self._dtype, zeroed=self._padded)
         if rows:
-            tasks = min(rows, rows * self._program.work // _WORK_PER_THREAD) if target.simd else rows
+            tasks = min(rows, rows * self._program.work // WORK_PER_THREAD) if target.simd else rows
             affordable = _MAX_SCRATCH_BYTES // (scratch_size * self._dtype.itemsize + 1)
             workers = target.workers(max(1, min(tasks, affordable)), self._lanes)
             scratch = target.allocate((workers * scratch_size,), self._dtype)

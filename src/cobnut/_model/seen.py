@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cobnut._model.model import Observation, Run, Variable
 from cobnut._model.origins import data_names
+from cobnut._model.validity import along
 
 
 class Seen(NamedTuple):
@@ -34,5 +35,5 @@ def as_counts(values: Tensor) -> Tensor:
 def _shown(run: Run, observation: Observation) -> Tensor:
     value, mask = observation.value.detach(), observation.mask
     if mask is not None and not run.tracer.is_traced(mask):
-        value = torch.where(mask.reshape(*mask.shape, *[1] * (value.dim() - mask.dim())), value, math.nan)
+        value = torch.where(along(mask, value), value, math.nan)
     return as_counts(value) if observation.is_discrete else value

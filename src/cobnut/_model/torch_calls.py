@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import leaves, map_leaves
+from cobnut._compiler.graph import leaves, map_leaves, tensors_in
 from cobnut._compiler.torch_internals import quiet_vmap
 
 # cuBLAS gives a product few blocks if its result is small, however long its sums are.
@@ -91,7 +91,7 @@ def any_operation(name: str, args: Any, kwargs: dict[str, Any], results: Sequenc
     def one_row(*tensors: Tensor) -> list[Tensor]:
         given = dict(zip(varying, tensors, strict=True))
         positional, named = map_leaves(Rows, lambda each: each.read() if each.shared else given[each], (args, kwargs))
-        found = [each for each in leaves(operator(*positional, **named)) if isinstance(each, Tensor)]
+        found = tensors_in(operator(*positional, **named))
         if name == "linalg_cholesky_ex":  # It leaves a finite factor behind.
             found[0] = torch.where((found[1] == 0)[..., None, None], found[0], math.nan)
         return [torch.stack([each.real, each.imag], -1) if each.is_complex() else each for each in found]

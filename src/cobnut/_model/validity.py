@@ -33,7 +33,13 @@ def arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constra
 
 
 def by_row(flags: Tensor, rank: int) -> Tensor:
+    """Whether all are set, over the axes after the first `rank`."""
     return flags.flatten(rank).all(-1) if flags.dim() > rank else flags
+
+
+def along(flags: Tensor, tensor: Tensor) -> Tensor:
+    """`flags`, which belong to the leading axes of `tensor`, shaped to broadcast with it."""
+    return flags.reshape(flags.shape + (1,) * (tensor.dim() - flags.dim()))
 
 
 class Validity:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cobnut._compiler.torch_internals import quiet_vmap
 from cobnut._inference.settings import derived_seed
+from cobnut._model.validity import along
 from cobnut._prediction.sites import Site
 from cobnut.distributions._truncated import Truncated
 
@@ -33,7 +34,7 @@ def draw(site: Site, leaves: list[Tensor], count: int) -> Tensor:
     if valid.all():
         return _sample(site, leaves).to(dtype)
     draws = _sample(site, _with_stand_ins(site, leaves, valid)).to(dtype)
-    return draws.where(_along(valid, draws), math.nan)
+    return draws.where(along(valid, draws), math.nan)
 
 
 def _sample(site: Site, leaves: list[Tensor]) -> Tensor:
@@ -64,11 +65,7 @@ def _with_stand_ins(site: Site, leaves: list[Tensor], valid: Tensor) -> list[Ten
     for leaf, shape in zip(leaves, site.law.shapes, strict=True):
         if shape[:rank] == dist.batch_shape == by_row.shape[1:]:
             whole = leaf.expand(len(leaf), *shape)
-            changed.append(whole.where(_along(by_row, whole), whole[donor, *row]))
+            changed.append(whole.where(along(by_row, whole), whole[donor, *row]))
         else:
-            changed.append(leaf.where(_along(valid.reshape(len(valid), -1).any(1), leaf), leaf[donor]))
+            changed.append(leaf.where(along(valid.reshape(len(valid), -1).any(1), leaf), leaf[donor]))
     return changed
-
-
-def _along(flags: Tensor, tensor: Tensor) -> Tensor:
-    return flags.reshape(*flags.shape, *[1] * (tensor.dim() - flags.dim()))

@@ -115,9 +115,11 @@ class Fit:
 
         return write(folder, self)
 
+    def _all_homes(self) -> dict[str, str]:
+        return {name: self._homes.get(name, "posterior") for name in self._draws}
+
     def _tree(self) -> dict[str, Posterior]:
-        groups = dict(self._groups)
-        homes = {name: self._homes.get(name, "posterior") for name in self._draws}
+        groups, homes = dict(self._groups), self._all_homes()
         for home in dict.fromkeys(homes.values() or ["posterior"]):
             other, own = groups.get(home, Posterior({}, {}, {})), [name for name in homes if homes[name] == home]
             groups[home] = Posterior(
@@ -131,8 +133,7 @@ class Fit:
     def _contents(self) -> Contents:
         from cobnut._results.netcdf import Contents
 
-        homes = {name: self._homes.get(name, "posterior") for name in self._draws}
-        return Contents(self._tree(), homes, self.coords, self._inputs, self._run())
+        return Contents(self._tree(), self._all_homes(), self.coords, self._inputs, self._run())
 
     def _run(self) -> dict[str, Any]:
         return {

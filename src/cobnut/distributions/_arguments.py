@@ -9,11 +9,6 @@ from torch import Tensor
 Parameter = Tensor | float
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Half types compute in float32."""
-    return torch.promote_types(dtype, torch.float32)
-
-
 def moved(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A CPU scalar joins `device` as the argument of a kernel, since a copy would wait. Other tensors stay put."""
     if value.device != device and value.device.type == "cpu" and not value.dim():

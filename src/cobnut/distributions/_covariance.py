@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut.distributions._arguments import as_tensors, exactly_one, working_dtype
+from cobnut._operators.strided import computing_dtype
+from cobnut.distributions._arguments import as_tensors, exactly_one
 from cobnut.distributions._continuous import Continuous
 
 
 def cholesky(matrix: Tensor) -> Tensor:
     """NaN where the matrix is not positive definite. Half types are factorised in float32."""
-    factor, failed_at = torch.linalg.cholesky_ex(matrix.to(working_dtype(matrix.dtype)))
+    factor, failed_at = torch.linalg.cholesky_ex(matrix.to(computing_dtype(matrix.dtype)))
     return torch.where((failed_at == 0)[..., None, None], factor, math.nan)
 
 

@@ -32,8 +32,9 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
 from cobnut._operators.checks import require
+from cobnut._operators.strided import computing_dtype
 from cobnut.constraints._supports import Bound, bounds, contains, innermost, widest_dtype
-from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved, working_dtype
+from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved
 from cobnut.distributions._requirements import described
 from cobnut.distributions._search import search
 
@@ -170,13 +171,13 @@ class Family(Distribution):
 
     def _widened(self) -> Self:
         """This distribution in float32 at least, to draw from."""
-        return self._to(working_dtype(self._dtype), self._device)
+        return self._to(computing_dtype(self._dtype), self._device)
 
     def _widest(self) -> Self:
         return self._to(widest_dtype(self._device), self._device)
 
     def _density_dtype(self, result: torch.dtype, device: torch.device) -> torch.dtype:
-        return widest_dtype(device) if self._cancels else working_dtype(result)
+        return widest_dtype(device) if self._cancels else computing_dtype(result)
 
     def _precise(self) -> Self:
         """This distribution in the precision of `log_prob`, for a result that takes no value."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.graph import leaves, map_leaves
+from cobnut._compiler.graph import map_leaves, tensors_in
 
 
 class Promotion(TorchFunctionMode):
@@ -19,7 +19,7 @@ class Promotion(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        dtypes = {each.dtype for each in leaves([args, kwargs]) if isinstance(each, Tensor)}
+        dtypes = {each.dtype for each in tensors_in([args, kwargs])}
         floating = [dtype for dtype in dtypes if dtype.is_floating_point]
         if len(floating) < 2 or "out" in kwargs:
             return func(*args, **kwargs)
