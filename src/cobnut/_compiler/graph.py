@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cobnut._compiler.source_lines import Line
+from cobnut._compiler.torch_internals import dispatch_modes
+
+_COMPARED_AT_ONCE = 2**20  # Elements, so that no temporary has the size of the data.
 
 
 @dataclass(eq=False)
@@ -116,6 +119,11 @@ def first_difference(first: Graph, second: Graph) -> Call | None:
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether shapes, dtypes and values are equal. NaN equals NaN."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+    # `torch.equal` has no vmap rule, so the shadows of `cn.sample_many` would repeat it for each data set.
+    if not dispatch_modes() and torch.equal(a, b):
+        return True
+    pieces = zip(a.flatten().split(_COMPARED_AT_ONCE), b.flatten().split(_COMPARED_AT_ONCE), strict=True)
+    return all(((x == y) | (x.isnan() & y.isnan())).all() for x, y in pieces)
