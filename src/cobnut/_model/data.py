@@ -105,13 +105,7 @@ class Data:
     def _spelling(self) -> dict[str, Any]:
         """The options that say what a CSV file's cells mean, as JSON."""
         options = {name: value for name, value in (self._file[1] if self._file else {}).items() if name in _SPELLING}
-        return dict(
-            json.loads(
-                json.dumps(
-                    options, default=lambda value: np.asarray(list(value) if isinstance(value, set) else value).tolist()
-                )
-            )
-        )
+        return dict(json.loads(json.dumps(options, default=_as_list)))
 
     def _read_again(self, spelling: dict[str, Any]) -> "Data":
         """With another file's spelling, if this is a CSV file that was given none of its own."""
@@ -153,12 +147,18 @@ class Data:
             return reorder(name, values, list(self._coords[name]))
         return values
 
-    def _labels(self, name: str) -> list[Any] | None:
+    def _factor(self, name: str) -> Values | None:
+        """The entry, if it holds codes."""
         raw = self._entries.get(name)
         # A tensor has no labels of its own, and finding that out should not copy it from its device.
-        numeric = raw is None or (isinstance(raw, torch.Tensor) and name not in self._factors)
-        labels = None if numeric else self._values(name).labels
-        return list(self._coords[name]) if name in self._coords else labels
+        if raw is None or (isinstance(raw, torch.Tensor) and name not in self._factors):
+            return None
+        values = self._values(name)
+        return None if values.labels is None else values
+
+    def _labels(self, name: str) -> list[Any] | None:
+        factor = self._factor(name)
+        return list(self._coords[name]) if name in self._coords else factor.labels if factor else None
 
 
 def entry_names(data: Data) -> list[str]:
@@ -188,9 +188,10 @@ def read_entry(data: Data, name: str, dtype: torch.dtype) -> Entry | None:
     return Entry(value, is_codes=values.labels is not None, one_based=match in data._one_based)
 
 
-def is_alphabetical(data: Data, name: str) -> bool:
-    """Whether the entry holds text labels in an order that nobody chose."""
-    return data._values(data._match(name, data._entries) or name).alphabetical
+def read_factor(data: Data, name: str) -> Values | None:
+    """The codes and labels of the entry called `name`; `None` if there is none, or it holds numbers."""
+    match = data._match(name, data._entries)
+    return None if match is None else data._factor(match)
 
 
 def dimension_labels(data: Data, dim: str) -> list[Any] | None:
@@ -201,7 +202,7 @@ def dimension_labels(data: Data, dim: str) -> list[Any] | None:
 
 def row_labels(data: Data, dim: str, rows: int) -> list[Any] | None:
     """The label in each row of the factor `dim`, if there is one of that length."""
-    values = _factor(data, dim)
+    values = read_factor(data, dim)
     if not (values and values.labels and values.array.shape == (rows,)):
         return None
     return [values.labels[code] if code >= 0 else None for code in values.array.tolist()]
@@ -209,15 +210,10 @@ def row_labels(data: Data, dim: str, rows: int) -> list[Any] | None:
 
 def labels_in_use(data: Data, dim: str) -> list[Any] | None:
     """Those that some row of the factor `dim` has. `None` if there is no such factor."""
-    values = _factor(data, dim)
+    values = read_factor(data, dim)
     if not values or values.labels is None:
         return None
     return [values.labels[code] for code in np.unique(values.array).tolist() if code >= 0]
-
-
-def _factor(data: Data, dim: str) -> Values | None:
-    match = data._match(dim, data._entries)
-    return None if match is None or data._entries[match] is None or data._labels(match) is None else data._values(match)
 
 
 def _open(source: Any, read_csv: dict[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -242,6 +238,10 @@ def _open(source: Any, read_csv: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     for name, raw in source.items():
         entries[str(name)] = Repeated() if str(name) in entries else raw
     return entries, isinstance(source, pd.DataFrame)
+
+
+def _as_list(value: Any) -> Any:
+    return np.asarray(list(value) if isinstance(value, set) else value).tolist()
 
 
 def _loose(name: str) -> str:

@@ -16,7 +16,7 @@ from cobnut._compiler.escapes import EscapeGuard
 from cobnut._compiler.source_lines import Line, is_users, located
 from cobnut._compiler.torch_internals import no_distribution_checks
 from cobnut._compiler.trace import Tracer
-from cobnut._model.data import Data, Entry, dimension_labels, entry_names, is_alphabetical, read_entry
+from cobnut._model.data import Data, Entry, entry_names, read_entry, read_factor
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.index_checks import IndexChecks
 from cobnut._model.label_codes import LabelCodes, Labelled
@@ -113,9 +113,8 @@ class BoundModel:
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
                 arguments[name] = tracer.data(entry.value, Origin("data", name))
-                if entry.is_codes:
-                    labels, alphabetical = dimension_labels(self.data, name) or [], is_alphabetical(self.data, name)
-                    run.codes.mark(arguments[name], Labelled(name, labels, alphabetical))
+                if entry.is_codes and (factor := read_factor(self.data, name)):
+                    run.codes.mark(arguments[name], Labelled(name, factor.labels or [], factor.alphabetical))
         try:
             with (
                 tracer,
