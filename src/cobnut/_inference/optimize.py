@@ -59,14 +59,14 @@ def quickest_density(traced: TracedModel, device: str | torch.device) -> Density
 def find_mode(
     traced: TracedModel, density: Density, init: Mapping[str, Any] | None, seed: int
 ) -> tuple[Tensor, list[str]]:
-    """The highest of a few climbs, and warnings."""
+    """The highest of a few climbs, and warnings. `density` is in float64."""
 
     def as_point(position: np.ndarray) -> Tensor:
-        return torch.from_numpy(position).to(density.device, density.dtype)
+        return torch.from_numpy(position).to(density.device)
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
         height, gradient = density.log_density_and_gradient(as_point(position))
-        return height.item(), gradient.double().numpy(force=True)
+        return height.item(), gradient.numpy(force=True)
 
     starts, rounding = _starts(traced, density, init, seed), 8 * torch.finfo(density.dtype).eps
     with np.errstate(all="ignore"):
@@ -79,9 +79,8 @@ def find_mode(
     ours, messages = density.constrain(mode), []
     for point in summits:
         theirs = density.constrain(as_point(point.position))
-        for name in (
-            name for name in traced.free_shapes if not ours[name].allclose(theirs[name], _DISTINCT, _DISTINCT)
-        ):
+        differing = [name for name in traced.free_shapes if not ours[name].allclose(theirs[name], _DISTINCT, _DISTINCT)]
+        for name in differing:
             between = objective((best.position + point.position) / 2)[0]
             is_ridge = best.height - point.height <= near and between >= best.height - near
             messages.append((_RIDGE if is_ridge else _SEVERAL).format(name=name, drop=best.height - point.height))
@@ -99,18 +98,14 @@ _RIDGE = (
 
 
 def _starts(traced: TracedModel, density: Density, init: Mapping[str, Any] | None, seed: int) -> np.ndarray:
-    points = torch.from_numpy(np.random.default_rng(seed).uniform(-2, 2, (_CANDIDATES, density.dim))).to(density.dtype)
+    points = torch.from_numpy(np.random.default_rng(seed).uniform(-2, 2, (_CANDIDATES, density.dim)))
     check_names("init", init or (), traced.shapes)
     if (given := starts_of(traced, 1, init)) is not None:  # Shaken, since it may be a saddle or a minimum.
         points = (given + _SHAKE * points).where(~given.isnan(), points)
     heights, gradients = (each.cpu() for each in density.log_density_and_gradient(points.to(density.device)))
     if not (is_sound := heights.isfinite() & gradients.isfinite().all(1)).any():
-        raise ValueError(
-            "There is no starting point with a finite log density and gradient. Give each parameter a support= on "
-            "which the model is defined, or pass init= with values that work. At the last point tried:\n"
-            + traced.explain_failure(points[-1])
-        )
-    return points[is_sound][heights[is_sound].argsort(descending=True, stable=True)[:_CLIMBS]].double().numpy()
+        raise ValueError(traced.no_start("The search for the mode", points[-1]))
+    return points[is_sound][heights[is_sound].argsort(descending=True, stable=True)[:_CLIMBS]].numpy()
 
 
 def _unsettled(density: Density, end: Tensor, start: np.ndarray) -> str:

@@ -14,7 +14,6 @@ from cobnut._inference.checkpoints import Checkpoints
 from cobnut._inference.choices import Choices, restart_engine, start_engine
 from cobnut._inference.driver import drive
 from cobnut._inference.engine import Engine, no_draws
-from cobnut._inference.job import no_start
 from cobnut._inference.options import Options
 from cobnut._inference.settings import derived_seed
 from cobnut._many.batch import Batch
@@ -132,9 +131,10 @@ class Launch:
         for place, chain in {chain // chains: chain for chain in reversed(engine.failed)}.items():
             try:
                 own = TracedModel(self._sets.bound(self.members[place]), None, self._sets.dtype)
-                found[str(self.members[place])] = no_start(own, chain % chains, engine.position(chain)[: own.dim])
+                message = own.no_start(f"Chain {chain % chains}", engine.position(chain)[: own.dim])
             except ValueError as error:
-                found[str(self.members[place])] = str(error)
+                message = str(error)
+            found[str(self.members[place])] = message
         return found
 
     def batches(self, device: torch.device) -> Iterator[Batch]:

@@ -212,6 +212,14 @@ class TracedModel(Compilable):
             graph = self.bound.run(read).tracer.graph
         return Signature(outputs), graph
 
+    def no_start(self, who: str, q: Tensor) -> str:
+        """The message for when `who` has given up looking for a start. `q` is the last point tried."""
+        return (
+            f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
+            "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
+            + self.explain_failure(q)
+        )
+
     def explain_failure(self, q: Tensor) -> str:
         """Which term of the density has a value or a gradient that is not finite at `q`."""
         with torch_settings(self.dtype):
