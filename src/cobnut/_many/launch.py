@@ -37,6 +37,8 @@ class Launch:
         self.rank, self._groups, self._sets, self._options = rank, groups, sets, options
         self._names, self._is_fused = options.kept_names(groups[0].traced), groups[0].program is not None
         self.members = np.concatenate([group.members for group in groups]).tolist()
+        # A fit's stream depends on its label, and not on which others there are.
+        self._seeds = [derived_seed(options.settings.seed, str(sets.labels[number])) for number in self.members]
         self.draws, self.compile_seconds = self._no_draws(), 0.0
         self.report: dict[str, Any] = {"length": 0, "failures": {}}  # As JSON, for the other ranks.
 
@@ -45,10 +47,6 @@ class Launch:
         size = kept_size(self._groups, self._names)
         rows = stats["lp"].new_empty(*stats["lp"].shape, size, dtype=self._sets.dtype)
         return {"values": rows} if self._is_fused else values, stats
-
-    def seeds(self) -> list[int]:
-        """A fit's stream depends on its label, and not on which others there are."""
-        return [derived_seed(self._options.settings.seed, str(self._sets.labels[number])) for number in self.members]
 
     def run(self, target: Target, store: Store | None, shown: bool | None) -> None:
         """After Ctrl-C it keeps what it has, and raises."""
@@ -72,9 +70,9 @@ class Launch:
 
     def _start(self, target: Target, store: Store | None) -> tuple[Engine, Choices]:
         options, groups = self._options, self._groups
-        settings = dataclasses.replace(options.settings, seed=self.seeds()[0], streams=bool(store))
+        settings = dataclasses.replace(options.settings, seed=self._seeds[0], streams=bool(store))
         if self._is_fused:
-            engine = ManyEngine(groups, self.seeds(), target, settings, self._names)
+            engine = ManyEngine(groups, self._seeds, target, settings, self._names)
             reason = (
                 "as asked." if str(options.device) != "auto" else "which should be the quickest for so many chains."
             )
@@ -138,16 +136,16 @@ class Launch:
         return found
 
     def batches(self, device: torch.device) -> Iterator[Batch]:
-        first, seeds = 0, self.seeds()
+        first, fits = 0, len(self.members)
         settings = dataclasses.replace(self._options.settings, streams=self._options.store is not None)
         for group in self._groups:
             span = slice(first, first := first + len(group.members))
             values, stats = (
-                {name: each.unflatten(0, (len(seeds), -1))[span] for name, each in part.items()} for part in self.draws
+                {name: each.unflatten(0, (fits, -1))[span] for name, each in part.items()} for part in self.draws
             )
             if self._is_fused:
                 values = group.traced.split(values["values"][..., : group.traced.size_of(self._names)], self._names)
-            yield Batch(self._sets, group, values, stats, seeds[span], settings, self.report, device)
+            yield Batch(self._sets, group, values, stats, self._seeds[span], settings, self.report, device)
 
 
 def into_launches(groups: Sequence[Group], sets: DataSets, options: Options, ranks: int) -> list[Launch]:
