@@ -33,14 +33,7 @@ from cobnut._compiler.torch_internals import (
 MAX_OPERATIONS = 10_000
 
 _ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-_VIEW_OR_COPY = {
-    "reshape",
-    "reshape_as",
-    "contiguous",
-    "to",
-    "flatten",
-    "ravel",
-}  # Seen inside decompositions.
+_VIEW_OR_COPY = {"reshape", "reshape_as", "contiguous", "to", "flatten", "ravel"}  # Seen inside decompositions.
 _READS_ONLY_THE_SHAPE = {
     "zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty",
     "new_empty_strided", "is_same_size",
@@ -243,17 +236,8 @@ class Tracer(DispatchMode):
             func = torch.ops.aten.zeros.default
         if (func.is_view and name not in _VIEW_OR_COPY) or name in _ALIASES or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            raise error_here(
-                f"The model draws random numbers ({name}), so its density is not a function of its parameters. "
-                "Declare the random quantity with m.param, or draw it outside the model. net.eval() stops dropout."
-            )
         written = tensors_in(written_tensors(func, args, kwargs))
-        if any(self._storage(tensor).layout is None or not tensor.is_cpu for tensor in written):
-            raise error_here(
-                f"The model changes a tensor that was made outside it ({name}), which a compiled model "
-                "cannot repeat. Work on a .clone() of it."
-            )
+        self._refuse_side_effects(func, name, written)
         if self.open_loops or self.loops([args, kwargs]):
             self._check_loops(name, [args, kwargs], written)
         name = name.removesuffix("_") if written else name
@@ -273,6 +257,18 @@ class Tracer(DispatchMode):
             kwargs["device"] = torch.device("cpu")
         run = functools.partial(self._run, func, name, args, kwargs, written, traced)
         return self._inspector(name, args, run) if self._inspector else run()
+
+    def _refuse_side_effects(self, func: Operator, name: str, written: list[torch.Tensor]) -> None:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise error_here(
+                f"The model draws random numbers ({name}), so its density is not a function of its parameters. "
+                "Declare the random quantity with m.param, or draw it outside the model. net.eval() stops dropout."
+            )
+        if any(self._storage(tensor).layout is None or not tensor.is_cpu for tensor in written):
+            raise error_here(
+                f"The model changes a tensor that was made outside it ({name}), which a compiled model "
+                "cannot repeat. Work on a .clone() of it."
+            )
 
     def _check_loops(self, name: str, operands: Any, written: list[torch.Tensor]) -> None:
         if not self.loops(operands) <= self.open_loops.keys() and name not in _READS_ONLY_THE_SHAPE:

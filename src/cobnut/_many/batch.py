@@ -83,10 +83,8 @@ class Batch:
         """For each fit, a word for each kind of trouble. `find_problems` finds none in a fit that has no word."""
         columns, (chains, length) = self._columns, self._stats["lp"].shape[1:]
         counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
-        peak, varies = (
-            np.maximum(abs(columns["lowest"]), abs(columns["highest"])),
-            columns["lowest"] != columns["highest"],
-        )
+        peak = np.maximum(abs(columns["lowest"]), abs(columns["highest"]))
+        varies = columns["lowest"] != columns["highest"]
         everywhere = np.ones(len(self.members), bool)
         flags = {
             "interrupted": everywhere & (length < self._settings.kept),

@@ -74,10 +74,11 @@ class _SharedLevels(Exception):
 
 
 def _into_groups(sets: DataSets, compile: Compile | None, options: Options) -> Grouping:
-    grouper = _Grouper(sets, compile, options)
-    for pads in (True, False):
-        lengths = np.vectorize(padded_length, [int])(distinct := np.unique(sets.counts)) if pads else distinct
-        for length in np.unique(lengths).tolist() if compile or not pads else ():
+    """First those that can share a padded length, and then the rest by their own."""
+    grouper, distinct = _Grouper(sets, compile, options), np.unique(sets.counts)
+    for pads in (True, False) if compile else (False,):
+        lengths = np.vectorize(padded_length, [int])(distinct) if pads else distinct
+        for length in np.unique(lengths).tolist():
             grouper.take(np.flatnonzero(np.isin(sets.counts, distinct[lengths == length])), length, pads)
     return Grouping(grouper.groups, grouper.failures)
 

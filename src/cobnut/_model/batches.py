@@ -51,10 +51,8 @@ class BatchFunction:
     def bind(self, inputs: Tensor, outputs: Tensor) -> Bound:
         """For contiguous `(rows, size)`. Call the result under `exact_arithmetic`."""
         program, rows = self._program, len(inputs)
-        scratch, totals = (
-            inputs.new_empty(rows, program.scratch_size),
-            inputs.new_empty(rows, program.totals_size, dtype=torch.float64),
-        )
+        scratch = inputs.new_empty(rows, program.scratch_size)
+        totals = inputs.new_empty(rows, program.totals_size, dtype=torch.float64)
 
         def view(operand: Operand) -> Rows:
             if isinstance(operand.source, Tensor):

@@ -141,12 +141,8 @@ class TracedModel(Compilable):
         check_predictors(run, self.bound.entries)
         for message in (*run.warnings, *crossed_rows(run, self.bound.entries)):
             warn_here(message)
-        self.dim, self.free_shapes, self.flat, self.coords = (
-            total,
-            run.free_shapes,
-            run.flat,
-            run.dimensions.coords,
-        )
+        self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
+        self.coords = run.dimensions.coords
         self.factored, self.seen = run.factored, seen_in(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}

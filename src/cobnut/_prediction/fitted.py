@@ -17,7 +17,7 @@ from cobnut._model.data_values import brief
 from cobnut._model.row_subsets import Table
 from cobnut._model.running import BoundModel
 from cobnut._model.traced import TracedModel
-from cobnut._prediction.new_data import arrays_of, training_data
+from cobnut._prediction.new_data import constant_data, training_data
 from cobnut._prediction.replay import Replay
 from cobnut._results import Fit
 
@@ -28,7 +28,7 @@ def device_of(fit: Fit) -> torch.device:
 
 def has_own_rows(replay: Replay, fit: Fit) -> bool:
     """Whether the data are those that were fitted."""
-    arrays, entries = arrays_of(fit), replay.bound.entries
+    arrays, entries = constant_data(fit), replay.bound.entries
     given = {name: torch.as_tensor(each.value) for name, each in entries.items() if each.value is not None}
     return (
         bool(fit._inputs)
@@ -59,7 +59,7 @@ def tied_to_rows(replay: Replay, fit: Fit) -> set[str]:
     """The parameters that would grow if the fitted rows came twice. Their draws say nothing of other rows."""
     variables, bound = replay.run.variables, replay.bound
     unlabelled = [name for name in replay.shapes if any(dim not in fit.coords for dim in variables[name].dims)]
-    rows = max((len(each) for each in arrays_of(fit).values() if each.dim()), default=0)
+    rows = max((len(each) for each in constant_data(fit).values() if each.dim()), default=0)
     if unlabelled and rows:
         data = training_data(fit)
         twice = Table(data, rows).part(np.tile(np.arange(rows), 2))
@@ -71,10 +71,8 @@ def tied_to_rows(replay: Replay, fit: Fit) -> set[str]:
 
 
 def parameters_of(replay: Replay, fit: Fit, names: Iterable[str], by_row: Iterable[str] = ()) -> dict[str, Tensor]:
-    coords, wanted = (
-        replay.run.dimensions.coords,
-        [name for name in replay.shapes if name in names and replay.shapes[name].numel()],
-    )
+    coords = replay.run.dimensions.coords
+    wanted = [name for name in replay.shapes if name in names and replay.shapes[name].numel()]
     for name in wanted:
         if name not in fit:
             raise replay.error(

@@ -28,7 +28,9 @@ def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> B
     inputs = fit._inputs
     dtype = next((fit[name].dtype for name in fit if fit[name].is_floating_point()), torch.float64)
     rows = training_data(fit) if data is None else _aligned(fit, Data(data), new_levels)
-    frozen = inputs.numbers | {name: arrays_of(fit)[key] for name, key in inputs.constants.items()} if inputs else {}
+    frozen = (
+        inputs.numbers | {name: constant_data(fit)[key] for name, key in inputs.constants.items()} if inputs else {}
+    )
     if new_levels is None:
         bound = BoundModel(model, rows, dtype, frozen)
     else:
@@ -40,14 +42,14 @@ def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> B
     return bound
 
 
-def arrays_of(fit: Fit) -> dict[str, Tensor]:
+def constant_data(fit: Fit) -> dict[str, Tensor]:
     return fit._groups["constant_data"].draws if "constant_data" in fit._groups else {}
 
 
 def training_data(fit: Fit) -> Data:
     if not fit._inputs:
         return Data(None, coords=fit.coords)
-    entries: dict[str, Any] = {name: arrays_of(fit).get(name) for name in fit._inputs.entries}
+    entries: dict[str, Any] = {name: constant_data(fit).get(name) for name in fit._inputs.entries}
     entries |= {name: Values(np.asarray(entries[name]), levels) for name, levels in fit._inputs.levels.items()}
     factors = {dim: dim.removesuffix(ROWS) for dim in fit.coords if dim.endswith(ROWS)}
     rows = {dim: factor for dim, factor in factors.items() if factor != dim and factor in fit.coords}
@@ -81,7 +83,7 @@ def _present(data: Data, names: Iterable[str]) -> dict[str, str]:
 
 
 def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
-    for name, old in ((name, old) for name, old in arrays_of(fit).items() if name in inputs.entries):
+    for name, old in ((name, old) for name, old in constant_data(fit).items() if name in inputs.entries):
         entry = bound.entries.get(name)
         if not entry and name not in inputs.outcomes and name in bound.arguments:
             raise ValueError(f"The model was fitted with {name!r}, which the new data lack. Add it.")

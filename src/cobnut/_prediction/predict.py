@@ -11,7 +11,7 @@ from cobnut._model.engines import check_choice
 from cobnut._model.running import BoundModel, ModelFunction, on_host
 from cobnut._model.seen import seen_in
 from cobnut._prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
-from cobnut._prediction.new_data import arrays_of, bind
+from cobnut._prediction.new_data import bind, constant_data
 from cobnut._prediction.replay import torch_target
 from cobnut._prediction.simulation import Simulation
 from cobnut._results import Fit
@@ -65,7 +65,7 @@ def predict(
 
 def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
     """What each observation should look like if it has no value: as it was, with as many rows as the new data have."""
-    lengths = [len(each) for each in arrays_of(fit).values() if each.dim()]
+    lengths = [len(each) for each in constant_data(fit).values() if each.dim()]
     rows = [shape[0] for each in bound.entries.values() if (shape := getattr(each.value, "shape", ()))]
     rows = rows or [
         len(getattr(column, "cells", column)) for column in bound.data._entries.values() if bound.data._is_table

@@ -84,10 +84,8 @@ def write(folder: str | os.PathLike[str], fit: Fit) -> list[Path]:
             chain=chain + 1, **facts
         )
         adaptation = _ADAPTATION.format(stats["step_size"][chain].mean().item()) if is_nuts else ""
-        series, step = (
-            [each[chain] for each in (*leading.values(), *posterior.draws.values())],
-            1 + _BLOCK_VALUES // header.count(","),
-        )
+        series = [each[chain] for each in (*leading.values(), *posterior.draws.values())]
+        step = 1 + _BLOCK_VALUES // header.count(",")
         with replacing(path) as file:
             file.write(f"{head}{header}\n{adaptation}".encode())
             for start in range(0, draws, step):
