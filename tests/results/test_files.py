@@ -5,7 +5,9 @@ import errno
 import math
 import os
 import resource
+import signal
 import stat
+import tracemalloc
 from decimal import Decimal
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -178,6 +180,40 @@ def test_running_out_of_space_at_any_point(path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert path.read_bytes() == old
         assert list(path.parent.iterdir()) == [path]
+
+
+def test_ctrl_c_inside_hdf5_waits_until_that_has_returned(path, monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        returned.append(write(*arguments))
+        return returned[-1]
+
+    write, returned = os.pwrite, []
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "pwrite", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            small_fit().save(path)
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert returned
+    assert path.read_bytes() == b"old"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_copies_a_block_at_a_time(path, monkeypatch):
+    monkeypatch.setattr(netcdf, "_BLOCK_BYTES", 2**18)
+    draws = autoregressive(3, 1001, 700)
+    fit = make_fit({"wide": draws[..., 30:], "narrow": draws[..., :13], "flags": draws[..., ::2] > 0})
+    tracemalloc.start()
+    try:
+        fit.save(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < draws.nbytes / 4
+    assert_same_fit(load(path), fit)
 
 
 def test_permissions_are_ordinary_and_kept(path):

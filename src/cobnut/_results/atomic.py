@@ -59,7 +59,7 @@ def _target(path: str | os.PathLike[str]) -> Path:
 def _scratch(target: Path) -> Iterator[BinaryIO]:
     # Beside the target, since a rename cannot cross file systems. Not tempfile, whose files are private.
     scratch = target.with_name(f".cobnut-{secrets.token_hex(8)}.tmp")
-    with open(scratch, "xb") as file:
+    with open(scratch, "x+b") as file:
         try:
             yield file
         finally:

@@ -1,9 +1,8 @@
 """The saved fit: ArviZ's tree in a netCDF file, and a JSON manifest of what netCDF cannot hold exactly."""
 
-import io
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import h5netcdf  # type: ignore[import-untyped]
@@ -18,12 +17,14 @@ from cobnut._results.atomic import replacing
 from cobnut._results.inputs import Inputs
 from cobnut._results.posterior import Posterior
 from cobnut._results.tree import Group
+from cobnut._results.unfailing import unfailing
 
 FORMAT_VERSION = 3
 VERSION_ATTRIBUTE = "cobnut_format_version"
 MANIFEST_ATTRIBUTE = "cobnut_manifest"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_BLOCK_BYTES = 2**24
 
 T = TypeVar("T")
 
@@ -50,15 +51,11 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "inputs": contents.inputs and contents.inputs.as_json(),
         "groups": {name: _description(group, contents.coords) for name, group in plan.items()},
     }
-    with replacing(path) as file:
-        # Built in memory, because HDF5 can crash the process when a write fails, as on a full disk.
-        image = io.BytesIO()
-        with h5netcdf.File(image, "w") as root:
-            root.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
-            root.attrs[MANIFEST_ATTRIBUTE] = json.dumps(manifest)
-            for name, group in plan.items():
-                _write_group(root.create_group(name), group.dataset(labels.as_netcdf))
-        file.write(image.getbuffer())
+    with replacing(path) as file, unfailing(file) as image, h5netcdf.File(image, "w") as root:
+        root.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
+        root.attrs[MANIFEST_ATTRIBUTE] = json.dumps(manifest)
+        for name, group in plan.items():
+            _write_group(root.create_group(name), group.dataset(labels.as_netcdf), image.check)
 
 
 def read(path: str | os.PathLike[str], build: Callable[[Contents], T]) -> T:
@@ -79,7 +76,7 @@ def read(path: str | os.PathLike[str], build: Callable[[Contents], T]) -> T:
             ) from error
 
 
-def _write_group(group: Any, dataset: xr.Dataset) -> None:
+def _write_group(group: Any, dataset: xr.Dataset, check: Callable[[], None]) -> None:
     group.attrs.update(dataset.attrs)
     group.dimensions = dict(dataset.sizes)
     for name in (*dataset.coords, *dataset.data_vars):
@@ -88,8 +85,19 @@ def _write_group(group: Any, dataset: xr.Dataset) -> None:
         dtype = h5py.string_dtype() if values.dtype.kind == "O" else values.dtype
         stored = group.create_variable(name, variable.dims, dtype)
         stored.attrs.update(attributes)
-        if values.size:
-            stored[...] = values
+        for block in _blocks(values) if values.size else ():
+            check()
+            stored[*block, ...] = values[*block, ...]
+
+
+def _blocks(values: np.ndarray) -> Iterator[tuple[int | slice, ...]]:
+    """Indices of the leading axes that cover `values`. HDF5 is handed a contiguous copy of each block."""
+    if values.nbytes <= _BLOCK_BYTES:
+        yield ()
+    elif step := _BLOCK_BYTES * len(values) // values.nbytes:
+        yield from ((slice(start, start + step),) for start in range(0, len(values), step))
+    else:
+        yield from ((row, *block) for row in range(len(values)) for block in _blocks(values[row]))
 
 
 def _storable(values: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
