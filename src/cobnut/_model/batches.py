@@ -12,10 +12,10 @@ from cobnut._compiler.graph import Graph, leaves, map_leaves
 from cobnut._compiler.program import Signature
 from cobnut._compiler.staged_program import KernelCall, Operand, TorchCall
 from cobnut._model.compilable import Compilable
+from cobnut._model.rows import WORK_PER_THREAD
 from cobnut._model.torch_calls import Rows, any_operation, exact_arithmetic, product
 from cobnut._runtime import Target, prelude
 
-_WORK_PER_THREAD = 10**6  # Starting a thread costs about as much as this many instructions.
 _MAX_SCRATCH_BYTES = 2**32
 
 
@@ -51,10 +51,8 @@ class BatchFunction:
     def bind(self, inputs: Tensor, outputs: Tensor) -> Bound:
         """For contiguous `(rows, size)`. Call the result under `exact_arithmetic`."""
         program, rows = self._program, len(inputs)
-        scratch, totals = (
-            inputs.new_empty(rows, program.scratch_size),
-            inputs.new_empty(rows, program.totals_size, dtype=torch.float64),
-        )
+        scratch = inputs.new_empty(rows, program.scratch_size)
+        totals = inputs.new_empty(rows, program.totals_size, dtype=torch.float64)
 
         def view(operand: Operand) -> Rows:
             if isinstance(operand.source, Tensor):
@@ -88,7 +86,7 @@ class BatchFunction:
     def _workers(self, rows: int, call: KernelCall) -> int:
         tasks = rows * call.parts
         if self._target.simd:
-            return self._target.workers(max(1, min(tasks, rows * call.work // _WORK_PER_THREAD)), 1)
+            return self._target.workers(max(1, min(tasks, rows * call.work // WORK_PER_THREAD)), 1)
         return self._target.streaming_workers(tasks)
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -158,12 +158,8 @@ class TracedModel(Compilable):
         check_predictors(run, self.bound.entries)
         for message in (*run.warnings, *crossed_rows(run, self.bound.entries)):
             warn_here(message)
-        self.dim, self.free_shapes, self.flat, self.coords = (
-            total,
-            run.free_shapes,
-            run.flat,
-            run.dimensions.coords,
-        )
+        self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
+        self.coords = run.dimensions.coords
         self.factored, self.seen = run.factored, seen_in(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
@@ -228,6 +224,14 @@ class TracedModel(Compilable):
         with torch_settings(self.dtype):
             graph = self.bound.run(read).tracer.graph
         return Signature(outputs), graph
+
+    def no_start(self, who: str, q: Tensor) -> str:
+        """The message for when `who` has given up looking for a start. `q` is the last point tried."""
+        return (
+            f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
+            "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
+            + self.explain_failure(q)
+        )
 
     def explain_failure(self, q: Tensor) -> str:
         """Which term of the density has a value or a gradient that is not finite at `q`."""

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 class Fit:
-    """Draws by name: `fit["mu"]` is a tensor shaped (chain, draw, ...).
+    """Draws by name: `fit["mu"]` is a tensor shaped (chain, draw, ...). Iterating gives the names.
+
+    `cn.sample`, `cn.load` and their like make one. The constructor is private.
 
     Attributes:
         stats: the sampler's statistics by name, each shaped (chain, draw).
@@ -36,7 +38,6 @@ class Fit:
         timings: seconds by phase.
     """
 
-    warmup: int | None = None  # A pickle from an earlier release lacks these.
     # The tree's other groups; the group of each variable that is not in "posterior"; and how the data were read.
     _groups: Mapping[str, Posterior] = {}
     _homes: Mapping[str, str] = {}
@@ -114,9 +115,11 @@ class Fit:
 
         return write(folder, self)
 
+    def _all_homes(self) -> dict[str, str]:
+        return {name: self._homes.get(name, "posterior") for name in self._draws}
+
     def _tree(self) -> dict[str, Posterior]:
-        groups = dict(self._groups)
-        homes = {name: self._homes.get(name, "posterior") for name in self._draws}
+        groups, homes = dict(self._groups), self._all_homes()
         for home in dict.fromkeys(homes.values() or ["posterior"]):
             other, own = groups.get(home, Posterior({}, {}, {})), [name for name in homes if homes[name] == home]
             groups[home] = Posterior(
@@ -130,8 +133,7 @@ class Fit:
     def _contents(self) -> Contents:
         from cobnut._results.netcdf import Contents
 
-        homes = {name: self._homes.get(name, "posterior") for name in self._draws}
-        return Contents(self._tree(), homes, self.coords, self._inputs, self._run())
+        return Contents(self._tree(), self._all_homes(), self.coords, self._inputs, self._run())
 
     def _run(self) -> dict[str, Any]:
         return {
