@@ -1,4 +1,4 @@
-"""A model that reaches each step that the compiler can emit, and each function in its headers."""
+"""Models that reach each step that the compiler can emit, each function in its headers, and each kind of metric."""
 
 import torch
 
@@ -6,6 +6,11 @@ import cobnut as cn
 from cobnut import distributions as D
 
 DATA = {"group": (torch.arange(700) % 100 - 50).clamp(min=0), "y": torch.linspace(-2, 2, 700)}
+
+
+def correlated(m):
+    x = m.param("x", D.Normal(0, 1), shape=11)
+    m.add(-5 * m.record("total", x.cumsum(0))[-1] ** 2)
 
 
 def everything(m, group, y):
@@ -16,6 +21,7 @@ def everything(m, group, y):
     m.observe("y", D.StudentT(shape, effect[group], weights.max()), y, mask=y > -1)
     m.add((effect[:, None] * weights).logsumexp(1) + effect[(effect > 0).long()] + effect.logcumsumexp(0))
     m.add(effect.tanh().prod() - (y * shape).cumsum(0).square().mean() / 1e6)
+    m.add((effect[:10, None] * weights).sin().sum(1).cos())
     special = torch.special
     m.add(special.log_ndtr(shape) + special.ndtri(weights[0]) + weights[1].erfinv() - shape.i0() + shape.digamma())
     m.add(torch.polygamma(2, shape) + torch.igamma(torch.tensor(2.0), shape))

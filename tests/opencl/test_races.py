@@ -15,14 +15,9 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import DATA, everything
+from tests.everything import DATA, correlated, everything
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind") and not REQUIRES_OPENCL, reason="no oclgrind")
-
-
-def correlated(m):
-    x = m.param("x", D.Normal(0, 1), shape=11)
-    m.add(-5 * m.record("total", x.cumsum(0))[-1] ** 2)
 
 
 def density():

@@ -23,6 +23,7 @@ from cobnut._model.traced import TracedModel
 from cobnut._operators import checks, strided
 from cobnut._runtime import kernel_source, open_target, prelude
 from cobnut._runtime.cuda import Cuda, compile_cubin
+from cobnut._runtime.opencl import OpenCL
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut.distributions._saddle_point import poisson_mass
 from cobnut.linalg import _kernels as linalg
@@ -181,7 +182,7 @@ def test_what_one_lane_stores_is_loaded_after_the_barrier(lanes):
 def test_every_kernel_is_opencl_c(sources):
     command = ["clang", "-x", "cl", "-cl-std=CL1.2", "-Xclang", "-finclude-default-header", "-fsyntax-only", "-w", "-"]
     for source in sources():
-        header = kernel_source("cobnut._runtime", "opencl.h") + FOR_OPERATIONS
+        header = kernel_source("cobnut._runtime", *OpenCL.dialect) + FOR_OPERATIONS
         opencl = source.replace(kernel_source("cobnut._runtime", *Cuda.dialect), header)
         result = subprocess.run(command, input=opencl, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[:3000]

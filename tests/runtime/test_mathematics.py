@@ -51,6 +51,7 @@ def normal_quantile(p):
 
 
 CASES = [
+    ("reciprocal", None, lambda x: 1 / x, torch.cat([both_signs(1e-307, 1e307), spread(1, 2, 999)]), 2.3e-16),
     ("exp", None, mpmath.exp, torch.cat([both_signs(1e-20, 700), torch.linspace(-2, 2, 999).double()]), 4e-16),
     ("log", None, mpmath.log, torch.cat([spread(1e-320, 1e308), torch.linspace(0.5, 2, 998).double()]), 4e-16),
     ("log1p", None, mpmath.log1p, torch.cat([spread(1e-300, 1e308), torch.linspace(-0.9999, 3, 999).double()]), 4e-16),
@@ -91,7 +92,7 @@ def test_relative_error(name, first, exact, x, tolerance, device):
     assert all(error < tolerance for error in errors), max(errors)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "erfinv", "ndtri", "digamma", "erfcx", "i0e"])
+@pytest.mark.parametrize("name", ["reciprocal", "exp", "log", "log1p", "erfinv", "ndtri", "digamma", "erfcx", "i0e"])
 def test_edges_agree_with_torch(name, device):
     x = torch.tensor(EDGES, dtype=torch.float64)
     torch.testing.assert_close(

@@ -1,41 +1,12 @@
 """Writes a list of steps as the body of a C function that one team runs."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
-from cobnut._compiler.emit_products import Products
+from cobnut._compiler.emit_loops import SMALL_BODY, LoopWriter, braced
 from cobnut._compiler.emit_values import Memory, Values, number
 from cobnut._compiler.expr import Expr, in_register, size
-from cobnut._compiler.steps import (
-    IDENTITY,
-    SHORT_LOOP,
-    Assign,
-    Barrier,
-    Fill,
-    Loop,
-    Repeat,
-    Routine,
-    Scan,
-    Step,
-    SumSegments,
-    Write,
-)
-
-_SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
-_FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
-_SMALL_BODY = 120  # Rough instructions.
-_TEAM_BATCH = 32  # The most values that one TEAM_REDUCE takes.
-
-Accumulators = list[tuple[str, Write]]
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return ["    " + line for line in lines]
-
-
-def _braced(head: str, body: list[str]) -> list[str]:
-    return [head + " {", *_indented(body), "}"]
+from cobnut._compiler.steps import Assign, Barrier, Fill, Loop, Repeat, Routine, Scan, Step, SumSegments
 
 
 class Emitter:
@@ -56,9 +27,7 @@ class Emitter:
         for step in steps:
             match step:
                 case Loop():
-                    lines = self._loop(step)
-                    written = {write.target for write in step.writes if not in_register(write.target)}
-                    self._append(lines, self._values.reads, written)
+                    self._loop(step)
                 case Fill():
                     self._fill(step)
                 case Scan():
@@ -120,8 +89,8 @@ class Emitter:
         going = f"{counter} >= 0" if step.reverse else f"{counter} < {count}"
         going += f" && {self._values.name_of(step.condition)} != 0" if step.condition else ""
         head = f"for (int {counter} = {(count - 1) * step.reverse}; {going}; {counter}{'--' if step.reverse else '++'})"
-        overlaps = simple and len(self.lines) <= _SMALL_BODY and not step.condition
-        self.lines = [*outside, f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head} {{", *_indented(self.lines), "}"]
+        overlaps = simple and len(self.lines) <= SMALL_BODY and not step.condition
+        self.lines = [*outside, *braced(f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head}", self.lines)]
         self._registers = registers
 
     def _routine(self, step: Routine) -> None:
@@ -157,89 +126,15 @@ class Emitter:
         call = f"sum_segments({', '.join(map(str, [*pointers, *sizes]))}, exchange);"
         self._append([call], {step.partial}, {step.target})
 
-    def _loop(self, loop: Loop) -> list[str]:
-        values, innermost = self._values, len(loop.order)
-        values.begin(loop)
-        accumulators: list[Accumulators] = [[] for _ in range(innermost + 1)]  # By the depth that declares them.
-        body, products = [], Products(loop)
-        for write in loop.writes:
-            argument = products.take(write)
-            value = values.operand(argument or write.value, narrow=False)
-            if write.operation and loop.depth_of(write) < innermost:
-                name = values.new_name("sum")
-                accumulators[loop.depth_of(write)].append((name, write))
-                body.append(products.fold(name, value) if argument else _FOLD[write.operation].format(name, value))
-            else:
-                body.append(self._store(loop, write, value))
-        endings = [self._ending(loop, depth, each) for depth, each in enumerate(accumulators)]
-        lines = values.lines[innermost] + (body if loop.order else ["if (LANE == 0) {", *_indented(body), "}"])
-        for depth in reversed(range(innermost)):
-            starts = [f"wide {name} = {number(IDENTITY[str(write.operation)])};" for name, write in accumulators[depth]]
-            enclosing = [each for level in accumulators[: depth + 1] for each in level]
-            lines = self._level(loop, depth, enclosing, products, lines)
-            lines = [*values.lines[depth], *starts, *(lines if depth else products.around(lines)), *endings[depth]]
-        self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(values.costs))
+    def _loop(self, loop: Loop) -> None:
+        writer = LoopWriter(loop, self._values)
+        for register, name in writer.registers.items():
+            self._bind(register, name)
+        self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(self._values.costs))
         self.width = max(self.width, loop.lane_axis.extent if loop.lane_axis else 1)
-        return lines
-
-    def _level(self, loop: Loop, depth: int, enclosing: Accumulators, products: Products, body: list[str]) -> list[str]:
-        """The loop over one axis."""
-        axis = loop.order[depth]
-        index, extent, shifts, blocks = self._values.index_name(axis), str(axis.extent), [], None
-        if loop.split and loop.split[0] == axis:
-            shifts.append(f"part * {loop.split[1]}")
-            extent = f"share_of(part, {loop.split[1]}, {extent})"
-        if axis == loop.lane_axis and (block := products.block()):
-            shifts.append(f"block * {block}")
-            blocks = f"for (int block = 0; block <= ({extent} - 1) / ({block}); block++)"
-            extent = f"share_of(block, {block}, {extent})"
-        if shifts:
-            own = f"own{depth}"
-            index, body = own, [f"const int {index} = {' + '.join([*shifts, own])};", *body]
-        if axis != loop.lane_axis:
-            short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
-            return _braced(f"{'SHORT_LOOP ' * short}for (int {index} = 0; {index} < {extent}; {index}++)", body)
-        clauses = [
-            f"reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
-            for operation, names in _by_operation(enclosing).items()
-        ]
-        small = depth + 1 == len(loop.order) and self._values.costs[-1] <= _SMALL_BODY
-        head = f"FOR_LANES{'_UNROLLED' * small}({', '.join([index, extent, *clauses, *products.clauses()])})"
-        lines = [*_braced(head, body), *products.reliefs()]
-        return _braced(blocks, lines) if blocks else lines
-
-    def _store(self, loop: Loop, write: Write, value: str) -> str:
-        element = self._values.element(write.target, write.indices)
-        return (
-            _FOLD[str(write.operation)].format(element, value)
-            if loop.adds_to_memory(write)
-            else f"{element} = {value};"
-        )
-
-    def _ending(self, loop: Loop, depth: int, accumulators: Accumulators) -> list[str]:
-        """Combines accumulators across lanes if the lanes shared their loop, and puts them in their places."""
-        shared = loop.lane_axis in loop.order[depth:]
-        lines = []
-        for operation, names in _by_operation(accumulators).items() if shared else ():
-            for start in range(0, len(names), _TEAM_BATCH):
-                batch, totals = names[start : start + _TEAM_BATCH], self._values.new_name("totals")
-                lines.append(f"wide {totals}[] = {{{', '.join(batch)}}};")
-                lines.append(f"TEAM_REDUCE({operation}, {totals}, {len(batch)}, exchange);")
-                lines += [f"{name} = {totals}[{place}];" for place, name in enumerate(batch)]
-        for name, write in accumulators:
-            if in_register(write.target):
-                self._bind(write.target, name)
-            else:
-                lines.append(("if (LANE == 0) " if shared else "") + self._store(loop, write, name))
-        return lines
+        written = {write.target for write in loop.writes if not in_register(write.target)}
+        self._append(writer.lines, self._values.reads, written)
 
 
 def _keeps_only(loop: Loop, repeat: Repeat) -> bool:
     return all(repeat.iteration in write.indices for write in loop.writes)
-
-
-def _by_operation(accumulators: Accumulators) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    for name, write in accumulators:
-        names[str(write.operation)].append(name)
-    return names

@@ -12,7 +12,7 @@ class Products:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._bits = loop, 0
         self._sums: list[str] = []
-        self._inner = size(loop.order[loop.order.index(loop.lane_axis) + 1 :]) if loop.lane_axis else 0
+        self._inner = loop.batch * size(loop.order[loop.order.index(loop.lane_axis) + 1 :]) if loop.lane_axis else 0
 
     def take(self, write: Write) -> Expr | None:
         """The x of a sum of log1p(x) that will be a product."""

@@ -9,7 +9,7 @@ from cobnut._compiler.expr import Kind
 
 
 class Function(NamedTuple):
-    template: str  # `{lane}` marks a function that a target may spell otherwise in a loop over lanes.
+    template: str  # `{lane}` marks a function that a target spells one way in a loop over lanes, and one way outside.
     twin: Callable[..., torch.Tensor]
     cost: int = 1
     takes: Kind = Kind.REAL
@@ -17,7 +17,7 @@ class Function(NamedTuple):
     source: str = ""  # C that it needs, beyond special.h.
 
     def in_c(self, args: Sequence[str], in_loop: bool) -> str:
-        return self.template.format(*args, lane="lane_" if in_loop else "")
+        return self.template.format(*args, lane="lane_" if in_loop else "scalar_")
 
 
 _C_LIBRARY = (
@@ -30,7 +30,7 @@ FUNCTIONS: dict[str, Function] = {
     "sub": Function("{} - {}", torch.sub),
     "mul": Function("{} * {}", torch.mul),
     "exact_div": Function("{} / {}", torch.div, 8),
-    "reciprocal": Function("1 / {}", torch.reciprocal, 8),
+    "reciprocal": Function("reciprocal_of({})", torch.reciprocal, 8),
     "sqrt": Function("sqrt({})", torch.sqrt, 8),
     "abs": Function("fabs({})", torch.abs),
     "floor": Function("floor({})", torch.floor),

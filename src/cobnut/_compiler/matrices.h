@@ -1,21 +1,28 @@
 // Small dense factorisations and solves, in place, on `count` row-major matrices that lie one after another.
 // A failure leaves NaN or infinity in its own matrix. No branch around a barrier depends on the values.
 
+// A small matrix's loops then have no counters and no branches left, and a lane's loads can start early.
+#if LANES == 1
+#define ALONG_MATRIX
+#else
+#define ALONG_MATRIX _Pragma("unroll 16")
+#endif
+
 // The lower factor, a column at a time. Only the lower triangle is read and written. A lane owns a row of a matrix.
 FUNCTION void cholesky(WORK real *matrices, int count, int n) {
-    for (int j = 0; j < n; j++) {
-        for (int place = LANE; place < count * (n - j); place += LANES) {
+    ALONG_MATRIX for (int j = 0; j < n; j++) {
+        ROLLED for (int place = LANE; place < count * (n - j); place += LANES) {
             const int matrix = count == 1 ? 0 : place / (n - j);  // Division by a variable is slow.
             WORK real *pivot_row = matrices + (matrix * n + j) * n, *row = pivot_row + (place - matrix * (n - j)) * n;
             wide rest = row[j];
-            for (int k = 0; k < j; k++) rest -= (wide)row[k] * pivot_row[k];
+            ALONG_MATRIX for (int k = 0; k < j; k++) rest -= (wide)row[k] * pivot_row[k];
             row[j] = row != pivot_row ? rest : rest > 0 ? sqrt(rest) : NAN;
         }
         TEAM_BARRIER();
-        for (int place = LANE; place < count * (n - j - 1); place += LANES) {
+        ROLLED for (int place = LANE; place < count * (n - j - 1); place += LANES) {
             const int matrix = count == 1 ? 0 : place / (n - j - 1);
             WORK real *pivot = matrices + (matrix * n + j) * n + j;
-            pivot[(place - matrix * (n - j - 1) + 1) * n] /= *pivot;
+            pivot[(place - matrix * (n - j - 1) + 1) * n] *= reciprocal_of(*pivot);
         }
         TEAM_BARRIER();
     }
@@ -32,13 +39,13 @@ FUNCTION void substitute(WORK real *restrict sides, WORK const real *restrict lo
             FOR_LANES(c, columns) sides[i * columns + c] *= scale;
         }
 #else
-    for (int place = LANE; place < count * columns; place += LANES) {
+    FOR_LANES(place, count * columns) {
         WORK real *x = sides + place / columns * n * columns + place % columns;
         WORK const real *row = lowers + place / columns * n * n;
-        for (int i = 0; i < n; i++, row += n) {
-            const real scale = 1 / row[i];
+        ALONG_MATRIX for (int i = 0; i < n; i++, row += n) {
+            const real scale = reciprocal_of(row[i]);
             real rest = x[i * columns];
-            for (int k = 0; k < i; k++) rest -= row[k] * x[k * columns];
+            ALONG_MATRIX for (int k = 0; k < i; k++) rest -= row[k] * x[k * columns];
             x[i * columns] = rest * scale;
         }
     }

@@ -49,9 +49,8 @@ def cholesky(matrix: Array) -> Array:
     shape, n = matrix.shape, matrix.shape[-1]
     *batch, rows, columns = matrix.axes
     if n > WRITTEN_OUT:
-        factor = Array.of_buffer(routine("cholesky", shape, matrix.element, [], (math.prod(shape[:-2]), n)))
-        below = within(affine([(variable(rows), 1), (variable(columns), -1)]), 0, n)
-        return Array(shape, select(below, factor.element, 0))
+        lower = select(within(affine([(variable(rows), 1), (variable(columns), -1)]), 0, n), matrix.element, 0)
+        return Array.of_buffer(routine("cholesky", shape, lower, [], (math.prod(shape[:-2]), n)))
     entries: list[list[Expr]] = [[] for _ in range(n)]
     for i, row in enumerate(entries):
         for j in range(i + 1):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from cobnut._compiler.expr import Axis, Expr, size
 
+_WARP, _ROWS_TOGETHER = 32, 4
+
 
 class Write(NamedTuple):
     """At every point of `domain`, store `value` in `target[indices]`, or fold it in with `operation`."""
@@ -30,6 +32,22 @@ class Loop:
     writes: list[Write]
     reloads: dict[Expr, Expr] = field(default_factory=dict)  # What an earlier loop stored, and how to read it.
     split: tuple[Axis, int] | None = None  # If several teams share the loop: an axis, and how much each takes of it.
+    simd: bool = False
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a GPU's lanes divide the first two axes as one, since their own is too short to occupy a warp."""
+        first = frozenset(self.order[:2])
+        if self.simd or self.split or len(first) < 2 or self.order[0] != self.lane_axis:
+            return False
+        return self.order[0].extent < _WARP and all(first <= write.kept or not write.kept for write in self.writes)
+
+    @property
+    def batch(self) -> int:
+        """How many rows a GPU's lanes take together, where each row ends in a sum across them."""
+        if self.simd or self.split or self.order[1:] != (self.lane_axis,):
+            return 1
+        return _ROWS_TOGETHER if any(write.operation and self.depth_of(write) == 1 for write in self.writes) else 1
 
     def depth_of(self, write: Write) -> int:
         """How many loops enclose the accumulator of a reduction: it lives across all those inside."""
@@ -113,7 +131,11 @@ def loop_over(writes: list[Write], simd: bool) -> Loop:
         return Loop((), None, writes)
     short = not simd or size(domain[:-1]) <= SHORT_LOOP
     outermost = short and all(domain[-1] in write.kept or not write.kept for write in writes)
-    return Loop((domain[-1], *domain[:-1]) if outermost else domain, domain[-1], writes)
+    if not outermost:
+        return Loop(domain, domain[-1], writes, simd=simd)
+    # An axis that is summed goes inside those that are kept, so that no sum has to come back to memory.
+    others = sorted(domain[:-1], key=lambda axis: any(write.kept and axis not in write.kept for write in writes))
+    return Loop((domain[-1], *others), domain[-1], writes, simd=simd)
 
 
 def with_fills(loop: Loop) -> list[Step]:

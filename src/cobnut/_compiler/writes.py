@@ -123,11 +123,10 @@ def hoisted(value: Expr, domain: Sequence[Axis]) -> Expr:
     everything = frozenset(domain)
     if len(everything) < 2:
         return value
-    parts = {
-        node: stored(node)
-        for node in walk(
-            [value], lambda node: node.axes == everything or (node.kind is not Kind.REAL and bool(node.axes))
-        )
-        if node.axes and node.axes != everything and node.kind is Kind.REAL and node.cost >= 4
-    }
+
+    def is_part(node: Expr) -> bool:
+        return bool(node.axes) and node.axes != everything and node.kind is Kind.REAL and node.cost >= 4
+
+    nodes = walk([value], lambda node: bool(node.axes) and not is_part(node))
+    parts = {node: stored(node) for node in nodes if is_part(node)}
     return replace(value, parts, everything) if parts else value

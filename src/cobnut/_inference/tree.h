@@ -144,7 +144,7 @@ FUNCTION void weigh_step(Chain *c, const Settings *s, Vectors v, wide log_densit
         c->subtree_weight *= shrink;
         c->log_weight_unit = gain;
     }
-    const wide weight = exp(gain - c->log_weight_unit), ratio = c->log_weight_unit == 0 ? weight : exp(gain);
+    const wide weight = scalar_exp(gain - c->log_weight_unit), ratio = c->log_weight_unit == 0 ? weight : exp(gain);
     const wide acceptance = ratio < 1 ? ratio : 1;
     c->acceptance += acceptance;
     if (c->iteration < s->warmup) c->symmetric_acceptance += 2 * acceptance / (1 + ratio);

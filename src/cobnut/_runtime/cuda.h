@@ -24,9 +24,13 @@ typedef long long i64;
 #define WORKERS ((i64)gridDim.x)
 #define LANE ((int)(threadIdx.x % LANES))
 // Unrolling overlaps a lane's loads, but compile time follows the code's size: it is for small, hot bodies.
-#define LANE_LOOP(i, n) for (int base = 0, i = LANE; base < (n); base += LANES, i += LANES) if (i < (n))
-#define FOR_LANES(i, n, ...) _Pragma("unroll 1") LANE_LOOP(i, n)
-#define FOR_LANES_UNROLLED(i, n, ...) _Pragma("unroll 4") LANE_LOOP(i, n)
+// The turns in which every lane has work come first, so that no branch keeps them apart.
+#define FOR_LANES(i, n, ...) \
+    _Pragma("unroll 1") for (int base = 0, i = LANE; base < (n); base += LANES, i += LANES) if (i < (n))
+#define FOR_LANES_UNROLLED(i, n, ...) \
+    _Pragma("unroll") for (int rest = 0, full = (n) / LANES * LANES; rest < 2; rest++) \
+        _Pragma("unroll 4") for (int base = rest * full; base < full + rest; base += LANES) \
+            if (const int i = base + LANE; !rest || i < (n))
 #define SHORT_LOOP
 #define OVERLAPPED _Pragma("unroll 4")  // For a short sequential loop, so that its loads start early.
 #define ROLLED _Pragma("unroll 1")
@@ -96,9 +100,38 @@ template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide
 }
 #define TEAM_REDUCE(operation, values, count, exchange) team_reduce<operation, count>(values, exchange)
 
-#define lane_exp exp
-#define lane_log log
-#define lane_log1p log1p
+// For elementary.h. An instruction reads constant memory as an operand; a literal double would cost two more.
+#define COEFFICIENTS __constant__ double
+#define bits_of(x) ((u64)__double_as_longlong(x))
+#define from_bits(bits) __longlong_as_double((i64)(bits))
+
+FUNCTION double rough_reciprocal(double x) {
+    double y;
+    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(y) : "d"(x));
+    return y;
+}
+
+// Within one unit in the last place, if neither x nor the result is zero or subnormal.
+FUNCTION double moderate_reciprocal(double x) {
+    const double rough = rough_reciprocal(x), error = fma(-x, rough, 1.0);
+    return fma(rough, fma(error, error, error), rough);
+}
+
+// A division has a branch for subnormal numbers. Here they count as zero.
+FUNCTION double reciprocal_of(double x) {
+    const double close = moderate_reciprocal(x);
+    return close == close ? close : rough_reciprocal(x);
+}
+FUNCTION float reciprocal_of(float x) { return 1 / x; }
+
+#define BY_PRECISION(name) \
+    FUNCTION double inline_##name(double x); \
+    FUNCTION double lane_##name(double x) { return inline_##name(x); } \
+    FUNCTION float lane_##name(float x) { return name##f(x); }
+BY_PRECISION(exp) BY_PRECISION(log) BY_PRECISION(log1p)
+#define scalar_exp lane_exp
+#define scalar_log lane_log
+#define scalar_log1p lane_log1p
 FUNCTION wide cospi_of(wide x) { return cospi(x); }
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }
 

@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 class Cuda(TorchMemory):
-    dialect: tuple[str, ...] = ("cuda.h",)
+    dialect: tuple[str, ...] = ("cuda.h", "elementary.h")
     simd = False
     alignment = 256
     shared_bytes = 24 * 2**10  # Eight workers then fit on a multiprocessor of a data-centre card.

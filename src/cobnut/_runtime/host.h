@@ -50,6 +50,31 @@ enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 #pragma omp declare reduction(compound: wide: omp_out += omp_in + omp_out * omp_in) initializer(omp_priv = 0)
 #endif
 
+// For elementary.h.
+#define COEFFICIENTS static const double
+#define moderate_reciprocal(x) (1 / (x))
+
+FUNCTION u64 bits_of(double x) {
+    u64 bits;
+    __builtin_memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+FUNCTION double from_bits(u64 bits) {
+    double x;
+    __builtin_memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+// Outside a loop over lanes, a call to the C library is as quick, and compiles far sooner.
+#define lane_exp(x) _Generic((x), float: expf, default: inline_exp)(x)
+#define lane_log(x) _Generic((x), float: logf, default: inline_log)(x)
+#define lane_log1p(x) _Generic((x), float: log1pf, default: inline_log1p)(x)
+#define scalar_exp exp
+#define scalar_log log
+#define scalar_log1p log1p
+#define reciprocal_of(x) (1 / (x))
+
 FUNCTION wide cospi_of(wide x) { return cos(3.141592653589793 * x); }
 
 // lgamma stores a sign in a global variable, which threads would fight over.

@@ -32,7 +32,7 @@ _TILES_PER_THREAD = 128  # Fewer do not repay starting a thread.
 
 class Host(TorchMemory):
     device = torch.device("cpu")
-    dialect: tuple[str, ...] = ("host.h", "host_math.h")
+    dialect: tuple[str, ...] = ("host.h", "elementary.h")
     simd = True
     alignment = 64
     shared_bytes = 64 * 2**10  # Shared arrays lie on a thread's stack.

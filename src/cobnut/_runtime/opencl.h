@@ -73,9 +73,22 @@ FUNCTION void TEAM_REDUCE(int operation, wide *values, int count, SHARED wide *e
         reduce_batch(operation, values + first, min(count - first, REDUCE_BATCH), exchange);
 }
 
-#define lane_exp exp
-#define lane_log log
-#define lane_log1p log1p
+#ifdef NO_FLOAT64
+#define BY_PRECISION(name, x) name(x)
+#else
+#define BY_PRECISION(name, x) (sizeof(x) == 4 ? name((float)(x)) : inline_##name(x))
+#define COEFFICIENTS __constant double
+#define moderate_reciprocal(x) (1 / (x))
+#define bits_of as_ulong
+#define from_bits as_double
+#endif
+#define lane_exp(x) BY_PRECISION(exp, x)
+#define lane_log(x) BY_PRECISION(log, x)
+#define lane_log1p(x) BY_PRECISION(log1p, x)
+#define scalar_exp lane_exp
+#define scalar_log lane_log
+#define scalar_log1p lane_log1p
+#define reciprocal_of(x) (1 / (x))
 #define cospi_of cospi
 OUTLINED_FUNCTION wide log_gamma(wide x) { return lgamma(x); }
 FUNCTION u64 wide_product(u32 a, u32 b) { return (u64)a * b; }

@@ -71,7 +71,7 @@ def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 class OpenCL:
     device = torch.device("cpu")
-    dialect: tuple[str, ...] = ("opencl.h",)
+    dialect: tuple[str, ...] = ("opencl.h", "elementary.h")
     simd = False
 
     def __init__(self, number: int) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from cobnut._compiler import matrices
-from cobnut._compiler.algebra import apply, select, sub
+from cobnut._compiler.algebra import add, apply, select, sub
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import reduce
 from cobnut._compiler.evaluate import evaluate
@@ -55,7 +55,7 @@ def _cholesky(result: Value, matrix: Array, upper: bool = False, check_errors: b
     roots, last = matrices.diagonal(factor), matrix.shape[-1] - 1
     # A model that reads only the part before the failure must be rejected too.
     failed = is_nan(factor.at([*variables(factor.shape)[:-2], last, last]))
-    poisoned = Array(factor.shape, select(failed, math.nan, factor.element))
+    poisoned = Array(factor.shape, add(factor.element, select(failed, math.nan, 0)))
     return _flipped_if(upper, poisoned), _first_place(roots, is_nan(roots.element))
 
 
