@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from cobnut._compiler.emit_loops import SMALL_BODY, LoopWriter, braced
+from cobnut._compiler.emit_loops import LoopWriter, braced
 from cobnut._compiler.emit_values import Memory, Values, number
 from cobnut._compiler.expr import Expr, in_register, size
 from cobnut._compiler.steps import Assign, Barrier, Fill, Loop, Repeat, Routine, Scan, Step, SumSegments
+
+_SHORT_BODY = 48  # Lines. A longer one has enough to do while its loads arrive.
 
 
 class Emitter:
@@ -89,7 +91,7 @@ class Emitter:
         going = f"{counter} >= 0" if step.reverse else f"{counter} < {count}"
         going += f" && {self._values.name_of(step.condition)} != 0" if step.condition else ""
         head = f"for (int {counter} = {(count - 1) * step.reverse}; {going}; {counter}{'--' if step.reverse else '++'})"
-        overlaps = simple and len(self.lines) <= SMALL_BODY and not step.condition
+        overlaps = simple and len(self.lines) <= _SHORT_BODY and not step.condition
         self.lines = [*outside, *braced(f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head}", self.lines)]
         self._registers = registers
 

@@ -7,7 +7,7 @@ from cobnut._compiler.emit_values import Values, number
 from cobnut._compiler.expr import Expr, in_register, size
 from cobnut._compiler.steps import IDENTITY, SHORT_LOOP, Loop, Write
 
-SMALL_BODY = 120  # Rough instructions.
+_SMALL_BODY = 120  # Rough instructions.
 _SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
 _FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
 _TEAM_BATCH = 32  # The most values that one TEAM_REDUCE takes.
@@ -113,7 +113,7 @@ class LoopWriter:
             f"reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
             for operation, names in _by_operation(enclosing).items()
         ]
-        small = depth + 1 == len(loop.order) and loop.batch == 1 and self._values.costs[-1] <= SMALL_BODY
+        small = depth + 1 == len(loop.order) and loop.batch == 1 and self._values.costs[-1] <= _SMALL_BODY
         head = f"FOR_LANES{'_UNROLLED' * small}({', '.join([index, extent, *clauses, *self._products.clauses()])})"
         return [*braced(head, body), *self._products.reliefs()]
 

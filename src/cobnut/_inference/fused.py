@@ -46,7 +46,9 @@ class FusedEngine(Engine):
             "CHAINS_A_FIT": chains_a_fit,
         }
         body = self._sizes(target.simd) + defines(sizes) + program.source + self._sampler("fused.h")
-        lanes = target.lanes(chains, max(program.width, dim), program.work + 30 * dim)
+        width, work = max(program.width, dim), program.work + 30 * dim
+        # Every warp repeats the scalar work. Once the chains half fill the device, only much work repays another.
+        lanes = max(target.lanes(2 * chains, width, work), target.lanes(chains, width, work // 8))
         self._workers = target.workers(chains, lanes)
         sampler = self._allocate({"spilled": ((self._workers, 0 if is_shared else work_size), real)}, 0, starts)
         self._kernel, self.lanes = load_fitting(

@@ -32,7 +32,7 @@ typedef long long i64;
         _Pragma("unroll 4") for (int base = rest * full; base < full + rest; base += LANES) \
             if (const int i = base + LANE; !rest || i < (n))
 #define SHORT_LOOP
-#define OVERLAPPED _Pragma("unroll 4")  // For a short sequential loop, so that its loads start early.
+#define OVERLAPPED _Pragma("unroll 8")  // For a short sequential loop, so that its loads start early.
 #define ROLLED _Pragma("unroll 1")
 #if LANES == 32
 #define TEAM_BARRIER() __syncwarp()
