@@ -120,7 +120,7 @@ def test_a_full_disk_at_any_write(store, monkeypatch):
 
     def filling(path, mode="r", *more, open=open, **options):
         file = open(path, mode, *more, **options)
-        return FillingFile(file, room) if mode in ("xb", "r+b") and str(store) in str(path) else file
+        return FillingFile(file, room) if mode in ("x+b", "r+b") and str(store) in str(path) else file
 
     stop_after(monkeypatch, -1)
     monkeypatch.setattr(builtins, "open", filling)
