@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cobnut as cn
 from benchmarks.results import attempt
-from benchmarks.timing import empty_cache, in_new_process, time_call, time_work
+from benchmarks.timing import EVERY_ROW, empty_cache, in_new_process, time_call, time_work, visiting
 from cobnut import distributions as D
 from cobnut._inference.choices import start_engine
 from cobnut._inference.settings import Settings
@@ -117,7 +117,7 @@ def compiler_rows(options):
 
 
 def whole_fit(model, data, least_bytes, bandwidth):
-    """`least_bytes` is what a step of all chains must move."""
+    """`least_bytes` is what a step of all chains must move, if that is known."""
     torch.cuda.reset_peak_memory_stats()
     before, options = torch.cuda.memory_allocated(), {"warmup": 300, "draws": 300, "seed": 1, "progress": False}
     fit = cn.sample(model, data, keep="sigma", **options)
@@ -131,7 +131,7 @@ def whole_fit(model, data, least_bytes, bandwidth):
         "ess": float(fit.summary().loc["sigma", "ess_bulk"]),
         "rhat": float(fit.summary().loc["sigma", "r_hat"]),
         "times": {"cobnut": time_work(engine.advance, "cuda", least=0.05)},
-        "floor_seconds": least_bytes / bandwidth,
+        "floor_seconds": least_bytes and least_bytes / bandwidth,
         "device_bytes": peak,
     }
 
@@ -139,7 +139,11 @@ def whole_fit(model, data, least_bytes, bandwidth):
 def fit_rows(options):
     bandwidth, size = ceilings("cuda")[0], 100_000
     for rows in (10**6, 10**7):
-        yield attempt(f"{rows:,} rows", whole_fit, hierarchy, hierarchy_data(rows), 16 * rows, bandwidth)
+        data = hierarchy_data(rows)
+        yield attempt(f"{rows:,} rows", whole_fit, hierarchy, data, None, bandwidth)
+        with visiting(every_row=True):
+            row = attempt(f"{rows:,} rows{EVERY_ROW}", whole_fit, hierarchy, data, 16 * rows, bandwidth)
+        yield row
     # A leapfrog step reads and writes a position, a momentum and a gradient, and reads a metric.
     data = {"y": math.sqrt(1.25) * noise(size)}
     yield attempt(f"{size:,} parameters", whole_fit, many_parameters, data, 4 * 7 * 8 * size, bandwidth)

@@ -1,5 +1,6 @@
 """Time to the first draw, and growth with the number of rows. Each figure comes from a new process."""
 
+import itertools
 import resource
 import time
 
@@ -8,7 +9,7 @@ import torch
 import cobnut as cn
 from benchmarks.models import radon_mn, read_data
 from benchmarks.results import attempt
-from benchmarks.timing import empty_cache, in_new_process
+from benchmarks.timing import EVERY_ROW, empty_cache, in_new_process, visiting
 from cobnut import distributions as D
 
 
@@ -50,7 +51,7 @@ def peak_host_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
 
 
-def scaling(rows, device):
+def scaling(rows, device, every_row):
     generator = torch.Generator().manual_seed(1)
     x, noise = torch.randn(2, rows, generator=generator, dtype=torch.float64)
     group = torch.randint(1000, (rows,), generator=generator)
@@ -59,17 +60,9 @@ def scaling(rows, device):
     before = peak_host_bytes()
     # With one step a draw, every iteration does the same work, whatever the posterior.
     draws = 2 * 10**8 // (rows + 10**4)
-    fit = cn.sample(
-        varying_intercepts,
-        data,
-        warmup=0,
-        draws=draws,
-        max_depth=1,
-        keep="mu",
-        seed=1,
-        device=device,
-        progress=False,
-    )
+    options = {"warmup": 0, "draws": draws, "max_depth": 1, "keep": "mu", "seed": 1, "progress": False}
+    with visiting(every_row):
+        fit = cn.sample(varying_intercepts, data, device=device, **options)
     return {
         "seeds": [1],
         "compile_seconds": fit.timings["compile"],
@@ -80,6 +73,7 @@ def scaling(rows, device):
 
 
 def scaling_rows(options):
-    for rows in (10**4, 10**5, 10**6):
+    for every_row, rows in itertools.product((False, True), (10**4, 10**5, 10**6)):
         with empty_cache():
-            yield attempt(f"{rows:,} rows", in_new_process, scaling, rows, options.device)
+            name = f"{rows:,} rows{EVERY_ROW * every_row}"
+            yield attempt(name, in_new_process, scaling, rows, options.device, every_row)

@@ -1,6 +1,7 @@
 """How a call is timed, and how it gets a new process and an empty cache."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import tempfile
@@ -12,7 +13,10 @@ from unittest import mock
 
 import torch
 
+from cobnut._compiler import least_squares
+
 REPEATS = 5
+EVERY_ROW = ", every row visited"  # Ends the name of a row that was measured under `visiting`.
 
 
 def time_work(work, device, least=0.02):
@@ -52,6 +56,11 @@ def time_sides(calls, device):
 def empty_cache():
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, COBNUT_CACHE_DIR=folder):
         yield Path(folder)
+
+
+def visiting(every_row):
+    """A normal regression's rows are condensed before sampling. Most likelihoods' are not, and this stands for those."""
+    return mock.patch.object(least_squares, "FEWEST_ROWS", math.inf) if every_row else contextlib.nullcontext()
 
 
 def prepare(environment):

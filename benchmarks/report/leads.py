@@ -50,7 +50,7 @@ def time_lead(row):
 
 
 def over_floor(row):
-    return median(row["times"]["cobnut"]) / row["floor_seconds"] if "floor_seconds" in row else None
+    return median(row["times"]["cobnut"]) / row["floor_seconds"] if row.get("floor_seconds") else None
 
 
 def auto_over_best(row):

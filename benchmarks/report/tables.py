@@ -56,7 +56,7 @@ def large(row):
         "ESS of sigma": count(row["ess"]),
         "R-hat": rhat(row["rhat"]),
         "µs a step": 1e6 * median(row["times"]["cobnut"]),
-        "share of a copy's speed": percent(1 / leads.over_floor(row)),
+        "share of a copy's speed": row["floor_seconds"] and percent(1 / leads.over_floor(row)),
         "device MiB": row["device_bytes"] / 2**20,
     }
 

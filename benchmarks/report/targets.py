@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.report import leads
 from benchmarks.report.leads import Lead
 from benchmarks.report.text import device_title
+from benchmarks.timing import EVERY_ROW
 from benchmarks.workloads import PEERS, POSTERIORS
 
 
@@ -37,7 +38,13 @@ def worst(part, value, pick=min, where=lambda row: True, expected=1):
 
 
 def growth(part, field, small, large):
-    return lambda found: Figure(Lead(found[part][f"{large:,} rows"][field] / found[part][f"{small:,} rows"][field]))
+    """The steeper of the two: with the rows condensed, and with every row visited."""
+
+    def measure(found):
+        ends = ([found[part][f"{rows:,} rows{way}"][field] for rows in (small, large)] for way in ("", EVERY_ROW))
+        return Figure(Lead(max(last / first for first, last in ends)))
+
+    return measure
 
 
 def nuts(models, peers, mean=False):
