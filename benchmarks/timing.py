@@ -59,7 +59,7 @@ def empty_cache():
 
 
 def visiting(every_row):
-    """A normal regression's rows are condensed before sampling. Most likelihoods' are not, and this stands for those."""
+    """A normal regression's rows are condensed before sampling. This stands for likelihoods that are not."""
     return mock.patch.object(least_squares, "FEWEST_ROWS", math.inf) if every_row else contextlib.nullcontext()
 
 
