@@ -8,9 +8,12 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference import fisher
-from cobnut._inference.pool import meetings
+from cobnut._inference import fisher, pool
+from cobnut._inference.metric_choice import plan_metric
+from cobnut._inference.pool import Pool, Report, meetings
+from cobnut._inference.settings import Settings
 from cobnut._inference.strays import Regions, find_strays
+from cobnut._model.layout import Layout
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -35,16 +38,51 @@ def test_the_schedule():
     assert meetings(1000) == [13, 26, 53, 106, 212, 425, 850] and meetings(15) == [12] and meetings(14) == []
 
 
-def test_a_normal_is_recovered_exactly_from_any_draws():
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_a_normal_is_recovered_exactly_from_any_draws(convert):
     root = stretched(6)
     covariance = root @ root.T
     positions = torch.rand(10, 3, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(2)) @ root.T
     positions += torch.arange(3.0)[:, None]  # Chains need not overlap.
-    scaled = fisher.scaled_draws(positions, -positions @ covariance.inverse(), 100)
-    values, vectors = fisher.spectrum(scaled.positions, scaled.gradients)
-    scales = scaled.variances.sqrt()
+    history = convert(torch.stack([positions, -positions @ covariance.inverse()], 2).numpy())
+    diagonal = fisher.diagonal(history, slice(6), 100)
+    values, vectors = map(torch.as_tensor, fisher.spectrum(*diagonal.scaled_draws()))
+    scales = torch.as_tensor(diagonal.variances).sqrt()
     expected = covariance / scales / scales[:, None]
     torch.testing.assert_close(vectors.T * values @ vectors, expected, rtol=1e-3, atol=1e-3)
+
+
+def first_table(metric, layout, history, strays=()):
+    shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), plan_metric(metric, layout.dim, 1, 0), layout)
+    return shared.meet(lambda: history, Report(np.array(strays, int), 100, np.zeros(1), np.ones(1)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("align", [4, 32])  # The second leaves gaps.
+@pytest.mark.parametrize("metric, dim", [("diagonal", 7), ("dense", 7), ("dense", 30), ("low_rank", 20)])
+def test_a_large_history_gives_the_same_table_on_its_device(metric, dim, align, device, monkeypatch):
+    layout, root = Layout({"first": 3, "rest": dim - 3}, torch.float32, align), stretched(dim)
+    white = torch.randn(9, 12, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    history = layout.pack(torch.stack([white @ root.T, -white @ root.inverse()], 2).float())
+    sound = first_table(metric, layout, history[:, 4:])
+    history[:, 0], history[:, 1], history[:, 2] = 0, math.inf, math.nan
+    on_host = first_table(metric, layout, history, strays=[3, 70])
+    monkeypatch.setattr(pool, "_LARGEST_ON_HOST", 0)
+    on_device = first_table(metric, layout, history.to(device), strays=[3, 70])
+    assert (on_host[1:] != 0).any() == (metric != "diagonal")
+    for table in on_host, on_device.cpu():
+        torch.testing.assert_close(table[0], sound[0])
+        # An eigenvector has either sign, which the product of the two halves loses.
+        found, expected = (torch.matmul(each[1:].chunk(2)[0].T, each[1:].chunk(2)[-1]) for each in (table, sound))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert first_table(metric, layout, history[:, :3]) is None
+    assert first_table(metric, layout, history[:, 4:6], strays=[0, 1]) is None
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_both_libraries_fail_alike(convert):
+    with pytest.raises(torch.linalg.LinAlgError):
+        fisher.spectrum(*convert(np.full((2, 5, 3), np.nan)))
 
 
 @pytest.mark.parametrize("metric, dim", [("dense", 10), ("low_rank", 45)])

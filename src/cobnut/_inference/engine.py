@@ -77,8 +77,9 @@ class Engine:
         self._stride = -(-layout.size // 8) * 8
         self._kept_size = traced.size_of(names) if kept_size is None else kept_size
         self._stat_types, self.device = _stat_types(traced), target.device
-        self.pool = Pool(settings, plan, layout, self._stride)
-        self._evaluations, self._iterations = np.zeros((2, settings.chains), np.int64)
+        self._wide = np.dtype(f"f{target.wide.itemsize}")
+        self.pool = Pool(settings, plan, layout)
+        self._evaluations, self._iterations, self._pooled = np.zeros((3, settings.chains), np.int64)
         self.strays: set[int] = set()
         self.failed: list[int] = []  # The chains that found no starting point.
         self._draw_bytes = settings.chains * (self._kept_size * traced.dtype.itemsize + 8 * len(self._stat_types))
@@ -181,7 +182,7 @@ class Engine:
 
     def _post(self) -> None:
         notice = self.pool.notice._replace(next_meeting=min(self.pool.notice.next_meeting, self._window_end))
-        self._target.overwrite(self._memory["notice"], torch.tensor(notice, dtype=self._target.wide))
+        self._target.overwrite(self._memory["notice"], torch.from_numpy(np.array(notice, self._wide)))
 
     def _fetch(self, name: str) -> Tensor:
         return self._target.download(self._memory[name])
@@ -198,13 +199,12 @@ class Engine:
 
     def progress(self, last: bool = False) -> Progress:
         """Waits for the steps under way. If every chain has reached a meeting, holds it."""
-        states = self._fetch("states").cpu().numpy().copy()
-        phase, iteration, divergences, evaluations, pooled = states[:, :5].T
+        states = self._fetch("states").numpy(force=True)  # On the CPU, the chains' own memory.
+        phase, iteration, divergences, evaluations, pooled = states[:, :5].T.copy()
         steps, self._evaluations = int((evaluations - self._evaluations).max()), evaluations
-        self.unpooled = np.flatnonzero(pooled == 0).tolist()
-        slowest = int(iteration.min(where=phase != _FAILED, initial=self.settings.warmup + self.settings.draws))
+        self._iterations, self._pooled, self.failed = iteration, pooled, (phase == _FAILED).nonzero()[0].tolist()
+        slowest = self._slowest()
         full = slowest == self._window_end
-        self._iterations, self.failed = iteration, np.flatnonzero(phase == _FAILED).tolist()
         self._collect(last or full)
         for landing in self._landings.values():
             landing.offer(self.common_count())
@@ -215,17 +215,27 @@ class Engine:
         if slowest == self.pool.notice.next_meeting and not (last or self.failed):
             self._meet(states, pooled != 0)
         # Chains that pool would wait for ever for one that has failed.
-        finished = bool((phase >= _FINISHED).all() or (self.failed and self.settings.pools))
+        finished = bool(phase.min() >= _FINISHED or (self.failed and self.settings.pools))
         return Progress(slowest, int(iteration.sum()), int(divergences.sum()), finished, steps)
 
+    def _slowest(self) -> int:
+        """The fewest iterations of any chain that has started."""
+        started = np.delete(self._iterations, self.failed) if self.failed else self._iterations
+        return int(started.min(initial=self.settings.warmup + self.settings.draws))
+
+    @property
+    def unpooled(self) -> list[int]:
+        """The chains that have metrics of their own, as of the last `progress`."""
+        return [int(chain) for chain in np.flatnonzero(self._pooled == 0)]
+
     def _meet(self, states: np.ndarray, pooled: np.ndarray) -> None:
-        step_sizes, *regions = states[:, 6:].view(f"f{self._target.wide.itemsize}")[:, :4].T
-        strays = np.empty(0, np.int64)
+        step_sizes, *regions = states[:, 6:].view(self._wide)[:, :4].T
+        strays = guides = np.empty(0, np.int64)
         if self._chose_starts and judges_at(self.pool.notice.next_meeting, self.settings.warmup):
             strays, guides = find_strays(Regions(*regions), self._traced.dim)
-            if len(strays):
-                self._move(strays, guides, states)
         report = Report(strays, float(self._evaluations.mean()), states[pooled, 5], step_sizes[pooled])
+        if len(strays):
+            self._move(strays, guides, states)
         table = self.pool.meet(lambda: self._fetch("history"), report)
         if table is not None:
             self._target.overwrite(self._memory["pool"], table)
@@ -264,9 +274,9 @@ class Engine:
 
     def common_count(self) -> int:
         """The kept draws that every chain has, but for those that never started."""
-        return int(np.delete(self.counts(), self.failed).min(initial=self.settings.kept)) * (
-            len(self.failed) < len(self._iterations)
-        )
+        if len(self.failed) == self.settings.chains:
+            return 0
+        return max(self._slowest() - self.settings.warmup, 0) // self.settings.thin
 
     def in_window(self, first: int, end: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Those kept draws. A chain that has not reached one has something else in its place."""

@@ -3,61 +3,105 @@ Carpenter, arXiv:2603.18845).
 
 Its inverse M solves M Cov(gradient) M = Cov(position). For a normal posterior that is the covariance itself, exactly,
 from any draws that span the space.
+
+Everything here takes either NumPy arrays, whose operations start far sooner, or tensors, which may be on a GPU.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
+Array: TypeAlias = Any  # An ndarray or a tensor.
+
 _RIDGE = 1e-9  # Beside scaled variances, which average about 1. A direction that no draw has seen keeps its scale.
+_BLOCK = 2**16  # Numbers. Fresh memory for a whole history costs the host far more than the arithmetic.
 
 
-class Scaled(NamedTuple):
-    """Centred draws, (draw, dim), in the coordinates where the best diagonal metric is the identity."""
+class Diagonal(NamedTuple):
+    """The best diagonal metric, and what it was made from."""
 
-    variances: Tensor
-    positions: Tensor
-    gradients: Tensor
+    variances: Array
+    history: Array  # (draw, chain, 2, stride)
+    means: Array
+    weights: Array  # Of each chain's draws, as a column.
+    places: Array | slice
 
+    @property
+    def draws(self) -> int:
+        return len(self.history) * len(self.weights)
 
-def scaled_draws(positions: Tensor, gradients: Tensor, agreement: float) -> Scaled | None:
-    """From (draw, chain, dim), without each chain that has a scale far from the median's. None if that is all."""
-    positions, gradients = positions - positions.mean(0), gradients - gradients.mean(0)
-    spreads, pulls = positions.square().sum(0), gradients.square().sum(0)
-    # A flat direction has no gradient, and only its positions tell its scale.
-    logs = torch.where(pulls > 0, (spreads / pulls).sqrt(), spreads / len(positions)).log()
-    agrees = ((logs - logs.nanmedian(0).values).abs() <= math.log(agreement)).all(1)
-    if not agrees.any():
-        return None
-    if not agrees.all():
-        positions, gradients, spreads, pulls = (
-            positions[:, agrees],
-            gradients[:, agrees],
-            spreads[agrees],
-            pulls[agrees],
-        )
-    # A chain that is still on its way has far larger gradients and moves, and must not outweigh the rest.
-    sizes = (spreads * pulls).sqrt().mean(1, keepdim=True)
-    weights = (sizes.median() / sizes).nan_to_num(1).clamp(max=1) / (len(sizes) * len(positions))
-    spread, pull = (weights * spreads).sum(0), (weights * pulls).sum(0)
-    variances = torch.where(pull > 0, (spread / pull).sqrt(), spread).clamp(1e-30, 1e30)
-    scales, roots = variances.sqrt(), weights.sqrt()
-    return Scaled(variances, (positions * (roots / scales)).flatten(0, 1), (gradients * (roots * scales)).flatten(0, 1))
+    def scaled_draws(self) -> tuple[Array, Array]:
+        """Weighted positions and gradients, (draw, dim), in the coordinates where this metric is the identity."""
+        scales, roots = self.variances**0.5, self.weights**0.5
+        history, means = self.history[..., self.places], self.means[..., self.places]
+        positions, gradients = history[:, :, 0] - means[:, 0], history[:, :, 1] - means[:, 1]
+        positions *= roots / scales
+        gradients *= roots * scales
+        return positions.reshape(self.draws, -1), gradients.reshape(self.draws, -1)
 
 
-def spectrum(positions: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagonal | None:
+    """From positions and gradients, (draw, chain, 2, stride), whose coordinates are at `places` of the last axis.
+
+    It leaves out each chain that has a scale far from the median's, and is None if that is all.
+    """
+    xp = _library(history)
+    with np.errstate(all="ignore"):
+        means = history.sum(0, dtype=xp.float64) / len(history)  # With the padding, since whole rows are quicker.
+        sums = _sum_of_squares(history, means)[..., places]
+        spreads, pulls = sums[:, 0], sums[:, 1]
+        # A flat direction has no gradient, and only its positions tell its scale.
+        logs = xp.log(xp.where(pulls > 0, (spreads / pulls) ** 0.5, spreads / len(history)))
+        agrees = (abs(logs - _lower_median(logs)) <= math.log(agreement)).all(1)
+        if not agrees.all():
+            if not agrees.any():
+                return None
+            history, means, spreads, pulls = history[:, agrees], means[agrees], spreads[agrees], pulls[agrees]
+        # A chain that is still on its way has far larger gradients and moves, and must not outweigh the rest.
+        sizes = ((spreads * pulls) ** 0.5).sum(1)[:, None]
+        shares = _lower_median(sizes) / sizes
+        weights = xp.where(shares < 1, shares, 1) / (len(sizes) * len(history))
+        spread, pull = (weights * spreads).sum(0), (weights * pulls).sum(0)
+        variances = xp.where(pull > 0, (spread / pull) ** 0.5, spread).clip(1e-30, 1e30)
+    return Diagonal(variances, history, means, weights, places)
+
+
+def spectrum(positions: Array, gradients: Array) -> tuple[Array, Array]:
     """The eigenvalues of M and its eigenvectors, as rows. Outside their span, M is the identity."""
-    basis = None
+    xp, basis = _library(positions), None
     if 2 * len(positions) < positions.shape[1]:
-        basis = torch.linalg.qr(torch.cat([positions, gradients]).T).Q
+        basis = xp.linalg.qr(xp.concatenate([positions, gradients]).T)[0]
         positions, gradients = positions @ basis, gradients @ basis
     spread, pull = positions.T @ positions, gradients.T @ gradients
-    ridge = _RIDGE * (spread.diagonal().max() + pull.diagonal().max()) * torch.eye(len(pull)).to(pull)
+    ridge, each = _RIDGE * (spread.diagonal().max() + pull.diagonal().max()), np.arange(len(pull))
+    spread[each, each] += ridge
+    pull[each, each] += ridge
     # With Cov(position) = A Aᵀ, Cov(gradient) = B Bᵀ and Bᵀ A = U S Vᵀ, M is A V inv(S) Vᵀ Aᵀ.
-    first, second = torch.linalg.cholesky(spread + ridge), torch.linalg.cholesky(pull + ridge)
-    _, singular, right = torch.linalg.svd(second.T @ first)
-    half = first @ right.T * singular.rsqrt()
-    values, vectors = torch.linalg.eigh(half @ half.T)
-    return values.clamp(min=1e-12), (vectors if basis is None else basis @ vectors).T
+    try:
+        first, second = xp.linalg.cholesky(spread), xp.linalg.cholesky(pull)
+        _, singular, right = xp.linalg.svd(second.T @ first)
+        half = first @ right.T / singular**0.5
+        values, vectors = xp.linalg.eigh(half @ half.T)
+    except np.linalg.LinAlgError as error:  # It is a ValueError, which would blame the caller's arguments.
+        raise torch.linalg.LinAlgError(str(error)) from error
+    return values.clip(1e-12, None), (vectors if basis is None else basis @ vectors).T
+
+
+def _library(array: Array) -> Any:
+    return torch if isinstance(array, Tensor) else np
+
+
+def _sum_of_squares(history: Array, means: Array) -> Array:
+    if isinstance(history, Tensor):
+        return (history - means).square_().sum(0)
+    some = max(1, _BLOCK // means.size)
+    blocks = (history[first : first + some] - means for first in range(0, len(history), some))
+    return sum(np.einsum("i...,i...->...", block, block) for block in blocks)
+
+
+def _lower_median(rows: Array) -> Array:
+    """Of each column. NaN counts as the largest."""
+    return (rows.sort(0).values if isinstance(rows, Tensor) else np.sort(rows, 0))[(len(rows) - 1) // 2]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from cobnut._inference import fisher
+from cobnut._inference.fisher import Array
 from cobnut._inference.metric_choice import MetricPlan
 from cobnut._inference.settings import Settings
 from cobnut._model.layout import Layout
@@ -31,6 +32,8 @@ _FEWEST_MISHAPS, _MISHAP_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _LARGEST_DENSE_TABLE = 2048
 _LARGEST_ON_HOST = 2**20  # Numbers in a history. A GPU takes longer to load its libraries than the host does for these.
+# Beyond these, NumPy's BLAS starts threads of its own, which go on spinning on the cores that the chains need.
+_NUMPY_DIM, _NUMPY_MULTIPLICATIONS = 24, 210_000
 _STATE = {name.lstrip("_"): name for name in ("notice", "rank", "gain", "_ahead", "_since", "_shown", "_evaluations")}
 
 
@@ -66,12 +69,19 @@ def meetings(warmup: int) -> list[int]:
     return found[-2::-1]
 
 
+def median(values: np.ndarray) -> float:
+    """`np.median` spends several times as long on its checks."""
+    ordered = np.sort(values)
+    return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
+
+
 class Pool:
-    def __init__(self, settings: Settings, plan: MetricPlan, layout: Layout, stride: int) -> None:
-        self._settings, self.plan, self._stride, self._dtype = settings, plan, stride, layout.dtype
+    def __init__(self, settings: Settings, plan: MetricPlan, layout: Layout) -> None:
+        self._settings, self.plan, self._dim = settings, plan, layout.dim
         self.places = Layout(layout.shapes, torch.int64, layout.align * 8 // layout.dtype.itemsize).unpack(
             torch.arange(layout.size)
         )
+        self._has_gaps = int(self.places[-1]) >= layout.dim
         self.is_dense = plan.form == "dense" and layout.size <= _LARGEST_DENSE_TABLE
         self.rows = layout.size if self.is_dense else -(-plan.most_rank // 4) * 4
         draws = max(_FEWEST_DRAWS, min(_MOST_DRAWS, _MOST_NUMBERS // layout.dim), 2 * plan.most_rank)
@@ -112,12 +122,11 @@ class Pool:
         settings, now, table = self._settings, self.notice.next_meeting, None
         notice = Notice(self.notice.target_accept, settings.fixed_step, settings.max_depth, self.notice.meeting + 1)
         if now == settings.warmup:
-            notice = notice._replace(step=float(np.median(report.step_sizes)) if len(report.step_sizes) else 0.0)
+            notice = notice._replace(step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
         else:
             steps_a_draw = (report.evaluations - self._evaluations) / (now - self._since)
-            witnesses = np.setdiff1d(range(self.witnesses), report.strays)
             steps_left = steps_a_draw * (settings.warmup + settings.draws - now)
-            table = self._estimate(history()[: self._shown], witnesses, steps_left)
+            table = self._estimate(history(), report.strays, steps_left)
             notice = notice._replace(has_metric=table is not None, rank=-(-self.rank // 4) * 4)
             # A metric that fits the bulk closely allows steps that are too long for a curved tail.
             draws = len(report.mishaps) * (now - self._since)
@@ -127,30 +136,52 @@ class Pool:
         self.notice = self._with_next(notice, now)
         return table
 
-    @torch.inference_mode()  # A small model waits mostly for the dispatcher here.
-    def _estimate(self, history: Tensor, witnesses: np.ndarray, steps_left: float) -> Tensor | None:
-        if not len(witnesses):
+    def _estimate(self, history: Array, strays: np.ndarray, steps_left: float) -> Tensor | None:
+        if self._shown * math.prod(history.shape[1:]) <= _LARGEST_ON_HOST:
+            history = history[: self._shown].numpy(force=True)
+        history = history[: self._shown]
+        if len(strays) and strays.min() < self.witnesses:
+            history = history[:, np.setdiff1d(range(self.witnesses), strays)]
+        diagonal = fisher.diagonal(history, self._columns(history), AGREEMENT) if history.shape[1] else None
+        if diagonal is None:
             return None
-        history = history.cpu() if history.numel() <= _LARGEST_ON_HOST else history
-        history = history[:, witnesses] if len(witnesses) < self.witnesses else history
-        places = self.places.to(history.device)
-        dim = len(places)
-        kept = history[..., :dim] if int(self.places[-1]) == dim - 1 else history.index_select(-1, places)
-        scaled = fisher.scaled_draws(kept[:, :, 0].double(), kept[:, :, 1].double(), AGREEMENT)
-        if scaled is None:
-            return None
-        table = history.new_zeros(1 + 2 * self.rows, self._stride)
-        table[0, places] = scaled.variances.to(self._dtype)
-        if self.rank or self.plan.worth_estimating(len(scaled.positions), dim, steps_left):
-            values, vectors = fisher.spectrum(scaled.positions, scaled.gradients)
-            order, self.gain = self.plan.choose(values.numpy(force=True), dim)
-            self.rank, chosen = len(order), torch.from_numpy(order).to(values.device)
-            scales, vectors = scaled.variances.sqrt(), vectors[chosen]
-            outer, inner = (values[chosen].sqrt() - 1).unsqueeze(1) * vectors * scales, vectors / scales
-            first, second = table[1:].unflatten(0, (2, self.rows))
-            if self.is_dense:
-                rotation = (outer.T @ inner).to(self._dtype)
-                first[places.unsqueeze(1), places], second[places.unsqueeze(1), places] = rotation.T, rotation
-            else:
-                first[: self.rank, places], second[: self.rank, places] = outer.to(self._dtype), inner.to(self._dtype)
-        return table
+        shape = (1 + 2 * self.rows, history.shape[-1])
+        table = history.new_zeros(shape) if isinstance(history, Tensor) else np.zeros(shape, history.dtype)
+        _put(table, 0, diagonal.places, diagonal.variances)
+        if self.rank or self.plan.worth_estimating(diagonal.draws, self._dim, steps_left):
+            with np.errstate(all="ignore"):
+                self._add_rotation(table, diagonal)
+        return _as_tensor(table)
+
+    def _add_rotation(self, table: Array, diagonal: fisher.Diagonal) -> None:
+        arrays = table, diagonal.variances**0.5, *diagonal.scaled_draws()
+        is_small = self._dim <= _NUMPY_DIM and diagonal.draws * self._dim**2 <= _NUMPY_MULTIPLICATIONS
+        table, scales, positions, gradients = arrays if is_small else map(_as_tensor, arrays)
+        values, vectors = fisher.spectrum(positions, gradients)
+        on_host = values.numpy(force=True) if isinstance(values, Tensor) else values
+        order, self.gain = self.plan.choose(on_host, self._dim)
+        self.rank = len(order)
+        if not self.rank:
+            return
+        values, vectors, columns = values[order], vectors[order], self._columns(table)
+        outer, inner = (values**0.5 - 1)[:, None] * vectors * scales, vectors / scales
+        rows = slice(self.rank)
+        if self.is_dense:
+            inner = outer.T @ inner
+            outer, rows = inner.T, columns if isinstance(columns, slice) else columns[:, None]
+        _put(table[1:], rows, columns, outer)
+        _put(table[1 + self.rows :], rows, columns, inner)
+
+    def _columns(self, array: Array) -> Array | slice:
+        """`places`, as the quickest index for `array`."""
+        if not self._has_gaps:
+            return slice(self._dim)
+        return self.places.to(array.device) if isinstance(array, Tensor) else self.places.numpy(force=True)
+
+
+def _as_tensor(array: Array) -> Tensor:
+    return array if isinstance(array, Tensor) else torch.from_numpy(array)
+
+
+def _put(table: Array, rows: Any, columns: Any, values: Array) -> None:
+    table[rows, columns] = values.to(table.dtype) if isinstance(table, Tensor) else values
