@@ -1,5 +1,6 @@
 """Dense and low-rank metrics, and what chains share at their meetings."""
 
+import json
 import math
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference import fisher, pool
-from cobnut._inference.metric_choice import plan_metric
+from cobnut._inference.metric_choice import DIAGONAL, plan_metric
 from cobnut._inference.pool import Pool, Report, meetings
 from cobnut._inference.settings import Settings
 from cobnut._inference.strays import Regions, find_strays
@@ -127,6 +128,40 @@ def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device)
     assert fit["x"][5].std(0).cpu() == pytest.approx([scale] * 3, rel=0.25)
     assert fit["x"][6:].std((0, 1)).cpu() == pytest.approx([1] * 3, rel=0.05)
     assert any("Chain 5 " in warning for warning in fit.warnings)
+
+
+@pytest.mark.parametrize(
+    "chains, steps, depths",
+    [(16, 3, [4, 4, 4, 4, 4, 10]), (16, 15, [4, 4, 5, 5, 5, 10]), (16, 500, [4, 4, 5, 6, 7, 10]),
+     (15, 3, [4, 4, 5, 6, 7, 10])],
+)  # fmt: skip
+def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, depths):
+    arguments = Settings(chains, 1000, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
+    shared, found = Pool(*arguments), []
+    for now in meetings(1000)[:-1]:
+        report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
+        shared.meet(lambda: torch.zeros(128, chains, 2, 1), report)
+        found.append(shared.notice.max_depth)
+        saved, shared = json.dumps(shared.state()), Pool(*arguments)
+        shared.restore(json.loads(saved))
+    assert found == depths
+
+
+def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
+    def model(m):
+        x, y = m.param("x"), m.param("y")
+        ridge = D.Normal(100, 1).log_prob(x) + D.Normal(x, 1e-3).log_prob(y)
+        m.add(torch.logaddexp(D.Normal(0, 1).log_prob(x) + D.Normal(0, 1).log_prob(y), ridge))
+
+    def noting_depth(self, *arguments):
+        depths.append(self.notice.max_depth)
+        return meet(self, *arguments)
+
+    depths, meet, starts = [], Pool.meet, torch.tensor([100.0] * 5 + [0] * 11)
+    monkeypatch.setattr(Pool, "meet", noting_depth)
+    fit = cn.sample(model, init={"x": starts, "y": starts}, chains=16, draws=500, seed=1)
+    assert depths == [4] * 6 + [10] * 2
+    assert_mean((fit["x"][:5] - 100).square(), 1, largest_error=0.3)
 
 
 def test_random_starts_keep_a_minor_mode_that_matters():

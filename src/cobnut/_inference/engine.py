@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cobnut._inference.metric_choice import MetricPlan
-from cobnut._inference.pool import AGREEMENT, NEVER, Pool, Report
+from cobnut._inference.pool import AGREEMENT, NEVER, Pool, Report, median
 from cobnut._inference.settings import Settings
 from cobnut._inference.strays import Regions, find_strays, judges_at
 from cobnut._model.layout import Layout
@@ -233,7 +233,7 @@ class Engine:
         strays = guides = np.empty(0, np.int64)
         if self._chose_starts and judges_at(self.pool.notice.next_meeting, self.settings.warmup):
             strays, guides = find_strays(Regions(*regions), self._traced.dim)
-        report = Report(strays, float(self._evaluations.mean()), states[pooled, 5], step_sizes[pooled])
+        report = Report(strays, median(self._evaluations), states[pooled, 5], step_sizes[pooled])
         if len(strays):
             self._move(strays, guides, states)
         table = self.pool.meet(lambda: self._fetch("history"), report)

@@ -28,6 +28,7 @@ NEVER = 2**40
 _FIRST_MEETING = 12
 _MOST_WITNESSES = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
+_FEWEST_FOR_MEDIAN = 16  # Chains.
 _FEWEST_MISHAPS, _MISHAP_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _LARGEST_DENSE_TABLE = 2048
@@ -56,7 +57,7 @@ class Report(NamedTuple):
     """What the chains bring to a meeting. The last two are of those in the pool."""
 
     strays: np.ndarray
-    evaluations: float  # A chain's mean count so far.
+    evaluations: float  # The median of the chains' counts so far.
     mishaps: np.ndarray  # Divergences since the last meeting, under a metric that is not diagonal.
     step_sizes: np.ndarray
 
@@ -102,7 +103,7 @@ class Pool:
             setattr(self, attribute, state[name])
         self.notice = Notice(*self.notice)
 
-    def _with_next(self, notice: Notice, now: int) -> Notice:
+    def _with_next(self, notice: Notice, now: int, steps_a_draw: float | None = None) -> Notice:
         self._since = now
         if not self._ahead:
             return notice
@@ -114,17 +115,20 @@ class Pool:
         self._shown = min(self.length, window)
         # Under a poor metric long trees teach little, and all chains would wait for the longest.
         if halvings := int(math.log2(self._settings.warmup / end)):
-            notice = notice._replace(max_depth=min(notice.max_depth, max(_FIRST_DEPTH, _HALFWAY_DEPTH - halvings)))
+            depth = _HALFWAY_DEPTH - halvings
+            if steps_a_draw and self._settings.chains >= _FEWEST_FOR_MEDIAN:
+                depth = min(depth, math.ceil(math.log2(steps_a_draw)) + 1)  # If most reached the limit, it rises.
+            notice = notice._replace(max_depth=min(notice.max_depth, max(_FIRST_DEPTH, depth)))
         return notice._replace(next_meeting=end, first_shown=end - 1 - (self._shown - 1) * every, shown_every=every)
 
     def meet(self, history: Callable[[], Tensor], report: Report) -> Tensor | None:
         """Makes the next notice, and returns the pool's new table if it has one."""
         settings, now, table = self._settings, self.notice.next_meeting, None
         notice = Notice(self.notice.target_accept, settings.fixed_step, settings.max_depth, self.notice.meeting + 1)
+        steps_a_draw = max(1, (report.evaluations - self._evaluations) / (now - self._since))
         if now == settings.warmup:
             notice = notice._replace(step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
         else:
-            steps_a_draw = (report.evaluations - self._evaluations) / (now - self._since)
             steps_left = steps_a_draw * (settings.warmup + settings.draws - now)
             table = self._estimate(history(), report.strays, steps_left)
             notice = notice._replace(has_metric=table is not None, rank=-(-self.rank // 4) * 4)
@@ -133,7 +137,7 @@ class Pool:
             if 4 * now > settings.warmup and report.mishaps.sum() >= max(_FEWEST_MISHAPS, _MISHAP_SHARE * draws):
                 notice = notice._replace(target_accept=max(notice.target_accept, _CAREFUL_ACCEPT))
         self._evaluations = report.evaluations
-        self.notice = self._with_next(notice, now)
+        self.notice = self._with_next(notice, now, steps_a_draw)
         return table
 
     def _estimate(self, history: Array, strays: np.ndarray, steps_left: float) -> Tensor | None:
