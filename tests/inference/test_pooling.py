@@ -1,5 +1,6 @@
 """Dense and low-rank metrics, and what chains share at their meetings."""
 
+import json
 import math
 
 import numpy as np
@@ -8,9 +9,12 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference import fisher
-from cobnut._inference.pool import meetings
+from cobnut._inference import fisher, pool
+from cobnut._inference.metric_choice import DIAGONAL, plan_metric
+from cobnut._inference.pool import Pool, Report, meetings
+from cobnut._inference.settings import Settings
 from cobnut._inference.strays import Regions, find_strays
+from cobnut._model.layout import Layout
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -35,16 +39,51 @@ def test_the_schedule():
     assert meetings(1000) == [13, 26, 53, 106, 212, 425, 850] and meetings(15) == [12] and meetings(14) == []
 
 
-def test_a_normal_is_recovered_exactly_from_any_draws():
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_a_normal_is_recovered_exactly_from_any_draws(convert):
     root = stretched(6)
     covariance = root @ root.T
     positions = torch.rand(10, 3, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(2)) @ root.T
     positions += torch.arange(3.0)[:, None]  # Chains need not overlap.
-    scaled = fisher.scaled_draws(positions, -positions @ covariance.inverse(), 100)
-    values, vectors = fisher.spectrum(scaled.positions, scaled.gradients)
-    scales = scaled.variances.sqrt()
+    history = convert(torch.stack([positions, -positions @ covariance.inverse()], 2).numpy())
+    diagonal = fisher.diagonal(history, slice(6), 100)
+    values, vectors = map(torch.as_tensor, fisher.spectrum(*diagonal.scaled_draws()))
+    scales = torch.as_tensor(diagonal.variances).sqrt()
     expected = covariance / scales / scales[:, None]
     torch.testing.assert_close(vectors.T * values @ vectors, expected, rtol=1e-3, atol=1e-3)
+
+
+def first_table(metric, layout, history, strays=()):
+    shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), plan_metric(metric, layout.dim, 1, 0), layout)
+    return shared.meet(lambda: history, Report(np.array(strays, int), 100, np.zeros(1), np.ones(1)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("align", [4, 32])  # The second leaves gaps.
+@pytest.mark.parametrize("metric, dim", [("diagonal", 7), ("dense", 7), ("dense", 30), ("low_rank", 20)])
+def test_a_large_history_gives_the_same_table_on_its_device(metric, dim, align, device, monkeypatch):
+    layout, root = Layout({"first": 3, "rest": dim - 3}, torch.float32, align), stretched(dim)
+    white = torch.randn(9, 12, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    history = layout.pack(torch.stack([white @ root.T, -white @ root.inverse()], 2).float())
+    sound = first_table(metric, layout, history[:, 4:])
+    history[:, 0], history[:, 1], history[:, 2] = 0, math.inf, math.nan
+    on_host = first_table(metric, layout, history, strays=[3, 70])
+    monkeypatch.setattr(pool, "_LARGEST_ON_HOST", 0)
+    on_device = first_table(metric, layout, history.to(device), strays=[3, 70])
+    assert (on_host[1:] != 0).any() == (metric != "diagonal")
+    for table in on_host, on_device.cpu():
+        torch.testing.assert_close(table[0], sound[0])
+        # An eigenvector has either sign, which the product of the two halves loses.
+        found, expected = (torch.matmul(each[1:].chunk(2)[0].T, each[1:].chunk(2)[-1]) for each in (table, sound))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert first_table(metric, layout, history[:, :3]) is None
+    assert first_table(metric, layout, history[:, 4:6], strays=[0, 1]) is None
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_both_libraries_fail_alike(convert):
+    with pytest.raises(torch.linalg.LinAlgError):
+        fisher.spectrum(*convert(np.full((2, 5, 3), np.nan)))
 
 
 @pytest.mark.parametrize("metric, dim", [("dense", 10), ("low_rank", 45)])
@@ -89,6 +128,40 @@ def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device)
     assert fit["x"][5].std(0).cpu() == pytest.approx([scale] * 3, rel=0.25)
     assert fit["x"][6:].std((0, 1)).cpu() == pytest.approx([1] * 3, rel=0.05)
     assert any("Chain 5 " in warning for warning in fit.warnings)
+
+
+@pytest.mark.parametrize(
+    "chains, steps, depths",
+    [(16, 3, [4, 4, 4, 4, 4, 10]), (16, 15, [4, 4, 5, 5, 5, 10]), (16, 500, [4, 4, 5, 6, 7, 10]),
+     (15, 3, [4, 4, 5, 6, 7, 10])],
+)  # fmt: skip
+def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, depths):
+    arguments = Settings(chains, 1000, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
+    shared, found = Pool(*arguments), []
+    for now in meetings(1000)[:-1]:
+        report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
+        shared.meet(lambda: torch.zeros(128, chains, 2, 1), report)
+        found.append(shared.notice.max_depth)
+        saved, shared = json.dumps(shared.state()), Pool(*arguments)
+        shared.restore(json.loads(saved))
+    assert found == depths
+
+
+def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
+    def model(m):
+        x, y = m.param("x"), m.param("y")
+        ridge = D.Normal(100, 1).log_prob(x) + D.Normal(x, 1e-3).log_prob(y)
+        m.add(torch.logaddexp(D.Normal(0, 1).log_prob(x) + D.Normal(0, 1).log_prob(y), ridge))
+
+    def noting_depth(self, *arguments):
+        depths.append(self.notice.max_depth)
+        return meet(self, *arguments)
+
+    depths, meet, starts = [], Pool.meet, torch.tensor([100.0] * 5 + [0] * 11)
+    monkeypatch.setattr(Pool, "meet", noting_depth)
+    fit = cn.sample(model, init={"x": starts, "y": starts}, chains=16, draws=500, seed=1)
+    assert depths == [4] * 6 + [10] * 2
+    assert_mean((fit["x"][:5] - 100).square(), 1, largest_error=0.3)
 
 
 def test_random_starts_keep_a_minor_mode_that_matters():
