@@ -78,7 +78,7 @@ def median(values: np.ndarray) -> float:
 
 class Pool:
     def __init__(self, settings: Settings, plan: MetricPlan, layout: Layout) -> None:
-        self._settings, self.plan, self._dim = settings, plan, layout.dim
+        self._settings, self._plan, self._dim = settings, plan, layout.dim
         self.places = Layout(layout.shapes, torch.int64, layout.align * 8 // layout.dtype.itemsize).unpack(
             torch.arange(layout.size)
         )
@@ -152,7 +152,7 @@ class Pool:
         shape = (1 + 2 * self.rows, history.shape[-1])
         table = history.new_zeros(shape) if isinstance(history, Tensor) else np.zeros(shape, history.dtype)
         _put(table, 0, diagonal.places, diagonal.variances)
-        if self.rank or self.plan.worth_estimating(diagonal.draws, self._dim, steps_left):
+        if self.rank or self._plan.worth_estimating(diagonal.draws, self._dim, steps_left):
             with np.errstate(all="ignore"):
                 self._add_rotation(table, diagonal)
         return _as_tensor(table)
@@ -163,7 +163,7 @@ class Pool:
         table, scales, positions, gradients = arrays if is_small else map(_as_tensor, arrays)
         values, vectors = fisher.spectrum(positions, gradients)
         on_host = values.numpy(force=True) if isinstance(values, Tensor) else values
-        order, self.gain = self.plan.choose(on_host, self._dim)
+        order, self.gain = self._plan.choose(on_host, self._dim)
         self.rank = len(order)
         if not self.rank:
             return

@@ -14,6 +14,7 @@ from cobnut._inference.checkpoints import Checkpoints
 from cobnut._inference.choices import Choices, restart_engine, start_engine
 from cobnut._inference.driver import drive
 from cobnut._inference.engine import Engine, no_draws
+from cobnut._inference.metric_choice import DIAGONAL
 from cobnut._inference.options import Options
 from cobnut._inference.settings import derived_seed
 from cobnut._many.batch import Batch
@@ -81,7 +82,7 @@ class Launch:
                 "fused",
                 reason,
                 "with all fits in one launch.",
-                engine.pool.plan,
+                DIAGONAL,
                 float(settings.target_accept),
             )
         arguments = (
