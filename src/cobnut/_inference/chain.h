@@ -65,10 +65,13 @@ typedef struct {
 
 FUNCTION GLOBAL real *stored(Vectors v, int number) { return v.stored + number * STRIDE; }
 
-enum { FOR_START, FOR_PROBE, FOR_MOMENTUM, FOR_JITTER, FOR_SUBTREE, FOR_LEAF };
+enum { FOR_START, FOR_PROBE, FOR_MOMENTUM, FOR_JITTER, FOR_SUBTREE, FOR_LEAF, PURPOSES };
+
+// A chain may repeat some iterations after the last meeting, and then needs new numbers for them.
+FUNCTION int stream_of(const Chain *c, int purpose) { return purpose + PURPOSES * c->meeting; }
 
 FUNCTION Bits random_bits(const Chain *c, const Settings *s, int purpose, int number) {
-    return philox(s->seed, number, purpose, (u32)c->iteration, c->id);
+    return philox(s->seed, number, stream_of(c, purpose), (u32)c->iteration, c->id);
 }
 
 #define SAMPLER_PARAMETERS \

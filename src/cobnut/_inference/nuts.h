@@ -81,6 +81,7 @@ FUNCTION int end_iteration(Chain *c, const Settings *s, Vectors v, int solver_fa
         show_draw(c, s, v);
         adapt(c, s, v);
         measure_region(c, s, v);
+        if (sampled == 0) take_pool_step(c, s);
     } else {
         c->divergences += c->diverged;
         c->diverged_unkept |= c->diverged;

@@ -38,11 +38,24 @@ FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
     return objections == 0;
 }
 
+// The median step size is posted once every chain has ended warm-up.
+FUNCTION void take_pool_step(Chain *c, const Settings *s) {
+    const wide step = s->notice[POOL_STEP];
+    if (c->pooled && step < 2 * c->step_size && c->step_size < 2 * step) c->step_size = step;
+}
+
+// A chain that ends warm-up in a funnel's neck has a far shorter step than the rest. It soon leaves, and all would then
+// wait for it at every draw. So it tunes its step once more; in a narrow mode it comes to the same one again.
+FUNCTION void repeat_tuning(Chain *c, const Settings *s) {
+    c->iteration = (i64)(0.85 * s->warmup) + 1;
+    c->averaged = 0;
+}
+
 FUNCTION void hear_meeting(Chain *c, const Settings *s, Vectors v) {
     c->meeting = (int)s->notice[MEETING];
     c->mishaps = 0;
-    const wide step = s->notice[POOL_STEP];
-    if (c->pooled && step < 2 * c->step_size && c->step_size < 2 * step) c->step_size = step;
+    take_pool_step(c, s);
+    if (2 * c->step_size <= s->notice[POOL_STEP]) repeat_tuning(c, s);
     if (s->notice[HAS_METRIC] == 0) return;
     const int was_rotated = c->rank != 0;
     c->pooled = agrees_with_pool(c, s, v);

@@ -95,12 +95,12 @@ FUNCTION void return_to_draw(const Chain *c, Vectors v) {
 FUNCTION void begin_trajectory(Chain *c, const Settings *s, Vectors v, int purpose) {
     GLOBAL real *far = stored(v, FAR_POSITION), *sum = stored(v, MOMENTUM_SUM);
     const u64 seed = s->seed;
-    const u32 iteration = (u32)c->iteration, id = c->id;
+    const u32 iteration = (u32)c->iteration, id = c->id, stream = stream_of(c, purpose);
     find_force(c, s, v);
     WORK const real *force = force_of(c, v);
     wide twice = 0;
     FOR_LANES(i, SPAN, reduction(+: twice)) {
-        const wide inside = v.variance[i] > 0, standard = inside * normal(seed, i, purpose, iteration, id);
+        const wide inside = v.variance[i] > 0, standard = inside * normal(seed, i, stream, iteration, id);
         twice += standard * standard;
         far[i] = v.position[i];
         far[STRIDE + i] = force[i];

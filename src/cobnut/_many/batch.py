@@ -1,8 +1,6 @@
 """The draws of one group's fits: diagnosed all at once, and made into a `Fit` when one is asked for."""
 
-import contextlib
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -25,21 +23,6 @@ from cobnut._results.posterior import Posterior
 from cobnut._results.summary import COLUMNS
 
 _STATISTICS = COLUMNS | {"lowest": Chunk.lowest, "highest": Chunk.highest}
-
-
-def warm_up(device: torch.device, settings: Settings) -> threading.Thread | None:
-    """A GPU loads its context, and each kernel of the diagnostics, on first use. That can go on during the trace."""
-
-    def diagnose() -> None:
-        shape = (min(settings.chains, 16), min(settings.kept, 2000), 2)
-        with contextlib.suppress(RuntimeError):  # The real run will report it.
-            measure([torch.arange(math.prod(shape), dtype=torch.float64, device=device).view(shape)], _STATISTICS)
-
-    if device.type != "cuda" or torch.cuda.memory_reserved(device):
-        return None
-    thread = threading.Thread(target=diagnose)
-    thread.start()
-    return thread
 
 
 class Batch:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import threading
 import time
 from typing import Any
 
@@ -17,7 +16,6 @@ from cobnut._inference.fused import sampler_program
 from cobnut._inference.options import Options, options_of
 from cobnut._inference.resuming import claim
 from cobnut._inference.sample import sample
-from cobnut._many.batch import warm_up
 from cobnut._many.data_sets import DataSets
 from cobnut._many.fits import Fits
 from cobnut._many.groups import Grouping, into_groups
@@ -83,7 +81,6 @@ class _Compiler:
     def __init__(self, options: Options, fits: int, store: Store | None) -> None:
         self._options, self._fits = options, fits
         self._target: Target | None = None
-        self.warming: threading.Thread | None = None
         earlier = store.description() if store and options.resume else None
         self._device = parse_device(options.device) or parse_device((earlier or {}).get("device", "auto"))
 
@@ -91,7 +88,6 @@ class _Compiler:
         if self._target is None:
             settings = dataclasses.replace(self._options.settings, chains=self._options.settings.chains * self._fits)
             self._target = open_target(self._device or quickest_device(traced, settings, "fused"))
-            self.warming = warm_up(self._target.device, self._options.settings)
         return self._target
 
     def __call__(self, traced: TracedModel) -> Program | None:
@@ -109,8 +105,6 @@ def _grouped(sets: DataSets, compiler: _Compiler, options: Options) -> Grouping:
         raise error
     options.check_names(dict.fromkeys(name for group in grouping.groups for name in group.traced.shapes))
     check_precision(compiler.target(grouping.groups[0].traced), options.dtype)
-    if compiler.warming and not all(group.program for group in grouping.groups):
-        compiler.warming.join()  # It would spoil the capture of a CUDA graph.
     return grouping
 
 
