@@ -138,7 +138,7 @@ class Job:
             complete = False
         if engine.failed:
             chain = engine.failed[0]
-            raise ValueError(no_start(self._traced, self._chains[chain], engine.position(chain)))
+            raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.position(chain)))
         division = {"ranks": f"{self._ranks.describe(self._divided)}."} if self._divided else {}
         return {
             "facts": choices.facts(engine, division) | {"complete": complete},
@@ -188,11 +188,3 @@ class Job:
             return
         if self._store and fit.complete:
             self._store.write_ending(fit)
-
-
-def no_start(traced: TracedModel, chain: int, position: Tensor) -> str:
-    return (
-        f"Chain {chain} found no starting point with a finite log density and gradient. Give each parameter a support= "
-        "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
-        + traced.explain_failure(position)
-    )

@@ -63,7 +63,7 @@ class Batch:
         return dict(zip(table, columns.numpy(), strict=True))
 
     def _screened(self) -> list[str]:
-        """For each fit, a word for each kind of trouble. `find_problems` finds none in a fit that has no word."""
+        """For each fit, a word for each kind of trouble. Where there is none, only chains apart remain to be found."""
         columns, (chains, length) = self._columns, self._stats["lp"].shape[1:]
         counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
         peak = np.maximum(abs(columns["lowest"]), abs(columns["highest"]))

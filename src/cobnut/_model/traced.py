@@ -230,10 +230,10 @@ class TracedModel(Compilable):
         return (
             f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
             "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
-            + self.explain_failure(q)
+            + self._explain_failure(q)
         )
 
-    def explain_failure(self, q: Tensor) -> str:
+    def _explain_failure(self, q: Tensor) -> str:
         """Which term of the density has a value or a gradient that is not finite at `q`."""
         with torch_settings(self.dtype):
             try:
