@@ -162,6 +162,12 @@ def test_only_tables_match_names_loosely():
     assert read_entry(Data({"N": 3}), "n", torch.float64) is None
 
 
+def test_a_unit_in_brackets_is_part_of_a_loose_name():
+    data = Data(pd.DataFrame({"Temp (C)": [1], "Temp (F)": [2], "mass[kg]": [3]}))
+    assert [read(data, name).item() for name in ("temp_c", "temp_f", "mass_kg")] == [1, 2, 3]
+    assert read_entry(data, "temp", torch.float64) is None
+
+
 def test_stan_json(tmp_path):
     path = tmp_path / "data.json"
     path.write_text(

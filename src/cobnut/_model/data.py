@@ -245,7 +245,8 @@ def _as_list(value: Any) -> Any:
 
 
 def _loose(name: str) -> str:
-    return re.sub(r"[\s_.-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+    unbracketed = re.sub(r"[()\[\]]", " ", unicodedata.normalize("NFKC", name))
+    return re.sub(r"[\s_.-]+", "_", unbracketed.strip().casefold())
 
 
 def _checked_labels(dim: str, labels: Iterable[Any]) -> list[Any]:
