@@ -7,10 +7,11 @@ import platform
 import re
 import shlex
 import subprocess
-import tomllib
 from pathlib import Path
 
 import torch
+
+import cobnut
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,7 +46,7 @@ def cuda_versions():
 def describe_run(device, commit=None):
     hardware = {"cpu": processor(), "cores": len(os.sched_getaffinity(0))}
     versions = {
-        "cobnut": tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"],
+        "cobnut": cobnut.__version__,
         "commit": commit or git_commit(),
         "Python": platform.python_version(),
         "torch": str(torch.__version__),

@@ -86,8 +86,9 @@ def test_the_wheel_holds_the_package_with_its_kernels_and_nothing_else(wheel):
 def test_the_installed_wheel_runs_the_readme_and_the_command(programs, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     apart = f"""
-import importlib.util
+import importlib.metadata, importlib.util
 assert cn.__file__.startswith({str(programs.parent)!r}), cn.__file__
+assert cn.__version__ == importlib.metadata.version("cobnut")
 assert not importlib.util.find_spec("pytest") and not importlib.util.find_spec("scipy")
 """
     assert "theta[H]" in run(programs / "python", "-c", example + apart, cwd=tmp_path)

@@ -16,6 +16,8 @@ from cobnut._prediction.prior import sample_prior
 from cobnut._results import Fit, load
 from cobnut._runtime.flags import check
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Data",
     "Density",

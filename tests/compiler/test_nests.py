@@ -49,3 +49,12 @@ def test_the_case_has_its_kind_of_loop(case):
 
     traced, team = TracedModel(model, None, torch.float64), SimpleNamespace(simd=False, wide=torch.float64)
     assert mark in traced.program({"density": traced.log_density}, team).source.partition("wide density(")[2]
+
+
+@pytest.mark.parametrize("points", [3, 30, 200])
+def test_a_scaled_point_is_at_no_distance_from_itself(points, runner):
+    def ties(scale, x):
+        return (x[:, None] / scale - x / scale == 0).sum() * scale
+
+    x = torch.linspace(0.1, 1.3, points, dtype=torch.float64).sin()
+    assert_matches_eager(ties, [()], data={"x": x}, **runner)

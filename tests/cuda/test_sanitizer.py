@@ -66,7 +66,7 @@ def operations(dtype):
     p = x.detach() / 1001
     results = [R.gamma(x), R.log_gamma(x.T), R.beta(x, x), R.dirichlet(x), R.dirichlet(x[:, :5])]
     results += [D.Gamma(x, x).rsample(), D.LKJCholesky(3, x).log_prob(R.lkj_cholesky(3, x))]
-    results += [log_gamma_tail(x, x, True), log_beta_tail(x, x, p, True), D.Poisson(x).log_prob(R.poisson(x))]
+    results += [log_gamma_tail(x, x, True), log_beta_tail(x, x, p, True), D.Poisson(x).log_prob(R.poisson(x.detach()))]
     results += [cn.losses.gaussian_nll_loss(x, x[0], x, reduction=each) for each in ("mean", "none")]
     sum(each.sum() for each in results).backward()
     R.binomial(x.detach().round(), p), R.gamma_grad(x, x), R.beta_grad(x, x, p)

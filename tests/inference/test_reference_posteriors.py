@@ -21,7 +21,7 @@ pytestmark = [
 
 # For each of four chains: enough for an ESS of 1,000, in the tails too. Rounding gives a seed other draws on another
 # processor, so each length leaves a margin of half or more.
-DRAWS = {"diamonds": 1000, "lotka_volterra": 1000, "radon_all": 2000}
+DRAWS = {"diamonds": 1000, "lotka_volterra": 1000, "radon_all": 2000, "gp_pois_regr": 10_000}
 ON_A_CPU = {"irt_2pl": {"chains": 16, "draws": 20_000}}
 ON_A_GPU = {"irt_2pl": {"chains": 512, "draws": 2500, "thin": 10}}
 # One stay far out in these tails can double the sd of a whole run. With 4 x 40,000 draws that sd misses by 10% for 6

@@ -261,7 +261,8 @@ def test_a_thousand_fits_do_not_leak(device, tmp_path):
             cn.sample(model, {"y": [number + 0.3]}, chains=1, warmup=0, draws=1, seed=1, device=device, store=store)
         gc.collect()
         on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
-        return len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count(), on_gpu
+        threads = sum(not each.daemon for each in threading.enumerate())  # Ours never are; torch's come and go.
+        return len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threads, on_gpu
 
     with warnings.catch_warnings(action="ignore"):
         objects, *before = run(range(100))

@@ -251,7 +251,8 @@ def test_integers_that_the_dtype_would_round_are_refused():
         m.add(cn.scan(lambda last, now: (now, rate * (now - last)), stamps[0], stamps)[1])
 
     data = {"stamps": torch.tensor([5, 6, 2**24 + 3])}
-    assert cn.compile(model, data).log_density_and_gradient(torch.ones(1).double())[1].item() == 2**24 - 2
+    density = cn.compile(model, data, device="cpu")
+    assert density.log_density_and_gradient(torch.ones(1).double())[1].item() == 2**24 - 2
     with pytest.raises(ValueError, match=r"(?s)integer 16,777,219, but torch.float32.*test_scan.py, line"):
         cn.compile(model, data, dtype=torch.float32)
 

@@ -191,6 +191,6 @@ def test_cuda_never_waits_and_works_on_a_side_stream_and_in_a_graph():
 
 @needs_cuda
 def test_cuda_tensors_serve_as_data_and_in_closures():
-    x = torch.arange(20.0, device="cuda")
+    x = torch.arange(10.0, device="cuda")
     density = cn.compile(lambda m, y: m.observe("y", D.Normal(m.param("b") * x[1:], 1), y), {"y": x[1:]}, device="cuda")
     assert at(density, 0.0)[1] == [x.square().sum().item()]

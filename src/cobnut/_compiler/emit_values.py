@@ -167,6 +167,9 @@ class Values:
                 return f"clamped_index({args[0]}, {node.attr})"
             case "select":
                 return "{} ? {} : {}".format(*args)
+            case "sub" if all(arg.op == "mul" and arg.varies for arg in node.args):
+                # A fused multiply-add would round one product and not the other, so that equal ones left a difference.
+                return "{0} == {1} ? 0 * {0} : {0} - {1}".format(*args)
         if source := FUNCTIONS[node.op].source:
             self.outlined[source] = source
         elif self._outlines and not node.axes and FUNCTIONS[node.op].cost > 1:
