@@ -7,6 +7,8 @@ import torch
 from torch.nn.functional import logsigmoid, softplus
 
 import cobnut as cn
+from cobnut._compiler.algebra import add, finite_or_zero
+from cobnut._compiler.lowerings import reductions
 from cobnut._model.traced import TracedModel
 from cobnut._runtime.host import Host
 from tests.compiler.checks import assert_matches_eager
@@ -22,6 +24,7 @@ CASES = {
     "grouped": lambda a, x, g: logsigmoid(a[g] * x / 10).sum(),
     "a grid": lambda a, x, g: logsigmoid((a[:, None] * a).flatten()[:40, None] * x[:3000] / 10).sum(),
     "two parts": lambda a, x, g: (a[:2] * x[:, None]).logsumexp(1).sum(),
+    "one part that outweighs two": lambda a, x, g: (a[:3] * (100 * x[:, None])).logsumexp(1).sum(),
     "eight parts that tie": lambda a, x, g: (a[:8] * x[:, None] / 100).logsumexp(1).sum(),
 }
 
@@ -60,3 +63,9 @@ def test_two_terms_that_are_not_finite(runner):
     points = [[first, second] for first in edges for second in edges]
     found, expected = values_at(lambda a, x, g: (a * x[:, None]).logsumexp(1).sum(), points, runner)
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=0, equal_nan=True)
+
+
+def test_the_largest_term_may_round_to_less_than_the_shift(monkeypatch):
+    """A GPU fuses a product into `term - shift`, which leaves that product's rounding error in place of zero."""
+    monkeypatch.setattr(reductions, "finite_or_zero", lambda largest: add(finite_or_zero(largest), 1e-13))
+    assert_matches_eager(CASES["one part that outweighs two"], [(11,)], "cpu", {"x": X, "g": GROUP})

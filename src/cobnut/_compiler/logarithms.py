@@ -34,8 +34,10 @@ def split_logarithms(value: Expr, depth: int = 0) -> tuple[Expr, list[Logarithm]
         return literal(0), [Logarithm(literal(1), value.args[0], 1)]
     if value.op == "shifted_log" and 1 < (parts := _count_parts(value.args[0])) <= _MOST_PARTS:
         total, shift = value.args
-        regular = apply("and", apply("le", 1, total), apply("lt", total, math.inf))
-        rest = select(regular, shift, select(apply("eq", total, 0), -math.inf, total))
+        finite = apply("lt", total, math.inf)
+        rest = select(apply("eq", total, 0), -math.inf, select(finite, shift, total))
+        # A fused multiply-add may leave the total under 1, by no more than the shift's own rounding.
+        regular = apply("and", apply("le", 1, total), finite)
         return rest, [Logarithm(literal(1), select(regular, sub(total, 1), 0), math.ceil(math.log2(parts)))]
     rest = value
     found: list[Logarithm] = []
