@@ -191,9 +191,13 @@ def larger(a: Expr, b: Expr) -> Expr:
     return select(apply("lt", a, b), b, a)
 
 
+def is_infinite(x: Expr) -> Expr:
+    return apply("eq", apply("abs", x), math.inf)
+
+
 def finite_or_zero(x: Expr) -> Expr:
     """The shift of a logsumexp whose largest term is `x`. NaN stays."""
-    return select(apply("eq", apply("abs", x), math.inf), 0, x)
+    return select(is_infinite(x), 0, x)
 
 
 def _share_of_two(term: Expr, shift: Expr) -> Expr | None:

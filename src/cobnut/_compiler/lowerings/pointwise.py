@@ -15,6 +15,7 @@ from cobnut._compiler.algebra import (
     as_bool,
     as_real,
     div,
+    is_infinite,
     mul,
     neg,
     select,
@@ -56,10 +57,6 @@ def less(a: Operand, b: Operand) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     return apply("ne", x, x)
-
-
-def is_infinite(x: Expr) -> Expr:
-    return apply("eq", apply("abs", x), math.inf)
 
 
 def maximum(a: Operand, b: Operand) -> Expr:
