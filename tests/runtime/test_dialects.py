@@ -139,6 +139,12 @@ def test_nvrtc_compiles_every_kernel(sources):
         assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
 
 
+def test_nvrtc_says_what_it_refused():
+    pytest.importorskip("cuda.core")
+    with pytest.raises(RuntimeError, match=r'(?s)NVRTC_ERROR_COMPILATION.*"missing" is undefined'):
+        compile_cubin("__global__ void run() { missing(); }", "sm_90")
+
+
 def test_nvrtc_compiles_a_team_of_many_blocks():
     pytest.importorskip("cuda.core")
     sources = batched_sources(100_000)

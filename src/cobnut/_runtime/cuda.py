@@ -1,4 +1,4 @@
-"""The CUDA target: NVRTC through cuda.core, launched on torch's current stream."""
+"""The CUDA target: compiled by NVRTC, and launched through cuda.core on torch's current stream."""
 
 import functools
 import threading
@@ -12,6 +12,8 @@ from cobnut._runtime.target import Argument, Kernel, TorchMemory, as_integers, t
 
 _MAX_LANES = 512  # Leaves 128 registers a lane.
 _LANES_PER_MULTIPROCESSOR = 512  # Enough to hide the latency of float64 arithmetic.
+# In NVRTC 12.6 to 13.1 this pass can give the last store of an unrolled loop another array's offset.
+_AVOID_WRONG_ADDRESSES = ("-Xnvvm=-Xllc", "-Xnvvm=-do-base-address-strength-reduce=0")
 _thread = threading.local()
 
 
@@ -73,13 +75,28 @@ def _launcher(index: int, stream: int, workers: int, lanes: int, cooperative: bo
 def compile_cubin(source: str, architecture: str) -> bytes:
     """Machine code for `architecture`, such as "sm_90". Needs NVRTC, but no device."""
     from cuda.bindings import nvrtc
-    from cuda.core import Program, ProgramOptions
 
-    def build() -> bytes:
-        options = ProgramOptions(arch=architecture, std="c++17")
-        return bytes(Program(source, code_type="c++", options=options).compile("cubin").code)
+    version = nvrtc.nvrtcVersion()[1:]
+    options = (f"-arch={architecture}", "-std=c++17", *(_AVOID_WRONG_ADDRESSES if version < (13, 2) else ()))
+    return cache.cached((source, *options, str(version)), functools.partial(_compile, source, options))
 
-    return cache.cached((source, architecture, "c++17", str(nvrtc.nvrtcVersion()[1:])), build)
+
+def _compile(source: str, options: tuple[str, ...]) -> bytes:
+    """Through the bindings, since cuda.core passes on only the options that it knows."""
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC could not compile a kernel ({status.name}):\n{log[:-1].decode()}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 @functools.lru_cache(maxsize=256)
