@@ -28,9 +28,14 @@ typedef long i64;
 #define LANE ((int)get_local_id(0))
 #define LANE_LOOP(i, n) for (int i = LANE; i < (n); i += LANES)
 #define FOR_LANES(i, n, ...) ROLLED LANE_LOOP(i, n)
-#define FOR_LANES_UNROLLED(i, n, ...) OVERLAPPED LANE_LOOP(i, n)
+#define FOR_LANES_UNROLLED(i, n, ...) _Pragma("unroll 4") LANE_LOOP(i, n)
 #define SHORT_LOOP
+// NVIDIA's compiler has the fault that cuda.py describes, and here no switch for it. Unrolled sequential loops meet it.
+#ifdef __NV_CL_C_VERSION
+#define OVERLAPPED ROLLED
+#else
 #define OVERLAPPED _Pragma("unroll 4")
+#endif
 #define ROLLED _Pragma("unroll 1")
 #define UNROLLED _Pragma("unroll")
 #define TEAM_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
