@@ -50,7 +50,8 @@ def read_chain(path: Path) -> tuple[list[str], np.ndarray, float]:
     """A CSV file's variable for each column, its rows, and the seconds of warm-up and sampling that it reports."""
     text = path.read_text()
     header, *rows = (line for line in text.splitlines() if line and not line.startswith("#"))
-    seconds = float(re.search(r"(\S+) seconds \(Total\)", text)[1])
+    # Without the leading space, the search is quadratic in the length of a row.
+    seconds = float(re.search(r" (\S+) seconds \(Total\)", text)[1])
     return [name.split(".")[0] for name in header.split(",")], np.loadtxt(rows, delimiter=",", ndmin=2), seconds
 
 
