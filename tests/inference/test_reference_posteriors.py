@@ -22,9 +22,8 @@ pytestmark = [
 # For each of four chains: enough for an ESS of 1,000, in the tails too. Rounding gives a seed other draws on another
 # processor, so each length leaves a margin of half or more.
 DRAWS = {"diamonds": 1000, "lotka_volterra": 1000, "radon_all": 2000, "gp_pois_regr": 10_000}
-# With default settings, one of gp_pois_regr's four chains sticks in 5 to 10% of runs, and the ESS falls under 1,000.
-# With target_accept=0.99, twenty runs of twenty had an ESS over 2,000 and no divergence.
-ON_A_CPU = {"irt_2pl": {"chains": 16, "draws": 20_000}, "gp_pois_regr": {"target_accept": 0.99, "draws": 5000}}
+# With four chains, one of gp_pois_regr's sticks in 5 to 10% of runs. With 32, thirty seeds all had an ESS over 4,000.
+ON_A_CPU = {"irt_2pl": {"chains": 16, "draws": 20_000}, "gp_pois_regr": {"chains": 32, "draws": 2000}}
 ON_A_GPU = {"irt_2pl": {"chains": 512, "draws": 2500, "thin": 10}}
 # One stay far out in these tails can double the sd of a whole run. With 4 x 40,000 draws that sd misses by 10% for 6
 # seeds in 20, and for 2 with target_accept=0.95. The median of 16 runs' sds misses less than once in 1,000 resamples.
