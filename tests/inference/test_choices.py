@@ -7,6 +7,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._compiler.functions import FUNCTIONS
 from cobnut._model.speeds import predict
 from cobnut._model.traced import TracedModel
 
@@ -33,6 +34,29 @@ def test_the_quickest_way(rows, columns, chains, expected, monkeypatch):
     work = TracedModel(regression, {"X": X}, torch.float64).work
     ways = [(device, engine) for device in ("cpu", "cuda") for engine in ("fused", "batched")]
     assert min(ways, key=lambda way: predict(work, columns, chains, torch.device(way[0]), way[1])) == expected
+
+
+def test_one_multiprocessor_is_too_slow_to_read_many_rows(monkeypatch):
+    def intercepts(m, group, y):
+        alpha = m.param("alpha", D.Normal(0, 1), shape=400)
+        m.observe("y", D.Laplace(alpha[group], m.param("scale", D.HalfNormal(1))), y)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    data = {"group": torch.arange(100_000) % 400, "y": torch.linspace(-1, 1, 100_000)}
+    work, gpu = TracedModel(intercepts, data, torch.float64).work, torch.device("cuda")
+    assert predict(work, 401, 4, gpu, "batched") < predict(work, 401, 4, gpu, "fused")
+
+
+def test_a_function_of_a_broadcast_value_is_counted_once():
+    def work_of(spread):
+        def model(m):
+            x = m.param("x", D.Normal(0, 1), shape=1000)
+            m.add(spread(x).exp().sum())
+
+        return TracedModel(model, {}, torch.float64).work.pointwise
+
+    each_row = 1000 * FUNCTIONS["exp"].cost
+    assert work_of(lambda x: x) - work_of(lambda x: x[0].expand(1000)) == pytest.approx(each_row, rel=0.1)
 
 
 @pytest.mark.parametrize("threads", [1, 16])

@@ -58,7 +58,8 @@ def _add(work: Work, call: Call, repeats: int, lengths: Mapping[int, int]) -> No
     def compiled(shape: Sequence[int]) -> list[int]:
         return [lengths.get(extent, extent) for extent in shape]
 
-    shapes = [compiled(leaf.shape) for leaf in leaves(call.args) if isinstance(leaf, View)]
+    views = [leaf for leaf in leaves(call.args) if isinstance(leaf, View)]
+    shapes = [compiled(view.shape) for view in views]
     made = math.prod(compiled(call.results[0].shape)) if call.results else 0
     if call.name in _PRODUCTS:
         a, b = shapes[-2:]
@@ -77,6 +78,12 @@ def _add(work: Work, call: Call, repeats: int, lengths: Mapping[int, int]) -> No
         function = FUNCTIONS.get("exp" if call.name in _LIKE_EXP else call.name.removeprefix("special_"))
         cost = function.cost if function and function.cost > 1 and call.name != "pow" else _FUSED_AWAY
         elements = max([made, *map(math.prod, shapes)])
-        work.pointwise += repeats * cost * elements
+        # The function of a broadcast value, such as the logarithm of one scale for all rows, is hoisted from the loop.
+        distinct = math.prod(compiled(_unbroadcast(views[0]))) if function and len(views) == 1 else elements
+        work.pointwise += repeats * cost * distinct
         work.serial += repeats * cost
         work.longest = max(work.longest, elements)
+
+
+def _unbroadcast(view: View) -> list[int]:
+    return [extent for extent, stride in zip(view.shape, view.strides, strict=True) if stride]

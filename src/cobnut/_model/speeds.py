@@ -16,6 +16,7 @@ _CORE_PRODUCT_RATE, _CORE_BLAS_RATE, _CORE_FACTOR_RATE = 5e9, 2e10, 2e9  # Multi
 _CORE_CACHE, _HOST_MEMORY_RATE = 2**20, 1.5e9  # Numbers, and numbers a second.
 _BLAS_ROWS = 16  # A product with fewer rows takes about as long as one with this many.
 _LANE_RATE, _LANE_PRODUCT_RATE = 2e8, 2e7
+_UNIT_CACHE, _LANE_MEMORY_RATE = 2**13, 5e6  # Rows that a multiprocessor holds, and rows a second from beyond it.
 _GPU_BLAS_RATE, _GPU_MEMORY_RATE = 1.5e11, 2.5e9  # For each multiprocessor.
 
 
@@ -54,10 +55,11 @@ def _on_gpu(work: Work, dim: int, chains: int, engine: str, units: int) -> Speed
     rounds = math.ceil(chains * team / lanes)
     row = rounds * (2e-8 + 2 * dim / (team * _LANE_PRODUCT_RATE))
     serial = rounds * work.serial / _LANE_RATE
+    reading = work.longest / _LANE_MEMORY_RATE if work.longest > _UNIT_CACHE else 0
     if engine == "fused":
         shared = (work.pointwise + 100 * dim) / _LANE_RATE + (work.products + work.factorisations) / _LANE_PRODUCT_RATE
-        return Speed(rounds * (3e-6 + shared / team) + serial, row)
-    spread = chains * (work.pointwise + 200 * dim) / (lanes * _LANE_RATE)
+        return Speed(rounds * (3e-6 + (shared + reading) / team) + serial, row)
+    spread = chains * ((work.pointwise + 200 * dim) / _LANE_RATE + reading) / lanes
     products = max(
         chains * (work.products + 30 * work.factorisations) / _GPU_BLAS_RATE, work.matrix_elements / _GPU_MEMORY_RATE
     )
