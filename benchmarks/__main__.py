@@ -61,7 +61,7 @@ def parse(arguments):
     add("--models", nargs="+", choices=MODELS, metavar="MODEL", help="for nuts, engines and metrics")
     add("--peers", nargs="*", choices=PEER_NAMES, metavar="PEER", help=f"of {', '.join(PEER_NAMES)}")
     add("--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt")
-    add("--seeds", nargs="+", type=int, help="default: 1 2 3")
+    add("--seeds", nargs="+", type=int, help="default: 1 2 3, and 1 to 9 for metrics on the CPU")
     add("--peer-seeds", nargs="+", type=int, help="default: --seeds if given, else 1 2 3 on the CPU and 1 on a GPU")
     add("--lengths", nargs="+", type=lengths, default=[], metavar="MODEL:PEER=WARMUP+DRAWS", help="* stands for any")
     add("--peer-limit", type=int, default=0, help="seconds after which a peer's run is stopped")

@@ -13,7 +13,7 @@ from benchmarks.models import MODELS, read_data
 from benchmarks.results import attempt
 from benchmarks.sampling import parameters, smallest_ess
 from benchmarks.timing import time_work
-from benchmarks.workloads import POSTERIORS, SEEDS, WORKLOADS, chosen
+from benchmarks.workloads import METRIC_SEEDS, POSTERIORS, WORKLOADS, chosen
 from cobnut._inference.options import starts_of
 from cobnut._model.traced import TracedModel
 
@@ -75,7 +75,7 @@ def rate_within(seconds, name, data, work, **options):
 
 def metric_row(name, options):
     data, device = read_data(options.posteriors, name), options.device
-    work, seeds = WORKLOADS[device], options.seeds or SEEDS
+    work, seeds = WORKLOADS[device], options.seeds or METRIC_SEEDS[device]
     fits = [run(name, data, work, seed, device=device) for seed in (seeds[0], *seeds)][1:]
     limit = PATIENCE * fits[0].timings["sample"] + fits[0].timings["compile"] + 2
     rates = {

@@ -31,6 +31,7 @@ WORKLOADS = {"cpu": Workload(4, 1000, 1000), "cuda": Workload(1024, 500, 500)}
 LOGISTIC_CHAINS = 64
 SEEDS = (1, 2, 3)
 PEER_SEEDS = {"cpu": SEEDS, "cuda": (1,)}
+METRIC_SEEDS = {"cpu": tuple(range(1, 10)), "cuda": SEEDS}  # The CPU's times are the less steady.
 # Those among which the best is sought: defaults on the CPU, the strongest settings on a GPU.
 PEERS = {
     "cpu": ("cmdstan", "stanli", "nutpie", "nutpie-pymc", "numpyro"),
