@@ -14,6 +14,11 @@ from cobnut._model.traced import TracedModel
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+@pytest.fixture
+def h100(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+
+
 def regression(m, X):
     m.add(D.Bernoulli(logits=X @ m.param("b", D.Normal(0, 1), shape=X.shape[1])).log_prob(torch.ones(len(X))))
 
@@ -28,20 +33,18 @@ def regression(m, X):
         (2_000_000, 2, 4, ("cuda", "batched")),
     ],
 )
-def test_the_quickest_way(rows, columns, chains, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+def test_the_quickest_way(rows, columns, chains, expected, h100):
     X = torch.randn(rows, columns, generator=torch.Generator().manual_seed(1))
     work = TracedModel(regression, {"X": X}, torch.float64).work
     ways = [(device, engine) for device in ("cpu", "cuda") for engine in ("fused", "batched")]
     assert min(ways, key=lambda way: predict(work, columns, chains, torch.device(way[0]), way[1])) == expected
 
 
-def test_one_multiprocessor_is_too_slow_to_read_many_rows(monkeypatch):
+def test_one_multiprocessor_is_too_slow_to_read_many_rows(h100):
     def intercepts(m, group, y):
         alpha = m.param("alpha", D.Normal(0, 1), shape=400)
         m.observe("y", D.Laplace(alpha[group], m.param("scale", D.HalfNormal(1))), y)
 
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
     data = {"group": torch.arange(100_000) % 400, "y": torch.linspace(-1, 1, 100_000)}
     work, gpu = TracedModel(intercepts, data, torch.float64).work, torch.device("cuda")
     assert predict(work, 401, 4, gpu, "batched") < predict(work, 401, 4, gpu, "fused")
