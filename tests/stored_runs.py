@@ -37,9 +37,11 @@ def always_writing(pipe, options):
     warnings.simplefilter("ignore")
     checkpoints._SHORTEST_INTERVAL, checkpoints._SHARE, write = 0, 10**6, checkpoints.Checkpoints.write
     engine._WINDOW_BYTES = 40_000
+    # Chunks are counted in steps. Timed ones this short would shrink to a single step on a busy machine.
+    for kind in engine.Engine.__subclasses__():
+        kind.advance = lambda self, steps, advance=kind.advance: advance(self, 53)
 
     def reporting(self, now):
-        type(self._engine).chunk_seconds = 0.001
         pipe.send(int(self._engine._iterations.min()))
         write(self, now)
 

@@ -12,7 +12,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference import checkpoints
+from cobnut._inference import checkpoints, engine
 from cobnut._runtime import ranks
 
 RANDOM = np.random.default_rng(0)
@@ -67,7 +67,6 @@ def stored(folder, rank, device):
     write = checkpoints.Checkpoints.write
 
     def dying(self, now):
-        type(self._engine).chunk_seconds = 0.0002
         write(self, True)
         if rank == 1 and self._engine.counts().min() > 20 and not (folder / "spare").exists():
             os.kill(os.getpid(), signal.SIGKILL)
@@ -77,6 +76,8 @@ def stored(folder, rank, device):
         cn.sample(line, DATA, seed=1, **options).save(folder / "unbroken.nc")
     else:
         checkpoints.Checkpoints.write = dying
+        for kind in engine.Engine.__subclasses__():
+            kind.advance = lambda self, steps, advance=kind.advance: advance(self, 7)
     cn.sample(line, DATA, seed=1, store=folder / "store", resume=True, **options)
 
 
