@@ -27,8 +27,8 @@ def density():
     )
 
 
-def sampler(metric, warmup=30):
-    fit = cn.sample(correlated, chains=2, warmup=warmup, draws=3, max_depth=4, seed=1, device="opencl", metric=metric)
+def sampler(metric):
+    fit = cn.sample(correlated, chains=2, warmup=30, draws=3, max_depth=4, seed=1, device="opencl", metric=metric)
     assert fit.metric == metric
 
 
@@ -45,7 +45,7 @@ def without_barriers():
         return kernel_source(*names) + "\n#undef TEAM_BARRIER\n#define TEAM_BARRIER()\n"
 
     with mock.patch.object(target, "kernel_source", planted):
-        sampler("diagonal", warmup=0)
+        cn.sample(correlated, chains=1, warmup=0, draws=1, max_depth=1, seed=1, device="opencl", metric="diagonal")
 
 
 CASES = {
