@@ -39,7 +39,7 @@ PARTS = {
 }
 ON_POSTERIORS = ("nuts", "start", "engines", "metrics", "opencl")
 GPU_ONLY = ("large", "opencl")
-MODELS = (*POSTERIORS, "logistic", "hierarchy")
+MODELS = (*POSTERIORS, "robust", "logistic", "hierarchy")
 PEER_NAMES = tuple(dict.fromkeys([*PEERS["cpu"], *PEERS["cuda"], "cupy"]))
 
 

@@ -35,6 +35,8 @@ def traced_and_start(name, options):
         return TracedModel(large.logistic, large.logistic_data(), torch.float64), None
     if name == "hierarchy":
         return TracedModel(large.hierarchy, large.hierarchy_data(10**6), torch.float64), None
+    if name == "robust":
+        return TracedModel(large.robust, large.hierarchy_data(50_000, large.FEW_GROUPS), torch.float64), None
     data = read_data(options.posteriors, name)
     traced, fit = TracedModel(MODELS[name], data, torch.float64), run(name, data, WORKLOADS["cpu"], device="cpu")
     return traced, {each: fit[each][0, -1] for each in traced.free_shapes}
@@ -53,7 +55,7 @@ def step_row(prepared, chains, options):
 
 def step_rows(options):
     """Each way takes the same steps to the same posterior, so a step's time decides."""
-    counts = dict.fromkeys(POSTERIORS, sorted({4, WORKLOADS[options.device].chains}))
+    counts = dict.fromkeys([*POSTERIORS, "robust"], sorted({4, WORKLOADS[options.device].chains}))
     counts |= {"logistic": (4, 64), "hierarchy": (4,)}
     for name in chosen(counts, options.models):
         prepared = functools.cache(functools.partial(traced_and_start, name, options))

@@ -17,7 +17,7 @@ from cobnut._model.traced import TracedModel
 from cobnut._runtime import parse_device
 from cobnut._runtime.graphs import capture
 
-ROWS, COLUMNS, GROUPS = 200_000, 100, 10**4
+ROWS, COLUMNS, GROUPS, FEW_GROUPS = 200_000, 100, 10**4, 400
 
 
 def noise(*shape, seed=1):
@@ -39,9 +39,15 @@ def hierarchy(m, group, x, y):
     m.observe("y", D.Normal(alpha[group] + m.param("slope", D.Normal(0, 1)) * x, m.param("sigma", D.HalfNormal(1))), y)
 
 
-def hierarchy_data(rows):
-    group, x = torch.randint(GROUPS, (rows,), generator=torch.Generator().manual_seed(1)), noise(rows, seed=2)
-    return {"group": group, "x": x, "y": noise(GROUPS, seed=3)[group] + x / 2 + noise(rows, seed=4)}
+def hierarchy_data(rows, groups=GROUPS):
+    group, x = torch.randint(groups, (rows,), generator=torch.Generator().manual_seed(1)), noise(rows, seed=2)
+    return {"group": group, "x": x, "y": noise(groups, seed=3)[group] + x / 2 + noise(rows, seed=4)}
+
+
+def robust(m, group, x, y):
+    """Its rows cannot be condensed, and each takes little arithmetic."""
+    alpha = m.param("alpha", D.Normal(0, 1), shape=FEW_GROUPS)
+    m.observe("y", D.Laplace(alpha[group] + m.param("slope", D.Normal(0, 1)) * x, m.param("sigma", D.HalfNormal(1))), y)
 
 
 def many_parameters(m, y):

@@ -40,14 +40,15 @@ def test_the_quickest_way(rows, columns, chains, expected, h100):
     assert min(ways, key=lambda way: predict(work, columns, chains, torch.device(way[0]), way[1])) == expected
 
 
-def test_one_multiprocessor_is_too_slow_to_read_many_rows(h100):
+@pytest.mark.parametrize("chains", [4, 1024])
+def test_a_team_is_too_slow_to_read_many_rows(chains, h100):
     def intercepts(m, group, y):
         alpha = m.param("alpha", D.Normal(0, 1), shape=400)
         m.observe("y", D.Laplace(alpha[group], m.param("scale", D.HalfNormal(1))), y)
 
     data = {"group": torch.arange(100_000) % 400, "y": torch.linspace(-1, 1, 100_000)}
     work, gpu = TracedModel(intercepts, data, torch.float64).work, torch.device("cuda")
-    assert predict(work, 401, 4, gpu, "batched") < predict(work, 401, 4, gpu, "fused")
+    assert predict(work, 401, chains, gpu, "batched") < predict(work, 401, chains, gpu, "fused")
 
 
 def test_a_function_of_a_broadcast_value_is_counted_once():

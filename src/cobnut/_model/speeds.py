@@ -17,6 +17,7 @@ _CORE_CACHE, _HOST_MEMORY_RATE = 2**20, 1.5e9  # Numbers, and numbers a second.
 _BLAS_ROWS = 16  # A product with fewer rows takes about as long as one with this many.
 _LANE_RATE, _LANE_PRODUCT_RATE = 2e8, 2e7
 _UNIT_CACHE, _LANE_MEMORY_RATE = 2**13, 5e6  # Rows that a multiprocessor holds, and rows a second from beyond it.
+_OVERLAPPED_WAITS = 2  # A batched stage has more threads in flight than the teams do, which hide one another's waits.
 _GPU_BLAS_RATE, _GPU_MEMORY_RATE = 1.5e11, 2.5e9  # For each multiprocessor.
 
 
@@ -59,7 +60,7 @@ def _on_gpu(work: Work, dim: int, chains: int, engine: str, units: int) -> Speed
     if engine == "fused":
         shared = (work.pointwise + 100 * dim) / _LANE_RATE + (work.products + work.factorisations) / _LANE_PRODUCT_RATE
         return Speed(rounds * (3e-6 + (shared + reading) / team) + serial, row)
-    spread = chains * ((work.pointwise + 200 * dim) / _LANE_RATE + reading) / lanes
+    spread = chains * ((work.pointwise + 200 * dim) / _LANE_RATE + reading / _OVERLAPPED_WAITS) / lanes
     products = max(
         chains * (work.products + 30 * work.factorisations) / _GPU_BLAS_RATE, work.matrix_elements / _GPU_MEMORY_RATE
     )
