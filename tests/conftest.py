@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -29,3 +30,7 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that the test modules import.

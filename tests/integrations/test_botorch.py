@@ -14,6 +14,12 @@ from tests.gp import dense
 from tests.gp.dense import assert_agrees, observations
 
 
+@pytest.fixture(autouse=True)
+def without_botorchs_extension(monkeypatch):
+    """BoTorch takes 40 s to compile it, and without it computes the same hypervolumes in torch."""
+    monkeypatch.setattr(logei, "_try_load_fused_kernel", lambda: None)
+
+
 @pytest.fixture(params=[0, 0.2], ids=["complete", "gaps"])
 def problem(request, device):
     torch.manual_seed(0)

@@ -22,7 +22,7 @@ from cobnut._model.rows import RowKernel
 from cobnut._model.traced import TracedModel
 from cobnut._operators import checks, strided
 from cobnut._runtime import kernel_source, open_target, prelude
-from cobnut._runtime.cuda import Cuda, compile_cubin
+from cobnut._runtime.cuda import Cuda, _compile, compile_cubin
 from cobnut._runtime.opencl import OpenCL
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut.distributions._saddle_point import poisson_mass
@@ -134,9 +134,16 @@ every_kind = pytest.mark.parametrize(
 
 @every_kind
 def test_nvrtc_compiles_every_kernel(sources):
+    """Unoptimised, which is seven times as quick."""
     pytest.importorskip("cuda.core")
     for source in sources():
-        assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
+        assert _compile(source, ("-arch=sm_90", "-std=c++17", "-Ofc=max")).startswith(b"\x7fELF")
+
+
+def test_nvrtc_optimises_the_sampler_with_every_operation():
+    pytest.importorskip("cuda.core")
+    sampler = max(fused_sources(torch.float64, "dense", 40 * 2**10), key=len)
+    assert compile_cubin(sampler, "sm_90").startswith(b"\x7fELF")
 
 
 def test_nvrtc_says_what_it_refused():
