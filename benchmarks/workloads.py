@@ -41,7 +41,11 @@ PEERS = {
 SHORTENED = {
     "cpu": {},
     "cuda": {
-        ("diamonds", "numpyro"): (200, 100),
+        **{
+            (model, peer): (200, 100)
+            for model in ("diamonds", "radon_all", "irt_2pl", "arma11")
+            for peer in ("numpyro", "numpyro-dense")
+        },
         ("lotka_volterra", "*"): (200, 100),
     },
 }
