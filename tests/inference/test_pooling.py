@@ -131,14 +131,15 @@ def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device)
 
 
 @pytest.mark.parametrize(
-    "chains, steps, depths",
-    [(16, 3, [4, 4, 4, 4, 4, 10]), (16, 15, [4, 4, 5, 5, 5, 10]), (16, 500, [4, 4, 5, 6, 7, 10]),
-     (15, 3, [4, 4, 5, 6, 7, 10])],
+    "chains, warmup, steps, depths",
+    [(16, 1000, 3, [4, 4, 4, 4, 4, 10]), (16, 1000, 15, [4, 4, 5, 5, 5, 10]), (16, 1000, 500, [4, 4, 5, 6, 7, 10]),
+     (15, 1000, 3, [4, 4, 5, 6, 7, 10]),
+     (16, 200, 15, [5, 5, 6]), (16, 200, 120, [6, 7, 10]), (15, 200, 3, [6, 7, 10])],
 )  # fmt: skip
-def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, depths):
-    arguments = Settings(chains, 1000, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
+def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, warmup, steps, depths):
+    arguments = Settings(chains, warmup, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
     shared, found = Pool(*arguments), []
-    for now in meetings(1000)[:-1]:
+    for now in meetings(warmup)[:-1]:
         report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
         shared.meet(lambda: torch.zeros(128, chains, 2, 1), report)
         found.append(shared.notice.max_depth)
@@ -194,13 +195,16 @@ def test_starts_come_off_an_explosive_recurrence():
     assert cn.sample(model, {"y": y}, chains=100, warmup=50, draws=20, seed=1)["theta"].abs().max() < 0.5
 
 
-def test_divergences_under_a_dense_metric_raise_the_target():
+def test_divergences_under_a_dense_metric_raise_the_target(monkeypatch):
     def curved(m):
         v, x = m.param("v", D.Normal(0, 1.5)), m.param("x", shape=4)
         m.add(D.Normal(0, v.exp()).log_prob(x))
 
     fit = cn.sample(curved, chains=16, seed=1, metric="dense")
-    assert "raised target_accept to 0.95" in fit.choices["metric"] and fit.stats["acceptance_rate"].mean() > 0.88
+    assert "raised target_accept to 0.95" in fit.choices["metric"]
+    assert fit.stats["acceptance_rate"].median() > 0.97  # One chain that sticks in the neck would move the mean.
+    monkeypatch.setattr(pool, "_CAREFUL_ACCEPT", 0)
+    assert cn.sample(curved, chains=16, seed=1, metric="dense").stats["acceptance_rate"].median() < 0.97
 
 
 def test_a_dense_metric_has_a_limit():

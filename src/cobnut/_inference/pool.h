@@ -8,20 +8,24 @@ FUNCTION void show_draw(const Chain *c, const Settings *s, Vectors v) {
     FOR_LANES(i, SPAN) place[i] = v.position[i], place[STRIDE + i] = v.gradient[i];
 }
 
-// What strays.py needs to know of the region that the chain was in before a meeting.
+// What strays.py needs to know of the region that the chain was in before a meeting. Trees that end at the limit of
+// depth have not crossed the region. If a quarter do, each coordinate may be UNSEEN_WIDTH times as wide as the draws.
 FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
-    enum { LATE_DRAWS = 16 };
+    enum { LATE_DRAWS = 16, UNSEEN_WIDTH = 10000 };
     const i64 left = (i64)s->notice[NEXT_MEETING] - c->iteration;
     if (left > LATE_DRAWS) return;
     c->late_log_density = (left == LATE_DRAWS ? 0 : c->late_log_density) + c->draw.log_density / LATE_DRAWS;
+    // Until the last draw, `most_entropy` counts those trees.
+    c->most_entropy = (left == LATE_DRAWS ? 0 : c->most_entropy) + c->reached_limit;
     if (left > 1) return;
+    const wide unseen = 4 * c->most_entropy >= LATE_DRAWS ? log((wide)UNSEEN_WIDTH) : 0;
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
     const wide share = 1 / (wide)c->foreground_count;
     wide least = 0, most = 0;
     for (int i = LANE; i < DIM; i += LANES) {
         if (v.variance[i] == 0) continue;
         const wide mean = moments[2 * STRIDE + i], upper = log(share * moments[STRIDE + i]) / 2;
-        least += fmin(upper, -log(share * moments[3 * STRIDE + i] + mean * mean) / 2), most += upper;
+        least += fmin(upper, -log(share * moments[3 * STRIDE + i] + mean * mean) / 2), most += upper + unseen;
     }
     wide totals[] = {least, most};
     TEAM_REDUCE(SUM, totals, 2, v.exchange);
@@ -36,6 +40,14 @@ FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
         objections += (v.variance[i] > AGREEMENT * s->pool[i]) | (s->pool[i] > AGREEMENT * v.variance[i]);
     TEAM_REDUCE(SUM, &objections, 1, v.exchange);
     return objections == 0;
+}
+
+// The next meeting must judge a chain by the draws that the pool will use. A short warm-up ends before the estimators'
+// own windows would forget the way in, whose spread would keep the chain out of the pool for good.
+FUNCTION void restart_estimators(Chain *c, Vectors v) {
+    switch_estimators(c, v);
+    switch_estimators(c, v);
+    add_to_estimators(c, v);
 }
 
 // The median step size is posted once every chain has ended warm-up.
@@ -60,6 +72,7 @@ FUNCTION void hear_meeting(Chain *c, const Settings *s, Vectors v) {
     const int was_rotated = c->rank != 0;
     c->pooled = agrees_with_pool(c, s, v);
     c->rank = c->pooled ? (int)s->notice[POOL_RANK] : 0;
+    restart_estimators(c, v);
     if (c->pooled) {
         FOR_LANES(i, SPAN) v.variance[i] = s->pool[i];
         c->averaged = 0;

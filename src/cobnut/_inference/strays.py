@@ -3,7 +3,8 @@
 The log mass of the region that a chain explores is its mean log density plus its entropy. The entropy is at most that
 of a normal with the draws' variances, and at least that of one with the gradients' mean squares as precisions (Stam,
 1959). A chain has strayed only if the most that it can hold is far below the least that another must, and its density
-is far lower too. So a mode that is narrow, or wide and low, keeps its chains as long as it matters.
+is far lower too. So a mode that is narrow, or wide and low, keeps its chains as long as it matters. The draws of a
+chain that has not crossed its region understate the variances, and pool.h allows for that.
 """
 
 from typing import NamedTuple
