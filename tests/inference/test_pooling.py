@@ -131,15 +131,14 @@ def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device)
 
 
 @pytest.mark.parametrize(
-    "chains, warmup, steps, depths",
-    [(16, 1000, 3, [4, 4, 4, 4, 4, 10]), (16, 1000, 15, [4, 4, 5, 5, 5, 10]), (16, 1000, 500, [4, 4, 5, 6, 7, 10]),
-     (15, 1000, 3, [4, 4, 5, 6, 7, 10]),
-     (16, 200, 15, [5, 5, 6]), (16, 200, 120, [6, 7, 10]), (15, 200, 3, [6, 7, 10])],
+    "chains, steps, depths",
+    [(16, 3, [4, 4, 4, 4, 4, 10]), (16, 15, [4, 4, 5, 5, 5, 10]), (16, 500, [4, 4, 5, 6, 7, 10]),
+     (15, 3, [4, 4, 5, 6, 7, 10])],
 )  # fmt: skip
-def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, warmup, steps, depths):
-    arguments = Settings(chains, warmup, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
+def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, depths):
+    arguments = Settings(chains, 1000, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
     shared, found = Pool(*arguments), []
-    for now in meetings(warmup)[:-1]:
+    for now in meetings(1000)[:-1]:
         report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
         shared.meet(lambda: torch.zeros(128, chains, 2, 1), report)
         found.append(shared.notice.max_depth)

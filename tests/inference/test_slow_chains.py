@@ -3,7 +3,6 @@
 import math
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
@@ -64,39 +63,39 @@ def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device):
         assert leaves_some_out()
 
 
-def beside_a_ridge(log_weight):
-    """A round mode, and a far lower one that is 10,000 times as long as it is thin. Starts fall into both."""
+def chains_on_a_ridge(length, log_weight, **options):
+    """Starts fall into a round mode, and into a ridge of this length that is 0.01 thin."""
 
     def model(m):
         side, x = m.param("side"), m.param("x", shape=8)
         across = x.sum() / 8**0.5
-        along = (across**2 - x.square().sum()) / 2e4 - 7 * math.log(100 * math.sqrt(2 * math.pi))
-        ridge = D.Normal(5, 0.1).log_prob(side) + D.Normal(0, 0.01).log_prob(across) + along
-        m.add(
-            torch.logaddexp(D.Normal(-3, 0.1).log_prob(side) + D.Normal(0, 0.1).log_prob(x).sum(), ridge + log_weight)
-        )
+        along = (across**2 - x.square().sum()) / (2 * length**2) - 7 * math.log(length * math.sqrt(2 * math.pi))
+        ridge = D.Normal(5, 0.1).log_prob(side) + D.Normal(0, 0.01).log_prob(across) + along + log_weight
+        m.add(torch.logaddexp(D.Normal(-3, 0.1).log_prob(side) + D.Normal(0, 0.1).log_prob(x).sum(), ridge))
 
-    return model
+    return int((cn.sample(model, chains=64, draws=10, seed=1, **options)["side"][:, 0] > 1).sum())
 
 
-def on_the_ridge(log_weight, warmup, device):
-    fit = cn.sample(beside_a_ridge(log_weight), chains=64, warmup=warmup, draws=10, seed=1, device=device)
-    return int((fit["side"][:, 0] > 1).sum())
-
-
-@pytest.mark.parametrize("warmup", [200, 1000])
-def test_a_ridge_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(warmup, device):
-    assert 5 < on_the_ridge(0, warmup, device) < 32
+def test_a_ridge_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(device):
+    assert 5 < chains_on_a_ridge(100, 0, device=device) < 32
     with planted("upper + unseen", "upper"):
-        assert on_the_ridge(0, warmup, device) == 0
+        assert chains_on_a_ridge(100, 0, device=device) == 0
 
 
-def test_chains_on_a_ridge_of_no_mass_leave_it_and_hold_nobody_up(device, monkeypatch):
-    def noting_steps(self, states, pooled):
-        steps.append(states[:, 3].copy())
-        meet(self, states, pooled)
+@pytest.mark.parametrize("length, log_weight", [(0.3, -40), (100, -200)])
+def test_chains_leave_a_ridge_of_no_mass_in_a_short_warm_up(length, log_weight, device):
+    assert chains_on_a_ridge(length, log_weight, warmup=100, device=device) > 5  # Too short to look for strays.
+    assert chains_on_a_ridge(length, log_weight, warmup=200, device=device) == 0
 
-    steps, meet = [], engine.Engine._meet
-    monkeypatch.setattr(engine.Engine, "_meet", noting_steps)
-    assert on_the_ridge(-200, 200, device) == 0
-    assert steps[-1].max() < 10 * np.median(steps[-1])
+
+def test_no_part_of_a_funnel_is_taken_for_a_mode_of_no_mass(device):
+    def deep_funnel(m):
+        m.param("x", D.Normal(0, m.param("scale", D.LogNormal(0, 1.5))), shape=19)
+
+    def moves_chains():
+        fit = cn.sample(deep_funnel, chains=64, draws=10, seed=1, device=device)
+        return any("settled in another mode" in warning for warning in fit.warnings)
+
+    assert not moves_chains()
+    with planted("= 0;\n        clear_background(c, v);", "= 0;"):  # The spread is then of more draws than the density.
+        assert moves_chains()

@@ -12,7 +12,7 @@ from torch import Tensor
 from cobnut._inference.metric_choice import MetricPlan
 from cobnut._inference.pool import AGREEMENT, NEVER, Pool, Report, median
 from cobnut._inference.settings import Settings
-from cobnut._inference.strays import Regions, find_strays, judges_at
+from cobnut._inference.strays import FIRST_JUDGED, Regions, find_strays, judges_at
 from cobnut._model.layout import Layout
 from cobnut._model.traced import TracedModel
 from cobnut._runtime import Memory, Target, defines, kernel_source
@@ -107,6 +107,7 @@ class Engine:
                 "METRIC_IS_DENSE": int(self.pool.is_dense),
                 "WITNESSES": self.pool.witnesses,
                 "AGREEMENT": AGREEMENT,
+                "FIRST_JUDGED": FIRST_JUDGED,
             }
         )
 

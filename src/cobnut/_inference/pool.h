@@ -8,19 +8,24 @@ FUNCTION void show_draw(const Chain *c, const Settings *s, Vectors v) {
     FOR_LANES(i, SPAN) place[i] = v.position[i], place[STRIDE + i] = v.gradient[i];
 }
 
-// What strays.py needs to know of the region that the chain was in before a meeting. Trees that end at the limit of
-// depth have not crossed the region. If a quarter do, each coordinate may be UNSEEN_WIDTH times as wide as the draws.
+// What strays.py needs to know of the region that the chain was in before a meeting. The density and the spread must
+// come from the same draws: in a funnel, one rises as the other falls. Trees that end at the limit of depth have not
+// crossed the region. If a quarter do, each coordinate may be UNSEEN_WIDTH times as wide as the draws.
 FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
-    enum { LATE_DRAWS = 16, UNSEEN_WIDTH = 10000 };
+    enum { UNSEEN_WIDTH = 10000 };
+    if (!is_late_draw(c, s)) return;
     const i64 left = (i64)s->notice[NEXT_MEETING] - c->iteration;
-    if (left > LATE_DRAWS) return;
-    c->late_log_density = (left == LATE_DRAWS ? 0 : c->late_log_density) + c->draw.log_density / LATE_DRAWS;
-    // Until the last draw, `most_entropy` counts those trees.
-    c->most_entropy = (left == LATE_DRAWS ? 0 : c->most_entropy) + c->reached_limit;
+    if (left == LATE_DRAWS) {
+        c->late_log_density = c->most_entropy = 0;
+        clear_background(c, v);
+        add_to_estimator(v, !c->foreground, ++c->background_count);
+    }
+    c->late_log_density += c->draw.log_density / LATE_DRAWS;
+    c->most_entropy += c->reached_limit;  // Until the last draw, it counts those trees.
     if (left > 1) return;
     const wide unseen = 4 * c->most_entropy >= LATE_DRAWS ? log((wide)UNSEEN_WIDTH) : 0;
-    GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
-    const wide share = 1 / (wide)c->foreground_count;
+    GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
+    const wide share = 1 / (wide)c->background_count;
     wide least = 0, most = 0;
     for (int i = LANE; i < DIM; i += LANES) {
         if (v.variance[i] == 0) continue;

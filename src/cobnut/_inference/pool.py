@@ -18,7 +18,6 @@ from cobnut._inference import fisher
 from cobnut._inference.fisher import Array
 from cobnut._inference.metric_choice import MetricPlan
 from cobnut._inference.settings import Settings
-from cobnut._inference.strays import judges_at
 from cobnut._model.layout import Layout
 
 AGREEMENT = 100
@@ -30,7 +29,6 @@ _FIRST_MEETING = 12
 _MOST_WITNESSES = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
 _FEWEST_FOR_MEDIAN = 16  # Chains.
-_HELD_BACK = 0.75  # A chain that takes this share of the steps allowed would have taken more.
 _FEWEST_MISHAPS, _MISHAP_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _LARGEST_DENSE_TABLE = 2048
@@ -115,23 +113,13 @@ class Pool:
         window = end - (now or end // 3)  # The very first draws are far from the rest.
         every = max(1, window // self.length)
         self._shown = min(self.length, window)
-        notice = notice._replace(max_depth=min(notice.max_depth, self._depth_until(end, steps_a_draw)))
+        # Under a poor metric long trees teach little, and all chains would wait for the longest.
+        if halvings := int(math.log2(self._settings.warmup / end)):
+            depth = _HALFWAY_DEPTH - halvings
+            if steps_a_draw and self._settings.chains >= _FEWEST_FOR_MEDIAN:
+                depth = min(depth, math.ceil(math.log2(steps_a_draw)) + 1)  # If most reached the limit, it rises.
+            notice = notice._replace(max_depth=min(notice.max_depth, max(_FIRST_DEPTH, depth)))
         return notice._replace(next_meeting=end, first_shown=end - 1 - (self._shown - 1) * every, shown_every=every)
-
-    def _depth_until(self, end: int, steps_a_draw: float | None) -> int:
-        """Under a poor metric long trees teach little, and all chains would wait for the longest."""
-        settings = self._settings
-        halvings = int(math.log2(settings.warmup / end))
-        depth = _HALFWAY_DEPTH - halvings if halvings else settings.max_depth
-        if steps_a_draw and settings.chains >= _FEWEST_FOR_MEDIAN:
-            usual = math.ceil(math.log2(steps_a_draw))
-            held_back = steps_a_draw >= _HELD_BACK * 2**self.notice.max_depth
-            if halvings:
-                depth = min(depth, usual + 1)  # If most reached the limit, it rises.
-            elif not (held_back or judges_at(self._since, settings.warmup)):
-                # Strays are still about. Once they are gone, a chain that is slow needs its long trees.
-                depth = min(depth, usual + 2)
-        return max(_FIRST_DEPTH, depth)
 
     def meet(self, history: Callable[[], Tensor], report: Report) -> Tensor | None:
         """Makes the next notice, and returns the pool's new table if it has one."""

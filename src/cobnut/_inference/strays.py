@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+FIRST_JUDGED = 100  # No earlier meeting looks for strays.
 _MARGIN, _MARGIN_PER_DIMENSION = 12, 0.5  # In logarithms. The second allows for variances from few draws.
 
 
@@ -24,7 +25,7 @@ class Regions(NamedTuple):
 
 def judges_at(iteration: int, warmup: int) -> bool:
     """Early on, a chain may just be on its way. A short warm-up has only its last meeting to ask."""
-    return (100 if 2 * iteration > warmup else 200) <= iteration < warmup
+    return (FIRST_JUDGED if 2 * iteration > warmup else 2 * FIRST_JUDGED) <= iteration < warmup
 
 
 def find_strays(regions: Regions, dim: int) -> tuple[np.ndarray, np.ndarray]:
