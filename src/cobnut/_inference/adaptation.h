@@ -8,7 +8,7 @@
 #define FIRST_LATE_WINDOW 80
 #define MAX_STEP_SIZE 3.141592653589793  // Half a period, once the metric has scaled the posterior to unit variance.
 #define MAX_PROBES 100
-#define LATE_DRAWS 16
+#define MEASURED_DRAWS 16
 
 FUNCTION real bounded_variance(wide variance) { return variance < 1e-30 ? 1e-30 : variance > 1e30 ? 1e30 : variance; }
 
@@ -43,9 +43,9 @@ FUNCTION void switch_estimators(Chain *c, Vectors v) {
 }
 
 // The last draws before a meeting that may look for strays. `measure_region` has the background estimator for those.
-FUNCTION int is_late_draw(const Chain *c, const Settings *s) {
+FUNCTION int is_measured_draw(const Chain *c, const Settings *s) {
     const i64 meeting = (i64)s->notice[NEXT_MEETING];
-    return FIRST_JUDGED <= meeting && meeting < s->warmup && meeting - c->iteration <= LATE_DRAWS;
+    return FIRST_JUDGED <= meeting && meeting < s->warmup && meeting - c->iteration <= MEASURED_DRAWS;
 }
 
 // A coordinate whose position or gradient has not varied keeps its scale.
@@ -112,7 +112,7 @@ FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
     // A draw that has not moved, or diverged within a few steps, says nothing new about the posterior.
     const int least = c->diverged ? 4 : 0;
     if (c->draw.distance > least || c->draw.distance < -least) add_to_estimators(c, v);
-    if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window) && !is_late_draw(c, s)) {
+    if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window) && !is_measured_draw(c, s)) {
         switch_estimators(c, v);
         if (!early) c->window = next_window;
     }

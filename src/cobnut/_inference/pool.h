@@ -13,17 +13,17 @@ FUNCTION void show_draw(const Chain *c, const Settings *s, Vectors v) {
 // crossed the region. If a quarter do, each coordinate may be UNSEEN_WIDTH times as wide as the draws.
 FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
     enum { UNSEEN_WIDTH = 10000 };
-    if (!is_late_draw(c, s)) return;
+    if (!is_measured_draw(c, s)) return;
     const i64 left = (i64)s->notice[NEXT_MEETING] - c->iteration;
-    if (left == LATE_DRAWS) {
+    if (left == MEASURED_DRAWS) {
         c->late_log_density = c->most_entropy = 0;
         clear_background(c, v);
         add_to_estimator(v, !c->foreground, ++c->background_count);
     }
-    c->late_log_density += c->draw.log_density / LATE_DRAWS;
+    c->late_log_density += c->draw.log_density / MEASURED_DRAWS;
     c->most_entropy += c->reached_limit;  // Until the last draw, it counts those trees.
     if (left > 1) return;
-    const wide unseen = 4 * c->most_entropy >= LATE_DRAWS ? log((wide)UNSEEN_WIDTH) : 0;
+    const wide unseen = 4 * c->most_entropy >= MEASURED_DRAWS ? log((wide)UNSEEN_WIDTH) : 0;
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
     const wide share = 1 / (wide)c->background_count;
     wide least = 0, most = 0;
