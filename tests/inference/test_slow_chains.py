@@ -63,29 +63,67 @@ def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device):
         assert leaves_some_out()
 
 
-def chains_on_a_ridge(length, log_weight, **options):
-    """Starts fall into a round mode, and into a ridge of this length that is 0.01 thin."""
+def fit_beside_a_spike(log_density, size=8, **options):
+    """Starts fall into a round, narrow mode of mass 1, and into one with this density, where `side` is positive."""
 
     def model(m):
-        side, x = m.param("side"), m.param("x", shape=8)
-        across = x.sum() / 8**0.5
-        along = (across**2 - x.square().sum()) / (2 * length**2) - 7 * math.log(length * math.sqrt(2 * math.pi))
-        ridge = D.Normal(5, 0.1).log_prob(side) + D.Normal(0, 0.01).log_prob(across) + along + log_weight
-        m.add(torch.logaddexp(D.Normal(-3, 0.1).log_prob(side) + D.Normal(0, 0.1).log_prob(x).sum(), ridge))
+        side, x = m.param("side"), m.param("x", shape=size)
+        spike = D.Normal(-3, 0.1).log_prob(side) + D.Normal(0, 0.1).log_prob(x).sum()
+        m.add(torch.logaddexp(spike, D.Normal(5, 0.1).log_prob(side) + log_density(x)))
 
-    return int((cn.sample(model, chains=64, draws=10, seed=1, **options)["side"][:, 0] > 1).sum())
+    return cn.sample(model, chains=64, draws=10, seed=1, **options)
 
 
-def test_a_ridge_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(device):
-    assert 5 < chains_on_a_ridge(100, 0, device=device) < 32
-    with planted("upper + unseen", "upper"):
-        assert chains_on_a_ridge(100, 0, device=device) == 0
+def chains_outside_the_spike(fit):
+    return (fit["side"][:, 0] > 1).sum()
+
+
+def has_moved_chains(fit):
+    return any("settled in another mode" in warning for warning in fit.warnings)
+
+
+def ridge(x, length=1000):
+    across = x.sum() / 8**0.5
+    along = (across**2 - x.square().sum()) / (2 * length**2) - 7 * math.log(length * math.sqrt(2 * math.pi))
+    return D.Normal(0, 0.01).log_prob(across) + along
+
+
+def ripples(x):
+    return (D.Normal(0, 10).log_prob(x) + 2 * torch.cos(3 * x) - torch.tensor(2.0).i0().log()).sum()
+
+
+@pytest.mark.parametrize(
+    "shape, right, wrong",
+    [
+        (ridge, "c->reached_limit || c->diverged", "c->diverged"),
+        (ripples, "log(widest)", "log(variance)"),
+        (ripples, "SPARE_WIDTH = 2", "SPARE_WIDTH = 1"),
+    ],
+)
+def test_a_mode_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(shape, right, wrong, device):
+    fit = fit_beside_a_spike(shape, device=device)
+    assert chains_outside_the_spike(fit) > 5 and not has_moved_chains(fit)
+    with planted(right, wrong):
+        assert has_moved_chains(fit_beside_a_spike(shape, device=device))
+
+
+def test_a_mode_with_half_the_mass_keeps_the_chains_that_diverge_at_its_walls(device):
+    def corner(x):
+        return torch.where(x.min() > -2, (-(x + 2) / 30 - math.log(30)).sum(), -1e5)
+
+    assert chains_outside_the_spike(fit_beside_a_spike(corner, size=30, device=device)) > 32
+    with planted("c->reached_limit || c->diverged", "c->reached_limit"):
+        assert chains_outside_the_spike(fit_beside_a_spike(corner, size=30, device=device)) < 16
 
 
 @pytest.mark.parametrize("length, log_weight", [(0.3, -40), (100, -200)])
 def test_chains_leave_a_ridge_of_no_mass_in_a_short_warm_up(length, log_weight, device):
-    assert chains_on_a_ridge(length, log_weight, warmup=100, device=device) > 5  # Too short to look for strays.
-    assert chains_on_a_ridge(length, log_weight, warmup=200, device=device) == 0
+    def chains_on_it(warmup):
+        fit = fit_beside_a_spike(lambda x: ridge(x, length) + log_weight, warmup=warmup, device=device)
+        return chains_outside_the_spike(fit)
+
+    assert chains_on_it(100) > 5  # Too short to look for strays.
+    assert chains_on_it(200) == 0
 
 
 def test_no_part_of_a_funnel_is_taken_for_a_mode_of_no_mass(device):
@@ -93,8 +131,7 @@ def test_no_part_of_a_funnel_is_taken_for_a_mode_of_no_mass(device):
         m.param("x", D.Normal(0, m.param("scale", D.LogNormal(0, 1.5))), shape=19)
 
     def moves_chains():
-        fit = cn.sample(deep_funnel, chains=64, draws=10, seed=1, device=device)
-        return any("settled in another mode" in warning for warning in fit.warnings)
+        return has_moved_chains(cn.sample(deep_funnel, chains=64, draws=10, seed=1, device=device))
 
     assert not moves_chains()
     with planted("= 0;\n        clear_background(c, v);", "= 0;"):  # The spread is then of more draws than the density.

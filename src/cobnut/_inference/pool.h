@@ -8,11 +8,12 @@ FUNCTION void show_draw(const Chain *c, const Settings *s, Vectors v) {
     FOR_LANES(i, SPAN) place[i] = v.position[i], place[STRIDE + i] = v.gradient[i];
 }
 
-// What strays.py needs to know of the region that the chain was in before a meeting. The density and the spread must
-// come from the same draws: in a funnel, one rises as the other falls. Trees that end at the limit of depth have not
-// crossed the region. If a quarter do, each coordinate may be UNSEEN_WIDTH times as wide as the draws.
+// What strays.py needs to know of the region that the chain was in before a meeting. The density and the least spread
+// must come from the same draws: in a funnel, one rises as the other falls. The most spread is the widest that those
+// draws, the longer window or the metric show, times SPARE_WIDTH for ripples that turn a chain early. Trees that
+// diverge, or end at the limit of depth, have not crossed the region. If a quarter do, the factor is UNSEEN_WIDTH.
 FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
-    enum { UNSEEN_WIDTH = 10000 };
+    enum { SPARE_WIDTH = 2, UNSEEN_WIDTH = 10000 };
     if (!is_measured_draw(c, s)) return;
     const i64 left = (i64)s->notice[NEXT_MEETING] - c->iteration;
     if (left == MEASURED_DRAWS) {
@@ -21,16 +22,19 @@ FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
         add_to_estimator(v, !c->foreground, ++c->background_count);
     }
     c->late_log_density += c->draw.log_density / MEASURED_DRAWS;
-    c->most_entropy += c->reached_limit;  // Until the last draw, it counts those trees.
+    c->most_entropy += c->reached_limit || c->diverged;  // Until the last draw, it counts those trees.
     if (left > 1) return;
-    const wide unseen = 4 * c->most_entropy >= MEASURED_DRAWS ? log((wide)UNSEEN_WIDTH) : 0;
+    const wide unseen = log((wide)(4 * c->most_entropy >= MEASURED_DRAWS ? UNSEEN_WIDTH : SPARE_WIDTH));
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
+    GLOBAL const real *longer = stored(v, ESTIMATORS + 4 * c->foreground);
     const wide share = 1 / (wide)c->background_count;
     wide least = 0, most = 0;
     for (int i = LANE; i < DIM; i += LANES) {
         if (v.variance[i] == 0) continue;
-        const wide mean = moments[2 * STRIDE + i], upper = log(share * moments[STRIDE + i]) / 2;
-        least += fmin(upper, -log(share * moments[3 * STRIDE + i] + mean * mean) / 2), most += upper + unseen;
+        const wide mean = moments[2 * STRIDE + i], variance = share * moments[STRIDE + i];
+        const wide widest = fmax(variance, (wide)fmax(longer[STRIDE + i] / c->foreground_count, v.variance[i]));
+        least += log(fmin(variance, 1 / (share * moments[3 * STRIDE + i] + mean * mean))) / 2;
+        most += log(widest) / 2 + unseen;
     }
     wide totals[] = {least, most};
     TEAM_REDUCE(SUM, totals, 2, v.exchange);

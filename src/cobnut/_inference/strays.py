@@ -41,7 +41,7 @@ def find_strays(regions: Regions, dim: int) -> tuple[np.ndarray, np.ndarray]:
 def report(strays: int, chains: int) -> str:
     return (
         f"During warm-up, {strays:,} of {chains:,} chains settled in another mode, or were stuck, where the "
-        "posterior has a negligible share of its mass. They went on from other chains' positions. The draws are "
-        "sound unless there are more modes than the chains found; to look for those, run more chains, or give "
-        "starting values with init, which are never left in this way."
+        "posterior seems to have a negligible share of its mass. They went on from other chains' positions. The share "
+        "is judged from what those chains had visited, so a wide region that is broken into many small modes can be "
+        "left by mistake. To keep every mode, give starting values with init; to look for more modes, run more chains."
     )
