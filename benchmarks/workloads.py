@@ -37,16 +37,14 @@ PEERS = {
     "cpu": ("cmdstan", "stanli", "nutpie", "nutpie-pymc", "numpyro"),
     "cuda": ("numpyro", "numpyro-dense", "chees"),
 }
+_SLOW = ("diamonds", "radon_all", "irt_2pl", "arma11", "gp_pois_regr")
 # Warm-up and kept draws by model and peer, where the peer is too slow for the whole. "*" stands for any.
 SHORTENED = {
     "cpu": {},
     "cuda": {
-        **{
-            (model, peer): (200, 100)
-            for model in ("diamonds", "radon_all", "irt_2pl", "arma11")
-            for peer in ("numpyro", "numpyro-dense")
-        },
-        ("lotka_volterra", "*"): (200, 100),
+        (model, peer): (200, 100)
+        for peer, models in {"numpyro": _SLOW, "numpyro-dense": (*_SLOW, "radon_mn")}.items()
+        for model in models
     },
 }
 GOAL_ESS, GOAL_RHAT = 400, 1.01  # Of a cold start.
