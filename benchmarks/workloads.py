@@ -37,7 +37,7 @@ PEERS = {
     "cpu": ("cmdstan", "stanli", "nutpie", "nutpie-pymc", "numpyro"),
     "cuda": ("numpyro", "numpyro-dense", "chees"),
 }
-_SLOW = ("diamonds", "radon_all", "irt_2pl", "arma11", "gp_pois_regr")
+_SLOW = ("diamonds", "radon_all", "irt_2pl", "gp_pois_regr")
 # Warm-up and kept draws by model and peer, where the peer is too slow for the whole. "*" stands for any.
 SHORTENED = {
     "cpu": {},
