@@ -32,6 +32,11 @@ def sampler(metric):
     assert fit.metric == metric
 
 
+def strays():
+    """Warm-up is just long enough for the chains to measure their regions."""
+    cn.sample(correlated, chains=2, warmup=120, draws=1, max_depth=1, seed=1, device="opencl", metric="diagonal")
+
+
 def many():
     def model(m, y):
         m.observe("y", D.Normal(m.param("z", D.Normal(0, 1), shape=len(y)), 1), y)
@@ -52,6 +57,7 @@ CASES = {
     "density": density,
     "dense": lambda: sampler("dense"),
     "low_rank": lambda: sampler("low_rank"),
+    "strays": strays,
     "many": many,
     "without_barriers": without_barriers,
 }
@@ -68,7 +74,7 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "dense", "low_rank", "many"])
+@pytest.mark.parametrize("case", ["density", "dense", "low_rank", "strays", "many"])
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 
