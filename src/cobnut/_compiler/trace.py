@@ -90,7 +90,7 @@ class Tracer(DispatchMode):
         self.numbers = itertools.count()  # For loops and their states.
         self.open_loops: dict[int, int] = {}  # Each one's number, and the birth of the first storage made inside it.
         self.inputs: list[torch.Tensor] = []
-        self._inspector: Inspector | None = None
+        self._inspectors: list[Inspector] = []
         self._watchers: list[Watcher] = []
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
         self._operations = 0
@@ -112,11 +112,12 @@ class Tracer(DispatchMode):
 
     @contextlib.contextmanager
     def inspected_by(self, inspector: Inspector) -> Iterator[None]:
-        self._inspector = inspector
+        """An inspector that is added later wraps those before it."""
+        self._inspectors.append(inspector)
         try:
             yield
         finally:
-            self._inspector = None
+            self._inspectors.pop()
 
     @contextlib.contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:
@@ -256,7 +257,9 @@ class Tracer(DispatchMode):
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")
         run = functools.partial(self._run, func, name, args, kwargs, written, traced)
-        return self._inspector(name, args, run) if self._inspector else run()
+        for inspector in self._inspectors:
+            run = functools.partial(inspector, name, args, run)
+        return run()
 
     def _refuse_side_effects(self, func: Operator, name: str, written: list[torch.Tensor]) -> None:
         if torch.Tag.nondeterministic_seeded in func.tags:

@@ -1,6 +1,7 @@
 """The object that a model function speaks to."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -198,6 +199,11 @@ class Model:
             return self.param(f"{name}.{weight}", its_prior, shape=shape)
 
         return with_parameters(self._declare("Module", name), net, prior, declare)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Surrounds the call of the model function, inside the tracer."""
+        yield
 
     def _declare(self, kind: str, name: str) -> str:
         if not isinstance(name, str):

@@ -115,14 +115,16 @@ class BoundModel:
                 arguments[name] = tracer.data(entry.value, Origin("data", name))
                 if entry.is_codes and (factor := read_factor(self.data, name)):
                     run.codes.mark(arguments[name], Labelled(name, factor.labels or [], factor.alphabetical))
+        model = speaker(run)
         try:
             with (
                 tracer,
                 EscapeGuard(tracer),
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
                 run.codes.comparing_with_labels(),
+                model._running(),
             ):
-                self.function(speaker(run), **arguments)
+                self.function(model, **arguments)
         except Exception as error:
             name_the_line(error)
             raise
