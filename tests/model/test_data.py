@@ -189,3 +189,11 @@ def test_bad_json(tmp_path, text, message):
     (tmp_path / "data.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         Data(tmp_path / "data.json")
+
+
+@pytest.mark.parametrize("library, make", [("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "table")])
+def test_a_matrix_keeps_the_column_names_of_its_frame(library, make):
+    frame = getattr(pytest.importorskip(library), make)({"b": [1.0, 2.0], "a": [3, 4]})
+    entry = read_entry(Data({"X": frame}), "X", torch.float64)
+    assert entry.columns == ("b", "a") and entry.value.tolist() == [[1, 3], [2, 4]]
+    assert read_entry(Data({"X": np.eye(2)}), "X", torch.float64).columns is None

@@ -29,6 +29,7 @@ class Entry:
     value: torch.Tensor | int | bool | None
     is_codes: bool = False
     one_based: bool = False
+    columns: tuple[str, ...] | None = None  # The names along the last axis of a matrix that came as a data frame.
 
 
 class Data:
@@ -185,7 +186,7 @@ def read_entry(data: Data, name: str, dtype: torch.dtype) -> Entry | None:
         value = tensor.to(dtype)
     elif tensor.ndim == 0:
         value = values.array.item()
-    return Entry(value, is_codes=values.labels is not None, one_based=match in data._one_based)
+    return Entry(value, values.labels is not None, match in data._one_based, values.columns)
 
 
 def read_factor(data: Data, name: str) -> Values | None:

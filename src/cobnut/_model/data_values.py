@@ -1,7 +1,7 @@
 """One entry of the data, in whatever container it came, as an array of numbers or of codes."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class Values:
     labels: list[Any] | None = None
     alphabetical: bool = False  # The labels are text, in an order that nobody chose.
     shifted: bool = False  # It counted from 1.
+    columns: tuple[str, ...] | None = None  # Their names, if it came as a data frame.
 
 
 def convert(name: str, raw: Any, factor: bool) -> Values:
@@ -45,6 +46,8 @@ def convert(name: str, raw: Any, factor: bool) -> Values:
         raw = raw.parse(name, factor)
     if isinstance(raw, Values):
         return raw
+    if (frame := as_frame(raw)) is not None:
+        return replace(convert(name, frame.to_numpy(), factor), columns=tuple(map(str, frame.columns)))
     if isinstance(getattr(raw, "dtype", None), pd.CategoricalDtype):
         categorical = pd.Categorical(raw)
         labels = plain_labels(categorical.categories)
@@ -54,6 +57,13 @@ def convert(name: str, raw: Any, factor: bool) -> Values:
     if factor or pd.api.types.infer_dtype(array.ravel()) == "string":
         return _encode(name, array)
     return Values(_numbers(name, array))
+
+
+def as_frame(source: Any) -> pd.DataFrame | None:
+    """A pandas, Polars or Arrow table as a pandas frame, and `None` for anything else."""
+    if isinstance(source, pd.DataFrame):
+        return source
+    return source.to_pandas() if hasattr(source, "to_pandas") and hasattr(source, "schema") else None
 
 
 def plain_labels(labels: Any) -> list[Any]:
@@ -77,7 +87,7 @@ def reorder(name: str, values: Values, labels: list[Any]) -> Values:
             f"{name!r} has the label {values.labels[values.array[index]]!r}{place}, which is not in "
             f"coords[{name!r}] = {brief(labels)}. Add it there, or correct the data."
         )
-    return Values(codes, labels)
+    return Values(codes, labels, columns=values.columns)
 
 
 def shift_down(name: str, values: Values) -> Values:
@@ -96,7 +106,7 @@ def shift_down(name: str, values: Values) -> Values:
             f"{name!r} has {found}{place}, but a one_based entry holds whole numbers from 1 up. "
             "Correct the value, or remove the name from one_based if it already counts from 0."
         )
-    return Values(np.asarray(array.astype(np.int64) - 1), shifted=True)
+    return Values(np.asarray(array.astype(np.int64) - 1), shifted=True, columns=values.columns)
 
 
 def locate(mask: np.ndarray) -> tuple[tuple[int, ...], str]:
