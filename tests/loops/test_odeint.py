@@ -54,6 +54,12 @@ CASES = {
     "in_a_scan": (in_a_scan, decay, exact_decay, [(), (3,)]),
     "two_states": (lambda solver, *x: solver(*x), linear, exact_linear, [(2, 2), (2,)]),
     "six_states": (lambda solver, *x: solver(*x), linear, exact_linear, [(6, 6), (6,)]),
+    "repeats_and_a_free_start": (
+        lambda solver, a, b: solver(a, b.tanh() / 3, TIMES[[0, 0, 1, 2, 2, 2]]),
+        lambda y0, t0, times: cn.odeint(lambda t, y: -y, y0, times, t0=t0, **TIGHT),
+        lambda y0, t0, times: y0 * (t0 - times).exp(),
+        [(), ()],
+    ),
     "equilibrium": (
         lambda solver, *x: solver(*at_rest(*x)),
         lambda y0, k: cn.odeint(lambda t, y: -k * y, y0, TIMES, **TIGHT),
@@ -207,7 +213,9 @@ def test_a_solver_that_always_fails_is_named():
 @pytest.mark.parametrize(
     "message, arguments",
     [
-        (r"times\[2\] is 1.0, after 1.0", {"times": [0, 1, 1, 2]}),
+        (r"times\[2\] is 0.5, after 1.0", {"times": [0, 1, 0.5, 2]}),
+        (r"t0=0.5, and times\[0\] is 0.0", {"t0": 0.5}),
+        (r"t0 has shape \(2,\)", {"t0": [0, 0]}),
         (r"times\[1\] is nan", {"times": [0, math.nan]}),
         (r"times has shape \(\)", {"times": 3.0}),
         ("rtol=0", {"rtol": 0}),

@@ -58,11 +58,11 @@ class Solver:
 
     def solve(self, first: Parts, times: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
         """Whether it succeeded; each part at every time; and the first part's slope at every time."""
-        slopes = self._slopes(times[0], first)
-        size = self._first_size(first[0].detach(), slopes[0].detach(), times[-1] - times[0])
-        state = [times[-1] > times[0], times[0], size, torch.zeros_like(size), times[0], *first, *slopes]
-        (succeeded, *_), later = self._control.each(self._interval, state, times[1:])
-        *parts, slope = (torch.cat([start[None], rest]) for start, rest in zip((*first, slopes[0]), later, strict=True))
+        zero = times.new_zeros(())
+        slopes = self._slopes(zero, first)
+        size = self._first_size(first[0].detach(), slopes[0].detach(), times[-1])
+        state = [times[-1] >= 0, zero, size, zero, zero, *first, *slopes]
+        (succeeded, *_), (*parts, slope) = self._control.each(self._interval, state, times)
         return succeeded, parts, slope
 
     def _first_size(self, y: Tensor, slope: Tensor, span: Tensor) -> Tensor:
@@ -72,9 +72,9 @@ class Solver:
         return torch.clamp(guess.to(span.dtype), 1e-6 * span, 0.01 * span)
 
     def _interval(self, state: Parts, end: Tensor) -> tuple[Parts, Parts]:
-        sound = state[0] & (end > state[1])
+        sound = state[0] & (end >= state[1])
         attempt = functools.partial(self._attempt, end)
-        state = self._control.repeat(attempt, [sound, *state[1:]], self._limits.max_steps + 1)
+        state = self._control.repeat(attempt, [sound & (end > state[1]), *state[1:]], self._limits.max_steps + 1)
         _, time, _, _, _, *rest = state
         return [sound & (time == end), *state[1:]], rest[: len(rest) // 2 + 1]
 

@@ -23,11 +23,14 @@ def odeint(
     y0: Any,
     times: Any,
     *args: Any,
+    t0: Any = None,
     rtol: float = 1e-6,
     atol: float = 1e-6,
     max_steps: int = 10_000,
 ) -> Tensor:
-    """Solves dy/dt = `f(t, y, *args)` from `y0` at `times[0]`. Returns y at every time, `(len(times), *y0.shape)`.
+    """Solves dy/dt = `f(t, y, *args)` from `y0` at `t0`. Returns y at every time, `(len(times), *y0.shape)`.
+
+    `times` may repeat, but not decrease. `t0` is by default the first of them.
 
     The method is an adaptive Runge-Kutta pair, for problems that are not stiff. If the solution blows up, or needs more
     than `max_steps` steps beyond one for each time, the whole result is NaN. Gradients reach `y0`, `times`, `args` and
@@ -36,16 +39,16 @@ def odeint(
     limits = _checked_limits(rtol, atol, max_steps)
     y0 = torch.as_tensor(y0)
     y0 = y0 if y0.is_floating_point() else y0.to(torch.get_default_dtype())
-    times = _checked_times(times if isinstance(times, Tensor) else torch.as_tensor(times, dtype=torch.float64), y0)
+    t0, times = _checked_times(t0, times, y0.device)
     field = _checked_field(f, args, y0.shape)
-    if len(times) == 1 or not y0.numel():
+    if not y0.numel():
         return y0.expand(len(times), *y0.shape).clone()
-    start, moves = y0.flatten(), times.requires_grad and torch.is_grad_enabled()
-    if moves:  # To first order, a later start is an earlier value.
-        start = start - field(times[0].detach(), start.detach()).detach() * _change(times[0], y0)
-    origin = times[0].detach()  # Dates may be too large for the solver's precision, where their differences are not.
+    start, origin = y0.flatten(), t0.detach()
+    if t0.requires_grad and torch.is_grad_enabled():  # To first order, a later start is an earlier value.
+        start = start - field(origin, start.detach()).detach() * _change(t0, y0)
+    # Dates may be too large for the solver's precision, where their differences are not.
     succeeded, values, slopes = _solve(lambda t, y: field(origin + t, y), start, times.detach() - origin, limits)
-    if moves:
+    if times.requires_grad and torch.is_grad_enabled():
         values = values + slopes.detach() * _change(times, y0).unsqueeze(1)
     return (values * torch.where(succeeded, 1.0, math.nan)).reshape(len(times), *y0.shape)
 
@@ -66,20 +69,36 @@ def _checked_limits(rtol: float, atol: float, max_steps: int) -> Limits:
     return Limits(float(rtol), float(atol), int(max_steps))
 
 
-def _checked_times(times: Tensor, y0: Tensor) -> Tensor:
+def _checked_times(t0: Any, times: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    times = torch.as_tensor(times, dtype=torch.float64, device=device)
     if times.dim() != 1 or not len(times):
-        raise error_here(f"cn.odeint: times has shape {tuple(times.shape)}. Give a vector that starts at y0's time.")
-    times = times.to(y0.device, torch.float64)
-    if not is_sampled(times):  # Times from parameters that do not increase are a failure, like any other.
-        bad = ~times.isfinite() | torch.cat([times[:1].isnan(), ~(times[1:] > times[:-1])])
-        if bad.any():
-            place = int(bad.nonzero()[0])
-            after = f", after {times[place - 1].item()}" if place else ""
+        raise error_here(f"cn.odeint: times has shape {tuple(times.shape)}. Give a vector of one or more times.")
+    # A reduction across the rows keeps its fitted value in a prediction, so a forecast goes on from the same start.
+    t0 = times.min() if t0 is None else torch.as_tensor(t0, dtype=torch.float64, device=device)
+    if t0.numel() != 1:
+        raise error_here(f"cn.odeint: t0 has shape {tuple(t0.shape)}. Give one number, the time at which y is y0.")
+    # Times from parameters that are out of order are a failure, like any other.
+    known_times, known_start = not is_sampled(times), not is_sampled(t0)
+    with untraced():
+        if known_times:
+            _check_order(times)
+        if known_times and known_start and not -math.inf < t0.item() <= times[0].item():
             raise error_here(
-                f"cn.odeint: times must be finite and increase, but times[{place}] is {times[place].item()}{after}. "
-                "Sort them, drop repeats, and start with the time of y0."
+                f"cn.odeint: the solution starts at t0={t0.item()}, and times[0] is {times[0].item()}. "
+                "Give a finite t0 that is no later than any of the times."
             )
-    return times
+    return t0.reshape(()), times
+
+
+def _check_order(times: Tensor) -> None:
+    bad = ~times.isfinite() | torch.cat([times[:1].isnan(), times[1:] < times[:-1]])
+    if bad.any():
+        place = int(bad.nonzero()[0])
+        after = f", after {times[place - 1].item()}" if place else ""
+        raise error_here(
+            f"cn.odeint: times must be finite and in order, but times[{place}] is {times[place].item()}{after}. "
+            "Sort the rows by time."
+        )
 
 
 def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch.Size) -> Field:
@@ -114,7 +133,7 @@ def _solve(field: Field, start: Tensor, times: Tensor, limits: Limits) -> Soluti
 def _in_python(field: Field, start: Tensor, times: Tensor, limits: Limits) -> Solution:
     """Autograd goes back through the steps, so they must suit a small change of the solution as well as itself: at an
     equilibrium they would otherwise grow without bound. One such change is followed, by differences."""
-    probe = field(times[0], start)
+    probe = field(times.new_zeros(()), start)
     start = start.to(torch.promote_types(start.dtype, probe.dtype))
     nudge = torch.finfo(start.dtype).eps ** (1 / 3)
 
