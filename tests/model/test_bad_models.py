@@ -156,14 +156,6 @@ def test_no_starting_point_names_the_term(message, model, init, device):
     assert line_of(model) in str(caught.value)
 
 
-def test_narrowing_warns_only_if_the_prior_depends_on_parameters(recwarn):
-    cn.compile(lambda m: m.param("x", D.Cauchy(0, 1), support=cn.constraints.positive), device="cpu")
-    cn.compile(lambda m: m.param("x", D.HalfNormal(scalar(m).exp()), support=cn.constraints.positive), device="cpu")
-    assert not recwarn
-    with pytest.warns(UserWarning, match="'x' narrows.*Truncated"):
-        cn.compile(lambda m: m.param("x", D.Normal(scalar(m), 1), support=cn.constraints.positive), device="cpu")
-
-
 def test_a_short_loop_over_small_matrices_that_unrolls_too_far_names_its_line():
     def model(m):
         state = x = m.param("x", shape=(4, 4))

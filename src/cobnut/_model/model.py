@@ -12,17 +12,19 @@ from torch.distributions.constraints import Constraint
 
 from cobnut._compiler.source_lines import Line, current_line, error_here, located
 from cobnut._compiler.trace import Tracer
+from cobnut._model.angles import is_one_turn, lives_on_circle
 from cobnut._model.dimensions import Dimensions, Dims, Shape, expands_to
-from cobnut._model.label_codes import IF_NUMBERS, LabelCodes
+from cobnut._model.label_codes import LabelCodes
+from cobnut._model.log_probs import Scored, checking_log_probs, fault_in
 from cobnut._model.modules import WeightPrior, with_parameters
 from cobnut._model.origins import Origin
+from cobnut._model.outcomes import as_outcome, as_successes
+from cobnut._model.shares import Cut
 from cobnut._model.validity import Validity, along
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
-from cobnut.constraints._transforms import transform_onto
-from cobnut.distributions._ordered_logistic import OrderedLogistic
+from cobnut.constraints._transforms import Angle, transform_onto
 from cobnut.distributions._support import log_density, support_of
-from cobnut.distributions._truncated import Truncated
 
 
 class Reading(NamedTuple):
@@ -81,6 +83,10 @@ class Run:
     jacobians: list[Term] = field(default_factory=list)  # They are among the terms too.
     terms: list[Term] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
+    scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
+    failed_checks: list[str] = field(default_factory=list)  # Of those calls, as far as they can be read.
+    faults: list[str] = field(default_factory=list)  # Why these data cannot be fitted. They may still be predicted.
 
     def axis_labels(self, tensor: Tensor) -> dict[str, list[Any]]:
         """The labelled dimensions of the parameters behind `tensor`."""
@@ -110,7 +116,8 @@ class Model:
 
         `shape` is a batch shape, as in `Distribution.expand`; with no prior, which means a flat one, it is the whole
         shape. `dims` names axes, and sizes them from the data's labels. `support` defaults to the prior's and must lie
-        within it. It may depend on earlier parameters, and never renormalises the prior.
+        within it. It may depend on earlier parameters. It never renormalises the prior, so the share of the prior that
+        it keeps must be constant.
         """
         run, subject = self._run, self._declare("Parameter", name)
         chosen, transform = _support_and_transform(subject, prior, support)
@@ -131,8 +138,9 @@ class Model:
             log_prior = log_density(prior, value, logs) if value.numel() else torch.zeros(())
             narrowed = support and validity.check_narrowing(support, prior, value)
             run.narrowed |= {name} if narrowed else set()
-            if narrowed and validity.depends_on_parameters(prior, value, log_prior):
-                run.warnings.append(located(_NARROWED.format(subject=subject), current_line()))
+            is_cut = narrowed and not is_one_turn(run.tracer, prior, chosen)
+            if is_cut and validity.depends_on_parameters(prior, chosen, value, log_prior):
+                run.cuts[name] = Cut(prior, chosen, value, current_line())
             self._add(f"the prior of {name!r}", log_prior)
         elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
             run.flat.append(name)
@@ -166,7 +174,13 @@ class Model:
     def add(self, term: Tensor | float) -> None:
         """Adds the sum of `term` to the log density."""
         self._check_outside_loops("m.add")
+        run = self._run
         self._add(ADDED, term)
+        if fault := fault_in(run, run.terms[-1].value):
+            remedy = "Correct the data or the model, or leave such rows out with torch.where(keep, log_prob, 0.0)."
+            run.faults.append(located(f"{fault}. {remedy}", current_line()))
+        if run.tracer.exact and run.failed_checks:  # Should this term fail, the explanation names the check.
+            run.terms.append(Term(run.failed_checks[0], current_line(), torch.zeros(()), torch.tensor(False)))
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         """Keeps a derived quantity with the draws, and returns it."""
@@ -203,7 +217,8 @@ class Model:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         """Surrounds the call of the model function, inside the tracer."""
-        yield
+        with checking_log_probs(self._run):
+            yield
 
     def _declare(self, kind: str, name: str) -> str:
         if not isinstance(name, str):
@@ -236,23 +251,12 @@ class Model:
             self._run.terms.append(Term(failure, current_line(), torch.where(holds.all(), 0.0, -torch.inf), holds))
 
     def _as_outcome(self, subject: str, dist: Distribution, value: Tensor) -> Tensor:
-        numbers = value.to(torch.get_default_dtype())
-        if not (labelled := self._run.codes.find(value)):
-            return numbers
-        if not _takes_labels(dist):
-            raise error_here(
-                f"{subject}: {type(dist).__name__} describes amounts, but the value is {labelled}. "
-                f"Labels need Bernoulli or Categorical. {IF_NUMBERS}"
-            )
-        if labelled.alphabetical and _orders_classes(dist):
-            raise error_here(
-                f"{subject}: {type(dist).__name__} needs its classes in order, but the value is {labelled}, sorted by "
-                f"spelling. List them from lowest to highest, as in cn.Data(..., coords={{{labelled.name!r}: [...]}})."
-            )
-        return torch.where(value < 0, torch.nan, numbers)  # A blank label is a missing outcome.
+        return as_outcome(self._run, subject, dist, value)
 
     def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
         mask = as_tensor(f"The mask of {subject.lower()}", mask)
+        if labelled := self._run.codes.find(mask):
+            mask = (as_successes(self._run, f"The mask of {subject.lower()}", labelled, mask) == 1) & (mask >= 0)
         if mask.dtype != torch.bool and (self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()):
             raise error_here(f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans.")
         if not expands_to(mask.shape, rows):
@@ -260,12 +264,6 @@ class Model:
                 f"{subject}: mask has shape {tuple(mask.shape)}. Give one that broadcasts to the rows, {rows}."
             )
         return mask.bool().expand(rows)
-
-
-_NARROWED = (
-    "{subject} narrows a prior that depends on other parameters. support= does not renormalise, so this is not a "
-    "truncated prior. For one, give D.Truncated(prior, low, high) as the prior, and leave support= out."
-)
 
 
 def as_tensor(subject: str, value: Any) -> Tensor:
@@ -291,20 +289,6 @@ def is_discrete(dist: Distribution) -> bool:
     return bool(support and support.is_discrete)
 
 
-def _takes_labels(dist: Distribution) -> bool:
-    """Whether the outcomes are a fixed number of classes."""
-    if isinstance(dist, Truncated):
-        return _takes_labels(dist.base)
-    support = support_of(dist)
-    classes = isinstance(support and innermost(support), (constraints.integer_interval, type(constraints.boolean)))
-    return classes and not hasattr(dist, "total_count")
-
-
-def _orders_classes(dist: Distribution) -> bool:
-    inner = [each for each in vars(dist).values() if isinstance(each, Distribution)]
-    return isinstance(dist, OrderedLogistic | Truncated) or any(map(_orders_classes, inner))
-
-
 def check_distribution(subject: str, candidate: Any) -> None:
     if not isinstance(candidate, Distribution):
         raise error_here(
@@ -328,6 +312,8 @@ def _support_and_transform(
             "with torch.logsumexp or D.MixtureSameFamily."
         )
     chosen = support or own
+    if prior and lives_on_circle(subject, prior, support):
+        return constraints.real, Angle()
     transform = chosen and transform_onto(chosen)
     if not chosen or not transform:
         raise error_here(

@@ -19,6 +19,14 @@ from cobnut.constraints._supports import bounds, contains, innermost, is_real
 from cobnut.distributions._support import in_support, support_of
 
 
+def parts(distribution: Distribution) -> Iterator[Distribution]:
+    """This distribution, and those that it is built from."""
+    yield distribution
+    for value in list(vars(distribution).values()):
+        if isinstance(value, Distribution):
+            yield from parts(value)
+
+
 def arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constraint]]:
     """The arguments that were given, here and in the distributions that this one is built from."""
     try:
@@ -68,7 +76,7 @@ class Validity:
             self._require(
                 by_row(contains(constraint, value), len(distribution.batch_shape)),
                 f"the argument {name!r}{from_data(self._tracer, value)} of {type(distribution).__name__} is NaN or "
-                f"outside {self._describe(constraint)}",
+                f"outside {describe(self._tracer, constraint)}",
                 "Correct the data or the model.",
             )
 
@@ -85,7 +93,7 @@ class Validity:
         if holds is not None and (bad := self._violations(holds, f"the value is {outside}")) is not None:
             raise error_here(
                 f"{subject} is {_show(value, bad) if fixed else 'fixed'}{where_in(bad)}, {outside}, "
-                f"{self._describe(support_of(distribution))}. Correct the data, or choose another distribution."
+                f"{describe(self._tracer, support_of(distribution))}. Correct the data, or choose another distribution."
             )
 
     def check_bounds(self, support: Constraint) -> None:
@@ -106,25 +114,25 @@ class Validity:
         shaped = innermost(own).event_dim > 0 and type(innermost(own)) is not type(innermost(support))
         if shaped or not all(holds.all() for holds in fixed):
             raise error_here(
-                f"{self._subject} has support {self._describe(support)}, which reaches outside that of its prior "
-                f"{type(prior).__name__}, {self._describe(own)}. Narrow the support, or leave it out."
+                f"{self._subject} has support {describe(self._tracer, support)}, which reaches outside that of its "
+                f"prior {type(prior).__name__}, {describe(self._tracer, own)}. Narrow the support, or leave it out."
             )
         same = all(a is b or (not varies and bool((a == b).all())) for a, b in pairs)
         return not same or innermost(support).event_dim > innermost(own).event_dim
 
-    def depends_on_parameters(self, prior: Distribution, value: Tensor, log_prior: Tensor) -> bool:
+    def depends_on_parameters(self, prior: Distribution, support: Constraint, value: Tensor, log_prior: Tensor) -> bool:
+        """Whether the prior or the support does."""
         others = self._tracer.origins(log_prior) - self._tracer.origins(value)
-        in_arguments = any(self._tracer.is_traced(argument) for _, argument, _ in arguments(prior))
-        return in_arguments or any(origin.kind == "parameter" for origin in others)
+        given = [*bounds(support), *(argument for _, argument, _ in arguments(prior))]
+        return any(map(self._tracer.is_traced, given)) or any(origin.kind == "parameter" for origin in others)
 
-    def _describe(self, constraint: Constraint | None) -> str:
-        if constraint is None:
-            return "unstated"
-        if any(
-            isinstance(bound, Tensor) and (bound.dim() or self._tracer.is_traced(bound)) for bound in bounds(constraint)
-        ):
-            return type(innermost(constraint)).__name__.strip("_") + "(...)"
-        return repr(constraint)
+
+def describe(tracer: Tracer, constraint: Constraint | None) -> str:
+    if constraint is None:
+        return "unstated"
+    if any(isinstance(bound, Tensor) and (bound.dim() or tracer.is_traced(bound)) for bound in bounds(constraint)):
+        return type(innermost(constraint)).__name__.strip("_") + "(...)"
+    return repr(constraint)
 
 
 def _show(value: Tensor, bad: Tensor) -> str:

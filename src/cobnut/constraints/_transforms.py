@@ -13,7 +13,7 @@ from torch.distributions.constraints import Constraint
 from torch.nn.functional import logsigmoid, pad
 
 from cobnut.constraints import _matrices
-from cobnut.constraints._interface import Transform
+from cobnut.constraints._interface import Shape, Transform
 from cobnut.constraints._supports import (
     Bound,
     Ordered,
@@ -184,6 +184,19 @@ class _UnitVector(Transform):
     def inverse(self, x: Tensor) -> Tensor:
         usual_length = math.sqrt(x.shape[-1] + self._extra_freedom(x.shape[-1]))
         return torch.where(unit_vector.check(x).unsqueeze(-1), x * usual_length, math.nan)
+
+
+class Angle(Transform):
+    """The direction, from -pi to pi, of a point in the plane. Unlike an interval, that has no end to stop a chain."""
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape, 2)
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.atan2(u[..., 1], u[..., 0]), _UnitVector().forward(u)[1].squeeze(-1)
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return _UnitVector().inverse(torch.stack([x.cos(), x.sin()], -1))
 
 
 _SHAPED: dict[type, type[Transform]] = {
