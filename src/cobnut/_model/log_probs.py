@@ -90,6 +90,7 @@ class _Call:
         for name, argument, constraint in ranges:
             if not is_real(constraint) and (holds := self._in_range(name, argument, constraint, result)) is not None:
                 result = result + torch.where(holds, 0.0, math.nan)  # A sum leaves least squares to be condensed.
+                self._run.marks_with_nan = True
         if is_density and self._tracer.is_traced(result):
             origins = self._tracer.origins(result), self._tracer.origins(given)
             self._run.scored.append(Scored(self._tracer.view(result), *origins, self._fault))

@@ -86,6 +86,7 @@ class Run:
     cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
     failed_checks: list[str] = field(default_factory=list)  # Of those calls, as far as they can be read.
+    marks_with_nan: bool = False  # Whether one of those calls may give NaN for an argument out of range.
     faults: list[str] = field(default_factory=list)  # Why these data cannot be fitted. They may still be predicted.
 
     def axis_labels(self, tensor: Tensor) -> dict[str, list[Any]]:
