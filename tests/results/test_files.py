@@ -287,6 +287,6 @@ def test_truncated_files(path):
 def test_a_newer_format(path):
     small_fit().save(path)
     with h5netcdf.File(path, "a") as root:
-        root.attrs["cobnut_format_version"] = 4
-    with pytest.raises(ValueError, match=r"version 4.*Upgrade cobnut"):
+        root.attrs["cobnut_format_version"] = 5
+    with pytest.raises(ValueError, match=r"version 5.*Upgrade cobnut"):
         load(path)

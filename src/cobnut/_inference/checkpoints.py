@@ -24,6 +24,11 @@ class Checkpoints:
             engine.restore(saved)
         self.earlier_seconds = saved["seconds"] if saved else 0.0
         self._started, self._written = time.perf_counter(), engine.counts()
+        if saved and "checksums" in saved:
+            self._checksums = saved["checksums"]
+        else:  # Any draws are from a store of version 1, and are checked from now on.
+            values, stats = engine.in_window(0, 0)
+            self._checksums = store.checksums_of(len(values) + len(stats), first_chain, self._written)
         engine.drain = self._write_draws
 
     def write(self, now: bool) -> None:
@@ -33,6 +38,7 @@ class Checkpoints:
             arrays, facts = self._engine.state()
             seconds = self.earlier_seconds + started - self._started
             facts |= {"draws": self._engine.common_count(), "seconds": seconds, **self._facts}
+            arrays |= {"counts": self._written, "checksums": self._checksums}
             self._store.write_checkpoint(self._part, arrays, facts)
             self._due = started + max(_SHORTEST_INTERVAL, (time.perf_counter() - started) / _SHARE)
 
@@ -42,5 +48,5 @@ class Checkpoints:
             first, spans = int(self._written[counts > self._written].min()), np.stack([self._written, counts], 1)
             values, stats = engine.in_window(first, int(counts.max()))
             arrays = [*values.values(), *stats.values()]
-            self._store.write_draws(arrays, (self._first_chain, first), spans, engine.settings.kept)
+            self._store.write_draws(arrays, (self._first_chain, first), spans, self._checksums)
         self._written = counts

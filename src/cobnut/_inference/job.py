@@ -23,6 +23,7 @@ from cobnut._inference.settings import derived_seed
 from cobnut._model.identity import data_identity, model_identity
 from cobnut._model.traced import TracedModel
 from cobnut._results import Fit, find_problems
+from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.mapped import in_passing
 from cobnut._results.store import Store
 from cobnut._runtime import parse_device
@@ -69,18 +70,36 @@ class Job:
             compiled = time.perf_counter()
             with self._apart.together():
                 report = self._sample(*started) if started else None
-            reports = list(filter(None, self._ranks.gather(report)))
-            fit = self._store.load() if self._store else self._gathered(started and started[0])
-            vars(fit).update(reports[0]["facts"])
-            seconds = reports[0]["earlier_seconds"] + time.perf_counter() - compiled
-            fit.timings = {"compile": compiled - self._started, "sample": seconds}
-            moved = sum(each["strays"] for each in reports[: self._apart.size])
-            fit.warnings = [strays.report(moved, self._options.settings.chains)] if moved else []
+            return self._finish(started and started[0], report, compiled)
+
+    def _finish(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Fit:
+        """Ctrl-C from here on costs the checks, and none of the draws."""
+        fit = None
+        try:
+            with deferring_interrupt():
+                fit = self._result(engine, report, compiled)
             with self._ranks.together():
-                if self.is_first and started:
-                    self._diagnose(fit, started[0])
-            fit.warnings = self._ranks.gather(fit.warnings)[0]
-            return fit if self._store else self._with_data(fit)
+                if self.is_first and engine:
+                    self._diagnose(fit, engine)
+        except KeyboardInterrupt:
+            if fit is None or self._ranks.size > 1:
+                raise
+            _mark_unchecked(fit)
+        fit.warnings, fit.complete = self._ranks.gather([fit.warnings, fit.complete])[0]
+        return fit
+
+    def _result(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Fit:
+        settings, reports = self._options.settings, list(filter(None, self._ranks.gather(report)))
+        fit = self._store.load(verify=False) if self._store else self._gathered(engine)
+        vars(fit).update(reports[0]["facts"])
+        seconds = reports[0]["earlier_seconds"] + time.perf_counter() - compiled
+        fit.timings = {"compile": compiled - self._started, "sample": seconds}
+        moved = sum(each["strays"] for each in reports[: self._apart.size])
+        fit.warnings = [strays.report(moved, settings.chains)] if moved else []
+        if not fit.complete:
+            held = f"the fit holds {fit._length:,} of {settings.kept:,} draws a chain."
+            fit.warnings.append(f"Sampling was interrupted: {held}{' resume=True goes on.' * bool(self._store)}")
+        return fit if self._store else self._with_data(fit)
 
     def _with_data(self, fit: Fit) -> Fit:
         return remember(fit, self._traced.bound, self._traced.seen, self._traced)
@@ -176,15 +195,19 @@ class Job:
 
     def _diagnose(self, fit: Fit, engine: Engine) -> None:
         settings = self._options.settings
-        if not fit.complete:
-            held = f"the fit holds {fit._length:,} of {settings.kept:,} draws a chain."
-            fit.warnings.append(f"Sampling was interrupted: {held}{' resume=True goes on.' * bool(self._store)}")
         limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": engine.pool.notice.target_accept}
         try:
+            if self._store:
+                self._store.verify()
             with in_passing([*fit._draws.values(), fit.stats["lp"]], engine.device):
                 fit.warnings += find_problems(fit, flat=self._traced.flat, bounded=bool(self._store), **limits)
         except KeyboardInterrupt:
-            fit.warnings.append("The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary().")
+            _mark_unchecked(fit)
             return
         if self._store and fit.complete:
             self._store.write_ending(fit)
+
+
+def _mark_unchecked(fit: Fit) -> None:
+    fit.complete = False
+    fit.warnings.append("The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary().")

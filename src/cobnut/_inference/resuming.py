@@ -16,7 +16,11 @@ def claim(
     """Locks the store until `stack` closes. Returns its description, if it has one, which must match `asked`."""
     with ranks.together():
         stack.enter_context(store.locked(ranks.rank))
-        return _earlier_run(store, options, asked)
+        found = _earlier_run(store, options, asked)
+        # A run that has ended is verified as it is loaded, and a store of many fits launch by launch.
+        if found and "parts" in found and ranks.rank == 0 and not store.has_ended:
+            store.verify()
+        return found
 
 
 def _earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[str, Any] | None:
@@ -27,6 +31,7 @@ def _earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[
             f"store={store} already holds a run. Pass resume=True to go on with it, or give another folder."
         )
     if change := _change(found, asked, options):
+        store.check_description()
         raise ValueError(
             f"Cannot resume store={store}: {change}. Repeat the call that began it, or give another folder. "
             "The store is unchanged."

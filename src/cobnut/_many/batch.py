@@ -42,17 +42,22 @@ class Batch:
         self._seeds, self._settings, self._report = seeds, settings, report
         self.members: list[int] = group.members.tolist()
         self._shapes = {name: each.shape[3:] for name, each in values.items()}
-        # Memory for a store's draws must not grow with their number, so only `rows` reads them all.
-        self._every = problems.thinning(*stats["lp"].shape[1:]) if settings.streams else 1
-        with in_passing(values.values(), device):
-            self._columns = self._measured(self._every)
-        self.problems = self._screened()
+        self._device, self.problems = device, ["checks interrupted"] * len(self.members)
+        self._columns: dict[str, np.ndarray] | None = None  # Of all the draws.
         row_dims = [dim for dim, labels in group.traced.coords.items() if len(labels) == sets.counts[group.members[0]]]
         nested = any(sets.level_counts(dim) is not None for dim in group.traced.coords)
         self._are_labelled_alike = not (
             row_dims or nested or any(group.padding in shape for shape in self._shapes.values())
         )
         self._names: list[str] | None = None
+
+    def check(self) -> None:
+        """Finds `problems`. If this is cut short, each fit is checked when it is asked for."""
+        # Memory for a store's draws must not grow with their number, so only `rows` reads them all.
+        every = problems.thinning(*self._stats["lp"].shape[1:]) if self._settings.streams else 1
+        with in_passing(self._values.values(), self._device):
+            columns = self._measured(every)
+        self.problems, self._columns = self._screened(columns), columns if every == 1 else None
 
     def _measured(self, every: int) -> dict[str, np.ndarray]:
         """Each statistic, as `(fit, element)`."""
@@ -62,9 +67,9 @@ class Batch:
         columns = torch.cat([part.unflatten(1, (count, part.shape[1] // count)) for part in parts], 2)
         return dict(zip(table, columns.numpy(), strict=True))
 
-    def _screened(self) -> list[str]:
+    def _screened(self, columns: dict[str, np.ndarray]) -> list[str]:
         """For each fit, a word for each kind of trouble. Where there is none, only chains apart remain to be found."""
-        columns, (chains, length) = self._columns, self._stats["lp"].shape[1:]
+        chains, length = self._stats["lp"].shape[1:]
         counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
         peak = np.maximum(abs(columns["lowest"]), abs(columns["highest"]))
         varies = columns["lowest"] != columns["highest"]
@@ -103,8 +108,8 @@ class Batch:
         if self._names is None or not self._are_labelled_alike:
             data = self._sets.table.part(self._sets.rows(self._group.members[place : place + 1])[0])
             self._names = self._posterior(place, Dimensions(data)).element_names()
-        if self._every > 1:
-            self._columns, self._every = self._measured(1), 1
+        if self._columns is None:
+            self._columns = self._measured(1)
         table = np.stack([self._columns[name][place] for name in COLUMNS], 1)
         if len(table) == len(self._names):
             return self._names, table

@@ -24,6 +24,7 @@ from cobnut._many.groups import Group
 from cobnut._many.merging import skeleton
 from cobnut._model.traced import TracedModel
 from cobnut._results import Fit
+from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.store import Store
 from cobnut._runtime import Target, parse_device
 from cobnut._runtime.ranks import Ranks
@@ -49,25 +50,29 @@ class Launch:
         rows = stats["lp"].new_empty(*stats["lp"].shape, size, dtype=self._sets.dtype)
         return {"values": rows} if self._is_fused else values, stats
 
-    def run(self, target: Target, store: Store | None, shown: bool | None) -> None:
-        """After Ctrl-C it keeps what it has, and raises."""
+    def run(self, target: Target, store: Store | None, owner: str | None, shown: bool | None) -> None:
+        """`owner` ties `store` to the whole call's. After Ctrl-C it keeps what it has, and raises."""
         started = time.perf_counter()
+        held = store.verify() if store and store.has_run_of(owner) else 0
         engine, choices = self._start(target, store)
         checkpoints, self.compile_seconds = None, time.perf_counter() - started
         if store:
-            self._prepare(store)
+            self._prepare(store, owner)
             checkpoints = Checkpoints(engine, store, 0, 0, {"choices": dataclasses.asdict(choices)})
         try:
             drive(engine, shown, checkpoints)
+            if store and held < self._options.settings.kept:
+                store.verify()
         finally:
-            self.draws = self.stored(store) if store else engine.results()
-            self.report = {
-                "length": self.draws[1]["lp"].shape[1],
-                "failures": self._failures(engine),
-                "facts": choices.facts(engine, {}),
-                "target_accept": engine.pool.notice.target_accept,
-                "strays": len(engine.strays),
-            }
+            with deferring_interrupt():
+                self.draws = self.stored(store) if store else engine.results()
+                self.report = {
+                    "length": self.draws[1]["lp"].shape[1],
+                    "failures": self._failures(engine),
+                    "facts": choices.facts(engine, {}),
+                    "target_accept": engine.pool.notice.target_accept,
+                    "strays": len(engine.strays),
+                }
 
     def _start(self, target: Target, store: Store | None) -> tuple[Engine, Choices]:
         options, groups = self._options, self._groups
@@ -97,7 +102,7 @@ class Launch:
             return restart_engine(*arguments, Choices.from_json(saved["choices"]))
         return start_engine(*arguments, options.metric)
 
-    def _prepare(self, store: Store) -> None:
+    def _prepare(self, store: Store, owner: str | None) -> None:
         values, stats = self._no_draws()
         facts: dict[str, Any] = {
             "seed": 0,
@@ -108,12 +113,14 @@ class Launch:
             "timings": {},
         }
         template = Fit(draws=values, stats=stats, dims={}, coords={}, **facts)
-        store.describe({"options": self._options.recorded(), "parts": [template._chains]}, template)
+        if not store.description():
+            store.describe({"owner": owner, "options": self._options.recorded(), "parts": [template._chains]}, template)
         store.make_room(template, self._options.settings.kept)
 
     @staticmethod
     def stored(store: Store) -> Draws:
-        fit = store.load()
+        """The rank that runs a launch verifies its draws."""
+        fit = store.load(verify=False)
         return fit._draws, fit.stats
 
     def fetch(self, ranks: Ranks, device: torch.device) -> None:

@@ -55,6 +55,9 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
             failures |= dict.fromkeys(() if launch.report["length"] else launch.members, "Sampling was interrupted.")
             failures |= {int(number): message for number, message in launch.report["failures"].items()}
         batches = [batch for launch in launches if launch.report["length"] for batch in launch.batches(target.device)]
+        with _until_interrupted(ranks):
+            for batch in batches:
+                batch.check()
     timings = {"compile": compiled - started, "sample": sampled - compiled, "diagnose": time.perf_counter() - sampled}
     fits = Fits(by, sets.labels, batches, failures, checked.settings.seed, timings)
     if ranks.rank == 0:
@@ -151,11 +154,14 @@ def _opened(
 
 def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | None, options: Options) -> None:
     stores = [store and Store(store.folder / f"launch-{number}") for number in range(len(launches))]
-    with ranks.together(), contextlib.suppress(*[KeyboardInterrupt] * (ranks.size == 1)):
-        for launch, own in zip(launches, stores, strict=True):
+    with ranks.together(), _until_interrupted(ranks):
+        run_id = (store.description() or {}).get("id") if store else None
+        for number, (launch, own) in enumerate(zip(launches, stores, strict=True)):
             if launch.rank == ranks.rank:
                 with own.locked(0) if own else contextlib.nullcontext():
-                    launch.run(target, own, options.progress if ranks.rank == 0 else False)
+                    launch.run(
+                        target, own, run_id and f"{run_id}/{number}", options.progress if ranks.rank == 0 else False
+                    )
     reports = ranks.gather([launch.report for launch in launches])
     for number, (launch, own) in enumerate(zip(launches, stores, strict=True)) if ranks.size > 1 else ():
         launch.report = reports[launch.rank][number]
@@ -163,6 +169,11 @@ def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | No
             launch.draws = launch.stored(own)
         else:
             launch.fetch(ranks, target.device)
+
+
+def _until_interrupted(ranks: Ranks) -> contextlib.AbstractContextManager[None]:
+    """Ctrl-C ends the block, and the call goes on to return what it has. Several ranks just stop."""
+    return contextlib.suppress(KeyboardInterrupt) if ranks.size == 1 else contextlib.nullcontext()
 
 
 def _warn(fits: Fits) -> None:

@@ -33,7 +33,7 @@ class Fit:
         warmup: the iterations of each chain before its draws, if known.
         engine, device, metric: what ran it, where, and with which metric.
         choices: why, in a sentence for each of "device", "engine", "team" and "metric".
-        complete: False if the run was interrupted.
+        complete: False if the run, or its final checks, were interrupted.
         warnings: what looked wrong, in plain words.
         timings: seconds by phase.
     """

@@ -1,6 +1,7 @@
 """The saved fit: ArviZ's tree in a netCDF file, and a JSON manifest of what netCDF cannot hold exactly."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -12,19 +13,21 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from cobnut._results import labels
+from cobnut._results import checksums, labels
 from cobnut._results.atomic import replacing
 from cobnut._results.inputs import Inputs
+from cobnut._results.limits import MAX_EXPANSION, parse_json
 from cobnut._results.posterior import Posterior
 from cobnut._results.tree import Group
 from cobnut._results.unfailing import unfailing
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 VERSION_ATTRIBUTE = "cobnut_format_version"
 MANIFEST_ATTRIBUTE = "cobnut_manifest"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _BLOCK_BYTES = 2**24
+_END_ADDRESS = slice(40, 48)  # Where the superblock, in its version 0, says how long HDF5's part of the file is.
 
 T = TypeVar("T")
 
@@ -45,17 +48,20 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     """Save atomically."""
     plan = {name: Group(group) for name, group in contents.groups.items()}
     manifest = {
+        "is_sealed": True,
         "run": contents.run,
         "coords": labels.encode_all(contents.coords),
         "homes": contents.homes,
         "inputs": contents.inputs and contents.inputs.as_json(),
         "groups": {name: _description(group, contents.coords) for name, group in plan.items()},
     }
-    with replacing(path) as file, unfailing(file) as image, h5netcdf.File(image, "w") as root:
-        root.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
-        root.attrs[MANIFEST_ATTRIBUTE] = json.dumps(manifest)
-        for name, group in plan.items():
-            _write_group(root.create_group(name), group.dataset(labels.as_netcdf), image.check)
+    with replacing(path) as file:
+        with unfailing(file) as image, h5netcdf.File(image, "w") as root:
+            root.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
+            root.attrs[MANIFEST_ATTRIBUTE] = json.dumps(manifest)
+            for name, group in plan.items():
+                _write_group(root.create_group(name), group.dataset(labels.as_netcdf), image.check)
+        checksums.seal(file)
 
 
 def read(path: str | os.PathLike[str], build: Callable[[Contents], T]) -> T:
@@ -65,7 +71,7 @@ def read(path: str | os.PathLike[str], build: Callable[[Contents], T]) -> T:
         raise FileNotFoundError(f"Cannot load {shown}: there is no such file. Check the path.")
     with open(full, "rb") as file:
         try:
-            return build(_contents(file))
+            return build(contents_of(file)[0])
         except _WrongKind as error:
             raise ValueError(f"Cannot load {shown}: {error}") from None
         except MemoryError:
@@ -134,9 +140,14 @@ def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"groups": groups, "homes": homes, "inputs": None}
 
 
-def _contents(file: BinaryIO) -> Contents:
+def contents_of(file: BinaryIO) -> tuple[Contents, int | None]:
+    """With the file's checksum, if it has one. That is verified before anything else in it is believed."""
+    checksum, size = checksums.verified_seal(file), os.fstat(file.fileno()).st_size
+    head = file.read(_END_ADDRESS.stop)
+    if checksum is None and int.from_bytes(head[_END_ADDRESS], "little") + checksums.SEAL_BYTES == size:
+        raise ValueError("its checksum has been overwritten")
     foreign = _WrongKind("it is not a cobnut fit. Give a file written by Fit.save.")
-    if not HDF5_SIGNATURE.startswith(file.read(len(HDF5_SIGNATURE))):
+    if not HDF5_SIGNATURE.startswith(head[: len(HDF5_SIGNATURE)]):
         raise foreign
     file.seek(0)
     with h5netcdf.File(file, "r") as root:
@@ -147,8 +158,14 @@ def _contents(file: BinaryIO) -> Contents:
                 f"it has format version {version}, and this cobnut reads up to version {FORMAT_VERSION}. "
                 "Upgrade cobnut."
             )
-        manifest = json.loads(root.attrs[MANIFEST_ATTRIBUTE])
+        unsealed = ValueError(f"{checksums.MISSING}, as it is once another program has changed the file")
+        if checksum is None and version > 3:
+            raise unsealed
+        manifest = parse_json(root.attrs[MANIFEST_ATTRIBUTE])
+        if checksum is None and "is_sealed" in manifest:
+            raise unsealed
         manifest = manifest if version > 2 else _from_version_2(manifest)
+        _check_sizes(root, manifest, size)
         coords = labels.decode_all(manifest["coords"])
         groups = {
             name: Posterior(
@@ -160,13 +177,29 @@ def _contents(file: BinaryIO) -> Contents:
             for name, group in manifest["groups"].items()
         }
     inputs = manifest["inputs"] and Inputs.from_json(manifest["inputs"])
-    return Contents(groups, manifest["homes"], coords, inputs, manifest["run"])
+    return Contents(groups, manifest["homes"], coords, inputs, manifest["run"]), checksum
+
+
+def _check_sizes(root: Any, manifest: dict[str, Any], file_bytes: int) -> None:
+    """HDF5 makes up the values that a file declares and does not hold."""
+    total = 0
+    for name, group in manifest["groups"].items():
+        for entry in group["arrays"]:
+            variable, shape = root.groups[name].variables[entry["stored_as"]], tuple(entry["shape"])
+            if variable.shape != shape:
+                raise ValueError(f"{entry['name']!r} has shape {variable.shape} but was saved with {shape}")
+            itemsize = max(np.dtype(entry["dtype"]).itemsize, np.dtype(variable.dtype).itemsize)
+            total += math.prod(shape) * itemsize
+            # A chunk is read whole, and each axis of even an empty array gets a coordinate.
+            declared = max(total, math.prod(variable.chunks or ()) * itemsize, max(shape, default=0))
+            if declared > MAX_EXPANSION * file_bytes:
+                raise ValueError(
+                    f"with {entry['name']!r} it declares arrays of {declared:,} bytes, and the limit is "
+                    f"{MAX_EXPANSION} times its own {file_bytes:,}"
+                )
 
 
 def _tensor(group: Any, entry: dict[str, Any]) -> Tensor:
-    variable = group.variables[entry["stored_as"]]
-    shape = tuple(entry["shape"])
-    if variable.shape != shape:
-        raise ValueError(f"{entry['name']!r} has shape {variable.shape} but was saved with {shape}")
+    variable, shape = group.variables[entry["stored_as"]], tuple(entry["shape"])
     values = np.asarray(variable[...]) if all(shape) else np.empty(shape)
     return torch.from_numpy(values.astype(entry["dtype"], copy=False))
