@@ -68,7 +68,7 @@ MISTAKES = {
     "'x'.*'label' has length 2, not 3": lambda m: m.param("x", N, shape=3, dims="label"),
     "'x'.*does not expand": lambda m, y: m.param("x", D.Normal(y, 1), shape=2),
     "'x' brings the model to": lambda m: m.param("x", shape=(10**6, 10**6)),
-    "1.5 would be cut to an integer": lambda m, index: m.param("x", torch.distributions.Gamma(index + 1, 1.5)),
+    "1.5 would be cut to an integer": lambda m: torch.tensor(1.5, dtype=torch.int64),
     "draws random numbers": lambda m: m.add(torch.nn.functional.dropout(vector(m))),
     "something different each time": lambda m: m.add(scalar(m) * random.random()),
     "changes a tensor that was made outside": lambda m: OUTSIDE.add_(1),

@@ -48,12 +48,16 @@ class LabelCodes:
         storages = [leaf.untyped_storage() for leaf in tensors_in(tree)]
         return next((self._codes[storage] for storage in storages if storage in self._codes), None)
 
-    def inspect(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
-        if name in _ARITHMETIC and (labelled := self.find(args)):
+    def refuse_arithmetic(self, name: str, operands: Any) -> None:
+        if labelled := self.find(operands):
             raise error_here(
                 f"The model does arithmetic ({name}) on {labelled}. Use it as an index, as in effect[{labelled.name}], "
                 f"or compare it with a label. {IF_NUMBERS}"
             )
+
+    def inspect(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        if name in _ARITHMETIC:
+            self.refuse_arithmetic(name, args)
         result = run()
         if name in _KEEPS_CODES and (labelled := self.find(args[0])):
             self.mark(result, labelled)

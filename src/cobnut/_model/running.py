@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import re
 import threading
 import traceback
 import warnings
@@ -22,6 +21,7 @@ from cobnut._model.index_checks import IndexChecks
 from cobnut._model.label_codes import LabelCodes, Labelled
 from cobnut._model.model import Model, Reader, Run
 from cobnut._model.origins import Origin
+from cobnut._model.whole_numbers import WholeNumbers
 
 ModelFunction = Callable[..., Any]
 
@@ -120,6 +120,7 @@ class BoundModel:
             with (
                 tracer,
                 EscapeGuard(tracer),
+                WholeNumbers(tracer, run.codes),
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
                 run.codes.comparing_with_labels(),
                 model._running(),
@@ -149,5 +150,3 @@ def name_the_line(error: Exception) -> None:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if frames and "\n  at " not in str(error):
         error.add_note(f"  at {Line(frames[-1].filename, frames[-1].lineno or 0)}")
-    if isinstance(error, RuntimeError) and len(set(re.findall(r"\b(?:double|float|long)\b", str(error).lower()))) > 1:
-        error.add_note("  Use .to(torch.get_default_dtype()) on integer data, and on tensors or modules from outside.")
