@@ -86,7 +86,7 @@ def test_files_as_people_save_them_give_the_same_fit(sales):
         Path(name).write_bytes(text.encode())
         assert sales(name).stdout == clean
     Path("old.csv").write_bytes(CLEAN.encode("cp1252"))
-    assert "line 2, in column 'shop'" in sales("old.csv").stderr and "--encoding" in sales("old.csv").stderr
+    assert sales("old.csv").stdout == clean
     assert sales("old.csv", "--encoding", "cp1252").stdout == clean
     Path("two.csv").write_text("shop;net sales;x\na;1.200;1\n")
     assert "'net sales' has '1.200'" in sales("two.csv").stderr and "--decimal" in sales("two.csv").stderr

@@ -77,7 +77,7 @@ def test_absent_and_none_differ():
         (torch.tensor([10, 2, 10]), "group", [1, 0, 1], [2, 10]),
         ([10, NAN, 2], ["group"], [1, -1, 0], [2, 10]),
         (["x", 2], "group", [1, 0], [2, "x"]),
-        (pd.to_datetime(["2020-01-02"]), "group", [0], ["2020-01-02 00:00:00"]),
+        (pd.to_datetime(["2020-01-02"]), "group", [0], ["2020-01-02"]),
     ],
 )
 def test_labels_become_codes(raw, factors, codes, labels):
@@ -121,7 +121,7 @@ def test_one_based_names_the_bad_row(bad):
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (pd.date_range("2020-01-01", periods=2), "days since"),
+        (pd.to_timedelta([1, 2], "D"), "number of days"),
         ([[1], [2, 3]], "ragged"),
         ([1.5, "oops"], "'oops' in row 1"),
         ([1j], "complex"),

@@ -80,7 +80,6 @@ def test_same_result_as_the_clean_file(load, case):
         ("x,y\n1,\n,\n3,4\n", {"usecols": ["y"]}, [None, 4]),
         ("Title,\nx,y\n1,\n2,\n3,4\n", {}, [None, None, 4]),
         (",y\n0,5\n1,6\n", {}, [5, 6]),
-        ("x,y\n", {}, []),
         ("x,y\n1,1.200\n", {}, [1.2]),
         ("x;y\n1;1,200\n", {}, [1.2]),
         ("x;y\n1;1.200\n2;0.25\n", {}, [1.2, 0.25]),
@@ -149,7 +148,9 @@ def test_a_bad_column_fails_only_when_read(load, text, options, message):
         ("1,2,3\n4,5,6\n", {"names": ["x", "y"]}, "ragged"),
         ('x,y\n1,"a\n2,b\n', {}, "unclosed quote"),
         ("1,2\n3,4\n", {}, "names="),
-        (CLEAN, {"saved_as": "cp1252"}, "encoding="),
+        ("g,y\n Пыть ,1\n Ижевск ,2\n", {"saved_as": "cp1251"}, "encoding="),
+        ("x,y\n", {}, "a header.*no rows"),
+        ("Sales\nx;y\n;\n", {}, "a header.*no rows"),
         ("x,y\n1,2\n", {"saved_as": "utf-16-le"}, "encoding="),
         ("\n", {}, "empty"),
         (",,\n", {}, "no rows"),
@@ -161,8 +162,8 @@ def test_a_bad_file_names_the_remedy(load, text, options, message):
 
 
 def test_likely_slips_warn(load):
-    with pytest.warns(UserWarning, match="'Total'.*skipfooter=1"):
-        data = load("g,y\nBern,1\nBERN,2\nTotal,3\n")
+    with pytest.warns(UserWarning, match="'Total'.*not the sum"):
+        data = load("g,y\nBern,1\nBERN,2\nTotal,30\n")
     with pytest.warns(UserWarning, match="'Bern' and 'BERN'"):
         assert read(data, "g") == [1, 0, 2]
 

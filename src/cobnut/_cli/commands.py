@@ -9,6 +9,7 @@ import typer
 
 from cobnut._cli.model_files import find_model
 from cobnut._cli.output import (
+    READING_OPTIONS,
     check_output,
     is_first_rank,
     plain_messages,
@@ -24,6 +25,7 @@ from cobnut._model.engines import check_choice
 from cobnut._model.running import ModelFunction
 from cobnut._prediction.predict import predict as predict_model
 from cobnut._results import load
+from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.stan_csv import check_folder
 from cobnut._runtime import describe_devices
 
@@ -38,12 +40,24 @@ SavedFit = Annotated[Path, typer.Argument(metavar="FIT.nc", help="A saved fit, o
 Reading = Annotated[str | None, typer.Option(help="How to read a CSV file, as for pandas.read_csv.")]
 Rows = Annotated[int | None, typer.Option(help="Rows to leave out of a CSV file.")]
 Blanks = Annotated[list[str] | None, typer.Option(help="A word that marks a blank in a CSV file. May be repeated.")]
+BadLines = Annotated[
+    str | None, typer.Option(help="For ragged rows: error pads short ones, skip also drops long ones.")
+]
+Names = Annotated[
+    list[str] | None, typer.Option(help="A column's name, for a file with no header. Repeat it for each.")
+]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
+Totals = Annotated[str | None, typer.Option(help="For rows that total other rows: error, drop or keep.")]
+DayFirst = Annotated[bool | None, typer.Option("--dayfirst/--monthfirst", help="How to read a date such as 1/2/2024.")]
+DateFormat = Annotated[str | None, typer.Option(help="How dates are spelled, as for strftime.")]
+TextDates = Annotated[bool, typer.Option("--text-dates", help="Take no label for a date.")]
 
 
 @app.command()
 def sample(
+    context: typer.Context,
     model: ModelFile,
-    data: Annotated[Path | None, typer.Option(help="A CSV, Parquet or Stan JSON file.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A CSV, xlsx, Parquet or Stan JSON file.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the fit to this netCDF file.")] = None,
     chains: int = 4,
     warmup: int = 1000,
@@ -59,6 +73,7 @@ def sample(
     keep: Annotated[list[str] | None, typer.Option(help="Keep only this variable. May be repeated.")] = None,
     factor: Annotated[list[str] | None, typer.Option(help="Read this column as labels. May be repeated.")] = None,
     one_based: Annotated[list[str] | None, typer.Option(help="This index counts from 1. May be repeated.")] = None,
+    zero_based: Annotated[list[str] | None, typer.Option(help="This index counts from 0. May be repeated.")] = None,
     store: Annotated[Path | None, typer.Option(help="Stream draws and checkpoints to this folder.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --store, if it has one.")] = False,
     split: Annotated[str, typer.Option(help="What torchrun's ranks divide: auto, chains or rows.")] = "auto",
@@ -70,6 +85,13 @@ def sample(
     skiprows: Rows = None,
     skipfooter: Rows = None,
     na_values: Blanks = None,
+    on_bad_lines: BadLines = None,
+    names: Names = None,
+    sheet_name: Sheet = None,
+    totals: Totals = None,
+    dayfirst: DayFirst = None,
+    date_format: DateFormat = None,
+    text_dates: TextDates = False,
 ) -> None:
     """Fit a model and print a summary of its posterior."""
     with plain_messages():
@@ -80,18 +102,10 @@ def sample(
             check_output(output, _inputs(function, data))
         if stan_csv:
             check_folder(stan_csv, chains)
-        reading = _reading(
-            sep=sep,
-            decimal=decimal,
-            thousands=thousands,
-            encoding=encoding,
-            skiprows=skiprows,
-            skipfooter=skipfooter,
-            na_values=na_values,
-        )
+        reading = _reading(context)
         fit = sample_model(
             function,
-            Data(data, factors=factor or (), one_based=one_based or (), **reading),
+            Data(data, factors=factor or (), one_based=one_based or (), zero_based=zero_based or (), **reading),
             chains=chains,
             warmup=warmup,
             draws=draws,
@@ -111,10 +125,11 @@ def sample(
         if not is_first_rank():
             return
         # A run that was stopped before its first draw must not replace an earlier fit.
-        for path, write in ((output, fit.save), (stan_csv, fit.to_csv)):
-            if path and fit._length:
-                write(path)
-                say(f"Saved {path}", err=True)
+        with deferring_interrupt():
+            for path, write in ((output, fit.save), (stan_csv, fit.to_csv)):
+                if path and fit._length:
+                    write(path)
+                    say(f"Saved {path}", err=True)
         print_summary(fit)
     if not fit.complete:
         raise typer.Exit(_INTERRUPTED)
@@ -122,6 +137,7 @@ def sample(
 
 @app.command()
 def predict(
+    context: typer.Context,
     model: ModelFile,
     fit: SavedFit,
     data: Annotated[Path | None, typer.Option(help="New rows. Default: those that were fitted.")] = None,
@@ -139,6 +155,13 @@ def predict(
     skiprows: Rows = None,
     skipfooter: Rows = None,
     na_values: Blanks = None,
+    on_bad_lines: BadLines = None,
+    names: Names = None,
+    sheet_name: Sheet = None,
+    totals: Totals = None,
+    dayfirst: DayFirst = None,
+    date_format: DateFormat = None,
+    text_dates: TextDates = False,
 ) -> None:
     """Predict the outcomes of new rows, or of the fitted ones, and print a summary."""
     with plain_messages():
@@ -147,15 +170,7 @@ def predict(
             if output.suffix.lower() not in (".nc", ".csv"):
                 raise ValueError(f"--output {output} must end in .csv, for the table, or in .nc, for the draws.")
             check_output(output, [*_inputs(function, data), fit])
-        reading = _reading(
-            sep=sep,
-            decimal=decimal,
-            thousands=thousands,
-            encoding=encoding,
-            skiprows=skiprows,
-            skipfooter=skipfooter,
-            na_values=na_values,
-        )
+        reading = _reading(context)
         rows = Data(data, **reading) if data or reading else None
         predictions = predict_model(function, load(fit), rows, new_levels=new_levels, seed=seed, device=device)
         table = prediction_table(predictions)
@@ -209,8 +224,10 @@ def _inputs(function: ModelFunction, data: Path | None) -> list[Path]:
     return [Path(inspect.getfile(inspect.unwrap(function))), *filter(None, [data])]
 
 
-def _reading(**options: Any) -> dict[str, Any]:
-    """A shell makes a tab hard to type."""
-    return {
-        name: "\t" if value in ("tab", "\\t") else value for name, value in options.items() if value not in (None, [])
-    }
+def _reading(context: typer.Context) -> dict[str, Any]:
+    """The options for `Data` that both commands take."""
+    given = {name: context.params[name] for name in (*READING_OPTIONS, "dayfirst")}
+    options = {name: value for name, value in given.items() if value not in (None, [], ())}
+    if options.get("sep") in ("tab", "\\t"):  # A shell makes a tab hard to type.
+        options["sep"] = "\t"
+    return options | ({"parse_dates": False} if context.params["text_dates"] else {})

@@ -1,6 +1,7 @@
 """What the command writes: messages, tables and errors. Users' names stay text in all of them."""
 
 import contextlib
+import csv
 import os
 import re
 import warnings
@@ -15,9 +16,20 @@ from cobnut._compiler.source_lines import with_notes
 from cobnut._results import Fit, check_writable
 from cobnut._results.atomic import replacing
 
-_SAME_NAME = ("sep", "decimal", "thousands", "encoding", "skiprows", "skipfooter", "na_values", "one_based")
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*_SAME_NAME, "store", "resume", "new_levels", "split")}
-_FLAGS["factors"] = "--factor"
+READING_OPTIONS = (
+    "sep", "decimal", "thousands", "encoding", "skiprows", "skipfooter", "na_values", "on_bad_lines", "names",
+    "sheet_name", "totals", "date_format",
+)  # fmt: skip
+_SAME_NAME = (*READING_OPTIONS, "one_based", "zero_based", "store", "resume", "new_levels", "split")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in _SAME_NAME} | {"factors": "--factor"}
+_PHRASES = {
+    "dayfirst=False": "--monthfirst",
+    "dayfirst=True": "--dayfirst",
+    "dayfirst=": "--dayfirst, --monthfirst",
+    "parse_dates=False": "--text-dates",
+    "header=0 with": "--skiprows 1 with",
+    " to cn.Data": "",
+}
 _KEYWORD = re.compile(rf"""(?<![\w'"-])({"|".join(_FLAGS)})=('[^']*'|"[^"]*"|\[[^\]]*\]|\w+)?""")
 
 
@@ -60,8 +72,12 @@ def _with_flags(message: str) -> str:
         name, value = _FLAGS[match[1]], (match[2] or "").strip("[]")
         return name if value in ("", "True", "...") else f"{name} {value.strip(chr(34))}"
 
-    lines = message.split("\n")
-    return "\n".join(line if line.startswith("  at ") else _KEYWORD.sub(flag, line) for line in lines)
+    def respelled(line: str) -> str:
+        for phrase, flags in _PHRASES.items():
+            line = line.replace(phrase, flags)
+        return _KEYWORD.sub(flag, line)
+
+    return "\n".join(line if line.startswith("  at ") else respelled(line) for line in message.split("\n"))
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
@@ -85,7 +101,8 @@ def prediction_table(predictions: Fit) -> pd.DataFrame:
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
-    """A spreadsheet would take a cell that starts with one of these signs for a formula."""
+    """A spreadsheet would take a cell that starts with one of these signs for a formula. Every name is quoted, since
+    one that splits at semicolons would find such a cell inside a;=1+1."""
     table = table.rename(index=lambda name: "'" * name.lstrip().startswith(tuple("=+-@")) + name)
     with replacing(path) as file:
-        table.to_csv(file, index_label="name", encoding="utf-8-sig")
+        table.to_csv(file, index_label="name", encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)

@@ -1,106 +1,192 @@
-"""The layout of a CSV file: its separator, its header and its rows. pandas splits it into text columns."""
+"""The layout of a CSV file: its separator, its header and its rows. pandas splits it and converts the numbers."""
 
-import csv
+import functools
 import io
 import re
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
 from statistics import mode
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from cobnut._model.csv_cells import MISSING, Spelling, TextColumn, decimal_marks, looks_numeric
-from cobnut._model.data_values import Repeated
+from cobnut._model.csv_cells import Spelling, TextColumn, file_spelling, looks_numeric
+from cobnut._model.data_values import MISSING, Repeated
+from cobnut._model.total_rows import observed_rows
 
 _SAMPLE_ROWS = 200
 # With any of these the user has described the rows, and pandas alone decides where they are.
-_LAYOUT_OPTIONS = {"header", "names", "comment", "quotechar", "quoting", "escapechar", "dialect"}
+_QUOTING_OPTIONS = {"quotechar", "quoting", "escapechar", "doublequote", "dialect", "lineterminator"}
+_LAYOUT_OPTIONS = {"header", "names", "comment", *_QUOTING_OPTIONS}
 # With any of these the user has said what to do about rows that do not fit.
 _ROW_OPTIONS = {"on_bad_lines", "skipfooter", "nrows"}
-_UNSUPPORTED = {"chunksize", "iterator", "compression"}
+_QUOTED = rb'"(?:[^"]++|"")*+"'
+# Before 3.1, pandas' default converter could miss the last digit.
+_EXACT = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
 
-Row = tuple[int, list[str]]  # a row's position in the file, from 0, and its cells
+Row = tuple[int, int, list[str]]  # Its position in the file, from 0; the offset of its end; and its cells.
 
 
-def read_table(path: str, text: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The columns of a CSV file by name, not yet interpreted. `options` override whatever is inferred."""
+def read_table(path: str, text: bytes, options: dict[str, Any], totals: str) -> dict[str, Any]:
+    """The columns of a UTF-8 file by name, not yet interpreted. `options` override whatever is inferred."""
     options = {("sep" if key == "delimiter" else key): value for key, value in options.items()}
-    if unsupported := sorted(_UNSUPPORTED & options.keys()):
+    if unsupported := sorted({"chunksize", "iterator", "compression"} & options.keys()):
         raise TypeError(f"Data does not take {unsupported[0]}=. Read {path} with pandas and pass the frame.")
-    try:
-        inferred, sample = _infer_layout(path, text, options)
-    except csv.Error as error:
-        raise ValueError(f"Cannot split {path}: {error}. Look for an unclosed quote.") from None
-    if "skiprows" in inferred:
-        options.pop("skiprows", None)  # The inferred count is the user's plus the empty rows that follow.
-    frame = _split(path, text, inferred | options)
-    if not _ROW_OPTIONS & options.keys():
-        _warn_of_totals(path, frame)
-    spelling = _spelling(sample, inferred["sep"], options)
-    typed = _typed_columns(frame, options)
+    text = text if b"\n" in text else text.replace(b"\r", b"\n")
+    text, options, sample = _infer_layout(path, text if text.endswith(b"\n") else text + b"\n", options)
+    cells = {cell for _, _, row in sample for cell in row}
+    file = CsvFile(path, text, options, file_spelling(cells, options["sep"], options), totals)
+    frame = file.split()
+    if not len(frame):
+        raise ValueError(f"{path} has a header, {list(frame)!r:.80}, but no rows. Check the file.")
+    file.rows = observed_rows(path, frame, "keep" if options.get("skipfooter") == 0 else totals)
     columns: dict[str, Any] = {
-        str(name): column if name in typed else TextColumn(column.to_numpy(), spelling)
-        for name, column in frame.items()
+        str(name): column if file.is_typed(name, place) else TextColumn(file, name, column.to_numpy(), file.spelling)
+        for place, (name, column) in enumerate(frame.iloc[file.rows].items())
     }
-    if "names" not in options:
-        _mark_repeats(columns, {cell for _, cells in sample for cell in cells})
+    for name in list(columns):  # pandas calls a second `y` column `y.1`, and a model would silently get the first.
+        first, _, count = name.rpartition(".")
+        if count.isdigit() and first in columns and name not in cells and "names" not in options:
+            columns[first] = Repeated()
+            del columns[name]
     stripped = Counter(name.strip() for name in columns)
     return {name.strip() if stripped[name.strip()] == 1 else name: x for name, x in columns.items()}
 
 
-def _rows(text: str, sep: str, skip: int = 0) -> Iterator[Row]:
-    """The rows that have any content."""
-    lines = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
-    rows = enumerate(csv.reader(lines, delimiter=sep, skipinitialspace=True))
-    return ((i, cells) for i, cells in islice(rows, skip, None) if "".join(cells).strip())
+class CsvFile:
+    """Keeps the text, since a column that pandas took for numbers may yet be wanted as it was spelled."""
+
+    def __init__(self, path: str, text: bytes, options: dict[str, Any], spelling: Spelling, totals: str) -> None:
+        self.path, self.text, self.options, self.spelling, self.totals = path, text, options, spelling, totals
+        self.rows: np.ndarray | slice = slice(None)
+        head = self._read(text, dtype=object, converters=None, nrows=_SAMPLE_ROWS, skipfooter=0, on_bad_lines="skip")
+        self.is_text = {name: not spelling.are_numbers(cells.dropna()) for name, cells in head.items()}
+        # pandas drops the mark wherever it stands, and would read 1.5 as 15.
+        if spelling.thousands and re.search(rb"%s(?<=\d.)(?!\d{3}(?!\d))\d" % _escape(spelling.thousands), text):
+            self.is_text = dict.fromkeys(head, True)
+
+    def is_typed(self, name: Any, place: int) -> bool:
+        """Whether the user chose the column's type, so that it is taken as pandas read it."""
+        dtype = self.options.get("dtype") or {}
+        return not isinstance(dtype, Mapping) or bool({name, place} & {*dtype, *(self.options.get("converters") or ())})
+
+    def split(self, text: bytes | None = None, as_text: Any = None) -> pd.DataFrame:
+        """Columns that start with numbers are converted, but for the one called `as_text`. The others stay text."""
+        markers, dtype, blanks = self.options.get("na_values", []), self.options.get("dtype") or {}, {}
+        text_types = {}
+        words = [spelled for word in self.spelling.missing for spelled in (word, word.upper(), word.title())]
+        for place, (name, is_text) in enumerate(self.is_text.items()):
+            own = markers.get(name, markers.get(place, [])) if isinstance(markers, Mapping) else markers
+            blanks[name] = ["", *(own if pd.api.types.is_list_like(own) else [own])]
+            if not (is_text or name == as_text):
+                blanks[name] += [*words, "NaN"] if words else []
+            elif not self.is_typed(name, place):
+                text_types[name] = object
+        return self._read(text or self.text, dtype={**dtype, **text_types} if text_types else dtype, na_values=blanks)
+
+    def cells(self, name: Any) -> np.ndarray:
+        return self.split(as_text=name)[name].to_numpy()[self.rows]
+
+    def quotes(self, word: str) -> bool:
+        return b'"%s"' % word.encode() in self.text
+
+    def cells_without_bare(self, name: Any, words: list[str]) -> np.ndarray:
+        """With a blank wherever one of the words fills a cell without quotes."""
+        sep, bare = _escape(self.options["sep"]), b"|".join(map(_escape, words))
+        cell = rb"(?<![^%s\n]) *+(?:(%s)|(?:%s) *(?=[%s\r\n]))" % (sep, _QUOTED, bare, sep)
+        text = re.sub(cell, lambda match: match[0] if match[1] else b'""', self.text)
+        return self.split(text, name)[name].to_numpy()[self.rows]
+
+    def _read(self, text: bytes, **changes: Any) -> pd.DataFrame:
+        sep = self.options["sep"]
+        defaults = {"keep_default_na": False, "index_col": False, "skipinitialspace": sep != " "}
+        is_slow = self.options.get("skipfooter") or callable(self.options.get("on_bad_lines"))
+        defaults |= {"engine": "python"} if is_slow or len((sep or "").encode()) != 1 else _EXACT
+        # Where the mark is in doubt, no fraction is converted, so its column is left for a closer look.
+        changes["decimal"] = self.spelling.decimal or self.spelling.usual_decimal or "\x01"
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Length of header", pd.errors.ParserWarning)
+                warnings.filterwarnings("ignore", category=pd.errors.DtypeWarning)
+                frame = pd.read_csv(io.BytesIO(text), **defaults | self.options | changes)
+        except (ValueError, OverflowError, pd.errors.ParserWarning) as error:
+            raise ValueError(
+                f"Cannot read {self.path} with sep={sep!r}: {str(error).strip():.200}. Look for an unclosed "
+                "quote or a ragged row, or set sep=, skiprows=, decimal= or on_bad_lines=."
+            ) from None
+        return frame.reset_index() if any(name is not None for name in frame.index.names) else frame
+
+
+def _escape(word: str) -> bytes:
+    return re.escape(word.encode())
+
+
+@functools.cache
+def _cell(sep: str) -> bytes:
+    """The pattern of one cell. As for pandas, a quote counts only at the start."""
+    return rb"%s(?:%s)?+[^%s\n]*+" % (b"" if sep == " " else b" *+", _QUOTED, _escape(sep))
+
+
+def _row(text: bytes, sep: str, start: int) -> tuple[int, list[str]]:
+    """The end of the row that begins at `start`, and its cells."""
+    cells = []
+    for match in re.compile(rb"(%s)(?:%s|(\n))" % (_cell(sep), _escape(sep))).finditer(text, start):
+        cells.append(match[1].decode().strip().strip('"').strip())
+        if match[2]:
+            return match.end(), cells
+    return len(text), cells
+
+
+def _sample(text: bytes, sep: str, skip: int) -> list[Row]:
+    """The first rows that have any content."""
+    rows: list[Row] = []
+    whole = re.compile(rb"%s(?:%s%s)*+\n" % (_cell(sep), _escape(sep), _cell(sep)))
+    for line, match in islice(enumerate(whole.finditer(text)), skip, None):
+        if match[0].strip(b'" \t\r\n' + sep.encode()) and any(cells := _row(text, sep, match.start())[1]):
+            rows.append((line, match.end(), cells))
+        if len(rows) == _SAMPLE_ROWS or (len(rows) > 10 and match.end() - rows[0][1] > 2**20):
+            break
+    return rows
 
 
 def _extent(cells: list[str]) -> int:
     """The number of cells up to the last that is filled."""
-    return max(i + 1 for i, cell in enumerate(cells) if cell.strip())
+    return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
 
 
-def _infer_layout(path: str, text: str, options: dict[str, Any]) -> tuple[dict[str, Any], list[Row]]:
-    """Options for pandas that the file itself suggests, and its first rows."""
-    skiprows = options.get("skiprows", 0)
+def _infer_layout(path: str, text: bytes, options: dict[str, Any]) -> tuple[bytes, dict[str, Any], list[Row]]:
+    """The text without its empty rows, the options with those that the file suggests, and its first rows."""
+    skiprows, given = options.get("skiprows", 0), options.get("sep")
     skip = skiprows if isinstance(skiprows, int) else 0
-    given = options.get("sep")
-    sep = given if isinstance(given, str) and len(given) == 1 else _separator(text, skip)
-    sample = list(islice(_rows(text, sep, skip), _SAMPLE_ROWS))
-    if not sample:
+    sep = given if isinstance(given, str) and len(given.encode()) == 1 else _separator(text, skip)
+    if not (sample := _sample(text, sep, skip)):
         raise ValueError(f"{path} has no rows with any content. Check the file, and skiprows= if given.")
     inferred: dict[str, Any] = {"sep": sep}
-    if given in (None, sep) and mode(len(cells) for _, cells in sample) == 1:
-        inferred["skip_blank_lines"] = False
-    if _LAYOUT_OPTIONS & options.keys() or given not in (None, sep) or not isinstance(skiprows, int):
-        return inferred, sample
-    start = 0 if "skiprows" in options else _header_position(path, sample)
-    line, header = sample[start]
-    inferred["skiprows"] = line
-    if not _ROW_OPTIONS & options.keys():
-        _check_widths(path, _rows(text, sep, line + 1), header, sep)
-        # The check has shown that whatever lies beyond the header is empty.
-        inferred["usecols"] = range(len(header))
-    return inferred, sample[start:]
+    if given not in (None, sep) or _QUOTING_OPTIONS & options.keys():
+        return text, inferred | options, sample
+    start, header = 0, None
+    if isinstance(skiprows, int) and not _LAYOUT_OPTIONS & options.keys():
+        sample = sample[0 if "skiprows" in options else _header_position(path, sample) :]
+        options = options | {"skiprows": sample[0][0]}
+        if not _ROW_OPTIONS & options.keys():
+            _, start, header = sample[0]
+            inferred["usecols"] = range(len(header))  # Whatever lies beyond the header will prove to be empty.
+    text = _check_rows(path, text, sep, start, header)
+    if mode(len(cells) for _, _, cells in sample) == 1:
+        text, inferred["skip_blank_lines"] = text.rstrip() + b"\n", False
+    return text, inferred | options, sample
 
 
-def _separator(text: str, skip: int) -> str:
+def _separator(text: bytes, skip: int) -> str:
     """The mark that splits the most rows. The comma loses a tie, because it is also a decimal mark."""
-
-    def rows_split(sep: str) -> int:
-        try:
-            return sum(len(cells) > 1 for _, cells in islice(_rows(text, sep, skip), _SAMPLE_ROWS))
-        except csv.Error:
-            return 0
-
-    counts = {sep: rows_split(sep) for sep in "\t;,"}
+    counts = {sep: sum(len(cells) > 1 for _, _, cells in _sample(text, sep, skip)) for sep in "\t;|,"}
     best = max(counts, key=counts.__getitem__)
     if counts[best] and best != ",":
         return best
-    rows = [",".join(cells).strip() for _, cells in islice(_rows(text, ",", skip), _SAMPLE_ROWS)]
+    rows = [",".join(cells) for _, _, cells in _sample(text, ",", skip)]
     lone_name = bool(counts[best]) and "," not in rows[0]
     decimal_commas = lone_name and all(looks_numeric(row) or row.lower() in MISSING for row in rows[1:])
     # A single column has no separator; a tab splits nothing, and implies no decimal mark.
@@ -109,11 +195,11 @@ def _separator(text: str, skip: int) -> str:
 
 def _header_position(path: str, sample: list[Row]) -> int:
     """Where in the sample the header is: the first row as wide as the table, so below any title."""
-    extents = [_extent(cells) for _, cells in sample]
-    width = max(mode(reversed(extents)), min(2, max(extents), mode(len(cells) for _, cells in sample)))
+    extents = [_extent(cells) for _, _, cells in sample]
+    width = max(mode(reversed(extents)), min(2, max(extents), mode(len(cells) for _, _, cells in sample)))
     start = next(i for i, extent in enumerate(extents) if extent >= width)
-    line, cells = sample[start]
-    numeric = [looks_numeric(cell.strip()) for cell in cells if cell.strip()]
+    line, _, cells = sample[start]
+    numeric = [looks_numeric(cell) for cell in cells if cell]
     if start and any(numeric) and extents[start - 1] > 1:
         return start - 1  # This row is data, under a header that is too short.
     if all(numeric):
@@ -124,103 +210,39 @@ def _header_position(path: str, sample: list[Row]) -> int:
     return start
 
 
-def _check_widths(path: str, rows: Iterator[Row], header: list[str], sep: str) -> None:
-    """Refuse ragged rows. pandas would pad a short one, though any of its cells may be the lost one."""
-    least, most = _extent(header), len(header)
-    for line, cells in rows:
-        if len(cells) < least:
-            remedy = "pass on_bad_lines='error' if only its last cells are blank, skipfooter= for a footnote"
-        elif len(cells) > most and _extent(cells) > most:
-            remedy = f"quote any cell that contains {sep!r}, pass on_bad_lines='skip' to leave such rows out"
-        else:
-            continue
-        raise ValueError(
-            f"Line {line + 1} of {path} has {len(cells)} cells, but the header has {most}: "
-            f"{sep.join(cells)!r:.80}. Correct the row, {remedy}, or sep= or skiprows= "
-            f"if the header is not {sep.join(header)!r:.80}."
-        )
+def _check_rows(path: str, text: bytes, sep: str, start: int, header: list[str] | None) -> bytes:
+    """Refuses rows that do not fit the header, since pandas would pad a short one though any of its cells may be the
+    lost one. Rows of bare separators become blank lines, which pandas skips."""
+    mark, cell = _escape(sep), _cell(sep)
+    empty = rb'(?:[ \t\r]|"")*?%s(?:[ \t\r%s]|"")*+\n' % (mark, mark)
+    if header and not re.search(rb"\n(?=[ \t%s\"])%s" % (mark, empty), text) and _is_regular(text, sep, start, header):
+        return text
+    least, most = (_extent(header), len(header)) if header else (1, 2**31)
+    filled = rb"%s(?:%s%s){%d,%d}+[ \t\r%s]*+" % (cell, mark, cell, least - 1, most - 1, mark)
+    sound_rows = re.compile(rb"(?:(?!%s)(?:%s|[ \r]*+)\n)*+" % (empty, filled))
+    kept, done = [], 0
+    while (start := sound_rows.match(text, start).end()) < len(text):  # type: ignore[union-attr]
+        end, cells = _row(text, sep, start)
+        if not any(cells):
+            kept.append(memoryview(text)[done:start])
+            done = end - 1
+        elif len(cells) < least or _extent(cells) > most:
+            remedy = (
+                "pass on_bad_lines='error' if only its last cells are blank, skipfooter= for a footnote"
+                if len(cells) < least
+                else f"quote any cell that contains {sep!r}, pass on_bad_lines='skip' to leave such rows out"
+            )
+            line = text.count(b"\n", 0, start) + 1
+            raise ValueError(
+                f"Line {line} of {path} has {len(cells)} cells, but the header has {most}: {sep.join(cells)!r:.80}. "
+                f"Correct the row, {remedy}, or sep= or skiprows= if the header is not {sep.join(header or [])!r:.80}."
+            )
+        start = end
+    return b"".join([*kept, memoryview(text)[done:]]) if kept else text
 
 
-def _split(path: str, text: str, options: dict[str, Any]) -> pd.DataFrame:
-    """The file as a frame of text, without its empty rows."""
-    defaults: dict[str, Any] = {"keep_default_na": False, "index_col": False}
-    defaults["skipinitialspace"] = options["sep"] != " "
-    if options.get("skipfooter") or options["sep"] is None or callable(options.get("on_bad_lines")):
-        defaults["engine"] = "python"
-    dtype = options.get("dtype") or {}
-    options = defaults | options
-    markers = options.get("na_values", [])
-    if not isinstance(markers, Mapping):
-        options["na_values"] = ["", *markers] if pd.api.types.is_list_like(markers) else ["", markers]
-    if isinstance(dtype, Mapping):
-        options["dtype"] = defaultdict(lambda: object, dtype) if dtype else object
-    if options.get("skip_blank_lines") is False:
-        text = text.rstrip() + "\n"
-    elif len(options["sep"] or "") == 1:
-        text = _clear_empty_rows(text, options["sep"])
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Length of header", pd.errors.ParserWarning)
-            warnings.filterwarnings("ignore", "Both a converter and dtype", pd.errors.ParserWarning)
-            frame = pd.read_csv(io.StringIO(text), **options)
-    except (ValueError, pd.errors.ParserWarning) as error:
-        raise ValueError(
-            f"Cannot read {path} with sep={options['sep']!r}: {str(error).strip()}. Look for an unclosed "
-            "quote or a ragged row, or set sep=, skiprows=, decimal= or on_bad_lines=."
-        ) from None
-    return frame.reset_index() if any(name is not None for name in frame.index.names) else frame
-
-
-def _clear_empty_rows(text: str, sep: str) -> str:
-    """Turn rows of bare separators into blank lines, which pandas skips. Line numbers do not change."""
-    mark = re.escape(sep)
-    return re.sub(rf'(?m)^(?:[ \t{mark}]|""(?={mark}|$))+$', "", text)
-
-
-def _warn_of_totals(path: str, frame: pd.DataFrame) -> None:
-    label = str(frame.iat[-1, 0]) if frame.size else ""
-    if re.fullmatch(r"(?i)(grand )?(totals?|sum):?", label.strip()) and (frame.iloc[:, 0] == label).sum() == 1:
-        warnings.warn(
-            f"The last row of {path} starts with {label!r} and is read as data. "
-            "Pass skipfooter=1 to leave it out, or skipfooter=0 to keep it.",
-            stacklevel=2,
-        )
-
-
-def _spelling(sample: list[Row], sep: str, options: dict[str, Any]) -> Spelling:
-    thousands = options.get("thousands")
-    decimal = options.get("decimal", {".": ",", ",": "."}.get(thousands or ""))
-    marks = decimal_marks(cell.strip() for _, cells in sample for cell in cells)
-    if len(marks) == 1:
-        usual = marks.pop()
-    elif sep == "," or not marks:
-        usual = "," if sep == ";" else "."
-    else:
-        usual = None
-    truth = {"true": True, "false": False}
-    truth |= {word.lower(): True for word in options.get("true_values") or ()}
-    truth |= {word.lower(): False for word in options.get("false_values") or ()}
-    use_missing = options.get("keep_default_na", True) and options.get("na_filter", True)
-    return Spelling(decimal, usual, thousands, MISSING if use_missing else frozenset(), truth)
-
-
-def _typed_columns(frame: pd.DataFrame, options: dict[str, Any]) -> set[Any]:
-    """The columns whose type the user chose, which are taken as pandas read them."""
-    dtype = options.get("dtype") or {}
-    if not isinstance(dtype, Mapping):
-        return set(frame.columns)
-    chosen = {*dtype, *(options.get("converters") or ())}
-    return {
-        name
-        for i, (name, column) in enumerate(frame.items())
-        if name in chosen or i in chosen or not pd.api.types.is_string_dtype(column.dtype)
-    }
-
-
-def _mark_repeats(columns: dict[str, Any], spelled: set[str]) -> None:
-    """pandas calls a second `y` column `y.1`, and a model would silently get the first."""
-    for name in list(columns):
-        first, _, count = name.rpartition(".")
-        if count.isdigit() and first in columns and name not in spelled:
-            columns[first] = Repeated()
-            del columns[name]
+def _is_regular(text: bytes, sep: str, start: int, header: list[str]) -> bool:
+    """A quick proof that every row is as wide as the header, from the separators, quotes and line ends alone."""
+    others = bytes(set(range(256)) - set(b'"\n' + sep.encode()))
+    marks = text.translate(None, others)[len(text[:start].translate(None, others)) :].replace(b'""', b"").rstrip(b"\n")
+    return marks + b"\n" == (sep.encode() * (len(header) - 1) + b"\n") * (marks.count(b"\n") + 1)

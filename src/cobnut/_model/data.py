@@ -1,20 +1,27 @@
 """`Data`: the named entries that a model receives, and the labels of its dimensions."""
 
+import contextlib
 import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 
 from cobnut._model.csv_cells import TextColumn
+from cobnut._model.csv_files import CsvFile, read_table
 from cobnut._model.data_files import read_file
-from cobnut._model.data_values import Repeated, Values, brief, convert, plain_labels, reorder, shift_down
+from cobnut._model.data_frames import by_name, dataset_entries, frame_entries
+from cobnut._model.data_values import Values, as_pandas, brief, convert, plain_labels, shift_down
+from cobnut._model.dates import DateSpelling, in_time_order, iso_labels, orders_shown, read_dates
+from cobnut._model.label_matching import find_by_spelling, find_labels, reorder
 
 _SPELLING = ("decimal", "thousands", "na_values", "keep_default_na", "true_values", "false_values")
 
@@ -30,53 +37,73 @@ class Entry:
     is_codes: bool = False
     one_based: bool = False
     columns: tuple[str, ...] | None = None  # The names along the last axis of a matrix that came as a data frame.
+    may_count_from_one: bool = False  # It is from Stan's JSON, has no 0, and nothing says where it counts from.
 
 
 class Data:
     """Named data for a model. An entry is converted when a model names it, so unused ones cannot fail.
 
     Args:
-        source: A mapping, a data frame, another `Data`, or the path of a CSV, Stan JSON or Parquet file.
-        factors: Entries to treat as labels. Like strings and categoricals, they become 0-based codes
-            (category order, else sorted; -1 for a blank) and a labelled dimension of the same name.
+        source: A mapping, a pandas, Polars or Arrow table, an xarray Dataset, another `Data`, or the path of a CSV,
+            xlsx, Stan JSON or Parquet file.
+        factors: Entries to treat as labels. Like strings, dates and categoricals, they become 0-based codes
+            (category order, the order of time, else sorted; -1 for a blank) and a labelled dimension of the same name.
         one_based: Entries whose indices count from 1. They are shifted down by one.
+        zero_based: Indices in a JSON file that count from 0, though none of their values is 0.
         coords: Labels by dimension name. For a factor they fix the levels and their order.
-        **read_csv: Options of `pandas.read_csv`, which override what is inferred from a CSV file.
+        totals: What to do with a table's rows that total other rows: "error", "drop" or "keep".
+        parse_dates: Entries that must be dates, or `False` to take no label for a date.
+        dayfirst: Whether 1/2/2024 is the first of February. By default the data must show it.
+        date_format: A `strftime` format for dates in an unusual spelling, or one for each entry by name.
+        **read_csv: Options of `pandas.read_csv`, which override what is inferred; `sheet_name` for a workbook.
     """
 
     def __init__(
         self,
-        source: "Mapping[str, Any] | pd.DataFrame | Data | str | os.PathLike[str] | None",
+        source: Any,
         *,
         factors: str | Iterable[str] = (),
         one_based: str | Iterable[str] = (),
+        zero_based: str | Iterable[str] = (),
         coords: Mapping[str, Iterable[Any]] | None = None,
+        totals: str = "error",
+        parse_dates: bool | str | Iterable[str | int] | None = None,
+        dayfirst: bool | None = None,
+        date_format: str | Mapping[str, str] | None = None,
         **read_csv: Any,
     ) -> None:
         self._entries: dict[str, Any]
         self._is_table: bool
-        self._entries, self._is_table = _open(source, read_csv)
-        self._file: tuple[Any, dict[str, Any]] | None = source._file if isinstance(source, Data) else None
-        if isinstance(source, str | os.PathLike) and any(
-            isinstance(each, TextColumn) for each in self._entries.values()
-        ):
-            self._file = source, read_csv
+        self._entries, self._is_table, own_coords = _open(source, read_csv, totals)
+        columns = (each for each in self._entries.values() if isinstance(each, TextColumn))
+        self._file: CsvFile | None = next((column.file for column in columns), None)
         self._factors: set[str] = self._resolve_all("factors", factors)
         self._one_based: set[str] = self._resolve_all("one_based", one_based)
+        self._zero_based: set[str] = self._resolve_all("zero_based", zero_based)
+        self._dates: dict[str, Any] = self._date_options(parse_dates, dayfirst, date_format)
+        self._orders_used: set[bool] = set()  # The values of `dayfirst` with which entries have been read.
+        self._is_new_rows: bool = isinstance(source, Data) and source._is_new_rows  # Then the fit knows its indices.
         self._coords: dict[str, list[Any]] = {}
+        self._coords_as_given: dict[str, dict[Any, Any]] = {}
         if isinstance(source, Data):
+            self._file, self._dates = source._file, source._dates | self._dates
             self._factors |= source._factors
             self._one_based |= source._one_based
+            self._zero_based |= source._zero_based
             self._coords |= source._coords
+            self._coords_as_given |= source._coords_as_given
         if both := sorted(self._factors & self._one_based):
             raise ValueError(
                 f"{both[0]!r} is in both factors and one_based. Keep it in factors to number its "
                 "distinct values from 0, or in one_based to subtract one from each."
             )
+        if both := sorted(self._zero_based & self._one_based):
+            raise ValueError(f"{both[0]!r} is in both zero_based and one_based. Keep it in one of them.")
         if not isinstance(coords, Mapping | None):
             raise TypeError(f"coords is {coords!r:.60}; give a mapping from dimension name to labels.")
-        for dim, labels in (coords or {}).items():
-            self._coords[self._match(dim, self._entries) or dim] = _checked_labels(dim, labels)
+        for dim, labels in (own_coords | dict(coords or {})).items():
+            name, given = self._match(dim, self._entries) or dim, _checked_labels(dim, labels)
+            self._coords[name], self._coords_as_given[name] = list(given), given
 
     @property
     def coords(self) -> dict[str, list[Any]]:
@@ -103,20 +130,40 @@ class Data:
         changed._entries = self._entries | dict(entries)
         return changed
 
+    def _date_options(self, parse_dates: Any, dayfirst: bool | None, date_format: Any) -> dict[str, Any]:
+        """Those that were given, as JSON."""
+        if not isinstance(parse_dates, bool | None):
+            names = dict(enumerate(self._entries))  # pandas also takes a column's position.
+            listed = [parse_dates] if isinstance(parse_dates, str) else [names.get(x, x) for x in parse_dates]
+            parse_dates = sorted(self._resolve_all("parse_dates", listed))
+        if isinstance(date_format, Mapping):
+            date_format = {self._resolve_all("date_format", name).pop(): each for name, each in date_format.items()}
+        options = {"parse_dates": parse_dates, "dayfirst": dayfirst, "date_format": date_format}
+        return {name: value for name, value in options.items() if value is not None}
+
     def _spelling(self) -> dict[str, Any]:
-        """The options that say what a CSV file's cells mean, as JSON."""
-        options = {name: value for name, value in (self._file[1] if self._file else {}).items() if name in _SPELLING}
-        return dict(json.loads(json.dumps(options, default=_as_list)))
+        """The options that say what the cells mean, as JSON."""
+        options = {
+            name: value for name, value in (self._file.options if self._file else {}).items() if name in _SPELLING
+        }
+        dates = {name: value for name, value in self._dates.items() if name != "dayfirst"}
+        dates |= {"usually_dayfirst": min(self._orders_used)} if len(self._orders_used) == 1 else {}
+        return dict(json.loads(json.dumps(options | dates, default=_as_list)))
 
     def _read_again(self, spelling: dict[str, Any]) -> "Data":
-        """With another file's spelling, if this is a CSV file that was given none of its own."""
-        if not (self._file and spelling) or self._spelling():
-            return self
-        return self._with_entries(read_file(self._file[0], self._file[1] | spelling)[0])
+        """As new rows of a fit whose data had that spelling, unless these were given their own."""
+        data, options = Data(self), {name: value for name, value in spelling.items() if name in _SPELLING}
+        data._dates = {name: value for name, value in spelling.items() if name not in _SPELLING} | self._dates
+        data._is_new_rows = True
+        if (file := self._file) and options and not file.options.keys() & _SPELLING:
+            data._entries = self._entries | read_table(file.path, file.text, file.options | options, file.totals)
+        return data
 
     def _only(self, name: str) -> "Data":
         """That entry as it was given, in the order of its `coords`."""
-        return Data({name: self._entries[name]}, coords={name: self._coords[name]} if name in self._coords else None)
+        data = Data({name: self._entries[name]}, coords={name: self._coords[name]} if name in self._coords else None)
+        data._dates = self._dates
+        return data
 
     def _match(self, name: str, known: Iterable[str]) -> str | None:
         """The known name that `name` means. Only tables are matched loosely: elsewhere N and n differ."""
@@ -141,12 +188,35 @@ class Data:
         return resolved
 
     def _values(self, name: str) -> Values:
-        values = convert(name, self._entries[name], name in self._factors)
+        values = self._own_values(name, self._coords.get(name))
         if name in self._one_based:
             return shift_down(name, values)
         if values.labels is not None and name in self._coords:
             return reorder(name, values, list(self._coords[name]))
         return values
+
+    def _own_values(self, name: str, levels: list[Any] | None = None) -> Values:
+        """With the entry's own labels. Those that are all spelled as among `levels` need no reading as dates."""
+        named, formats = self._dates.get("parse_dates", True), self._dates.get("date_format")
+        required = isinstance(named, list) and name in named
+        values = convert(name, self._entries[name], required or name in self._factors)
+        is_settled = levels is not None and None not in find_by_spelling(values.labels or [], levels)
+        if (required or values.alphabetical) and named is not False and not is_settled:
+            date_format = formats.get(name) if isinstance(formats, dict) else formats
+            spelling = DateSpelling(self._dates.get("dayfirst"), self._usually_dayfirst, date_format, required)
+            values = in_time_order(name, values, spelling)
+        if values.dayfirst is not None:
+            self._orders_used.add(values.dayfirst)
+        return values
+
+    def _usually_dayfirst(self) -> bool | None:
+        """As the other entries show, or else as the fitted data did."""
+        shown: set[bool] = set()
+        for name, raw in self._entries.items():
+            with contextlib.suppress(ValueError):
+                if not isinstance(raw, torch.Tensor | None):
+                    shown |= orders_shown(convert(name, raw, name in self._factors).labels or []).keys()
+        return shown.pop() if len(shown) == 1 else None if shown else self._dates.get("usually_dayfirst")
 
     def _factor(self, name: str) -> Values | None:
         """The entry, if it holds codes."""
@@ -186,7 +256,9 @@ def read_entry(data: Data, name: str, dtype: torch.dtype) -> Entry | None:
         value = tensor.to(dtype)
     elif tensor.ndim == 0:
         value = values.array.item()
-    return Entry(value, values.labels is not None, match in data._one_based, values.columns)
+    in_doubt = values.may_count_from_one and match not in data._zero_based and not data._is_new_rows
+    is_codes, one_based = values.labels is not None, match in data._one_based
+    return Entry(value, is_codes, one_based, values.columns, in_doubt)
 
 
 def read_factor(data: Data, name: str) -> Values | None:
@@ -209,36 +281,44 @@ def row_labels(data: Data, dim: str, rows: int) -> list[Any] | None:
     return [values.labels[code] if code >= 0 else None for code in values.array.tolist()]
 
 
-def labels_in_use(data: Data, dim: str) -> list[Any] | None:
-    """Those that some row of the factor `dim` has. `None` if there is no such factor."""
-    values = read_factor(data, dim)
-    if not values or values.labels is None:
+def unknown_labels(data: Data, dim: str, levels: list[Any]) -> list[Any] | None:
+    """Those that some row of the factor `dim` has, and `levels` lack. `None` if there is no such factor."""
+    if (name := data._match(dim, data._entries)) is None or data._entries[name] is None:
         return None
-    return [values.labels[code] for code in np.unique(values.array).tolist() if code >= 0]
+    values = data._values(name) if name in data._coords else data._own_values(name, levels)
+    if values.labels is None:
+        return None
+    found = find_labels(values.labels, levels, values.dayfirst)
+    return [values.labels[code] for code in np.unique(values.array).tolist() if code >= 0 and found[code] is None]
 
 
-def _open(source: Any, read_csv: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The source's unconverted entries, and whether they are the columns of a table."""
+def as_given(data: Data, dim: str, labels: list[Any]) -> list[Any]:
+    """Labels of the dimension `dim` as the source spelled them, which is how a store knows its data."""
+    name = data._match(dim.removesuffix(ROWS), data._entries | data._coords) or dim
+    factor = None if name in data._coords else data._factor(name)
+    given = factor.given if factor else data._coords_as_given.get(name, {})
+    return [given.get(label, label) for label in labels]
+
+
+def _open(source: Any, read_csv: dict[str, Any], totals: str) -> tuple[dict[str, Any], bool, dict[str, list[Any]]]:
+    """The source's unconverted entries, whether they are the columns of a table, and the labels of its dimensions."""
     if isinstance(source, str | os.PathLike):
-        return read_file(source, read_csv)
+        return *read_file(source, read_csv, totals), {}
     if read_csv:
-        raise TypeError(
-            f"Data got {brief(list(read_csv))}, but the source is not a CSV file. "
-            "Other sources take only factors, one_based and coords."
-        )
-    if source is None:
-        return {}, False
+        raise TypeError(f"Data got {brief(list(read_csv))}, but the source is not a CSV file. Leave that out.")
     if isinstance(source, Data):
-        return source._entries, source._is_table
-    if not isinstance(source, Mapping | pd.DataFrame):
-        raise TypeError(
-            f"The data are of type {type(source).__name__}. Give a mapping such as {{'y': values}}, "
-            "a pandas data frame, or the path of a CSV or JSON file."
-        )
-    entries: dict[str, Any] = {}
-    for name, raw in source.items():
-        entries[str(name)] = Repeated() if str(name) in entries else raw
-    return entries, isinstance(source, pd.DataFrame)
+        return source._entries, source._is_table, {}
+    if isinstance(source, xr.Dataset):
+        entries, coords = dataset_entries(source)
+        return entries, False, coords
+    if isinstance(source, Mapping | None):
+        return by_name((source or {}).items()), False, {}
+    if isinstance(frame := as_pandas(source), pd.DataFrame):
+        return frame_entries("the data frame", frame, totals), True, {}
+    raise TypeError(
+        f"The data are of type {type(source).__name__}. Give a mapping such as {{'y': values}}, a data frame, "
+        "an xarray Dataset, or the path of a CSV, xlsx, JSON or Parquet file."
+    )
 
 
 def _as_list(value: Any) -> Any:
@@ -250,11 +330,16 @@ def _loose(name: str) -> str:
     return re.sub(r"[\s_.-]+", "_", unbracketed.strip().casefold())
 
 
-def _checked_labels(dim: str, labels: Iterable[Any]) -> list[Any]:
+def _checked_labels(dim: str, labels: Iterable[Any]) -> dict[Any, Any]:
+    """The labels in order, each with its spelling as given. Only dates that are not text change."""
     if isinstance(labels, str | set | frozenset) or not isinstance(labels, Iterable):
         raise TypeError(f"coords[{dim!r}] is {labels!r:.60}; give a list of labels in order, or a range.")
-    plain = plain_labels(labels)
+    items = labels.tolist() if isinstance(labels, torch.Tensor) else list(labels)
+    plain = given = plain_labels(items)
+    if all(isinstance(x, date | np.datetime64) for x in items):
+        moments, _ = read_dates(dim, given, DateSpelling())
+        plain = iso_labels(moments) if moments and all(moments) else given
     repeats = pd.Index(plain, dtype=object).duplicated()
     if repeats.any():
         raise ValueError(f"coords[{dim!r}] repeats {plain[repeats.argmax()]!r}; give each label once.")
-    return plain
+    return dict(zip(plain, given, strict=True))

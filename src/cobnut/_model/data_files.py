@@ -1,39 +1,51 @@
-"""Opening a local data file, and reading Stan's JSON format."""
+"""Opens a local data file: unpacks it, and turns it into UTF-8 text for the reader of its format."""
 
-import json
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import math
 import os
 import re
-from dataclasses import dataclass
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import charset_normalizer
 import pandas as pd
 
 from cobnut._model.csv_files import read_table
-from cobnut._model.data_values import Repeated, Unparsed, brief
+from cobnut._model.data_frames import frame_entries
+from cobnut._model.data_values import brief
+from cobnut._model.json_files import read_json
 
-_NON_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
-# Strings are matched too, so that an Inf inside one is stepped over.
-_STRING_OR_INF = re.compile(r'("(?:[^"\\]|\\.)*")|\bInf\b')
+_MIB = 2**20
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 
 
-def read_file(source: str | os.PathLike[str], options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """A file's unconverted entries, and whether it is a table. Any name but JSON's or Parquet's means CSV."""
+def read_file(source: str | os.PathLike[str], options: dict[str, Any], totals: str) -> tuple[dict[str, Any], bool]:
+    """A file's unconverted entries, and whether it is a table. A name that tells no other format means CSV."""
     if re.match(r"[A-Za-z][\w+.-]+://", os.fspath(source)):
         raise ValueError(f"{source} is a URL, but only local files are read. Download it first.")
-    path = Path(source).expanduser()
-    options = dict(options)
+    path, options = Path(source).expanduser(), dict(options)
     if path.suffix.lower() in (".parquet", ".pq"):
         _refuse_options(path, options)
-        return _read_parquet(path), True
-    text = _read_text(path, options.pop("encoding", None) or "utf-8", options.pop("encoding_errors", None))
+        return frame_entries(str(path), _read_parquet(path), totals), True
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        text = _sheet_as_csv(path, options.pop("sheet_name", None))
+        return read_table(str(path), text, options | {"sep": ","}, totals), True
+    text, suffix = _unpack(path)
+    text = _as_utf8(path, text, options.pop("encoding", None), options.pop("encoding_errors", None))
     if not text or text.isspace():
         raise ValueError(f"{path} is empty. Give a CSV file with a header row, or a JSON object.")
-    if path.suffix.lower() != ".json":
-        return read_table(str(path), text, options), True
+    if suffix != ".json":
+        return read_table(str(path), text, options, totals), True
     _refuse_options(path, options)
-    return _read_json(path, text), False
+    return read_json(str(path), text), False
 
 
 def _refuse_options(path: Path, options: dict[str, Any]) -> None:
@@ -41,71 +53,109 @@ def _refuse_options(path: Path, options: dict[str, Any]) -> None:
         raise TypeError(f"Data got {brief(list(options))}, which apply to CSV files, not to {path}.")
 
 
-def _read_parquet(path: Path) -> dict[str, Any]:
+def _read_parquet(path: Path) -> pd.DataFrame:
     try:
-        frame = pd.read_parquet(path, engine="pyarrow")
+        return pd.read_parquet(path, engine="pyarrow")
     except ImportError:
         raise ValueError(f"Reading {path} needs pyarrow. Install it with: pip install pyarrow") from None
     except ValueError as error:
         raise ValueError(f"{path} is not a sound Parquet file ({error}). Save or copy it again.") from None
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return {str(name): column for name, column in (frame.reset_index(named) if named else frame).items()}
 
 
-def _read_text(path: Path, encoding: str, errors: str | None) -> str:
-    problem = (
-        f"{path} is not {encoding} text. Save it as UTF-8 CSV or JSON, or give its encoding, such as "
-        "encoding='cp1252' or encoding='utf-16'. Read a workbook or an archive with pandas first."
-    )
+def _room(packed: bytes) -> int:
+    """How large the content of a packed file may be."""
+    return min(max(100 * len(packed), 64 * _MIB), 1024 * _MIB)
+
+
+def _check_room(path: Path, size: int, room: int) -> None:
+    if size > room:
+        raise ValueError(
+            f"{path} unpacks to more than {room // _MIB} MiB. The limit is 100 times its own size, at least 64 MiB and "
+            "at most 1 GiB. If it is sound, save it as a plain CSV or JSON file."
+        )
+
+
+def _unpack(path: Path) -> tuple[bytes, str]:
+    """The content, and the suffix that tells its format."""
+    raw, suffix, name = path.read_bytes(), path.suffix.lower(), path.stem
+    openers: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+    if suffix not in (*openers, ".zip"):
+        return raw, suffix
     try:
-        text = path.read_text(encoding=encoding, errors=errors)
-    except UnicodeError as error:
-        raise ValueError(problem + _first_undecodable(error)) from error
-    except LookupError as error:
-        raise ValueError(f"Cannot read {path}: {error}. Try encoding='utf-8' or 'cp1252'.") from None
-    if "\0" in text:
-        raise ValueError(problem)
-    return text.removeprefix("\ufeff")
+        if suffix == ".zip":
+            archive = zipfile.ZipFile(io.BytesIO(raw))
+            names = [each for each in archive.namelist() if not re.search(r"/$|^__MACOSX/|\.DS_Store$", each)]
+            if len(names) != 1:
+                raise ValueError(f"{path} holds the files {brief(names)}. Unpack it, and give one of them.")
+            name = names[0]
+        with archive.open(name) if suffix == ".zip" else openers[suffix](io.BytesIO(raw)) as file:
+            content = file.read(_room(raw) + 1)
+    except _DAMAGE as error:
+        raise ValueError(f"Cannot unpack {path}: {error}. Save or copy it again.") from None
+    _check_room(path, len(content), _room(raw))
+    return content, Path(name).suffix.lower()
 
 
-def _first_undecodable(error: UnicodeError) -> str:
-    if not isinstance(error, UnicodeDecodeError):
-        return ""
-    lines = error.object[: error.start].split(b"\n")
-    sep = max((b"\t", b";", b","), key=lines[0].count)
-    names, column = lines[0].decode(errors="replace").split(sep.decode()), lines[-1].count(sep)
-    where = f", in column {names[column].strip()!r:.60}" if lines[1:] and column < len(names) else ""
-    return f" The first such byte is {error.object[error.start]:#x}, on line {len(lines)}{where}."
+def _as_utf8(path: Path, raw: bytes, encoding: str | None, errors: str | None) -> bytes:
+    if encoding or errors:
+        try:
+            raw = raw.decode(encoding or "utf-8", errors or "strict").encode()
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(f"Cannot read {path}: {error}. Give another encoding=, or leave it out.") from None
+    else:
+        # Left to its threshold, the library prefers Windows-1252 for sound UTF-8 that has many symbols.
+        readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
+        if not any("utf_8" in each.could_be_from_charset for each in readings):
+            raw = next((str(each).encode() for each in readings if each.bom or each.chaos < 0.2), b"\0")
+    if b"\0" in raw:
+        raise ValueError(
+            f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Give its encoding, such as encoding='cp1251', "
+            "or save it as UTF-8 CSV or as xlsx."
+        )
+    return raw.removeprefix(b"\xef\xbb\xbf")
 
 
-@dataclass(frozen=True)
-class _JsonValue(Unparsed):
-    """A value in which Stan may have spelled NaN or infinity as a string."""
+def _sheet_as_csv(path: Path, sheet_name: str | int | None) -> bytes:
+    """As CSV, a sheet is read by the same rules as any other table."""
+    import openpyxl  # It takes a quarter of a second to import.
 
-    value: Any
-
-    def parse(self, name: str, factor: bool) -> Any:
-        cells = np.array(self.value, dtype=object)
-        words = [cell for cell in cells.flat if isinstance(cell, str)]
-        if not words or not all(map(_NON_FINITE.fullmatch, words)):
-            return self.value
-        return np.frompyfunc(lambda cell: float(cell) if isinstance(cell, str) else cell, 1, 1)(cells)
-
-
-def _read_json(path: Path, text: str) -> dict[str, Any]:
-    if "Inf" in text:
-        text = _STRING_OR_INF.sub(lambda match: match[1] or "Infinity", text)
+    raw = path.read_bytes()
     try:
-        entries = json.loads(text, object_pairs_hook=_mark_repeats)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}. Correct the file there.") from None
-    if not isinstance(entries, dict):
-        raise ValueError(f'{path} must hold one JSON object, such as {{"N": 2, "y": [0.5, 1.5]}}.')
-    return {name: _JsonValue(x) if isinstance(x, list | str) else x for name, x in entries.items()}
+        _check_room(path, sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(raw)).infolist()), _room(raw))
+        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions, which are no data.
+            book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True, keep_links=False)
+            rows = _filled_rows(path, _choose_sheet(path, book.worksheets, sheet_name), _room(raw))
+    except (*_DAMAGE, KeyError, SyntaxError) as error:
+        raise ValueError(f"{path} is not a sound workbook ({error}). Save or copy it again.") from None
+    width, text = max(map(len, rows), default=0), io.StringIO()
+    csv.writer(text).writerows(row + [None] * (width - len(row)) for row in rows)
+    return text.getvalue().encode()
 
 
-def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for name, value in pairs:
-        entries[name] = Repeated() if name in entries else value
-    return entries
+def _choose_sheet(path: Path, sheets: list[Any], wanted: str | int | None) -> Any:
+    """By default the first that has cells, unless another has the same header and may hold the rest of the rows."""
+    headers = {}
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs state a wrong size.
+        rows = ([cell for cell in row if cell is not None] for row in sheet.iter_rows(max_row=20, values_only=True))
+        headers[sheet] = max(rows, key=len, default=[])
+    first = next((sheet for sheet in sheets if headers[sheet]), sheets[0])
+    chosen = [
+        sheet
+        for number, sheet in enumerate(sheets)
+        if (headers[sheet] == headers[first] if wanted is None else wanted in (number, sheet.title))
+    ]
+    if len(chosen) != 1:
+        raise ValueError(f"{path} has the sheets {brief([each.title for each in sheets])}. Choose with sheet_name=.")
+    return chosen[0]
+
+
+def _filled_rows(path: Path, sheet: Any, room: int) -> list[list[Any]]:
+    rows: list[list[Any]] = []
+    characters = width = 0
+    for row in sheet.iter_rows(values_only=True):
+        rows.append(list(row))
+        characters, width = characters + sum(len(cell) for cell in row if isinstance(cell, str)), max(width, len(row))
+        # An empty cell takes no room in the file, but a pointer in memory.
+        _check_room(path, characters + 8 * len(rows) * (width + 8), room)
+    return rows

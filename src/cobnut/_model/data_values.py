@@ -1,13 +1,19 @@
 """One entry of the data, in whatever container it came, as an array of numbers or of codes."""
 
+import unicodedata
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+MISSING = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none"})
+MAX_DIGITS = 400  # Of one number in a file. The largest float has 309.
+
+_LABEL_KINDS = ("string", "date", "datetime", "datetime64", "period")
 _NUMBER_KINDS = ("integer", "floating", "mixed-integer-float", "integer-na", "decimal", "boolean", "empty")
 
 
@@ -38,32 +44,61 @@ class Values:
     alphabetical: bool = False  # The labels are text, in an order that nobody chose.
     shifted: bool = False  # It counted from 1.
     columns: tuple[str, ...] | None = None  # Their names, if it came as a data frame.
+    given: dict[Any, Any] = field(default_factory=dict)  # How the source spelled a label, where that differs.
+    dayfirst: bool | None = None  # How its dates were read, if that was a question.
+    may_count_from_one: bool = False  # Whole numbers from Stan's JSON, of which none is 0.
+
+    def as_given(self, label: Any) -> Any:
+        return self.given.get(label, label)
 
 
 def convert(name: str, raw: Any, factor: bool) -> Values:
-    """Convert an entry. Strings and categoricals give codes, and so does anything when `factor` is set."""
+    """Convert an entry. Strings, dates and categoricals give codes, and so does anything when `factor` is set."""
     if isinstance(raw, Unparsed):
         raw = raw.parse(name, factor)
     if isinstance(raw, Values):
         return raw
-    if (frame := as_frame(raw)) is not None:
-        return replace(convert(name, frame.to_numpy(), factor), columns=tuple(map(str, frame.columns)))
+    if isinstance(raw := as_pandas(raw), pd.DataFrame):
+        return replace(convert(name, raw.to_numpy(), factor), columns=tuple(map(str, raw.columns)))
     if isinstance(getattr(raw, "dtype", None), pd.CategoricalDtype):
         categorical = pd.Categorical(raw)
         labels = plain_labels(categorical.categories)
-        by_default = not categorical.ordered and categorical.categories.is_monotonic_increasing
-        return Values(categorical.codes.astype(np.int64), labels, by_default and _has_text(labels))
+        by_default = not categorical.ordered and categorical.categories.is_monotonic_increasing and _has_text(labels)
+        # Intervals, and the like, become text in an order of their own.
+        is_text = by_default and categorical.categories.inferred_type in _LABEL_KINDS
+        return encode(categorical.codes, labels, sort=is_text)
     array = _as_array(name, raw)
-    if factor or pd.api.types.infer_dtype(array.ravel()) == "string":
-        return _encode(name, array)
+    if factor or _holds_labels(array):
+        return _factorize(name, array)
     return Values(_numbers(name, array))
 
 
-def as_frame(source: Any) -> pd.DataFrame | None:
-    """A pandas, Polars or Arrow table as a pandas frame, and `None` for anything else."""
-    if isinstance(source, pd.DataFrame):
+def as_pandas(source: Any) -> Any:
+    """A Polars or Arrow table or column as pandas', with its category order. Anything else is returned as it is."""
+    library = type(source).__module__.partition(".")[0]
+    if library not in ("polars", "pyarrow") or not hasattr(source, "to_pandas"):
         return source
-    return source.to_pandas() if hasattr(source, "to_pandas") and hasattr(source, "schema") else None
+    if library == "polars":
+        # Only an Enum has an order. A Categorical sorts as text, and pandas would order it by first appearance.
+        frame = source.to_frame() if hasattr(source, "to_frame") else source
+        plain = frame.cast({name: str for name, dtype in frame.schema.items() if str(dtype).startswith("Categorical")})
+        source = plain if frame is source else plain.to_series()
+    return source.to_pandas(integer_object_nulls=True)  # A float would round a long identifier.
+
+
+def clean_label(label: Any) -> Any:
+    """Text without the spaces around it, and with its accents composed."""
+    return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
+
+
+def encode(codes: np.ndarray, found: list[Any], sort: bool = True) -> Values:
+    """A factor, from positions in `found`. Labels that are alike once cleaned become one, and empty ones blanks."""
+    cleaned = np.array([None if label == "" else label for label in map(clean_label, found)], dtype=object)
+    table, distinct = pd.factorize(cleaned, sort=sort)
+    labels = distinct.tolist()
+    given = {new: old for new, old in zip(cleaned, found, strict=True) if new != old}
+    array = np.asarray(np.append(table, -1).astype(np.int64)[codes])
+    return Values(array, labels, sort and _has_text(labels), given=given)
 
 
 def plain_labels(labels: Any) -> list[Any]:
@@ -71,23 +106,6 @@ def plain_labels(labels: Any) -> list[Any]:
     items = labels.tolist() if isinstance(labels, torch.Tensor) else labels
     items = [x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in items]
     return [x if isinstance(x, str | int | float) else str(x) for x in items]
-
-
-def reorder(name: str, values: Values, labels: list[Any]) -> Values:
-    """Recode a factor so that its codes are positions in `labels`."""
-    assert values.labels is not None
-    # A file cannot say whether 7 is a number or a word, so a label also matches its spelling.
-    position = {str(x): i for i, x in enumerate(labels)} | {x: i for i, x in enumerate(labels)}
-    unknown = -2
-    table = [position.get(x, position.get(str(x), unknown)) for x in values.labels]
-    codes = np.asarray(np.array([*table, -1])[values.array])
-    if (codes == unknown).any():
-        index, place = locate(codes == unknown)
-        raise ValueError(
-            f"{name!r} has the label {values.labels[values.array[index]]!r}{place}, which is not in "
-            f"coords[{name!r}] = {brief(labels)}. Add it there, or correct the data."
-        )
-    return Values(codes, labels, columns=values.columns)
 
 
 def shift_down(name: str, values: Values) -> Values:
@@ -147,20 +165,23 @@ def _as_array(name: str, raw: Any) -> np.ndarray:
     return np.asarray(raw, dtype=object) if array.dtype.kind in "UT" else array
 
 
-def _encode(name: str, array: np.ndarray) -> Values:
+def _holds_labels(array: np.ndarray) -> bool:
+    kind = pd.api.types.infer_dtype(array.ravel())
+    if kind == "mixed":
+        return all(isinstance(x, str | date | np.datetime64) or pd.isna(x) is True for x in array.flat)
+    return kind in _LABEL_KINDS
+
+
+def _factorize(name: str, array: np.ndarray) -> Values:
     try:
-        codes, found = pd.factorize(array.ravel())
+        codes, found = pd.factorize(array.ravel(), sort=array.dtype.kind == "m")
     except TypeError:
         raise ValueError(f"{name!r} holds values that cannot be labels. Give strings or numbers.") from None
     labels = plain_labels(pd.Index(found) if found.dtype.kind in "mM" else found)
     # One blank turns a column of integers into floats; its labels should not change with that.
     if all(isinstance(x, float) and x.is_integer() for x in labels):
         labels = [int(x) for x in labels]
-    filled = {x for x in labels if not isinstance(x, str) or x.strip()}
-    ordered = sorted(filled, key=lambda x: (isinstance(x, str), x))
-    position = {x: i for i, x in enumerate(ordered)}
-    table = np.array([*(position.get(x, -1) for x in labels), -1], dtype=np.int64)
-    return Values(table[codes].reshape(array.shape), ordered, _has_text(ordered))
+    return encode(codes.reshape(array.shape), labels, sort=array.dtype.kind != "m")
 
 
 def _has_text(labels: list[Any]) -> bool:
@@ -180,7 +201,7 @@ def _numbers(name: str, array: np.ndarray) -> np.ndarray:
         return array
     raise ValueError(
         f"{name!r} holds {array.dtype} values, which a model cannot take. Convert them to real numbers "
-        f"(for dates, days since a start), or pass factors=[{name!r}] to use them as labels."
+        f"(for durations, a number of days), or pass factors=[{name!r}] to use them as labels."
     )
 
 

@@ -1,8 +1,6 @@
 """Gives the labels of new rows the codes that they had in a fit, and new ones the codes after those."""
 
 import contextlib
-import dataclasses
-import unicodedata
 from typing import Any
 
 import numpy as np
@@ -10,25 +8,26 @@ import pandas as pd
 
 from cobnut._compiler.source_lines import warn_here
 from cobnut._model.csv_cells import TextColumn
-from cobnut._model.data import Data, dimension_labels, labels_in_use
-from cobnut._model.data_values import brief
+from cobnut._model.data import Data, dimension_labels, unknown_labels
+from cobnut._model.data_values import brief, clean_label, convert
+from cobnut._model.label_matching import find_labels
 
 
 def as_known(column: TextColumn, name: str, levels: list[Any]) -> np.ndarray:
     """A few rows of a file cannot show that NA or TRUE is a label, or that 2 is 02. The fit's levels can."""
-    rows, cells = pd.factorize(column.cells, use_na_sentinel=False)
-    words = [unicodedata.normalize("NFC", word.strip()) if isinstance(word, str) else "" for word in cells]
+    rows, words = column.words()
     known = {_meaning(level): level for level in levels}
     known = known if len(known) == len(levels) else {}
-    exact = {str(level): level for level in levels}
-    found = np.array([exact.get(word, known.get(_meaning(word))) for word in words], dtype=object)[rows]
-    return np.where(pd.isna(found), dataclasses.replace(column, _parsed={}).parse(name, True).astype(object), found)
+    exact = {clean_label(str(level)): level for level in levels} | {str(level): level for level in levels}
+    found = np.array([exact.get(word, known.get(_meaning(word))) for word in words], dtype=object)
+    own = convert(name, column.interpret(name, np.arange(len(words)), words, True), True)
+    return np.where(pd.isna(found), np.array([*(own.labels or []), None], dtype=object)[own.array], found)[rows]
 
 
 def _meaning(label: Any) -> Any:
     with contextlib.suppress(ValueError):
         return float(label) if abs(float(label)) < 2**53 else label
-    return str(label).removesuffix(" 00:00:00")
+    return str(label)
 
 
 def extended(data: Data, dimensions: dict[str, list[Any]], new_levels: str | None) -> dict[str, list[Any]]:
@@ -43,12 +42,10 @@ def extended(data: Data, dimensions: dict[str, list[Any]], new_levels: str | Non
 
 
 def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> list[Any]:
-    if (used := labels_in_use(data, dim)) is not None:
-        known = {*old, *map(str, old)}  # As in `reorder`, a label also matches its spelling.
-        unseen = [label for label in used if label not in known and str(label) not in known]
-    else:  # The data index this dimension by number, so its labels can only grow at the end.
+    # Where the data index a dimension by number, its labels can only grow at the end.
+    if (unseen := unknown_labels(data, dim, old)) is None:
         given = dimension_labels(data, dim) or old
-        if given[: len(old)] != old:
+        if find_labels(given[: len(old)], old) != list(range(len(old))):
             raise ValueError(
                 f"coords[{dim!r}] is {brief(given)}, but was {brief(old)} when the model was fitted. "
                 "Start it with those, or leave it out."

@@ -50,7 +50,11 @@ def decode(value: Any) -> Any:
         return value
     kind, *parts = value
     if kind == "numpy":
-        return np.array(decode(parts[1])).astype(parts[0])[()]
+        # A type can be of any size, so a file's word for it is taken only where that is small.
+        dtype = np.dtype(parts[0])
+        if dtype.kind not in "biufUMm":
+            raise ValueError(f"a label has the NumPy type {parts[0]!r}, which cobnut does not save")
+        return np.array(decode(parts[1])).astype(str if dtype.kind == "U" else dtype)[()]
     return _DECODERS[kind](*parts)
 
 

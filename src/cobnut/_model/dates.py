@@ -1,0 +1,249 @@
+"""Labels that are dates: one spelling for each, and the order of time."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cobnut._model.data_values import MISSING, Values, locate
+
+# In English, German, French, Spanish, Italian, Portuguese and Dutch.
+_MONTH_NAMES = (
+    "january januar jänner janvier enero gennaio janeiro januari",
+    "february februar février febrero febbraio fevereiro februari",
+    "march märz mrz mars marzo março maart mrt",
+    "april avril abril aprile",
+    "may mai mayo maggio maio mei",
+    "june juni juin junio giugno junho",
+    "july juli juillet julio luglio julho",
+    "august août agosto augustus",
+    "september septembre septiembre settembre setembro",
+    "october oktober octobre octubre ottobre outubro",
+    "november novembre noviembre novembro",
+    "december dezember décembre diciembre dicembre dezembro",
+)
+_MONTHS = {
+    name[:length]: number
+    for number, names in enumerate(_MONTH_NAMES, 1)
+    for name in names.split()
+    for length in (3, 4, None)
+}
+
+_NAME = r"(?P<name>[^\W\d_]{3,10})"
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|er)?"
+_YEAR = r"'?(?P<year>\d{4}|\d\d)"
+_GAP = r"(?: of | de |[-/., ]{0,2})"
+_WEEKDAY = r"(?:[^\W\d_]{2,10}\.?,? )??"
+_TIME = (
+    r"(?:(?:[t_:]|,? | at )(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9}))?)?"
+    r"|(?= ?[ap])) ?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?"
+)
+_SPELLINGS = [
+    re.compile(day + _TIME)
+    for day in (
+        r"(?P<year>\d{4})[-/.年] ?(?P<month>\d\d?)[-/.月] ?(?P<day>\d\d?)[.日]?",
+        _WEEKDAY + r"(?P<first>\d\d?)(?P<mark>[-/.]) ?(?P<middle>\d\d?)(?P=mark) ?" + _YEAR,
+        _WEEKDAY + _DAY + _GAP + _NAME + _GAP + _YEAR,
+        _WEEKDAY + _NAME + _GAP + _DAY + r"[-/., ]{1,2}" + _YEAR,
+        r"(?P<year>\d{4})" + _GAP + _NAME + _GAP + _DAY,
+    )
+]
+_DIGITS_ONLY = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)")
+# Months, quarters and weeks. They keep their spelling, since 2010-11 may also be a season.
+_PERIODS = [
+    re.compile(period)
+    for period in (
+        r"(?P<year>\d{4})(?:[-/]|[-/ ]?[mqw])(?P<part>\d\d?)",
+        r"(?P<part>0?[1-9]|1[0-2])[-/](?P<year>[12]\d{3})",
+        r"[qw](?P<part>\d\d?)[-/ ]" + _YEAR,
+        _NAME + _GAP + _YEAR,
+        r"(?P<year>\d{4})" + _GAP + _NAME,
+    )
+]
+_AS_TEXT = "or pass parse_dates=False to keep the labels as text."
+
+
+class Moment(NamedTuple):
+    time: datetime
+    fraction: str = ""  # The digits after the second, of which a `datetime` would keep only six.
+
+    @property
+    def is_midnight(self) -> bool:
+        return not (self.fraction or self.time.hour or self.time.minute or self.time.second)
+
+    @property
+    def universal(self) -> tuple[timedelta, str]:
+        return self.time.replace(tzinfo=None) - datetime.min - (self.time.utcoffset() or timedelta()), self.fraction
+
+
+@dataclass(frozen=True)
+class DateSpelling:
+    """What is known of one entry's dates before they are read."""
+
+    dayfirst: bool | None = None  # As the user gave it.
+    usually_dayfirst: Callable[[], bool | None] = lambda: None  # For an entry that does not show its own order.
+    date_format: str | None = None
+    required: bool = False  # The user has said that they are dates.
+
+
+def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
+    """A factor of dates, recoded in the order of time and with ISO labels. Any other is returned as it is."""
+    labels = values.labels or []
+    moments, dayfirst = read_dates(name, labels, spelling)
+    keys: Sequence[Any]
+    if moments is not None:
+        for code, label in enumerate(labels):
+            if moments[code] is None and not _is_blank(label):
+                raise ValueError(
+                    f"{name!r} holds dates, but has {label!r:.60}{locate(values.array == code)[1]}. Correct it or "
+                    f"leave it blank, give the spelling with dayfirst= or date_format=, {_AS_TEXT}"
+                )
+        keys, labels = [each and each.universal for each in moments], iso_labels(moments)
+    elif not (keys := _periods(labels)):
+        return values
+    kept = {key: code for code, key in enumerate(keys) if key is not None}
+    position = {key: place for place, key in enumerate(sorted(kept))}
+    codes = np.array([*(position.get(key, -1) for key in keys), -1])[values.array]
+    given = {labels[code]: values.as_given(old) for code, old in enumerate(values.labels or [])}
+    ordered = [labels[kept[key]] for key in position]
+    return replace(values, array=np.asarray(codes), labels=ordered, alphabetical=False, given=given, dayfirst=dayfirst)
+
+
+def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[list[Moment | None] | None, bool | None]:
+    """Each label's moment, or `None` unless at least half are dates; and whether the day came first, if that arose."""
+    if spelling.date_format not in (None, "mixed", "ISO8601"):
+        formatted = [_in_format(str(label), spelling.date_format) for label in labels]
+        if any(formatted):
+            return [own or _moment(_fields(label)) for own, label in zip(formatted, labels, strict=True)], None
+    if not (spelling.required or _are_mostly_dates(labels)):
+        return None, None
+    fields = [_fields(label, spelling.required) for label in labels]
+    _check_years(name, labels, fields, spelling)
+    dayfirst = spelling.dayfirst
+    open_ones = [label for label, each in zip(labels, fields, strict=True) if each and _has_two_readings(each)]
+    if dayfirst is None and (shown := orders_shown(labels)):
+        if len(shown) > 1:
+            raise ValueError(
+                f"{name!r} has {shown[True]!r}, with the day first, and {shown[False]!r}, with the month first. "
+                f"Spell them alike, {_AS_TEXT}"
+            )
+        dayfirst = next(iter(shown))
+    if dayfirst is None and open_ones and (dayfirst := spelling.usually_dayfirst()) is None:
+        raise ValueError(
+            f"{name!r} has the date {open_ones[0]!r}, and nothing in the data tells the day from the month. "
+            f"Pass dayfirst=True or dayfirst=False to cn.Data, {_AS_TEXT}"
+        )
+    return [_moment(each, dayfirst) for each in fields], dayfirst
+
+
+def orders_shown(labels: list[Any]) -> dict[bool, Any]:
+    """For each value of `dayfirst` that some date needs, one such date."""
+    shown: dict[bool, Any] = {}
+    for label in labels if _are_mostly_dates(labels) else ():
+        if (fields := _fields(label)) and "first" in fields:
+            first, middle = int(fields["first"]), int(fields["middle"])
+            if min(first, middle) <= 12 < max(first, middle):
+                shown.setdefault(first > 12, label)
+    return shown
+
+
+def iso_labels(moments: list[Moment | None]) -> list[Any]:
+    """2024-01-05 if all are whole days, and else 2024-01-05 09:30:00, with any fraction and offset."""
+    if all(each.is_midnight and not each.time.tzinfo for each in moments if each):
+        return [each and each.time.date().isoformat() for each in moments]
+
+    def spelled(moment: Moment) -> str:
+        text = moment.time.isoformat(" ")
+        return f"{text[:19]}.{moment.fraction:0<6}{text[19:]}" if moment.fraction else text
+
+    return [each and spelled(each) for each in moments]
+
+
+def _is_blank(label: Any) -> bool:
+    return str(label).lower() in MISSING or label == "NaT"
+
+
+def _are_mostly_dates(labels: list[Any]) -> bool:
+    """Judged by a hundred of them, so that a million identifiers cost nothing."""
+    some = [label for label in labels[:: len(labels) // 100 + 1] if not _is_blank(label)]
+    could_be = [_moment(fields, True) or _moment(fields, False) for fields in map(_fields, some)]
+    return 2 * sum(map(bool, could_be)) >= len(some) > 0
+
+
+def _fields(label: Any, digits_only: bool = False) -> dict[str, str] | None:
+    if len(text := str(label)) < 80:
+        text = " ".join(text.lower().split())
+        for spelling in [*_SPELLINGS, _DIGITS_ONLY] if digits_only else _SPELLINGS:
+            if (match := spelling.fullmatch(text)) and match.groupdict().get("name", "may") in _MONTHS:
+                return match.groupdict("")
+    return None
+
+
+def _has_two_readings(fields: dict[str, str]) -> bool:
+    return "first" in fields and int(fields["first"]) != int(fields["middle"])
+
+
+def _year(digits: str) -> int:
+    """Two digits mean 1969 to 2068, as in POSIX."""
+    return int(digits) if len(digits) == 4 else 1969 + (int(digits) - 69) % 100
+
+
+def _check_years(name: str, labels: list[Any], fields: list[dict[str, str] | None], spelling: DateSpelling) -> None:
+    short = [(label, each) for label, each in zip(labels, fields, strict=True) if each and len(each["year"]) == 2]
+    years = [_year(each["year"]) for _, each in short]
+    if years and max(years) - min(years) > 50:
+        raise ValueError(
+            f"{name!r} has {short[years.index(max(years))][0]!r} and {short[years.index(min(years))][0]!r}, whose "
+            f"centuries are unclear. Write the years in full, {_AS_TEXT}"
+        )
+    dashed = [label for label, each in short if each.get("mark") == "-" and len(each["first"]) == 2]
+    if dashed and len(dashed) == len(short) and spelling.dayfirst is None:
+        raise ValueError(
+            f"{name!r} has the date {dashed[0]!r}, whose year may come first or last. Pass date_format='%y-%m-%d', "
+            f"dayfirst=True or dayfirst=False to cn.Data, {_AS_TEXT}"
+        )
+
+
+def _moment(fields: dict[str, str] | None, dayfirst: bool | None = None) -> Moment | None:
+    """`None` if there is no such day or time."""
+    if not fields:
+        return None
+    if "first" in fields:
+        day, month = (fields["first"], fields["middle"]) if dayfirst else (fields["middle"], fields["first"])
+    else:
+        day, month = fields["day"], fields.get("month") or str(_MONTHS[fields["name"]])
+    hour, minute, second = (int(fields.get(part) or 0) for part in ("hour", "minute", "second"))
+    if half := fields.get("half"):
+        hour = hour % 12 + (12 if half == "p" else 0)
+    zone = "Z" if fields.get("zone", "").isalpha() else fields.get("zone", "")
+    with contextlib.suppress(ValueError):
+        text = f"{_year(fields['year']):04}-{month:0>2}-{day:0>2}T{hour:02}:{minute:02}:{second:02}{zone}"
+        return Moment(datetime.fromisoformat(text), fields.get("fraction", "").rstrip("0"))
+    return None
+
+
+@functools.lru_cache(maxsize=2**14)
+def _in_format(label: str, date_format: str) -> Moment | None:
+    time = pd.to_datetime(label, format=date_format, errors="coerce")
+    return None if pd.isna(time) else _moment(_fields(time))
+
+
+def _periods(labels: list[Any]) -> list[tuple[int, int, str] | None]:
+    """A key in the order of time for each label, if all are months, quarters or weeks, and else an empty list."""
+    keys: list[tuple[int, int, str] | None] = []
+    for label in labels:
+        matches = (period.fullmatch(str(label)[:40].lower()) for period in _PERIODS)
+        fields = next((match.groupdict() for match in matches if match), {})
+        if part := fields.get("part") or _MONTHS.get(fields.get("name", "")):
+            keys.append((_year(fields["year"]), int(part), label))
+        elif _is_blank(label):
+            keys.append(None)
+        else:
+            return []
+    return keys if any(keys) else []

@@ -1,0 +1,130 @@
+"""Finds the rows of a table that total other rows, and so are no observations."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from cobnut._compiler.source_lines import warn_here
+
+_TOTAL = re.compile(
+    r"\b(sub|grand)?tota(l|ls|le|ux|al)\b|gesamt|summe\b|合计|合計|итого|всего"
+    r"|^\W*(all|overall|sums?|summa|suma|somme|soma|alle|ensemble|combined|Σ)\b",
+    re.IGNORECASE,
+)
+_MEAN = re.compile(r"\b(mean|average|avg|mittelwert|durchschnitt|moyenne)\b", re.IGNORECASE)
+_ROUNDING = 0.011  # A published total often differs from the sum of its rounded parts.
+_EXACT = 1e-9
+_ENDS = 1000  # A column of labels is searched only if this many of its first or last rows suggest a total.
+
+
+def observed_rows(source: str, frame: pd.DataFrame, totals: str) -> np.ndarray | slice:
+    """Selects the rows to read. `totals` is "error", "drop" or "keep"."""
+    if totals not in ("error", "drop", "keep"):
+        raise ValueError(f"totals={totals!r} is not available. Choose 'error', 'drop' or 'keep'.")
+    rows: np.ndarray | slice = slice(None)
+    # A total of subtotals shows once those are gone.
+    while totals != "keep" and (found := _total_rows(left := frame.iloc[rows])).any():
+        if totals == "error":
+            row, others = int(found.argmax()), int(found.sum()) - 1
+            cells = [left.index[row]] if left.index.dtype.kind == "O" else []
+            shown = ", ".join(map(str, [*cells, *left.iloc[row].dropna()]))
+            raise ValueError(
+                f"Row {row} of {source} (counting from 0) totals other rows: {shown!r:.80}"
+                f"{f', and so do {others} more' if others else ''}. Pass totals='drop' to cn.Data to leave such rows "
+                "out, or totals='keep' if they are observations."
+            )
+        rows = np.arange(len(frame))[rows][~found]
+    last = frame.iloc[rows].iloc[-1:, :1].to_numpy().ravel()
+    if totals == "error" and last.size and re.fullmatch(r"(?i)\s*(grand )?(totals?|sum):?\s*", str(last[0])):
+        warn_here(
+            f"The last row of {source} is called {last[0]!r}. It is not the sum of the others, so it is read as data. "
+            "Delete it, or pass totals='keep'."
+        )
+    return rows
+
+
+def _total_rows(frame: pd.DataFrame) -> np.ndarray:
+    """The less that a row's label says, the more its numbers must show."""
+    found = np.zeros(len(frame), dtype=bool)
+    numeric = [column for _, column in frame.items() if column.dtype.kind in "iuf"]
+    if len(frame) < 3 or not numeric:
+        return found
+    with np.errstate(all="ignore"):
+        for labels in (frame.index.to_series(), *(column for _, column in frame.items())):
+            if labels.dtype.kind == "O":
+                found |= _named_totals(labels, numeric) | _blank_totals(labels, numeric)
+        for row in (0, -1):
+            found[row] |= _is_bare_total(row, numeric)
+    return found
+
+
+def _amounts(numeric: list[pd.Series]) -> Iterator[np.ndarray]:
+    return (column.to_numpy(np.float64, na_value=0) for column in numeric)
+
+
+def _named_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray:
+    """Rows called Total or the like, if any column bears that out."""
+    found = np.zeros(len(labels), dtype=bool)
+    ends = [*labels.iloc[:_ENDS], *labels.iloc[-_ENDS:]]
+    words = {label[:200] for label in ends if isinstance(label, str)}
+    if isinstance(last := ends[-1], str) and len(labels) > 3 and (_MEAN.search(last) or _TOTAL.search(last)):
+        found[-1] = ends.count(last) <= 2 and any(
+            np.ptp(values[:-1]) > 0 and _equal(values[-1], values[:-1].mean(), _ROUNDING)
+            for values in _amounts(numeric)
+        )
+    if not any(map(_TOTAL.search, words)):
+        return found
+    codes, distinct = pd.factorize(labels.astype(str), use_na_sentinel=False)
+    marked = np.array([bool(_TOTAL.search(str(label))) for label in distinct])[codes]
+    for values in _amounts(numeric):
+        matches, parts = _sums_of_runs(values, marked, _ROUNDING)
+        if parts and 2 * matches.sum() >= marked.sum():
+            found |= matches
+        # In whatever order the rows lie, those of one kind of subtotal add up to the rest.
+        is_whole = _equal(np.bincount(codes, values), values[~marked].sum(), _ROUNDING)
+        found |= marked & (is_whole & (2 * np.bincount(codes) <= np.count_nonzero(values[~marked])))[codes]
+    return found
+
+
+def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | bool:
+    """Rows with no label, if every one of them is an exact sum in half the columns."""
+    if not (labels.iloc[:_ENDS].isna().any() or labels.iloc[-_ENDS:].isna().any()):
+        return False
+    marked = labels.isna().to_numpy()
+    # The first rows rule out nearly every table whose labels are merely missing, at no cost.
+    rows = np.flatnonzero(marked)
+    for end in (rows[20] + 1, len(marked)) if len(rows) > 40 else (len(marked),):
+        runs = [_sums_of_runs(values, marked[:end], _EXACT) for values in _amounts([x.iloc[:end] for x in numeric])]
+        enough = marked.sum() if end == len(marked) else 10
+        borne_out = [parts for matches, parts in runs if matches.sum() >= enough]
+        if 2 * len(borne_out) < len(numeric) or sum(borne_out) < 3:
+            return False
+    return marked
+
+
+def _is_bare_total(row: int, numeric: list[pd.Series]) -> bool:
+    """Whether the row, whatever it is called, is the exact sum of all others in half the columns that it fills."""
+    filled = [column for column in numeric if pd.notna(column.iloc[row])]
+    sums = [column for column in filled if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
+    # Small counts add up by chance.
+    parts = sum((column > 0).sum() - 1 for column in sums if column.iloc[row] >= 20 or column.iloc[row] % 1)
+    return 2 * len(sums) >= len(filled) and parts >= 4
+
+
+def _sums_of_runs(values: np.ndarray, marked: np.ndarray, tolerance: float) -> tuple[np.ndarray, int]:
+    """The marked rows that equal the sum of the unmarked run above or below them, of all unmarked rows, or of all
+    other rows; and the number of parts in those sums, not counting a sum of one."""
+    run, own = np.cumsum(marked), values[marked]
+    sums, counts = np.bincount(run, values * ~marked), np.bincount(run, (values != 0) & ~marked)
+    equal = _equal(own, [sums[:-1], sums[1:], np.full(len(own), sums.sum()), values.sum() - own], tolerance)
+    parts = (equal * np.array([counts[:-1], counts[1:], *[np.full(len(own), counts.sum())] * 2])).max(0, initial=0)
+    matches = np.zeros(len(values), dtype=bool)
+    matches[marked] = equal.any(0)
+    return matches, int(parts[parts > 1].sum())
+
+
+def _equal(total: object, parts: object, tolerance: float) -> np.ndarray:
+    one, other = np.asarray(total, np.float64), np.asarray(parts, np.float64)
+    return np.abs(one - other) < tolerance * np.abs(one)
