@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._model.data import Data, entry_names
+from cobnut._model.data import Data, as_given, entry_names
 from cobnut._model.data_values import brief, locate
 from cobnut._model.row_subsets import Table
 from cobnut._model.running import BoundModel, ModelFunction
@@ -19,13 +19,15 @@ class DataSets:
         data = Data(data)
         if not isinstance(by, str) or (column := data._match(by, data._entries)) is None:
             raise ValueError(f"by={by!r} is not in the data. Choose one of {brief(entry_names(data), 100)}.")
-        keys = Data(data._only(column), factors=column)._values(column)
+        labelled = data._as_factor(column)
+        keys = labelled._values(column)
         if keys.array.ndim != 1 or not keys.array.size:
             raise ValueError(f"by={by!r} has shape {keys.array.shape}. Give a column with a label for each row.")
         if (blank := keys.array < 0).any():
             raise ValueError(f"by={by!r} is blank{locate(blank)[1]}. Fill it in, or delete the row.")
         used, self.owners, self.counts = np.unique(keys.array, return_inverse=True, return_counts=True)
         self.labels = [(keys.labels or [])[code] for code in used]
+        self.labels_as_given = as_given(labelled, column, self.labels)
         self._order, self._starts = self.owners.argsort(kind="stable"), self.counts.cumsum() - self.counts
         self.function, self.dtype, self.table = function, dtype, Table(data, len(self.owners), self.owners)
         self.whole = BoundModel(function, data, dtype)

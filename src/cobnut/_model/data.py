@@ -159,10 +159,10 @@ class Data:
             data._entries = self._entries | read_table(file.path, file.text, file.options | options, file.totals)
         return data
 
-    def _only(self, name: str) -> "Data":
-        """That entry as it was given, in the order of its `coords`."""
-        data = Data({name: self._entries[name]}, coords={name: self._coords[name]} if name in self._coords else None)
-        data._dates = self._dates
+    def _as_factor(self, name: str) -> "Data":
+        """With that entry's own values for labels, even if they count from 1."""
+        data = Data(self)
+        data._factors, data._one_based = self._factors | {name}, self._one_based - {name}
         return data
 
     def _match(self, name: str, known: Iterable[str]) -> str | None:

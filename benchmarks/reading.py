@@ -1,0 +1,64 @@
+"""What a CSV file of a million rows costs to load, beside `pandas.read_csv`. Run `python -m benchmarks.reading`.
+
+cobnut's side ends when every column is the tensor that a model receives. Each figure is the least of three new
+processes: CPU seconds, and the growth of peak memory.
+"""
+
+import csv
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.overheads import peak_host_bytes
+from benchmarks.timing import in_new_process
+from cobnut._model.data import Data, entry_names, read_entry
+
+ROWS = 10**6
+
+
+def files():
+    """By name: the table, how it is written, and what pandas must be told to read it."""
+    random = np.random.default_rng(1)
+    x, y = random.normal(size=(2, ROWS))
+    shop = np.array([f"shop {number}" for number in range(1000)], dtype=object)[random.integers(1000, size=ROWS)]
+    counts = random.poisson(20, ROWS)
+    table = pd.DataFrame({"shop": shop, "n": counts, "x": x, "y": y})
+    days = pd.date_range("2020-01-01", periods=1000).strftime("%d.%m.%Y")[random.integers(1000, size=ROWS)]
+    german = {"sep": ";", "decimal": ","}
+    yield "labels and numbers", table, {}, {}
+    yield "two short numbers", pd.DataFrame({"n": counts, "x": x.round(2)}), {}, {}
+    yield "quoted, with blanks", table.mask(random.random(table.shape) < 0.01), {"quoting": csv.QUOTE_NONNUMERIC}, {}
+    yield "dates, accents, decimal commas", table.assign(day=days, shop=shop + "é"), german, german
+
+
+def with_cobnut(path):
+    data = Data(path)
+    return [read_entry(data, name, torch.float64) for name in entry_names(data)]
+
+
+def cost(read, path, options):
+    before, started = peak_host_bytes(), time.process_time()
+    read(path, **options)
+    return time.process_time() - started, (peak_host_bytes() - before) / 2**20
+
+
+def least_cost(read, path, options):
+    return np.min([in_new_process(cost, read, path, options) for _ in range(3)], axis=0)
+
+
+def main():
+    print("| file | cobnut, s | pandas, s | ratio | cobnut, MiB | pandas, MiB | ratio |\n|---" + "|---:" * 6 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "data.csv")
+        for name, table, writing, reading in files():
+            table.to_csv(path, index=False, **writing)
+            sides = zip(least_cost(with_cobnut, path, {}), least_cost(pd.read_csv, path, reading), strict=True)
+            print(f"| {name} |", *(f"{ours:.3g} | {theirs:.3g} | {ours / theirs:.1f} |" for ours, theirs in sides))
+
+
+if __name__ == "__main__":
+    main()
