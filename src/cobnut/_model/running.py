@@ -14,7 +14,7 @@ import torch
 from cobnut._compiler.escapes import EscapeGuard
 from cobnut._compiler.source_lines import Line, is_users, located
 from cobnut._compiler.torch_internals import no_distribution_checks
-from cobnut._compiler.trace import Tracer
+from cobnut._model.blanks import BlankTracer
 from cobnut._model.data import Data, Entry, entry_names, read_entry, read_factor
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.index_checks import IndexChecks
@@ -107,8 +107,9 @@ class BoundModel:
 
     def run(self, read: Reader, exact: bool = False, speaker: Callable[[Run], Model] = Model) -> Run:
         """Call inside `torch_settings`."""
-        tracer = Tracer(exact)
-        run = Run(tracer, read, Dimensions(self.data), LabelCodes(), self.frozen, dict(self.spares))
+        codes = LabelCodes()
+        tracer = BlankTracer(codes, exact)
+        run = Run(tracer, read, Dimensions(self.data), codes, self.frozen, dict(self.spares))
         arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
@@ -122,10 +123,12 @@ class BoundModel:
                 EscapeGuard(tracer),
                 WholeNumbers(tracer, run.codes),
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
+                tracer.following_blanks(arguments),
                 run.codes.comparing_with_labels(),
                 model._running(),
             ):
                 self.function(model, **arguments)
+                tracer.check_run(run)
         except Exception as error:
             name_the_line(error)
             raise
