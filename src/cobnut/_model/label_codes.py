@@ -1,14 +1,17 @@
 """Keeps a running model from taking the codes of labels for amounts."""
 
 import contextlib
+import datetime
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import error_here
+from cobnut._model.label_matching import find_labels
 
 _KEEPS_CODES = {
     "index", "index_select", "gather", "masked_select", "clone", "_to_copy", "flip", "repeat", "cat", "stack",
@@ -18,6 +21,8 @@ _ARITHMETIC = {
     "log1p", "xlogy", "lgamma", "sigmoid", "tanh", "sin", "cos", "mm", "mv", "bmm", "dot", "addmm", "addmv", "sum",
     "mean", "var", "std", "cumsum", "prod", "binary_cross_entropy_with_logits",
 }  # fmt: skip
+
+_NO_NUMBERS = (str, list, tuple, datetime.date, np.datetime64)  # torch finds no tensor equal to these.
 
 IF_NUMBERS = "If the column is meant to hold numbers, take it out of factors= or correct its text."
 
@@ -69,7 +74,7 @@ class LabelCodes:
         drop a mask, so the two operators are replaced while the model runs."""
 
         def replacement(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-            return lambda x, y: original(x, self._code(x, y) if isinstance(y, str | list | tuple) else y)
+            return lambda x, y: original(x, self._code(x, y) if isinstance(y, _NO_NUMBERS) else y)
 
         originals = {name: getattr(torch.Tensor, name) for name in ("__eq__", "__ne__")}
         try:
@@ -82,9 +87,10 @@ class LabelCodes:
 
     def _code(self, tensor: torch.Tensor, label: Any) -> int:
         labelled = self.find(tensor)
-        if labelled and label in labelled.labels:
+        may_be_label = not isinstance(label, list | tuple)
+        if labelled and may_be_label and (code := find_labels([label], labelled.labels)[0]) is not None:
             self.compared.add(labelled.name)
-            return labelled.labels.index(label)
+            return code
         raise error_here(
             f"The model compares {labelled or 'a tensor of numbers'} with {label!r:.60}, which it cannot equal. "
             "Compare labels with one of their labels, and numbers with a number or a tensor."

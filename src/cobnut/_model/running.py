@@ -18,6 +18,7 @@ from cobnut._model.blanks import BlankTracer
 from cobnut._model.data import Data, Entry, entry_names, read_entry, read_factor
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.index_checks import IndexChecks
+from cobnut._model.json_arrays import json_arrays
 from cobnut._model.label_codes import LabelCodes, Labelled
 from cobnut._model.model import Model, Reader, Run
 from cobnut._model.origins import Origin
@@ -122,6 +123,7 @@ class BoundModel:
                 tracer,
                 EscapeGuard(tracer),
                 WholeNumbers(tracer, run.codes),
+                json_arrays(tracer, self.entries, arguments),
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
                 tracer.following_blanks(arguments),
                 run.codes.comparing_with_labels(),
