@@ -324,9 +324,9 @@ def test_warnings_of_likely_mistakes(small):
 
     fit = pickle.loads(pickle.dumps(small))
     fit._groups = {name: fit._groups[name] for name in ("observed_data", "constant_data")}
-    with pytest.warns(UserWarning, match="not the model that was fitted: its observation 'y' has another density"):
+    with pytest.raises(ValueError, match="not the model that was fitted: its observation 'y' has another density"):
         cn.log_likelihood(other, fit)
-    with pytest.warns(UserWarning, match=r"lacks the parameters \['tau', 'level', 'slope'\]"):
+    with pytest.raises(ValueError, match=r"lacks the parameters \['tau', 'level', 'slope'\]"):
         cn.predict(normal_mean, fit)
     assert len(fit.to_xarray().children) == 4
     with pytest.warns(UserWarning, match="'A' is taken for a new 'shop', and not for 'a'"):

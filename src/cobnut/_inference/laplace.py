@@ -12,7 +12,7 @@ from torch import Tensor
 from cobnut._compiler.source_lines import warn_here
 from cobnut._inference.optimize import find_mode, quickest_density
 from cobnut._inference.remembered import remember
-from cobnut._inference.settings import checked_count, checked_seed
+from cobnut._inference.settings import checked_count, checked_seed, derived_seed
 from cobnut._model.density import Density
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._model.traced import TracedModel
@@ -47,9 +47,10 @@ def laplace(
     if (needed := 8 * draws * (4 * traced.dim + traced.size_of(traced.shapes))) > Host().free_bytes():
         raise MemoryError(f"draws={draws:,} needs {needed / 2**30:,.1f} GiB, more than is free. Ask for fewer.")
     density, compiled = quickest_density(traced, device), time.perf_counter()
-    mode, messages = find_mode(traced, density, init, seed)
+    mode, messages = find_mode(traced, density, init, derived_seed(seed, "laplace", "mode"))
     root = _covariance_root(density, mode, messages)
-    noise = torch.from_numpy(np.random.default_rng(seed).standard_normal((1, draws, density.dim))).to(density.device)
+    generator = np.random.default_rng(derived_seed(seed, "laplace", "draws"))
+    noise = torch.from_numpy(generator.standard_normal((1, draws, density.dim))).to(density.device)
     points = mode + noise @ root.T
     lp = density.log_density_and_gradient(points)[0]
     fit = Fit(

@@ -13,15 +13,24 @@ from cobnut._results import Fit
 from cobnut._results.inputs import Inputs
 from cobnut._results.posterior import Posterior
 
+FIRST_DRAWS = 3  # At which a model is held to a fit. One at the edge of its support does not give its coordinates.
 
-def likelihood_sums(traced: TracedModel) -> dict[str, float]:
+
+def term_sums(traced: TracedModel) -> dict[str, float]:
     """Enough to tell that another model has been given in the place of this one."""
-    return {term.subject: rough_sums(term.value)[0] for term in traced.terms if term.subject.startswith("observation")}
+    sums: dict[str, float] = {}
+    for term in traced.terms:
+        sums[term.subject] = sums.get(term.subject, 0.0) + rough_sums(term.value)[0]
+    return sums
+
+
+def first_draws(fit: Fit) -> float:
+    return sum(rough_sums(fit[name][:1, :FIRST_DRAWS].cpu())[0] for name in fit)
 
 
 def remember(fit: Fit, bound: BoundModel, seen: Seen, traced: TracedModel | None = None) -> Fit:
     groups, inputs = data_groups(bound, seen, fit.coords)
-    fit._inputs = dataclasses.replace(inputs, sums=likelihood_sums(traced)) if traced else inputs
+    fit._inputs = dataclasses.replace(inputs, sums=term_sums(traced) if traced else {}, first_draws=first_draws(fit))
     fit._groups = {**fit._groups, **groups}
     return fit
 
@@ -61,5 +70,6 @@ def data_groups(bound: BoundModel, seen: Seen, coords: dict[str, list]) -> tuple
         {},
         constants,
         numbers,
+        {name: list(entry.columns) for name, entry in entries.items() if entry.columns},
     )
     return {name: group for name, group in groups.items() if group.draws}, inputs

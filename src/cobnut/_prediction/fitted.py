@@ -1,24 +1,19 @@
 """What is taken from a fit to run its model again, and how a result is given its tree."""
 
-import contextlib
-import math
 import time
-import warnings
 from collections.abc import Iterable, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cobnut._compiler.graph import same_bits
-from cobnut._compiler.source_lines import warn_here
-from cobnut._inference.remembered import likelihood_sums
-from cobnut._model.data_values import brief
-from cobnut._model.row_subsets import Table
+from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel
-from cobnut._model.traced import TracedModel
-from cobnut._prediction.new_data import constant_data, training_data
+from cobnut._prediction.fitted_rows import growths
+from cobnut._prediction.fitted_state import FittedState
+from cobnut._prediction.new_data import bind, constant_data
 from cobnut._prediction.replay import Replay
+from cobnut._prediction.same_model import check_same_model
 from cobnut._results import Fit
 
 
@@ -26,51 +21,32 @@ def device_of(fit: Fit) -> torch.device:
     return next((fit[name].device for name in fit), torch.device("cpu"))
 
 
-def has_own_rows(replay: Replay, fit: Fit) -> bool:
-    """Whether the data are those that were fitted."""
-    arrays, entries = constant_data(fit), replay.bound.entries
+def has_own_rows(bound: BoundModel, fit: Fit) -> bool:
+    """Whether the data are those that were fitted, with no new level."""
+    arrays, entries = constant_data(fit), bound.entries
     given = {name: torch.as_tensor(each.value) for name, each in entries.items() if each.value is not None}
     return (
         bool(fit._inputs)
         and all(name in arrays and same_bits(value, arrays[name]) for name, value in given.items())
         and len(given) >= len(entries.keys() & arrays.keys())
+        and not growths(bound, fit)
     )
 
 
-def is_own_model(replay: Replay, fit: Fit, on_own_rows: bool) -> bool:
-    """Warns if not. A variant may be meant, such as one that records more, but it must not pass for the fit's."""
+def fitted_state(bound: BoundModel, fit: Fit) -> FittedState | None:
+    """Refuses another model than the fitted one. None for the fit's own data, or if it does not remember them."""
     if not fit._inputs:
-        return True
-    unused = [name for name in fit._inputs.parameters if name not in replay.shapes]
-    cause = f"it lacks the parameters {brief(unused)}" if unused else ""
-    if on_own_rows and fit._inputs.sums and not cause:
-        with warnings.catch_warnings(action="ignore"):
-            sums = likelihood_sums(TracedModel(replay.bound, None, replay.dtype))
-        tolerance = torch.finfo(replay.dtype).eps ** 0.5
-        for name, wanted in fit._inputs.sums.items():
-            if name in sums and not math.isclose(sums[name], wanted, rel_tol=tolerance, abs_tol=tolerance):
-                cause = f"its {name} has another density"
-    if cause:
-        warn_here(f"This is not the model that was fitted: {cause}. The result does not join the fit's tree.")
-    return not cause
+        return None
+    try:
+        own = bind(bound.function, fit, None, None)
+    except ValueError as error:
+        raise ValueError(f"This is not the model that was fitted, and cannot take the fit's data. {error}") from None
+    check_same_model(own, fit)
+    return None if has_own_rows(bound, fit) else FittedState(fit, own, bound)
 
 
-def tied_to_rows(replay: Replay, fit: Fit) -> set[str]:
-    """The parameters that would grow if the fitted rows came twice. Their draws say nothing of other rows."""
-    variables, bound = replay.run.variables, replay.bound
-    unlabelled = [name for name in replay.shapes if any(dim not in fit.coords for dim in variables[name].dims)]
-    rows = max((len(each) for each in constant_data(fit).values() if each.dim()), default=0)
-    if unlabelled and rows:
-        data = training_data(fit)
-        twice = Table(data, rows).part(np.tile(np.arange(rows), 2))
-        twice._coords = data._coords
-        with contextlib.suppress(ValueError, RuntimeError, IndexError), warnings.catch_warnings(action="ignore"):
-            shapes = Replay(BoundModel(bound.function, twice, bound.dtype, bound.frozen)).shapes
-            return {name for name in unlabelled if name in fit and shapes.get(name) != fit[name].shape[2:]}
-    return set()
-
-
-def parameters_of(replay: Replay, fit: Fit, names: Iterable[str], by_row: Iterable[str] = ()) -> dict[str, Tensor]:
+def parameters_of(replay: Replay, fit: Fit, names: Iterable[str], resized: Iterable[str] = ()) -> dict[str, Tensor]:
+    """The fit's draws of those among `names`. Only labelled axes may have grown, unless a parameter is `resized`."""
     coords = replay.run.dimensions.coords
     wanted = [name for name in replay.shapes if name in names and replay.shapes[name].numel()]
     for name in wanted:
@@ -78,22 +54,24 @@ def parameters_of(replay: Replay, fit: Fit, names: Iterable[str], by_row: Iterab
             raise replay.error(
                 name, f"The fit has no parameter {name!r}. Give the model that was fitted, and leave it in keep=."
             )
-        if name in by_row:
-            raise replay.error(
-                name,
-                f"Parameter {name!r} belongs to the fitted rows, since its size comes from them, and so says nothing "
-                'of these. cn.predict with new_levels="sample" draws it afresh from its prior. If its size should not '
-                "follow the rows, freeze that with m.constant.",
-            )
         now = zip(replay.run.variables[name].dims, replay.shapes[name], strict=True)
         before = tuple(len(fit.coords[dim]) if dim in fit.coords and dim in coords else size for dim, size in now)
-        if fit[name].shape[2:] != before:
+        if fit[name].shape[2:] != before and name not in resized:
             raise replay.error(
                 name,
                 f"Parameter {name!r} has shape {tuple(replay.shapes[name])} with these data, and "
                 f"{tuple(fit[name].shape[2:])} in the fit. Size it with dims=, or freeze its size with m.constant.",
             )
     return {name: fit[name] for name in wanted}
+
+
+def not_for_these_rows(replay: Replay, name: str) -> ValueError:
+    return replay.error(
+        name,
+        f"Parameter {name!r} belongs to the fitted rows, since its size comes from them, and so says nothing of these. "
+        'cn.predict with new_levels="sample" draws it from its prior for new rows. If its size should not follow the '
+        "rows, freeze that with m.constant.",
+    )
 
 
 def derived(
@@ -107,7 +85,8 @@ def derived(
     started: float,
 ) -> Fit:
     inputs = fit._inputs
-    classes = {name: inputs.levels[name] for name in inputs.outcomes if name in inputs.levels} if inputs else {}
+    outcomes = [name for name in inputs.outcomes if name in inputs.levels] if inputs else []
+    classes = {name: class_labels(name, inputs.levels[name], inputs.numbers) for name in outcomes if inputs}
     result = Fit(
         draws=draws,
         stats={},

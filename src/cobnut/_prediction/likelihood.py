@@ -14,7 +14,7 @@ from cobnut._model.model import ADDED, Observation, Run
 from cobnut._model.origins import data_names
 from cobnut._model.running import ModelFunction, on_host, torch_settings
 from cobnut._model.seen import seen_in
-from cobnut._prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
+from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows, not_for_these_rows, parameters_of
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay import Replay, Results, rows_of, torch_target
 from cobnut._prediction.snapshot import Snapshot
@@ -31,7 +31,9 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     Without `data` it uses the fit's own, and the result also joins `fit.to_xarray()`, as `log_likelihood`.
     """
     started = time.perf_counter()
-    replay = Replay(bind(model, fit, data, None))
+    bound = bind(model, fit, data, None)
+    state = fitted_state(bound, fit)
+    replay = state.replayed(Replay) if state else Replay(bound)
     run, target = replay.run, torch_target(device, device_of(fit))
     if not run.observations:
         raise ValueError("The model has no m.observe, so it has no rows. State its likelihood with that, not m.add.")
@@ -39,8 +41,13 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
         warn_here(located("The log likelihood leaves out m.add, which here uses data.", term.line))
     with torch_settings(replay.dtype), run.tracer:
         rows = {name: Snapshot(run.tracer, _by_row(each)) for name, each in run.observations.items()}
-    is_old, needs = has_own_rows(replay, fit), set().union(*(each.needs for each in rows.values()))
-    given = parameters_of(replay, fit, needs, () if is_old else tied_to_rows(replay, fit))
+    needs = set().union(*(each.needs for each in rows.values()))
+    if state and (tied := [name for name in state.by_row if name in needs and replay.shapes[name].numel()]):
+        raise not_for_these_rows(replay, tied[0])
+    given = parameters_of(replay, fit, needs)
+    if state:
+        state.check_rows(rows)
+        given |= state.summaries(needs, target)
     function = replay.function([each.leaves[0] for each in rows.values()], target)
     kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
     results = Results((fit._chains, fit._length), kinds, target)
@@ -51,7 +58,7 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     result = derived(fit, replay, results.whole(), dims, "log_likelihood", fit.seed, target.name, started)
     if compact := _without_masked_rows(result, run):  # ArviZ fails on a row whose likelihood never varies.
         result._groups, result._homes = {**result._groups, "log_likelihood": compact}, dict.fromkeys(rows, _EVERY_ROW)
-    if is_own_model(replay, fit, is_old) and is_old:
+    if has_own_rows(bound, fit):
         fit._groups = {**fit._groups, "log_likelihood": result._tree()["log_likelihood"]}
     else:
         still = result._groups.keys() & {"posterior", "sample_stats", "log_likelihood"}

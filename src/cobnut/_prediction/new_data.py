@@ -87,9 +87,28 @@ def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
         entry = bound.entries.get(name)
         if not entry and name not in inputs.outcomes and name in bound.arguments:
             raise ValueError(f"The model was fitted with {name!r}, which the new data lack. Add it.")
+        if entry and entry.columns and name in (inputs.columns or {}):
+            entry = bound.entries[name] = _by_column_name(name, entry, (inputs.columns or {})[name])
         if entry and entry.value is not None and name not in inputs.levels:
             bound.entries[name] = _as_before(bound, name, entry, old)
             _check_order(bound, fit, name, old)
+
+
+def _by_column_name(name: str, entry: Entry, columns: list[str]) -> Entry:
+    given, numbered = list(entry.columns or ()), list(map(str, range(len(columns))))
+    if given == columns or (len(given) == len(columns) and numbered in (given, columns)):  # Numbers are no names.
+        return entry
+    if sorted(given) != sorted(columns) or len(set(given)) < len(given):
+        lacking, extra = (
+            [each for each in columns if each not in given],
+            [each for each in given if each not in columns],
+        )
+        cause = f"lacks {brief(lacking)}" if lacking else f"also has {brief(extra)}" if extra else "repeats a name"
+        raise ValueError(
+            f"{name!r} was fitted with the columns {brief(columns)}, and now {cause}. Give it just those, in any order."
+        )
+    value = torch.as_tensor(entry.value)[..., list(map(given.index, columns))]
+    return dataclasses.replace(entry, value=value, columns=tuple(columns))
 
 
 def _as_before(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry:

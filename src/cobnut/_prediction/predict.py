@@ -1,17 +1,19 @@
 """`cn.predict`: draws of the outcomes, for a fit's own rows or for new ones."""
 
+import functools
 import time
 from typing import Any
 
 import torch
 
 from cobnut._inference.remembered import data_groups
-from cobnut._inference.settings import checked_seed
+from cobnut._inference.settings import checked_seed, derived_seed
 from cobnut._model.engines import check_choice
 from cobnut._model.running import BoundModel, ModelFunction, on_host
 from cobnut._model.seen import seen_in
-from cobnut._prediction.fitted import derived, device_of, has_own_rows, is_own_model, parameters_of, tied_to_rows
+from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows
 from cobnut._prediction.new_data import bind, constant_data
+from cobnut._prediction.new_elements import parameters_for
 from cobnut._prediction.replay import torch_target
 from cobnut._prediction.simulation import Simulation
 from cobnut._results import Fit
@@ -36,20 +38,18 @@ def predict(
     started, seed = time.perf_counter(), checked_seed(seed)
     check_choice("new_levels", new_levels, ("error", "sample"))
     bound = bind(model, fit, data, new_levels)
-    simulation = Simulation(bound, _absent_shapes(bound, fit))
+    state, is_old = fitted_state(bound, fit), has_own_rows(bound, fit)
+    simulate = functools.partial(Simulation, shapes=_absent_shapes(bound, fit))
+    simulation = state.replayed(simulate) if state else simulate(bound)
     replay, target = simulation.replay, torch_target(device, device_of(fit))
-    grown = [name for name in simulation.parameters if name in fit and _has_grown(simulation, fit, name)]
-    is_old = not grown and has_own_rows(replay, fit)
-    by_row, joins = set() if is_old else tied_to_rows(replay, fit), is_own_model(replay, fit, is_old)
-    fresh = [name for name in simulation.parameters if name in by_row and new_levels == "sample"]
-    fresh = [name for name in fresh if not simulation.sites[name].obstacle]
-    kept = {name: fit[name] for name in simulation.records if is_old and joins and name in fit}
-    records = [name for name in simulation.records if name not in kept and simulation.needs(name) <= fit.keys()]
-    names = [*dict.fromkeys([*grown, *fresh]), *records, *simulation.outcomes]
-    if not names and not kept:
+    kept = {name: fit[name] for name in simulation.records if is_old and name in fit}
+    behind = state.parameters_behind if state else set
+    records = [name for name in simulation.records if name not in kept and behind(simulation.needs(name)) <= fit.keys()]
+    drawn, given = parameters_for(simulation, fit, state, [*records, *simulation.outcomes], new_levels, target)
+    if not (names := [*drawn, *records, *simulation.outcomes]) and not kept:
         raise ValueError("The model has no m.observe and no m.record, so there is nothing to predict.")
-    given = parameters_of(replay, fit, set(grown).union(*map(simulation.needs, names)) - set(fresh), by_row)
-    draws = kept | simulation.run(names, given, (fit._chains, fit._length), target, seed)
+    stream = derived_seed(seed, "predict", int(fit.seed))
+    draws = kept | simulation.run(names, given, (fit._chains, fit._length), target, stream)
     home = "posterior_predictive" if is_old else "predictions"
     result = derived(fit, replay, draws, simulation.dims, home, seed, target.name, started)
     joined = {}
@@ -58,7 +58,7 @@ def predict(
     elif new_rows := data_groups(bound, seen_in(replay.run), result.coords)[0].get("constant_data"):
         joined["predictions_constant_data"] = new_rows
     result._groups = {**result._groups, **joined}
-    if joins and home in (tree := result._tree()):
+    if home in (tree := result._tree()):
         fit._groups = {**fit._groups, **joined, home: tree[home]}
     return result
 
@@ -77,21 +77,3 @@ def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
         else tuple(each.shape)
         for name, each in observed.items()
     }
-
-
-def _has_grown(simulation: Simulation, fit: Fit, name: str) -> bool:
-    """Whether the parameter has new levels. Raises if they cannot be drawn."""
-    site, coords = simulation.sites[name], simulation.replay.run.dimensions.coords
-    axes = [
-        axis
-        for axis, dim in enumerate(site.dims)
-        if dim in fit.coords and len(coords.get(dim, ())) > len(fit.coords[dim])
-    ]
-    joint = "its prior ties its elements together" if axes and axes[-1] >= len(site.batch) else None
-    if axes and (obstacle := site.obstacle or joint):
-        raise simulation.replay.error(
-            name,
-            f"Parameter {name!r} cannot be drawn for a new {site.dims[axes[0]]!r}, since {obstacle}. Give each level "
-            "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
-        )
-    return bool(axes)

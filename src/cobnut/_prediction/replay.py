@@ -70,21 +70,34 @@ def _read_constrained(tracer: Tracer, name: str, shape: Shape, transform: Transf
         return Reading(tracer.input(transform.forward(probe(shape, 0.5))[0], Origin("parameter", name)))
 
 
-class Replay(Compilable):
+class Graphed(Compilable):
+    """A run whose inputs are known by name."""
+
+    def __init__(self, bound: BoundModel, run: Run) -> None:
+        self.bound, self.dtype, self.run, self.graph = bound, bound.dtype, run, run.tracer.graph
+        inputs = {
+            origin.name: each.shape
+            for each in run.tracer.inputs
+            for origin in run.tracer.origins(each)
+            if origin.kind == "parameter"
+        }
+        self._layout = Layout(inputs, self.dtype, self.dtype.itemsize)
+
+    def function(self, leaves: Sequence[Leaf], target: Target) -> "Function":
+        return Function(self, self._layout, leaves, target)
+
+
+class Replay(Graphed):
     def __init__(self, bound: BoundModel, speaker: Callable[[Run], Model] = Model) -> None:
-        self.bound, self.dtype = bound, bound.dtype
         try:
-            with torch_settings(self.dtype):
-                self.run = run = bound.run(_read_constrained, speaker=speaker)
+            with torch_settings(bound.dtype):
+                run = bound.run(_read_constrained, speaker=speaker)
         except (AttributeError, TypeError, ValueError) as error:
             if isinstance(bound, WithoutOutcomes) and bound.absent and "None" in str(error):
                 raise ValueError(f"{bound.refusal('failed')}\n{with_notes(error)}") from error
             raise
-        self.graph, self.shapes = run.tracer.graph, {name: run.variables[name].value.shape for name in run.free_shapes}
-        self._layout = Layout(self.shapes, self.dtype, self.dtype.itemsize)
-
-    def function(self, leaves: Sequence[Leaf], target: Target) -> "Function":
-        return Function(self, self._layout, leaves, target)
+        super().__init__(bound, run)
+        self.shapes = {name: run.variables[name].value.shape for name in run.free_shapes}
 
     def error(self, name: str, message: str) -> ValueError:
         return ValueError(located(message, self.run.lines[name]))
@@ -93,7 +106,7 @@ class Replay(Compilable):
 class Function:
     """From parameters by name, each `(count, ...)`, to each leaf's tensor, likewise."""
 
-    def __init__(self, replay: Replay, inputs: Layout, leaves: Sequence[Leaf], target: Target) -> None:
+    def __init__(self, replay: Graphed, inputs: Layout, leaves: Sequence[Leaf], target: Target) -> None:
         self._inputs, self._leaves, self._device = inputs, leaves, target.device
         views = {str(place): leaf.source for place, leaf in enumerate(leaves) if isinstance(leaf.source, View)}
         self._outputs = Layout({key: view.shape for key, view in views.items()}, replay.dtype, replay.dtype.itemsize)

@@ -68,6 +68,13 @@ class Snapshot:
         return _mapped(filled, self._template, {})
 
 
+def tensors_of(tree: Any) -> list[Tensor]:
+    """Copies of those in any nest of objects and containers, which the tracer takes for the originals."""
+    found: list[Tensor] = []
+    _mapped(lambda item: found.append(item.clone()) if isinstance(item, Tensor) else None, tree, {})
+    return found
+
+
 def _mapped(change: Callable[[Any], Any], item: Any, done: dict[int, Any]) -> Any:
     """A deep copy. It bypasses `__getstate__`, in which an inverse transform forgets what it inverts."""
     if id(item) in done:

@@ -17,9 +17,11 @@ class Inputs:
     spelling: dict[str, Any]  # Options for a CSV file.
     parameters: list[str]
     parameter_dims: list[str]
-    sums: dict[str, float]  # Of each observation's log density at a fixed point, if known.
+    sums: dict[str, float]  # Of the density's terms at a fixed point, if known.
     constants: dict[str, str]  # For each `m.constant`, the name of its array.
     numbers: dict[str, Any]  # Those that were Python numbers.
+    columns: dict[str, list[str]] | None = None  # Of the matrices that came as frames. None before version 4.
+    first_draws: float | None = None  # Their sum, which tells whether they still go with their `lp`.
 
     def as_json(self) -> dict[str, Any]:
         numbers = {name: labels.encode(number) for name, number in self.numbers.items()}

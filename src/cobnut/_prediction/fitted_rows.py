@@ -1,0 +1,154 @@
+"""Which of a fit's data run along its rows, and the model on some of those rows."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.graph import same_bits
+from cobnut._model.data import Entry
+from cobnut._model.dimensions import expands_to
+from cobnut._model.running import BoundModel
+from cobnut._prediction.rehearsal import Rehearsal
+from cobnut._results import Fit
+
+Choice = Callable[[int], Tensor]
+"""From the number of rows to the numbers of those to take."""
+
+
+def twice(rows: int) -> Tensor:
+    return torch.arange(rows).repeat_interleave(2)  # Times stay in order.
+
+
+def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
+    """How many levels there were and are, of each dimension that has new ones."""
+    coords, kept = new.data._coords, {*fit._inputs.levels, *fit._inputs.parameter_dims} if fit._inputs else set()
+    before = (fit.coords | fit._inputs.levels) if fit._inputs else {}
+    sizes = (
+        (len(before[dim]), len(coords.get(new.data._match(dim, coords) or dim, ()))) for dim in kept & before.keys()
+    )
+    return {(old, now) for old, now in sizes if now > old}
+
+
+class FittedRows:
+    """The rows are those of the outcomes, and of any other table that the new data replace."""
+
+    def __init__(self, fit: Fit, own: BoundModel, new: BoundModel) -> None:
+        self._own, self.new = own, new
+        # The model must take the path that it takes on the new data, which may lack their outcomes.
+        absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
+        self.fitted = _with_entries(own, absent)
+        self.outcomes = set(fit._inputs.outcomes if fit._inputs else ())
+        self.growths = growths(new, fit)
+        self.axes = self._row_axes()
+        self.lengths = {self._tensor(own, name).shape[axis] for name, axis in self.axes.items()}
+        self.counts = self._counts()
+
+    @staticmethod
+    def _tensor(bound: BoundModel, name: str) -> Tensor:
+        value = bound.entries[name].value if name in bound.entries else None
+        return value if isinstance(value, Tensor) else torch.zeros(())
+
+    def _row_axes(self) -> dict[str, int]:
+        old = {name: each for name in self._own.entries if (each := self._tensor(self._own, name)).dim()}
+        old = {name: each for name, each in old.items() if each.numel()}
+        new = {name: each for name in old if (each := self._tensor(self.new, name)).dim() == old[name].dim()}
+        axes = {name: _changed_axis(old[name], new.get(name, old[name])) for name in old}
+        sizes = {name: old[name].shape[axis] for name, axis in axes.items()}
+        now = {name: each.shape[axes[name]] for name, each in new.items()}
+        observed = {sizes[name] for name in self.outcomes & old.keys()} or {max(sizes.values(), default=0)}
+        replaced = {
+            sizes[name]
+            for name in new
+            if (sizes[name], now[name]) not in self.growths
+            and (sizes[name] != now[name] or (sizes[name] > max(observed) and not same_bits(old[name], new[name])))
+        }
+        # An array that is as long as the rows only by chance shows it when they change and it does not.
+        resized = {sizes[name] for name in new if now[name] != sizes[name]}
+        bystanders = {name for name in new if sizes[name] in resized and now[name] == sizes[name]}
+        return {name: axes[name] for name in old if sizes[name] in observed | replaced and name not in bystanders}
+
+    def _counts(self) -> list[str]:
+        """The whole numbers that count the rows, such as `N`."""
+        lengths = {
+            (self._tensor(self._own, name).shape[axis], self._tensor(self.new, name).shape[axis])
+            for name, axis in self.axes.items()
+            if self._tensor(self.new, name).dim() > axis
+        }
+        sure, doubtful = [], []
+        for name, entry in self._own.entries.items():
+            old, new = entry.value, self.new.entries.get(name, entry).value
+            if type(old) is int and old in self.lengths and ((old, new) in lengths or old not in dict(lengths)):
+                (doubtful if old == new else sure).append(name)
+        # A number of groups may equal that of the rows. It counts them if the model fails unless it grows with them.
+        for size in range(min(len(doubtful), 2) + 1 if doubtful else 0):
+            for some in itertools.combinations(doubtful, size):
+                if _is_sound(Rehearsal(self._taken(self._own, twice, [*sure, *some]))):
+                    return [*sure, *some]
+        return sure + doubtful
+
+    def taken(self, choice: Choice) -> BoundModel:
+        return self._taken(self.fitted, choice, self.counts)
+
+    def _taken(self, bound: BoundModel, choice: Choice, counts: Collection[str]) -> BoundModel:
+        entries = {}
+        for name, entry in bound.entries.items():
+            if name in self.axes and isinstance(value := entry.value, Tensor):
+                rows = choice(value.shape[self.axes[name]])
+                entries[name] = dataclasses.replace(entry, value=value.index_select(self.axes[name], rows))
+            elif name in counts and isinstance(entry.value, int):
+                entries[name] = dataclasses.replace(entry, value=len(choice(entry.value)))
+        return _with_entries(bound, entries)
+
+    @functools.cached_property
+    def in_new_setting(self) -> BoundModel:
+        """The fitted rows, with the levels and the other entries of the new data."""
+        return _with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
+
+    @functools.cached_property
+    def changed_settings(self) -> list[str]:
+        """The entries without rows that differ from the fit's, other than by growing with the levels."""
+
+        def is_same(old: Entry | None, new: Entry) -> bool:
+            if not (old and isinstance(old.value, Tensor) and isinstance(new.value, Tensor)):
+                return bool(old) and type(old.value) is type(new.value) and old.value == new.value  # type: ignore[union-attr]
+            by_level = (*old.value.shape[:1], *new.value.shape[:1]) in self.growths
+            return same_bits(old.value, new.value[: len(old.value)] if by_level else new.value)
+
+        entries = self.in_new_setting.entries
+        return [name for name, entry in entries.items() if not is_same(self.fitted.entries.get(name), entry)]
+
+    def come_first(self, with_outcomes: bool) -> bool:
+        """Whether the new rows begin with the fitted ones. Unless `with_outcomes`, those may be absent or blank."""
+        for name, axis in self.axes.items():
+            old, new = self._tensor(self._own, name), self._tensor(self.new, name)
+            may_lack = name in self.outcomes and not with_outcomes
+            if may_lack and not new.dim():
+                continue
+            if new.dim() != old.dim() or new.shape[axis] < old.shape[axis]:
+                return False
+            start = new.narrow(axis, 0, old.shape[axis])
+            if start.shape != old.shape or not ((start == old) | (start.isnan() & (old.isnan() | may_lack))).all():
+                return False
+        # Blank rows alone may as well be meant to follow the fitted ones.
+        given = [self._tensor(self.new, name) for name in self.axes]
+        return any(each.dim() and not each.isnan().all() for each in given)
+
+
+def _changed_axis(old: Tensor, new: Tensor) -> int:
+    return next((axis for axis in range(old.dim()) if old.shape[axis] != new.shape[axis]), 0)
+
+
+def _with_entries(bound: BoundModel, entries: dict[str, Entry]) -> BoundModel:
+    twin = copy.copy(bound)
+    twin.entries = bound.entries | entries
+    return twin
+
+
+def _is_sound(rehearsal: Rehearsal) -> bool:
+    observed = [(each.shape, each.value.shape) for each in rehearsal.statements.values() if each.value is not None]
+    return not rehearsal.error and all(itertools.starmap(expands_to, observed))

@@ -1,0 +1,168 @@
+"""Everything that predictions for other data take from the fitted rows."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from cobnut._compiler.source_lines import located
+from cobnut._model.dimensions import Shape
+from cobnut._model.origins import Origin
+from cobnut._model.running import BoundModel
+from cobnut._prediction import row_parameters
+from cobnut._prediction.fitted_rows import FittedRows
+from cobnut._prediction.freezing import Freezer, Notes
+from cobnut._prediction.guard import check_rows_alone, moved_rows
+from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
+from cobnut._prediction.replay import Graphed, Results, rows_of
+from cobnut._prediction.shapes import Survey, survey_twice
+from cobnut._prediction.summaries import Summaries
+from cobnut._results import Fit
+from cobnut._runtime import Target
+
+T = TypeVar("T")
+
+
+def _quietly() -> Any:
+    return warnings.catch_warnings(action="ignore")
+
+
+class FittedState:
+    def __init__(self, fit: Fit, own: BoundModel, new: BoundModel) -> None:
+        self._fit = fit
+        with _quietly():
+            self.rows = rows = FittedRows(fit, own, new)
+            self._doubled = survey_twice(rows)
+            resettled = Survey(rows.in_new_setting, True) if rows.growths or rows.changed_settings else None
+            self._summaries = Summaries(rows, self._doubled, resettled)
+        self._fitted = self._summaries.rehearsal
+        self._notes = self._notes_to_keep()
+        self._freezer = Freezer(self._notes)
+
+    def replayed(self, replay: Callable[[BoundModel], T]) -> T:
+        """What `replay` makes of one run of the model on the new data."""
+        try:
+            result = replay(self._freezer.watching(self.rows.new))
+        except CANNOT_RUN as error:
+            if self._freezer.unseen:
+                raise self._freezer.unseen from error
+            raise
+        if self._freezer.unseen:
+            with _quietly():
+                widened = self._rehearse(self.rows.fitted)
+            shapes = {name: each.shape for name, each in widened.statements.items() if each.kind == "parameter"}
+            is_resized = any(self._fitted.statements[name].shape != shape for name, shape in shapes.items())
+            if widened.error or is_resized or self._first_moved(widened, self._with_rows):
+                raise self._freezer.unseen
+        return result
+
+    def _rehearse(self, bound: BoundModel, moved: dict[str, int] | None = None) -> Rehearsal:
+        return Rehearsal(Freezer(self._notes, self._freezer.distinct).watching(bound), moved)
+
+    @functools.cached_property
+    def _with_rows(self) -> list[str]:
+        """The observations and recorded quantities that have a value for each row."""
+        observed = self._fit._groups["observed_data"].draws if "observed_data" in self._fit._groups else {}
+
+        def has_rows(name: str, shape: Shape) -> bool:
+            if (doubled := self._doubled.rehearsal.statements.get(name)) is None:
+                return not self.rows.lengths.isdisjoint(shape)
+            # A distribution that is the same for every row has fewer axes than the value.
+            whole = tuple(observed[name].shape) if name in observed else shape
+            return doubled.shape != shape or (math.prod(whole) > math.prod(shape))
+
+        statements = self._fitted.statements.items()
+        return [name for name, each in statements if each.kind != "parameter" and has_rows(name, each.shape)]
+
+    def _notes_to_keep(self) -> Notes:
+        """A total that goes only into a statement without rows, as a population's mean, is that of the new rows."""
+        summaries, statements = self._summaries, self._fitted.statements
+        if not statements:
+            return {}
+        origins = {name: summaries.run.tracer.origins([each.tensors, each.value]) for name, each in statements.items()}
+        totals = [name for name, each in statements.items() if each.kind != "parameter" and name not in self._with_rows]
+        in_rows = frozenset().union(*(origins[name] for name in statements if name not in totals))
+        of_draws = {
+            summaries.tag(place)
+            for place, notes in summaries.notes.items()
+            if any(kept.snapshot for note in notes.values() for kept in note.result or ())
+        }
+        afresh: set[Origin] = set()
+        for name in totals:
+            if statements[name].kind == "observation":
+                afresh |= origins[name] - in_rows - summaries.spread
+            elif (origins[name] - in_rows) & of_draws:
+                afresh |= origins[name] - in_rows
+        return {place: notes for place, notes in summaries.notes.items() if summaries.tag(place) not in afresh}
+
+    def check_rows(self, names: Collection[str]) -> None:
+        """Refuses if what is said of a row, by one of these statements, would depend on the other rows."""
+        statements = self._fitted.statements
+        priors = [name for name in names if name in statements and statements[name].kind == "parameter"]
+        with _quietly():
+            by_row = [name for name in self._with_rows if name in names]
+            check_rows_alone(self.rows, self._summaries, self._rehearse, [*by_row, *priors])
+
+    def check_levels(self, grown: list[str]) -> None:
+        """Refuses if the new levels of these parameters would change what is said of the fitted rows."""
+        if not grown or self.rows.changed_settings:
+            return
+        with _quietly():
+            name = self._first_moved(self._rehearse(self.rows.in_new_setting), self._with_rows)
+        if name:
+            behind = self._fitted.run.tracer.origins(self._fitted.statements[name].tensors)
+            cause = next((each for each in grown if Origin("parameter", each) in behind), grown[0])
+            message = (
+                f"A new level of {cause!r} would change {name!r} for the levels that were fitted, since the model ties "
+                "the levels together. Make each level's effect a function of its own parameters, and fit again."
+            )
+            raise ValueError(located(message, self._fitted.run.lines[cause]))
+
+    def _first_moved(self, other: Rehearsal, names: list[str]) -> str | None:
+        return next((name for name in names if any(each.any() for each in moved_rows(self._fitted, other, name))), None)
+
+    @functools.cached_property
+    def by_row(self) -> dict[str, int]:
+        """The parameters whose size follows the rows, each with that axis. Their draws say nothing of other rows."""
+        return row_parameters.row_axes(self.rows, self._fitted, self._doubled.rehearsal, set(self._fit.coords))
+
+    @functools.cached_property
+    def series(self) -> str | None:
+        """One of `by_row` that carries over from row to row."""
+        rehearse = functools.partial(self._rehearse, self.rows.fitted)
+        with _quietly():
+            found = (
+                name
+                for name, axis in self.by_row.items()
+                if row_parameters.is_a_series(self._fitted, name, axis, rehearse)
+            )
+            return next(found, None)
+
+    def further_prior(self, name: str) -> str | None:
+        return row_parameters.further_prior(self.rows, self._fitted, name)
+
+    def parameters_behind(self, needs: Collection[str]) -> set[str]:
+        """`needs`, with the fit's parameters in the place of the summaries among them."""
+        inputs = self._freezer.inputs
+        return set().union(*(inputs[name].snapshot.needs if name in inputs else {name} for name in needs))  # type: ignore[union-attr]
+
+    def summaries(self, needs: Collection[str], target: Target) -> dict[str, Tensor]:
+        """Those among `needs`, at each of the fit's draws."""
+        fit, dtype = self._fit, self.rows.new.dtype
+        kept = {name: each for name, each in self._freezer.inputs.items() if name in needs}
+        if not kept:
+            return {}
+        behind = self.parameters_behind(kept)
+        if lacking := sorted(behind - fit.keys()):
+            raise ValueError(f"The fit has no parameter {lacking[0]!r}. Leave it in keep=.")
+        leaves = [each.snapshot.leaves[0] for each in kept.values() if each.snapshot]
+        function = Graphed(self.rows.fitted, self._fitted.run).function(leaves, target)
+        kinds = {name: (tuple(each.value.shape), dtype) for name, each in kept.items()}
+        results = Results((fit._chains, fit._length), kinds, target)
+        for chunk in results.chunks([function]):
+            parameters = {name: rows_of(fit[name], chunk, target.device) for name in behind}
+            results.put(chunk, dict(zip(kept, function(parameters, chunk.stop - chunk.start), strict=True)))
+        return results.whole()

@@ -1,0 +1,100 @@
+"""Replays some of the fitted rows alone, and refuses a model that then says something else of them."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.graph import needed_calls
+from cobnut._compiler.source_lines import located
+from cobnut._model.origins import data_names
+from cobnut._model.running import BoundModel
+from cobnut._prediction.fitted_rows import Choice, FittedRows
+from cobnut._prediction.rehearsal import Rehearsal
+from cobnut._prediction.summaries import Summaries
+
+Rehearse = Callable[[BoundModel], Rehearsal]
+"""With the fit's summaries."""
+
+_ADVICE = (
+    "Write it with torch's reductions, such as mean, quantile or index_add, which keep their fitted values; put it in "
+    "m.constant; or compute it outside the model, and give it as a column of the data."
+)
+
+
+def check_rows_alone(rows: FittedRows, summaries: Summaries, rehearse: Rehearse, names: Collection[str]) -> None:
+    """The first rows must not depend on the later ones, which lags and recurrences do not."""
+    whole = summaries.rehearsal
+    for name in names:
+        for tag in whole.run.tracer.origins(_tensors(whole, name)) & summaries.ranks.keys():
+            message = f"{_subject(whole, name)} depends on the rows' ranks, which new rows would change."
+            raise ValueError(located(f"{message} {_ADVICE}", summaries.ranks[tag]))
+    for choice in _orders(summaries):
+        every = rehearse(rows.taken(choice)) if choice is not torch.arange else whole
+        first = rehearse(rows.taken(lambda count, choice=choice: choice(count)[: (count + 1) // 2]))  # type: ignore[misc]
+        if first.error:  # Too few for its lags, perhaps.
+            first = rehearse(rows.taken(lambda count, choice=choice: choice(count)[: max(1, count - 1)]))  # type: ignore[misc]
+        for name in names:
+            if not all(_is_at_the_ends(moved, not summaries.opaque) for moved in moved_rows(every, first, name)):
+                columns = ", ".join(map(repr, data_names(whole.run.tracer, _tensors(whole, name))))  # type: ignore[arg-type]
+                raise ValueError(
+                    located(
+                        f"{_subject(whole, name)} changes for some of the fitted rows when the others are left out, so "
+                        f"a new row's would depend on its companions. The model computes something across the rows"
+                        f"{columns and f' of {columns}'} that cannot keep its fitted value. {_ADVICE}",
+                        next(iter(summaries.opaque), None) or whole.run.lines[name],
+                    )
+                )
+
+
+def _orders(summaries: Summaries) -> list[Choice]:
+    if (order := summaries.order) is not None:
+        return [lambda count: order if count == len(order) else torch.arange(count)]
+    # Among rows that rise, the first ones have their ranks and their minimum whatever follows.
+    return [torch.arange, *[lambda count: torch.arange(count).flip(0)] * bool(summaries.opaque)]
+
+
+def _is_at_the_ends(moved: Tensor, has_leads: bool) -> bool:
+    """A lag that wraps round changes the first rows, and a centred window the last: they are neighbours."""
+    still = (~moved).nonzero().flatten().tolist()
+    if len(still) == len(moved):
+        return True
+    is_one_run = len(still) >= max(2, len(moved) / 2) and still[-1] - still[0] + 1 == len(still)
+    return is_one_run and (has_leads or still[-1] == len(moved) - 1)
+
+
+def moved_rows(one: Rehearsal, other: Rehearsal, name: str) -> Iterator[Tensor]:
+    """For each tensor of a statement, whether each row that the two runs have in common differs."""
+    for a, b in zip(_tensors(one, name), _tensors(other, name), strict=False):
+        if a.dim() == b.dim() and not _follows_a_solver(one, a):
+            axis = next((axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]), 0)
+            if (moved := differences(a, b)).numel():
+                yield torch.atleast_1d(moved).movedim(axis, 0).unsqueeze(-1).flatten(1).any(1)
+
+
+def differences(a: Tensor, b: Tensor) -> Tensor:
+    """Over the start of each axis, beyond rounding."""
+    common = tuple(slice(min(extents)) for extents in zip(a.shape, b.shape, strict=True))
+    share = torch.finfo(a.dtype).eps ** 0.4 if a.is_floating_point() else 0.0
+    a, b = a.detach()[common].double(), b.detach()[common].double()
+    sizes = a.abs().nan_to_num(0, 0, 0)
+    scale = sizes.mean().item() if a.numel() else 0.0
+    return ~torch.isclose(a, b, rtol=share, atol=share * scale if math.isfinite(scale) else 0.0, equal_nan=True)
+
+
+def _tensors(rehearsal: Rehearsal, name: str) -> list[Tensor]:
+    statement = rehearsal.statements.get(name)
+    return [each for each in (*statement.tensors, statement.value) if each is not None] if statement else []
+
+
+def _follows_a_solver(rehearsal: Rehearsal, tensor: Tensor) -> bool:
+    """A trace holds only an ODE's first step, whose length depends on the last time."""
+    tracer = rehearsal.run.tracer
+    calls = needed_calls(tracer.graph, [tracer.view(tensor)]) if tracer.failures else []
+    return any(call.kwargs.get("conditional") for call in calls)
+
+
+def _subject(rehearsal: Rehearsal, name: str) -> str:
+    kind = rehearsal.statements[name].kind
+    return f"The prior of {name!r}" if kind == "parameter" else f"{kind.capitalize()} {name!r}"

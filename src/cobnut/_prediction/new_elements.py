@@ -1,0 +1,76 @@
+"""Decides which parameters a prediction takes from the fit, and which it draws for new levels and new rows."""
+
+from torch import Tensor
+
+from cobnut._prediction.fitted import not_for_these_rows, parameters_of
+from cobnut._prediction.fitted_state import FittedState
+from cobnut._prediction.simulation import Simulation
+from cobnut._results import Fit
+from cobnut._runtime import Target
+
+_TIED = "its prior ties its elements together"
+
+
+def parameters_for(
+    simulation: Simulation, fit: Fit, state: FittedState | None, wanted: list[str], new_levels: str, target: Target
+) -> tuple[list[str], dict[str, Tensor]]:
+    """The parameters to draw, and the draws to start from. One that is in both keeps its fitted elements."""
+    grown = [name for name in simulation.parameters if name in fit and _has_grown(simulation, fit, state, name)]
+    if not state:
+        return grown, parameters_of(simulation.replay, fit, set(grown).union(*map(simulation.needs, [*grown, *wanted])))
+    needs = set().union(*map(simulation.needs, [*grown, *wanted]))
+    for name in reversed(simulation.parameters):
+        needs |= simulation.needs(name) if name in needs and name in state.by_row else set()
+    by_row = [name for name in simulation.parameters if name in state.by_row and simulation.replay.shapes[name].numel()]
+    if new_levels != "sample" and (needed := [name for name in by_row if name in needs]):
+        raise not_for_these_rows(simulation.replay, needed[0])
+    continues = bool(by_row) and state.rows.come_first(with_outcomes=not state.series)
+    added = [name for name in by_row if name in needs and not (continues and _has_its_size(simulation, fit, name))]
+    for name in added:
+        _check_new_rows(simulation, state, name, continues)
+    drawn = [name for name in simulation.parameters if name in grown or name in added]
+    taken = (needs | set(grown)) - set(() if continues else added)
+    given = parameters_of(simulation.replay, fit, taken, resized=added)
+    state.check_rows([*drawn, *wanted])
+    state.check_levels(grown)
+    return drawn, given | state.summaries(needs, target)
+
+
+def _has_its_size(simulation: Simulation, fit: Fit, name: str) -> bool:
+    return name in fit and fit[name].shape[2:] == simulation.replay.shapes[name]
+
+
+def _check_new_rows(simulation: Simulation, state: FittedState, name: str, continues: bool) -> None:
+    site = simulation.sites[name]
+    joint = _TIED if state.by_row[name] >= len(site.batch) else None
+    if obstacle := site.obstacle or joint or state.further_prior(name):
+        raise simulation.replay.error(
+            name,
+            f"Parameter {name!r} belongs to the fitted rows, and cannot be drawn for new ones, since {obstacle}. Build "
+            "it from independent steps, as in (scale * z).cumsum(0) or cholesky @ z, or fit with the new rows masked.",
+        )
+    if state.series and not continues:
+        raise simulation.replay.error(
+            state.series,
+            f"Parameter {state.series!r} carries over from row to row, and these rows may continue the fitted ones or "
+            "start another series. For a forecast, give the fitted rows and then the new ones, with blank outcomes. "
+            "For another series, use cn.sample_prior, or fit it too.",
+        )
+
+
+def _has_grown(simulation: Simulation, fit: Fit, state: FittedState | None, name: str) -> bool:
+    """Whether the parameter has new levels. Raises if they cannot be drawn."""
+    site, coords = simulation.sites[name], simulation.replay.run.dimensions.coords
+    axes = [
+        axis
+        for axis, dim in enumerate(site.dims)
+        if dim in fit.coords and len(coords.get(dim, ())) > len(fit.coords[dim])
+    ]
+    joint = _TIED if axes and axes[-1] >= len(site.batch) else None
+    if axes and (obstacle := site.obstacle or joint or (state and state.further_prior(name))):
+        raise simulation.replay.error(
+            name,
+            f"Parameter {name!r} cannot be drawn for a new {site.dims[axes[0]]!r}, since {obstacle}. Give each level "
+            "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
+        )
+    return bool(axes)

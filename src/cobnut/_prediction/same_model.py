@@ -1,0 +1,112 @@
+"""Refuses a model that is not the fitted one. Recording more, or less, does not make it another."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.source_lines import located, with_notes
+from cobnut._compiler.torch_internals import untraced
+from cobnut._compiler.trace import Tracer
+from cobnut._inference.remembered import FIRST_DRAWS, first_draws, term_sums
+from cobnut._model.data_values import brief
+from cobnut._model.dimensions import Shape
+from cobnut._model.model import Reading, Run
+from cobnut._model.origins import Origin
+from cobnut._model.running import BoundModel, torch_settings
+from cobnut._model.traced import TracedModel
+from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
+from cobnut._results import Fit
+from cobnut.constraints._interface import Transform
+from cobnut.constraints._transforms import Angle, _UnitVector
+
+_ROUGHLY = 1e-3  # What a solver's tolerance or an ill-conditioned matrix may do to a density, as a share of its terms.
+
+
+def check_same_model(own: BoundModel, fit: Fit) -> None:
+    """`own` has the fit's data."""
+    with warnings.catch_warnings(action="ignore"):
+        cause = _other_parameters(own, fit) or _other_values(own, fit)
+    if cause:
+        message = (
+            f"This is not the model that was fitted: {cause}. Its code has changed, or a value that it takes from "
+            "outside. Put that back, or fit this model. A value that is meant to change belongs in the data."
+        )
+        raise ValueError(located(message, own.line))
+
+
+def _other_parameters(own: BoundModel, fit: Fit) -> str | None:
+    assert fit._inputs
+    rehearsal, before = Rehearsal(own), fit._inputs.parameters
+    if rehearsal.error:
+        return f"on the fitted data it fails with:\n{with_notes(rehearsal.error)}\nIt ran then"
+    if lacking := [name for name in before if name not in rehearsal.run.free_shapes]:
+        return f"it lacks the parameters {brief(lacking)}"
+    if added := [name for name in rehearsal.run.free_shapes if name not in before]:
+        return f"the fit has no parameter {added[0]!r}"
+    shapes = {name: rehearsal.statements[name].shape for name in before if name in fit}
+    return next((f"its {name!r} has another shape" for name in shapes if shapes[name] != fit[name].shape[2:]), None)
+
+
+def _other_values(own: BoundModel, fit: Fit) -> str | None:
+    """The draws show every step of a loop, but roughly. The sums at a fixed point are exact, and name a term."""
+    assert fit._inputs
+    precision, gaps = torch.finfo(own.dtype).eps ** 0.5, {}
+    noted = fit._inputs.first_draws  # Draws may have been set by hand, to ask what would happen if.
+    are_sampled = noted is None or math.isclose(first_draws(fit), noted, rel_tol=1e-9)
+    for draw in range(
+        min(FIRST_DRAWS, fit._length) if are_sampled and set(fit._inputs.parameters) <= fit.keys() else 0
+    ):
+        gaps = {what: min(gap, gaps.get(what, gap)) for what, gap in _gaps(own, fit, draw).items()}
+        if max(gaps.values(), default=0) <= precision:
+            break
+    if gaps.get("density", math.inf) > precision and (sums := _comparable_sums(own, fit)):
+        for subject, wanted in fit._inputs.sums.items():
+            if not math.isclose(sums.get(subject, math.nan), wanted, rel_tol=precision, abs_tol=precision):
+                return f"{'its ' * subject.startswith('observation')}{subject} has another density"
+        if fit._inputs.columns is None:  # An earlier release may have given the same prior other terms.
+            gaps.pop("density", None)
+    return next((f"its {what} differs at the fit's draws" for what, gap in gaps.items() if gap > _ROUGHLY), None)
+
+
+def _comparable_sums(own: BoundModel, fit: Fit) -> dict[str, float] | None:
+    """A trace holds only an ODE's first step, which each release takes in its own way. And before version 4 an angle
+    had one coordinate, so that the fixed point was another."""
+    if not (fit._inputs and fit._inputs.sums) or "ode_failed" in fit.stats:
+        return None
+    traced = TracedModel(own, None, own.dtype)
+    has_angles = any(len(free) > len(traced.shapes[name]) for name, free in traced.free_shapes.items())
+    return None if has_angles and fit._inputs.columns is None else term_sums(traced)
+
+
+def _gaps(own: BoundModel, fit: Fit, draw: int) -> dict[str, float]:
+    """How far the density and each recorded quantity lie from the fit's, as shares of their sizes."""
+    try:
+        run = _run_at(own, {name: fit[name][0, draw] for name in fit})
+    except CANNOT_RUN:
+        return {}
+    gaps = {}
+    terms = torch.cat([torch.zeros(0), *(term.value.detach().flatten() for term in run.terms)]).double()
+    if "lp" in fit.stats and (total := terms.sum()).isfinite():
+        gaps["density"] = abs(total.item() - fit.stats["lp"][0, draw].item()) / (1 + terms.abs().sum().item())
+    for name in (name for name in run.variables if name in fit and name not in run.free_shapes):
+        now, before = run.variables[name].value.detach().double(), fit[name][0, draw].cpu().double()
+        gap = (now - before).abs().nan_to_num(0, 0).sum().item() if now.shape == before.shape else math.inf
+        size = before.abs().nan_to_num(0, 0).sum().item()
+        gaps[f"recorded quantity {name!r}"] = gap / (size + torch.finfo(own.dtype).eps ** 0.5)
+    return gaps
+
+
+def _run_at(own: BoundModel, values: dict[str, Tensor]) -> Run:
+    def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+        with untraced():
+            value = values[name].cpu().to(own.dtype)
+            free = transform.inverse(torch.linalg.cholesky(value) if transform.factored else value)
+            log_jacobian, logs = transform.forward(free)[1], transform.logs(free)
+            if isinstance(transform, Angle | _UnitVector):  # The value does not tell the radius.
+                log_jacobian = torch.tensor(math.nan)
+            return Reading(tracer.input(value, Origin("parameter", name)), log_jacobian, logs)
+
+    with torch_settings(own.dtype):
+        return own.run(read, exact=True)

@@ -1,0 +1,264 @@
+"""Learns what a model computes across its rows, by running it again on the data of the fit.
+
+A call *summarises* if an operand has rows and its result has none. That takes no list of functions: `mean`, `quantile`,
+`index_add` and `X.T @ X` all do, and `X.sum(1)` and `cumsum` do not. What leaves torch, as `len(x)` or through NumPy,
+is known where it comes back: as an operand that has no rows and no origin.
+"""
+
+import dataclasses
+import enum
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from cobnut._compiler.graph import tensors_in
+from cobnut._compiler.source_lines import Line, current_line
+from cobnut._compiler.torch_internals import untraced
+from cobnut._model.origins import Origin
+from cobnut._prediction.calls import Call, CallWatcher, Place
+from cobnut._prediction.fitted_rows import FittedRows
+from cobnut._prediction.rehearsal import Rehearsal
+from cobnut._prediction.row_formulas import ROW_FORMULAS
+from cobnut._prediction.shapes import Shapes, Survey, are_equal, changed_axes, copied, is_foreign, results_of
+from cobnut._prediction.snapshot import Snapshot
+
+_PICKS = {"getitem", "select", "narrow", "unbind", "split", "chunk", "tensor_split"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "where", "diff", "pad"}
+_TAKES_ONLY_A_TYPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "type_as", "to"}
+_SORTS = {"sort", "argsort", "msort"}
+_READS_OUT = {"numpy", "array", "tolist", "dlpack"}
+_ARITHMETIC = {
+    f"{side}{name}"
+    for name in ("add", "sub", "mul", "div", "truediv", "true_divide", "floordiv", "floor_divide", "pow")
+    for side in ("", "r", "i")
+} | {"eq", "ne", "lt", "le", "gt", "ge", "tensor", "as_tensor"}
+_REDUCTIONS = {
+    "mean", "nanmean", "sum", "nansum", "std", "var", "std_mean", "var_mean", "min", "max", "amin", "amax", "aminmax",
+    "median", "nanmedian", "quantile", "nanquantile", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp",
+}  # fmt: skip
+
+
+class _Kind(enum.Enum):
+    """Tensors whose meaning shows only in their use."""
+
+    PICKED = enum.auto()  # Some rows: an origin in `t - t[0]`, but the start of a recurrence or a part of a lag.
+    COUNT = enum.auto()  # Of rows: an amount in `total / count`, but a size in `shape=count`.
+    BLANKS = enum.auto()  # Whether any row is blank is asked of the rows at hand.
+    SORTED = enum.auto()
+    ORDER = enum.auto()  # An index, or else ranks.
+    DISTINCT = enum.auto()
+
+
+class Kept(NamedTuple):
+    value: Tensor  # At the rehearsal's parameters.
+    snapshot: Snapshot | None  # If it depends on them.
+
+
+@dataclass
+class Note:
+    """What one call had on the fitted rows."""
+
+    operands: dict[int, Any] = field(default_factory=dict)  # By their numbers.
+    result: list[Kept] | None = None  # If it summarises.
+    container: Any = None  # The tuple in which several results came.
+    summary: list[Kept] | None = None  # If it has a row formula.
+    is_by_level: bool = False  # Whether the result would need an element for a new level.
+
+
+class Summaries(CallWatcher):
+    def __init__(self, rows: FittedRows, doubled: Survey, resettled: Survey | None) -> None:
+        """The surveys are of every row twice, and of `rows.in_new_setting` if that differs from the fit's."""
+        super().__init__()
+        self._rows, self._doubled, self._resettled = rows, doubled, resettled
+        self._kinds: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._tags: dict[Place, Origin] = {}
+        self._read_out: dict[float, frozenset[Origin]] = {}
+        self._in_loops: set[Place] = set()
+        self.notes: dict[Place, dict[int, Note]] = defaultdict(dict)
+        self.spread: set[Origin] = set()  # Whatever has been broadcast to the rows.
+        self.ranks: dict[Origin, Line | None] = {}
+        self.opaque: list[Line | None] = []  # Where rows may meet in a way that cannot be followed.
+        self.order: Tensor | None = None  # Into which the model sorts its rows.
+        self.rehearsal = Rehearsal(self.watching(rows.fitted))
+        self._settle_loops()
+
+    def tag(self, place: Place) -> Origin:
+        """Is among the origins of whatever has been computed from that place's notes."""
+        return self._tags.setdefault(place, Origin("call", str(len(self._tags))))
+
+    def see(self, call: Call) -> Any:
+        operands, tracer = call.operands, self.run.tracer
+        result = call.run()
+        shapes, results = Shapes.of(call, result), results_of(call, result)
+        axes, has_rows = self._row_axes(call, shapes)
+        if call.name in _READS_OUT and any(axes):
+            self.opaque.append(current_line())
+        if isinstance(result, float):
+            self._read_out[result] = frozenset(each for each in tracer.origins(operands) if each.kind == "call")
+        if not results:
+            return result
+        if in_loop := bool(tracer.loops(results)):
+            self._in_loops.add(call.place)
+        note = None if in_loop else self._summary(call, result, shapes, axes, has_rows)
+        note = note or Note(self._fixed_operands(call, results, axes, has_rows or in_loop))
+        self._follow_kinds(call, results, axes, has_rows, note)
+        if note.operands or note.result is not None or note.summary:
+            self.notes[call.place][call.turn] = note
+            self._mark(call, results)
+        if has_rows:
+            without_rows = [each for each, own in zip(operands, axes, strict=True) if not own]
+            self.spread |= {self.tag(call.place), *tracer.origins(without_rows)}
+        return result
+
+    def _row_axes(self, call: Call, shapes: Shapes) -> tuple[list[list[int]], bool]:
+        """Those of each operand, and whether a result has any."""
+        if (doubled := self._doubled.shapes.get(call.key)) is None:
+            # The model fails on more rows before it gets here, so only their number can tell.
+            def along(shape: tuple[int, ...] | None) -> list[int]:
+                return [axis for axis, extent in enumerate(shape or ()) if extent in self._rows.lengths]
+
+            axes, is_known = list(map(along, shapes.operands)), call.name in _REDUCTIONS | _PICKS
+            shrinks = all(len(each) < len(shapes.operands[0] or ()) or 1 in each for each in shapes.results)
+            return axes, any(map(along, shapes.results)) or (any(axes) and not (is_known and shrinks))
+        if len(doubled.operands) != len(shapes.operands):  # A list with an item for each row.
+            return [[0] for _ in shapes.operands], True
+        has_rows = doubled.results != shapes.results or any(0 in shape for shape in shapes.results)
+        return list(map(changed_axes, shapes.operands, doubled.operands)), has_rows
+
+    def _summary(self, call: Call, result: Any, shapes: Shapes, axes: list[list[int]], has_rows: bool) -> Note | None:
+        results, first = results_of(call, result), self._kind(call.operands[0]) if call.operands else None
+        formula = ROW_FORMULAS.get(call.name)
+        if formula and (axes[0] or has_rows) and (summary := formula.summary(call, result, axes[0])):
+            return Note(summary=list(map(self._keep, summary))) if self._can_keep(summary) else None
+        if has_rows or call.name in _TAKES_ONLY_A_TYPE or not self._can_keep(results):
+            return None
+        resettled = self._resettled.shapes.get(call.key, shapes) if self._resettled else shapes
+        is_by_level = self._grows(shapes.results, resettled.results)
+        over_levels = self._grows(shapes.operands, resettled.operands) and not is_by_level and call.name != "getitem"
+        if not (any(axes) or over_levels or (first is _Kind.DISTINCT and call.name in _REDUCTIONS)):
+            return None
+        if _is_pick(call) or _is_count(call, results) or (first is _Kind.BLANKS and call.name in ("any", "all")):
+            return None
+        container = result if isinstance(result, tuple | list) else None
+        return Note(result=list(map(self._keep, results)), container=container, is_by_level=is_by_level)
+
+    def _grows(self, shapes: Collection[Any], others: Collection[Any]) -> bool:
+        """Whether an axis of any is one of levels, and has more of them in the other."""
+        pairs = zip(shapes, others, strict=False)
+        return any(not self._rows.growths.isdisjoint(zip(a or (), b or (), strict=False)) for a, b in pairs)
+
+    def _fixed_operands(
+        self, call: Call, results: list[Tensor], axes: list[list[int]], spreads: bool
+    ) -> dict[int, Any]:
+        tracer, found = self.run.tracer, {}
+        is_amount = results[0].is_floating_point()
+        for number, each in enumerate(call.operands):
+            kind = self._kind(each)
+            if each is call.target or not self._can_keep(tensors_in(each)) or tracer.loops(each):
+                continue
+            if axes[number]:
+                is_fixed = kind is _Kind.SORTED and (call.name, number) in (("searchsorted", 0), ("bucketize", 1))
+            elif kind is _Kind.PICKED:
+                is_fixed = spreads and call.name not in _JOINS
+            elif kind is _Kind.COUNT or isinstance(each, int):
+                from_rows = spreads and any(origin.kind == "data" for origin in tracer.origins(results))
+                is_fixed = call.name in _ARITHMETIC and (is_amount or from_rows) and (kind or is_foreign(self, each))
+            else:
+                is_size = call.name == "arange" or (isinstance(each, np.integer) and call.name not in _ARITHMETIC)
+                is_fixed = is_foreign(self, each) and not is_size
+            if is_fixed and (kind or not self._is_a_setting(call, number)):
+                found[number] = self._keep(each) if kind else copied(each)
+        return found
+
+    def _is_a_setting(self, call: Call, number: int) -> bool:
+        """Whether the operand follows an entry that has no rows, and that the new data change."""
+        if not (self._resettled and self._rows.changed_settings):
+            return False
+        others = self._resettled.values.get(call.key, [])
+        return number >= len(others) or not are_equal(others[number], call.operands[number])
+
+    def _follow_kinds(
+        self, call: Call, results: list[Tensor], axes: list[list[int]], has_rows: bool, note: Note
+    ) -> None:
+        kinds, kind = set(map(self._kind, call.operands)), None
+        is_whole = not results[0].is_floating_point()
+        if call.name in _SORTS and has_rows:
+            self._note_sorting(call, results, axes[0])
+        elif call.name == "unique" and note.summary:
+            self._kinds[results[0]] = _Kind.DISTINCT
+        elif call.name in ("isnan", "isfinite", "isinf"):
+            kind = _Kind.BLANKS
+        elif _Kind.ORDER in kinds and (call.name in _ARITHMETIC or (not is_whole and len(kinds - {None}) == 1)):
+            if call.name in _ARITHMETIC or self._kind(call.operands[0]) is _Kind.ORDER:
+                self.ranks[self.tag(call.place)] = current_line()
+                self._mark(call, results)
+        elif _is_pick(call) and any(axes) and (not has_rows or call.name != "getitem"):
+            kind = _Kind.PICKED if call.name == "unbind" or not has_rows else None
+        elif has_rows:
+            is_pairwise = max(map(len, axes), default=0) > 1 and results[0].dim() < 2
+            if is_pairwise and not self.run.tracer.is_traced(results[0]):
+                self.opaque.append(current_line())
+        elif note.result is None and not note.summary:
+            is_count = (any(axes) and _is_count(call, results)) or (_Kind.COUNT in kinds and is_whole)
+            kind = _Kind.PICKED if _Kind.PICKED in kinds else _Kind.COUNT if is_count else None
+        for each in results if kind else ():
+            self._kinds[each] = kind
+
+    def _note_sorting(self, call: Call, results: list[Tensor], axes: list[int]) -> None:
+        x = call.operands[0]
+        if not x.dim() or call.argument(1, "dim", 0 if call.name == "msort" else -1) % x.dim() not in axes:
+            return
+        order = None if call.name == "msort" else results[-1]
+        for each in results:
+            self._kinds[each] = _Kind.ORDER if each is order else _Kind.SORTED
+        if self.order is None and order is not None and order.dim() == 1 and not self.run.tracer.is_traced(order):
+            self.order = copied(order)
+
+    def _kind(self, operand: Any) -> _Kind | None:
+        return self._kinds.get(operand) if isinstance(operand, Tensor) else None
+
+    def _can_keep(self, tensors: list[Tensor]) -> bool:
+        """A loop's step is traced several times, and each must give the same graph."""
+        return not (self.run.tracer.open_loops and any(map(self.run.tracer.is_traced, tensors)))
+
+    def _keep(self, tensor: Tensor) -> Kept:
+        tracer = self.run.tracer
+        return Kept(copied(tensor), Snapshot(tracer, tensor) if tracer.is_traced(tensor) else None)
+
+    def _mark(self, call: Call, results: list[Tensor]) -> None:
+        tracer, numbers = self.run.tracer, [each for each in call.operands if isinstance(each, float)]
+        tags = frozenset([self.tag(call.place)]).union(*(self._read_out.get(each, ()) for each in numbers))
+        with untraced():
+            for each in results:
+                if each is call.target or not each._is_view():
+                    tracer._storage(each).origins |= tags
+
+    def _settle_loops(self) -> None:
+        """A place that is reached once for each row has nothing to keep, unless it is the same summary every time."""
+        for place, notes in list(self.notes.items()):
+            follows_rows = self._doubled.turns[place] > self.turns[place]
+            if place in self._in_loops:
+                self.notes[place] = {turn: dataclasses.replace(each, result=None) for turn, each in notes.items()}
+            if follows_rows:
+                first = notes.get(0, Note())
+                is_one = len(notes) == self.turns[place] and all(_is_same(first, each) for each in notes.values())
+                self.notes[place] = defaultdict(lambda first=first: first) if is_one else {}  # type: ignore[misc]
+
+
+def _is_pick(call: Call) -> bool:
+    return call.name in _PICKS and len(tensors_in(call.operands)) == 1
+
+
+def _is_count(call: Call, results: list[Tensor]) -> bool:
+    return call.name in ("sum", "count_nonzero") and not results[0].dim() and not results[0].is_floating_point()
+
+
+def _is_same(one: Note, other: Note) -> bool:
+    if one.result is None or other.result is None:
+        return False
+    return all(are_equal(a.value, b.value) for a, b in zip(one.result, other.result, strict=True))
