@@ -50,6 +50,9 @@ CONDENSED = {
     "a group's predictor": lambda a, b, s, g, u, y, **_: normal(a[g] + b[0] * u[g], s.exp(), y),
     "a group's scale": lambda a, b, s, g, x, y, **_: normal(a[g] + b[0] * x, b[:GROUPS].exp()[g], y),
     "masked": lambda a, b, s, g, x, y, seen, **_: torch.where(seen, (y - a[g] - s * x) ** 2, 0).sum(),
+    "a slope that may overflow": lambda a, b, s, g, x, y, **_: normal(a[g] + (s * b[0]).exp() * x, s.exp(), y),
+    "masked, with such a slope": lambda a, b, s, x, y, seen, **_: torch.where(seen, (y - s.exp() * x) ** 2, 0).sum(),
+    "scaled afterwards": lambda a, b, s, x, y, **_: ((y - b[0].exp() * x) ** 2).sum() / s.exp(),
 }
 KEPT = {
     "crossed groups": lambda a, b, s, g, h, y, **_: normal(a[g] + b[:GROUPS][h], s.exp(), y),

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+import cobnut as cn
 from tests.compiler.checks import assert_matches_eager
 
 EXAMPLES = int(os.environ.get("COBNUT_RANDOM_PROGRAMS", "40"))
@@ -32,6 +33,28 @@ def overwritten(x, y, n):
     window = x.transpose(0, dim_of(x, n))[n % 2 :: 1 + n % 3]
     window.copy_(fitted(y, window))
     return x
+
+
+def whole_numbers(x, n):
+    """From 1 to 9, as a function of `x` whose gradient is zero."""
+    return (4 * x.sin() + 5.5 + n / 100).floor().clamp(max=9)
+
+
+def stepped(x, n):
+    """A loop that rounds and compares quotients of its data, which are often whole."""
+    divisor = (49, 10, 98, 103)[n % 4]
+
+    def step(carry, t):
+        return carry / 2 + x.mean() * ((t / divisor).floor() + (t / 10 - 0.3 > 0) + (t * 0.1 - 0.6 > 0)), carry
+
+    return x + cn.scan(step, torch.zeros(()), torch.tensor([3.0, 6, divisor, 2 * divisor]))[1].sum()
+
+
+def masked_quotient(x, y, n):
+    """0 / 0 and 0 * inf where the mask is false. The quotient is detached, since torch's gradient would be NaN."""
+    mask, fixed = indices(x.shape[-1], 3, n) == 1, x.detach()
+    zeros = torch.where(mask, 2 + fixed.sin(), 0.0)
+    return x * (zeros / zeros.square()).nan_to_num(1.0) + (zeros * zeros.log()).isnan()
 
 
 # Each takes two earlier values with at least one axis, and a number that settles its choices.
@@ -61,6 +84,10 @@ STEPS = [
     lambda x, y, n: torch.zeros(5, *x.shape[1:]).index_add(0, indices(len(x), 5, n), x) / 3,
     lambda x, y, n: x @ fitted(y, torch.ones(x.shape[-1], 1 + n % 13)).expand(x.shape[-1], 1 + n % 13) / 4,
     overwritten,
+    lambda x, y, n: x * (whole_numbers(x, n) * 49 / 49).floor(),
+    lambda x, y, n: torch.where(whole_numbers(x, n) / 10 <= (0.3, 0.6, 0.7)[n % 3], x, fitted(y, x)),
+    lambda x, y, n: stepped(x, n),
+    masked_quotient,
 ]
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 5, 9, 9, 34]), min_size=1, max_size=3).map(tuple)

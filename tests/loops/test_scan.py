@@ -257,14 +257,24 @@ def test_integers_that_the_dtype_would_round_are_refused():
         cn.compile(model, data, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("steps, expected", [(5, 1000**5 % 7), (6, torch.nan)])
-def test_the_remainder_of_an_integer_that_outgrows_the_dtype_is_nan(steps, expected):
+def remainders(steps):
     def model(m):
-        x = m.param("x")
-        m.record("last", cn.scan(lambda c, _: (c * 1000, x * (c * 1000 % 7)), 1, torch.arange(steps))[1][-1])
+        x = m.param("x", D.Normal(0, 1))
+        last = cn.scan(lambda c, _: (c * 1000, x * (c * 1000 % 7 == 1000**steps % 7)), 1, torch.arange(steps))[1][-1]
+        m.record("last", last)
 
-    found = cn.compile(model, device="cpu").constrain(torch.ones(1).double())["last"]
-    assert found.item() == pytest.approx(expected, nan_ok=True)
+    return model
+
+
+def test_an_integer_carry_is_exact(runner):
+    density = cn.compile(remainders(5), **runner)
+    assert density.constrain(torch.ones(1, device=density.device).double())["last"].item() == 1
+
+
+@pytest.mark.parametrize("run", [cn.compile, cn.sample, cn.optimize])
+def test_an_integer_carry_that_outgrows_the_dtype_is_refused(run):
+    with pytest.raises(ValueError, match=r"(?s)integer 1,000,000,000,000,000,000.*test_scan.py, line"):
+        run(remainders(6))
 
 
 def test_a_gap_late_in_the_series_is_named():

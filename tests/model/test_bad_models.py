@@ -134,8 +134,8 @@ def test_torchs_own_errors_gain_the_line():
     [
         ("value of a term given to m.add is NaN", lambda m: m.add((-scalar(m).exp()).log()), None),
         (
-            "gradient of a term given to m.add with respect to 'x'",
-            lambda m: m.add(m.param("x").square().sqrt()),
+            "gradient of a term given to m.add with respect to 'x' is not finite, because the slope of sqrt",
+            lambda m: m.add(m.param("x").sqrt()),
             {"x": 0},
         ),
         (

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from cobnut._compiler.expr import Expr, Kind, constant, is_literal, literal, make, truth
+from cobnut._compiler.finiteness import is_finite
 from cobnut._compiler.functions import FUNCTIONS
 from cobnut._compiler.positions import affine, fixed_value, position
 
@@ -118,6 +119,17 @@ def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     return make("select", (test, a, b), None, Kind.REAL, 1)
 
 
+def guard(keep: Expr, x: Expr) -> Expr:
+    """`x`, or zero where it would spoil a product with zero; see chain_rule.py. Least squares looks through it."""
+    if keep.op == "literal":
+        return x if keep.attr else literal(0)
+    return x if is_finite(x) else make("guard", (keep, x), None, Kind.REAL, 1)
+
+
+def finite_part(x: Expr) -> Expr:
+    return guard(apply("lt", apply("abs", x), math.inf), x)
+
+
 def mask_of(x: Expr) -> Expr | None:
     """The condition, if `x` is zero wherever a condition on the data is false."""
     if x.op == "select" and is_literal(x.args[2], 0) and x.args[0].data_size and not x.args[0].varies:
@@ -142,9 +154,11 @@ def _mul(a: Expr, b: Expr) -> Expr:
         a, b = b, a
     if is_literal(b, 1):
         return a
-    # A masked zero absorbs even NaN, so a masked row with missing predictors adds nothing to a gradient.
+    # A mask moves outside a product only if the other factor cannot turn its zeros into NaN.
+    if (mask := mask_of(a)) and mask is mask_of(b):
+        return select(mask, mul(a.args[1], b.args[1]), 0)
     for masked, other in ((a, b), (b, a)):
-        if mask := mask_of(masked):
+        if (mask := mask_of(masked)) and is_finite(other):
             return select(mask, mul(masked.args[1], other), 0)
     core, scale = split_scale(a)
     if _rank(b) < _rank(a):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.cumprod import cumprod
+from cobnut._compiler.cumulative import CUMULATIVE
 from cobnut._compiler.graph import leaves
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.trace import Tracer
@@ -43,8 +43,8 @@ class EscapeGuard(TorchFunctionMode):
             raise self._tracer.escape_error(args[0])
         if name in CONSTRUCTORS:
             self._check_construction(kwargs.get("data", args[-1] if args else None), kwargs.get("dtype"))
-        if name == "cumprod" and args and args[0].requires_grad and kwargs.keys() <= {"dim", "dtype"}:
-            return cumprod(*args, **kwargs)
+        if name in CUMULATIVE and args and args[0].requires_grad and kwargs.keys() <= {"dim", "dtype"}:
+            return CUMULATIVE[name](*args, **kwargs)
         if name == "__getitem__":
             args = self._without_traced_scalars(*args)
         if name == "__setitem__":

@@ -70,7 +70,7 @@ def external(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Sequence[tuple[int, ...]]
 ) -> list[Array]:
     sources = tuple(leaf.source for leaf in leaves([args, kwargs]) if isinstance(leaf, Window))
-    node = buffer("external", sources, object(), ())
+    node = buffer("external", sources, (name, object()), ())
     results = [outcome(node, place, shape) for place, shape in enumerate(shapes)]
     scoped_dict("externals")[node] = External(name, args, kwargs, results)
     return list(map(Array.of_buffer, results))

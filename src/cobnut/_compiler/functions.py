@@ -29,7 +29,10 @@ FUNCTIONS: dict[str, Function] = {
     "add": Function("{} + {}", torch.add),
     "sub": Function("{} - {}", torch.sub),
     "mul": Function("{} * {}", torch.mul),
-    "exact_div": Function("{} / {}", torch.div, 8),
+    # Adding zero keeps a product from fusing with a later sum. OpenCL's float32 quotients are not correctly rounded.
+    "exact_mul": Function("{} * {} + 0", torch.mul),
+    "exact_div": Function("(wide){} / {}", torch.div, 8),
+    "guard": Function("{} ? {} : 0", lambda keep, x: torch.where(keep, x, 0.0)),
     "reciprocal": Function("reciprocal_of({})", torch.reciprocal, 8),
     "sqrt": Function("sqrt({})", torch.sqrt, 8),
     "abs": Function("fabs({})", torch.abs),

@@ -19,6 +19,7 @@ class Value:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    is_parameter: bool = False  # Whether it is what a transform makes of an input, and so lies inside its support.
 
     def whole(self) -> "View":
         return View(self, self.shape, self.strides, 0)
@@ -52,6 +53,9 @@ class Call(NamedTuple):
     line: Line | None  # None in the backward pass.
     loops: frozenset[int] = frozenset()  # The sequential loops in whose every iteration it runs.
     is_complex: bool = False  # Whether an argument or a result is.
+    is_spelled: bool = False  # Whether the model's own code asks for it, and not a formula of ours or autograd.
+    cotangents: tuple[int, ...] = ()  # In a backward pass, the places of the arguments that are gradients.
+    reads_saved: bool = False  # Whether the other arguments are then all from the forward pass.
 
 
 @dataclass

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._compiler.algebra import add, mask_of, mul, neg, select
+from cobnut._compiler.algebra import add, finite_part, mask_of, mul, neg, select
 from cobnut._compiler.evaluate import evaluate
 from cobnut._compiler.expr import Axis, Expr, Kind, constant, literal, scoped_dict, walk
 from cobnut._compiler.positions import axes_of, variable
 from cobnut._compiler.rotations import Rotation
-from cobnut._compiler.substitute import load, replace, substitute
+from cobnut._compiler.substitute import load, rebuild, replace, substitute
 
 MOST_COLUMNS = 40
 FEWEST_ROWS = 16
@@ -45,11 +45,12 @@ def condensed(value: Expr, rows: Axis, scatter: tuple[Expr, Axis] | None = None)
     standard = {rows: variable(Axis(rows.extent))}
     value, rows = substitute(value, standard), Axis(rows.extent)
     try:
+        value, was_guarded = _unguarded(value)
         key = _only_key(value, scatter and substitute(scatter[0], standard))
         mask, known = mask_of(value), scoped_dict("groupings")
         if (rows, key, mask) not in known:
             known[rows, key, mask] = _Grouping(rows, key, mask)
-        terms = known[rows, key, mask].condense(value.args[1] if mask else value)
+        terms = known[rows, key, mask].condense(value.args[1] if mask else value, was_guarded)
     except _Declined:
         return None
     return [substitute(term, {_groups_of(key): variable(scatter[1])}) for term in terms] if scatter else terms
@@ -67,6 +68,22 @@ def condensed_lengths() -> dict[int, int]:
 
 def _groups_of(key: Expr | None) -> Axis:
     return Axis(key.attr if key else 1, -3)
+
+
+def _unguarded(value: Expr) -> tuple[Expr, bool]:
+    """`value` without the guards of its rows, and whether it had any.
+
+    The rows of a condensed sum differ only in their data, so a guard would act on a whole group. It moves to the sum.
+    """
+    done: dict[Expr, Expr] = {}
+    for count, node in enumerate(walk([value], lambda node: node.varies and bool(node.axes))):
+        if count > _MOST_STEPS:
+            raise _Declined
+        if node.op == "guard" and node.varies and node.axes:
+            done[node] = done.get(node.args[1], node.args[1])
+        elif node.axes and any(arg in done for arg in node.args):
+            done[node] = rebuild(node, [done.get(arg, arg) for arg in node.args])
+    return done.get(value, value), bool(done)
 
 
 def _only_key(value: Expr, given: Expr | None) -> Expr | None:
@@ -110,7 +127,7 @@ class _Grouping:
         self._totals: dict[Expr, Expr] = {}  # By column.
         self._computes = not scoped_dict("options").get("skips arithmetic")
 
-    def condense(self, value: Expr) -> list[Expr]:
+    def condense(self, value: Expr, was_guarded: bool) -> list[Expr]:
         if 2 * self.groups.extent > self.rows.extent:
             raise _Declined
         terms = list(self._terms(self._by_group(value)))
@@ -119,6 +136,7 @@ class _Grouping:
         by_axes: dict[frozenset[Axis], Expr] = {}
         for term in terms:
             piece = mul(self._sum(term), term.coefficient)
+            piece = finite_part(piece) if was_guarded else piece
             by_axes[piece.axes] = add(by_axes.get(piece.axes, 0), piece)
         # A group without rows adds nothing, whatever its coefficients are.
         occupied = self._total_of(literal(1)) if self._key or self._mask else 1
@@ -209,7 +227,10 @@ class _Grouping:
         if not self._computes:
             return torch.zeros(1, dtype=torch.float64)
         column = substitute(column, {self.groups: self._key}) if self._key else column
-        return evaluate(select(self._mask, column, 0) if self._mask else column, [self.rows])
+        values = evaluate(select(self._mask, column, 0) if self._mask else column, [self.rows])
+        if not values.sum().isfinite():  # Only a visit can tell whether such a row counts.
+            raise _Declined
+        return values
 
     def rotation(self) -> Rotation:
         return Rotation(self._group_of_row, self.groups.extent)

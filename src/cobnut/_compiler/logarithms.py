@@ -7,8 +7,9 @@ Logistic terms hold log1p(x) with x in [0, 1], and a mixture of K parts one with
 import math
 from typing import NamedTuple
 
-from cobnut._compiler.algebra import apply, mask_of, mul, neg, select, split_scale, sub
+from cobnut._compiler.algebra import apply, mask_of, mul, neg, select, sub
 from cobnut._compiler.expr import Expr, is_literal, literal
+from cobnut._compiler.finiteness import is_decay
 
 FEWEST_TERMS = 64
 _MOST_PARTS, _DEEPEST = 8, 8
@@ -30,7 +31,7 @@ def split_logarithms(value: Expr, depth: int = 0) -> tuple[Expr, list[Logarithm]
     """`value` as a rest and logarithms, whose factors are the same in every row."""
     if not (value.varies and value.axes) or depth > _DEEPEST:
         return value, []
-    if value.op == "log1p" and _is_decay(value.args[0]):
+    if value.op == "log1p" and is_decay(value.args[0]):
         return literal(0), [Logarithm(literal(1), value.args[0], 1)]
     if value.op == "shifted_log" and 1 < (parts := _count_parts(value.args[0])) <= _MOST_PARTS:
         total, shift = value.args
@@ -67,11 +68,6 @@ def bounded_argument(value: Expr) -> tuple[Expr, int] | None:
     if term.op != "bounded_log1p":
         return None
     return select(mask, term.args[0], 0) if mask else term.args[0], int(term.args[1].attr)
-
-
-def _is_decay(x: Expr) -> bool:
-    core, scale = split_scale(x.args[0]) if x.op == "exp" else (x, None)
-    return bool(scale and core.op == "abs" and is_literal(scale, -1))
 
 
 def _count_parts(total: Expr) -> float:

@@ -1,16 +1,23 @@
 """From a traced graph to one expression for each output."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from cobnut._compiler.algebra import argument, as_bool, as_real, mul, neg, select, within
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import is_tiny
+from cobnut._compiler.chain_rule import guarded_operand, pointwise_product
+from cobnut._compiler.exactness import exact_result, exact_values
 from cobnut._compiler.expr import EXPENSIVE, Kind, buffer, constant, literal
 from cobnut._compiler.externals import Window, can_be_external, external, window
+from cobnut._compiler.finiteness import parameter_values
 from cobnut._compiler.graph import Call, Constant, Graph, Value, View, map_leaves, needed_calls, views_of
+from cobnut._compiler.integers import may_outgrow
 from cobnut._compiler.lowerings import COMPARES_WITH_RESULT, LOWERINGS, Unsupported
+from cobnut._compiler.lowerings.pointwise import is_exact_integer
 from cobnut._compiler.positions import flatten, row_major, unflatten, variables
 from cobnut._compiler.source_lines import Line, located
 
@@ -27,11 +34,15 @@ class CannotFuse(ValueError):
 
 def lower(graph: Graph, offsets: Sequence[int], outputs: Sequence[View]) -> list[Array]:
     """The outputs, for inputs that start at `offsets` in one vector."""
-    lowering = _Lowering()
+    calls = needed_calls(graph, outputs)
+    lowering = _Lowering(exact_values(graph, calls))
     for value, offset in zip(graph.inputs, offsets, strict=True):
         lowering.arrays[value] = Array.of_buffer(buffer("input", (), offset, value.shape))
-    for call in needed_calls(graph, outputs):
+    for call in calls:
         lowering.call(call)
+        parameter_values().update(
+            {lowering.arrays[value].element: None for value in call.results if value.is_parameter}
+        )
     return [lowering.read(view) for view in outputs]
 
 
@@ -50,12 +61,14 @@ def _constant_array(source: Constant) -> Array:
     return _typed(Array.of_buffer(constant(tensor)), tensor.dtype)
 
 
-def _dtype(base: Value | Constant) -> torch.dtype:
-    return base.dtype if isinstance(base, Value) else base.tensor.dtype
+def _window(array: Array, view: View) -> Window:
+    dtype = view.base.dtype if isinstance(view.base, Value) else view.base.tensor.dtype
+    return window(array, dtype.to_complex() if view.is_complex else dtype)
 
 
 class _Lowering:
-    def __init__(self) -> None:
+    def __init__(self, exact: set[Value]) -> None:
+        self._exact = exact
         self.arrays: dict[Value | Constant, Array] = {}
 
     def call(self, call: Call) -> None:
@@ -64,10 +77,14 @@ class _Lowering:
         except Unsupported as error:
             if not can_be_external(*map(self.read, views_of(call))):
                 raise CannotFuse(str(error), call.line, bool(call.loops)) from None
-            args, kwargs = map_leaves(View, self._window, (call.args, call.kwargs))
+            args, kwargs = self._operands(call, _window)
             results = external(call.name, args, kwargs, [value.shape for value in call.results])
         for value, array in zip(call.results, [results] if isinstance(results, Array) else results, strict=True):
             self.arrays[value] = _typed(array, value.dtype)
+            if may_outgrow(call):
+                self.arrays[value] = Array(
+                    array.shape, select(is_exact_integer(array.element), array.element, math.nan)
+                )
 
     def _by_lowering(self, call: Call) -> Array | Sequence[Array]:
         if call.is_complex:
@@ -78,8 +95,20 @@ class _Lowering:
             base = call.args[0].base
             pinned = self.arrays[base].in_memory()
             self.arrays[base] = _typed(pinned, base.dtype)
-        args, kwargs = map_leaves(View, self._read_in_loop if call.loops else self.read, (call.args, call.kwargs))
-        return LOWERINGS[call.name](call.results[0], *args, **kwargs)
+        args, kwargs = self._operands(call, lambda array, view: array)
+        special = exact_result(call, args, kwargs) if call.results[0] in self._exact else pointwise_product(call, args)
+        return special or LOWERINGS[call.name](call.results[0], *args, **kwargs)
+
+    def _operands(self, call: Call, convert: Callable[[Array, View], Any]) -> Any:
+        """The call's arguments and keywords, with each view read and converted."""
+        gradients = [call.args[place] for place in call.cotangents]
+
+        def operand(view: View) -> Any:
+            array = self._read_in_loop(view) if call.loops else self.read(view)
+            is_factor = gradients and view not in gradients
+            return convert(guarded_operand(call, array) if is_factor else array, view)
+
+        return map_leaves(View, operand, (call.args, call.kwargs))
 
     def _read_in_loop(self, view: View) -> Array:
         """What is costly and does not change is computed once. Tiny tensors become scalars, which are anyway."""
@@ -87,10 +116,6 @@ class _Lowering:
         element = array.element
         once = not element.loops and element.cost >= EXPENSIVE and element.kind is Kind.REAL
         return array.in_memory() if once and not is_tiny(array.shape) else array
-
-    def _window(self, view: View) -> Window:
-        dtype = _dtype(view.base)
-        return window(self.read(view), dtype.to_complex() if view.is_complex else dtype)
 
     def read(self, view: View) -> Array:
         array = self._as_stored(view)

@@ -18,12 +18,11 @@ from cobnut._compiler.lower import lower
 from cobnut._compiler.positions import variables
 from cobnut._compiler.schedule import schedule
 from cobnut._compiler.segments import LONG_SEGMENT
+from cobnut._compiler.sizes import MAX_ELEMENTS
 from cobnut._compiler.steps import Step
 from cobnut._compiler.tables import Tables
 from cobnut._compiler.writes import stores
 from cobnut._runtime import Target, defines, kernel_source
-
-MAX_ELEMENTS = 2**31 - 1  # Positions are 32-bit in a kernel.
 
 
 class Blocks(NamedTuple):

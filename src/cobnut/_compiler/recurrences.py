@@ -12,6 +12,7 @@ from cobnut._compiler.algebra import as_real
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import assemble, dense, is_tiny, outcome, points
 from cobnut._compiler.expr import Expr, Kind, buffer, make
+from cobnut._compiler.finiteness import note_closed
 from cobnut._compiler.lookahead import look_ahead
 from cobnut._compiler.positions import axes_of, variables
 from cobnut._compiler.substitute import Piece, load, substitute
@@ -99,6 +100,7 @@ def close(recurrence: Recurrence) -> tuple[list[Expr], list[Array]]:
     )
     outer = frozenset().union(*(value.loops for value in values)) - recurrence.iteration.loops
     node, series = buffer("recurrence", values, recurrence, (), loops=outer), []
+    note_closed(node, recurrence.iteration)
     for place, item in enumerate(recurrence.series):
         shape = (recurrence.length, *item.shape)
         iteration, *indices = variables(shape)

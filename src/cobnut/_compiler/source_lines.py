@@ -13,6 +13,10 @@ import torch
 
 _LIBRARIES = [os.path.dirname(path) + os.sep for path in (torch.__file__, numpy.__file__, os.path.dirname(__file__))]
 _LIBRARIES.append(contextlib.__file__)  # Its frames lie between a `with` statement and a library's context manager.
+_FORMULAS = tuple(
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), package, "")
+    for package in ("distributions", "constraints", "_special", "_loops")
+)
 
 
 class Line(NamedTuple):
@@ -38,6 +42,16 @@ def current_line() -> Line | None:
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def is_in_own_formula() -> bool:
+    """Whether the user's line reaches the present operation through a distribution, a transform or a solver of ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_filename.startswith(_FORMULAS):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def located(message: str, line: Line | None) -> str:

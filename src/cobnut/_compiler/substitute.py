@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cobnut._compiler import algebra
 from cobnut._compiler.expr import Axis, Expr, Kind, literal, make, scoped_dict, walk
+from cobnut._compiler.finiteness import parameter_values
 from cobnut._compiler.positions import Position, affine, axes_of, position, quotient, terms_of, variable
 
 Box = tuple[range, ...]
@@ -72,6 +73,8 @@ def substitute(root: Expr, indices: Mapping[Axis, Position]) -> Expr:
 def replace(root: Expr, done: dict[Expr, Expr], axes: frozenset[Axis]) -> Expr:
     """`root` rebuilt with the replacements in `done`, each of which depends on some of `axes`."""
 
+    parameters = parameter_values()
+
     def affected(node: Expr) -> bool:
         return node not in done and not axes.isdisjoint(node.axes)
 
@@ -79,6 +82,8 @@ def replace(root: Expr, done: dict[Expr, Expr], axes: frozenset[Axis]) -> Expr:
         if affected(node):
             args = [done.get(arg, arg) for arg in node.args]
             done[node] = node if tuple(args) == node.args else rebuild(node, args)
+            if node in parameters:
+                parameters[done[node]] = None
     return done.get(root, root)
 
 
@@ -98,4 +103,6 @@ def rebuild(node: Expr, args: list[Expr]) -> Expr:
             return algebra.as_index(args[0], node.attr)
         case "select":
             return algebra.select(*args)
+        case "guard":
+            return algebra.guard(*args)
     return algebra.apply(node.op, *args)

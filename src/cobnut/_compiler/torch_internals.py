@@ -11,17 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 Operator = Any  # torch._ops.OpOverload
 
 
-class _Mode(TorchDispatchMode):
+class PlainMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operation imports Dynamo, which takes seconds.
 
 
-class DispatchMode(_Mode):
+class DispatchMode(PlainMode):
     """A part of a model's trace."""
 
 
-class LastingMode(_Mode):
+class LastingMode(PlainMode):
     """Lies beneath the tracer, and sees every operation that does not depend on the tracer's inputs."""
 
     def __init__(self) -> None:
@@ -82,6 +82,11 @@ def transforms_are_active() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_inside_custom_function() -> bool:
+    """Whether the forward pass of an `autograd.Function` is running, which switches both kinds of gradient off."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+
+
 def forward_mode_is_nested() -> bool:
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return sum(each.key() == torch._C._functorch.TransformType.Jvp for each in stack) > 1
@@ -118,6 +123,16 @@ def dispatch_is_idle(args: tuple[Any, ...]) -> bool:
 def dispatch_modes() -> list[TorchDispatchMode]:
     """Those that are active, such as a tracer."""
     return _get_current_dispatch_mode_stack()
+
+
+def saved(node: Any, name: str) -> Any:
+    """An argument, or the "result", that a node of autograd's graph has kept for the backward pass."""
+    return getattr(node, f"_saved_{name}")
+
+
+def node_number(node: Any = None) -> int:
+    """Autograd numbers its nodes as it makes them. By default, this is the number of the latest."""
+    return int(torch._C._autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr())
 
 
 def keep_in_graphs(operator: Operator) -> None:

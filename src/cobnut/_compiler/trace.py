@@ -14,11 +14,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cobnut._compiler.graph import Call, Constant, Graph, Value, View, leaves, map_leaves, tensors_in
+from cobnut._compiler.exact_runs import Lines
+from cobnut._compiler.gradients import gradients
+from cobnut._compiler.graph import Call, Constant, Graph, Value, View, leaves, map_leaves, same_bits, tensors_in
+from cobnut._compiler.integers import check_integers, is_integer_arithmetic, may_outgrow
 from cobnut._compiler.lowerings import LOWERINGS
 from cobnut._compiler.positions import row_major
+from cobnut._compiler.sizes import check_size
 from cobnut._compiler.solves import SPELLED_OUT
-from cobnut._compiler.source_lines import Line, current_line, error_here
+from cobnut._compiler.source_lines import Line, current_line, error_here, is_in_own_formula
 from cobnut._compiler.torch_internals import (
     DispatchMode,
     Operator,
@@ -48,13 +52,14 @@ Watcher = Callable[[list[torch.Tensor], list[torch.Tensor]], None]
 
 
 class Failure(NamedTuple):
-    """A solver that may give up, and leave NaN."""
+    """A solver that may give up, or an integer that may outgrow the kernel's dtype. Either leaves NaN."""
 
     happened: torch.Tensor
     line: Line | None
+    is_solver: bool = True
 
 
-_births = itertools.count()
+_births = itertools.count(1)
 
 
 @dataclass
@@ -65,6 +70,8 @@ class _Storage:
     snapshots: dict[Any, Constant] = field(default_factory=dict)
     loops: frozenset[int] = frozenset()  # The sequential loops from whose iterations its contents come.
     series: torch.Tensor | None = None  # The data of which it is one iteration's item.
+    was_changed: bool = False  # Whether NumPy has written to it since a traced operation read it.
+    is_cotangent: bool = False  # Whether it holds a gradient of the backward pass in which it was born.
     born: int = field(default_factory=lambda: next(_births))
 
 
@@ -74,6 +81,12 @@ def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     plain = tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
     return torch.view_as_real(plain) if tensor.is_complex() else plain
+
+
+def _window(tensor: torch.Tensor, key: Any) -> torch.Tensor:
+    """What the tensor's storage holds now, where the snapshot with this key was taken."""
+    extents, strides, offset, dtype = key
+    return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, extents, strides)
 
 
 def _layout(tensor: torch.Tensor) -> Value:
@@ -86,6 +99,7 @@ class Tracer(DispatchMode):
         """An `exact` run is for reading values, not for compiling: sequential loops then run in full."""
         super().__init__()
         self.graph, self.exact = Graph(), exact
+        self.lines = Lines()  # Noted in an exact run only.
         self.failures: list[Failure] = []
         self.numbers = itertools.count()  # For loops and their states.
         self.open_loops: dict[int, int] = {}  # Each one's number, and the birth of the first storage made inside it.
@@ -94,7 +108,7 @@ class Tracer(DispatchMode):
         self._watchers: list[Watcher] = []
         self._storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
         self._operations = 0
-        self._backward = False
+        self._backward = 0  # During a backward pass, the birth of the first storage made in it.
 
     def input(self, tensor: torch.Tensor, origin: Any) -> torch.Tensor:
         """A copy of `tensor` that is the graph's next input."""
@@ -103,6 +117,10 @@ class Tracer(DispatchMode):
         self._storage(copy).value = self.graph.inputs[-1] if copy.numel() else None
         self.inputs.append(copy.requires_grad_())
         return copy
+
+    def mark_parameter(self, tensor: torch.Tensor) -> None:
+        if value := self._storage(tensor).value:
+            value.is_parameter = True
 
     def data(self, tensor: torch.Tensor, origin: Any) -> torch.Tensor:
         """A copy of `tensor` that the function may overwrite. What is computed from it lists `origin`."""
@@ -151,7 +169,7 @@ class Tracer(DispatchMode):
 
     @contextlib.contextmanager
     def differentiating(self) -> Iterator[None]:
-        before, self._backward = self._backward, True
+        before, self._backward = self._backward, next(_births)
         try:
             yield
         finally:
@@ -160,14 +178,18 @@ class Tracer(DispatchMode):
     def record(
         self, name: str, args: tuple[Any, ...], like: Sequence[torch.Tensor], loops: frozenset[int], **kwargs: Any
     ) -> list[torch.Tensor]:
-        """Records a call that only the compiler knows. The results start as copies of `like`, and belong to `loops`."""
+        """Records a call that only the compiler knows. The results start as copies of `like`, and belong to `loops`.
+
+        In a backward pass they are gradients.
+        """
         with untraced():
             results = [each.detach().clone(memory_format=torch.contiguous_format) for each in like]
             values, origins = list(map(_layout, results)), self.origins([args, kwargs, list(like)])
             args_read, kwargs_read = map_leaves(torch.Tensor, self.view, (args, kwargs))
             self.graph.calls.append(Call(name, args_read, kwargs_read, values, self._line(), loops))
             for result, value in zip(results, values, strict=True):
-                self._storages[result.untyped_storage()] = _Storage(value, value, origins, loops=loops)
+                storage = _Storage(value, value, origins, loops=loops, is_cotangent=bool(self._backward))
+                self._storages[result.untyped_storage()] = storage
             if name == "loop_item" and not self.is_traced(args[1]):
                 self._storage(results[0]).series = args[1]
         return results
@@ -185,7 +207,8 @@ class Tracer(DispatchMode):
             return [torch.zeros_like(each) for each in self.inputs]
         # The 1 is a factor because passing it as `grad_outputs` imports SymPy, which takes seconds.
         with self.differentiating():
-            return list(torch.autograd.grad(output * self.one(), self.inputs, materialize_grads=True))
+            found = gradients(output * self.one(), self.inputs, self.inputs)
+        return [torch.zeros_like(each) if grad is None else grad for each, grad in zip(self.inputs, found, strict=True)]
 
     def one(self) -> torch.Tensor:
         """A gradient that starts from this keeps its masks and zeros visible, where folding would make constants."""
@@ -207,7 +230,7 @@ class Tracer(DispatchMode):
         # In memory order, so that a product and its gradient, which takes the transpose, read one copy of a matrix.
         dims.sort(key=tensor.stride, reverse=True)
         extents, strides = [shape[dim] for dim in dims], [tensor.stride(dim) for dim in dims]
-        key = (*extents, *strides, tensor.storage_offset(), tensor.dtype)
+        key = (tuple(extents), tuple(strides), tensor.storage_offset(), tensor.dtype)
         if key not in storage.snapshots:
             compact = tensor.detach().as_strided(extents, strides).clone(memory_format=torch.contiguous_format)
             storage.snapshots[key] = Constant(compact, from_data=bool(storage.origins))
@@ -228,6 +251,8 @@ class Tracer(DispatchMode):
 
     def _dispatch(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
+        if self.exact:
+            self.lines.note()
         traced = any(map(self.is_traced, leaves([args, kwargs]))) and name not in _READS_ONLY_THE_SHAPE
         if traced and not self._backward:
             self._count_operation()
@@ -239,6 +264,8 @@ class Tracer(DispatchMode):
             return func(*args, **kwargs)
         written = tensors_in(written_tensors(func, args, kwargs))
         self._refuse_side_effects(func, name, written)
+        self._check_shared_memory(tensors_in([args, kwargs]), written if traced else [])
+        check_size(func, name, args)
         if self.open_loops or self.loops([args, kwargs]):
             self._check_loops(name, [args, kwargs], written)
         name = name.removesuffix("_") if written else name
@@ -272,6 +299,24 @@ class Tracer(DispatchMode):
                 f"The model changes a tensor that was made outside it ({name}), which a compiled model "
                 "cannot repeat. Work on a .clone() of it."
             )
+
+    def _check_shared_memory(self, operands: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+        """NumPy reads and writes with no operation that the tracer sees. Memory that it shares is not resizable."""
+        if not all(tensor.untyped_storage().resizable() for tensor in written):
+            raise error_here(
+                "The model writes a value that depends on parameters into a tensor whose memory NumPy can read and "
+                "change. Work on a .clone() of it."
+            )
+        for tensor in (each for each in operands if not each.untyped_storage().resizable()):
+            storage = self._storage(tensor)
+            if not all(same_bits(kept.tensor, _window(tensor, key)) for key, kept in storage.snapshots.items()):
+                storage.snapshots.clear()
+                storage.was_changed = True
+            if storage.was_changed and self._backward:
+                raise error_here(
+                    "The model changes an array through NumPy after its tensor has been used, and the gradient needs "
+                    "the old values. Make the tensor with torch.tensor(array), which copies it."
+                )
 
     def _check_loops(self, name: str, operands: Any, written: list[torch.Tensor]) -> None:
         if not self.loops(operands) <= self.open_loops.keys() and name not in _READS_ONLY_THE_SHAPE:
@@ -335,7 +380,9 @@ class Tracer(DispatchMode):
         loops = frozenset() if name in _READS_ONLY_THE_SHAPE else self.loops(operands)
         traced = traced or any(map(self.is_traced, written))
         views = map_leaves(torch.Tensor, self.view, operands) if traced else None
+        series = list(map(self.whole_series, tensors_in(operands))) if traced else []
         before = [self._whole(tensor) for tensor in written] if traced else []
+        role = self._role(args) if traced else {}
         with unwatched() if traced else contextlib.nullcontext():
             result = func(*args, **kwargs)
         outputs = written or tensors_in(result)
@@ -346,14 +393,30 @@ class Tracer(DispatchMode):
             storage.origins |= origins
             storage.loops |= loops
             storage.series = None
+            storage.is_cotangent |= bool(role.get("cotangents"))
             storage.snapshots.clear()
             if not (storage.layout and storage.layout.shape.count(0) == 0):
                 storage.layout = _layout(tensor)
         if views:
             is_complex = any(each.is_complex() for each in tensors_in([operands, outputs]))
-            call = Call(name, views[0], views[1], list(map(_layout, outputs)), self._line(), loops, is_complex)
+            call = Call(name, views[0], views[1], list(map(_layout, outputs)), self._line(), loops, is_complex, **role)
             self._record(call, list(map(_as_stored, outputs)), before)
+            if is_integer_arithmetic(operands, outputs):
+                check_integers([series, outputs, args if torch.Tag.pointwise in func.tags else ()])
+            if may_outgrow(call):
+                (flag,) = self.record("outgrown", (outputs[0],), [torch.tensor(False)], loops)
+                self.failures.append(Failure(flag, call.line, is_solver=False))
         return result
+
+    def _role(self, args: Sequence[Any]) -> dict[str, Any]:
+        """The fields of a `Call` that say how its arithmetic is to be treated."""
+        if not self._backward:
+            return {"is_spelled": not is_in_own_formula()}
+        storages = [[self._storage(tensor) for tensor in tensors_in(arg)] for arg in args]
+        new = [[storage for storage in some if storage.born > self._backward] for some in storages]
+        cotangents = tuple(place for place, some in enumerate(new) if any(each.is_cotangent for each in some))
+        factors = [some for place, some in enumerate(storages) if some and place not in cotangents]
+        return {"cotangents": cotangents, "reads_saved": bool(factors) and sum(map(bool, new)) == len(cotangents)}
 
     def _whole(self, tensor: torch.Tensor) -> View:
         """All that the storage under `tensor` holds."""

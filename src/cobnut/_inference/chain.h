@@ -53,7 +53,10 @@ enum {
     PROPOSALS, ESTIMATORS = PROPOSALS + 2 * 2, SUBTREES = ESTIMATORS + 2 * 4
 };
 
-typedef char host_counts_the_vectors_right[SUBTREES == FIXED_VECTORS ? 1 : -1];
+// After warm-up the estimators are free. They then serve as a slot for a point whose gradient was not finite.
+enum { BAD_GRADIENT_SLOT = (ESTIMATORS - PROPOSALS) / 2 };
+
+typedef char host_counts_the_vectors_right[SUBTREES == FIXED_VECTORS && ESTIMATORS == FIRST_ESTIMATOR ? 1 : -1];
 
 // Vectors are STRIDE apart. A loop may run on to SPAN, past DIM. There, and in a layout's padding, all stay zero.
 typedef struct {

@@ -32,7 +32,7 @@ _STAT_TYPES = {
 }
 
 # These mirror chain.h, which refuses to compile if the sizes disagree.
-_CHAIN_BYTES, WORK_VECTORS, _FIXED_VECTORS = 320, 5, 22
+_CHAIN_BYTES, WORK_VECTORS, _FIRST_ESTIMATOR, _FIXED_VECTORS = 320, 5, 14, 22
 _FINISHED, _FAILED = 4, 5
 
 _LANDING_SECONDS = 0.02  # Short chunks leave little to copy after the last.
@@ -101,6 +101,7 @@ class Engine:
                 "STRIDE": self._stride,
                 "SPAN": self._stride if simd else self._layout.size,  # SIMD loops are quicker without a remainder.
                 "CHAIN_BYTES": _CHAIN_BYTES,
+                "FIRST_ESTIMATOR": _FIRST_ESTIMATOR,
                 "FIXED_VECTORS": _FIXED_VECTORS,
                 "STAT_COUNT": len(self._stat_types),
                 "POOL_ROWS": self.pool.rows,
@@ -194,6 +195,12 @@ class Engine:
 
     def position(self, chain: int) -> Tensor:
         raise NotImplementedError
+
+    def points_with_bad_gradients(self) -> dict[int, Tensor]:
+        """By chain, the last point after warm-up at which the density was finite and its gradient was not."""
+        points, gradients = self._fetch("vectors")[:, _FIRST_ESTIMATOR : _FIRST_ESTIMATOR + 2].unbind(1)
+        chains = (~gradients.isfinite().all(1) & points.isfinite().all(1)).nonzero().flatten()
+        return dict(zip(chains.tolist(), points[chains].cpu()[:, self.pool.places], strict=True))
 
     def _collect(self, everything: bool) -> None:
         """Brings kept draws into "values", if the kernel has not."""

@@ -11,7 +11,8 @@ from cobnut._compiler.source_lines import warn_here
 from cobnut._inference.choices import quickest_device
 from cobnut._inference.climbing import climb
 from cobnut._inference.options import check_names, starts_of
-from cobnut._inference.settings import Settings, checked_seed
+from cobnut._inference.settings import Settings, checked_seed, derived_seed
+from cobnut._inference.undetached import undetached
 from cobnut._model.density import Density, density_of
 from cobnut._model.model import Run, Term
 from cobnut._model.running import ModelFunction, on_host
@@ -36,7 +37,8 @@ def optimize(
 
     With `jacobian`, it is the mode in the unconstrained coordinates, which is the one that `laplace` uses.
     """
-    traced = TracedModel(model, data, torch.float64, (lambda run: run.terms) if jacobian else _without_jacobians)
+    counted = (lambda run: run.terms) if jacobian else _without_jacobians
+    traced = TracedModel(undetached(model), data, torch.float64, counted)
     density = quickest_density(traced, device)
     mode, messages = find_mode(traced, density, init, checked_seed(seed))
     for message in messages:
@@ -98,7 +100,9 @@ _RIDGE = (
 
 
 def _starts(traced: TracedModel, density: Density, init: Mapping[str, Any] | None, seed: int) -> np.ndarray:
-    points = torch.from_numpy(np.random.default_rng(seed).uniform(-2, 2, (_CANDIDATES, density.dim)))
+    points = torch.from_numpy(
+        np.random.default_rng(derived_seed(seed, "mode", "starts")).uniform(-2, 2, (_CANDIDATES, density.dim))
+    )
     check_names("init", init or (), traced.shapes)
     if (given := starts_of(traced, 1, init)) is not None:  # Shaken, since it may be a saddle or a minimum.
         points = (given + _SHAKE * points).where(~given.isnan(), points)

@@ -171,7 +171,12 @@ FUNCTION int extend_trajectory(Chain *c, const Settings *s, Vectors v, wide log_
     c->steps++;
     c->distance += c->step > 0 ? 1 : -1;
     c->diverged = !is_finite(energy) || energy - c->first_energy > MAX_ENERGY_ERROR;
-    if (c->diverged) return 1;
+    if (c->diverged) {
+        // If the density is no cause, the gradient is. The host explains the last such point.
+        const int is_likely = is_finite(log_density) && -log_density - c->first_energy < MAX_ENERGY_ERROR;
+        if (is_likely && !is_finite(energy) && c->iteration >= s->warmup) save_proposal(v, BAD_GRADIENT_SLOT);
+        return 1;
+    }
     weigh_step(c, s, v, log_density, energy);
 
     const Subtree newer = subtree_slot(v, levels);

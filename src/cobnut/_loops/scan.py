@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._compiler.exact_runs import Steps
 from cobnut._compiler.readable import active_tracer
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.torch_internals import untraced
@@ -33,8 +34,9 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tup
     if results is None:
         results = _run(checked, first, series)
     elif tracer and tracer.exact:
-        with untraced():
-            results = list(map(tracer.stand_in, _run(checked, first, series), results))
+        with untraced(), Steps(tracer.lines):
+            taken = _run(checked, first, series)
+        results = list(map(tracer.stand_in, taken, results))
     return unflatten(checked.carry, results[: len(first)]), unflatten(checked.y, results[len(first) :])
 
 

@@ -1,15 +1,15 @@
 """Marks a sequential loop in the tracer's graph. The body runs once, on the first iteration's values."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cobnut._compiler.expr import largest_integer
+from cobnut._compiler.gradients import gradients, nodes_behind
 from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.trace import Failure, Tracer
+from cobnut._compiler.trace import Tracer
 
 
 class State(NamedTuple):
@@ -24,22 +24,8 @@ class TracedLoop:
     def __init__(self, tracer: Tracer, count: int) -> None:
         self.tracer, self.count, self.number = tracer, count, next(tracer.numbers)
 
-    @contextlib.contextmanager
-    def body(self) -> Iterator[None]:
-        with self.tracer.inside_loop(self.number), self.tracer.watched_by(self._check_integers):
-            yield
-
-    def _check_integers(self, operands: list[Tensor], results: list[Tensor]) -> None:
-        """Outside a loop, torch does the data's integer arithmetic exactly. Inside, it would be rounded."""
-        if not any(self.varies(each) and not each.is_floating_point() for each in results):
-            return
-        for each in map(self.tracer.whole_series, (*operands, *results)):
-            if each.dtype in (torch.int32, torch.int64) and (large := each[each.abs() > largest_integer()]).numel():
-                raise error_here(
-                    f"A step of a loop computes with the integer {large[0].item():,}, but {torch.get_default_dtype()} "
-                    f"holds integers exactly only up to {largest_integer():,}. Before the loop, subtract an offset or "
-                    "take differences; or convert to floating point if rounding does no harm."
-                )
+    def body(self) -> contextlib.AbstractContextManager[None]:
+        return self.tracer.inside_loop(self.number)
 
     def varies(self, tensor: Tensor) -> bool:
         return self.number in self.tracer.loops(tensor)
@@ -63,9 +49,10 @@ class TracedLoop:
         conditional: bool = False,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The last states, and each of `series` from every iteration. A `conditional` loop ends early, once its
-        first state is false. `restored` gives an earlier pass's states the values that they had at this iteration."""
+        first state is false, and keeps no failures from within. `restored` gives an earlier pass's states the values
+        that they had at this iteration."""
         tracer = self.tracer
-        inside = [each for each in tracer.failures if self.varies(each.happened)]
+        inside = [each for each in tracer.failures if self.varies(each.happened) and not conditional]
         tracer.failures = [each for each in tracer.failures if not self.varies(each.happened)]
         kept = [*series, *(each.happened for each in inside)]
         updates = [(state.number, state.first, value) for state, value in zip(states, following, strict=True)]
@@ -74,7 +61,9 @@ class TracedLoop:
         loops = tracer.loops(args) - {self.number}
         results = tracer.record("loop_end", args, like, loops, reverse=reverse, conditional=conditional)
         end = len(states) + len(series)
-        tracer.failures += [Failure(flags.any(), each.line) for each, flags in zip(inside, results[end:], strict=True)]
+        tracer.failures += [
+            each._replace(happened=flags.any()) for each, flags in zip(inside, results[end:], strict=True)
+        ]
         return results[: len(states)], results[len(states) : end]
 
 
@@ -119,14 +108,4 @@ def partial_gradients(total: Tensor, own: Sequence[Tensor], captured: Sequence[T
     """
     if not total.requires_grad:
         return [None] * (len(own) + len(captured))
-    nodes: set[Any] = set()
-    stack: list[Any] = [each.grad_fn for each in captured]
-    while stack:
-        if (node := stack.pop()) is not None and node not in nodes and node.next_functions:
-            nodes.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-    with contextlib.ExitStack() as hooks:
-        for node in nodes:
-            hooks.enter_context(node.register_prehook(lambda grads: (None,) * len(grads)))
-            hooks.enter_context(node.register_hook(lambda grads, _: (None,) * len(grads)))
-        return list(torch.autograd.grad(total, [*own, *captured], retain_graph=True, allow_unused=True))
+    return gradients(total, [*own, *captured], silenced=set(nodes_behind(each.grad_fn for each in captured)))

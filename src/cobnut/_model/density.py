@@ -14,7 +14,7 @@ from cobnut._model.inverse import Inverse
 from cobnut._model.layout import Layout
 from cobnut._model.rows import RowKernel
 from cobnut._model.running import ModelFunction
-from cobnut._model.traced import TracedModel
+from cobnut._model.traced import TracedModel, probe
 from cobnut._runtime import Device, Target, open_target, opencl, parse_device
 
 _TYPICAL_BATCH = 64
@@ -110,7 +110,13 @@ def compile(
     chosen = parse_device(device) or parse_device("cuda" if torch.cuda.is_available() else "cpu")
     assert chosen is not None
     check_engine(engine, chosen)
-    return density_of(TracedModel(model, data, dtype), chosen, engine, _TYPICAL_BATCH)
+    traced = TracedModel(model, data, dtype)
+    density = density_of(traced, chosen, engine, _TYPICAL_BATCH)
+    if traced.integers_may_outgrow:  # Only running the loop can tell.
+        point = probe((traced.dim,), 0.5).to(density.device, dtype)
+        if density.log_density_and_gradient(point)[0].isnan():
+            traced.explain_failure(point)
+    return density
 
 
 def density_of(traced: TracedModel, device: Device, engine: str, batch: int) -> Density:

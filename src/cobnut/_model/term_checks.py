@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-import torch
 from torch import Tensor
 
+from cobnut._compiler.exact_runs import gradients_and_blame
 from cobnut._compiler.source_lines import located
 from cobnut._model.data import Entry
 from cobnut._model.model import ADDED, Run, Term
@@ -12,8 +12,7 @@ from cobnut._model.origins import data_names, first_place, where_in
 
 SOLVER_FAILED = "cn.odeint failed: the solution blew up, or needed more than max_steps steps."
 _NO_SENSITIVITY = (
-    "cn.odeint has a solution, but may have failed on its derivatives. Those of f must be finite all along it, "
-    "which that of sqrt(y) is not at 0."
+    "cn.odeint has a solution, but may have failed on its derivatives. Those of f must be finite all along it."
 )
 
 
@@ -75,13 +74,14 @@ def explain(run: Run, entries: Mapping[str, Entry]) -> str:
         value = str(first.value[first_place(failed)].item()).replace("nan", "NaN")
         return report(first, f"The value of {first.subject} is {value}{where_in(failed)}")
     for term in (term for term in run.terms if term.value.requires_grad):
-        gradients = torch.autograd.grad(term.value.sum(), run.tracer.inputs, retain_graph=True, materialize_grads=True)
+        gradients, blame = gradients_and_blame(term.value.sum(), run.tracer.inputs, run.tracer.lines)
         for name, gradient in zip(run.free_shapes, gradients, strict=True):
-            if (failed := ~gradient.isfinite()).any():
-                return report(
-                    term,
-                    f"The gradient of {term.subject} with respect to {name!r} is not finite{where_in(failed)}",
-                )
-    if run.tracer.failures:
-        return located(_NO_SENSITIVITY, run.tracer.failures[0].line)
+            if gradient is not None and (failed := ~gradient.isfinite()).any():
+                problem = f"The gradient of {term.subject} with respect to {name!r} is not finite{where_in(failed)}"
+                if not blame:
+                    return report(term, problem)
+                cause = f"{problem}, because the slope of {blame.operation.lower()} is infinite or NaN there"
+                return report(term._replace(line=blame.line or term.line), cause)
+    if solver := next((each for each in run.tracer.failures if each.is_solver), None):
+        return located(_NO_SENSITIVITY, solver.line)
     return "Each term is finite, but their sum or its gradient overflows."

@@ -15,7 +15,8 @@ from cobnut._compiler.expr import TooLong
 from cobnut._compiler.graph import Graph, View, first_difference, needed_calls
 from cobnut._compiler.lower import CannotFuse
 from cobnut._compiler.lowerings import LOWERINGS
-from cobnut._compiler.program import MAX_ELEMENTS, Blocks, Signature, shortened_lengths
+from cobnut._compiler.program import Blocks, Signature, shortened_lengths
+from cobnut._compiler.sizes import MAX_ELEMENTS
 from cobnut._compiler.source_lines import Line, error_here, located, warn_here, with_notes
 from cobnut._compiler.torch_internals import untraced
 from cobnut._compiler.trace import Tracer
@@ -42,7 +43,9 @@ def _reader(coordinates: Callable[[str, Shape], Tensor]) -> Reader:
     def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
         with untraced():
             free = tracer.input(coordinates(name, shape), Origin("parameter", name))
-        return Reading(*transform.forward(free), transform.logs(free))
+        value, log_jacobian = transform.forward(free)
+        tracer.mark_parameter(value)
+        return Reading(value, log_jacobian, transform.logs(free))
 
     return read
 
@@ -54,7 +57,8 @@ def _solver_failed(tracer: Tracer, total: Tensor) -> Tensor | None:
         with untraced():
             return {id(call) for call in needed_calls(tracer.graph, [tracer.view(tensor)]) if call.name == "loop_end"}
 
-    flags = [each.happened for each in tracer.failures if loops_behind(each.happened) <= loops_behind(total)]
+    solvers = (each.happened for each in tracer.failures if each.is_solver)
+    flags = [flag for flag in solvers if loops_behind(flag) <= loops_behind(total)]
     return functools.reduce(torch.logical_or, flags) if flags else None
 
 
@@ -88,7 +92,10 @@ class TracedModel(Compilable):
                 total = sum((term.value.sum() for term in counted(run)), torch.zeros(()))
                 gradients = self._gradients(run.tracer, total)
                 failed = _solver_failed(run.tracer, total)
-                total = total if failed is None else torch.where(failed, math.nan, total)
+                outgrown = [each.happened for each in run.tracer.failures if not each.is_solver]
+                for flag in outgrown if failed is None else [failed, *outgrown]:
+                    total = torch.where(flag, math.nan, total)
+            self.integers_may_outgrow = bool(outgrown)
             self.log_density = Signature(
                 list(map(run.tracer.view, gradients)),
                 run.tracer.view(total),
@@ -230,11 +237,14 @@ class TracedModel(Compilable):
         return (
             f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
             "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
-            + self._explain_failure(q)
+            + self.explain_failure(q)
         )
 
-    def _explain_failure(self, q: Tensor) -> str:
-        """Which term of the density has a value or a gradient that is not finite at `q`."""
+    def explain_failure(self, q: Tensor) -> str:
+        """Which term of the density has a value or a gradient that is not finite at `q`.
+
+        It raises if that is because an integer outgrows the dtype.
+        """
         with torch_settings(self.dtype):
             try:
                 return explain(self._run_at(q.cpu(), exact=True), self.bound.entries)

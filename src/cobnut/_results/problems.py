@@ -30,12 +30,19 @@ BOUNDED_DRAWS, BOUNDED_LENGTH = 2**15, 1000  # In all, and in one chain.
 
 
 def find_problems(
-    fit: Fit, *, flat: Collection[str], max_depth: int, target_accept: float, bounded: bool = False
+    fit: Fit,
+    *,
+    flat: Collection[str],
+    max_depth: int,
+    target_accept: float,
+    bounded: bool = False,
+    bad_gradient: str | None = None,
 ) -> list[str]:
     """Return one warning for each kind of trouble, causes before symptoms. A healthy fit gives [].
 
     `flat` names the parameters that have no prior; `max_depth` and `target_accept` are the run's settings.
-    If memory is to be `bounded`, long chains are judged by evenly spaced draws.
+    If memory is to be `bounded`, long chains are judged by evenly spaced draws. `bad_gradient` explains a point
+    at which the run met a finite density whose gradient was not.
     """
     if fit._chains * fit._length == 0:
         return list(_too_few_draws(fit))
@@ -48,7 +55,7 @@ def find_problems(
         *_improper(fit, elements, flat),
         *_not_finite(elements),
         *_solver_failures(whole),
-        *_divergences(whole, target_accept),
+        *_divergences(whole, target_accept, bad_gradient),
         *_depth(whole, max_depth),
     ]
     if not long_enough:
@@ -164,8 +171,15 @@ def _solver_failures(fit: Fit) -> Iterator[str]:
         )
 
 
-def _divergences(fit: Fit, target_accept: float) -> Iterator[str]:
-    if count := _count(fit, "diverging"):
+def _divergences(fit: Fit, target_accept: float, bad_gradient: str | None) -> Iterator[str]:
+    count = _count(fit, "diverging")
+    if count and bad_gradient:
+        yield (
+            f"{_share(fit, count)} diverged, some or all at points where the density is finite but its gradient is "
+            "not. The sampler cannot enter such a region, so estimates may be biased. Rewrite the step named here, "
+            f"for instance on the log scale. {bad_gradient}"
+        )
+    elif count:
         higher = next((target for target in (0.95, 0.99) if target > target_accept), None)
         remedy = (
             f"Raise target_accept from {target_accept:g} to {higher:g}; if they persist, reparameterise"

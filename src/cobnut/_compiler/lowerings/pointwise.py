@@ -26,7 +26,7 @@ from cobnut._compiler.expr import Expr, largest_integer, literal
 from cobnut._compiler.functions import FUNCTIONS
 from cobnut._compiler.graph import Value
 from cobnut._compiler.lowerings.movement import merge_assemblies
-from cobnut._compiler.lowerings.registry import LOWERINGS, Lowering, Unsupported, lowers
+from cobnut._compiler.lowerings.registry import LOWERINGS, Unsupported, lowers
 
 
 def element(result: Value, item: Any) -> Any:
@@ -57,6 +57,10 @@ def less(a: Operand, b: Operand) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     return apply("ne", x, x)
+
+
+def is_exact_integer(x: Expr) -> Expr:
+    return less(apply("abs", x), largest_integer())
 
 
 def maximum(a: Operand, b: Operand) -> Expr:
@@ -145,7 +149,8 @@ def power(x: Expr, exponent: float) -> Expr:
     return apply("sqrt", x) if exponent == 0.5 else functools.reduce(mul, [x] * int(exponent))
 
 
-for _name in FUNCTIONS.keys() - {"exact_div", "shifted_log", "bounded_log1p", "and", "or", "not", "round"}:
+_NOT_ATENS = {"exact_mul", "exact_div", "guard", "shifted_log", "bounded_log1p", "and", "or", "not"}
+for _name in FUNCTIONS.keys() - _NOT_ATENS - {"round"}:
     pointwise(f"{_name} special_{_name}", functools.partial(apply, _name))
 
 pointwise("sub", lambda a, b, alpha=1: sub(a, mul(b, alpha)))
@@ -257,19 +262,6 @@ def _logistic_loss(
     loss = sub(mul(sub(1, target), x.element), log_sigmoid)
     losses = Array(x.shape, mul(loss, weight.broadcast(x.shape)) if weight else loss)
     return LOWERINGS[("mean", "sum")[reduction - 1]](result, losses) if reduction else losses
-
-
-def _unless_rounded(lowering: Lowering, result: Value, a: Any, b: Any) -> Array:
-    """The remainder of an integer is NaN if rounding may have changed its last digits."""
-    value = lowering(result, a, b)
-    if result.dtype.is_floating_point:
-        return value
-    exact = apply("le", apply("abs", element(result, a)), largest_integer())
-    return Array(result.shape, select(exact, value.element, math.nan))
-
-
-for _name in ("remainder", "fmod"):
-    lowers(_name)(functools.partial(_unless_rounded, LOWERINGS[_name]))
 
 
 def _bitwise(logical: str, result: Value, *operands: Any) -> Array:

@@ -1,12 +1,9 @@
 """Matrix products, as sums of pointwise products or, in the batched engine, as calls to BLAS."""
 
-import math
-
 from cobnut._compiler.algebra import add, argument, mul
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import reduce
 from cobnut._compiler.costs import pays_for_blas
-from cobnut._compiler.expr import contents
 from cobnut._compiler.externals import PRODUCT, can_be_external, external, window
 from cobnut._compiler.graph import Value
 from cobnut._compiler.lowerings.registry import lowers
@@ -16,8 +13,8 @@ from cobnut._compiler.positions import axes_of
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
 def product(result: Value, a: Array, b: Array) -> Array:
-    if can_be_external(a, b) and pays_for_blas(a.shape, b.shape) and (quick := _by_blas(result, a, b)):
-        return quick
+    if can_be_external(a, b) and pays_for_blas(a.shape, b.shape):
+        return _by_blas(result, a, b)
     # Among axes of one length, lanes divide the last. That should not be the one that is summed.
     inner, *outer = axes_of([a.shape[-1], *result.shape])
     if len(b.shape) == 1:
@@ -27,15 +24,12 @@ def product(result: Value, a: Array, b: Array) -> Array:
     return Array.over(outer, reduce("SUM", terms, [inner]))
 
 
-def _by_blas(result: Value, a: Array, b: Array) -> Array | None:
-    """None if the data have gaps: in BLAS a masked row's zero would not absorb their NaN."""
+def _by_blas(result: Value, a: Array, b: Array) -> Array:
     b = Array((*b.shape, 1), b.element) if len(b.shape) == 1 else b
     flipped = a.shape[-2] > b.shape[-1]  # Lanes will read the result along its longer side.
     if flipped:
         a, b = transposed(b), transposed(a)
     operands = window(a, result.dtype), window(b, result.dtype)
-    if any(not each.source.varies and not math.isfinite(contents(each.source).sum()) for each in operands):
-        return None
     batch = result.shape[:-2]
     (found,) = external(PRODUCT, operands, {}, [(*batch, a.shape[-2], b.shape[-1])])
     return Array(result.shape, (transposed(found) if flipped else found).element)

@@ -10,7 +10,7 @@ from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import reduce, scan
 from cobnut._compiler.expr import Axis, Expr, size
 from cobnut._compiler.graph import Value
-from cobnut._compiler.lowerings.pointwise import exp, is_nan, less, log_add_exp, power
+from cobnut._compiler.lowerings.pointwise import exp, is_exact_integer, is_nan, less, log_add_exp, power
 from cobnut._compiler.lowerings.registry import lowers
 from cobnut._compiler.positions import flatten, row_major, variable
 
@@ -79,6 +79,7 @@ _reduction("argmin", functools.partial(_place_of, _smallest))
 _reduction("logsumexp", _log_sum_exp)
 _reduction("any", lambda x, axes: less(0, _sum(as_bool(x), axes)))
 _reduction("all", lambda x, axes: apply("eq", _sum(apply("not", x), axes), 0))
+_reduction("outgrown", lambda x, axes: less(0, _sum(apply("not", is_exact_integer(x)), axes)))  # See integers.py.
 
 
 def _extreme_and_place(extreme: Formula, result: Value, x: Array, dim: Dims = None, keepdim: bool = False) -> Any:

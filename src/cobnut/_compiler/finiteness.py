@@ -1,0 +1,81 @@
+"""Tells which expressions are sure to be finite, so that a product with zero needs no test.
+
+Parameters are taken to be ordinary numbers, and sums and products of finite values not to overflow.
+"""
+
+import math
+
+from cobnut._compiler.evaluate import evaluate
+from cobnut._compiler.expr import Expr, Kind, contents, is_literal, scoped_dict, walk
+from cobnut._compiler.tables import is_table
+
+_FINITE_IF_THE_ARGUMENTS_ARE = {
+    "add", "sub", "mul", "exact_mul", "abs", "floor", "ceil", "trunc", "round", "copysign", "select", "from_index",
+    "sin", "cos", "atan", "tanh", "asinh", "erf", "erfc", "load",
+    "input", "cell", "stored", "assembly", "reduction", "scatter", "scan", "recurrence", "outcome", "final", "product",
+}  # fmt: skip
+_FINITE_IF_POSITIVE = {"reciprocal", "sqrt", "log", "log1p"}
+
+
+def is_finite(x: Expr) -> bool:
+    """A loop's state is finite if, supposing so, all that the loop computes is. That is known once it is closed."""
+    closed = scoped_dict("closed loops")
+    return _given_finite_states(x) and all(loop in closed and is_finite(closed[loop]) for loop in x.loops)
+
+
+def note_closed(recurrence: Expr, iteration: Expr) -> None:
+    """The first pass over a loop's iterations is the one that makes the states that a later pass restores."""
+    scoped_dict("closed loops").setdefault(iteration.attr[0], recurrence)
+
+
+def parameter_values() -> dict[Expr, None]:
+    """The set of expressions for the parameters themselves, which are taken to lie inside their supports."""
+    return scoped_dict("parameter values")
+
+
+def is_decay(x: Expr) -> bool:
+    """Whether `x` is exp(-|y|), which lies between 0 and 1."""
+    power = x.args[0] if x.op == "exp" else x
+    return x.op == "exp" and power.op == "mul" and power.args[0].op == "abs" and is_literal(power.args[1], -1)
+
+
+def _given_finite_states(root: Expr) -> bool:
+    known = scoped_dict("finite")
+
+    def depends_on_arguments(node: Expr) -> bool:
+        return node not in known and node.kind in (Kind.REAL, Kind.BUFFER) and not _is_evaluated(node)
+
+    for node in walk([root], depends_on_arguments):
+        if node not in known:
+            known[node] = _judge(node, known)
+    return known[root]
+
+
+def _is_evaluated(node: Expr) -> bool:
+    return is_table(node) and node.op != "load"
+
+
+def _judge(node: Expr, known: dict[Expr, bool]) -> bool:
+    if node.kind in (Kind.BOOL, Kind.INDEX) or node in parameter_values():
+        return True
+    if node.op == "literal":
+        return math.isfinite(node.attr)
+    if node.op == "constant" or _is_evaluated(node):
+        values = contents(node) if node.op == "constant" else evaluate(node, sorted(node.axes))
+        return bool(values.sum().isfinite())
+    if not all(known[arg] for arg in node.args):
+        return False
+    if node.op == "exp":
+        return is_decay(node)
+    if node.op in _FINITE_IF_POSITIVE:
+        return _is_positive(node.args[0]) or (node.op == "log1p" and is_decay(node.args[0]))
+    return (node.attr[1][0] if node.op == "external" else node.op) in _FINITE_IF_THE_ARGUMENTS_ARE
+
+
+def _is_positive(x: Expr) -> bool:
+    """Knows a positive parameter, and the denominator of a sigmoid."""
+    if x.op == "load" and x.args[0].op == "stored":
+        x = x.args[0].args[0]
+    if x.op == "add":
+        return is_decay(x.args[0]) and is_literal(x.args[1], 1)
+    return x.op == "exp" and x in parameter_values()
