@@ -55,6 +55,11 @@ def unguarded() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def guarded() -> Any:
+    """Resumes `__torch_function__` where `untraced` has suspended it."""
+    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def no_distribution_checks() -> Iterator[None]:
     distribution = torch.distributions.Distribution
