@@ -88,7 +88,7 @@ def smoothed(x, flag, b):
 NET = torch.nn.Linear(3, 1)
 FORMULAS = {
     "moments": lambda x, flag: (x - x.mean()) / x.std() + flag.var() + flag.mean() + x.norm(),
-    "quantiles": lambda x, flag: x.quantile(0.3) + x.median() + flag.median() + x.softmax(0),
+    "quantiles": lambda x, flag: x.quantile(0.3) + x.median() + flag.median() + F.normalize(x, dim=0),
     "products": lambda dummies, x, b: dummies @ b + torch.einsum("ij,j", dummies, b) + x @ (x * b[0]),
     "cross products": lambda dummies: dummies.T @ dummies + torch.einsum("ij,ik->jk", dummies, dummies),
     "linear": lambda dummies, b: F.linear(dummies, b[None], b[:1]),
@@ -170,6 +170,15 @@ def test_exact_results_stay_integers(formula, expected):
 @pytest.mark.parametrize("formula", [lambda x, flag, other: x[flag + other], lambda flag, other: ~(flag + other)])
 def test_a_sum_of_booleans_is_no_mask(formula):
     with pytest.raises(ValueError, match=r"sum of booleans.*a \| b"):
+        evaluated(formula, WHOLE)
+
+
+def test_a_dtype_that_may_be_a_columns_does_not_truncate():
+    def formula(x, b):
+        dtype = x.dtype
+        return b.to(dtype)
+
+    with pytest.raises(ValueError, match=r"casts to torch.int64, which would truncate.*\.long\(\)"):
         evaluated(formula, WHOLE)
 
 

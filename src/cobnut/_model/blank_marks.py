@@ -27,7 +27,7 @@ _ELEMENTWISE = {"clone", "_to_copy", "copy", "fill", "zero", "masked_fill", "flo
 _AND, _OR = {"bitwise_and", "logical_and", "mul"}, {"bitwise_or", "logical_or"}
 _LOOKUPS = {"bucketize": 0, "searchsorted": 1, "isin": 0}  # The place of the values; the other operand is a table.
 _REORDERS = {"sort", "topk", "kthvalue", "mode", "_unique2", "unique_dim", "unique_consecutive", "histc", "bincount"}
-_LIKE_AMAX = {"any", "all", "argmax", "argmin"}
+_LIKE_AMAX = {"any", "all", "argmax", "argmin", "count_nonzero"}
 
 # The place of an index or a mask.
 _READS = {"index": 1, "index_select": 2, "gather": 2, "embedding": 1, "take": 1, "masked_select": 1}
@@ -156,6 +156,10 @@ class Marks:
             return self._written(name, args)
         if name in ("any", "all") and len(args) == 1:
             return highest([])  # A check of the data, such as (y < 0).any(), asks about the values that there are.
+        if name in ("any", "all") and isinstance(args[1], int) and (known := self.value(args[0])) is not None:
+            marks, dim = self.of(args[0]), args[1] % max(args[0].dim(), 1)
+            settles = (known.bool() == (name == "any")) & (marks == 0)
+            return marks.amax(dim) * ~settles.any(dim) if args[0].dim() and args[0].numel() else None
         if name == "nonzero" and not self._tracer.is_traced(args[0]):
             return anywhere(self.of(args[0]) * (self.value(args[0]) != 0))
         return None if name in _REORDERS else self._probed("amax" if name in _LIKE_AMAX else name, args)
@@ -243,7 +247,8 @@ class Marks:
                 return torch.where(marks[id(tensor)].amax(-1) >= least, math.nan, 1.0).float()
 
             probes = [each if i == place else map_leaves(Tensor, probe, each) for i, each in enumerate(args)]
-            return tensors_in(getattr(torch.ops.aten, operation)(*probes))[0].isnan().unsqueeze(-1)
+            result = tensors_in(getattr(torch.ops.aten, operation)(*probes))[0]
+            return (result.isnan() | (not result.is_floating_point())).unsqueeze(-1)
 
         by_step = highest(map(anywhere, marks.values()))
         try:

@@ -29,7 +29,7 @@ from cobnut._model.origins import data_names, first_place, where_in
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _TESTS = {"isnan", "isinf", "isposinf", "isneginf"}
-_CLASSIFIERS = {"sign", "sgn", "heaviside", "histc", "bucketize", "searchsorted"}  # Besides those that give booleans.
+_CLASSIFIERS = _COMPARISONS | {"sign", "sgn", "heaviside", "histc", "bucketize", "searchsorted"}  # In any dtype.
 _READS_INTO_PYTHON = (READERS - {"data_ptr", "__deepcopy__"}) | {"item", "__bool__", "__int__", "__index__"}
 _MOST_MARKS = 255
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.graph import leaves, map_leaves, tensors_in
-from cobnut._compiler.source_lines import error_here
+from cobnut._compiler.source_lines import error_here, is_users
 from cobnut._compiler.torch_internals import transforms_are_active, untraced, unwatched
 from cobnut._compiler.trace import Tracer
 from cobnut._model.callers import caller, module_of
@@ -40,7 +40,7 @@ _LOGIC = {"invert", "bitwise_not", "and", "iand", "bitwise_and", "or", "ior", "b
 _STORES = {
     "setitem": 2, "copy": 1, "fill": 1, "fill_diagonal": 1, "masked_fill": 2, "masked_scatter": 2, "index_fill": 3,
     "index_copy": 3, "index_put": 2, "put": 2, "scatter": 3, "slice_scatter": 1, "select_scatter": 1, "pad": 3,
-    "diagonal_scatter": 1, "full_like": 1, "new_full": 2, "new_tensor": 1,
+    "diagonal_scatter": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "new": 1,
 }  # fmt: skip
 _VALUE_KEYWORDS = {"value", "values", "fill_value", "src", "source", "data"}
 
@@ -103,25 +103,39 @@ class WholeNumbers(TorchFunctionMode):
         self._alive = weakref.WeakValueDictionary[int, Tensor]()  # Every integer or boolean tensor in use.
         self._sums_of_booleans = weakref.WeakSet[Any]()  # Their storages.
         self._dtype_read: tuple[FrameType, int] | None = None  # Where the last call, as in `x.dtype`, read a whole one.
+        self._model_read_a_dtype = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = _Call(func, getattr(func, "__name__", "").strip("_"), tuple(args), kwargs or {})
-        if call.name == "get":
-            result = call.run()
+        name, kwargs, real = getattr(func, "__name__", "").strip("_"), kwargs or {}, torch.get_default_dtype()
+        if name == "get":
+            result = func(*args, **kwargs)
             if _is_whole(result):
                 self._dtype_read = (frame := caller(), frame.f_lineno)
+                self._model_read_a_dtype |= is_users(frame.f_code.co_filename)
+            elif isinstance(result, Tensor):
+                self._note_aliases([args, result])
+            return result
+        is_cast = name in _CASTS or name in _GRIDS
+        if is_cast or any(each.dtype != real for each in tensors_in([args, kwargs])):
+            result = self._exactly(_Call(func, name, tuple(args), kwargs))
+            self._note_aliases([args, result])
         else:
-            result = call.run() if "out" in call.kwargs else self._exactly(call)
-            self._dtype_read = None
-        self._alive.update((id(each), each) for each in tensors_in([args, result]) if _is_whole(each.dtype))
+            result = func(*args, **kwargs)
+        self._dtype_read = None
         return result
+
+    def _note_aliases(self, tree: Any) -> None:
+        for each in tensors_in(tree):
+            if _is_whole(each.dtype):
+                self._alive[id(each)] = each
 
     def _exactly(self, call: _Call) -> Any:
         self._check_sums_of_booleans(call)
         if (call.name in _CASTS or call.name in _GRIDS) and (dtype := self._borrowed_dtype(call)):
             return self._cast(call, dtype)
         amounts, real = call.amounts(), torch.get_default_dtype()
-        if all(each.dtype == real for each in amounts) or any(each.is_complex() for each in amounts):
+        are_real = all(each.dtype == real for each in amounts)
+        if are_real or call.kwargs.get("out") is not None or any(each.is_complex() for each in amounts):
             return call.run()
         if call.name in ("broadcast_tensors", "expand") and _builds_a_distribution(caller()):
             return call.mapped(lambda each: each.to(real) if _is_whole(each.dtype) else each).run()
@@ -238,14 +252,23 @@ class WholeNumbers(TorchFunctionMode):
             return None
         frame, read = caller(), self._dtype_read
         was_just_read = read and read[0] is frame and read[1] >= frame.f_lineno
-        return dtype if was_just_read or _builds_a_distribution(frame) else None
+        if was_just_read or _builds_a_distribution(frame):
+            return dtype
+        is_in_a_variable = self._model_read_a_dtype and any(each is dtype for each in frame.f_locals.values())
+        if is_in_a_variable and is_users(frame.f_code.co_filename) and self._dtype_of_cast(call, dtype) != dtype:
+            raise error_here(
+                f"The model casts to {dtype}, which would truncate, and may have taken that dtype from a column of "
+                "whole numbers. To keep the values, use torch.get_default_dtype(). To truncate them, write .long()."
+            )
+        return None
+
+    def _dtype_of_cast(self, call: _Call, dtype: torch.dtype) -> torch.dtype:
+        if call.name in _CASTS:
+            return self._dtype_that_holds(call.value(_CASTS[call.name]), dtype)
+        return self._dtype_that_holds(call.args, dtype) if call.name == "arange" else torch.get_default_dtype()
 
     def _cast(self, call: _Call, dtype: torch.dtype) -> Any:
-        if call.name in _GRIDS:
-            needed = self._dtype_that_holds(call.args, dtype) if call.name == "arange" else torch.get_default_dtype()
-        else:
-            needed = self._dtype_that_holds(call.value(_CASTS[call.name]), dtype)
-        if needed == dtype:
+        if (needed := self._dtype_of_cast(call, dtype)) == dtype:
             return call.run()
         if call.name in ("to", "type", "type_as"):
             return call.args[0].to(needed)
