@@ -103,3 +103,13 @@ def test_brackets_in_text_are_not_nesting():
     assert parse_json(json.dumps(contents)) == contents
     with pytest.raises(ValueError, match="nested 101 deep"):
         parse_json('{"\\\\": "' + "]" * 200 + '", "deep": ' + "[" * 100 + "]" * 100 + "}")
+
+
+def test_an_array_that_is_larger_than_its_dimensions(old_path):
+    with h5py.File(old_path, "a") as root:
+        group = root["posterior"]
+        del group["mu"]
+        huge = group.create_dataset("mu", (2, 10**9), "f8", chunks=(1, 8))
+        for axis, name in zip(huge.dims, ("chain", "draw"), strict=True):
+            axis.attach_scale(group[name])
+    assert_damaged(old_path, r"'mu' has shape \(2, 1000000000\)")

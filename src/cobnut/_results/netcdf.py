@@ -150,10 +150,11 @@ def contents_of(file: BinaryIO) -> tuple[Contents, int | None]:
     if not HDF5_SIGNATURE.startswith(head[: len(HDF5_SIGNATURE)]):
         raise foreign
     file.seek(0)
-    with h5netcdf.File(file, "r") as root:
+    # Not h5netcdf, which gives an array the shape of its dimensions, whatever its own.
+    with h5py.File(file, "r") as root:
         if VERSION_ATTRIBUTE not in root.attrs:
             raise foreign
-        if (version := int(root.attrs[VERSION_ATTRIBUTE])) > FORMAT_VERSION:
+        if (version := int(np.asarray(root.attrs[VERSION_ATTRIBUTE]).item())) > FORMAT_VERSION:
             raise _WrongKind(
                 f"it has format version {version}, and this cobnut reads up to version {FORMAT_VERSION}. "
                 "Upgrade cobnut."
@@ -161,7 +162,7 @@ def contents_of(file: BinaryIO) -> tuple[Contents, int | None]:
         unsealed = ValueError(f"{checksums.MISSING}, as it is once another program has changed the file")
         if checksum is None and version > 3:
             raise unsealed
-        manifest = parse_json(root.attrs[MANIFEST_ATTRIBUTE])
+        manifest = parse_json(np.asarray(root.attrs[MANIFEST_ATTRIBUTE], object).item())
         if checksum is None and "is_sealed" in manifest:
             raise unsealed
         manifest = manifest if version > 2 else _from_version_2(manifest)
@@ -169,7 +170,7 @@ def contents_of(file: BinaryIO) -> tuple[Contents, int | None]:
         coords = labels.decode_all(manifest["coords"])
         groups = {
             name: Posterior(
-                {entry["name"]: _tensor(root.groups[name], entry) for entry in group["arrays"]},
+                {entry["name"]: _tensor(root[name], entry) for entry in group["arrays"]},
                 {variable: tuple(dims) for variable, dims in group["dims"].items()},
                 coords | labels.decode_all(group["coords"]),
                 group["lead"],
@@ -185,10 +186,10 @@ def _check_sizes(root: Any, manifest: dict[str, Any], file_bytes: int) -> None:
     total = 0
     for name, group in manifest["groups"].items():
         for entry in group["arrays"]:
-            variable, shape = root.groups[name].variables[entry["stored_as"]], tuple(entry["shape"])
+            variable, shape = root[name][entry["stored_as"]], tuple(entry["shape"])
             if variable.shape != shape:
                 raise ValueError(f"{entry['name']!r} has shape {variable.shape} but was saved with {shape}")
-            itemsize = max(np.dtype(entry["dtype"]).itemsize, np.dtype(variable.dtype).itemsize)
+            itemsize = max(np.dtype(entry["dtype"]).itemsize, variable.dtype.itemsize)
             total += math.prod(shape) * itemsize
             # A chunk is read whole, and each axis of even an empty array gets a coordinate.
             declared = max(total, math.prod(variable.chunks or ()) * itemsize, max(shape, default=0))
@@ -200,6 +201,6 @@ def _check_sizes(root: Any, manifest: dict[str, Any], file_bytes: int) -> None:
 
 
 def _tensor(group: Any, entry: dict[str, Any]) -> Tensor:
-    variable, shape = group.variables[entry["stored_as"]], tuple(entry["shape"])
+    variable, shape = group[entry["stored_as"]], tuple(entry["shape"])
     values = np.asarray(variable[...]) if all(shape) else np.empty(shape)
     return torch.from_numpy(values.astype(entry["dtype"], copy=False))
