@@ -77,6 +77,7 @@ class Run:
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
     narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
     factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
+    auxiliary: set[str] = field(default_factory=set)  # Parameters whose values do not determine all of their terms.
     variables: dict[str, Variable] = field(default_factory=dict)
     observations: dict[str, Observation] = field(default_factory=dict)
     constants: dict[str, Tensor | float] = field(default_factory=dict)
@@ -84,6 +85,7 @@ class Run:
     terms: list[Term] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
+    observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
     failed_checks: list[str] = field(default_factory=list)  # Of those calls, as far as they can be read.
     marks_with_nan: bool = False  # Whether one of those calls may give NaN for an argument out of range.
@@ -128,6 +130,7 @@ class Model:
         validity = Validity(run.tracer, subject)
         validity.check_bounds(chosen)
         run.free_shapes[name] = transform.free_shape(whole)
+        run.auxiliary |= {name} if isinstance(transform, Angle) or innermost(chosen) is unit_vector else set()
         run.factored |= {name} if transform.factored else set()
         value, log_jacobian, logs = run.read(run.tracer, name, run.free_shapes[name], transform)
         self._keep(subject, name, value, dims)

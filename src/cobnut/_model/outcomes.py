@@ -31,6 +31,7 @@ def as_outcome(run: "Run", subject: str, dist: Distribution, value: Tensor) -> T
             f"{subject}: {type(dist).__name__} describes amounts, but the value is {labelled}. "
             f"Labels need Bernoulli or Categorical. {IF_NUMBERS}"
         )
+    run.observed_labels.add(labelled.name)
     count, is_ordered = _class_count(dist), any(isinstance(each, OrderedLogistic | Truncated) for each in parts(dist))
     if count == 2 and not _names_its_classes(run, dist, labelled):
         numbers = as_successes(run, subject, labelled, value)

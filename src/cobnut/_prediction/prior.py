@@ -1,9 +1,10 @@
 """`cn.sample_prior`: parameters from their priors, and the data that those would give."""
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,18 +15,22 @@ from torch.distributions.constraints import Constraint
 from cobnut._compiler.source_lines import located, warn_here
 from cobnut._inference.remembered import remember
 from cobnut._inference.sample import sample
-from cobnut._inference.settings import checked_count, checked_seed
+from cobnut._inference.settings import checked_count, checked_seed, derived_seed
+from cobnut._model.data import dimension_labels
 from cobnut._model.dimensions import Dims
 from cobnut._model.model import ADDED, Model, Run
-from cobnut._model.origins import data_names
+from cobnut._model.outcomes import class_labels
 from cobnut._model.running import ModelFunction, check_dtype, on_host
 from cobnut._model.seen import seen_in
+from cobnut._prediction.added_priors import is_prior
 from cobnut._prediction.replay import WithoutOutcomes, torch_target
 from cobnut._prediction.simulation import Simulation
 from cobnut._results import Fit
+from cobnut.diagnostics import rhat
 
 _WORTH_A_GPU = 10**7  # Values drawn.
 _CHAINS, _THIN, _FEWEST_DRAWS = 4, 5, 500  # For the parameters that need NUTS.
+_UNSETTLED = 1.1  # R-hat.
 
 
 @on_host()
@@ -47,13 +52,14 @@ def sample_prior(
     bound = WithoutOutcomes(model, data, check_dtype(dtype))
     simulation = Simulation(bound, {})
     run, size = simulation.replay.run, sum(math.prod(site.shape) for site in simulation.sites.values())
-    if run.flat:
+    added = _added_priors(run)
+    for name in (name for name in run.flat if not any(name in parameters for parameters in added.values())):
         raise simulation.replay.error(
-            run.flat[0], f"Parameter {run.flat[0]!r} has no prior, so it has no draws. Give it one, even a wide one."
+            name, f"Parameter {name!r} has no prior, so it has no draws. Give it one, even a wide one."
         )
     on_gpu = draws * size > _WORTH_A_GPU and torch.cuda.is_available()
     target = torch_target(device, "cuda" if on_gpu else "cpu")
-    given = _by_nuts(bound, _tangled(simulation), draws, seed)
+    given = _by_nuts(simulation, bound, added, draws, seed)
     names = [name for name in simulation.dims if name not in given]
     drawn = simulation.run(names, given, (1, draws), target, seed)
     drawn |= {name: values.to(target.device) for name, values in given.items()}
@@ -61,7 +67,7 @@ def sample_prior(
         draws={name: drawn[name] for name in simulation.dims},
         stats={},
         dims=simulation.dims,
-        coords=run.dimensions.coords,
+        coords=_classes(bound, run) | run.dimensions.coords,
         seed=seed,
         engine="batched",
         device=target.name,
@@ -74,48 +80,69 @@ def sample_prior(
     return remember(fit, bound, seen._replace(outcomes=[*seen.outcomes, *bound.absent]))
 
 
-def _tangled(simulation: Simulation) -> set[str]:
-    """The parameters whose joint prior is not a product of laws that can be drawn from, with those that they need."""
-    run, sites = simulation.replay.run, simulation.sites
-    # A cut does not renormalise, so it also weighs on whatever the lost mass depends on.
-    found = {
-        name for name in simulation.parameters if sites[name].obstacle or (sites[name].is_cut and sites[name].law.needs)
-    }
-    for term in (term for term in run.terms if term.subject == ADDED and run.tracer.is_traced(term.value)):
-        if data_names(run.tracer, term.value):
-            verdict = "This m.add uses the data, so it is taken for a likelihood and left out of the prior."
+def _classes(bound: WithoutOutcomes, run: Run) -> dict[str, list[Any]]:
+    """The labels of the numbers that are drawn for labelled outcomes."""
+    labels = {name: dimension_labels(bound.data, name) or [] for name in sorted(run.observed_labels)}
+    return {name: class_labels(name, own, run.constants) for name, own in labels.items()}
+
+
+def _added_priors(run: Run) -> dict[int, set[str]]:
+    """The parameters of each `m.add` that is a part of the prior, by its place among them all."""
+    found = {}
+    for place, term in enumerate(term for term in run.terms if term.subject == ADDED):
+        if not run.tracer.is_traced(term.value):
+            continue
+        if is_prior(run, term):
+            verdict = "This m.add is not the density of any data, so it is taken for a part of the prior."
+            found[place] = {origin.name for origin in run.tracer.origins(term.value) if origin.kind == "parameter"}
         else:
-            verdict = "This m.add uses none of the model's arguments, so it is taken for a part of the prior."
-            found |= {origin.name for origin in run.tracer.origins(term.value) if origin.kind == "parameter"}
+            verdict = "This m.add uses an outcome, so it is taken for a likelihood and left out of the prior."
         warn_here(located(verdict, term.line))
+    return found
+
+
+def _tangled(simulation: Simulation, added: Mapping[int, set[str]]) -> set[str]:
+    """The parameters whose joint prior is not a product of laws that can be drawn from, with those that they need."""
+    cuts, sites = simulation.replay.run.cuts, simulation.sites
+    # Only a run on unconstrained coordinates can check that a cut keeps a constant share.
+    found = {name for name in simulation.parameters if sites[name].obstacle or name in cuts}.union(*added.values())
     for name in reversed(simulation.parameters):
         found |= simulation.needs(name) if name in found else set()
     return found
 
 
-def _by_nuts(bound: WithoutOutcomes, names: set[str], draws: int, seed: int) -> dict[str, Tensor]:
-    if not names:
+def _by_nuts(
+    simulation: Simulation, bound: WithoutOutcomes, added: Mapping[int, set[str]], draws: int, seed: int
+) -> dict[str, Tensor]:
+    if not (names := _tangled(simulation, added)):
         return {}
 
     @functools.wraps(bound.function)
     def prior(m: Model, /, **data: Any) -> None:
-        bound.function(_PriorOf(m._run, names), **data)
+        bound.function(_PriorOf(m._run, names, added), **data)
 
     each = max(_FEWEST_DRAWS, -(-draws // _CHAINS))
     options: dict[str, Any] = {"draws": each * _THIN, "thin": _THIN, "target_accept": 0.95, "dtype": bound.dtype}
     data = bound.data._with_entries(dict.fromkeys(bound.absent))
+    seed = derived_seed(seed, "prior", "NUTS")
     fit = sample(prior, data, seed=seed, keep=names, device="cpu", progress=False, split="none", **options)
     if not fit.complete:
         raise KeyboardInterrupt
+    for name in (name for name in simulation.replay.run.flat if (rhat(fit[name]) > _UNSETTLED).any()):
+        raise simulation.replay.error(
+            name,
+            f"Parameter {name!r} has no prior but what m.add gives it, and its draws do not settle, so that is "
+            "probably improper. Give it a prior, even a wide one, or a support such as sum_to_zero.",
+        )
     return {name: fit[name].transpose(0, 1).flatten(0, 1)[None, :draws] for name in fit}
 
 
 class _PriorOf(Model):
     """The joint prior of some parameters. The others become standard normal, and the observations nothing."""
 
-    def __init__(self, run: Run, names: Collection[str]) -> None:
+    def __init__(self, run: Run, names: Collection[str], added: Collection[int]) -> None:
         super().__init__(run)
-        self._names = names
+        self._names, self._added, self._places = names, added, itertools.count()
 
     def param(
         self,
@@ -137,5 +164,5 @@ class _PriorOf(Model):
         self._declare("Observation", name)
 
     def add(self, term: Tensor | float) -> None:
-        if not (isinstance(term, Tensor) and data_names(self._run.tracer, term)):
+        if next(self._places) in self._added:
             super().add(term)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from cobnut._compiler.graph import map_leaves
 from cobnut._compiler.source_lines import add_library
 from cobnut._model.model import Model
+from cobnut.integrations.pyro._masked import pin_unused
 from cobnut.integrations.pyro._promotion import Promotion
 from cobnut.integrations.pyro._sites import Sites
 
@@ -33,8 +34,11 @@ def from_pyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callab
     def function(m: Model, /, **data: Any) -> Any:
         positional, named = map_leaves(Tensor, _converted, (args, kwargs))
         # Pyro's check of a scale would branch on it. `Sites` has it checked as any other argument is.
-        with pyro.settings.context(validate_poutine=False), Promotion(), Sites(m):
-            return model(*positional, **(data | named))
+        with pyro.settings.context(validate_poutine=False), Promotion(), Sites(m) as sites:
+            result = model(*positional, **(data | named))
+        for site in sites.masked:
+            pin_unused(m._run, site)
+        return result
 
     functools.update_wrapper(function, written, updated=())
     function.__signature__ = _signature(written, args, kwargs)  # type: ignore[attr-defined]

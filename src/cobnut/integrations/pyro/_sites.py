@@ -9,13 +9,15 @@ from pyro.distributions.hmm import HiddenMarkovModel
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.torch_internals import untraced
 from cobnut._model.dimensions import expands_to
 from cobnut._model.model import Model
+from cobnut.constraints._supports import bounds
 from cobnut.distributions._support import support_of
+from cobnut.integrations.pyro._masked import MaskedSite
 from cobnut.integrations.pyro._weighted import Mask, Weighted, by_row, renamed_support, unmasked, weighted
 
 
@@ -25,6 +27,8 @@ class Sites(Messenger):
     def __init__(self, m: Model) -> None:
         super().__init__()
         self._m = m
+        self._seen: set[str] = set()
+        self.masked: list[MaskedSite] = []
 
     def _pyro_param(self, msg: Any) -> None:
         if msg["value"] is None:
@@ -37,6 +41,7 @@ class Sites(Messenger):
             return
         _check_site(msg)
         name, value = msg["name"], msg["value"]
+        self._seen.add(name)
         fn, mask = unmasked(msg["fn"], True if msg["mask"] is None else msg["mask"])
         scale = by_row(msg["scale"], msg["fn"], fn)
         if isinstance(fn, Delta):  # From pyro.deterministic, or what a reparameteriser leaves of a site.
@@ -62,11 +67,40 @@ class Sites(Messenger):
             raise error_here(
                 f"Site {name!r} is discrete and not observed. NUTS moves continuous parameters only, and cobnut does "
                 "not enumerate. Give it obs=, or sum it out with MixtureSameFamily, or torch.logsumexp and pyro.factor."
+                + (" For missing outcomes, use poutine.mask and not obs_mask=." if name.endswith("_unobserved") else "")
             )
+        run = self._m._run
+        is_imputed = name.endswith("_unobserved") and name.removesuffix("unobserved") + "observed" in self._seen
+        if is_imputed and isinstance(mask, Tensor):  # With no plate, Pyro would give all the missing rows one value.
+            fn = fn.expand(torch.broadcast_shapes(fn.batch_shape, mask.shape))
+        jacobians = len(run.jacobians)
         if mask is False or _is_flat(fn):
-            return self._m.param(name, shape=fn.batch_shape + fn.event_shape, support=renamed or own)
-        plain = mask is True and _is_one(scale) and not renamed
-        return self._m.param(name, fn if plain else Weighted(fn, scale, mask))
+            value = self._m.param(name, shape=fn.batch_shape + fn.event_shape, support=renamed or own)
+        else:
+            plain = mask is True and _is_one(scale) and not renamed
+            value = self._m.param(name, fn if plain else Weighted(fn, scale, mask))
+        if (
+            mask is not True
+            and value.numel()
+            and not run.tracer.is_traced(mask)
+            and not self._has_fixed_volume(name, fn)
+        ):
+            jacobian = next(iter(run.jacobians[jacobians:]), None)
+            masked = _masked_rows(mask, fn.batch_shape)
+            self.masked.append(MaskedSite(name, value, run.tracer.inputs[-1], jacobian, masked, is_imputed))
+        return value
+
+    def _has_fixed_volume(self, name: str, fn: Distribution) -> bool:
+        """Whether a flat prior on the site is proper, and weighs on no other."""
+        run, ends = self._m._run, bounds(renamed_support(fn) or support_of(fn) or constraints.real)
+        is_bounded = not any(run.tracer.is_traced(end) or torch.as_tensor(end).isinf().any() for end in ends)
+        return is_bounded or name in run.auxiliary
+
+
+def _masked_rows(mask: Mask, batch: torch.Size) -> Tensor:
+    """A mask may have more axes than the site. An element then counts if any of its copies does."""
+    counts = torch.as_tensor(mask) + torch.zeros(batch)
+    return counts.sum_to_size(batch) == 0
 
 
 def _with_duration(fn: Distribution, value: Any) -> Distribution:
