@@ -72,9 +72,48 @@ def test_known_masses_in_float64():
     assert nearly_poisson.log_prob(7).item() == pytest.approx(-2.2590959740267134, rel=1e-12)
 
 
-def test_gradient_at_a_rate_of_zero():
-    rate = torch.zeros((), requires_grad=True)
-    assert torch.autograd.grad(D.Poisson(rate).log_prob(0), rate)[0] == -1
+def _weights(first):
+    return torch.stack([first, torch.full_like(first, 0.25), torch.full_like(first, 0.75)])
+
+
+def _rare_or_not(rate):
+    return D.MixtureSameFamily(D.Categorical(rate.new_ones(2)), D.Poisson(torch.stack([rate, rate.new_tensor(2.0)])))
+
+
+SLOPES_AT_AN_END = [
+    (D.Poisson, 0, "log_prob", [0, 1, 5000], [-1, INF, INF]),
+    (D.Poisson, 0, "log_survival", [0], [INF]),
+    (D.Bernoulli, 0, "log_prob", [0, 1], [-1, INF]),
+    (D.Bernoulli, 1, "log_prob", [0, 1], [-INF, 1]),
+    (D.Bernoulli, 1, "cdf", [0], [-1]),
+    (D.Geometric, 1, "log_prob", [0, 2], [1, -INF]),
+    (lambda p: D.Binomial(3, p), 1, "log_prob", [2, 3], [-INF, 3]),
+    (lambda p: D.Binomial(3, p), 0, "log_cdf", [0, 1], [-3, 0]),
+    (lambda n: D.NegativeBinomial(n, 0.5), 0, "log_prob", [0, 1], [-math.log(2), INF]),
+    (lambda mean: D.NegativeBinomial2(mean, 2), 0, "log_prob", [0, 1], [-1, INF]),
+    (lambda p: D.Categorical(_weights(p)), 0, "log_prob", [0, 1], [INF, -1]),
+    (lambda p: D.Multinomial(2, _weights(p)), 0, "log_prob", [[1, 1, 0], [0, 1, 1]], [INF, -2]),
+    (lambda gate: D.Hurdle(D.Gamma(2, 1), gate=gate), 0, "log_prob", [0, 1], [INF, -1]),
+    (lambda rate: D.Truncated(D.Poisson(rate), high=3), 0, "log_cdf", [0], [-1]),
+    (_rare_or_not, 0, "log_prob", [1, 2], [math.exp(2) / 2, 0]),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("make, end, method, values, slopes", SLOPES_AT_AN_END)
+def test_the_slope_at_the_end_of_an_arguments_range(make, end, method, values, slopes, dtype, device):
+    """Each row in turn, so the others, which `index` discards, must leave no NaN."""
+    argument = torch.tensor(end, dtype=dtype, device=device, requires_grad=True)
+    values = torch.tensor(values, dtype=dtype, device=device)
+    rows = getattr(make(argument), method)(values)
+    assert torch.equal(rows, getattr(make(argument.detach()), method)(values))
+    found = [torch.autograd.grad(row, argument, retain_graph=True)[0].item() for row in rows]
+    assert found == pytest.approx(slopes, rel=1e-5, abs=1e-5)
+
+
+def test_only_the_argument_at_fault_has_an_infinite_slope():
+    slopes = torch.func.grad(lambda probs: D.Categorical(probs).log_prob(1))(double([1, 0, 0]))
+    assert slopes.tolist() == pytest.approx([-1, INF, -1])
 
 
 def test_tail_near_the_poisson_limit():

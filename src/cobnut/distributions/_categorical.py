@@ -16,6 +16,7 @@ from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._arguments import Parameter, as_tensors, exactly_one
 from cobnut.distributions._chance import Derived
 from cobnut.distributions._discrete import Discrete, entropy_terms, mixed_tail, uniform
+from cobnut.distributions._edges import moved_inside
 from cobnut.distributions._family import on_demand
 
 
@@ -66,6 +67,22 @@ class ByClasses(Discrete):
         new = super()._to(dtype, device)
         if self._dtype.itemsize == 2 < dtype.itemsize and "_unbroadcasted_weights" in self._attributes:
             new._store_normalised()  # In half precision, the sum was too coarse to draw from.
+        return new
+
+    def _closed_arguments(self) -> list[tuple[Tensor, tuple[float, ...]]]:
+        return [(self._unbroadcasted_weights, (0.0,))] if "probs" in self._argument_names else []
+
+    def _inside(self, is_impossible: Tensor, observed: Tensor | None = None) -> Self:
+        if "probs" not in self._argument_names:
+            return self
+        if observed is not None:  # Only the classes that were seen are to blame.
+            classes = torch.arange(self._num_events, device=self._device)
+            seen = observed > 0 if self.event_shape else observed.unsqueeze(-1) == classes
+            is_impossible = is_impossible.unsqueeze(-1) & seen
+        new = self._copy(lambda _, value: value)
+        weights = self._unbroadcasted_weights.expand(self.param_shape)
+        new._unbroadcasted_weights = moved_inside(weights, (0.0,), is_impossible)
+        new._store_normalised()
         return new
 
     def _normalised(self) -> Tensor:

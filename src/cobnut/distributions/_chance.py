@@ -138,6 +138,7 @@ class ByChance(Family):
 
     probs: Any = Derived(lambda self: self._chance().p())
     logits: Any = Derived(lambda self: self._chance().logit())
+    _closed: Any = (("probs", (0.0, 1.0)),)
 
     def _declare_chance(
         self, probs: Parameter | None, logits: Parameter | None, validate_args: bool | None, **others: Parameter

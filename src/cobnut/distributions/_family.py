@@ -35,6 +35,7 @@ from cobnut._operators.checks import require
 from cobnut._operators.strided import computing_dtype
 from cobnut.constraints._supports import Bound, bounds, contains, innermost, widest_dtype
 from cobnut.distributions._arguments import Parameter, as_tensors, broadcast_shape, moved
+from cobnut.distributions._edges import moved_inside, with_edge_gradients
 from cobnut.distributions._requirements import described
 from cobnut.distributions._search import search
 
@@ -57,6 +58,7 @@ class Family(Distribution):
     _censors = False  # Whether `log_prob` may be a tail, here or in an inner distribution.
     _argument_names: tuple[str, ...] = ()
     _cancels = False  # If set, eager densities and tails are computed in float64, and rounded once.
+    _closed: tuple[tuple[str, tuple[float, ...]], ...] = ()  # The arguments that may be 0 or 1, and rule values out.
 
     def __init_subclass__(cls) -> None:
         parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
@@ -202,7 +204,30 @@ class Family(Distribution):
                 if isinstance(value, Tensor) and value.is_floating_point()
                 else wide
             )
-        return ready._log_prob(wide).to(dtype)
+        return with_edge_gradients(ready, lambda each: each._log_prob(wide), wide).to(dtype)
+
+    def _closed_arguments(self) -> list[tuple[Tensor, tuple[float, ...]]]:
+        """With the ends of their ranges, here and in the inner distributions."""
+        found = [(getattr(self, name), ends) for name, ends in self._closed if name in self._attributes]
+        for name in self._attributes:
+            if self._is_component(name):
+                found += getattr(self, name)._closed_arguments()
+        return found
+
+    def _is_component(self, name: str) -> bool:
+        """A mixture's weights keep their own gradients at zero."""
+        return name in self._argument_names and name != "_weights" and isinstance(getattr(self, name), Family)
+
+    def _inside(self, is_impossible: Tensor, observed: Tensor | None = None) -> Self:
+        """This distribution with each of `_closed_arguments` moved off the ends of its range."""
+        closed = dict(self._closed)
+
+        def moved_if_closed(name: str, value: Any) -> Any:
+            if name in closed:
+                return moved_inside(value.expand(self.batch_shape), closed[name], is_impossible)
+            return value._inside(is_impossible) if self._is_component(name) else value
+
+        return self._copy(moved_if_closed)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         raise NotImplementedError
@@ -218,15 +243,18 @@ class Family(Distribution):
     def log_cdf(self, value: Parameter) -> Tensor:
         """log P(X <= value), for any value, in or out of the support."""
         ready, value, dtype = self._beside(value)
-        return ready._log_tail_anywhere(value, upper=False).to(dtype)
+        return with_edge_gradients(ready, lambda each: each._log_tail_anywhere(value, upper=False)).to(dtype)
 
     def log_survival(self, value: Parameter) -> Tensor:
         """log P(X > value), for any value, in or out of the support."""
         ready, value, dtype = self._beside(value)
-        return ready._log_tail_anywhere(value, upper=True).to(dtype)
+        return with_edge_gradients(ready, lambda each: each._log_tail_anywhere(value, upper=True)).to(dtype)
 
     def cdf(self, value: Parameter) -> Tensor:
-        return self.log_cdf(value).exp()
+        if type(self).log_cdf is not Family.log_cdf or not self._closed_arguments():
+            return self.log_cdf(value).exp()
+        ready, value, dtype = self._beside(value)
+        return with_edge_gradients(ready, lambda each: each._log_tail_anywhere(value, upper=False).exp()).to(dtype)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         """log P(X > value) if `upper`, else log P(X <= value). Each must be accurate near 0 and far below it.

@@ -22,6 +22,7 @@ class _Gated(Family):
     """Zero with probability `gate`, and otherwise the rest, which a subclass makes from the base."""
 
     arg_constraints = {"gate": constraints.unit_interval, "gate_logits": constraints.real}  # noqa: RUF012
+    _closed = (("gate", (0.0, 1.0)),)
     gate: Any = Derived(lambda self: self._chance().p())
     gate_logits: Any = Derived(lambda self: self._chance().logit())
     _base: Family

@@ -17,6 +17,8 @@ from cobnut.distributions._count_draws import draw_negative_binomial
 from cobnut.distributions._count_masses import log_negative_binomial
 from cobnut.distributions._discrete import Counts, share_after_first_event, uniform
 
+_NEGLIGIBLE = 1e-8  # Below this size, the general formula's gradient cancels at a count of zero.
+
 
 class _Uncertain(constraints.half_open_interval):
     _wanted = "values of 0 or more, and below 1"
@@ -26,6 +28,7 @@ class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
     """The successes before `total_count` failures, where a trial succeeds with `probs`, or sigmoid(`logits`)."""
 
     arg_constraints = {**stock.NegativeBinomial.arg_constraints, "probs": _Uncertain(0.0, 1.0)}  # noqa: RUF012
+    _closed: Any = (("probs", (0.0,)), ("total_count", (0.0,)), ("_unbroadcasted_size", (0.0,)))
 
     def __init__(
         self,
@@ -47,10 +50,10 @@ class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
 
     def _log_mass(self, count: Tensor) -> Tensor:
         size, chance = self._unbroadcasted_size, self._chance()
-        if "concentration" in self._argument_names or known_false(size == 0):
+        if "concentration" in self._argument_names or known_false(size < _NEGLIGIBLE):
             return log_negative_binomial(count, size, chance)
         general = log_negative_binomial(count, torch.where(size == 0, 1.0, size), chance)
-        return torch.where(size == 0, torch.where(count == 0, size * chance.log_q(), -math.inf), general)
+        return torch.where(count == 0, size * chance.log_q(), torch.where(size == 0, -math.inf, general))
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         none = self.total_count == 0
@@ -80,6 +83,7 @@ class NegativeBinomial2(NegativeBinomial):
         "log_mean": constraints.real,
         "concentration": constraints.positive,
     }
+    _closed = (("mean", (0.0,)),)
     concentration: Tensor
     mean: Any = Derived(lambda self: self.log_mean.exp())
     log_mean: Any = Derived(lambda self: safe_log(self.mean))

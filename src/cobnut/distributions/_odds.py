@@ -13,6 +13,7 @@ class ByOdds(ByChance, Continuous):
     """Takes `probs` or `logits`. torch's conversions between them clamp, so these replace them."""
 
     _cancels = True
+    _closed = ()
     probs = logits = STORED
 
     def _declare_odds(

@@ -21,6 +21,7 @@ class Poisson(Counts, stock.Poisson):
     """A count whose mean and variance are `rate`, or exp(`log_rate`)."""
 
     arg_constraints = {"rate": constraints.nonnegative, "log_rate": constraints.real}  # noqa: RUF012
+    _closed = (("rate", (0.0,)),)
     rate: Any = Derived(lambda self: self.log_rate.exp())
     log_rate: Any = Derived(lambda self: safe_log(self.rate))
 
