@@ -1,5 +1,6 @@
 """`from_pyro` against Pyro's own densities."""
 
+import contextlib
 import math
 import subprocess
 import sys
@@ -80,10 +81,10 @@ def weights(x, y):
             pyro.sample("y", dist.Normal(level, 1), obs=y)
             pyro.sample("x", dist.Normal(level[:, None], spread).mask(x > 0).to_event(1), obs=x)
             pyro.factor("penalty", -(spread**2))
+        pyro.sample("every level", dist.Normal(level, 1), obs=y)  # So that the masked ones stay flat, as in Pyro.
         with poutine.mask(mask=False):
             pyro.sample("ignored", dist.Normal(level, 1), obs=y)
             pyro.factor("ignored too", spread)
-        pyro.sample("partly", dist.Normal(spread, 1), obs=y, obs_mask=SEEN)
     with poutine.scale(scale=spread):
         pyro.sample("tempered", dist.Normal(spread, 1), obs=y[0])
 
@@ -165,6 +166,43 @@ def test_density_and_gradient_are_pyros(name, device):
 )
 def test_ways_to_give_data(function, data):
     check_against_pyro(cn.compile(function, data), regression)
+
+
+@pytest.mark.parametrize("has_plate", [True, False])
+def test_obs_mask_imputes_and_leaves_nothing_improper(has_plate, runner):
+    def model(y, seen):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 4) if has_plate else contextlib.nullcontext():
+            pyro.sample("y", dist.LogNormal(mu, 1.0), obs=y, obs_mask=seen)
+
+    y = torch.tensor([1.0, 2, math.nan, math.nan]).exp()
+    fit = cn.sample(from_pyro(model, y, ~y.isnan()), chains=16, warmup=200, draws=200, seed=1, **runner)
+    assert_mean(fit["mu"], 1, 0.03)
+    assert_mean((fit["y"][..., 2:].log() - 1).square(), 4 / 3, 0.1)
+    assert_mean(fit["y"][..., 2:].log().diff().square(), 2, 0.2)
+    assert fit["y_unobserved"].log().abs().max() < 10
+
+
+def test_an_unused_masked_element_weighs_on_nothing():
+    def model():
+        top = pyro.sample("top", dist.Exponential(1.0))
+        with pyro.plate("rows", 2), poutine.mask(mask=torch.tensor([True, False])):
+            below = pyro.sample("below", dist.Uniform(0.0, top))
+            pyro.sample("after", dist.Normal(below, 1.0))
+
+    fit = cn.sample(from_pyro(model), chains=16, warmup=200, draws=300, seed=1, device="cpu")
+    assert_mean(fit["top"], 1, 0.05)  # Flat on (0, top), the masked one would make it 2.
+    assert fit["after"][..., 1].abs().max() < 10
+
+
+def test_log_prob_honours_a_distributions_own_mask():
+    def model(y):
+        rate = pyro.sample("rate", dist.Normal(0.0, 1.0).mask(False))
+        pyro.factor("y", dist.Poisson(rate).mask(y >= 0).log_prob(y))
+
+    density = cn.compile(from_pyro(model, torch.tensor([0.0, -1.0])), device="cpu")
+    total, _ = density.log_density_and_gradient(torch.tensor([[2.0], [-2.0]], dtype=torch.float64))
+    assert total.tolist() == [-2, -math.inf]
 
 
 def test_a_support_follows_the_site_that_bounds_it():

@@ -62,6 +62,62 @@ def test_priors_that_cannot_be_drawn_directly(device):
         assert_distributed(prior["a"], stats.uniform.cdf)
 
 
+EDGES = {"i": [0], "j": [1], "width": 1.0, "y": [0.5]}
+
+
+def with_term(term):
+    def model(m, i, j, width, y):
+        phi = m.param("phi", D.Normal(0, 10), shape=2)
+        m.add(term(m, phi, i, j, width, y))
+
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:This m.add")
+@pytest.mark.parametrize(
+    "term, variance",
+    [
+        (lambda m, phi, i, j, width, y: -0.5 * (phi[i] - phi[j]).square().sum(), 200 / 201),
+        (lambda m, phi, i, j, width, y: D.Normal(phi[j], 1).log_prob(phi[i]), 200 / 201),
+        (lambda m, phi, i, j, width, y: D.Normal(0, width).log_prob(phi[0] - phi[1]), 200 / 201),
+        (lambda m, phi, i, j, width, y: -0.5 * (phi.diff() / m.constant("width", width)) ** 2, 200 / 201),
+        (lambda m, phi, i, j, width, y: D.Normal(phi[i] - phi[j], 1).log_prob(y), 200),
+        (lambda m, phi, i, j, width, y: D.Categorical(logits=phi).log_prob(j), 200),
+    ],
+)
+def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance):
+    phi = cn.sample_prior(with_term(term), EDGES, seed=1)["phi"]
+    assert_distributed(phi.diff(), stats.norm(0, variance**0.5).cdf)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda m, phi, i, j, width, y: -((phi[0] - y) ** 2),
+        lambda m, phi, i, j, width, y: (phi[i] - phi[j]).sigmoid().log(),  # The winners of matches.
+        lambda m, phi, i, j, width, y: phi.log_softmax(0)[j],
+        lambda m, phi, i, j, width, y: D.Normal(0, 1).log_prob(phi[0]) + D.Normal(phi[0], 1).log_prob(y),
+    ],
+)
+def test_a_term_that_could_be_either_is_refused(term):
+    with pytest.raises(ValueError, match=r"may be a prior or a likelihood.*m\.constant.*m\.observe"):
+        cn.sample_prior(with_term(term), EDGES, seed=1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_flat_parameter_has_draws_if_its_added_prior_is_proper():
+    def icar(support):
+        def model(m, i, j):
+            phi = m.param("phi", shape=2, support=support)
+            m.add(-0.5 * (phi[i] - phi[j]) ** 2)
+
+        return cn.sample_prior(model, EDGES, seed=1)["phi"]
+
+    assert_distributed(icar(cn.constraints.sum_to_zero).diff(), stats.norm.cdf)
+    with pytest.raises(ValueError, match="'phi'.*probably improper"):
+        icar(cn.constraints.real)
+
+
 def test_an_overflow_is_nan_with_a_warning(device):
     def model(m):
         m.observe("y", D.Poisson(m.param("a", D.Normal(0, 1000)).exp()), None)
