@@ -74,7 +74,7 @@ def test_classes_along_a_labelled_axis_need_no_order():
         m.observe("y", D.Categorical(m.param("p", D.Dirichlet(torch.ones(2)), dims="y")), y)
 
     assert cn.compile(model, {"y": ["cat", "dog"]}, device="cpu").dim == 1
-    with pytest.raises(ValueError, match="has 3 classes.*List all 3"):
+    with pytest.raises(ValueError, match=r"has 3 classes.*List all 3"):
         cn.compile(lambda m, y: m.observe("y", D.Categorical(logits=m.param("b", shape=3)), y), {"y": ["b", "c"]})
 
 

@@ -114,7 +114,7 @@ def test_a_flat_parameter_has_draws_if_its_added_prior_is_proper():
         return cn.sample_prior(model, EDGES, seed=1)["phi"]
 
     assert_distributed(icar(cn.constraints.sum_to_zero).diff(), stats.norm.cdf)
-    with pytest.raises(ValueError, match="'phi'.*probably improper"):
+    with pytest.raises(ValueError, match=r"'phi'.*probably improper"):
         icar(cn.constraints.real)
 
 
