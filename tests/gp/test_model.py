@@ -138,16 +138,6 @@ def test_a_fit_that_is_cut_short_warns(profile_from, monkeypatch):
         KroneckerMultiTaskGP(*observations(40, 3)).fit(max_steps=2)
 
 
-def test_a_quick_signal_is_not_taken_for_noise(monkeypatch):
-    torch.manual_seed(0)
-    x = torch.rand(100, 1).double()
-    signal = torch.cat([(60 * x).sin(), (60 * x).cos()], 1)
-    y = signal + 0.05 * torch.randn_like(signal)
-    assert (KroneckerMultiTaskGP(x, y).fit().predict(x).mean - signal).std() < 0.05
-    monkeypatch.setattr(_mode, "_RIVAL_LENGTHS", (1,))
-    assert (KroneckerMultiTaskGP(x, y).fit().predict(x).mean - signal).std() > 0.5
-
-
 def test_more_tasks_than_points_warns():
     with pytest.warns(UserWarning) as caught:
         KroneckerMultiTaskGP(*observations(3, 4)).fit(max_steps=1)

@@ -27,6 +27,15 @@ def problem(request, device):
     return KroneckerMultiTaskGP(x, y), x, y, observations(4, 1, seed=5, device=device)[0]
 
 
+def test_a_refit_after_conditioning_keeps_what_is_frozen(problem):
+    model, x, y, _ = problem
+    model._raw_log_lengthscale.requires_grad_(False)
+    model._raw_log_noise.requires_grad_(False)
+    wider = model.condition_on_observations(3 * x[:4], 3 * y[:4]).fit()
+    assert torch.equal(wider.lengthscale, model.lengthscale) and torch.equal(wider.noise, model.noise)
+    assert not torch.allclose(wider.task_covariance, model.task_covariance, rtol=0.05)
+
+
 def covariance_of_draws(posterior):
     """Exact, since a draw is linear in its base samples."""
     shape = posterior.base_sample_shape

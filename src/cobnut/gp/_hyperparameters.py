@@ -1,6 +1,7 @@
 """The hyperparameters on their unconstrained scale, for standardised data: their meaning, prior and first values."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,9 @@ class Raw(NamedTuple):
     """The task correlation is that of R Rᵀ. R is [loadings, I], or if they are square, I plus their lower part."""
     log_noise: Tensor
     """Empty if the noise is given."""
+
+    def with_fields(self, names: Iterable[str], source: "Raw") -> "Raw":
+        return self._replace(**{name: getattr(source, name) for name in names})
 
     def lengthscale(self) -> Tensor:
         return _exp(self.log_lengthscale)

@@ -2,40 +2,71 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cobnut.gp._chart import Chart
+from cobnut.gp._clues import find_clue
 from cobnut.gp._hyperparameters import Raw, first_values
 from cobnut.gp._problem import Problem
 from cobnut.gp._system import Spectrum
 
 _REFUSED = 1e30  # Makes a line search step back, which infinity or NaN would not.
 _LONGEST_ROUND = 30
-_RIVAL_LENGTHS = (1 / 4, 1 / 16)  # As shares of the first length scales.
 _SCOUTING_STEPS = 5
+_LEAST_GAIN = 0.5  # In log density. A climb that gains less has come back to the same mode, or to one as good.
 _PROFILE_FROM = 1000  # Points. From here, decomposing K costs as much as several steps in the other hyperparameters.
 
 
+class _Mode(NamedTuple):
+    height: float
+    point: Raw
+    settled: bool
+    weights: Tensor
+
+
 def find_mode(problem: Problem, start: Raw, max_steps: int) -> tuple[Raw, bool]:
-    """The best point found, and whether it had stopped improving."""
+    """The best point found, and whether it had stopped improving. Frozen hyperparameters stay as in `start`."""
     start, tolerance = Raw(*(each.detach() for each in start)), max(1e-6, 1e-10 * problem.y.numel())
+    if "log_lengthscale" in problem.frozen:
+        return _climb(problem, start, max_steps, tolerance, problem.data_covariance(start))
     climb = _climb if len(problem.x) < _PROFILE_FROM else _climb_the_profile
-    found, settled = climb(problem, start, max_steps, tolerance)
-    # From too long a length scale, a quick signal looks like noise, and that reading is a mode of its own.
     fresh = first_values(problem.x.shape[1], problem.y, start.loadings.shape[1], problem.given_noise is None)
-    rivals = [_scout(problem, fresh, math.log(share), tolerance) for share in _RIVAL_LENGTHS]
-    height, rival = max(rivals, key=lambda pair: pair[0])
-    if height > problem.objective(found):
-        return climb(problem, rival, max_steps, tolerance)
-    return found, settled
+    fresh = fresh.with_fields(problem.frozen, start)
+
+    def mode_from(point: Raw) -> _Mode:
+        point, settled = climb(problem, point, max_steps, tolerance)
+        known = problem.data_covariance(point)
+        return _Mode(problem.objective(point, known).item(), point, settled, problem.weights(point, known[0]))
+
+    def best_scout(*lengthscales: Tensor) -> tuple[float, Raw]:
+        scouts = (_scout(problem, fresh._replace(log_lengthscale=each.log()), tolerance) for each in lengthscales)
+        return max(scouts, key=lambda scout: scout[0])
+
+    # A quick signal looks like noise until its own length scales are short and the others long, and that reading is a
+    # mode of its own. Over lengths this long, all the other inputs together barely change the kernel.
+    long = torch.full_like(start.log_lengthscale, 3 * math.sqrt(len(start.log_lengthscale)))
+    best = mode_from(start)
+    if clue := find_clue(problem.x, problem.y.nan_to_num()):
+        height, rival = best_scout(clue.lengthscale(long), clue.lengthscale(long, stretch=3))
+        if height > best.height:
+            best = mode_from(rival)
+    # A strong signal may hide a weaker one, which then shows in what the fit leaves over.
+    while (clue := find_clue(problem.x, best.weights)) and clue.is_significant:
+        height, rival = best_scout(clue.lengthscale(long), clue.lengthscale(best.point.lengthscale()))
+        if height == -math.inf or (other := mode_from(rival)).height < best.height + _LEAST_GAIN:
+            break
+        best = other
+    return best.point, best.settled
 
 
-def _scout(problem: Problem, start: Raw, shift: float, tolerance: float) -> tuple[float, Raw]:
-    """Where a few steps lead when the log length scales are shifted and held, after the height there."""
-    start = start._replace(log_lengthscale=start.log_lengthscale + shift)
+def _scout(problem: Problem, start: Raw, tolerance: float) -> tuple[float, Raw]:
+    """Where a few steps lead while the length scales are held, after the height there."""
     held = problem.data_covariance(start)
+    if not problem.objective(start, held).isfinite():  # Beside a tiny noise, long length scales may not factorise.
+        return -math.inf, start
     point, _ = _climb(problem, start, _SCOUTING_STEPS, tolerance, held)
     return problem.objective(point, held).item(), point
 
@@ -44,9 +75,12 @@ def _climb(
     problem: Problem, point: Raw, max_steps: int, tolerance: float, held: tuple[Spectrum, Tensor] | None = None
 ) -> tuple[Raw, bool]:
     """With `held`, the present data covariance, the length scales stay as they are."""
+    still = problem.frozen if held is None else problem.frozen | {"log_lengthscale"}
+    if not any(value.numel() for name, value in point._asdict().items() if name not in still):
+        return point, True
 
     def reached(*step: Tensor) -> Raw:
-        return chart(*step) if held is None else chart(*step)._replace(log_lengthscale=point.log_lengthscale)
+        return chart(*step).with_fields(still, point)
 
     taken = 0
     while taken < max_steps:

@@ -20,6 +20,12 @@ from cobnut.gp._problem import MOST_ROUNDING, Problem
 from cobnut.gp._system import System, task_spectrum
 
 FORMAT_VERSION = 1
+_MEASURED_IN: dict[str, set[str]] = {
+    "_x_low": set(),
+    "_x_range": {"log_lengthscale"},
+    "_y_centre": {"mean"},
+    "_y_scale": {"mean", "log_task_sd", "log_noise"},
+}
 
 
 @contextlib.contextmanager
@@ -100,19 +106,24 @@ class KroneckerMultiTaskGP(nn.Module):
 
     @lasting_tensors()
     def fit(self, *, max_steps: int = 1000) -> Self:
-        """Climbs to a posterior mode from the present values, and again from shorter length scales if that pays."""
+        """Climbs to a posterior mode from the present values, and again if it has missed a signal.
+
+        A parameter that requires no gradient keeps its value, in the data's units too.
+        """
         if not (hasattr(max_steps, "__index__") and max_steps > 0):
             raise ValueError(f"max_steps is {max_steps!r:.60}. Give a positive whole number.")
         points, (tasks, rank) = len(self._y), self._raw().loadings.shape
-        if self._given_noise is None and tasks > 1 and points <= min(tasks, rank + 1):
+        frozen = frozenset(name for name in Raw._fields if not self.get_parameter(f"_raw_{name}").requires_grad)
+        estimates_noise = self._given_noise is None and "log_noise" not in frozen
+        if estimates_noise and tasks > 1 and points <= min(tasks, rank + 1):
             warnings.warn(
                 f"A task covariance of rank {rank} can pass through {points} points with no noise, so the fit will be "
                 "overconfident. Give a rank well below the number of points, or give the noise.",
                 stacklevel=3,
             )
         self._cache = None
-        self._take_scales()  # They may have come from fewer rows, by conditioning or with a loaded state.
-        found, settled = find_mode(self._problem(), self._raw(), max_steps)
+        self._take_scales(frozen)  # They may have come from fewer rows, by conditioning or with a loaded state.
+        found, settled = find_mode(self._problem()._replace(frozen=frozen), self._raw(), max_steps)
         with torch.no_grad():
             for name, value in zip(Raw._fields, found, strict=True):
                 self.get_parameter(f"_raw_{name}").copy_(value)
@@ -131,10 +142,12 @@ class KroneckerMultiTaskGP(nn.Module):
         """The same as `predict`."""
         return self.predict(x, observation_noise=observation_noise)
 
-    def _take_scales(self) -> None:
+    def _take_scales(self, frozen: frozenset[str] = frozenset()) -> None:
+        """A scale stays as it is if a frozen parameter is measured in it."""
         scales = *_data.input_scales(self._x), *_data.output_scales(self._y)
-        for name, value in zip(("_x_low", "_x_range", "_y_centre", "_y_scale"), scales, strict=True):
-            self.register_buffer(name, value)
+        for (name, measured), value in zip(_MEASURED_IN.items(), scales, strict=True):
+            if not any(self.get_parameter(f"_raw_{each}").numel() for each in frozen & measured):
+                self.register_buffer(name, value)
 
     def _points(self, x: Any) -> Tensor:
         x, inputs = _data.as_tensor("x", _data.in_order("x", x, self._x_columns), self._x.device), self._x.shape[1]

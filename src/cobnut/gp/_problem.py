@@ -9,7 +9,7 @@ from cobnut.gp._covariance import stationary
 from cobnut.gp._hyperparameters import Raw
 from cobnut.gp._likelihood import from_spectrum
 from cobnut.gp._replay import Replayed, can_replay
-from cobnut.gp._system import Spectrum, spectrum
+from cobnut.gp._system import Spectrum, System, spectrum, task_spectrum
 
 MOST_ROUNDING = 0.1
 _MOST_REPLAYED = 600  # Points or tasks. Past this, `eigh` takes most of the time, and a graph would hold much memory.
@@ -22,6 +22,8 @@ class Problem(NamedTuple):
     """Empty if nothing is missing."""
     kernel: str
     given_noise: Tensor | None
+    frozen: frozenset[str] = frozenset()
+    """The fields of `Raw` that a fit leaves alone."""
 
     def noise(self, raw: Raw) -> Tensor:
         return raw.noise() if self.given_noise is None else self.given_noise
@@ -44,6 +46,12 @@ class Problem(NamedTuple):
             return Replayed.apply(_of_vector, settings, torch.cat([each.flatten() for each in raw]), *data)
         points = known or self.data_covariance(raw)
         return from_spectrum(*points, raw.task_covariance(), self.noise(raw), *self.residuals(raw))
+
+    def weights(self, raw: Raw, points: Spectrum) -> Tensor:
+        """The precision times the residuals: the error in predicting each entry from the rest, over its variance."""
+        tasks = task_spectrum(raw.task_covariance(), self.noise(raw))
+        weights = points.vectors @ System(points, tasks, *self.residuals(raw)).solution @ tasks.vectors.mT
+        return torch.where(self.y.isnan(), 0.0, weights)
 
     def rounding(self, raw: Raw) -> Tensor:
         """About the most that rounding K's eigenvalues adds to a variance, as a share of the noise."""

@@ -1,0 +1,99 @@
+"""Finds the inputs in which outputs, or a fit's residuals, hold a signal, with no model and no decomposition.
+
+If a signal depends on a few inputs, points that are neighbours in those inputs have like values, however quick it is.
+Moran's statistic measures that. Subsets of the inputs grow one input at a time, in a beam search.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut.gp._chunks import chunks
+
+_NEIGHBOURS = (1, 4, 16)  # A quick signal shows in the nearest, and a faint one in many.
+_MOST_INPUTS = 4  # In a subset.
+_POINTS_ALONG = 4  # The fewest along each input of a subset that can show a signal.
+_BEAM = 32  # Subsets that go on to the next size. Trying one costs about what one input adds to a kernel matrix.
+_MOST_CENTRES = 512  # Points whose neighbours are found.
+_FALSE_ALARMS = 0.05  # About the share of sound fits that pay for another climb.
+
+
+class Clue(NamedTuple):
+    """The inputs in which a signal shows most, and the length in each over which it does."""
+
+    inputs: list[int]
+    reach: Tensor
+    is_significant: bool
+
+    def lengthscale(self, others: Tensor, stretch: float = 1) -> Tensor:
+        lengths = others.clone()
+        lengths[self.inputs] = stretch * self.reach
+        return lengths
+
+
+class _Trial(NamedTuple):
+    score: float  # Standard normal if there is only noise.
+    inputs: tuple[int, ...]
+    radius: float  # The usual distance to the farthest of the neighbours that gave the score.
+
+
+def find_clue(x: Tensor, values: Tensor) -> Clue | None:
+    """`values` has a centred column for each task, with zero in its gaps. None if there are too few points."""
+    # Repeats of a point are neighbours in every subset, and so say nothing of any.
+    x, places = x.unique(dim=0, return_inverse=True)
+    if len(x) < _POINTS_ALONG:
+        return None
+    columns = _standardised(values.new_zeros(len(x), values.shape[1]).index_put_((places,), values, accumulate=True))
+    trials = _search(x, columns)
+    best, tests = max(trials), len(trials) * columns.shape[1]
+    chance = tests * math.erfc(best.score / math.sqrt(2)) / 2
+    # On a grid, neighbours may be no distance apart.
+    spacings = torch.stack([x[:, each].unique().diff().median() for each in best.inputs])
+    return Clue(list(best.inputs), spacings.clamp(min=best.radius), chance < _FALSE_ALARMS)
+
+
+def _standardised(values: Tensor) -> Tensor:
+    """Each task, then what the tasks most share. Outliers are clipped: two side by side would look like signal."""
+
+    def scaled(columns: Tensor) -> Tensor:
+        return (columns / columns.square().mean(0).sqrt()).nan_to_num()
+
+    columns = scaled(values)
+    if columns.shape[1] > 1:
+        shared = columns @ torch.linalg.eigh(columns.mT @ columns).eigenvectors[:, -1:]
+        columns = torch.cat([columns, scaled(shared)], 1)
+    return scaled(columns.clamp(-2, 2))
+
+
+def _search(x: Tensor, columns: Tensor) -> list[_Trial]:
+    """Tries the small subsets that promise most, and all the inputs together."""
+    varying = (x != x[:1]).any(0).nonzero().flatten().tolist()
+    trials = _try(x, columns, [tuple(varying)])
+    beam: list[tuple[int, ...]] = [()]
+    for _ in range(min(_MOST_INPUTS, len(varying) - 1, int(math.log(len(x), _POINTS_ALONG)))):
+        subsets = sorted({tuple(sorted((*inputs, new))) for inputs in beam for new in varying if new not in inputs})
+        pieces = chunks(len(subsets), len(x) * min(len(x), _MOST_CENTRES))
+        found = [trial for some in pieces for trial in _try(x, columns, subsets[some])]
+        trials += found
+        beam = [trial.inputs for trial in sorted(found, reverse=True)[:_BEAM]]
+    return trials
+
+
+def _try(x: Tensor, columns: Tensor, subsets: list[tuple[int, ...]]) -> list[_Trial]:
+    counts = [count for count in _NEIGHBOURS if _POINTS_ALONG * count <= len(x)]
+    centres = torch.arange(0, len(x), math.ceil(len(x) / _MOST_CENTRES), device=x.device)
+    points = x[:, torch.tensor(subsets, device=x.device)].movedim(1, 0)
+    distances = torch.cdist(points[:, centres], points, compute_mode="donot_use_mm_for_euclid_dist")
+    distances[:, range(len(centres)), centres] = math.inf
+    distances, neighbours = distances.topk(counts[-1], largest=False)
+    scores = []
+    for count in counts:
+        sums = sum(columns[neighbours[..., place]] for place in range(count))
+        # A pair is counted twice if each is a centre and a neighbour of the other, as most are when all are centres.
+        variance = len(centres) * count * (1 + len(centres) / len(x))
+        scores.append((sums * columns[centres]).sum(1).amax(1) / math.sqrt(variance))
+    best, choices = torch.stack(scores, 1).max(1)
+    radii = distances[..., [count - 1 for count in counts]].median(1).values.gather(1, choices.unsqueeze(1))
+    return list(map(_Trial, best.tolist(), subsets, radii.flatten().tolist()))
