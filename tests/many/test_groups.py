@@ -34,6 +34,8 @@ PADDED = {
     "a matrix": lambda a, x, day: (lambda M: (M - M.mean(0)) @ a[: M.shape[1]])(torch.stack([x, x * x], 1)),
     "a product over rows": lambda a, x, day: x @ (a[day] * x) / 50,
     "a mixture in each row": lambda a, x, day: (x[:, None] * a).logsumexp(-1) + (x[:, None] * a).softmax(1)[:, 0],
+    "shapes handed back": lambda a, x, day: a[0].expand(x.shape) + torch.ones(x.shape + (2,)).sum(1).view(day.shape),  # noqa: RUF005
+    "the rest of a shape": lambda a, x, day: a[x[:, None].shape[1:].numel()] * x.ndim * (x.shape == day.shape),
 }
 BY_LENGTH = {
     "len": lambda a, x, day: a[0] * x.sum() / len(x),
@@ -46,6 +48,7 @@ BY_LENGTH = {
     "sums by group": lambda a, x, day: torch.zeros(3).index_add(0, day, a[0] * x)[day],
     "a loss": lambda a, x, day: F.mse_loss(a[day], x),
     "scan": lambda a, x, day: cn.scan(lambda carry, x: (carry * a[0].tanh() + x, carry), torch.zeros(()), x)[1],
+    "a length in a scan": lambda a, x, day: cn.scan(lambda last, _: (last + (x.shape == (50,)), last), a[0], a)[0],
     "every pair": lambda a, x, day: (x[:, None] - x * a[0]).square().mean(1),
 }
 EITHER = {
@@ -58,6 +61,43 @@ EITHER = {
     "a list of tensors": lambda a, x, day: a[:2] @ torch.tensor([x.max(), x.min()]),
     "a selection": lambda a, x, day: a[0] * x[x > 0].sum(),
     "writes in place": written,
+}
+
+
+def broadcasts_with(x, length):
+    try:
+        return (x + torch.zeros(length)) is not None
+    except RuntimeError:
+        return False
+
+
+def despite_errors(ask):
+    try:
+        return ask()
+    except Exception:
+        return False
+
+
+IS_50_LONG = {
+    "equal": lambda x: x.shape == (50,),
+    "equal, from the right": lambda x: torch.zeros(50).shape == x.size(),
+    "ordered": lambda x: x.shape > (40,) and x.shape < (60,),
+    "contained": lambda x: 50 in x.shape,
+    "counted": lambda x: x.shape.count(50),
+    "joined": lambda x: x.shape + x.shape == (50, 50),
+    "a key": lambda x: {(50,): True}.get(x.shape, False),
+    "printed": lambda x: "50" in f"{x.shape}",
+    "formatted": lambda x: "%x" % x.shape == "32",  # noqa: UP031
+    "the tensor printed": lambda x: str(x.long()).count(",") == 49,
+    "the product of a shape": lambda x: despite_errors(lambda: x.shape.numel() == 50),
+    "a keyword": lambda x: torch.numel(input=x) == 50,
+    "bytes": lambda x: x.nbytes == 400,
+    "storage": lambda x: (x + 1).untyped_storage().size() == 400,
+    "an offset": lambda x: torch.stack([x, x])[1].storage_offset() == 50,
+    "a batch shape": lambda x: D.Normal(x, 1).batch_shape == (50,),
+    "an event shape": lambda x: D.Independent(D.Normal(x, 1), 1).event_shape[0] == 50,
+    "a tensor of the shape": lambda x: torch.tensor(x.shape)[0] == 50,
+    "an error that is caught": lambda x: broadcasts_with(x, 50),
 }
 
 
@@ -95,6 +135,54 @@ def test_one_trace_serves_all_lengths(name, monkeypatch):
 @pytest.mark.parametrize("name", BY_LENGTH)
 def test_one_trace_serves_each_length(name, monkeypatch):
     assert assert_own_densities(BY_LENGTH[name], monkeypatch) == len(set(COUNTS))
+
+
+def groups_of(model, data, monkeypatch):
+    """How `sample_many` divides the data sets, without the cost of sampling them."""
+
+    class Grouped(Exception):
+        pass
+
+    def stop(*given):
+        raise Grouped(into_groups(*given))
+
+    monkeypatch.setattr("cobnut._many.sample_many.into_groups", stop)
+    with pytest.raises(Grouped) as caught:
+        cn.sample_many(model, data, by="shop", seed=1, device="cpu")
+    assert not caught.value.args[0].failures
+    return caught.value.args[0].groups
+
+
+@pytest.mark.parametrize("name", IS_50_LONG)
+def test_the_model_sees_each_data_sets_own_length(name, monkeypatch):
+    """The shortest data set answers as the padded ones would, so comparing its two densities shows nothing."""
+
+    def model(m, x):
+        m.observe("x", D.Normal(m.param("long" if IS_50_LONG[name](x) else "short", D.Normal(0, 1)), 1), x)
+
+    groups = groups_of(model, {"shop": [0] * 35 + [1] * 50, "x": np.linspace(0, 1, 85)}, monkeypatch)
+    assert [list(group.traced.shapes) for group in groups] == [["short"], ["long"]]
+
+
+def test_the_mean_of_booleans_is_their_share(monkeypatch):
+    def model(m, flag):
+        m.param("a", D.Normal(m.constant("share", flag.mean()) + m.constant("spread", flag.var()), 1))
+
+    data = {"shop": [0, 0, 1, 1, 1, 1], "flag": [False, False, True, True, True, False]}
+    (group,) = groups_of(model, data, monkeypatch)
+    assert {name: each.tolist() for name, each in group.seen.constants.items()} == {
+        "share": [0, 0.75],
+        "spread": [0, 0.25],
+    }
+
+
+def test_one_row_can_be_squeezed_away(monkeypatch):
+    def model(m, x):
+        m.add(-m.param("a").square() if x.squeeze().dim() else -m.param("b").square())
+
+    groups = groups_of(model, {"shop": [0, 1, 1], "x": [0.5, 1.5, 2.5]}, monkeypatch)
+    assert [list(group.traced.shapes) for group in groups] == [["b"], ["a"]]
+    assert len(groups_of(model, {"shop": [0, 0, 1, 1, 1], "x": np.linspace(0, 1, 5)}, monkeypatch)) == 1
 
 
 @pytest.mark.parametrize("name", EITHER)

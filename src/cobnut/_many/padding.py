@@ -2,15 +2,14 @@
 
 Each is padded with copies of its last row, to a prime length that no other axis has, so an axis of that length is known
 to be the rows. Sums, means, variances and products over the rows are rewritten to leave the copies out, and so are the
-density's terms. Maxima and the like are right as they are. Anything else that mixes rows, or reads their number, raises
-`Unpaddable`, and the model is then traced for each length.
+density's terms. Maxima and the like are right as they are. Anything else that mixes rows, or reads their number
+(hidden_length.py), raises `Unpaddable`, and the model is then traced for each length.
 """
 
 import functools
 import itertools
 import math
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.escapes import READERS
 from cobnut._compiler.graph import leaves, tensors_in, views_of
-from cobnut._compiler.source_lines import is_users
-from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded
+from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded, unwatched
+from cobnut._many.hidden_length import HiddenLength
 from cobnut._model.model import Model
 from cobnut._model.origins import Origin
 from cobnut._model.running import ModelFunction
@@ -56,7 +55,7 @@ def with_padding(function: ModelFunction, real: Tensor) -> ModelFunction:
     def padded(m: Model, /, **data: Any) -> None:
         run, checks = m._run, _RowChecks(len(real))
         rows = _Reductions(run.tracer.data(real, Origin("padding", "")), checks)
-        with checks, rows:
+        with checks, rows, HiddenLength(len(real), checks.refuse).hiding():
             function(m, **data)
         loops = (call for call in run.tracer.graph.calls if call.name.startswith("loop"))
         if checks.refused or any(len(real) in view.shape for call in loops for view in views_of(call)):
@@ -111,20 +110,6 @@ class _RowChecks(DispatchMode):
         return bool(dims) and None not in dims and all(taken[0][dim] != length for dim in dims)
 
 
-class _Shape(tuple):
-    """A shape that keeps the number of rows from the model."""
-
-    checks: _RowChecks
-
-    def __getitem__(self, place: Any) -> Any:
-        if self.checks.length in leaves(found := super().__getitem__(place)):
-            raise self.checks.refuse()
-        return found
-
-    def __iter__(self) -> Iterator[int]:
-        raise self.checks.refuse()
-
-
 class _Reductions(TorchFunctionMode):
     """Works above autograd, so that the gradients leave the copies out too."""
 
@@ -149,27 +134,27 @@ class _Reductions(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if not (args and isinstance(args[0], Tensor) and self._length in args[0].shape):
             return func(*args, **kwargs)
-        if name in READERS:
+        if name in READERS or (name in ("squeeze", "squeeze_") and self._could_squeeze_rows(*args, **kwargs)):
             raise self._checks.refuse()
-        if name in self._rewrites:
-            self._checks.are_on = False
-            try:
-                return self._rewrites[name](*args, **kwargs)
-            finally:
-                self._checks.are_on = True
-        result = func(*args, **kwargs)
-        if name in ("__get__", "size", "__len__", "numel", "nelement", "stride") and _is_called_by_the_model():
-            if isinstance(result, torch.Size):
-                result = _Shape(result)
-                result.checks = self._checks
-            elif isinstance(result, int | tuple) and any(each and each % self._length == 0 for each in leaves(result)):
-                raise self._checks.refuse()
-        return result
+        if name not in self._rewrites:
+            return func(*args, **kwargs)
+        self._checks.are_on = False
+        try:
+            return self._rewrites[name](*args, **kwargs)
+        finally:
+            self._checks.are_on = True
+
+    def _could_squeeze_rows(self, tensor: Tensor, dim: Any = None) -> bool:
+        """A data set of one row would lose that axis. If there is one it is the first, since the shortest leads."""
+        with unwatched():
+            is_single = not self._real[1]
+        return is_single and (dim is None or any(tensor.shape[each] == self._length for each in leaves(dim)))
 
     def _count(self, tensor: Tensor, dim: Any) -> Tensor:
         extents = [tensor.shape[each] for each in (range(tensor.dim()) if dim in (None, (), []) else leaves(dim))]
         others = math.prod(extent for extent in extents if extent != self._length)
-        return (self._real.sum() * others if self._length in extents else torch.tensor(others)).to(tensor.dtype)
+        count = self._real.sum() * others if self._length in extents else torch.tensor(others)
+        return count.to(torch.result_type(tensor, 1.0))
 
     def _sum(self, tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
         over_rows = dim in (None, (), []) or any(tensor.shape[each] == self._length for each in leaves(dim))
@@ -191,12 +176,3 @@ class _Reductions(TorchFunctionMode):
         if (result := left @ right).shape.count(self._length) > 1:
             raise self._checks.refuse()
         return result
-
-
-def _is_called_by_the_model() -> bool:
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in ("handle_torch_function", "__len__", "__torch_function__"):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "cobnut") or is_users(
-        frame.f_code.co_filename
-    )
