@@ -84,6 +84,7 @@ ACROSS_THE_ROWS = {
     "median by sorting": lambda x, g: x - x.sort().values[len(x) // 2],
     "len": lambda x, g: x - x.sum() / len(x) + math.log(x.shape[0]),
     "count": lambda x, g: x - x[g == 1].sum() / (g == 1).sum(),
+    "a whole total": lambda x, g: x / g.sum().double().sqrt(),
     "item": lambda x, g: (x - x.mean().item()) / float(x.std()),
     "numpy": lambda x, g: (x - x.numpy().min()) / np.std(x.numpy()),
     "numpy knots": lambda x, g: (x[:, None] - torch.from_numpy(np.quantile(x.numpy(), [0.3, 0.6]))).relu().sum(1),

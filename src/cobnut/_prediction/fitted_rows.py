@@ -26,11 +26,12 @@ def twice(rows: int) -> Tensor:
 
 def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
     """How many levels there were and are, of each dimension that has new ones."""
-    coords, kept = new.data._coords, {*fit._inputs.levels, *fit._inputs.parameter_dims} if fit._inputs else set()
-    before = (fit.coords | fit._inputs.levels) if fit._inputs else {}
-    sizes = (
-        (len(before[dim]), len(coords.get(new.data._match(dim, coords) or dim, ()))) for dim in kept & before.keys()
-    )
+    if not (inputs := fit._inputs):
+        return set()
+    before = {dim: labels for dim, labels in inputs.levels.items() if dim not in inputs.outcomes}
+    before |= {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
+    coords = new.data._coords
+    sizes = ((len(labels), len(coords.get(new.data._match(dim, coords) or dim, ()))) for dim, labels in before.items())
     return {(old, now) for old, now in sizes if now > old}
 
 

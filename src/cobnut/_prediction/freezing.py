@@ -68,7 +68,10 @@ class Freezer(CallWatcher):
             return kept.clone() if isinstance(kept, Tensor) else kept
         if not kept.snapshot:
             with untraced():
-                return tracer.data(kept.value, Origin("constant", "summary of the fitted rows"))
+                value = tracer.data(kept.value, Origin("constant", "summary of the fitted rows"))
+            if kept.labelled:
+                self.run.codes.mark(value, kept.labelled)
+            return value
         if id(kept) not in self._tensors:
             name = f"\0summary {len(self.inputs)}"  # No parameter's.
             self.inputs[name] = kept

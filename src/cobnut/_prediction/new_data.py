@@ -12,6 +12,7 @@ from cobnut._compiler.source_lines import warn_here
 from cobnut._model.csv_cells import TextColumn
 from cobnut._model.data import ROWS, Data, Entry, dimension_labels, entry_names
 from cobnut._model.data_values import Values, brief
+from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_labels import as_known, extended
 from cobnut._prediction.replay import WithoutOutcomes
@@ -74,7 +75,13 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
     )
     data = Data(data, factors=factors, one_based=_present(data, inputs.one_based))
     sized = {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
-    return Data(data, coords=extended(data, sized | inputs.levels, new_levels))
+    # A fit that saw only "yes" knows what "no" is.
+    answers = {
+        name: list(dict.fromkeys([*labels, *class_labels(name, labels, inputs.numbers)]))
+        for name, labels in inputs.levels.items()
+        if name in inputs.outcomes and len(labels) == 1
+    }
+    return Data(data, coords=extended(data, sized | inputs.levels | answers, new_levels))
 
 
 def _present(data: Data, names: Iterable[str]) -> dict[str, str]:

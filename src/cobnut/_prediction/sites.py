@@ -11,6 +11,7 @@ from torch.distributions.constraints import Constraint
 
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.torch_internals import untraced
+from cobnut._model.blanks import settled_rows
 from cobnut._model.dimensions import Dims, Shape, expands_to
 from cobnut._model.model import Model, Observation, Run, as_tensor, check_distribution, is_discrete, observed_rows
 from cobnut._model.validity import Validity, arguments, by_row
@@ -81,7 +82,8 @@ class Sites(Model):
         axes = run.dimensions.label_rows(subject, dims, shape)
         mask = None if mask is None else self._as_mask(subject, mask, rows)
         Validity(run.tracer, subject, mask).check_arguments(dist)
-        law = Snapshot(run.tracer, Law(_valid_rows(dist), dist))
+        valid = _valid_rows(dist) & settled_rows(run, f"observation {name!r}", dist, mask)
+        law = Snapshot(run.tracer, Law(valid, dist))
         self._sites[name] = Site(law, rows, shape, axes, is_discrete=is_discrete(dist))
         if value is not None:
             run.observations[name] = Observation(value.clone(), axes, is_discrete(dist), mask, [])

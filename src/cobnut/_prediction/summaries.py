@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import Line, current_line
 from cobnut._compiler.torch_internals import untraced
+from cobnut._model.label_codes import Labelled
 from cobnut._model.origins import Origin
 from cobnut._prediction.calls import Call, CallWatcher, Place
 from cobnut._prediction.fitted_rows import FittedRows
@@ -57,6 +58,7 @@ class _Kind(enum.Enum):
 class Kept(NamedTuple):
     value: Tensor  # At the rehearsal's parameters.
     snapshot: Snapshot | None  # If it depends on them.
+    labelled: Labelled | None = None  # If it holds codes.
 
 
 @dataclass
@@ -165,6 +167,8 @@ class Summaries(CallWatcher):
                 is_fixed = kind is _Kind.SORTED and (call.name, number) in (("searchsorted", 0), ("bucketize", 1))
             elif kind is _Kind.PICKED:
                 is_fixed = spreads and call.name not in _JOINS
+            elif kind is _Kind.COUNT and is_amount and not spreads:
+                is_fixed = True
             elif kind is _Kind.COUNT or isinstance(each, int):
                 from_rows = spreads and any(origin.kind == "data" for origin in tracer.origins(results))
                 is_fixed = call.name in _ARITHMETIC and (is_amount or from_rows) and (kind or is_foreign(self, each))
@@ -228,7 +232,9 @@ class Summaries(CallWatcher):
 
     def _keep(self, tensor: Tensor) -> Kept:
         tracer = self.run.tracer
-        return Kept(copied(tensor), Snapshot(tracer, tensor) if tracer.is_traced(tensor) else None)
+        return Kept(
+            copied(tensor), Snapshot(tracer, tensor) if tracer.is_traced(tensor) else None, self.run.codes.find(tensor)
+        )
 
     def _mark(self, call: Call, results: list[Tensor]) -> None:
         tracer, numbers = self.run.tracer, [each for each in call.operands if isinstance(each, float)]
