@@ -199,6 +199,8 @@ class Job:
         try:
             if self._store:
                 self._store.verify()
+            points = engine.points_with_bad_gradients() if fit.stats["diverging"].any() else {}
+            limits["bad_gradient"] = next(map(self._traced.explain_failure, points.values()), None)
             with in_passing([*fit._draws.values(), fit.stats["lp"]], engine.device):
                 fit.warnings += find_problems(fit, flat=self._traced.flat, bounded=bool(self._store), **limits)
         except KeyboardInterrupt:

@@ -15,6 +15,7 @@ from cobnut._many.groups import Group
 from cobnut._model.data import ROWS
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.model import Variable
+from cobnut._model.traced import TracedModel
 from cobnut._results import Fit, problems
 from cobnut._results.apart import MIN_CHAINS
 from cobnut._results.diagnostics.measures import Chunk, measure
@@ -146,6 +147,11 @@ class Batch:
         )
         if self.problems[place] or settings.chains >= MIN_CHAINS:
             limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": self._report["target_accept"]}
+            if point := self._report["bad_gradients"].get(str(self.members[place])):
+                own = TracedModel(bound, None, self._sets.dtype)
+                limits["bad_gradient"] = own.explain_failure(
+                    torch.tensor(point[: own.dim], dtype=own.dtype, device="cpu")
+                )
             fit.warnings += problems.find_problems(
                 fit, flat=self._group.traced.flat, bounded=settings.streams, **limits
             )

@@ -8,6 +8,7 @@ import pandas as pd
 
 from cobnut._many.batch import Batch
 from cobnut._model.data_values import brief
+from cobnut._model.label_matching import find_labels
 from cobnut._results import Fit
 from cobnut._results.summary import COLUMNS
 
@@ -41,7 +42,7 @@ class Fits(Mapping[Any, Fit]):
         }
 
     def __getitem__(self, label: Any) -> Fit:
-        label = label if label in self._places or str(label) not in self._places else str(label)  # A date is text.
+        label = self._own(label)
         if label in self.failures:
             raise KeyError(f"The data of {label!r} could not be fitted: {self.failures[label]}")
         if label not in self._places:
@@ -52,7 +53,13 @@ class Fits(Mapping[Any, Fit]):
         return self._made[label]
 
     def __contains__(self, label: object) -> bool:
-        return label in self._places or str(label) in self._places
+        return self._own(label) in self._places
+
+    def _own(self, label: Any) -> Any:
+        """The label as the data spell it, which may differ for a date."""
+        if label in self._places or (number := find_labels([label], list(self._labels))[0]) is None:
+            return label
+        return self._labels[number]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._places)

@@ -69,6 +69,7 @@ class Launch:
                 self.report = {
                     "length": self.draws[1]["lp"].shape[1],
                     "failures": self._failures(engine),
+                    "bad_gradients": self._bad_gradients(engine),
                     "facts": choices.facts(engine, {}),
                     "target_accept": engine.pool.notice.target_accept,
                     "strays": len(engine.strays),
@@ -142,6 +143,11 @@ class Launch:
                 message = str(error)
             found[str(self.members[place])] = message
         return found
+
+    def _bad_gradients(self, engine: Engine) -> dict[str, list[float]]:
+        """By member, a point where its gradient was not finite. It is explained when that fit is asked for."""
+        chains, points = self._options.settings.chains, engine.points_with_bad_gradients()
+        return {str(self.members[chain // chains]): point.tolist() for chain, point in reversed(points.items())}
 
     def batches(self, device: torch.device) -> Iterator[Batch]:
         first, fits = 0, len(self.members)

@@ -125,7 +125,7 @@ def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> 
         "graph": digest(*(each["graph"] for each in models)),
         "shapes": digest(members, *(each["shapes"] for each in models)),
     }
-    division = digest(sets.labels, torch.from_numpy(sets.owners))
+    division = digest(sets.labels_as_given, torch.from_numpy(sets.owners))
     return {"by": by, "options": options.recorded(), "data": data_identity(sets.whole) | {by: division}, "model": model}
 
 
