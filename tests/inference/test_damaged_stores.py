@@ -230,12 +230,23 @@ def test_version_1_before_its_first_checkpoint(copy):
         cn.load(store)
 
 
-def test_version_1_that_has_ended(copy):
-    store = copy("store-version-1-ended")
+@pytest.mark.parametrize("name", ["store-version-1-ended", "store-version-2"])
+def test_every_version_that_has_ended(name, copy):
+    store = copy(name)
     fit = cn.load(store)
     assert fit.complete and torch.equal(fit["b"], torch.from_numpy(np.load(store / "1.npy")))
     assert_same_fit(run(store), fit)
     assert cn.predict(line, fit, {"x": [3.0]}, seed=1)["y"].shape == (2, 12, 1)
+
+
+def test_a_store_knows_its_first_draws_as_a_fit_does(copy):
+    assert cn.load(copy("ended"))._inputs == run(None)._inputs
+
+
+def test_version_2_resumes(copy):
+    store = copy("store-version-2-halfway")
+    partial, fit = cn.load(store)["b"], run(store)
+    assert 0 < partial.shape[1] < 12 and fit.complete and torch.equal(fit["b"][:, : partial.shape[1]], partial)
 
 
 def test_a_store_of_many_fits(copy, originals):

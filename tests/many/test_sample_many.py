@@ -12,6 +12,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference import checkpoints, engine
 from cobnut._many.engine import ManyEngine
+from tests.compiler.test_chain_rule import Broken
 from tests.devices import needs_opencl
 from tests.results.builders import assert_same_draws
 from tests.statistics import assert_distributed
@@ -187,15 +188,27 @@ def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeyp
         cn.load(tmp_path)
 
 
-def stored_by_version_1(store):
+def stored_fits(store):
     rows = {"shop": list("aabbb"), "x": [0.0, 1, 0, 1, 2], "y": [1.0, 2, 0, -1, -2]}
     return cn.sample_many(line, rows, by="shop", chains=1, warmup=30, draws=4, max_depth=2, store=store, resume=True)
 
 
-def test_a_store_of_version_1_opens(tmp_path):
-    shutil.copytree(Path(__file__).with_name("store-version-1"), tmp_path / "store")
-    saved, fits = np.load(tmp_path / "store" / "launch-0" / "0.npy"), stored_by_version_1(tmp_path / "store")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_every_version_opens(version, tmp_path):
+    shutil.copytree(Path(__file__).with_name(f"store-version-{version}"), tmp_path / "store")
+    saved, fits = np.load(tmp_path / "store" / "launch-0" / "0.npy"), stored_fits(tmp_path / "store")
     np.testing.assert_array_equal(torch.cat([fits["a"]["b"], fits["b"]["b"]]), saved[..., 1])
+
+
+def test_a_gradient_that_is_not_finite_is_explained_in_its_own_fit():
+    def model(m, y):
+        m.add(-((Broken.apply(m.param("a")) - y.mean()) ** 2) / 2)
+
+    rows = {"shop": ["far", "near"], "y": [-20.0, 0.0]}
+    fits = cn.sample_many(model, rows, by="shop", seed=1, device="cpu", chains=2, warmup=100, draws=200)
+    assert "slope of broken" in " ".join(fits["near"].warnings) and "slope of broken" not in " ".join(
+        fits["far"].warnings
+    )
 
 
 def test_a_nested_factor_that_indexes_the_levels_of_all():

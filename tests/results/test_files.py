@@ -49,10 +49,10 @@ LABELS = {
 
 
 ADDED_IN = {1: {}, 2: {"metric": "dense", "choices": {"metric": "dense, as asked."}}}
-ADDED_IN[3] = ADDED_IN[2] | {"warmup": 7}
+ADDED_IN[4] = ADDED_IN[3] = ADDED_IN[2] | {"warmup": 7}
 
 
-def small_fit(version=3):
+def small_fit(version=4):
     """The contents of each version-N.nc, which must load for good."""
     x = torch.arange(24, dtype=torch.float64).view(2, 3, 4) / 8
     return make_fit(

@@ -6,6 +6,7 @@ moment. A file that does not match its checksum, or the run's `id`, or that is m
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import secrets
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from cobnut._results import checksums, numpy_files
 from cobnut._results.atomic import replacing
+from cobnut._results.first_draws import first_draws
 from cobnut._results.fit import Fit, from_contents
 from cobnut._results.limits import parse_json
 from cobnut._results.mapped import map_array
@@ -242,6 +244,7 @@ class Store(StoreFolder):
                 group[name] = map_array(self._array(number))[:, :length]
         unfinished = f"The run has not ended: it holds {length:,} of {wanted:,} draws a chain. resume=True goes on."
         vars(fit).update(ending or {"warnings": [unfinished]}, _length=length)
+        fit._inputs = fit._inputs and dataclasses.replace(fit._inputs, first_draws=first_draws(fit))
         return fit
 
     def _read_ending(self, description: Mapping[str, Any]) -> dict[str, Any]:
