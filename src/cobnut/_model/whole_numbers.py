@@ -5,7 +5,6 @@ result while that is exact, and it can still serve as an index. Where torch woul
 `+` for "or", the operands are converted first. Only a cast that names an integer dtype truncates.
 """
 
-import numbers
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -209,7 +208,7 @@ class WholeNumbers(TorchFunctionMode):
 
     def _fits(self, value: Any, dtype: torch.dtype) -> bool:
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        if isinstance(value, numbers.Real):
+        if isinstance(value, int | float):
             return bool(low <= value <= high and value % 1 == 0)
         if not (isinstance(value, Tensor) or hasattr(value, "__array__")):
             return True
