@@ -85,6 +85,9 @@ ACROSS_THE_ROWS = {
     "len": lambda x, g: x - x.sum() / len(x) + math.log(x.shape[0]),
     "count": lambda x, g: x - x[g == 1].sum() / (g == 1).sum(),
     "a whole total": lambda x, g: x / g.sum().double().sqrt(),
+    "first of each group": lambda x, g: x - torch.stack([x[g == level][0] for level in range(3)])[g],
+    "filled": lambda x, g: torch.where(x > 9, x[0], x),
+    "a scale": lambda x, g: D.Normal(x, len(x) ** 0.5).scale + D.Normal(x, x[0]).scale,
     "item": lambda x, g: (x - x.mean().item()) / float(x.std()),
     "numpy": lambda x, g: (x - x.numpy().min()) / np.std(x.numpy()),
     "numpy knots": lambda x, g: (x[:, None] - torch.from_numpy(np.quantile(x.numpy(), [0.3, 0.6]))).relu().sum(1),
@@ -134,6 +137,7 @@ ALONG_THE_ROWS = {
     "centred window": lambda x, g: torch.nn.functional.pad(x, (1, 1)).unfold(0, 3, 1).mean(1),
     "cumsum": lambda x, g: x.cumsum(0) / torch.arange(1, len(x) + 1),
     "scan": lambda x, g: cn.scan(lambda carry, each: (0.5 * carry + each, carry), 2 * x[0], x)[1],
+    "vmap": lambda x, g: torch.vmap(lambda row: row.sum() * 2.0)(design(x)),
     "Python's loop": by_python_recurrence,
     "sorted and put back": in_order_of_time,
     "numpy by row": lambda x, g: torch.from_numpy(np.log(x.numpy()).cumsum()),
@@ -161,13 +165,17 @@ CANNOT_BE_FROZEN = {
     "all in numpy": lambda x, g: torch.from_numpy(x.numpy() - x.numpy().min()),
     "clipped in numpy": lambda x, g: torch.from_numpy(x.numpy().clip(None, np.quantile(x.numpy(), 0.9))),
     "what is still to come": lambda x, g: x.flip(0).cumsum(0).flip(0),
+    "ranks, written": lambda x, g: torch.zeros(len(x)).scatter(0, x.argsort(), torch.arange(len(x)) * 1.0),
+    "codes by pandas": lambda x, g: torch.tensor(pd.factorize(g.numpy())[0]),
+    "origin in numpy": lambda x, g: torch.tensor(x.numpy() - x.numpy()[0]),
+    "a branch in numpy": lambda x, g: x / 9 if x.numpy().max() > 20 else x,
     "pseudoinverse": lambda x, g: torch.linalg.pinv(design(x))[0],
 }
 
 
 @pytest.mark.parametrize("name", CANNOT_BE_FROZEN)
 def test_what_cannot_be_frozen_is_refused(plain, name):
-    with pytest.raises(ValueError, match=r"(?s)'feature' (depends on the rows' ranks|changes for some).*line"):
+    with pytest.raises(ValueError, match=r"(?s)m.constant.*test_companions.py, line"):
         cn.predict(of_feature(CANNOT_BE_FROZEN[name]), plain, {"x": NEW_X, "g": NEW_G})
 
 

@@ -13,6 +13,7 @@ from cobnut._compiler.source_lines import warn_here
 from cobnut._inference.optimize import find_mode, quickest_density
 from cobnut._inference.remembered import remember
 from cobnut._inference.settings import checked_count, checked_seed, derived_seed
+from cobnut._inference.undetached import undetached
 from cobnut._model.density import Density
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._model.traced import TracedModel
@@ -39,7 +40,7 @@ def laplace(
     visibly not normal there.
     """
     started, seed, draws = time.perf_counter(), checked_seed(seed), checked_count("draws", draws, 1)
-    traced = TracedModel(model, data, torch.float64)
+    traced = TracedModel(undetached(model), data, torch.float64)
     if traced.dim > LARGEST:
         raise ValueError(
             f"laplace takes at most {LARGEST:,} dimensions, and the model has {traced.dim:,}. Use cn.sample."

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.graph import leaves
 from cobnut._compiler.source_lines import is_users
+from cobnut._compiler.torch_internals import transforms_are_active
 from cobnut._loops.odeint import odeint
 from cobnut._model.model import Model, Run
 from cobnut._model.running import BoundModel
@@ -75,7 +76,7 @@ def refilled(tree: Any, items: Iterator[Any]) -> Any:
 
 
 class CallWatcher(TorchFunctionMode):
-    """Calls that cobnut makes, to check an argument or to compute a density, pass unseen."""
+    """Calls that cobnut makes, to check an argument or to compute a density, pass unseen. So do those under `vmap`."""
 
     run: Run
 
@@ -100,7 +101,7 @@ class CallWatcher(TorchFunctionMode):
         return twin
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (place := _place(getattr(func, "__name__", ""))):
+        if transforms_are_active() or not (place := _place(getattr(func, "__name__", ""))):
             return func(*args, **(kwargs or {}))
         self.turns[place] += 1
         return self.see(Call(place, self.turns[place] - 1, func, args, kwargs or {}))
@@ -110,10 +111,7 @@ def _place(name: str) -> Place | None:
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code.co_filename.startswith(_BETWEEN):
         frame = frame.f_back
-    if not frame:
-        return None
-    is_first_time = name == "min" and frame.f_code.co_filename == odeint.__code__.co_filename  # The default `t0`.
-    if not (is_first_time or is_users(frame.f_code.co_filename)):
+    if not (frame and (is_users(frame.f_code.co_filename) or _stands_for_the_user(name, frame))):
         return None
     callers = []
     while frame and frame.f_code.co_filename != __file__:
@@ -121,6 +119,16 @@ def _place(name: str) -> Place | None:
             callers.append((frame.f_code.co_filename, _spans(frame.f_code)[frame.f_lasti // 2]))
         frame = frame.f_back
     return (name, *callers)
+
+
+def _stands_for_the_user(name: str, frame: FrameType | None) -> bool:
+    """True of the default `t0` of `cn.odeint`, and of the arguments of a distribution that the model is making."""
+    if frame and name == "min":
+        return frame.f_code.co_filename == odeint.__code__.co_filename
+    outermost = None
+    while name in ("full", "expand", "broadcast_tensors") and frame and not is_users(frame.f_code.co_filename):
+        outermost, frame = frame, frame.f_back
+    return bool(outermost and outermost.f_code.co_name == "__init__")
 
 
 @functools.lru_cache(256)

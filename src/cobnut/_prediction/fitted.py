@@ -86,6 +86,8 @@ def derived(
 ) -> Fit:
     inputs = fit._inputs
     outcomes = [name for name in inputs.outcomes if name in inputs.levels] if inputs else []
+    compared = replay.run.codes.compared - replay.run.observed_labels  # `status == "alive"` draws 1 for alive.
+    outcomes = [name for name in outcomes if name not in compared]
     classes = {name: class_labels(name, inputs.levels[name], inputs.numbers) for name in outcomes if inputs}
     result = Fit(
         draws=draws,

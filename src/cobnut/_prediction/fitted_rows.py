@@ -61,7 +61,9 @@ class FittedRows:
         axes = {name: _changed_axis(old[name], new.get(name, old[name])) for name in old}
         sizes = {name: old[name].shape[axis] for name, axis in axes.items()}
         now = {name: each.shape[axes[name]] for name, each in new.items()}
-        observed = {sizes[name] for name in self.outcomes & old.keys()} or {max(sizes.values(), default=0)}
+        self.observed = observed = {sizes[name] for name in self.outcomes & old.keys()} or {
+            max(sizes.values(), default=0)
+        }
         replaced = {
             sizes[name]
             for name in new
@@ -94,6 +96,10 @@ class FittedRows:
 
     def taken(self, choice: Choice) -> BoundModel:
         return self._taken(self.fitted, choice, self.counts)
+
+    def of_the_outcomes(self, choice: Choice) -> BoundModel:
+        """Another table stays whole, since the outcomes' rows may index it or sum it up."""
+        return self.taken(lambda count: choice(count) if count in self.observed else torch.arange(count))
 
     def _taken(self, bound: BoundModel, choice: Choice, counts: Collection[str]) -> BoundModel:
         entries = {}

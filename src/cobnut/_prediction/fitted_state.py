@@ -16,6 +16,7 @@ from cobnut._prediction import row_parameters
 from cobnut._prediction.fitted_rows import FittedRows
 from cobnut._prediction.freezing import Freezer, Notes
 from cobnut._prediction.guard import check_rows_alone, moved_rows
+from cobnut._prediction.outside_torch import check_imports, check_path
 from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._prediction.replay import Graphed, Results, rows_of
 from cobnut._prediction.shapes import Survey, survey_twice
@@ -50,6 +51,9 @@ class FittedState:
             if self._freezer.unseen:
                 raise self._freezer.unseen from error
             raise
+        if self._fitted.error:
+            self._fitted.error.add_note("  This was on the fitted data, on which a prediction runs the model again.")
+            raise self._fitted.error
         if self._freezer.unseen:
             with _quietly():
                 widened = self._rehearse(self.rows.fitted)
@@ -103,6 +107,9 @@ class FittedState:
         statements = self._fitted.statements
         priors = [name for name in names if name in statements and statements[name].kind == "parameter"]
         with _quietly():
+            if self._summaries.reads_out:
+                check_imports(self.rows, self._notes)
+                check_path(self.rows, self._summaries, self._freezer)
             by_row = [name for name in self._with_rows if name in names]
             check_rows_alone(self.rows, self._summaries, self._rehearse, [*by_row, *priors])
 

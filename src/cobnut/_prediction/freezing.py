@@ -43,7 +43,7 @@ class Freezer(CallWatcher):
         if note.summary:
             summary = list(map(self._restored, note.summary))
             return ROW_FORMULAS[call.name].rows(
-                call, *(self._widened(call, *summary) if call.name == "unique" else summary)
+                call, *(self._widened(call, *summary) if call.name.startswith("unique") else summary)
             )
         if note.result is not None:
             result = refilled(note.container, map(self._restored, note.result))
@@ -54,7 +54,12 @@ class Freezer(CallWatcher):
             for number, old in note.operands.items()
             if number < len(operands) and self._differs(old, operands[number])
         }
-        return call.with_operands(changed).run() if changed else call.run()
+        try:
+            return call.with_operands(changed).run() if changed else call.run()
+        except IndexError:
+            if not note.spare:
+                raise
+            return self._restored(note.spare)
 
     def _differs(self, old: Any, new: Any) -> bool:
         if isinstance(old, Kept):

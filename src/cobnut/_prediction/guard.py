@@ -17,7 +17,7 @@ from cobnut._prediction.summaries import Summaries
 Rehearse = Callable[[BoundModel], Rehearsal]
 """With the fit's summaries."""
 
-_ADVICE = (
+ADVICE = (
     "Write it with torch's reductions, such as mean, quantile or index_add, which keep their fitted values; put it in "
     "m.constant; or compute it outside the model, and give it as a column of the data."
 )
@@ -29,12 +29,12 @@ def check_rows_alone(rows: FittedRows, summaries: Summaries, rehearse: Rehearse,
     for name in names:
         for tag in whole.run.tracer.origins(_tensors(whole, name)) & summaries.ranks.keys():
             message = f"{_subject(whole, name)} depends on the rows' ranks, which new rows would change."
-            raise ValueError(located(f"{message} {_ADVICE}", summaries.ranks[tag]))
+            raise ValueError(located(f"{message} {ADVICE}", summaries.ranks[tag]))
     for choice in _orders(summaries):
-        every = rehearse(rows.taken(choice)) if choice is not torch.arange else whole
-        first = rehearse(rows.taken(lambda count, choice=choice: choice(count)[: (count + 1) // 2]))  # type: ignore[misc]
+        every = rehearse(rows.of_the_outcomes(choice)) if choice is not torch.arange else whole
+        first = rehearse(rows.of_the_outcomes(lambda count, choice=choice: choice(count)[: (count + 1) // 2]))  # type: ignore[misc]
         if first.error:  # Too few for its lags, perhaps.
-            first = rehearse(rows.taken(lambda count, choice=choice: choice(count)[: max(1, count - 1)]))  # type: ignore[misc]
+            first = rehearse(rows.of_the_outcomes(lambda count, choice=choice: choice(count)[: max(1, count - 1)]))  # type: ignore[misc]
         for name in names:
             if not all(_is_at_the_ends(moved, not summaries.opaque) for moved in moved_rows(every, first, name)):
                 columns = ", ".join(map(repr, data_names(whole.run.tracer, _tensors(whole, name))))  # type: ignore[arg-type]
@@ -42,7 +42,7 @@ def check_rows_alone(rows: FittedRows, summaries: Summaries, rehearse: Rehearse,
                     located(
                         f"{_subject(whole, name)} changes for some of the fitted rows when the others are left out, so "
                         f"a new row's would depend on its companions. The model computes something across the rows"
-                        f"{columns and f' of {columns}'} that cannot keep its fitted value. {_ADVICE}",
+                        f"{columns and f' of {columns}'} that cannot keep its fitted value. {ADVICE}",
                         next(iter(summaries.opaque), None) or whole.run.lines[name],
                     )
                 )

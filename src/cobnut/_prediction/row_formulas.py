@@ -59,6 +59,12 @@ def _distinct(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | 
     return list(call.operands[0].unique(return_counts=True))
 
 
+def _runs(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None:
+    """Those of a sorted column are its distinct values."""
+    x = call.operands[0]
+    return _distinct(call, result, axes) if x.dim() == 1 and (x[1:] >= x[:-1]).all() else None
+
+
 def _coded(call: Call, values: Tensor, counts: Tensor) -> Any:
     wanted = [values]
     if call.kwargs.get("return_inverse"):
@@ -81,4 +87,5 @@ ROW_FORMULAS = {
     "svd": RowFormula(_factors, _svd),
     "linspace": RowFormula(_spacing, lambda call, start, step: start + step * torch.arange(call.argument(2, "steps"))),
     "unique": RowFormula(_distinct, _coded),
+    "unique_consecutive": RowFormula(_runs, _coded),
 }

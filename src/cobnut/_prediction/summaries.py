@@ -6,7 +6,7 @@ is known where it comes back: as an operand that has no rows and no origin.
 """
 
 import dataclasses
-import enum
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import Line, current_line
@@ -23,36 +22,19 @@ from cobnut._model.label_codes import Labelled
 from cobnut._model.origins import Origin
 from cobnut._prediction.calls import Call, CallWatcher, Place
 from cobnut._prediction.fitted_rows import FittedRows
+from cobnut._prediction.kinds import ARITHMETIC, PICKS, Kind, Kinds, is_count, is_pick, sorts_rows
 from cobnut._prediction.rehearsal import Rehearsal
 from cobnut._prediction.row_formulas import ROW_FORMULAS
 from cobnut._prediction.shapes import Shapes, Survey, are_equal, changed_axes, copied, is_foreign, results_of
 from cobnut._prediction.snapshot import Snapshot
 
-_PICKS = {"getitem", "select", "narrow", "unbind", "split", "chunk", "tensor_split"}
-_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "where", "diff", "pad"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "diff", "pad"}
 _TAKES_ONLY_A_TYPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "type_as", "to"}
-_SORTS = {"sort", "argsort", "msort"}
 _READS_OUT = {"numpy", "array", "tolist", "dlpack"}
-_ARITHMETIC = {
-    f"{side}{name}"
-    for name in ("add", "sub", "mul", "div", "truediv", "true_divide", "floordiv", "floor_divide", "pow")
-    for side in ("", "r", "i")
-} | {"eq", "ne", "lt", "le", "gt", "ge", "tensor", "as_tensor"}
 _REDUCTIONS = {
     "mean", "nanmean", "sum", "nansum", "std", "var", "std_mean", "var_mean", "min", "max", "amin", "amax", "aminmax",
     "median", "nanmedian", "quantile", "nanquantile", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp",
 }  # fmt: skip
-
-
-class _Kind(enum.Enum):
-    """Tensors whose meaning shows only in their use."""
-
-    PICKED = enum.auto()  # Some rows: an origin in `t - t[0]`, but the start of a recurrence or a part of a lag.
-    COUNT = enum.auto()  # Of rows: an amount in `total / count`, but a size in `shape=count`.
-    BLANKS = enum.auto()  # Whether any row is blank is asked of the rows at hand.
-    SORTED = enum.auto()
-    ORDER = enum.auto()  # An index, or else ranks.
-    DISTINCT = enum.auto()
 
 
 class Kept(NamedTuple):
@@ -69,6 +51,7 @@ class Note:
     result: list[Kept] | None = None  # If it summarises.
     container: Any = None  # The tuple in which several results came.
     summary: list[Kept] | None = None  # If it has a row formula.
+    spare: Kept | None = None  # If it picks a row, which the new data may lack.
     is_by_level: bool = False  # Whether the result would need an element for a new level.
 
 
@@ -77,7 +60,7 @@ class Summaries(CallWatcher):
         """The surveys are of every row twice, and of `rows.in_new_setting` if that differs from the fit's."""
         super().__init__()
         self._rows, self._doubled, self._resettled = rows, doubled, resettled
-        self._kinds: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._kinds = Kinds()
         self._tags: dict[Place, Origin] = {}
         self._read_out: dict[float, frozenset[Origin]] = {}
         self._in_loops: set[Place] = set()
@@ -85,6 +68,7 @@ class Summaries(CallWatcher):
         self.spread: set[Origin] = set()  # Whatever has been broadcast to the rows.
         self.ranks: dict[Origin, Line | None] = {}
         self.opaque: list[Line | None] = []  # Where rows may meet in a way that cannot be followed.
+        self.reads_out = False  # Whether rows leave torch.
         self.order: Tensor | None = None  # Into which the model sorts its rows.
         self.rehearsal = Rehearsal(self.watching(rows.fitted))
         self._settle_loops()
@@ -100,6 +84,7 @@ class Summaries(CallWatcher):
         axes, has_rows = self._row_axes(call, shapes)
         if call.name in _READS_OUT and any(axes):
             self.opaque.append(current_line())
+            self.reads_out = True
         if isinstance(result, float):
             self._read_out[result] = frozenset(each for each in tracer.origins(operands) if each.kind == "call")
         if not results:
@@ -108,8 +93,14 @@ class Summaries(CallWatcher):
             self._in_loops.add(call.place)
         note = None if in_loop else self._summary(call, result, shapes, axes, has_rows)
         note = note or Note(self._fixed_operands(call, results, axes, has_rows or in_loop))
-        self._follow_kinds(call, results, axes, has_rows, note)
-        if note.operands or note.result is not None or note.summary:
+        is_kept = bool(note.result or note.summary)
+        self._kinds.follow(
+            call, results, axes, has_rows, is_kept, any(is_foreign(self, each) for each in operands[-1:])
+        )
+        self._note_doubts(call, results, axes, has_rows)
+        if is_pick(call) and any(axes) and not has_rows and not tracer.is_traced(results[0]):
+            note.spare = self._keep(results[0])
+        if note.operands or note.spare or is_kept:
             self.notes[call.place][call.turn] = note
             self._mark(call, results)
         if has_rows:
@@ -120,20 +111,28 @@ class Summaries(CallWatcher):
     def _row_axes(self, call: Call, shapes: Shapes) -> tuple[list[list[int]], bool]:
         """Those of each operand, and whether a result has any."""
         if (doubled := self._doubled.shapes.get(call.key)) is None:
-            # The model fails on more rows before it gets here, so only their number can tell.
-            def along(shape: tuple[int, ...] | None) -> list[int]:
-                return [axis for axis, extent in enumerate(shape or ()) if extent in self._rows.lengths]
-
-            axes, is_known = list(map(along, shapes.operands)), call.name in _REDUCTIONS | _PICKS
-            shrinks = all(len(each) < len(shapes.operands[0] or ()) or 1 in each for each in shapes.results)
-            return axes, any(map(along, shapes.results)) or (any(axes) and not (is_known and shrinks))
+            return self._guessed_axes(call, shapes)
         if len(doubled.operands) != len(shapes.operands):  # A list with an item for each row.
             return [[0] for _ in shapes.operands], True
-        has_rows = doubled.results != shapes.results or any(0 in shape for shape in shapes.results)
+        has_rows = doubled.results != shapes.results or all(0 in shape for shape in shapes.results)
         return list(map(changed_axes, shapes.operands, doubled.operands)), has_rows
 
+    def _guessed_axes(self, call: Call, shapes: Shapes) -> tuple[list[list[int]], bool]:
+        """The model fails on more rows before it gets here, so only their number can tell."""
+
+        def along(shape: tuple[int, ...] | None) -> list[int]:
+            return [axis for axis, extent in enumerate(shape or ()) if extent in self._rows.lengths]
+
+        axes = list(map(along, shapes.operands))
+        if call.name not in _REDUCTIONS | PICKS or not shapes.operands[0]:
+            return axes, any(axes) or any(map(along, shapes.results))
+        if call.name in _REDUCTIONS and shapes.results == [()] and math.prod(shapes.operands[0]) in self._rows.lengths:
+            return [[0], *axes[1:]], False  # The rows have been folded into a panel.
+        shrinks = all(len(each) < len(shapes.operands[0]) or 1 in each for each in shapes.results)
+        return axes, any(map(along, shapes.results)) or (any(axes) and not shrinks)
+
     def _summary(self, call: Call, result: Any, shapes: Shapes, axes: list[list[int]], has_rows: bool) -> Note | None:
-        results, first = results_of(call, result), self._kind(call.operands[0]) if call.operands else None
+        results, first = results_of(call, result), self._kinds.of(call.operands[0]) if call.operands else None
         formula = ROW_FORMULAS.get(call.name)
         if formula and (axes[0] or has_rows) and (summary := formula.summary(call, result, axes[0])):
             return Note(summary=list(map(self._keep, summary))) if self._can_keep(summary) else None
@@ -142,9 +141,9 @@ class Summaries(CallWatcher):
         resettled = self._resettled.shapes.get(call.key, shapes) if self._resettled else shapes
         is_by_level = self._grows(shapes.results, resettled.results)
         over_levels = self._grows(shapes.operands, resettled.operands) and not is_by_level and call.name != "getitem"
-        if not (any(axes) or over_levels or (first is _Kind.DISTINCT and call.name in _REDUCTIONS)):
+        if not (any(axes) or over_levels or (first is Kind.DISTINCT and call.name in _REDUCTIONS)):
             return None
-        if _is_pick(call) or _is_count(call, results) or (first is _Kind.BLANKS and call.name in ("any", "all")):
+        if is_pick(call) or is_count(call, results) or (first is Kind.BLANKS and call.name in ("any", "all")):
             return None
         container = result if isinstance(result, tuple | list) else None
         return Note(result=list(map(self._keep, results)), container=container, is_by_level=is_by_level)
@@ -160,20 +159,21 @@ class Summaries(CallWatcher):
         tracer, found = self.run.tracer, {}
         is_amount = results[0].is_floating_point()
         for number, each in enumerate(call.operands):
-            kind = self._kind(each)
+            kind = self._kinds.of(each)
             if each is call.target or not self._can_keep(tensors_in(each)) or tracer.loops(each):
                 continue
             if axes[number]:
-                is_fixed = kind is _Kind.SORTED and (call.name, number) in (("searchsorted", 0), ("bucketize", 1))
-            elif kind is _Kind.PICKED:
-                is_fixed = spreads and call.name not in _JOINS
-            elif kind is _Kind.COUNT and is_amount and not spreads:
+                is_fixed = kind is Kind.SORTED and (call.name, number) in (("searchsorted", 0), ("bucketize", 1))
+            elif kind is Kind.PICKED:
+                by_position = call.name == "where" and is_foreign(self, call.operands[0])
+                is_fixed = spreads and call.name not in _JOINS and not by_position
+            elif kind is Kind.COUNT and is_amount and not spreads:
                 is_fixed = True
-            elif kind is _Kind.COUNT or isinstance(each, int):
+            elif kind is Kind.COUNT or isinstance(each, int):
                 from_rows = spreads and any(origin.kind == "data" for origin in tracer.origins(results))
-                is_fixed = call.name in _ARITHMETIC and (is_amount or from_rows) and (kind or is_foreign(self, each))
+                is_fixed = call.name in ARITHMETIC and (is_amount or from_rows) and (kind or is_foreign(self, each))
             else:
-                is_size = call.name == "arange" or (isinstance(each, np.integer) and call.name not in _ARITHMETIC)
+                is_size = call.name == "arange" or (isinstance(each, np.integer) and call.name not in ARITHMETIC)
                 is_fixed = is_foreign(self, each) and not is_size
             if is_fixed and (kind or not self._is_a_setting(call, number)):
                 found[number] = self._keep(each) if kind else copied(each)
@@ -186,45 +186,16 @@ class Summaries(CallWatcher):
         others = self._resettled.values.get(call.key, [])
         return number >= len(others) or not are_equal(others[number], call.operands[number])
 
-    def _follow_kinds(
-        self, call: Call, results: list[Tensor], axes: list[list[int]], has_rows: bool, note: Note
-    ) -> None:
-        kinds, kind = set(map(self._kind, call.operands)), None
-        is_whole = not results[0].is_floating_point()
-        if call.name in _SORTS and has_rows:
-            self._note_sorting(call, results, axes[0])
-        elif call.name == "unique" and note.summary:
-            self._kinds[results[0]] = _Kind.DISTINCT
-        elif call.name in ("isnan", "isfinite", "isinf"):
-            kind = _Kind.BLANKS
-        elif _Kind.ORDER in kinds and (call.name in _ARITHMETIC or (not is_whole and len(kinds - {None}) == 1)):
-            if call.name in _ARITHMETIC or self._kind(call.operands[0]) is _Kind.ORDER:
-                self.ranks[self.tag(call.place)] = current_line()
-                self._mark(call, results)
-        elif _is_pick(call) and any(axes) and (not has_rows or call.name != "getitem"):
-            kind = _Kind.PICKED if call.name == "unbind" or not has_rows else None
-        elif has_rows:
-            is_pairwise = max(map(len, axes), default=0) > 1 and results[0].dim() < 2
-            if is_pairwise and not self.run.tracer.is_traced(results[0]):
-                self.opaque.append(current_line())
-        elif note.result is None and not note.summary:
-            is_count = (any(axes) and _is_count(call, results)) or (_Kind.COUNT in kinds and is_whole)
-            kind = _Kind.PICKED if _Kind.PICKED in kinds else _Kind.COUNT if is_count else None
-        for each in results if kind else ():
-            self._kinds[each] = kind
-
-    def _note_sorting(self, call: Call, results: list[Tensor], axes: list[int]) -> None:
-        x = call.operands[0]
-        if not x.dim() or call.argument(1, "dim", 0 if call.name == "msort" else -1) % x.dim() not in axes:
-            return
-        order = None if call.name == "msort" else results[-1]
-        for each in results:
-            self._kinds[each] = _Kind.ORDER if each is order else _Kind.SORTED
-        if self.order is None and order is not None and order.dim() == 1 and not self.run.tracer.is_traced(order):
-            self.order = copied(order)
-
-    def _kind(self, operand: Any) -> _Kind | None:
-        return self._kinds.get(operand) if isinstance(operand, Tensor) else None
+    def _note_doubts(self, call: Call, results: list[Tensor], axes: list[list[int]], has_rows: bool) -> None:
+        """What the replay of some rows alone must know."""
+        is_fixed = not self.run.tracer.is_traced(results[-1])
+        if self._kinds.takes_ranks(call, results):
+            self.ranks[self.tag(call.place)] = current_line()
+            self._mark(call, results)
+        if sorts_rows(call, axes) and self.order is None and results[-1].dim() == 1 and is_fixed:
+            self.order = copied(results[-1])
+        if has_rows and is_fixed and max(map(len, axes), default=0) > 1 and results[0].dim() < 2:  # Rows meet in pairs.
+            self.opaque.append(current_line())
 
     def _can_keep(self, tensors: list[Tensor]) -> bool:
         """A loop's step is traced several times, and each must give the same graph."""
@@ -254,14 +225,6 @@ class Summaries(CallWatcher):
                 first = notes.get(0, Note())
                 is_one = len(notes) == self.turns[place] and all(_is_same(first, each) for each in notes.values())
                 self.notes[place] = defaultdict(lambda first=first: first) if is_one else {}  # type: ignore[misc]
-
-
-def _is_pick(call: Call) -> bool:
-    return call.name in _PICKS and len(tensors_in(call.operands)) == 1
-
-
-def _is_count(call: Call, results: list[Tensor]) -> bool:
-    return call.name in ("sum", "count_nonzero") and not results[0].dim() and not results[0].is_floating_point()
 
 
 def _is_same(one: Note, other: Note) -> bool:

@@ -1,0 +1,72 @@
+"""Checks a model that reads its rows into NumPy or Python, where no call can be followed, by what comes back."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut._compiler.source_lines import Line, current_line, located
+from cobnut._model.running import BoundModel
+from cobnut._prediction.calls import Call
+from cobnut._prediction.fitted_rows import FittedRows, twice
+from cobnut._prediction.freezing import Freezer, Notes
+from cobnut._prediction.guard import ADVICE, differences
+from cobnut._prediction.rehearsal import Rehearsal
+from cobnut._prediction.shapes import copied, is_foreign, results_of
+from cobnut._prediction.summaries import Summaries
+
+
+class _Column(NamedTuple):
+    values: Tensor
+    line: Line | None
+
+
+class _Imports(Freezer):
+    """The arrays that come from outside torch, in one run."""
+
+    def __init__(self, notes: Notes, bound: BoundModel) -> None:
+        super().__init__(notes)
+        self.columns: dict[Any, _Column] = {}
+        Rehearsal(self.watching(bound))
+
+    def see(self, call: Call) -> Any:
+        result = super().see(call)
+        for number, each in enumerate([*results_of(call, result), *call.operands]):
+            if isinstance(each, Tensor | np.ndarray) and each.ndim and is_foreign(self, each):
+                self.columns[call.key, number] = _Column(torch.as_tensor(copied(each)), current_line())
+        return result
+
+
+def check_imports(rows: FittedRows, notes: Notes) -> None:
+    """A column that gives a row and its copy the same value is no lag or recurrence. Then it must give that value to
+    the row alone, which codes in the order of appearance do not."""
+    whole, doubled = (_Imports(notes, bound).columns for bound in (rows.fitted, rows.taken(twice)))
+    to_try: dict[int, list[Any]] = {}
+    for key in (key for key in whole if key in doubled and len(whole[key].values) in rows.observed):
+        values, copies = whole[key].values, doubled[key].values
+        if copies.shape == (2 * len(values), *values.shape[1:]) and not differences(copies[::2], copies[1::2]).any():
+            unlike_the_first = differences(values, values[:1].expand_as(values)).reshape(len(values), -1).any(1)
+            for row in {0, int(unlike_the_first.byte().argmax())}:
+                to_try.setdefault(row, []).append(key)
+    for row, keys in to_try.items():
+        choice = lambda count, row=row: torch.tensor([min(row, count - 1)])  # noqa: E731
+        alone = _Imports(notes, rows.of_the_outcomes(choice)).columns
+        for key in (key for key in keys if key in alone):
+            before, now = whole[key].values[row : row + 1], alone[key].values
+            if before.shape != now.shape or differences(before, now).any():
+                message = (
+                    "The model makes a column outside torch in which a row's value depends on the other rows, and "
+                    f"that cannot keep its fitted value. {ADVICE}"
+                )
+                raise ValueError(located(message, whole[key].line))
+
+
+def check_path(rows: FittedRows, summaries: Summaries, new: Freezer) -> None:
+    """A branch on values that have left torch must go the way that it went on the fitted rows."""
+    if not rows.changed_settings and summaries.turns.keys() != new.turns.keys():
+        message = (
+            "The model reads its rows outside torch, and takes another path on the new ones than on the fitted ones. "
+            f"What it branches on cannot keep its fitted value. {ADVICE}"
+        )
+        raise ValueError(located(message, summaries.opaque[0]))
