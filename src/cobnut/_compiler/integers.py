@@ -27,7 +27,7 @@ def check_integers(values: Iterable[Any]) -> None:
     """`values` are the tensors and numbers of one operation that a kernel is to repeat."""
     limit = largest_integer()
     for each in (torch.as_tensor(leaf) for leaf in leaves(list(values)) if isinstance(leaf, int | torch.Tensor)):
-        if each.dtype in _LONG and (is_large := (each >= limit) | (each <= -limit)).any():
+        if each.dtype in _LONG and (is_large := (each.long() >= limit) | (each.long() <= -limit)).any():
             raise error_here(
                 f"In a loop or with a parameter, the model computes with the integer {each[is_large][0].item():,}, but "
                 f"{torch.get_default_dtype()} holds integers exactly only below {limit:,}. Subtract an offset or take "
