@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from cobnut._compiler.graph import map_leaves, tensors_in
 from cobnut._compiler.integers import check_integers, is_integer_arithmetic
 from cobnut._compiler.source_lines import Line, current_line
 from cobnut._compiler.torch_internals import Operator, PlainMode, name_of, node_number
+
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Lines:
@@ -26,7 +29,9 @@ class Lines:
         """Call from within an operation, whose node has just been made."""
         if not self._numbers or self._numbers[-1] < node_number():
             self._numbers.append(node_number())
-            self._lines.append(current_line())
+            # The node of an `autograd.Function` belongs to the line that applies it.
+            applying = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _APPLY)
+            self._lines.append(current_line(None if torch.is_grad_enabled() else next(applying, None)))
 
     def of(self, node: Node) -> Line | None:
         place = bisect.bisect_right(self._numbers, node_number(node))

@@ -37,8 +37,8 @@ def is_users(path: str) -> bool:
     return not path.startswith(tuple(_LIBRARIES))
 
 
-def current_line() -> Line | None:
-    frame: FrameType | None = sys._getframe(1)
+def current_line(frame: FrameType | None = None) -> Line | None:
+    frame = frame or sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
@@ -48,7 +48,8 @@ def is_in_own_formula() -> bool:
     """Whether the user's line reaches the present operation through a distribution, a transform or a solver of ours."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):
-        if frame.f_code.co_filename.startswith(_FORMULAS):
+        # A mode only hands the user's operation on.
+        if frame.f_code.co_filename.startswith(_FORMULAS) and frame.f_code.co_name != "__torch_function__":
             return True
         frame = frame.f_back
     return False

@@ -27,6 +27,7 @@ from cobnut._model.model import Reader, Reading, Run, Term
 from cobnut._model.origins import Origin, data_names
 from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
 from cobnut._model.seen import seen_in
+from cobnut._model.shares import check_shares
 from cobnut._model.term_checks import check_predictors, crossed_rows, explain
 from cobnut.constraints._interface import Transform
 
@@ -91,6 +92,7 @@ class TracedModel(Compilable):
             with run.tracer:
                 total = sum((term.value.sum() for term in counted(run)), torch.zeros(()))
                 gradients = self._gradients(run.tracer, total)
+                total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
                 failed = _solver_failed(run.tracer, total)
                 outgrown = [each.happened for each in run.tracer.failures if not each.is_solver]
                 for flag in outgrown if failed is None else [failed, *outgrown]:
@@ -163,9 +165,12 @@ class TracedModel(Compilable):
 
         run = self.bound.run(_reader(coordinates))
         check_predictors(run, self.bound.entries)
+        if run.faults:
+            raise ValueError(run.faults[0])
         for message in (*run.warnings, *crossed_rows(run, self.bound.entries)):
             warn_here(message)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
+        check_shares(run.cuts, total, lambda q: self._run_at(q).cuts)
         self.coords = run.dimensions.coords
         self.factored, self.seen = run.factored, seen_in(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
