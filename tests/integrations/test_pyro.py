@@ -169,20 +169,21 @@ def test_ways_to_give_data(function, data):
 
 
 @pytest.mark.parametrize("has_plate", [True, False])
-def test_obs_mask_imputes_and_leaves_nothing_improper(has_plate, runner):
+def test_obs_mask_imputes_and_leaves_nothing_improper(has_plate, device):
     def model(y, seen):
         mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
         with pyro.plate("rows", 4) if has_plate else contextlib.nullcontext():
             pyro.sample("y", dist.LogNormal(mu, 1.0), obs=y, obs_mask=seen)
 
     y = torch.tensor([1.0, 2, math.nan, math.nan]).exp()
-    fit = cn.sample(from_pyro(model, y, ~y.isnan()), chains=16, warmup=200, draws=200, seed=1, **runner)
+    fit = cn.sample(from_pyro(model, y, ~y.isnan()), chains=16, warmup=200, draws=200, seed=1, device=device)
     assert_mean(fit["mu"], 1, 0.03)
     assert_mean((fit["y"][..., 2:].log() - 1).square(), 4 / 3, 0.1)
     assert_mean(fit["y"][..., 2:].log().diff().square(), 2, 0.2)
     assert fit["y_unobserved"].log().abs().max() < 10
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_unused_masked_element_weighs_on_nothing():
     def model():
         top = pyro.sample("top", dist.Exponential(1.0))

@@ -49,6 +49,7 @@ TERMS = {
     "a user's": lambda rate, y: Decay(rate).log_prob(y + 1) - rate.abs().log(),
     "a class in the model": from_a_class_of_the_models_own,
     "inner": lambda rate, y: T.Independent(D.Poisson(rate.expand(2)), 1).log_prob(y),
+    "vmap": lambda rate, y: torch.vmap(D.Poisson(rate).log_prob)(y),
     "a scan": in_a_scan,
     "a tail": lambda rate, y: D.Exponential(rate).log_survival(y + 1),
     "a tail as a function": lambda rate, y: D.log_survival(T.Exponential(rate), y + 1),
@@ -91,7 +92,7 @@ def test_where_masks_any_bad_row(device):
     def model(m, x, y):
         rate = m.param("b") * x
         classes = T.Categorical(torch.stack([rate[0], 1 - rate[0]])).log_prob(y.nan_to_num().long())
-        m.add(torch.where((x > 0) & (y >= 0), D.Poisson(rate).log_prob(y) + classes, 0.0))
+        m.add(torch.where((x > 0) & (y.nan_to_num(-1) >= 0), D.Poisson(rate).log_prob(y) + classes, 0.0))
 
     total, gradient = at(model, [0.25], {"x": [1.0, -1, 1, 1], "y": [0, 0, -9, math.nan]}, device=device)
     assert (total.item(), gradient.item()) == pytest.approx((-0.25 + math.log(0.25), 3))

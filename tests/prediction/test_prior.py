@@ -96,6 +96,7 @@ def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance)
         lambda m, phi, i, j, width, y: -((phi[0] - y) ** 2),
         lambda m, phi, i, j, width, y: (phi[i] - phi[j]).sigmoid().log(),  # The winners of matches.
         lambda m, phi, i, j, width, y: phi.log_softmax(0)[j],
+        lambda m, phi, i, j, width, y: D.Normal(phi, 1).log_prob(torch.tensor([3.0, 4.0])),
         lambda m, phi, i, j, width, y: D.Normal(0, 1).log_prob(phi[0]) + D.Normal(phi[0], 1).log_prob(y),
     ],
 )

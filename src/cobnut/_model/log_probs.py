@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
+from torch.distributions.constraints import Constraint
 
 from cobnut._compiler.graph import View, views_of
 from cobnut._compiler.source_lines import is_users
-from cobnut._compiler.torch_internals import untraced
+from cobnut._compiler.torch_internals import transforms_are_active, untraced
 from cobnut._model.dimensions import expands_to
 from cobnut._model.origins import Origin, from_data, where_in
-from cobnut._model.outcomes import as_outcome
+from cobnut._model.outcomes import as_outcome, labels_in
 from cobnut._model.validity import arguments, by_row, describe, parts
 from cobnut.constraints._supports import contains, innermost, is_real
 from cobnut.distributions import _foreign
@@ -44,6 +45,7 @@ class Scored(NamedTuple):
     result: View
     origins: frozenset[Origin]
     value_origins: frozenset[Origin]
+    is_of_outside_values: bool  # Whether it scores several distinct values that came from outside the model.
     fault: str | None  # Why some row is not finite, whatever the parameters are.
 
 
@@ -91,13 +93,17 @@ class _Call:
             if not is_real(constraint) and (holds := self._in_range(name, argument, constraint, result)) is not None:
                 result = result + torch.where(holds, 0.0, math.nan)  # A sum leaves least squares to be condensed.
                 self._run.marks_with_nan = True
-        if is_density and self._tracer.is_traced(result):
-            origins = self._tracer.origins(result), self._tracer.origins(given)
-            self._run.scored.append(Scored(self._tracer.view(result), *origins, self._fault))
+        if is_density and not transforms_are_active() and self._tracer.is_traced(result):
+            self._run.scored.append(self._scored(torch.as_tensor(given[0]), result))
         return result
 
+    def _scored(self, value: Tensor, result: Tensor) -> Scored:
+        tracer, origins = self._tracer, self._tracer.origins(value)
+        is_outside = not origins and not tracer.is_traced(value) and bool(value.amin() != value.amax())
+        return Scored(tracer.view(result), tracer.origins(result), origins, is_outside, self._fault)
+
     def _log_prob(self, given: Tensor | float) -> Tensor:
-        dist, is_labelled = self._dist, self._run.codes.find(self._tracer.whole_series(torch.as_tensor(given)))
+        dist, is_labelled = self._dist, labels_in(self._run, torch.as_tensor(given))
         value = as_outcome(self._run, self._subject, dist, torch.as_tensor(given))
         holds = in_support(dist, value) if value.numel() else None
         scored: Any = value if is_labelled or not isinstance(given, Tensor) else given
@@ -109,34 +115,37 @@ class _Call:
             scored = scored if lowest is None else torch.where(holds, scored, lowest)
         result = log_density(dist, scored)
         blank = ~by_row(~value.isnan(), value.dim() - len(dist.event_shape))
-        outside = f"outside the support, {describe(self._tracer, support_of(dist))}"
-        self._note(holds | blank, f"the value{from_data(self._tracer, value)} is {outside}")
+        self._note(holds | blank, "the value", value, "is outside the support,", support_of(dist))
         return torch.where(
             _fitted(holds, result), result, torch.where(_fitted(blank, result), math.nan, -math.inf).to(result.dtype)
         )
 
-    def _in_range(self, name: str, argument: Tensor, constraint: Any, result: Tensor) -> Tensor | None:
+    def _in_range(self, name: str, argument: Tensor, constraint: Constraint, result: Tensor) -> Tensor | None:
         """For each row, whether the argument is in its range. None if that is certain."""
         holds, batch = contains(constraint, argument), self._dist.batch_shape
         if self._always(holds):
             return None
         # A class that gives no batch shape to `Distribution.__init__` may have one all the same.
         holds = _fitted(by_row(holds, len(batch)) if batch or self._dist.event_shape else holds, result)
-        outside = f"is NaN or outside {describe(self._tracer, constraint)}"
-        self._note(holds, f"the argument {name!r}{from_data(self._tracer, argument)} {outside}")
+        self._note(holds, f"the argument {name!r}", argument, "is NaN or outside", constraint)
         return holds
 
-    def _always(self, holds: Tensor) -> bool:
-        return not self._tracer.is_traced(holds) and bool(holds.all())
+    def _is_fixed(self, holds: Tensor) -> bool:
+        return not transforms_are_active() and not self._tracer.is_traced(holds)
 
-    def _note(self, holds: Tensor, failure: str) -> None:
+    def _always(self, holds: Tensor) -> bool:
+        return self._is_fixed(holds) and bool(holds.all())
+
+    def _note(self, holds: Tensor, noun: str, tensor: Tensor, failure: str, constraint: Constraint | None) -> None:
         """A condition on parameters is read only in a run that is to explain a point."""
-        is_fixed = not self._tracer.is_traced(holds)
+        is_fixed = self._is_fixed(holds)
+        if transforms_are_active() or not (is_fixed or self._tracer.exact):
+            return
         with untraced():
-            if (is_fixed or self._tracer.exact) and not holds.all():
-                message = f"{self._subject}: {failure}{where_in(~holds)}"
-                self._run.failed_checks.append(message)
-                self._fault = message if is_fixed else self._fault
+            if not holds.all():
+                cause = f"{noun}{from_data(self._tracer, tensor)} {failure} {describe(self._tracer, constraint)}"
+                self._run.failed_checks.append(f"{self._subject}: {cause}{where_in(~holds)}")
+                self._fault = self._run.failed_checks[-1] if is_fixed else self._fault
 
 
 def _fitted(holds: Tensor, result: Tensor) -> Tensor:

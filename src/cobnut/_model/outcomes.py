@@ -21,10 +21,15 @@ if TYPE_CHECKING:
 _ANSWERS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("0", "1"))
 
 
+def labels_in(run: "Run", value: Tensor) -> Labelled | None:
+    """The labelled data whose codes `value` holds, as a whole or as one item of a loop or of `vmap`."""
+    return run.codes.find(run.tracer.whole_series(torch.func.debug_unwrap(value)))
+
+
 def as_outcome(run: "Run", subject: str, dist: Distribution, value: Tensor) -> Tensor:
     """`value` in the model's dtype. A blank label is a missing outcome, NaN."""
     numbers = value.to(torch.get_default_dtype())
-    if not (labelled := run.codes.find(run.tracer.whole_series(value))):
+    if not (labelled := labels_in(run, value)):
         return numbers
     if not _takes_labels(dist):
         raise error_here(

@@ -12,12 +12,14 @@ _LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean", "clone", "_
 
 
 def is_prior(run: Run, term: Term) -> bool:
-    if not (names := set(data_names(run.tracer, term.value))):
-        return True
-    view = run.tracer.view(term.value)
+    names, view = set(data_names(run.tracer, term.value)), run.tracer.view(term.value)
     calls = needed_calls(run.tracer.graph, [view])
     made = {result for call in calls for result in call.results}
     scored = [each for each in run.scored if each.result.base in made]
+    if any(each.is_of_outside_values for each in scored):
+        raise _undecided(term, "values from outside the model", "values")
+    if not names:
+        return True
     of_data = [each for each in scored if _data(each.value_origins) and not _has_parameters(each.value_origins)]
     of_parameters = [each for each in scored if _has_parameters(each.value_origins)]
     of_parameters_alone = [each for each in of_parameters if not _data(each.value_origins)]
@@ -31,14 +33,17 @@ def is_prior(run: Run, term: Term) -> bool:
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
     if (of_data or names & outcomes) and not of_parameters_alone:
         return False
-    first = sorted(names)[0]
+    raise _undecided(term, f"the data {', '.join(map(repr, sorted(names)))}", min(names))
+
+
+def _undecided(term: Term, used: str, name: str) -> ValueError:
     message = (
-        f"This m.add uses the data {', '.join(map(repr, sorted(names)))}, and may be a prior or a likelihood, so "
-        f"cn.sample_prior can neither keep it nor leave it out. If it is a prior, pass its data through m.constant, as "
-        f"in m.constant({first!r}, {first}). If it is a likelihood, state it with m.observe, or let the outcome "
-        "default to None, skip this m.add then, and leave the outcome out of the data. If it is both, split it in two."
+        f"This m.add uses {used}, and may be a prior or a likelihood, so cn.sample_prior can neither keep it nor leave "
+        f"it out. If it is a prior, pass those through m.constant, as in m.constant({name!r}, {name}). If it is a "
+        "likelihood, state it with m.observe; or give the model an outcome that defaults to None, skip this m.add "
+        "then, and leave the outcome out of the data. If it is both, split it in two."
     )
-    raise ValueError(located(message, term.line))
+    return ValueError(located(message, term.line))
 
 
 def _data(origins: Iterable[Origin]) -> set[str]:

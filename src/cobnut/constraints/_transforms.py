@@ -187,16 +187,24 @@ class _UnitVector(Transform):
 
 
 class Angle(Transform):
-    """The direction, from -pi to pi, of a point in the plane. Unlike an interval, that has no end to stop a chain."""
+    """The direction, from -pi to pi, of a point in the plane. Unlike an interval, that has no end to stop a chain.
+
+    In place of a Jacobian, the point is held to a ring whose mass is one for each radian. That keeps it from the
+    origin, where the direction turns so fast that NUTS diverges.
+    """
+
+    _RADIUS = 6.0  # In units of the ring's thickness. A wider ring takes more steps to go round.
 
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.atan2(u[..., 1], u[..., 0]), _UnitVector().forward(u)[1].squeeze(-1)
+        stray = u.square().sum(-1).sqrt() - self._RADIUS
+        log_weight = -0.5 * stray.square() - math.log(self._RADIUS * math.sqrt(2 * math.pi))
+        return torch.atan2(u[..., 1], u[..., 0]), log_weight
 
     def inverse(self, x: Tensor) -> Tensor:
-        return _UnitVector().inverse(torch.stack([x.cos(), x.sin()], -1))
+        return self._RADIUS * torch.stack([x.cos(), x.sin()], -1)
 
 
 _SHAPED: dict[type, type[Transform]] = {
