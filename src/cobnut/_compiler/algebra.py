@@ -154,6 +154,8 @@ def _mul(a: Expr, b: Expr) -> Expr:
         a, b = b, a
     if is_literal(b, 1):
         return a
+    if is_literal(b, 0) and is_finite(a):
+        return b
     # A mask moves outside a product only if the other factor cannot turn its zeros into NaN.
     if (mask := mask_of(a)) and mask is mask_of(b):
         return select(mask, mul(a.args[1], b.args[1]), 0)

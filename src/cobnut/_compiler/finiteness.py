@@ -12,15 +12,17 @@ from cobnut._compiler.tables import is_table
 _FINITE_IF_THE_ARGUMENTS_ARE = {
     "add", "sub", "mul", "exact_mul", "abs", "floor", "ceil", "trunc", "round", "copysign", "select", "from_index",
     "sin", "cos", "atan", "tanh", "asinh", "erf", "erfc", "load",
-    "input", "cell", "stored", "assembly", "reduction", "scatter", "scan", "recurrence", "outcome", "final", "product",
+    "input", "stored", "assembly", "reduction", "scatter", "scan", "recurrence", "outcome", "final", "product",
 }  # fmt: skip
 _FINITE_IF_POSITIVE = {"reciprocal", "sqrt", "log", "log1p"}
+
+Loops = frozenset[int]
 
 
 def is_finite(x: Expr) -> bool:
     """A loop's state is finite if, supposing so, all that the loop computes is. That is known once it is closed."""
-    closed = scoped_dict("closed loops")
-    return _given_finite_states(x) and all(loop in closed and is_finite(closed[loop]) for loop in x.loops)
+    closed, loops = scoped_dict("closed loops"), _loops_relied_on(x)
+    return loops is not None and all(loop in closed and is_finite(closed[loop]) for loop in loops)
 
 
 def note_closed(recurrence: Expr, iteration: Expr) -> None:
@@ -39,11 +41,12 @@ def is_decay(x: Expr) -> bool:
     return x.op == "exp" and power.op == "mul" and power.args[0].op == "abs" and is_literal(power.args[1], -1)
 
 
-def _given_finite_states(root: Expr) -> bool:
+def _loops_relied_on(root: Expr) -> Loops | None:
+    """The loops whose states must be finite for `root` to be. None if not even that would do."""
     known = scoped_dict("finite")
 
     def depends_on_arguments(node: Expr) -> bool:
-        return node not in known and node.kind in (Kind.REAL, Kind.BUFFER) and not _is_evaluated(node)
+        return node not in known and not _is_always_finite(node) and not _is_evaluated(node)
 
     for node in walk([root], depends_on_arguments):
         if node not in known:
@@ -51,20 +54,30 @@ def _given_finite_states(root: Expr) -> bool:
     return known[root]
 
 
+def _is_always_finite(node: Expr) -> bool:
+    is_finite_part = node.op == "guard" and node.args[0].op == "lt" and is_literal(node.args[0].args[1], math.inf)
+    return node.kind in (Kind.BOOL, Kind.INDEX) or is_finite_part or node in parameter_values()
+
+
 def _is_evaluated(node: Expr) -> bool:
     return is_table(node) and node.op != "load"
 
 
-def _judge(node: Expr, known: dict[Expr, bool]) -> bool:
-    if node.kind in (Kind.BOOL, Kind.INDEX) or node in parameter_values():
-        return True
+def _judge(node: Expr, known: dict[Expr, Loops | None]) -> Loops | None:
+    if _is_always_finite(node) or node.op == "cell":
+        return node.loops if node.op == "cell" else frozenset()
     if node.op == "literal":
-        return math.isfinite(node.attr)
+        return frozenset() if math.isfinite(node.attr) else None
     if node.op == "constant" or _is_evaluated(node):
         values = contents(node) if node.op == "constant" else evaluate(node, sorted(node.axes))
-        return bool(values.sum().isfinite())
-    if not all(known[arg] for arg in node.args):
-        return False
+        return frozenset() if values.sum().isfinite() else None
+    of_arguments = [loops for arg in node.args if (loops := known[arg]) is not None]
+    if len(of_arguments) < len(node.args) or not _keeps_finite(node):
+        return None
+    return frozenset().union(*of_arguments) & node.loops  # A recurrence is no longer inside its own loop.
+
+
+def _keeps_finite(node: Expr) -> bool:
     if node.op == "exp":
         return is_decay(node)
     if node.op in _FINITE_IF_POSITIVE:
