@@ -112,7 +112,12 @@ def test_bad_data_sets_fail_alone(device):
     with pytest.warns(UserWarning, match="4 of 6 data sets could not be fitted"):
         fits = cn.sample_many(model, rows, by="shop", seed=1, device=device)
     assert list(fits) == ["s001", "s004"] and all(fit.complete and not fit.warnings for fit in fits.values())
-    causes = {"s000": "is NaN at row 2", "s002": "'x' is NaN", "s003": "no starting point", "s005": "is inf at row 2"}
+    causes = {
+        "s000": "is NaN at row 2",
+        "s002": "'x' where it is blank",
+        "s003": "no starting point",
+        "s005": "is inf at row 2",
+    }
     assert all(cause in fits.failures[label] for label, cause in causes.items())
     with pytest.raises(KeyError, match="could not be fitted"):
         fits["s000"]
