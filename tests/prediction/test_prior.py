@@ -105,6 +105,16 @@ def test_a_term_that_could_be_either_is_refused(term):
         cn.sample_prior(with_term(term), EDGES, seed=1)
 
 
+def test_a_bound_from_the_outcome_does_not_make_a_prior_a_likelihood():
+    def model(m, y):
+        top = m.param("top", D.Normal(0, 100), support=cn.constraints.greater_than(y.max()))
+        m.add(-top)
+        m.observe("y", D.Uniform(0, top), y)
+
+    with pytest.raises(ValueError, match="may be a prior or a likelihood"):
+        cn.sample_prior(model, {"y": [1.0, 2.0]})
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_flat_parameter_has_draws_if_its_added_prior_is_proper():
     def icar(support):

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.graph import View, views_of
+from cobnut._compiler.graph import Value, View, views_of
 from cobnut._compiler.source_lines import is_users
 from cobnut._compiler.torch_internals import transforms_are_active, untraced
 from cobnut._model.dimensions import expands_to
@@ -169,4 +169,4 @@ def fault_in(run: "Run", term: Tensor) -> str | None:
 
 def _is_whole(view: View) -> bool:
     read = math.prod(extent for extent, stride in zip(view.shape, view.strides, strict=True) if stride)
-    return read == math.prod(view.base.shape)
+    return isinstance(view.base, Value) and read == math.prod(view.base.shape)

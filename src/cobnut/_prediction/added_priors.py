@@ -23,14 +23,13 @@ def is_prior(run: Run, term: Term) -> bool:
     of_data = [each for each in scored if _data(each.value_origins) and not _has_parameters(each.value_origins)]
     of_parameters = [each for each in scored if _has_parameters(each.value_origins)]
     of_parameters_alone = [each for each in of_parameters if not _data(each.value_origins)]
-    if not of_data:
-        if names <= {name for each in of_parameters_alone for name in _data(each.origins)}:
-            return True
-        if _only_selects(calls) and (
-            _is_penalty(calls) or _is_sum_of({each.result.base for each in of_parameters}, calls, view)
-        ):
-            return True
+    are_arguments = names <= {name for each in of_parameters_alone for name in _data(each.origins)}
+    has_form = _is_penalty(calls) or _is_sum_of({each.result.base for each in of_parameters}, calls, view)
+    if not of_data and (are_arguments or (_only_selects(calls) and has_form)):
+        return True
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
+    # A parameter brings along the data of its bounds, so a term need not use those itself.
+    outcomes -= {name for each in run.free_shapes for name in data_names(run.tracer, run.variables[each].value)}
     if (of_data or names & outcomes) and not of_parameters_alone:
         return False
     raise _undecided(term, f"the data {', '.join(map(repr, sorted(names)))}", min(names))
