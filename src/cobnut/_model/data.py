@@ -16,7 +16,7 @@ import torch
 import xarray as xr
 
 from cobnut._model.csv_cells import TextColumn
-from cobnut._model.csv_files import CsvFile, read_table
+from cobnut._model.csv_files import CsvFile
 from cobnut._model.data_files import read_file
 from cobnut._model.data_frames import by_name, dataset_entries, frame_entries
 from cobnut._model.data_values import Values, as_pandas, brief, convert, plain_labels, shift_down
@@ -156,7 +156,7 @@ class Data:
         data._dates = {name: value for name, value in spelling.items() if name not in _SPELLING} | self._dates
         data._is_new_rows = True
         if (file := self._file) and options and not file.options.keys() & _SPELLING:
-            data._entries = self._entries | read_table(file.path, file.text, file.options | options, file.totals)
+            data._entries = self._entries | CsvFile(file.path, file.text, file.options | options, file.totals).columns()
         return data
 
     def _as_factor(self, name: str) -> "Data":

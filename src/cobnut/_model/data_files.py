@@ -18,7 +18,7 @@ from typing import Any
 import charset_normalizer
 import pandas as pd
 
-from cobnut._model.csv_files import read_table
+from cobnut._model.csv_files import CsvFile
 from cobnut._model.data_frames import frame_entries
 from cobnut._model.data_values import brief
 from cobnut._model.json_files import read_json
@@ -37,13 +37,13 @@ def read_file(source: str | os.PathLike[str], options: dict[str, Any], totals: s
         return frame_entries(str(path), _read_parquet(path), totals), True
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         text = _sheet_as_csv(path, options.pop("sheet_name", None))
-        return read_table(str(path), text, options | {"sep": ","}, totals), True
+        return CsvFile(str(path), text, options | {"sep": ","}, totals).columns(), True
     text, suffix = _unpack(path)
     text = _as_utf8(path, text, options.pop("encoding", None), options.pop("encoding_errors", None))
     if not text or text.isspace():
         raise ValueError(f"{path} is empty. Give a CSV file with a header row, or a JSON object.")
     if suffix != ".json":
-        return read_table(str(path), text, options, totals), True
+        return CsvFile(str(path), text, options, totals).columns(), True
     _refuse_options(path, options)
     return read_json(str(path), text), False
 

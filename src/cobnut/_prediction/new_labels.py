@@ -20,7 +20,7 @@ def as_known(column: TextColumn, name: str, levels: list[Any]) -> np.ndarray:
     known = known if len(known) == len(levels) else {}
     exact = {clean_label(str(level)): level for level in levels} | {str(level): level for level in levels}
     found = np.array([exact.get(word, known.get(_meaning(word))) for word in words], dtype=object)
-    own = convert(name, column.interpret(name, np.arange(len(words)), words, True), True)
+    own = convert(name, column.file.spelling.interpret(name, np.arange(len(words)), words, True), True)
     return np.where(pd.isna(found), np.array([*(own.labels or []), None], dtype=object)[own.array], found)[rows]
 
 
