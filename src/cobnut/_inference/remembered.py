@@ -10,10 +10,9 @@ from cobnut._model.running import BoundModel
 from cobnut._model.seen import Seen
 from cobnut._model.traced import TracedModel
 from cobnut._results import Fit
+from cobnut._results.first_draws import first_draws
 from cobnut._results.inputs import Inputs
 from cobnut._results.posterior import Posterior
-
-FIRST_DRAWS = 3  # At which a model is held to a fit. One at the edge of its support does not give its coordinates.
 
 
 def term_sums(traced: TracedModel) -> dict[str, float]:
@@ -22,10 +21,6 @@ def term_sums(traced: TracedModel) -> dict[str, float]:
     for term in traced.terms:
         sums[term.subject] = sums.get(term.subject, 0.0) + rough_sums(term.value)[0]
     return sums
-
-
-def first_draws(fit: Fit) -> float:
-    return sum(rough_sums(fit[name][:1, :FIRST_DRAWS].cpu())[0] for name in fit)
 
 
 def remember(fit: Fit, bound: BoundModel, seen: Seen, traced: TracedModel | None = None) -> Fit:

@@ -50,6 +50,11 @@ class FittedState:
         except CANNOT_RUN as error:
             if self._freezer.unseen:
                 raise self._freezer.unseen from error
+            if "out of range" in str(error):
+                error.add_note(
+                    "  A size that the model computes from its rows keeps its fitted value. To allow new levels, fit "
+                    "with cn.Data(..., factors=[...]) and dims=."
+                )
             raise
         if self._fitted.error:
             self._fitted.error.add_note("  This was on the fitted data, on which a prediction runs the model again.")

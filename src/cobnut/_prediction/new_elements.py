@@ -22,10 +22,10 @@ def parameters_for(
     for name in reversed(simulation.parameters):
         needs |= simulation.needs(name) if name in needs and name in state.by_row else set()
     by_row = [name for name in simulation.parameters if name in state.by_row and simulation.replay.shapes[name].numel()]
-    if new_levels != "sample" and (needed := [name for name in by_row if name in needs]):
-        raise not_for_these_rows(simulation.replay, needed[0])
     continues = bool(by_row) and state.rows.come_first(with_outcomes=not state.series)
     added = [name for name in by_row if name in needs and not (continues and _has_its_size(simulation, fit, name))]
+    if added and new_levels != "sample":
+        raise not_for_these_rows(simulation.replay, added[0])
     for name in added:
         _check_new_rows(simulation, state, name, continues)
     drawn = [name for name in simulation.parameters if name in grown or name in added]

@@ -9,7 +9,7 @@ from torch import Tensor
 from cobnut._compiler.source_lines import located, with_notes
 from cobnut._compiler.torch_internals import untraced
 from cobnut._compiler.trace import Tracer
-from cobnut._inference.remembered import FIRST_DRAWS, first_draws, term_sums
+from cobnut._inference.remembered import term_sums
 from cobnut._model.data_values import brief
 from cobnut._model.dimensions import Shape
 from cobnut._model.model import Reading, Run
@@ -18,6 +18,7 @@ from cobnut._model.running import BoundModel, torch_settings
 from cobnut._model.traced import TracedModel
 from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._results import Fit
+from cobnut._results.first_draws import FIRST_DRAWS, first_draws
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._transforms import Angle, _UnitVector
 
