@@ -92,8 +92,18 @@ def test_same_result_as_the_clean_file(load, case):
         ("x,y\n1,a\n2,NA\n", {"na_values": "NA"}, [0, -1]),
         ('x,y\n"a\nb, c",1\nd,2\n', {}, [1, 2]),
         ("x  y\n1  2.5\n", {"sep": r"\s+"}, [2.5]),
+        ('"y"\n"b"\nNA\n"a"\n', {}, [1, -1, 0]),
+        ('"x","y"\n",NA,","NA"\n1,NA\n2,"US"\n', {}, [0, -1, 1]),
+        ('x,y\n1,"Congo, DR"\n2,NA\n3,US\n', {}, [0, 1, 2]),
+        ("x,y\n1,yes\n2,NA\n3,no\n", {}, [1, -1, 0]),
+        ('x,y\n1,"a\n,\nb"\n,\n2,"a\n\nb"\n', {}, [1, 0]),
+        ("x\ty\n0.5\t1.200\n", {}, [1.2]),
+        ("x\ty\n" + "1\t1.200\n" * 300 + "1\t0.5\n", {}, [1.2] * 300 + [0.5]),
+        ("x,y\n" + "1,2\n" * 300 + "1,None \n", {}, [2] * 300 + [None]),
+        (f"x,y\n{'a' * 200_000},1\n", {}, [1]),
         ("x,x,y,y.1\n1,2,3,4\n", {}, [3]),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_column_values(load, text, options, expected):
     assert read(load(text, **options), "y") == expected
@@ -124,6 +134,8 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x,y\n1,2\n2,oops\n3,4\n", {}, r"'y' has 'oops' in row 1 .*na_values=.*factors="),
         ("x,y\n1,?\n2,?\n3,?\n4,0.5\n", {}, r"'\?' in row 0"),
         ("x;y\n1;900\n2;1.200\n", {}, r"'1.200' in row 1 .*decimal='\.'.*thousands='\.'"),
+        ("x\ty\n1\t950\n2\t1.200\n", {}, "two readings.*thousands="),
+        ("x|y\n1|1,200\n", {}, "two readings"),
         ('x,y\n1,"1,200"\n', {}, "two readings"),
         ("x;y\n1;1,5\n2;2.5\n", {}, "'2.5' in row 1 .*decimal="),
         ("x;y\n1;1.5\n", {"thousands": "."}, "'1.5' in row 0"),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.graph import Constant, Graph, View, leaves, views_of
-from cobnut._model.data import dimension_labels
+from cobnut._model.data import as_given, dimension_labels
 from cobnut._model.running import BoundModel
 from cobnut._model.traced import TracedModel
 
@@ -28,9 +28,11 @@ def digest(*parts: Any) -> str:
 
 
 def data_identity(bound: BoundModel) -> dict[str, str]:
+    def labels(name: str) -> list[Any]:
+        return as_given(bound.data, name, dimension_labels(bound.data, name) or [])
+
     return {
-        name: digest(entry.value, dimension_labels(bound.data, name) if entry.is_codes else None)
-        for name, entry in bound.entries.items()
+        name: digest(entry.value, labels(name) if entry.is_codes else None) for name, entry in bound.entries.items()
     }
 
 
@@ -40,8 +42,9 @@ def model_identity(traced: TracedModel) -> dict[str, Any]:
     for subject, value in [*((term.subject, term.value) for term in traced.terms), *traced.recorded.items()]:
         sums[subject].append(rough_sums(value))
     constants = dict.fromkeys(view.base for call in traced.graph.calls for view in views_of(call))
+    coords = {dim: as_given(traced.bound.data, dim, labels) for dim, labels in traced.coords.items()}
     return {
-        "shapes": digest(traced.shapes, traced.dims, traced.coords),
+        "shapes": digest(traced.shapes, traced.dims, coords),
         "sums": sums,
         "graph": _graph_digest(traced.graph),
         "constants": [rough_sums(each.tensor) for each in constants if isinstance(each, Constant) and each.from_data],
