@@ -176,7 +176,7 @@ def test_obs_mask_imputes_and_leaves_nothing_improper(has_plate, device):
             pyro.sample("y", dist.LogNormal(mu, 1.0), obs=y, obs_mask=seen)
 
     y = torch.tensor([1.0, 2, math.nan, math.nan]).exp()
-    fit = cn.sample(from_pyro(model, y, ~y.isnan()), chains=16, warmup=200, draws=200, seed=1, device=device)
+    fit = cn.sample(from_pyro(model, y, ~y.isnan()), chains=16, seed=1, device=device)
     assert_mean(fit["mu"], 1, 0.03)
     assert_mean((fit["y"][..., 2:].log() - 1).square(), 4 / 3, 0.1)
     assert_mean(fit["y"][..., 2:].log().diff().square(), 2, 0.2)
@@ -191,7 +191,7 @@ def test_an_unused_masked_element_weighs_on_nothing():
             below = pyro.sample("below", dist.Uniform(0.0, top))
             pyro.sample("after", dist.Normal(below, 1.0))
 
-    fit = cn.sample(from_pyro(model), chains=16, warmup=200, draws=300, seed=1, device="cpu")
+    fit = cn.sample(from_pyro(model), chains=16, seed=1, device="cpu")
     assert_mean(fit["top"], 1, 0.05)  # Flat on (0, top), the masked one would make it 2.
     assert fit["after"][..., 1].abs().max() < 10
 

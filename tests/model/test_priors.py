@@ -105,7 +105,6 @@ def test_both_spellings_have_their_own_priors():
         cn.sample_prior(cut_by(VARYING["a bound"]))
 
 
-@pytest.mark.filterwarnings("ignore:R-hat")
 def test_an_angle_crosses_the_cut(device):
     """Under an interval, each chain would stay on one side of pi."""
 
@@ -113,7 +112,7 @@ def test_an_angle_crosses_the_cut(device):
         m.param("wide", D.VonMises(0.0, 0.5))
         m.observe("y", D.VonMises(m.param("narrow", T.VonMises(0.0, 1.0)), 51.0), math.pi)
 
-    fit = cn.sample(model, chains=16, warmup=200, draws=200, seed=1, device=device)
+    fit = cn.sample(model, chains=16, seed=1, device=device)
     assert max(fit["wide"].abs().max(), fit["narrow"].abs().max()) <= math.pi
     assert_mean(fit["wide"].cos(), special.i1(0.5) / special.i0(0.5), 0.03)
     assert_mean(fit["narrow"].cos(), -special.i1(50) / special.i0(50), 0.001)

@@ -107,12 +107,12 @@ def test_a_term_that_could_be_either_is_refused(term):
 
 def test_a_bound_from_the_outcome_does_not_make_a_prior_a_likelihood():
     def model(m, y):
-        top = m.param("top", D.Normal(0, 100), support=cn.constraints.greater_than(y.max()))
+        top = m.param("top", support=cn.constraints.greater_than(y.max()))
         m.add(-top)
         m.observe("y", D.Uniform(0, top), y)
 
-    with pytest.raises(ValueError, match="may be a prior or a likelihood"):
-        cn.sample_prior(model, {"y": [1.0, 2.0]})
+    with pytest.warns(UserWarning, match="part of the prior"):
+        assert_distributed(cn.sample_prior(model, {"y": [1.0, 2.0]}, seed=1)["top"], stats.expon(2).cdf)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -28,8 +28,6 @@ def is_prior(run: Run, term: Term) -> bool:
     if not of_data and (are_arguments or (_only_selects(calls) and has_form)):
         return True
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
-    # A parameter brings along the data of its bounds, so a term need not use those itself.
-    outcomes -= {name for each in run.free_shapes for name in data_names(run.tracer, run.variables[each].value)}
     if (of_data or names & outcomes) and not of_parameters_alone:
         return False
     raise _undecided(term, f"the data {', '.join(map(repr, sorted(names)))}", min(names))
