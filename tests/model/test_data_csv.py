@@ -124,6 +124,11 @@ def test_factors(load, cells, labels, codes):
     assert (data.coords, read(data, "g")) == ({"g": labels}, codes)
 
 
+def test_whole_numbers_and_truth_keep_their_types_however_they_are_spelled(load):
+    data = load("n;on;day\n\u22121.000;tRue ;1.2.2024\n2;False;2.2.2024\n", thousands=".")
+    assert repr([read(data, "n"), read(data, "on")]) == "[[-1000, 2], [True, False]]"
+
+
 def test_coords_match_a_label_by_its_spelling(load):
     assert read(load("G\n2\n1\n", factors="g", coords={"g": ["3a", "2", "1"]}), "g") == [1, 2]
 

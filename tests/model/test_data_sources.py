@@ -172,9 +172,9 @@ def test_oversized_text_is_refused_quickly(tmp_path, name, text, message):
 
 
 def test_files_that_unpack_to_too_much_are_refused(tmp_path):
-    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1\n" * 2**20) * 4000)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1\n" * 2**20) * 300)
     book = openpyxl.Workbook()
-    book.active["A1"] = book.active["XFD1048576"] = "y"
+    book.active["A1"] = book.active["XFD1"] = book.active["A1000"] = "y"
     book.save(tmp_path / "sparse.xlsx")
     with zipfile.ZipFile(tmp_path / "packed.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(2**26 + 1))

@@ -99,12 +99,12 @@ class TextColumn(Unparsed):
         return self._parsed[factor]
 
     def words(self, text: bytes | None = None) -> tuple[np.ndarray, list[str]]:
-        """For each row its position among the distinct cells, and those. The last is empty, for a blank."""
+        """For each row its position among the distinct cells, and those. A blank is the empty word."""
         file, cells, name = self.file, self._cells, self._cells.name
         if text or pd.api.types.infer_dtype(cells) != "string" or (not file.is_text[name] and cells.hasnans):
             cells = file.split(text or file.text, [name])[name].iloc[file.rows]
         rows, distinct = pd.factorize(cells)
-        words = [*map(clean_label, distinct.tolist()), ""]
+        words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
         markers = [word for word in words if word and not file.spelling.is_filled(word)]
         # R quotes every label, and so tells NA from "NA". Other programs quote only what they must.
         plain = (word for word in words if file.spelling.is_filled(word) and not re.search(r'[\t\n",;|]', word))

@@ -23,7 +23,8 @@ def _rows(text: bytes, sep: str, start: int = 0) -> Iterator[Row]:
     mark, cell = _patterns(sep)
     cells = re.compile(rb"(%s)[%s\n]" % (cell, mark))
     for line, row in enumerate(re.compile(rb"%s(?:%s%s)*+\n" % (cell, mark, cell)).finditer(text, start)):
-        yield line, row.end(), [each.decode().strip().strip('"').strip() for each in cells.findall(row[0])]
+        found = [] if row[0].isspace() else cells.findall(row[0])
+        yield line, row.end(), [each.decode().strip().strip('"').strip() for each in found]
 
 
 def first_rows(text: bytes, sep: str, skip: int) -> list[Row]:
