@@ -199,11 +199,11 @@ def test_divergences_under_a_dense_metric_raise_the_target(monkeypatch):
         v, x = m.param("v", D.Normal(0, 1.5)), m.param("x", shape=4)
         m.add(D.Normal(0, v.exp()).log_prob(x))
 
-    fit = cn.sample(curved, chains=16, seed=1, metric="dense")
+    fit = cn.sample(curved, chains=64, seed=1, metric="dense")
     assert "raised target_accept to 0.95" in fit.choices["metric"]
     assert fit.stats["acceptance_rate"].median() > 0.97  # One chain that sticks in the neck would move the mean.
     monkeypatch.setattr(pool, "_CAREFUL_ACCEPT", 0)
-    assert cn.sample(curved, chains=16, seed=1, metric="dense").stats["acceptance_rate"].median() < 0.97
+    assert cn.sample(curved, chains=64, seed=1, metric="dense").stats["acceptance_rate"].median() < 0.97
 
 
 def test_a_dense_metric_has_a_limit():
