@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 import cobnut as cn
 from cobnut._cli import app
+from cobnut._cli.output import write_table
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODEL, DATA = EXAMPLES / "eight_schools.py", EXAMPLES / "eight_schools.csv"
@@ -77,6 +78,18 @@ def sales(tmp_path, monkeypatch):
         "    m.observe('=sales', D.Normal(mean, 1), net_sales)\n"
     )
     return lambda *more: cobnut("sample", "model.py", "--seed", 1, "--draws", 50, "--device", "cpu", "--data", *more)
+
+
+def test_every_option_that_an_error_advises_is_a_flag(sales):
+    Path("days.csv").write_text("shop,x,net sales\n1/2/2024,1,10\n3/2/2024,1,20\nTotal,2,30\n")
+    assert "Pass --totals 'drop' to leave" in sales("days.csv").stderr
+    assert "--dayfirst or --monthfirst, or pass --text-dates" in sales("days.csv", "--totals", "drop").stderr
+    assert "level[2024-03-02]" in sales("days.csv", "--totals", "drop", "--monthfirst").stdout
+
+
+def test_a_name_is_one_text_cell_whatever_the_separator(tmp_path):
+    write_table(pd.DataFrame({"mean": [0.5, 2.0]}, index=["a;=1+1", "=2"]), tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[1:] == ['"a;=1+1",0.5', '"\'=2",2.0']
 
 
 def test_files_as_people_save_them_give_the_same_fit(sales):

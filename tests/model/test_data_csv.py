@@ -140,6 +140,8 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x,y\n1,?\n2,?\n3,?\n4,0.5\n", {}, r"'\?' in row 0"),
         ("x;y\n1;900\n2;1.200\n", {}, r"'1.200' in row 1 .*decimal='\.'.*thousands='\.'"),
         ("x\ty\n1\t950\n2\t1.200\n", {}, "two readings.*thousands="),
+        ("x;y\n1;1.200\nA note\n", {"skipfooter": 1}, "two readings"),
+        ("x::y\n1::1.200\n", {"sep": "::", "decimal": ","}, "two readings"),
         ("x|y\n1|1,200\n", {}, "two readings"),
         ('x,y\n1,"1,200"\n', {}, "two readings"),
         ("x;y\n1;1,5\n2;2.5\n", {}, "'2.5' in row 1 .*decimal="),

@@ -57,6 +57,11 @@ def test_csv_files(tmp_path, name, options):
     assert_is_the_table(tmp_path / name)
 
 
+def test_a_total_is_found_among_grouped_thousands(tmp_path):
+    path = written(tmp_path, "day;y / 13.1.2024;1.200 / 14.1.2024;950 / Summe;2.150")
+    assert read(Data(path, thousands=".", totals="drop"), "y") == [1200, 950]
+
+
 def test_a_named_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=(TABLE.to_csv(index=False).encode(),), daemon=True).start()
@@ -70,13 +75,13 @@ def test_utf8_is_never_taken_for_another_encoding(tmp_path):
 
 def test_workbooks(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"note": ["Made up"]}).to_excel(book, sheet_name="Notes", index=False)
         TABLE.to_excel(book, sheet_name="2024", index=False, startrow=2, startcol=1)
         book.sheets["2024"]["B1"] = "Towns"
-        pd.DataFrame({"note": ["Made up"]}).to_excel(book, sheet_name="Notes")
     assert_is_the_table(path)
     with pd.ExcelWriter(path, mode="a") as book:
         TABLE[:1].to_excel(book, sheet_name="2025", index=False)
-    with pytest.raises(ValueError, match=r"'2024', 'Notes', '2025'.*sheet_name="):
+    with pytest.raises(ValueError, match=r"'Notes', '2024', '2025'.*sheet_name="):
         Data(path)
     assert read(Data(path, sheet_name="2025"), "n") == [7]
 

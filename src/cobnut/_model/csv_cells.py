@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable
 from itertools import compress, islice
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cobnut._compiler.source_lines import warn_here
 from cobnut._model.data_values import MAX_DIGITS, MISSING, Unparsed, clean_label, encode, locate
 
 _NUMBER = re.compile(r"[-+]?(([0-9]++\.?+[0-9]*+|\.[0-9]++)(e[-+]?[0-9]++)?|inf|infinity)", re.IGNORECASE)
@@ -40,7 +40,7 @@ class Spelling:
         marks = set(_decimal_marks(cells))
         usual = {";": None if marks else ",", "\t": None, "|": None}.get(options["sep"], ".")
         self.decimal = self.given_decimal or (marks.pop() if len(marks) == 1 else usual)
-        # Finds a mark that groups no thousands. pandas drops it wherever it stands, and would read 1.5 as 15.
+        # Finds a mark that groups no thousands, as in 1.5, which must not become 15.
         self.stray_mark = self.thousands and rf"{re.escape(self.thousands)}(?<=\d.)(?!\d{{3}}(?!\d))\d"
         self.missing = MISSING if options.get("keep_default_na", True) and options.get("na_filter", True) else set()
         self.truth = {word.lower(): True for word in ["true", *(options.get("true_values") or ())]}
@@ -55,7 +55,7 @@ class Spelling:
         filled = list(compress(words, present))
         some = filled[:: len(filled) // 1000 + 1]
         if filled and all(word.lower() in self.truth for word in filled):
-            return _with_blanks(np.array([self.truth[word.lower()] for word in filled]), present, factor)[rows]
+            return _with_blanks([self.truth[word.lower()] for word in filled], present, factor)[rows]
         if 2 * sum(map(looks_numeric, some)) >= len(some):
             if isinstance(found := self._numbers(filled), str) and not factor:
                 _, place = locate(np.array([word == found for word in words])[rows])
@@ -84,15 +84,14 @@ class Spelling:
 
 
 class TextColumn(Unparsed):
-    """A column of a CSV file. Unless pandas found plain numbers in it, each distinct cell is interpreted once."""
+    """A column of a `CsvFile`. Unless pandas found plain numbers in it, each distinct cell is interpreted once."""
 
     def __init__(self, file: Any, cells: pd.Series) -> None:
-        """`file` is its `CsvFile`, which can give the column again as text."""
         self.file, self._cells, self._parsed = file, cells, dict[bool, Any]()
 
     def parse(self, name: str, factor: bool) -> Any:
-        # pandas also makes infinity of a number with too many digits.
-        if not factor and self._cells.dtype.kind in "bif" and not np.isinf(self._cells).any():
+        is_number = self.file.trusts_numbers and self._cells.dtype.kind in "bif"
+        if is_number and not factor and not np.isinf(self._cells).any():  # pandas makes infinity of too many digits.
             return self._cells.to_numpy()
         if factor not in self._parsed:
             self._parsed[factor] = self.file.spelling.interpret(name, *self.words(), factor)
@@ -102,7 +101,7 @@ class TextColumn(Unparsed):
         """For each row its position among the distinct cells, and those. A blank is the empty word."""
         file, cells, name = self.file, self._cells, self._cells.name
         if text or pd.api.types.infer_dtype(cells) != "string" or (not file.is_text[name] and cells.hasnans):
-            cells = file.split(text or file.text, [name])[name].iloc[file.rows]
+            cells = file.split(text or file.text, name)[name].iloc[file.rows]
         rows, distinct = pd.factorize(cells)
         words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
         markers = [word for word in words if word and not file.spelling.is_filled(word)]
@@ -124,19 +123,13 @@ def _warn_of_twins(name: str, labels: list[str]) -> None:
     for label in filter(None, labels):
         if (twin := seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:
             remedy = f"Spell them alike, or pass factors=[{name!r}] if they do differ."
-            warnings.warn(
-                f"Column {name!r} has both {twin!r} and {label!r}, as separate levels. {remedy}", stacklevel=2
-            )
-            return
+            return warn_here(f"Column {name!r} has both {twin!r} and {label!r}, which are separate levels. {remedy}")
 
 
-def _with_blanks(values: np.ndarray, present: np.ndarray, factor: bool) -> np.ndarray:
-    if present.all():
-        return values
-    # Labels stay objects, since a float would round a long identifier.
-    padded = np.full(len(present), np.nan, dtype=object if factor else np.float64)
-    padded[present] = values
-    return padded
+def _with_blanks(values: Any, present: np.ndarray, factor: bool) -> np.ndarray:
+    """Labels stay objects, since a float would round a long identifier."""
+    filled = pd.Series(values, np.flatnonzero(present), dtype=object if factor else None)
+    return filled.reindex(range(len(present))).to_numpy()
 
 
 def _same_labels(words: list[str], numbers: np.ndarray) -> bool:
@@ -157,10 +150,7 @@ def _advice(name: str, word: str) -> str:
             f"thousands={mark!r} with decimal={other!r} if it is a whole number."
         )
     if looks_numeric(word):
-        return (
-            "which is not a plain number, or is spelled unlike the others. Give the marks with decimal= "
-            f"and thousands=, remove any unit or symbol, or {as_labels}"
-        )
+        return f"which is not a plain number. Give decimal= and thousands=, remove any unit or symbol, or {as_labels}"
     return (
         f"which is not a number. Correct it, pass na_values=[{word[:40]!r}] if it marks a blank, use "
         f"skiprows= or skipfooter= if its row is not data, or {as_labels}"

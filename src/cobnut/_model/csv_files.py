@@ -3,7 +3,6 @@
 import io
 import re
 import warnings
-from collections import Counter
 from collections.abc import Mapping
 from statistics import mode
 from typing import Any
@@ -13,12 +12,12 @@ import pandas as pd
 
 from cobnut._model import csv_layout as layout
 from cobnut._model.csv_cells import Spelling, TextColumn, looks_numeric
+from cobnut._model.data_frames import by_name
 from cobnut._model.data_values import Repeated
 from cobnut._model.total_rows import observed_rows
 
 _QUOTING_OPTIONS = {"quotechar", "quoting", "escapechar", "doublequote", "dialect", "lineterminator"}
-# Before 3.1, pandas' default converter could miss the last digit.
-_EXACT = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
+_EXACT = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}  # Since then it is the default.
 
 
 class CsvFile:
@@ -29,10 +28,16 @@ class CsvFile:
             raise TypeError(f"Data does not take {unsupported[0]}=. Read {path} with pandas and pass the frame.")
         self.path, self.totals = path, "keep" if options.get("skipfooter") == 0 else totals
         self.options = {("sep" if key == "delimiter" else key): value for key, value in options.items()}
-        self.text = (text if b"\n" in text else text.replace(b"\r", b"\n")) + (b"" if text.endswith(b"\n") else b"\n")
+        text = (text if b"\n" in text else text.replace(b"\r", b"\n")) + (b"" if text.endswith(b"\n") else b"\n")
+        self.text = text.rsplit(b"\n", n + 1)[0] + b"\n" if (n := self.options.pop("skipfooter", 0)) else text
         self._header, self._first_cells = self._find_layout()
         self.spelling = Spelling(self.options, self._first_cells)
-        head = self._read(self.text, dtype=object, converters=None, nrows=200, skipfooter=0, on_bad_lines="skip")
+        if callable(options.get("on_bad_lines")) or len((self.options["sep"] or "").encode()) != 1:
+            self.options["engine"] = "python"
+        # pandas drops a thousands mark wherever it stands, and its Python engine always reads 1.2 as a fraction.
+        stray, self._is_c = self.spelling.stray_mark, self.options.get("engine") != "python"
+        self.trusts_numbers = self._is_c and not (stray and re.search(stray.encode(), text))
+        head = self._read(self.text, dtype=object, converters=None, nrows=200, on_bad_lines="skip")
         words = {name: filter(self.spelling.is_filled, map(str.strip, x.dropna())) for name, x in head.items()}
         self.is_text = {name: not all(map(looks_numeric, each)) for name, each in words.items()}
 
@@ -47,7 +52,7 @@ class CsvFile:
         if is_plain and isinstance(skiprows, int) and not {"header", "names", "comment"} & options.keys():
             sample = sample[0 if "skiprows" in options else layout.header_position(self.path, sample) :]
             options["skiprows"] = sample[0][0]
-            if not {"on_bad_lines", "skipfooter", "nrows"} & options.keys():
+            if not {"on_bad_lines", "nrows"} & options.keys():
                 header = sample[0]
                 options.setdefault("usecols", range(len(header[2])))  # Any further cells will prove to be empty.
         if is_plain and not (header and layout.is_regular(self.text, sep, header)):
@@ -58,13 +63,11 @@ class CsvFile:
 
     def columns(self) -> dict[str, Any]:
         """By name, and not yet interpreted."""
-        stray = self.spelling.stray_mark
-        in_doubt = list(self.is_text) if stray and re.search(stray.encode(), self.text) else []
-        frame = self.split(self.text, in_doubt)
+        frame = self.split(self.text)
         blank = np.ones(len(frame), dtype=bool)  # Such a row may be bare separators, which `is_regular` lets pass.
         if self._header and all((blank := blank & column.isna().to_numpy()).any() for _, column in frame.items()):
             self.text = layout.checked_rows(self.path, self.text, self.options["sep"], self._header)
-            frame = self.split(self.text, in_doubt)
+            frame = self.split(self.text)
         if not len(frame):
             raise ValueError(f"{self.path} has a header, {list(frame)!r:.80}, but no rows. Check the file.")
         self.rows = observed_rows(self.path, frame, self.totals)
@@ -72,34 +75,29 @@ class CsvFile:
             str(name): column if self._is_typed(name, place) else TextColumn(self, column)
             for place, (name, column) in enumerate(frame.iloc[self.rows].items())
         }
-        for name in list(columns):  # pandas calls a second `y` column `y.1`, and a model would silently get the first.
-            first, _, count = name.rpartition(".")
-            if (
-                count.isdigit()
-                and first in columns
-                and name not in {*self._first_cells, *self.options.get("names", ())}
-            ):
-                columns[first] = Repeated()
+        # pandas calls a second `y` column `y.1`, and a model would silently get the first.
+        for name in columns.keys() - {*self._first_cells, *self.options.get("names", ())}:
+            if (renamed := re.fullmatch(r"(.+)\.\d+", name)) and renamed[1] in columns:
+                columns[renamed[1]] = Repeated()
                 del columns[name]
-        stripped = Counter(name.strip() for name in columns)
-        return {name.strip() if stripped[name.strip()] == 1 else name: x for name, x in columns.items()}
+        return by_name((name if name.strip() in columns else name.strip(), x) for name, x in columns.items())
 
     def _is_typed(self, name: Any, place: int) -> bool:
         """Whether the user chose the column's type, so that it is taken as pandas read it."""
         dtype = self.options.get("dtype") or {}
         return not isinstance(dtype, Mapping) or bool({name, place} & {*dtype, *(self.options.get("converters") or ())})
 
-    def split(self, text: bytes, as_text: list[Any]) -> pd.DataFrame:
+    def split(self, text: bytes, as_text: Any = None) -> pd.DataFrame:
         """Only in a column that starts with numbers does pandas take NA and the like for blanks."""
         markers, dtype, blanks = self.options.get("na_values", []), self.options.get("dtype") or {}, {}
         words = [form for word in self.spelling.missing for form in (word, word.upper(), word.replace("nan", "NaN"))]
         for place, (name, is_text) in enumerate(self.is_text.items()):
             own = markers.get(name, markers.get(place, [])) if isinstance(markers, Mapping) else markers
-            blanks[name] = ["", *(own if pd.api.types.is_list_like(own) else [own])]
-            if name in as_text and not self._is_typed(name, place):
+            blanks[name] = {"", *(own if pd.api.types.is_list_like(own) else [own])}
+            if name == as_text:
                 dtype = dtype | {name: object}
             elif not is_text:
-                blanks[name] += words
+                blanks[name].update(words)
         return self._read(text, dtype=dtype or None, na_values=blanks)
 
     def without_bare(self, words: list[str]) -> bytes:
@@ -109,15 +107,15 @@ class CsvFile:
         return re.sub(cell, lambda match: match[0] if match[1] else b'""', self.text)
 
     def _read(self, text: bytes, **changes: Any) -> pd.DataFrame:
-        sep, options = self.options["sep"], self.options
-        defaults: dict[str, Any] = {"keep_default_na": False, "index_col": False, "skipinitialspace": sep != " "}
-        is_slow = options.get("skipfooter") or callable(options.get("on_bad_lines")) or len((sep or "").encode()) != 1
-        defaults |= {"engine": "python"} if is_slow else _EXACT
+        sep = self.options["sep"]
+        defaults = {"keep_default_na": False, "index_col": False, "skipinitialspace": sep != " "}
         changes["decimal"] = self.spelling.decimal or "\x01"  # With the mark in doubt, fractions are left as text.
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 warnings.filterwarnings("error", "Length of header", pd.errors.ParserWarning)
-                frame = pd.read_csv(io.BytesIO(text), **defaults | options | changes)
+                frame = pd.read_csv(
+                    io.BytesIO(text), **defaults | (_EXACT if self._is_c else {}) | self.options | changes
+                )
         except (ValueError, OverflowError, pd.errors.ParserWarning) as error:
             raise ValueError(
                 f"Cannot read {self.path} with sep={sep!r}: {str(error).strip():.200}. Look for an unclosed "

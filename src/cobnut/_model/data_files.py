@@ -133,13 +133,14 @@ def _sheet_as_csv(path: Path, sheet_name: str | int | None) -> bytes:
 
 
 def _choose_sheet(path: Path, sheets: list[Any], wanted: str | int | None) -> Any:
-    """By default the first that has cells, unless another has the same header and may hold the rest of the rows."""
-    headers = {}
+    """By default the first that holds numbers, unless another has the same header and may hold more of the rows."""
+    headers, has_numbers = {}, {}
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state a wrong size.
-        rows = ([cell for cell in row if cell is not None] for row in sheet.iter_rows(max_row=20, values_only=True))
+        rows = [[cell for cell in row if cell is not None] for row in sheet.iter_rows(max_row=20, values_only=True)]
         headers[sheet] = max(rows, key=len, default=[])
-    first = next((sheet for sheet in sheets if headers[sheet]), sheets[0])
+        has_numbers[sheet] = any(isinstance(cell, int | float) for row in rows for cell in row)
+    first = max(sheets, key=lambda sheet: (has_numbers[sheet], bool(headers[sheet])))
     chosen = [
         sheet
         for number, sheet in enumerate(sheets)

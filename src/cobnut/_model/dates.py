@@ -59,10 +59,10 @@ _DIGITS_ONLY = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)")
 _PERIODS = [
     re.compile(period)
     for period in (
-        r"(?P<year>\d{4})(?:[-/]|[-/ ]?[mqw])(?P<part>\d\d?)",
+        r"(?P<year>(?:1[5-9]|2[0-2])\d\d)(?:[-/]|[-/ ]?[mqw])(?P<part>\d\d?)",
         r"(?P<part>0?[1-9]|1[0-2])[-/](?P<year>[12]\d{3})",
         r"[qw](?P<part>\d\d?)[-/ ]" + _YEAR,
-        _NAME + _GAP + _YEAR,
+        _NAME + r"(?! \d\d$)" + _GAP + _YEAR,  # Jan 15 has no year.
         r"(?P<year>\d{4})" + _GAP + _NAME,
     )
 ]
@@ -173,7 +173,8 @@ def _are_mostly_dates(labels: list[Any]) -> bool:
     """Judged by a hundred of them, so that a million identifiers cost nothing."""
     some = [label for label in labels[:: len(labels) // 100 + 1] if not _is_blank(label)]
     could_be = [_moment(fields, True) or _moment(fields, False) for fields in map(_fields, some)]
-    return 2 * sum(map(bool, could_be)) >= len(some) > 0
+    # An identifier such as 1001-01-15 is no date.
+    return 2 * sum(1500 <= each.time.year < 2300 for each in could_be if each) >= len(some) > 0
 
 
 def _fields(label: Any, digits_only: bool = False) -> dict[str, str] | None:

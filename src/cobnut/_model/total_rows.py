@@ -53,7 +53,7 @@ def _total_rows(frame: pd.DataFrame) -> np.ndarray:
         return found
     with np.errstate(all="ignore"):
         for labels in (frame.index.to_series(), *(column for _, column in frame.items())):
-            if labels.dtype.kind == "O":
+            if labels.dtype.kind in "OU":
                 found |= _named_totals(labels, numeric) | _blank_totals(labels, numeric)
         for row in (0, -1):
             found[row] |= _is_bare_total(row, numeric)
@@ -67,14 +67,14 @@ def _amounts(numeric: list[pd.Series]) -> Iterator[np.ndarray]:
 def _named_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray:
     """Rows called Total or the like, if any column bears that out."""
     found = np.zeros(len(labels), dtype=bool)
-    ends = [*labels.iloc[:_ENDS], *labels.iloc[-_ENDS:]]
-    words = {label[:200] for label in ends if isinstance(label, str)}
-    if isinstance(last := ends[-1], str) and len(labels) > 3 and (_MEAN.search(last) or _TOTAL.search(last)):
+    ends = [x[:200] if isinstance(x, str) else "" for x in (*labels.iloc[:_ENDS], *labels.iloc[-_ENDS:])]
+    last = ends[-1]
+    if len(labels) > 3 and (_MEAN.search(last) or _TOTAL.search(last)):
         found[-1] = ends.count(last) <= 2 and any(
             np.ptp(values[:-1]) > 0 and _equal(values[-1], values[:-1].mean(), _ROUNDING)
             for values in _amounts(numeric)
         )
-    if not any(map(_TOTAL.search, words)):
+    if not any(map(_TOTAL.search, set(ends))):
         return found
     codes, distinct = pd.factorize(labels.astype(str), use_na_sentinel=False)
     marked = np.array([bool(_TOTAL.search(str(label))) for label in distinct])[codes]
