@@ -307,7 +307,7 @@ def test_new_elements_whose_prior_is_stated_elsewhere_are_refused(prior, cause):
 def of_levels(effect):
     def model(m, g, x, y):
         z = m.param("z", D.Normal(0, 1), dims="g")
-        m.add(D.Normal(z[g], 9).log_prob(y))  # A likelihood, which does not bear on a new level.
+        m.add(D.Normal(z[g], 9).log_prob(x))  # A likelihood, which does not bear on a new level.
         m.observe("y", D.Normal(m.record("effect", effect(z, g, x)), 1), y)
 
     fit = with_draws(model, OLD | {"g": list("abc") * 4}, z=normals(1, 5, 3))

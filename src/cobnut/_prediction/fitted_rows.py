@@ -82,7 +82,8 @@ class FittedRows:
             for name, axis in self.axes.items()
             if self._tensor(self.new, name).dim() > axis
         }
-        sure, doubtful = [], []
+        sure: list[str] = []
+        doubtful: list[str] = []
         for name, entry in self._own.entries.items():
             old, new = entry.value, self.new.entries.get(name, entry).value
             if type(old) is int and old in self.lengths and ((old, new) in lengths or old not in dict(lengths)):
@@ -121,8 +122,10 @@ class FittedRows:
         """The entries without rows that differ from the fit's, other than by growing with the levels."""
 
         def is_same(old: Entry | None, new: Entry) -> bool:
-            if not (old and isinstance(old.value, Tensor) and isinstance(new.value, Tensor)):
-                return bool(old) and type(old.value) is type(new.value) and old.value == new.value  # type: ignore[union-attr]
+            if not old or type(old.value) is not type(new.value):
+                return False
+            if not (isinstance(old.value, Tensor) and isinstance(new.value, Tensor)):
+                return old.value == new.value or (old.value, new.value) in self.growths
             by_level = (*old.value.shape[:1], *new.value.shape[:1]) in self.growths
             return same_bits(old.value, new.value[: len(old.value)] if by_level else new.value)
 

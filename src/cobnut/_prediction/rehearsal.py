@@ -63,7 +63,7 @@ class _Noting(Model):
         super().__init__(run)
         self._statements = statements
 
-    def param(self, name: str, prior: Distribution | None = None, **options: Any) -> Tensor:  # type: ignore[override]
+    def param(self, name: str, prior: Distribution | None = None, **options: Any) -> Tensor:
         tensors = tensors_of(prior)
         value = super().param(name, prior, **options)
         self._statements[name] = Statement("parameter", tuple(value.shape), tensors)

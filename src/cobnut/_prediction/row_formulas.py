@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cobnut._prediction.calls import Call
 
+_RETURNS: Any = torch.return_types  # Its stubs lack some.
+
 
 class RowFormula(NamedTuple):
     summary: Callable[[Call, Any, Collection[int]], list[Tensor] | None]
@@ -36,16 +38,12 @@ def _factors(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | N
 
 
 def _qr(call: Call, r: Tensor) -> Any:
-    square = r[: r.shape[1]]
-    return torch.return_types.linalg_qr(
-        [torch.linalg.solve_triangular(square, call.operands[0], upper=True, left=False), r]
-    )
+    q = torch.linalg.solve_triangular(r[: r.shape[1]], call.operands[0], upper=True, left=False)
+    return _RETURNS.linalg_qr([q, r])
 
 
 def _svd(call: Call, values: Tensor, vectors: Tensor) -> Any:
-    kind, right = (
-        (torch.return_types.svd, vectors) if call.name == "svd" else (torch.return_types.linalg_svd, vectors.T)
-    )
+    kind, right = (_RETURNS.svd, vectors) if call.name == "svd" else (_RETURNS.linalg_svd, vectors.T)
     return kind([call.operands[0] @ right / values, values, vectors])
 
 

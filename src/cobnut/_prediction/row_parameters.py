@@ -5,7 +5,7 @@ import functools
 import torch
 
 from cobnut._compiler.graph import needed_calls, views_of
-from cobnut._model.model import ADDED
+from cobnut._model.model import ADDED, Run, Term
 from cobnut._model.origins import Origin, data_names
 from cobnut._prediction.fitted_rows import FittedRows
 from cobnut._prediction.guard import differences
@@ -51,9 +51,20 @@ def further_prior(rows: FittedRows, fitted: Rehearsal, name: str) -> str | None:
     tracer, origin = fitted.run.tracer, Origin("parameter", name)
     outcomes = rows.outcomes or rows.axes.keys()
     for term in (term for term in fitted.run.terms if term.subject == ADDED and origin in tracer.origins(term.value)):
-        if outcomes.isdisjoint(data_names(tracer, term.value)):  # Otherwise it is a likelihood.
+        if not _is_a_likelihood(fitted.run, term, origin, set(outcomes)):
             return f"m.add states a part of its prior ({term.line})"
     for key, statement in fitted.statements.items():
         if origin in tracer.origins(statement.value) and not data_names(tracer, statement.value):  # type: ignore[arg-type]
             return f"observation {key!r} states a part of its prior"
     return None
+
+
+def _is_a_likelihood(run: Run, term: Term, parameter: Origin, outcomes: set[str]) -> bool:
+    """Whether the term uses an outcome or takes the `log_prob` of data, and takes none of the parameter."""
+    calls = needed_calls(run.tracer.graph, [run.tracer.view(term.value)])
+    made, seen = {result for call in calls for result in call.results}, {Origin("data", name) for name in outcomes}
+    values = [each.value_origins for each in run.scored if each.result.base in made]
+    if any(parameter in origins and seen.isdisjoint(origins) for origins in values):
+        return False
+    of_data = any({origin.kind for origin in origins} - {"call"} == {"data"} for origins in values)
+    return of_data or not seen.isdisjoint(run.tracer.origins(term.value))

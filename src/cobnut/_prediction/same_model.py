@@ -53,32 +53,47 @@ def _other_parameters(own: BoundModel, fit: Fit) -> str | None:
 def _other_values(own: BoundModel, fit: Fit) -> str | None:
     """The draws show every step of a loop, but roughly. The sums at a fixed point are exact, and name a term."""
     assert fit._inputs
-    precision, gaps = torch.finfo(own.dtype).eps ** 0.5, {}
-    noted = fit._inputs.first_draws  # Draws may have been set by hand, to ask what would happen if.
-    are_sampled = noted is None or math.isclose(first_draws(fit), noted, rel_tol=1e-9)
-    for draw in range(
-        min(FIRST_DRAWS, fit._length) if are_sampled and set(fit._inputs.parameters) <= fit.keys() else 0
-    ):
-        gaps = {what: min(gap, gaps.get(what, gap)) for what, gap in _gaps(own, fit, draw).items()}
-        if max(gaps.values(), default=0) <= precision:
-            break
-    if gaps.get("density", math.inf) > precision and (sums := _comparable_sums(own, fit)):
-        for subject, wanted in fit._inputs.sums.items():
-            if not math.isclose(sums.get(subject, math.nan), wanted, rel_tol=precision, abs_tol=precision):
+    precision = torch.finfo(own.dtype).eps ** 0.5
+    gaps = _least_gaps(own, fit, precision)
+    if gaps.get("density", math.inf) > precision and (sums := _comparable_sums(own, fit, "density" in gaps)):
+        for subject, (now, before) in sums.items():
+            if not math.isclose(now, before, rel_tol=precision, abs_tol=precision):
                 return f"{'its ' * subject.startswith('observation')}{subject} has another density"
-        if fit._inputs.columns is None:  # An earlier release may have given the same prior other terms.
+        if fit._inputs.columns is None:  # Before version 4, the same prior may have had other terms.
             gaps.pop("density", None)
     return next((f"its {what} differs at the fit's draws" for what, gap in gaps.items() if gap > _ROUGHLY), None)
 
 
-def _comparable_sums(own: BoundModel, fit: Fit) -> dict[str, float] | None:
-    """A trace holds only an ODE's first step, which each release takes in its own way. And before version 4 an angle
-    had one coordinate, so that the fixed point was another."""
-    if not (fit._inputs and fit._inputs.sums) or "ode_failed" in fit.stats:
-        return None
-    traced = TracedModel(own, None, own.dtype)
-    has_angles = any(len(free) > len(traced.shapes[name]) for name, free in traced.free_shapes.items())
-    return None if has_angles and fit._inputs.columns is None else term_sums(traced)
+def _comparable_sums(own: BoundModel, fit: Fit, has_draws: bool) -> dict[str, tuple[float, float]]:
+    """Those of the model and of the fit, by subject, as far as another release would not have changed them."""
+    assert fit._inputs
+    before, is_older = fit._inputs.sums, fit._inputs.columns is None
+    if "ode_failed" in fit.stats and (is_older or has_draws):  # A trace holds only the solver's first step.
+        before = {subject: total for subject, total in before.items() if subject.startswith("the prior")}
+    if not before:
+        return {}
+    try:
+        traced = TracedModel(own, None, own.dtype)
+    except CANNOT_RUN:  # It can no longer be fitted, but its draws still predict.
+        return {}
+    if is_older and any(len(free) > len(traced.shapes[name]) for name, free in traced.free_shapes.items()):
+        return {}  # An angle had one coordinate, so the fixed point was another.
+    now = term_sums(traced)
+    return {subject: (now.get(subject, math.nan), total) for subject, total in before.items()}
+
+
+def _least_gaps(own: BoundModel, fit: Fit, precision: float) -> dict[str, float]:
+    assert fit._inputs
+    noted = fit._inputs.first_draws  # Draws may have been set by hand, to ask what would happen if.
+    is_edited = noted is not None and not math.isclose(first_draws(fit), noted, rel_tol=1e-9)
+    if is_edited or not set(fit._inputs.parameters) <= fit.keys():
+        return {}
+    gaps: dict[str, float] = {}
+    for draw in range(min(FIRST_DRAWS, fit._length)):
+        gaps = {what: min(gap, gaps.get(what, gap)) for what, gap in _gaps(own, fit, draw).items()}
+        if max(gaps.values(), default=0) <= precision:
+            break
+    return gaps
 
 
 def _gaps(own: BoundModel, fit: Fit, draw: int) -> dict[str, float]:

@@ -77,5 +77,5 @@ def copied(value: Any) -> Any:
 
 def are_equal(one: Any, other: Any) -> bool:
     with untraced():
-        arrays = [each.detach().numpy() if isinstance(each, Tensor) else each for each in (one, other)]
-        return one is not None and other is not None and np.array_equal(*arrays, equal_nan=True)
+        a, b = [each.detach().numpy() if isinstance(each, Tensor) else each for each in (one, other)]
+        return one is not None and other is not None and np.array_equal(a, b, equal_nan=True)

@@ -171,7 +171,7 @@ class Summaries(CallWatcher):
                 is_fixed = True
             elif kind is Kind.COUNT or isinstance(each, int):
                 from_rows = spreads and any(origin.kind == "data" for origin in tracer.origins(results))
-                is_fixed = call.name in ARITHMETIC and (is_amount or from_rows) and (kind or is_foreign(self, each))
+                is_fixed = call.name in ARITHMETIC and (is_amount or from_rows) and bool(kind or is_foreign(self, each))
             else:
                 is_size = call.name == "arange" or (isinstance(each, np.integer) and call.name not in ARITHMETIC)
                 is_fixed = is_foreign(self, each) and not is_size
