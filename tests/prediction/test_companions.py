@@ -219,6 +219,22 @@ def test_a_total_that_feeds_no_row_is_of_the_new_rows():
     torch.testing.assert_close(cn.log_likelihood(model, fit, new)["average"], expected)
 
 
+def test_a_pyro_model_keeps_its_summaries():
+    pyro = pytest.importorskip("pyro")
+    from cobnut.integrations.pyro import from_pyro
+
+    @from_pyro
+    def model(x, y=None):
+        b = pyro.sample("b", pyro.distributions.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            mean = pyro.deterministic("mean", b * (x - x.mean()) / len(x), event_dim=0)
+            pyro.sample("y", pyro.distributions.Bernoulli(logits=mean), obs=y)
+
+    fit = with_draws(model, {"x": X, "y": G % 2}, b=normals(1, 2))
+    found = cn.predict(model, fit, {"x": NEW_X})["mean"]
+    torch.testing.assert_close(found, fit["b"][..., None] * (NEW_X - X.mean()) / 12)
+
+
 def test_entries_without_rows_may_change():
     def model(m, N, x, power, dose, weights, y):
         feature = (x - x.sum() / N) ** power * float(dose) + weights.sum()

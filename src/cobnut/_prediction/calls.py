@@ -109,7 +109,8 @@ class CallWatcher(TorchFunctionMode):
 
 def _place(name: str) -> Place | None:
     frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_code.co_filename.startswith(_BETWEEN):
+    # A mode that the model enters, as a Pyro model does, only hands the call on.
+    while frame and (frame.f_code.co_filename.startswith(_BETWEEN) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
     if not (frame and (is_users(frame.f_code.co_filename) or _stands_for_the_user(name, frame))):
         return None

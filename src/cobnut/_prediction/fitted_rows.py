@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,9 @@ from torch import Tensor
 from cobnut._compiler.graph import same_bits
 from cobnut._model.data import Entry
 from cobnut._model.dimensions import expands_to
-from cobnut._model.running import BoundModel
+from cobnut._model.model import Model
+from cobnut._model.running import BoundModel, ModelFunction
+from cobnut._prediction.new_data import observed_data
 from cobnut._prediction.rehearsal import Rehearsal
 from cobnut._results import Fit
 
@@ -43,6 +46,7 @@ class FittedRows:
         # The model must take the path that it takes on the new data, which may lack their outcomes.
         absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
         self.fitted = _with_entries(own, absent)
+        self.fitted.function = _knowing_outcomes(own.function, fit)
         self.outcomes = set(fit._inputs.outcomes if fit._inputs else ())
         self.growths = growths(new, fit)
         self.axes = self._row_axes()
@@ -115,7 +119,9 @@ class FittedRows:
     @functools.cached_property
     def in_new_setting(self) -> BoundModel:
         """The fitted rows, with the levels and the other entries of the new data."""
-        return _with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
+        bound = _with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
+        bound.function = self.fitted.function
+        return bound
 
     @functools.cached_property
     def changed_settings(self) -> list[str]:
@@ -157,6 +163,17 @@ def _with_entries(bound: BoundModel, entries: dict[str, Entry]) -> BoundModel:
     twin = copy.copy(bound)
     twin.entries = bound.entries | entries
     return twin
+
+
+def _knowing_outcomes(function: ModelFunction, fit: Fit) -> ModelFunction:
+    """A Pyro model would otherwise take an absent outcome for a parameter."""
+
+    @functools.wraps(function)
+    def model(m: Model, /, **data: Any) -> None:
+        m._known_outcomes = {name: tuple(each.shape) for name, each in observed_data(fit).items()}
+        function(m, **data)
+
+    return model
 
 
 def _is_sound(rehearsal: Rehearsal) -> bool:

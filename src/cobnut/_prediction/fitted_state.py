@@ -16,6 +16,7 @@ from cobnut._prediction import row_parameters
 from cobnut._prediction.fitted_rows import FittedRows
 from cobnut._prediction.freezing import Freezer, Notes
 from cobnut._prediction.guard import check_rows_alone, moved_rows
+from cobnut._prediction.new_data import observed_data
 from cobnut._prediction.outside_torch import check_imports, check_path
 from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._prediction.replay import Graphed, Results, rows_of
@@ -74,7 +75,7 @@ class FittedState:
     @functools.cached_property
     def _with_rows(self) -> list[str]:
         """The observations and recorded quantities that have a value for each row."""
-        observed = self._fit._groups["observed_data"].draws if "observed_data" in self._fit._groups else {}
+        observed = observed_data(self._fit)
 
         def has_rows(name: str, shape: Shape) -> bool:
             if (doubled := self._doubled.rehearsal.statements.get(name)) is None:

@@ -47,6 +47,10 @@ def constant_data(fit: Fit) -> dict[str, Tensor]:
     return fit._groups["constant_data"].draws if "constant_data" in fit._groups else {}
 
 
+def observed_data(fit: Fit) -> dict[str, Tensor]:
+    return fit._groups["observed_data"].draws if "observed_data" in fit._groups else {}
+
+
 def training_data(fit: Fit) -> Data:
     if not fit._inputs:
         return Data(None, coords=fit.coords)

@@ -12,7 +12,7 @@ from cobnut._model.engines import check_choice
 from cobnut._model.running import BoundModel, ModelFunction, on_host
 from cobnut._model.seen import seen_in
 from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows
-from cobnut._prediction.new_data import bind, constant_data
+from cobnut._prediction.new_data import bind, constant_data, observed_data
 from cobnut._prediction.new_elements import parameters_for
 from cobnut._prediction.replay import torch_target
 from cobnut._prediction.simulation import Simulation
@@ -70,10 +70,9 @@ def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
     rows = rows or [
         len(getattr(column, "cells", column)) for column in bound.data._entries.values() if bound.data._is_table
     ]
-    observed = fit._groups["observed_data"].draws if "observed_data" in fit._groups else {}
     return {
         name: (max(rows), *each.shape[1:])
         if rows and each.shape[:1] == (max(lengths, default=0),)
         else tuple(each.shape)
-        for name, each in observed.items()
+        for name, each in observed_data(fit).items()
     }
