@@ -2,18 +2,20 @@
 
 It is written once, in torch. By itself it runs in Python; in a model it is traced, and its loops are the kernel's. The
 state is a tuple: the solution, and perhaps its sensitivities, whose errors count as much. Steps end on the times that
-are asked for, so nothing is interpolated. Step control follows Hairer, Nørsett and Wanner (1993), section II.4.
+are asked for and on the jumps of f, so nothing is interpolated. Step control follows Hairer, Nørsett and Wanner (1993),
+section II.4.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Parts = Sequence[Tensor]
-Slopes = Callable[[Tensor, Parts], Parts]
+from cobnut._loops.jumps import Bracket, Jumps, finite_or_zero
+from cobnut._loops.ode_system import Control, Parts, Problem, System
+from cobnut._loops.tolerance import Tolerance, larger, smaller
 
 _NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1)
 _WEIGHTS = (
@@ -26,25 +28,34 @@ _WEIGHTS = (
 )
 _ERROR_WEIGHTS = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 
+# Steps that end on a jump, or follow a decay far below its peak, are no sign of trouble. This many count as one.
+_ROUTINE_STEPS = 16
+_CAPPED_STEPS = 100  # The fewest steps over the span, if f depends on t.
+# A switch on y whose two sides each push y into the other holds time still. This many steps show it.
+_MOST_BOUNCES = 500
+_SINGLES = 7  # The fields of the state that are one tensor each.
 
-class Limits(NamedTuple):
-    rtol: float
-    atol: float
-    max_steps: int
 
+class _State(NamedTuple):
+    going: Tensor
+    time: Tensor
+    size: Tensor  # Of the next step.
+    spent: Tensor  # Of `max_steps`.
+    rough_until: Tensor  # The end of the last step that was rejected.
+    bounces: Tensor  # How many steps in a row have moved the time by no more than rounding.
+    peak: Tensor  # The largest size that each component has had.
+    values: Parts
+    slopes: Parts
+    cells: Parts  # Of the switches of f.
 
-class Control(Protocol):
-    """The three ways in which the solver branches."""
+    def flat(self) -> Parts:
+        return [*self[:_SINGLES], *self.values, *self.slopes, *self.cells]
 
-    def choose(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor: ...
-
-    def repeat(self, step: Callable[[Parts], Parts], state: Parts, most: int) -> Parts:
-        """Steps while `state[0]` is true."""
-
-    def each(
-        self, step: Callable[[Parts, Tensor], tuple[Parts, Parts]], state: Parts, ends: Tensor
-    ) -> tuple[Parts, Parts]:
-        """The last state, and what each step kept, stacked."""
+    @staticmethod
+    def of(flat: Parts, parts: int) -> "_State":
+        going, time, size, spent, rough_until, bounces, peak, *rest = flat
+        values, slopes, cells = rest[:parts], rest[parts : 2 * parts], rest[2 * parts :]
+        return _State(going, time, size, spent, rough_until, bounces, peak, values, slopes, cells)
 
 
 def _combination(weights: Sequence[float], stages: Sequence[Parts]) -> list[Tensor]:
@@ -52,61 +63,121 @@ def _combination(weights: Sequence[float], stages: Sequence[Parts]) -> list[Tens
     return [functools.reduce(torch.add, column) for column in zip(*terms, strict=True)]
 
 
-class Solver:
-    def __init__(self, slopes: Slopes, limits: Limits, control: Control) -> None:
-        self._slopes, self._limits, self._control = slopes, limits, control
+def _moved(values: Parts, step: Tensor, slopes: Parts) -> list[Tensor]:
+    return [value + step * slope for value, slope in zip(values, slopes, strict=True)]
 
-    def solve(self, first: Parts, times: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+
+class Solver:
+    def __init__(self, problem: Problem, system: System, control: Control, first: Parts) -> None:
+        self._problem, self._system, self._control, self._first = problem, system, control, first
+        self._tolerance = Tolerance(problem, system)
+        self._jumps = Jumps(problem, system, control) if system.sight.switches else None
+        self._span = problem.times[-1]
+        # Stages are at most half a step apart, so even a pulse that is timed by a component of y is sampled.
+        self._longest = self._span / (_CAPPED_STEPS if system.sight.reads_time else _CAPPED_STEPS / 2)
+
+    def solve(self) -> tuple[Tensor, list[Tensor], Tensor]:
         """Whether it succeeded; each part at every time; and the first part's slope at every time."""
-        zero = times.new_zeros(())
-        slopes = self._slopes(zero, first)
-        size = self._first_size(first[0].detach(), slopes[0].detach(), times[-1])
-        state = [times[-1] >= 0, zero, size, zero, zero, *first, *slopes]
-        (succeeded, *_), (*parts, slope) = self._control.each(self._interval, state, times)
+        zero, y = torch.zeros_like(self._span), self._first[0].detach()
+        slope, *others = self._system.slopes(zero, self._first)
+        slopes = [slope, *map(finite_or_zero, others)]
+        rate = finite_or_zero(slope.detach() / y).abs().amax()
+        size = torch.clamp(0.01 / rate.to(zero.dtype), 1e-6 * self._span, 0.01 * self._span)
+        cells = self._system.sight.cells
+        state = _State(self._span >= 0, zero, size, zero, zero, zero, y.abs(), self._first, slopes, cells)
+        (succeeded, *_), (*parts, slope) = self._control.each(self._interval, state.flat(), self._problem.times)
         return succeeded, parts, slope
 
-    def _first_size(self, y: Tensor, slope: Tensor, span: Tensor) -> Tensor:
-        scale = self._limits.atol + self._limits.rtol * y.abs()
-        size, speed = (y / scale).square().mean(), (slope / scale).square().mean()
-        guess = torch.where((size > 1e-10) & (speed > 1e-10), 0.01 * (size / speed).sqrt(), 0.0)
-        return torch.clamp(guess.to(span.dtype), 1e-6 * span, 0.01 * span)
+    def _interval(self, flat: Parts, end: Tensor) -> tuple[Parts, Parts]:
+        def attempt(flat: Parts) -> Parts:
+            return self._attempt(_State.of(flat, len(self._first)), end).flat()
 
-    def _interval(self, state: Parts, end: Tensor) -> tuple[Parts, Parts]:
-        sound = state[0] & (end >= state[1])
-        attempt = functools.partial(self._attempt, end)
-        state = self._control.repeat(attempt, [sound & (end > state[1]), *state[1:]], self._limits.max_steps + 1)
-        _, time, _, _, _, *rest = state
-        return [sound & (time == end), *state[1:]], rest[: len(rest) // 2 + 1]
+        sound, time, *rest = flat
+        most = _ROUTINE_STEPS * self._problem.limits.max_steps + 2 * _CAPPED_STEPS
+        state = _State.of(self._control.repeat(attempt, [sound & (end > time), time, *rest], most), len(self._first))
+        return state._replace(going=sound & (state.time == end)).flat(), [*state.values, state.slopes[0]]
 
-    def _attempt(self, end: Tensor, state: Parts) -> Parts:
-        _, time, size, spent, rough_until, *rest = state
-        values, slopes = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-        lands = 1.01 * size >= end - time
-        step = torch.where(lands, end - time, size)
-        stages: list[Parts] = [slopes]
-        for node, weights in zip(_NODES, _WEIGHTS, strict=True):
-            new = [value + step * slope for value, slope in zip(values, _combination(weights, stages), strict=True)]
-            stages.append(self._slopes(time + node * step, new))
-        with torch.no_grad():
-            squared = self._squared_error(values, new, [step * each for each in _combination(_ERROR_WEIGHTS, stages)])
+    def _attempt(self, state: _State, end: Tensor) -> _State:
+        """One step towards `end`, which may be rejected."""
+        cut = 1.01 * state.size >= end - state.time
+        stop, step = torch.where(cut, end, state.time + state.size), torch.where(cut, end - state.time, state.size)
+        if self._jumps:
+            bracket = self._jumps.bracket(state.time, stop, state.values[0], state.slopes[0], state.cells)
+            cut, stop, step = cut | bracket.found, bracket.before, bracket.before - state.time
+        values, slopes, squared = self._step(state, step, stop)
+        overshot = torch.tensor(False)
+        if self._jumps and self._system.sight.on_state:
+            # The estimate of the error is too low for a step whose last stages are beyond a jump.
+            overshot = self._jumps.changed(stop, values[0], state.cells)
+            squared = torch.where(overshot & bracket.found, 1e6 * squared, squared)
         accepted = squared <= 1
-        growth = torch.where(squared < torch.inf, (0.9 * (-0.1 * squared.log()).exp()).clamp(0.2, 10), 0.2)
-        # Steps do not grow within one that was rejected, or they could leap the very pulse that it had found.
-        rough_until = torch.where(accepted, rough_until, time + step)
-        growth = torch.where(time + step < rough_until, growth.clamp(max=1), growth)
-        arrived = accepted & lands
-        # A step that was cut short to land says little about the size that the next could have.
-        size = torch.where(arrived & (growth > 1), torch.maximum(size, step * growth), step * growth)
-        time, spent = torch.where(arrived, end, torch.where(accepted, time + step, time)), spent + ~arrived
-        going = ~arrived & (spent < self._limits.max_steps) & (size > 1e-15 * (time.abs() + end.abs()))
-        chosen = map(functools.partial(self._control.choose, accepted), (*new, *stages[-1]), rest)
-        return [going, time, size, spent, rough_until, *chosen]
+        new = self._after_step(state, stop, accepted, values, slopes)
+        new = new._replace(size=self._next_size(state, step, stop, cut, squared))
+        routine = self._tolerance.is_deep(values[0], state.peak)
+        if self._jumps:
+            new = self._hop(self._jumps, state, new, bracket, overshot, accepted)
+            routine = routine | bracket.found
+        capped = ~cut & (state.size == self._longest)
+        cost = torch.where(accepted, torch.where(capped, 0, torch.where(routine, 1 / _ROUTINE_STEPS, 1.0)), 1)
+        return self._charged(state, new, cost, end)
 
-    def _squared_error(self, old: Parts, new: Parts, errors: Parts) -> Tensor:
-        """In units of the tolerance: the mean square of the worst part. NaN if a new value is not finite."""
-        atol, rtol = self._limits.atol, self._limits.rtol
-        means = (
-            ((error + (after - after)) / (atol + rtol * torch.maximum(before.abs(), after.abs()))).square().mean()
-            for before, after, error in zip(old, new, errors, strict=True)
+    def _next_size(self, state: _State, step: Tensor, stop: Tensor, cut: Tensor, squared: Tensor) -> Tensor:
+        # Steps do not grow within one that was rejected, or they could leap the very pulse that it had found.
+        most = smaller(torch.where(stop < state.rough_until, step, 10 * step), self._longest)
+        # A step that was cut short, and could have been longer, says little about the size that the next could have.
+        least = torch.where(cut & (squared < 0.9**10), state.size, 0.2 * step)
+        return larger(least, smaller(0.9 * step * (-0.1 * squared.log()).exp(), most))
+
+    def _step(self, state: _State, step: Tensor, stop: Tensor) -> tuple[Parts, Parts, Tensor]:
+        """The values and slopes at `stop`, and the squared error."""
+        stages = [state.slopes]
+        for node, weights in zip(_NODES, _WEIGHTS, strict=True):
+            new = _moved(state.values, step, _combination(weights, stages))
+            stages.append(self._system.slopes(stop if node == 1 else state.time + node * step, new))
+        with torch.no_grad():
+            errors = [step * each for each in _combination(_ERROR_WEIGHTS, stages)]
+            squared = self._tolerance.squared_error(state.time, step, state.values, new, stages, errors, state.peak)
+        return new, stages[-1], squared
+
+    def _after_step(self, state: _State, stop: Tensor, accepted: Tensor, values: Parts, slopes: Parts) -> _State:
+        choose, size = functools.partial(self._control.choose, accepted), values[0].detach().abs()
+        return state._replace(
+            time=choose(stop, state.time),
+            rough_until=choose(state.rough_until, stop),
+            peak=torch.where(accepted & (size > state.peak), size, state.peak),
+            values=list(map(choose, values, state.values)),
+            slopes=list(map(choose, slopes, state.slopes)),
         )
-        return functools.reduce(torch.maximum, means)
+
+    def _hop(
+        self, jumps: Jumps, old: _State, new: _State, bracket: Bracket, overshot: Tensor, accepted: Tensor
+    ) -> _State:
+        """Goes from just before a jump to just after it, by Euler's method."""
+        # f need not be finite at the very edge, so a step that fails within rounding of it is skipped.
+        blur = self._tolerance.blur(new.time)
+        hops = bracket.found & (bracket.before - new.time <= blur)
+        time = torch.where(hops, bracket.after, new.time)
+        values = _moved(new.values, time - new.time, new.slopes)
+        size, crossed = torch.where(hops, larger(new.size, old.size), new.size), overshot & accepted
+        if self._system.sight.on_state:
+            # If the tangent was a near miss, a step that is only a little shorter will do.
+            size = torch.where(overshot & ~accepted & bracket.found & ~hops, 0.9 * (bracket.before - old.time), size)
+            # Rounding could undo each approach, and leave y at the edge for ever.
+            y, change = old.values[0], (time - old.time) * old.slopes[0]
+            stuck = hops & (values[0] == y) & (change.abs() <= 4 * torch.finfo(y.dtype).eps * y.abs())
+            values[0] = values[0] + torch.where(stuck, 2 * change, 0).detach()
+        margin = time - torch.where(crossed, old.time, new.time)
+        rest = jumps.cross(hops | crossed, time, margin, blur, values, new.slopes, new.cells)
+        return _State.of([*new._replace(time=time, size=size)[:_SINGLES], *rest], len(values))
+
+    def _charged(self, old: _State, state: _State, cost: Tensor, end: Tensor) -> _State:
+        """Counts the step, unless it arrived, and decides whether to go on."""
+        arrived = state.time == end
+        spent = state.spent + torch.where(arrived, 0, cost)
+        going = ~arrived & (spent < self._problem.limits.max_steps) & (state.size > 2e-16 * self._span)
+        state = state._replace(going=going, spent=spent)
+        if not self._system.sight.on_state:
+            return state
+        idle = state.time - old.time <= 64 * torch.finfo(state.peak.dtype).eps * self._span
+        bounces = torch.where(idle, old.bounces + (state.time > old.time), 0)
+        return state._replace(going=going & (bounces < _MOST_BOUNCES), bounces=bounces)

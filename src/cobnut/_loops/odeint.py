@@ -1,4 +1,4 @@
-"""`cn.odeint`: its arguments, and the solver in plain PyTorch."""
+"""`cn.odeint`: its arguments, and the gradients of its times."""
 
 import math
 import numbers
@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._compiler.exact_runs import Steps
 from cobnut._compiler.readable import active_tracer, is_sampled
 from cobnut._compiler.source_lines import current_line, error_here
 from cobnut._compiler.torch_internals import untraced
 from cobnut._compiler.trace import Failure
-from cobnut._loops.dormand_prince import Limits, Parts, Solver
-from cobnut._loops.traced_ode import Field, Solution, trace_ode
+from cobnut._loops.ode_system import Limits, Problem, Solution
+from cobnut._loops.plain_ode import solve_in_python
+from cobnut._loops.switches import Field, hand_over_time, out_of_sight
+from cobnut._loops.traced_ode import trace_ode
 
 _MOST_STEPS = 10**8
 
@@ -25,29 +28,34 @@ def odeint(
     *args: Any,
     t0: Any = None,
     rtol: float = 1e-6,
-    atol: float = 1e-6,
+    atol: float | None = None,
     max_steps: int = 10_000,
 ) -> Tensor:
     """Solves dy/dt = `f(t, y, *args)` from `y0` at `t0`. Returns y at every time, `(len(times), *y0.shape)`.
 
     `times` may repeat, but not decrease. `t0` is by default the first of them.
 
-    The method is an adaptive Runge-Kutta pair, for problems that are not stiff. If the solution blows up, or needs more
-    than `max_steps` steps beyond one for each time, the whole result is NaN. Gradients reach `y0`, `times`, `args` and
-    tensors that `f` closes over.
+    The method is an adaptive Runge-Kutta pair, for problems that are not stiff. Without an `atol`, each component is
+    held to `rtol` of its own size. Steps end on the jumps of `f`. If the solution blows up, or needs more than
+    `max_steps` steps, the whole result is NaN. Gradients reach `y0`, `t0`, `times`, `args` and tensors that `f` closes
+    over, also where they set the time of a jump.
     """
-    limits = _checked_limits(rtol, atol, max_steps)
+    with out_of_sight():
+        return _odeint(f, y0, t0, times, args, _checked_limits(rtol, atol, max_steps))
+
+
+def _odeint(f: Callable[..., Tensor], y0: Any, t0: Any, times: Any, args: tuple[Any, ...], limits: Limits) -> Tensor:
     y0 = torch.as_tensor(y0)
     y0 = y0 if y0.is_floating_point() else y0.to(torch.get_default_dtype())
     t0, times = _checked_times(t0, times, y0.device)
-    field = _checked_field(f, args, y0.shape)
+    field = _checked_field(f, args, y0.shape, t0.detach())
     if not y0.numel():
         return y0.expand(len(times), *y0.shape).clone()
     start, origin = y0.flatten(), t0.detach()
     if t0.requires_grad and torch.is_grad_enabled():  # To first order, a later start is an earlier value.
-        start = start - field(origin, start.detach()).detach() * _change(t0, y0)
-    # Dates may be too large for the solver's precision, where their differences are not.
-    succeeded, values, slopes = _solve(lambda t, y: field(origin + t, y), start, times.detach() - origin, limits)
+        start = start - field(torch.zeros_like(origin), start.detach()).detach() * _change(t0, y0)
+    problem = Problem(field, start, times.detach() - origin, origin, limits)
+    succeeded, values, slopes = _solve(problem)
     if times.requires_grad and torch.is_grad_enabled():
         values = values + slopes.detach() * _change(times, y0).unsqueeze(1)
     return (values * torch.where(succeeded, 1.0, math.nan)).reshape(len(times), *y0.shape)
@@ -58,15 +66,15 @@ def _change(times: Tensor, like: Tensor) -> Tensor:
     return (times - times.detach()).to(like.dtype)
 
 
-def _checked_limits(rtol: float, atol: float, max_steps: int) -> Limits:
-    for name, value in (("rtol", rtol), ("atol", atol)):
+def _checked_limits(rtol: float, atol: float | None, max_steps: int) -> Limits:
+    for name, value in (("rtol", rtol), ("atol", 1 if atol is None else atol)):
         if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
             raise error_here(f"cn.odeint: {name}={value!r:.60} is not possible. Give a positive number, such as 1e-6.")
     if not (isinstance(max_steps, numbers.Real) and 1 <= max_steps <= _MOST_STEPS and max_steps % 1 == 0):
         raise error_here(
             f"cn.odeint: max_steps={max_steps!r:.60} is not possible. Give a whole number from 1 to {_MOST_STEPS:,}."
         )
-    return Limits(float(rtol), float(atol), int(max_steps))
+    return Limits(float(rtol), None if atol is None else float(atol), int(max_steps))
 
 
 def _checked_times(t0: Any, times: Any, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -101,12 +109,13 @@ def _check_order(times: Tensor) -> None:
         )
 
 
-def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch.Size) -> Field:
+def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch.Size, origin: Tensor) -> Field:
+    """Its time counts from `origin`."""
     if not callable(f):
         raise error_here(f"cn.odeint: f is a {type(f).__name__}. Give a function, f(t, y, *args) -> dy/dt.")
 
     def field(time: Tensor, y: Tensor) -> Tensor:
-        slope = f(time.to(y.dtype, copy=True), y.reshape(shape).clone(), *args)
+        slope = f(hand_over_time((origin + time).to(y.dtype)), y.reshape(shape).clone(), *args)
         if not isinstance(slope, Tensor) or slope.shape != shape:
             got = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else f"a {type(slope).__name__}"
             raise error_here(
@@ -118,52 +127,14 @@ def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch
     return field
 
 
-def _solve(field: Field, start: Tensor, times: Tensor, limits: Limits) -> Solution:
+def _solve(problem: Problem) -> Solution:
     tracer = active_tracer()
-    solution = trace_ode(tracer, field, start, times, limits) if tracer else None
+    solution = trace_ode(tracer, problem) if tracer else None
     if not (tracer and solution):
-        return _in_python(field, start, times, limits)
+        return solve_in_python(problem)
     if tracer.exact:
-        with untraced():
-            solution = Solution(*map(tracer.stand_in, _in_python(field, start, times, limits), solution))
+        with untraced(), Steps(tracer.lines):
+            taken = solve_in_python(problem)
+        solution = Solution(*map(tracer.stand_in, taken, solution))
     tracer.failures.append(Failure(~solution.succeeded, current_line()))
     return solution
-
-
-def _in_python(field: Field, start: Tensor, times: Tensor, limits: Limits) -> Solution:
-    """Autograd goes back through the steps, so they must suit a small change of the solution as well as itself: at an
-    equilibrium they would otherwise grow without bound. One such change is followed, by differences."""
-    probe = field(times.new_zeros(()), start)
-    start = start.to(torch.promote_types(start.dtype, probe.dtype))
-    nudge = torch.finfo(start.dtype).eps ** (1 / 3)
-
-    def slopes(time: Tensor, parts: Parts) -> Parts:
-        slope = field(time, parts[0])
-        with torch.no_grad():
-            changes = [(field(time, parts[0] + nudge * each) - slope).nan_to_num(0, 0, 0) / nudge for each in parts[1:]]
-        return [slope, *changes]
-
-    unevenly = 1 + torch.arange(len(start), device=start.device, dtype=start.dtype) * 0.618034 % 1
-    wanted = torch.is_grad_enabled() and (start.requires_grad or probe.requires_grad)
-    first = [start, 0.01 * unevenly * (1 + start.detach().abs())] if wanted else [start]
-    succeeded, (values, *_), slope = Solver(slopes, limits, _Python()).solve(first, times)
-    return Solution(succeeded, values, slope)
-
-
-class _Python:
-    def choose(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
-        return if_true if condition else if_false
-
-    def repeat(self, step: Callable[[Parts], Parts], state: Parts, most: int) -> Parts:
-        while state[0]:
-            state = step(state)
-        return state
-
-    def each(
-        self, step: Callable[[Parts, Tensor], tuple[Parts, Parts]], state: Parts, ends: Tensor
-    ) -> tuple[Parts, Parts]:
-        rows = []
-        for end in ends:
-            state, kept = step(state, end)
-            rows.append(kept)
-        return state, [torch.stack(column) for column in zip(*rows, strict=True)]

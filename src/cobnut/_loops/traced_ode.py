@@ -5,64 +5,86 @@ both Jacobians from autograd. The backward pass is then one product with S.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cobnut._compiler.buffers import is_tiny
 from cobnut._compiler.trace import Tracer
-from cobnut._loops.dormand_prince import Limits, Parts, Solver
+from cobnut._loops.dormand_prince import Solver
+from cobnut._loops.jumps import time_per_gap
+from cobnut._loops.ode_system import Parts, Problem, Solution
+from cobnut._loops.switches import Field, for_autograd, watch
 from cobnut._loops.traced_loop import Reads, TracedLoop, check_first_order, partial_gradients
 
-Field = Callable[[Tensor, Tensor], Tensor]
-"""The slope of a flat state at a time."""
 
-
-class Solution(NamedTuple):
-    succeeded: Tensor
-    values: Tensor  # (time, state)
-    slopes: Tensor
-
-
-def trace_ode(tracer: Tracer, field: Field, start: Tensor, times: Tensor, limits: Limits) -> Solution | None:
+def trace_ode(tracer: Tracer, problem: Problem) -> Solution | None:
     """None if no parameter enters the problem."""
+    start, times = problem.start, problem.times
     reads, probe, failures = Reads(), TracedLoop(tracer, 1), list(tracer.failures)
     with probe.body():
         time, y = probe.state(times[0]).value, probe.state(start).value
         with reads.watching(tracer):
-            field(time, y).clone()  # In case it returns a tensor from outside as it is.
+            slope = problem.field(time, y).clone()  # In case it returns a tensor from outside as it is.
     tracer.failures = list(failures)
     outside = [each for each in reads.made_before() if tracer.loops(each) <= tracer.open_loops.keys()]
     if not any(map(tracer.is_traced, [start, times, *outside])):
         return None
+    start = start.to(torch.promote_types(start.dtype, slope.dtype))
+    problem = problem._replace(start=start)
     wanted = torch.is_grad_enabled()
     captured = [each for each in outside if wanted and each.requires_grad and each.numel()]
-    system = _Sensitivities(tracer, field, captured, len(start) * (wanted and start.requires_grad))
-    first = [start.detach(), torch.eye(len(start), system.columns) * bool(system.for_start)][: 1 + bool(system.columns)]
+    for_start = len(start) * (wanted and start.requires_grad)
     with torch.no_grad():
-        succeeded, (values, *sensitivities), slopes = Solver(system, limits, _Traced(tracer)).solve(first, times)
+        system = _Sensitivities(tracer, problem, captured, for_start)
+        first = [start.detach(), torch.eye(len(start), system.columns) * bool(for_start)][: 1 + bool(system.columns)]
+        succeeded, (values, *sensitivities), slopes = Solver(problem, system, _Traced(tracer), first).solve()
     tracer.failures = failures  # A solver that fails within the field only makes this one try a shorter step.
     if sensitivities:
-        sources = [start] * bool(system.for_start) + captured
-        values = _Linearised.apply(values, sensitivities[0], *sources)
+        values = _Linearised.apply(values, sensitivities[0], *[start] * bool(for_start), *captured)
     return Solution(succeeded, values, slopes)
 
 
 class _Sensitivities:
-    def __init__(self, tracer: Tracer, field: Field, captured: Sequence[Tensor], for_start: int) -> None:
-        self._tracer, self._field, self._captured, self.for_start = tracer, field, captured, for_start
+    def __init__(self, tracer: Tracer, problem: Problem, captured: Sequence[Tensor], for_start: int) -> None:
+        self._tracer, self._field, self._captured, self._for_start = tracer, problem.field, captured, for_start
         self.columns = for_start + sum(each.numel() for each in captured)
+        self.sight = watch(problem.field, problem.times.new_zeros(()), problem.start.detach())
+        self._slope = for_autograd(problem.field, self.sight)
+        inputs = torch.cat([problem.start[:for_start], *(each.flatten() for each in captured)]).to(problem.start.dtype)
+        self._per_input = 1 / torch.where(inputs == 0, 1, inputs.abs())
+        self._negligible = max(1e-3 * problem.limits.rtol, torch.finfo(inputs.dtype).eps)
 
-    def __call__(self, time: Tensor, parts: Parts) -> Parts:
+    def slopes(self, time: Tensor, parts: Parts) -> Parts:
         if not self.columns:
             return [self._field(time, parts[0])]
         with torch.enable_grad():
             y = parts[0].detach().requires_grad_()
-            slope = self._field(time, y)
+            slope = self._slope(time, y)
             with self._tracer.differentiating():
                 by_state, by_columns = self._jacobians(y, slope)
         return [slope.detach(), by_state @ parts[1] + by_columns]
+
+    def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
+        """A sensitivity is negligible if doubling its input would change the solution by far less than `rtol`."""
+        return (self._negligible * size + noise).unsqueeze(1) * self._per_input
+
+    def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
+        with torch.enable_grad():
+            switches = watch(self._field, time, parts[0].detach().requires_grad_()).switches
+        return bool(self.columns) and any(each.gap is not None and each.gap.requires_grad for each in switches)
+
+    def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
+        with torch.enable_grad():
+            # The delay is one more component of the state, whose slope is 1.
+            point = torch.cat([parts[0].new_zeros(1), parts[0]]).detach().requires_grad_()
+            value = gap(point[0], point[1:])
+            with self._tracer.differentiating():
+                by_point, by_columns = self._row(point, value * self._tracer.one())
+        rate = by_point[0] + (by_point[1:] * slope).sum()
+        delays = ((by_point[1:, None] * parts[1]).sum(0) + by_columns) * time_per_gap(rate)
+        return [torch.zeros_like(parts[0]), torch.where(fall[:, None] == 0, 0, fall[:, None] * delays)]
 
     def _jacobians(self, y: Tensor, slope: Tensor) -> Parts:
         if is_tiny(y.shape):
@@ -79,7 +101,7 @@ class _Sensitivities:
             torch.zeros(each.numel()) if grad is None else grad.flatten()
             for each, grad in zip((y, *self._captured), grads, strict=True)
         )
-        return [by_state, torch.cat([torch.zeros(self.for_start), *others])]
+        return [by_state, torch.cat([torch.zeros(self._for_start), *others])]
 
 
 class _Linearised(torch.autograd.Function):
@@ -121,3 +143,8 @@ class _Traced:
             states = [loop.state(each) for each in state]
             following, kept = step([each.value for each in states], loop.item(ends))
         return loop.close(states, following, kept)
+
+    def rounded(self, y: Tensor) -> Tensor:
+        if y.dtype == torch.float64:
+            return y
+        return self.repeat(lambda state: state, [torch.tensor(False), y], 1)[1]

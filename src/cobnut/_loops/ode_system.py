@@ -1,0 +1,68 @@
+"""What the ODE solver needs from its two hosts: Python, and the tracer of a model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from cobnut._loops.switches import Field, Sight
+
+Parts = Sequence[Tensor]
+"""The solution, and perhaps derivatives of it that are solved for beside it."""
+
+
+class Limits(NamedTuple):
+    rtol: float
+    atol: float | None
+    max_steps: int
+
+
+class Problem(NamedTuple):
+    """Its times count from `origin`, since dates may be too large for the precision where their differences are not."""
+
+    field: Field
+    start: Tensor
+    times: Tensor
+    origin: Tensor
+    limits: Limits
+
+
+class Solution(NamedTuple):
+    succeeded: Tensor
+    values: Tensor  # (time, state)
+    slopes: Tensor
+
+
+class System(Protocol):
+    """The equations of all the parts."""
+
+    sight: Sight  # Of f at the start.
+
+    def slopes(self, time: Tensor, parts: Parts) -> Parts: ...
+
+    def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
+        """The error that is too small to matter in the second part, from the solution's size and its noise."""
+
+    def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
+        """Whether the time of a jump may depend on anything whose gradient is wanted."""
+
+    def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
+        """What each part gains at a jump whose time moves. It comes when `gap(delay, y)` is zero, the solution reaches
+        it with `slope`, and there the slope falls by `fall`."""
+
+
+class Control(Protocol):
+    """The ways in which the solver branches."""
+
+    def choose(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor: ...
+
+    def repeat(self, step: Callable[[Parts], Parts], state: Parts, most: int) -> Parts:
+        """Steps while `state[0]` is true."""
+
+    def each(
+        self, step: Callable[[Parts, Tensor], tuple[Parts, Parts]], state: Parts, ends: Tensor
+    ) -> tuple[Parts, Parts]:
+        """The last state, and what each step kept, stacked."""
+
+    def rounded(self, y: Tensor) -> Tensor:
+        """`y` as a loop would carry it, which may be with fewer digits than it was computed with."""

@@ -1,0 +1,84 @@
+"""An ODE in plain PyTorch: Python runs the solver's loops, and autograd goes back through its steps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cobnut._loops.dormand_prince import Solver
+from cobnut._loops.jumps import finite_or_zero, time_per_gap
+from cobnut._loops.ode_system import Parts, Problem, Solution
+from cobnut._loops.switches import Field, for_autograd, watch
+from cobnut._loops.tolerance import uneven
+
+
+def solve_in_python(problem: Problem) -> Solution:
+    probe = problem.field(problem.times.new_zeros(()), problem.start)
+    start = problem.start.to(torch.promote_types(problem.start.dtype, probe.dtype))
+    problem = problem._replace(start=start)
+    wanted = torch.is_grad_enabled() and (start.requires_grad or probe.requires_grad)
+    first = [start, uneven(start)] if wanted else [start]
+    succeeded, (values, *_), slopes = Solver(problem, _Equations(problem), _Python(), first).solve()
+    return Solution(succeeded, values, slopes)
+
+
+def _derivative(output: Tensor, leaf: Tensor) -> Tensor:
+    if not output.requires_grad:
+        return torch.zeros_like(leaf)
+    return torch.autograd.grad(output, leaf, materialize_grads=True, retain_graph=True)[0]
+
+
+class _Equations:
+    """The steps must suit a small change of the solution as well as itself: at an equilibrium they would otherwise be
+    too long for the gradient. So a second part follows v' = (df/dy)ᵀ v, which has the same rates."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._field, self._rtol = problem.field, problem.limits.rtol
+        with torch.no_grad():
+            self.sight = watch(problem.field, problem.times.new_zeros(()), problem.start)
+        self._slope = for_autograd(problem.field, self.sight)
+
+    def slopes(self, time: Tensor, parts: Parts) -> Parts:
+        slope = self._slope(time, parts[0])
+        if len(parts) == 1:
+            return [slope]
+        change = torch.zeros(slope.shape, dtype=parts[0].dtype, device=slope.device, requires_grad=True)
+        pull = (self._slope(time, parts[0].detach() + change) * parts[1]).sum()
+        return [slope, finite_or_zero(_derivative(pull, change))]
+
+    def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
+        return torch.full_like(size, 10 * self._rtol)
+
+    def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
+        switches = watch(self._field, time, parts[0]).switches
+        return any(each.gap is not None and each.gap.requires_grad for each in switches)
+
+    def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
+        """The solution gains zero, with the gradient of the jump's time."""
+        delay = torch.zeros((), dtype=torch.float64, device=slope.device, requires_grad=True)
+        rate = _derivative(gap(delay, parts[0].detach() + delay * slope), delay)
+        value = gap(delay.detach(), parts[0])
+        gain = (fall * time_per_gap(rate) * (value - value.detach())).to(parts[0].dtype)
+        return [gain, *map(torch.zeros_like, parts[1:])]
+
+
+class _Python:
+    def choose(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+        return if_true if condition else if_false
+
+    def repeat(self, step: Callable[[Parts], Parts], state: Parts, most: int) -> Parts:
+        while state[0]:
+            state = step(state)
+        return state
+
+    def each(
+        self, step: Callable[[Parts, Tensor], tuple[Parts, Parts]], state: Parts, ends: Tensor
+    ) -> tuple[Parts, Parts]:
+        rows = []
+        for end in ends:
+            state, kept = step(state, end)
+            rows.append(kept)
+        return state, [torch.stack(column) for column in zip(*rows, strict=True)]
+
+    def rounded(self, y: Tensor) -> Tensor:
+        return y

@@ -1,0 +1,92 @@
+"""How large an error one step of an ODE may make.
+
+Without an `atol`, each component is held to `rtol` of its own size, whatever its units and however far it has decayed.
+To that is added only what no shorter step could remove: the effect of rounding y and t.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cobnut._loops.jumps import finite_or_zero
+from cobnut._loops.ode_system import Parts, Problem, System
+from cobnut._loops.switches import holding, watch
+
+_ULPS = 4  # How many times the least rounding error is put down to rounding.
+# Below the first number digits are about to underflow. A component that rises from zero, as under the far tail of a
+# pulse, is followed only once it nears the second, which is small in any units.
+_FLOORS = {torch.float64: (1e-300, 1e-40), torch.float32: (1e-36, 1e-30)}
+
+
+def uneven(like: Tensor) -> Tensor:
+    """Numbers from 1 to 2 with no pattern that an equation is likely to share."""
+    return 1 + torch.arange(len(like), device=like.device, dtype=like.dtype) * 0.618034 % 1
+
+
+def larger(a: Tensor, b: Tensor) -> Tensor:
+    """Cheaper in a kernel than `torch.maximum`, which looks for NaN. It is `a` if either is NaN."""
+    return torch.where(a < b, b, a)
+
+
+def smaller(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(b < a, b, a)
+
+
+class Tolerance:
+    def __init__(self, problem: Problem, system: System) -> None:
+        self._problem, self._system, self._limits = problem, system, problem.limits
+        self._epsilon = torch.finfo(problem.start.dtype).eps
+        self._floors = _FLOORS.get(problem.start.dtype, _FLOORS[torch.float32])
+
+    def blur(self, time: Tensor) -> Tensor:
+        """How uncertain rounding makes the time, which f is given in the precision of y."""
+        span = self._problem.times[-1]
+        blur = _ULPS * torch.finfo(torch.float64).eps * span
+        if self._system.sight.reads_time:
+            blur = blur + torch.minimum(self._epsilon * (self._problem.origin + time).abs(), 1e-5 * span)
+        return blur
+
+    def is_deep(self, y: Tensor, peak: Tensor) -> Tensor:
+        """Whether a component is being followed far below the largest size that it has had."""
+        if self._limits.atol is not None:
+            return torch.tensor(False)
+        return ((y.abs() < 1e-6 * peak) & (y.abs() > self._floors[0] / self._limits.rtol)).any()
+
+    def squared_error(
+        self, time: Tensor, step: Tensor, old: Parts, new: Parts, stages: Sequence[Parts], errors: Parts, peak: Tensor
+    ) -> Tensor:
+        """In units of the tolerance: the mean square of the worst part. NaN if the new solution is not finite."""
+        sizes = [larger(a.abs(), b.abs()) for a, b in zip(old, new, strict=True)]
+        # The last stage but one is at the end of the step too, and is ready sooner.
+        bends = [(b - a).abs() for a, b in zip(stages[0], stages[-2], strict=True)]
+        blur, atols = self.blur(time), [self._limits.atol] * len(old)
+        if self._limits.atol is None:
+            noise = step * self._slope_noise(time, old[0], stages[0][0])
+            noise = noise + self._stall_floor((new[0] - old[0]).abs() + step * bends[0], sizes[0], peak)
+            atols = [noise, *(self._system.derivative_atol(sizes[0], noise) for _ in old[1:])]
+        errors = [errors[0] + (new[0] - new[0]), *errors[1:]]
+        means = (
+            (error / (self._limits.rtol * size + atol + blur * bend)).square().mean()
+            for error, size, atol, bend in zip(errors, sizes, atols, bends, strict=True)
+        )
+        return functools.reduce(torch.maximum, means)
+
+    def _slope_noise(self, time: Tensor, y: Tensor, slope: Tensor) -> Tensor:
+        """What rounding y does to the slope. It is all that is left of a difference such as `level - y` at rest."""
+        field, nudged = self._problem.field, y * (1 + 1024 * self._epsilon * (2 * uneven(y) - 1.75))
+        if self._system.sight.on_state:  # The nudge may cross a jump, which is not noise.
+            change = watch(field, time, nudged, holding(watch(field, time, y).cells)).slope - slope
+        else:
+            change = field(time, nudged) - slope
+        return finite_or_zero(change.abs()) * (_ULPS / 1024)
+
+    def _stall_floor(self, change: Tensor, size: Tensor, peak: Tensor) -> Tensor:
+        """f may also round against a constant of its own, as `1 - exp(y)` does near zero. That shows in steps that are
+        far shorter than a smooth solution needs, and in those an error at the rounding of the peak is let pass."""
+        rtol, (underflow, unborn) = self._limits.rtol, self._floors
+        stalled = change < 0.2 * rtol**0.2 * size
+        rounding = torch.where(stalled, min(1000 * self._epsilon, 0.1 * rtol) * peak, 0)
+        started = (self._problem.start != 0) | (peak > unborn / rtol)
+        return rounding + torch.where(started, peak.new_tensor(underflow), unborn)
