@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cobnut._compiler.graph import tensors_in
 from cobnut._loops.jumps import Bracket, Jumps, finite_or_zero
 from cobnut._loops.ode_system import Control, Parts, Problem, System
 from cobnut._loops.tolerance import Tolerance, larger, smaller
@@ -33,7 +34,6 @@ _ROUTINE_STEPS = 16
 _CAPPED_STEPS = 100  # The fewest steps over the span, if f depends on t.
 # A switch on y whose two sides each push y into the other holds time still. This many steps show it.
 _MOST_BOUNCES = 500
-_SINGLES = 7  # The fields of the state that are one tensor each.
 
 
 class _State(NamedTuple):
@@ -49,7 +49,7 @@ class _State(NamedTuple):
     cells: Parts  # Of the switches of f.
 
     def flat(self) -> Parts:
-        return [*self[:_SINGLES], *self.values, *self.slopes, *self.cells]
+        return tensors_in(self)
 
     @staticmethod
     def of(flat: Parts, parts: int) -> "_State":
@@ -157,18 +157,18 @@ class Solver:
         blur = self._tolerance.blur(new.time)
         hops = bracket.found & (bracket.before - new.time <= blur)
         time = torch.where(hops, bracket.after, new.time)
-        values = _moved(new.values, time - new.time, new.slopes)
+        moved = _moved(new.values, time - new.time, new.slopes)
         size, crossed = torch.where(hops, larger(new.size, old.size), new.size), overshot & accepted
         if self._system.sight.on_state:
             # If the tangent was a near miss, a step that is only a little shorter will do.
             size = torch.where(overshot & ~accepted & bracket.found & ~hops, 0.9 * (bracket.before - old.time), size)
             # Rounding could undo each approach, and leave y at the edge for ever.
             y, change = old.values[0], (time - old.time) * old.slopes[0]
-            stuck = hops & (values[0] == y) & (change.abs() <= 4 * torch.finfo(y.dtype).eps * y.abs())
-            values[0] = values[0] + torch.where(stuck, 2 * change, 0).detach()
+            stuck = hops & (moved[0] == y) & (change.abs() <= 4 * torch.finfo(y.dtype).eps * y.abs())
+            moved[0] = moved[0] + torch.where(stuck, 2 * change, 0).detach()
         margin = time - torch.where(crossed, old.time, new.time)
-        rest = jumps.cross(hops | crossed, time, margin, blur, values, new.slopes, new.cells)
-        return _State.of([*new._replace(time=time, size=size)[:_SINGLES], *rest], len(values))
+        values, slopes, cells = jumps.cross(hops | crossed, time, margin, blur, moved, new.slopes, new.cells)
+        return new._replace(time=time, size=size, values=values, slopes=slopes, cells=cells)
 
     def _charged(self, old: _State, state: _State, cost: Tensor, end: Tensor) -> _State:
         """Counts the step, unless it arrived, and decides whether to go on."""

@@ -89,14 +89,15 @@ class Jumps:
 
     def cross(
         self, wanted: Tensor, time: Tensor, margin: Tensor, blur: Tensor, parts: Parts, slopes: Parts, cells: Parts
-    ) -> Parts:
+    ) -> tuple[Parts, Parts, Parts]:
         """The parts, their slopes and the cells at `time`, if `wanted`. The jump was at most `margin` ago. On the
         very point of a kink, where f has no derivative, they are taken `blur` later."""
         count = len(parts)
 
         def step(state: Parts) -> Parts:
             going, time, margin, *rest = state
-            parts, slope, cells = rest[:count], rest[count], rest[2 * count :]
+            parts: Parts = rest[:count]
+            slope, cells = rest[count], rest[2 * count :]
             past = torch.where(self._lands_on_a_kink(time, parts[0], cells), blur, 0)
             time, margin = time + past, margin + past
             if self._system.has_moving_jumps(time, parts):
@@ -107,7 +108,8 @@ class Jumps:
             # A derivative may be infinite at the very edge, as that of sqrt(t - onset) is, and yet have an integral.
             return [~going, time, margin, *parts, slopes[0], *map(finite_or_zero, slopes[1:]), *cells]
 
-        return self._control.repeat(step, [wanted, time, margin, *parts, *slopes, *cells], 1)[3:]
+        last = self._control.repeat(step, [wanted, time, margin, *parts, *slopes, *cells], 1)[3:]
+        return last[:count], last[count : 2 * count], last[2 * count :]
 
     def _with_saltation(self, time: Tensor, margin: Tensor, parts: Parts, slope: Tensor, cells: Parts) -> Parts:
         """Several switches may change at once, and their times need not move alike. All are held in their old cells
