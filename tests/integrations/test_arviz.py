@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy import special, stats
 from typer.testing import CliRunner
 
 import cobnut as cn
@@ -47,20 +48,30 @@ def fit():
     return checked(sloped)
 
 
-def test_loo_matches_exact_refits(fit):
-    def left_out(row):
-        rest = cn.sample(sloped, DATA | {"y": np.where(np.arange(14) == row, np.nan, DATA["y"])}, draws=4000, seed=1)
-        one = {name: column[row : row + 1] for name, column in DATA.items()}
-        return cn.log_likelihood(sloped, rest, one)["y"].logsumexp((0, 1, 2)).item() - math.log(16_000)
+def log_evidence(rows):
+    """Of `sloped`, up to a constant. Given sigma the outcomes are jointly normal, which leaves one integral."""
+    design = np.column_stack([rows % 2 == 0, rows % 2 == 1, 2 * X[rows]])
+    sigmas = np.linspace(0.02, 3, 150)
+    normals = (stats.multivariate_normal(cov=design @ design.T + sigma**2 * np.eye(len(rows))) for sigma in sigmas)
+    return special.logsumexp([each.logpdf(DATA["y"][rows]) for each in normals] + stats.norm.logpdf(sigmas))
 
+
+def test_loo_and_a_refit_match_the_exact_held_out_densities():
+    options = {"chains": 64, "draws": 4000, "target_accept": 0.9, "seed": 1, "device": "cpu"}
+    fit = cn.sample(sloped, DATA, **options)
+    cn.log_likelihood(sloped, fit)
     loo = az.loo(as_arviz(fit), pointwise=True)
-    rows = loo.loo_i if IS_OLD else loo.elpd_i
-    exact = [left_out(row) for row in rows["y_dim_0"].values]
-    # Importance weights have infinite variance from k = 0.5. One outlying row is past that.
-    allowed = np.where(loo.pareto_k < 0.5, 0.02, 0.2)
-    assert len(exact) == 13 and (allowed > 0.02).sum() <= 2 and (abs(rows - exact) < allowed).all()
+    found = loo.loo_i if IS_OLD else loo.elpd_i
+    rows = found["y_dim_0"].values
+    exact = log_evidence(rows) - np.array([log_evidence(rows[rows != row]) for row in rows])
+    allowed = np.where(rows == 10, 0.2, 0.02)  # That row is an outlier, whose importance weights have a heavy tail.
+    assert len(rows) == 13 and (abs(found - exact) < allowed).all()
     in_sample = torch.from_numpy(fit.to_xarray()["log_likelihood"]["y"].values).exp().mean((0, 1)).log()
-    assert (abs(in_sample.numpy() - exact) > allowed).sum() > 6
+    assert (abs(in_sample.numpy() - exact) > allowed).all()
+
+    rest = cn.sample(sloped, DATA | {"y": np.where(np.arange(14) == 0, np.nan, DATA["y"])}, **options)
+    first = cn.log_likelihood(sloped, rest, {name: column[:1] for name, column in DATA.items()})["y"]
+    assert math.log(first.exp().mean()) == pytest.approx(exact[0], abs=0.02)
 
 
 def test_compare_prefers_the_true_model(fit):

@@ -191,7 +191,7 @@ def test_an_unused_masked_element_weighs_on_nothing():
             below = pyro.sample("below", dist.Uniform(0.0, top))
             pyro.sample("after", dist.Normal(below, 1.0))
 
-    fit = cn.sample(from_pyro(model), chains=16, seed=1, device="cpu")
+    fit = cn.sample(from_pyro(model), chains=128, seed=1, device="cpu")
     assert_mean(fit["top"], 1, 0.05)  # Flat on (0, top), the masked one would make it 2.
     assert fit["after"][..., 1].abs().max() < 10
 
