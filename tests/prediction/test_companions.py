@@ -10,11 +10,14 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._inference.remembered import remember
 from cobnut._model.running import torch_settings
+from cobnut._model.traced import TracedModel
 from cobnut._prediction import fitted
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay import Replay
 from tests.prediction.test_predict import normals, with_draws
+from tests.results.builders import make_fit
 from tests.statistics import assert_distributed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -248,11 +251,16 @@ def test_entries_without_rows_may_change():
 def test_a_forecast_of_an_ode_goes_on_from_the_fitted_start():
     def model(m, x, y):
         rate = m.param("rate", D.Normal(0, 1))
-        m.observe("y", D.Normal(m.record("level", cn.odeint(lambda t, c: -rate * c, torch.tensor(2.0), x)), 1), y)
+        starts = [(torch.tensor(2.0), None), (torch.tensor(2.0), x[0]), (x[0], None)]
+        levels = torch.stack([cn.odeint(lambda t, c: -rate * c, y0, x, t0=t0) for y0, t0 in starts], 1)
+        m.observe("y", D.Normal(m.record("levels", levels).sum(1), 1), y)
 
-    fit = with_draws(model, OLD, rate=torch.tensor([[0.1, 0.05]], dtype=torch.float64))
-    expected = 2 * (-fit["rate"][..., None] * torch.tensor([19.0, 29])).exp()
-    torch.testing.assert_close(cn.predict(model, fit, {"x": [20.0, 30]})["level"], expected, rtol=1e-4, atol=0)
+    fit = make_fit({"rate": torch.tensor([[0.1]], dtype=torch.float64)})
+    fit.stats.clear()
+    traced = TracedModel(model, OLD, torch.float64)
+    found = cn.predict(model, remember(fit, traced.bound, traced.seen), {"x": [20.0, 30]})["levels"]
+    expected = torch.tensor([2, 2, 20]) * (-0.1 * torch.tensor([[19.0, 19, 0], [29, 29, 10]])).exp()
+    torch.testing.assert_close(found[0, 0], expected.double(), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("rows", [12, 3])

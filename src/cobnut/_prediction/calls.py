@@ -24,6 +24,9 @@ from cobnut._model.running import BoundModel
 Place = tuple[Any, ...]
 """A function's name, and where in the source it is called, through every caller."""
 
+ODE_ARGUMENT = "ode argument"
+"""The name of the calls in which `cn.odeint` takes in `y0`, and then its times and `t0`, or finds the first time."""
+
 _BETWEEN = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, np))
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 
@@ -112,7 +115,9 @@ def _place(name: str) -> Place | None:
     # A mode that the model enters, as a Pyro model does, only hands the call on.
     while frame and (frame.f_code.co_filename.startswith(_BETWEEN) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
-    if not (frame and (is_users(frame.f_code.co_filename) or _stands_for_the_user(name, frame))):
+    if frame and frame.f_code.co_filename == odeint.__code__.co_filename and name in ("as_tensor", "min"):
+        name = ODE_ARGUMENT
+    elif not (frame and (is_users(frame.f_code.co_filename) or _makes_a_distribution(name, frame))):
         return None
     callers = []
     while frame and frame.f_code.co_filename != __file__:
@@ -122,10 +127,8 @@ def _place(name: str) -> Place | None:
     return (name, *callers)
 
 
-def _stands_for_the_user(name: str, frame: FrameType | None) -> bool:
-    """True of the default `t0` of `cn.odeint`, and of the arguments of a distribution that the model is making."""
-    if frame and name == "min":
-        return frame.f_code.co_filename == odeint.__code__.co_filename
+def _makes_a_distribution(name: str, frame: FrameType | None) -> bool:
+    """Whether the call takes in the arguments of one that the model is making."""
     outermost = None
     while name in ("full", "expand", "broadcast_tensors") and frame and not is_users(frame.f_code.co_filename):
         outermost, frame = frame, frame.f_back

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cobnut._compiler.graph import tensors_in
@@ -20,7 +21,7 @@ from cobnut._compiler.source_lines import Line, current_line
 from cobnut._compiler.torch_internals import untraced
 from cobnut._model.label_codes import Labelled
 from cobnut._model.origins import Origin
-from cobnut._prediction.calls import Call, CallWatcher, Place
+from cobnut._prediction.calls import ODE_ARGUMENT, Call, CallWatcher, Place
 from cobnut._prediction.fitted_rows import FittedRows
 from cobnut._prediction.kinds import ARITHMETIC, PICKS, Kind, Kinds, is_count, is_pick, sorts_rows
 from cobnut._prediction.rehearsal import Rehearsal
@@ -64,6 +65,7 @@ class Summaries(CallWatcher):
         self._tags: dict[Place, Origin] = {}
         self._read_out: dict[float, frozenset[Origin]] = {}
         self._in_loops: set[Place] = set()
+        self._starts_from_a_row = False  # Of the latest ODE.
         self.notes: dict[Place, dict[int, Note]] = defaultdict(dict)
         self.spread: set[Origin] = set()  # Whatever has been broadcast to the rows.
         self.ranks: dict[Origin, Line | None] = {}
@@ -89,6 +91,8 @@ class Summaries(CallWatcher):
             self._read_out[result] = frozenset(each for each in tracer.origins(operands) if each.kind == "call")
         if not results:
             return result
+        if call.name == ODE_ARGUMENT and self._restarts(call):
+            return result
         if in_loop := bool(tracer.loops(results)):
             self._in_loops.add(call.place)
         note = None if in_loop else self._summary(call, result, shapes, axes, has_rows)
@@ -108,6 +112,12 @@ class Summaries(CallWatcher):
             self.spread |= {self.tag(call.place), *tracer.origins(without_rows)}
         return result
 
+    def _restarts(self, call: Call) -> bool:
+        """An ODE whose `y0` is a row's value is a recurrence, which starts at the first of the rows at hand."""
+        if call.func is torch.as_tensor and not call.kwargs:
+            self._starts_from_a_row = Kind.PICKED in map(self._kinds.of, call.operands)
+        return self._starts_from_a_row
+
     def _row_axes(self, call: Call, shapes: Shapes) -> tuple[list[list[int]], bool]:
         """Those of each operand, and whether a result has any."""
         if (doubled := self._doubled.shapes.get(call.key)) is None:
@@ -124,7 +134,7 @@ class Summaries(CallWatcher):
             return [axis for axis, extent in enumerate(shape or ()) if extent in self._rows.lengths]
 
         axes = list(map(along, shapes.operands))
-        if call.name not in _REDUCTIONS | PICKS or not shapes.operands[0]:
+        if call.name not in {*_REDUCTIONS, *PICKS, ODE_ARGUMENT} or not shapes.operands[0]:
             return axes, any(axes) or any(map(along, shapes.results))
         if call.name in _REDUCTIONS and shapes.results == [()] and math.prod(shapes.operands[0]) in self._rows.lengths:
             return [[0], *axes[1:]], False  # The rows have been folded into a panel.
@@ -166,7 +176,7 @@ class Summaries(CallWatcher):
                 is_fixed = kind is Kind.SORTED and (call.name, number) in (("searchsorted", 0), ("bucketize", 1))
             elif kind is Kind.PICKED:
                 by_position = call.name == "where" and is_foreign(self, call.operands[0])
-                is_fixed = spreads and call.name not in _JOINS and not by_position
+                is_fixed = call.name == ODE_ARGUMENT or (spreads and call.name not in _JOINS and not by_position)
             elif kind is Kind.COUNT and is_amount and not spreads:
                 is_fixed = True
             elif kind is Kind.COUNT or isinstance(each, int):
