@@ -17,7 +17,7 @@ from cobnut._model.data_values import Repeated
 from cobnut._model.total_rows import observed_rows
 
 _QUOTING_OPTIONS = {"quotechar", "quoting", "escapechar", "doublequote", "dialect", "lineterminator"}
-_EXACT = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}  # Since then it is the default.
+_EXACT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}  # Later, the default.
 
 
 class CsvFile:
@@ -108,7 +108,7 @@ class CsvFile:
 
     def _read(self, text: bytes, **changes: Any) -> pd.DataFrame:
         sep = self.options["sep"]
-        defaults = {"keep_default_na": False, "index_col": False, "skipinitialspace": sep != " "}
+        defaults: dict[str, Any] = {"keep_default_na": False, "index_col": False, "skipinitialspace": sep != " "}
         changes["decimal"] = self.spelling.decimal or "\x01"  # With the mark in doubt, fractions are left as text.
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):

@@ -81,6 +81,7 @@ class Data:
         self._one_based: set[str] = self._resolve_all("one_based", one_based)
         self._zero_based: set[str] = self._resolve_all("zero_based", zero_based)
         self._dates: dict[str, Any] = self._date_options(parse_dates, dayfirst, date_format)
+        self._last_dates: dict[str, tuple[Values, Values]] = {}
         self._orders_used: set[bool] = set()  # The values of `dayfirst` with which entries have been read.
         self._is_new_rows: bool = isinstance(source, Data) and source._is_new_rows  # Then the fit knows its indices.
         self._coords: dict[str, list[Any]] = {}
@@ -197,17 +198,26 @@ class Data:
 
     def _own_values(self, name: str, levels: list[Any] | None = None) -> Values:
         """With the entry's own labels. Those that are all spelled as among `levels` need no reading as dates."""
-        named, formats = self._dates.get("parse_dates", True), self._dates.get("date_format")
+        named = self._dates.get("parse_dates", True)
         required = isinstance(named, list) and name in named
         values = convert(name, self._entries[name], required or name in self._factors)
         is_settled = levels is not None and None not in find_by_spelling(values.labels or [], levels)
         if (required or values.alphabetical) and named is not False and not is_settled:
-            date_format = formats.get(name) if isinstance(formats, dict) else formats
-            spelling = DateSpelling(self._dates.get("dayfirst"), self._usually_dayfirst, date_format, required)
-            values = in_time_order(name, values, spelling)
+            values = self._as_dates(name, values, required)
         if values.dayfirst is not None:
             self._orders_used.add(values.dayfirst)
         return values
+
+    def _as_dates(self, name: str, values: Values, required: bool) -> Values:
+        """An entry is asked for several times, and many dates take long to read."""
+        text, dates = self._last_dates.get(name, (None, values))
+        if text is None or text.labels != values.labels or not np.array_equal(text.array, values.array):
+            formats = self._dates.get("date_format")
+            date_format = formats.get(name) if isinstance(formats, dict) else formats
+            spelling = DateSpelling(self._dates.get("dayfirst"), self._usually_dayfirst, date_format, required)
+            dates = in_time_order(name, values, spelling)
+            self._last_dates[name] = values, dates
+        return dates
 
     def _usually_dayfirst(self) -> bool | None:
         """As the other entries show, or else as the fitted data did."""

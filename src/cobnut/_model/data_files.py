@@ -102,7 +102,7 @@ def _as_utf8(path: Path, raw: bytes, encoding: str | None, errors: str | None) -
             raw = raw.decode(encoding or "utf-8", errors or "strict").encode()
         except (UnicodeError, LookupError) as error:
             raise ValueError(f"Cannot read {path}: {error}. Give another encoding=, or leave it out.") from None
-    else:
+    elif not raw.isascii():
         # Left to its threshold, the library prefers Windows-1252 for sound UTF-8 that has many symbols.
         readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
         if not any("utf_8" in each.could_be_from_charset for each in readings):

@@ -1,7 +1,6 @@
 """Labels that are dates: one spelling for each, and the order of time."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -117,10 +116,9 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
 
 def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[list[Moment | None] | None, bool | None]:
     """Each label's moment, or `None` unless at least half are dates; and whether the day came first, if that arose."""
-    if spelling.date_format not in (None, "mixed", "ISO8601"):
-        formatted = [_in_format(str(label), spelling.date_format) for label in labels]
-        if any(formatted):
-            return [own or _moment(_fields(label)) for own, label in zip(formatted, labels, strict=True)], None
+    date_format = None if spelling.date_format in ("mixed", "ISO8601") else spelling.date_format
+    if date_format and any(_in_format(label, date_format) for label in _some(labels)):
+        return [_in_format(label, date_format) or _moment(_fields(label)) for label in labels], None
     if not (spelling.required or _are_mostly_dates(labels)):
         return None, None
     fields = [_fields(label, spelling.required) for label in labels]
@@ -169,9 +167,13 @@ def _is_blank(label: Any) -> bool:
     return str(label).lower() in MISSING or label == "NaT"
 
 
+def _some(labels: list[Any]) -> list[Any]:
+    """A hundred tell whether they are dates, so that a million identifiers cost nothing."""
+    return [label for label in labels[:: len(labels) // 100 + 1] if not _is_blank(label)]
+
+
 def _are_mostly_dates(labels: list[Any]) -> bool:
-    """Judged by a hundred of them, so that a million identifiers cost nothing."""
-    some = [label for label in labels[:: len(labels) // 100 + 1] if not _is_blank(label)]
+    some = _some(labels)
     could_be = [_moment(fields, True) or _moment(fields, False) for fields in map(_fields, some)]
     # An identifier such as 1001-01-15 is no date.
     return 2 * sum(1500 <= each.time.year < 2300 for each in could_be if each) >= len(some) > 0
@@ -229,9 +231,8 @@ def _moment(fields: dict[str, str] | None, dayfirst: bool | None = None) -> Mome
     return None
 
 
-@functools.lru_cache(maxsize=2**14)
-def _in_format(label: str, date_format: str) -> Moment | None:
-    time = pd.to_datetime(label, format=date_format, errors="coerce")
+def _in_format(label: Any, date_format: str) -> Moment | None:
+    time = pd.to_datetime(str(label), format=date_format, errors="coerce")
     return None if pd.isna(time) else _moment(_fields(time))
 
 

@@ -52,9 +52,9 @@ def _total_rows(frame: pd.DataFrame) -> np.ndarray:
     if len(frame) < 3 or not numeric:
         return found
     with np.errstate(all="ignore"):
-        for labels in (frame.index.to_series(), *(column for _, column in frame.items())):
-            if labels.dtype.kind in "OU":
-                found |= _named_totals(labels, numeric) | _blank_totals(labels, numeric)
+        index = [frame.index.to_series()] if frame.index.dtype.kind == "O" else []
+        for labels in (*index, *(column for _, column in frame.items() if column.dtype.kind in "OU")):
+            found |= _named_totals(labels, numeric) | _blank_totals(labels, numeric)
         for row in (0, -1):
             found[row] |= _is_bare_total(row, numeric)
     return found
@@ -107,7 +107,8 @@ def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | b
 def _is_bare_total(row: int, numeric: list[pd.Series]) -> bool:
     """Whether the row, whatever it is called, is the exact sum of all others in half the columns that it fills."""
     filled = [column for column in numeric if pd.notna(column.iloc[row])]
-    sums = [column for column in filled if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
+    largest = (column for column in filled if not (column.iloc[:_ENDS] > column.iloc[row]).any())  # A quick sieve.
+    sums = [column for column in largest if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
     # Small counts add up by chance.
     parts = sum((column > 0).sum() - 1 for column in sums if column.iloc[row] >= 20 or column.iloc[row] % 1)
     return 2 * len(sums) >= len(filled) and parts >= 4
