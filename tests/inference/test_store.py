@@ -272,3 +272,12 @@ def test_a_thousand_fits_do_not_leak(device, tmp_path):
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert after == before and more_objects < objects + 400 and grown < 200_000
+
+
+def test_a_run_in_which_a_chain_found_no_start_stores_no_draws(tmp_path):
+    def model(m):
+        m.add(m.param("x", D.Normal(1, 0.1)).sqrt())
+
+    with pytest.raises(ValueError, match="Chain 1 found no starting point"):
+        cn.sample(model, chains=2, warmup=0, init={"x": [1.0, -1.0]}, seed=1, device="cpu", store=tmp_path / "run")
+    assert cn.load(tmp_path / "run")["x"].numel() == 0

@@ -37,7 +37,9 @@ class Checkpoints:
             self._write_draws()
             arrays, facts = self._engine.state()
             seconds = self.earlier_seconds + started - self._started
-            facts |= {"draws": self._engine.common_count(), "seconds": seconds, **self._facts}
+            # A chain that found no start leaves its fit without draws. Only the other fits of a launch go on.
+            draws = 0 if self._engine.failed and self._engine.settings.pools else self._engine.common_count()
+            facts |= {"draws": draws, "seconds": seconds, **self._facts}
             arrays |= {"counts": self._written, "checksums": self._checksums}
             self._store.write_checkpoint(self._part, arrays, facts)
             self._due = started + max(_SHORTEST_INTERVAL, (time.perf_counter() - started) / _SHARE)

@@ -46,6 +46,7 @@ def model_identity(traced: TracedModel) -> dict[str, Any]:
     return {
         "shapes": digest(traced.shapes, traced.dims, coords),
         "sums": sums,
+        "solved": traced.solved,
         "graph": _graph_digest(traced.graph),
         "constants": [rough_sums(each.tensor) for each in constants if isinstance(each, Constant) and each.from_data],
         "installation": _installation(),
@@ -70,7 +71,9 @@ def is_same_model(one: dict[str, Any], other: dict[str, Any], dtype: torch.dtype
     is_exact = one["graph"] == other["graph"] and are_close(one["constants"], other["constants"])
     if one["installation"] == other["installation"] and not is_exact:
         return False
-    return all(are_close(one["sums"][subject], other["sums"][subject]) for subject in one["sums"])
+    # A trace holds only an ODE solver's first step, which another release may take differently.
+    comparable = one["sums"].keys() - {*one.get("solved", ()), *other.get("solved", ())}
+    return all(are_close(one["sums"][subject], other["sums"][subject]) for subject in comparable)
 
 
 def is_same_call(calls: list[dict[str, Any]], dtype: torch.dtype) -> bool:

@@ -83,7 +83,6 @@ class Run:
     constants: dict[str, Tensor | float] = field(default_factory=dict)
     jacobians: list[Term] = field(default_factory=list)  # They are among the terms too.
     terms: list[Term] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
     observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.

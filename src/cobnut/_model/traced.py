@@ -63,6 +63,10 @@ def _solver_failed(tracer: Tracer, total: Tensor) -> Tensor | None:
     return functools.reduce(torch.logical_or, flags) if flags else None
 
 
+def _follows_a_solver(graph: Graph, view: View) -> bool:
+    return any(call.name == "loop_end" and call.kwargs["conditional"] for call in needed_calls(graph, [view]))
+
+
 class TermAtProbe(NamedTuple):
     subject: str
     line: Line | None
@@ -112,6 +116,9 @@ class TracedModel(Compilable):
             if holds is None
         ]
         self.recorded = {name: each.value.detach() for name, each in run.variables.items()}
+        views = [*((term.subject, term.view) for term in self.terms), *self._values.items()]
+        has_solver = any(each.is_solver for each in run.tracer.failures)
+        self.solved = sorted({name for name, view in views if has_solver and _follows_a_solver(self.graph, view)})
 
     def require_parameters(self) -> None:
         if not self.dim:
@@ -167,7 +174,7 @@ class TracedModel(Compilable):
         check_predictors(run, self.bound.entries)
         if run.faults:
             raise ValueError(run.faults[0])
-        for message in (*run.warnings, *crossed_rows(run, self.bound.entries)):
+        for message in crossed_rows(run, self.bound.entries):
             warn_here(message)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
         check_shares(run.cuts, total, lambda q: self._run_at(q).cuts)
