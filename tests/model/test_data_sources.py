@@ -214,6 +214,19 @@ def test_a_json_index_without_a_zero_must_say_where_it_starts(tmp_path):
         assert found["a"].tolist() == pytest.approx(expected, abs=1e-4)
 
 
+def test_json_classes_without_a_zero_must_too_but_counts_need_not(tmp_path):
+    def classes(m, y):
+        m.observe("y", D.Categorical(m.param("p", D.Dirichlet(torch.full((3,), 2.0)))), y)
+
+    def counts(m, y):
+        m.observe("y", D.Poisson(m.param("rate", D.Exponential(1))), y)
+
+    with pytest.raises(ValueError, match="one_based"):
+        mode(classes, tmp_path, {"y": [1, 1, 2]})
+    assert mode(classes, tmp_path, {"y": [1, 1, 2]}, one_based="y")["p"].argsort().tolist() == [2, 1, 0]
+    assert mode(counts, tmp_path, {"y": [1, 1, 2]})["rate"].item() == pytest.approx(1, abs=1e-4)
+
+
 def test_empty_json_arrays_leave_the_prior(tmp_path):
     def model(m, X, g, y):
         b = m.param("b", D.Normal(3, 1), shape=2)

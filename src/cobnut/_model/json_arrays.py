@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.trace import Tracer
-from cobnut._model.data import Entry
 
 # Functions go by their names without the underscores of an operator or of an in-place form.
 _PLACE_OF_INDEX = {
@@ -26,46 +25,56 @@ _KEEPS_VALUES = {
 _PRODUCTS = {"matmul", "mv", "mm", "linear"}
 
 
+class JsonIndices:
+    """Knows which tensors hold the values of an entry that may count from 1."""
+
+    def __init__(self) -> None:
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def mark(self, tensor: Tensor, name: str) -> None:
+        self._names[tensor.untyped_storage()] = name
+
+    def find(self, tracer: Tracer, tree: Any) -> str | None:
+        whole = (tracer.whole_series(each) for each in tensors_in(tree) if each.dtype in (torch.int64, torch.int32))
+        return next(filter(None, (self._names.get(each.untyped_storage()) for each in whole)), None)
+
+    def refuse(self, tracer: Tracer, indices: Any) -> None:
+        if self and (name := self.find(tracer, indices)):
+            raise error_here(
+                f"{name!r} is an index or a class from a JSON file and has no 0, so it may count from 1 as in Stan. "
+                f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
+            )
+
+
 def json_arrays(
-    tracer: Tracer, entries: dict[str, Entry], arguments: dict[str, Any]
+    tracer: Tracer, indices: JsonIndices, arguments: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Any]:
     """Watches the model's arguments, if any needs it."""
-    indices = {name: arguments[name] for name, entry in entries.items() if entry.may_count_from_one}
     is_needed = indices or any(map(_is_empty, arguments.values()))
     return _JsonArrays(tracer, indices) if is_needed else contextlib.nullcontext()
 
 
 class _JsonArrays(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, indices: dict[str, Tensor]) -> None:
+    def __init__(self, tracer: Tracer, indices: JsonIndices) -> None:
         super().__init__()
-        self._tracer = tracer
-        self._names = weakref.WeakKeyDictionary({each.untyped_storage(): name for name, each in indices.items()})
+        self._tracer, self._indices = tracer, indices
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = getattr(func, "__name__", "").strip("_"), list(args), kwargs or {}
         if (place := _PLACE_OF_INDEX.get(name)) is not None:
-            self._refuse_one_based([args[place : place + 1], kwargs.get("index")])
+            self._indices.refuse(self._tracer, [args[place : place + 1], kwargs.get("index")])
             if place < len(args):
                 args[place] = _as_index(args[place])
         if any(map(_is_empty, args)):
             return _with_axes(name, func, args, kwargs)
         result = func(*args, **kwargs)
-        if name in _KEEPS_VALUES and isinstance(result, Tensor) and (source := self._source(args[:1])):
-            self._names[result.untyped_storage()] = source
+        is_kept = name in _KEEPS_VALUES and isinstance(result, Tensor)
+        if is_kept and (source := self._indices.find(self._tracer, args[:1])):
+            self._indices.mark(result, source)
         return result
-
-    def _source(self, tree: Any) -> str | None:
-        whole = (
-            self._tracer.whole_series(each) for each in tensors_in(tree) if each.dtype in (torch.int64, torch.int32)
-        )
-        return next(filter(None, (self._names.get(each.untyped_storage()) for each in whole)), None)
-
-    def _refuse_one_based(self, selectors: Any) -> None:
-        if name := self._source(selectors):
-            raise error_here(
-                f"The model indexes by {name!r}, which comes from a JSON file and has no 0, so it may count from 1 as "
-                f"in Stan. Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
-            )
 
 
 def _is_empty(item: Any) -> bool:

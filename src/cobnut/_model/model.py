@@ -14,6 +14,7 @@ from cobnut._compiler.source_lines import Line, current_line, error_here, locate
 from cobnut._compiler.trace import Tracer
 from cobnut._model.angles import is_one_turn, lives_on_circle
 from cobnut._model.dimensions import Dimensions, Dims, Shape, expands_to
+from cobnut._model.json_arrays import JsonIndices
 from cobnut._model.label_codes import LabelCodes
 from cobnut._model.log_probs import Scored, checking_log_probs, fault_in
 from cobnut._model.modules import WeightPrior, with_parameters
@@ -85,6 +86,7 @@ class Run:
     terms: list[Term] = field(default_factory=list)
     cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
     observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
+    json_indices: JsonIndices = field(default_factory=JsonIndices)
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
     failed_checks: list[str] = field(default_factory=list)  # Of those calls, as far as they can be read.
     marks_with_nan: bool = False  # Whether one of those calls may give NaN for an argument out of range.

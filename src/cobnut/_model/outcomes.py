@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Categorical, Distribution, constraints
 
 from cobnut._compiler.source_lines import error_here
 from cobnut._model.label_codes import IF_NUMBERS, Labelled
@@ -28,6 +28,8 @@ def labels_in(run: "Run", value: Tensor) -> Labelled | None:
 
 def as_outcome(run: "Run", subject: str, dist: Distribution, value: Tensor) -> Tensor:
     """`value` in the model's dtype. A blank label is a missing outcome, NaN."""
+    if isinstance(getattr(dist, "base_dist", dist), Categorical):
+        run.json_indices.refuse(run.tracer, value)
     numbers = value.to(torch.get_default_dtype())
     if not (labelled := labels_in(run, value)):
         return numbers

@@ -115,6 +115,8 @@ class BoundModel:
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
                 arguments[name] = tracer.data(entry.value, Origin("data", name))
+                if entry.may_count_from_one:
+                    run.json_indices.mark(arguments[name], name)
                 if entry.is_codes and (factor := read_factor(self.data, name)):
                     run.codes.mark(arguments[name], Labelled(name, factor.labels or [], factor.alphabetical))
         model = speaker(run)
@@ -123,7 +125,7 @@ class BoundModel:
                 tracer,
                 EscapeGuard(tracer),
                 WholeNumbers(tracer, run.codes),
-                json_arrays(tracer, self.entries, arguments),
+                json_arrays(tracer, run.json_indices, arguments),
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
                 tracer.following_blanks(arguments),
                 run.codes.comparing_with_labels(),
