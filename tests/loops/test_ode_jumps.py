@@ -64,8 +64,8 @@ def test_a_brief_dose_in_a_kernel(spelling, device):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], device)
 
 
-def test_a_dose_of_a_millisecond_in_the_batched_engine(device):
-    check(dosed(SINGLE["where"]), one_dose, [0.2, 12.1, 3e-7], device, "batched", tolerance=1e-4)
+def test_a_dose_of_a_millisecond_in_every_engine(runner):
+    check(dosed(SINGLE["where"]), one_dose, [0.2, 12.1, 3e-7], **runner, tolerance=1e-4)
 
 
 def test_a_dose_in_float32(device):
@@ -148,7 +148,7 @@ def test_a_switch_on_a_long_state_in_float32(device):
 
 def test_a_switch_that_y_cannot_leave_is_a_failure(device):
     def model(m):
-        m.add(cn.odeint(lambda t, y: -y.sign(), m.param("y0"), [0, 2], max_steps=10**8))
+        m.add(cn.odeint(lambda t, y: torch.where(y > 0, -1.0, 1.0), m.param("y0"), [0, 2], max_steps=10**8))
 
     density = cn.compile(model, device=device)
     values, _ = density.log_density_and_gradient(torch.tensor([[1.0], [3.0]]).double().to(density.device))

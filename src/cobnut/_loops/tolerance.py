@@ -61,13 +61,12 @@ class Tolerance:
         sizes = [larger(a.abs(), b.abs()) for a, b in zip(old, new, strict=True)]
         # The last stage but one is at the end of the step too, and is ready sooner.
         bends = [(b - a).abs() for a, b in zip(stages[0], stages[-2], strict=True)]
-        atols: Sequence[Tensor | float]
         if self._limits.atol is None:
             noise = step * self._slope_noise(time, old[0], stages[0][0])
             noise = noise + self._stall_floor((new[0] - old[0]).abs() + step * bends[0], sizes[0], peak)
             atols = [noise, *(self._system.derivative_atol(sizes[0], noise) for _ in old[1:])]
         else:
-            atols = [self._limits.atol] * len(old)
+            atols = [each.new_full((), self._limits.atol) for each in old]
         blur = self.blur(time)
         errors = [errors[0] + (new[0] - new[0]), *errors[1:]]
         means = (
