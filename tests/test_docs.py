@@ -9,7 +9,7 @@ import pytest
 from tests.devices import needs_opencl
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 TUTORIAL = "docs/tutorial.md"  # tests/integrations/test_arviz.py runs it, under both versions of ArviZ.
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 

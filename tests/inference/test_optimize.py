@@ -50,8 +50,9 @@ def test_several_modes_and_none():
         x = m.param("x")
         m.add(torch.logaddexp(-5 * (x - 1) ** 2, -5 * (x + 1) ** 2 - 0.1))
 
-    with pytest.warns(UserWarning, match="several modes"):
-        assert cn.optimize(two)["x"].item() == pytest.approx(1, abs=1e-6)
+    for seed in range(5):
+        with pytest.warns(UserWarning, match="several modes"):
+            assert cn.optimize(two, seed=seed)["x"].item() == pytest.approx(1, abs=1e-6)
     assert cn.optimize(two, init={"x": -2})["x"].item() == pytest.approx(-1, abs=1e-6)
     with pytest.warns(UserWarning, match="did not settle.*'x' moved furthest"):
         cn.optimize(lambda m: m.add(m.param("x") + 0 * m.param("y", D.Normal(0, 1))))

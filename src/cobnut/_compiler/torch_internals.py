@@ -57,7 +57,7 @@ def unguarded() -> Any:
 
 def guarded() -> Any:
     """Resumes `__torch_function__` where `untraced` has suspended it."""
-    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+    return torch._C._EnableTorchFunction()
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from cobnut._model.running import ModelFunction, on_host
 from cobnut._model.traced import TracedModel
 from cobnut._runtime import parse_device
 
-_CANDIDATES, _CLIMBS, _SHAKE = 64, 4, 1e-6
+_CANDIDATES, _SHORTLIST, _CLIMBS, _SHAKE = 64, 16, 4, 1e-6
 _DISTINCT = 1e-3  # In log density, and as a share of a value.
 
 
@@ -109,7 +109,12 @@ def _starts(traced: TracedModel, density: Density, init: Mapping[str, Any] | Non
     heights, gradients = (each.cpu() for each in density.log_density_and_gradient(points.to(density.device)))
     if not (is_sound := heights.isfinite() & gradients.isfinite().all(1)).any():
         raise ValueError(traced.no_start("The search for the mode", points[-1]))
-    return points[is_sound][heights[is_sound].argsort(descending=True, stable=True)[:_CLIMBS]].numpy()
+    best = points[is_sound][heights[is_sound].argsort(descending=True, stable=True)[:_SHORTLIST]]
+    # The very best tend to lie on one slope, so each further start is as far as can be from those before it.
+    chosen = [0]
+    while len(chosen) < min(_CLIMBS, len(best)):
+        chosen.append(int(torch.cdist(best, best[chosen]).amin(1).argmax()))
+    return best[chosen].numpy()
 
 
 def _unsettled(density: Density, end: Tensor, start: np.ndarray) -> str:
