@@ -32,6 +32,7 @@ def saved(folder, days, name="days.csv", **more):
     [
         *("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d.%m.%y", "%m/%d/%Y", "%d/%m/%y", "%d-%m-%Y", "%d-%b-%y", "%d%b%Y"),
         *("%b %d, %Y", "%A, %d %B %Y", "%a %b %d %Y", "%Y-%m-%dT00:00:00.000", "%m/%d/%Y 12:00 AM", "%Y年%m月%d日"),
+        *("%a %b %d %H:%M:%S %Y", "%Y_%m_%d", "%d.%m.%Y 0.00"),
     ],
 )
 def test_usual_spellings(tmp_path, spelling):
@@ -71,6 +72,10 @@ def test_one_day_is_one_label_in_every_type(days):
         (["Jan 2024", "Dec 2023", "Feb 2024"], [1, 0, 2], ["Dec 2023", "Jan 2024", "Feb 2024"]),
         (["Q1 2024", "Q4 2023"], [1, 0], ["Q4 2023", "Q1 2024"]),
         (["2024-10", "2024-9"], [1, 0], ["2024-9", "2024-10"]),
+        (["1/13/24 9:00 EST", "1/13/24 8:00 PST"], [0, 1], ["2024-01-13 09:00:00-05:00", "2024-01-13 08:00:00-08:00"]),
+        (["pre 13/1/2024", "post 13/1/2024"], [1, 0], ["post 13/1/2024", "pre 13/1/2024"]),
+        (["1-1-9", "1-1-10", "1-2-10"], [1, 0, 2], ["1-1-10", "1-1-9", "1-2-10"]),
+        (["May", "Jan", "Eve"], [2, 1, 0], ["Eve", "Jan", "May"]),
         (["1001-10-1", "1001-2-45"], [0, 1], ["1001-10-1", "1001-2-45"]),
         (["1.2.3", "1.10.0", "May"], [1, 0, 2], ["1.10.0", "1.2.3", "May"]),
     ],
@@ -80,12 +85,35 @@ def test_times_periods_and_what_is_no_date(days, codes, labels):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "Jan, Feb, Mar, Apr, May, Jun, Jul, Aug, Sep, Oct, Nov, Dec",
+        "January, April, July, October",
+        "Nov, Dec, Jan, Feb",
+        "Mon, Tue, Wed, Thu, Fri, Sat, Sun",
+        "Sunday, Monday, Tuesday",
+        "Jan 15, Jan 31, Feb 14, Mar 01",
+        "Nov 23, Dec 23, Jan 24, Nov 24",
+        "9-Dec, 15-Dec, 2-Jan",
+        "4Q23, 1Q24",
+        "H2 2023, H1 2024",
+        "9:00, 10:00, 13:30",
+        "9am, 12:30 PM, 1 PM",
+    ],
+)
+def test_times_that_are_no_dates_are_in_order_and_keep_their_spelling(text):
+    labels = text.split(", ")
+    assert factor({"day": labels[::-1]}) == (list(range(len(labels)))[::-1], labels)
+
+
+@pytest.mark.parametrize(
     ("days", "message"),
     [
         (["1/2/2024", "3/2/2024"], "'1/2/2024'.*dayfirst=True"),
         (["13/2/2024", "2/14/2024"], "day first.*month first"),
         (["13/2/2024", "30/2/2024", "14/2/2024"], "'30/2/2024' in row 1"),
         (["2024-01-01", "2024-01-02", "soon"], "'soon' in row 2"),
+        (["Jan 2024", "Feb 2024", "later"], "'later' in row 2"),
         (["24-01-13", "24-01-14"], "first or last"),
         (["13/1/65", "13/1/72"], "centuries"),
     ],

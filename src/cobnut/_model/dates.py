@@ -10,61 +10,37 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from cobnut._model.data_values import MISSING, Values, locate
-
-# In English, German, French, Spanish, Italian, Portuguese and Dutch.
-_MONTH_NAMES = (
-    "january januar jänner janvier enero gennaio janeiro januari",
-    "february februar février febrero febbraio fevereiro februari",
-    "march märz mrz mars marzo março maart mrt",
-    "april avril abril aprile",
-    "may mai mayo maggio maio mei",
-    "june juni juin junio giugno junho",
-    "july juli juillet julio luglio julho",
-    "august août agosto augustus",
-    "september septembre septiembre settembre setembro",
-    "october oktober octobre octubre ottobre outubro",
-    "november novembre noviembre novembro",
-    "december dezember décembre diciembre dicembre dezembro",
+from cobnut._model.data_values import Values, locate
+from cobnut._model.periods import is_month_of_a_year, period_keys
+from cobnut._model.time_words import (
+    CLOCK,
+    DAY,
+    GAP,
+    MONTHS,
+    NAME,
+    WEEKDAY,
+    YEAR,
+    ZONE,
+    ZONES,
+    clock_time,
+    full_year,
+    is_blank,
 )
-_MONTHS = {
-    name[:length]: number
-    for number, names in enumerate(_MONTH_NAMES, 1)
-    for name in names.split()
-    for length in (3, 4, None)
-}
 
-_NAME = r"(?P<name>[^\W\d_]{3,10})"
-_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|er)?"
-_YEAR = r"'?(?P<year>\d{4}|\d\d)"
-_GAP = r"(?: of | de |[-/., ]{0,2})"
-_WEEKDAY = r"(?:[^\W\d_]{2,10}\.?,? )??"
-_TIME = (
-    r"(?:(?:[t_:]|,? | at )(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9}))?)?"
-    r"|(?= ?[ap])) ?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?"
-)
+_TIME = rf"(?:(?:[t_:]|,? | at ){CLOCK}{ZONE})?"
 _SPELLINGS = [
-    re.compile(day + _TIME)
-    for day in (
-        r"(?P<year>\d{4})[-/.年] ?(?P<month>\d\d?)[-/.月] ?(?P<day>\d\d?)[.日]?",
-        _WEEKDAY + r"(?P<first>\d\d?)(?P<mark>[-/.]) ?(?P<middle>\d\d?)(?P=mark) ?" + _YEAR,
-        _WEEKDAY + _DAY + _GAP + _NAME + _GAP + _YEAR,
-        _WEEKDAY + _NAME + _GAP + _DAY + r"[-/., ]{1,2}" + _YEAR,
-        r"(?P<year>\d{4})" + _GAP + _NAME + _GAP + _DAY,
+    re.compile(spelling)
+    for spelling in (
+        r"(?P<year>\d{4})[-/._年] ?(?P<month>\d\d?)[-/._月] ?(?P<day>\d\d?)[.日]?" + _TIME,
+        WEEKDAY + r"(?P<first>\d\d?)(?P<mark>[-/.]) ?(?P<middle>\d\d?)(?P=mark) ?" + YEAR + _TIME,
+        WEEKDAY + DAY + GAP + NAME + GAP + YEAR + _TIME,
+        WEEKDAY + NAME + GAP + DAY + r"[-/., ]{1,2}" + YEAR + _TIME,
+        WEEKDAY + NAME + GAP + DAY + _TIME + r" (?P<year>\d{4})",  # As C's ctime writes it.
+        r"(?P<year>\d{4})" + GAP + NAME + GAP + DAY + _TIME,
     )
 ]
 _DIGITS_ONLY = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)")
-# Months, quarters and weeks. They keep their spelling, since 2010-11 may also be a season.
-_PERIODS = [
-    re.compile(period)
-    for period in (
-        r"(?P<year>(?:1[5-9]|2[0-2])\d\d)(?:[-/]|[-/ ]?[mqw])(?P<part>\d\d?)",
-        r"(?P<part>0?[1-9]|1[0-2])[-/](?P<year>[12]\d{3})",
-        r"[qw](?P<part>\d\d?)[-/ ]" + _YEAR,
-        _NAME + r"(?! \d\d$)" + _GAP + _YEAR,  # Jan 15 has no year.
-        r"(?P<year>\d{4})" + _GAP + _NAME,
-    )
-]
+_CODE = re.compile(r"\d\d?([-.])\d\d?\1\d")  # Beside 1.2.9, the label 1.2.10 is a version or a plot too.
 _AS_TEXT = "or pass parse_dates=False to keep the labels as text."
 
 
@@ -97,14 +73,11 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     moments, dayfirst = read_dates(name, labels, spelling)
     keys: Sequence[Any]
     if moments is not None:
-        for code, label in enumerate(labels):
-            if moments[code] is None and not _is_blank(label):
-                raise ValueError(
-                    f"{name!r} holds dates, but has {label!r:.60}{locate(values.array == code)[1]}. Correct it or "
-                    f"leave it blank, give the spelling with dayfirst= or date_format=, {_AS_TEXT}"
-                )
+        _refuse_words(name, values, moments)
         keys, labels = [each and each.universal for each in moments], iso_labels(moments)
-    elif not (keys := _periods(labels)):
+    elif not (keys := period_keys(labels)):
+        if 2 * sum(map(is_month_of_a_year, some := _some(labels))) > len(some):
+            _refuse_words(name, values, [*map(is_month_of_a_year, labels)])
         return values
     kept = {key: code for code, key in enumerate(keys) if key is not None}
     position = {key: place for place, key in enumerate(sorted(kept))}
@@ -112,6 +85,15 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     given = {labels[code]: values.as_given(old) for code, old in enumerate(values.labels or [])}
     ordered = [labels[kept[key]] for key in position]
     return replace(values, array=np.asarray(codes), labels=ordered, alphabetical=False, given=given, dayfirst=dayfirst)
+
+
+def _refuse_words(name: str, values: Values, times: Sequence[Any]) -> None:
+    for code, label in enumerate(values.labels or []):
+        if not times[code] and not is_blank(label):
+            raise ValueError(
+                f"{name!r} holds dates, but has {label!r:.60}{locate(values.array == code)[1]}. Correct it or "
+                f"leave it blank, give the spelling with dayfirst= or date_format=, {_AS_TEXT}"
+            )
 
 
 def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[list[Moment | None] | None, bool | None]:
@@ -163,17 +145,15 @@ def iso_labels(moments: list[Moment | None]) -> list[Any]:
     return [each and spelled(each) for each in moments]
 
 
-def _is_blank(label: Any) -> bool:
-    return str(label).lower() in MISSING or label == "NaT"
-
-
 def _some(labels: list[Any]) -> list[Any]:
     """A hundred tell whether they are dates, so that a million identifiers cost nothing."""
-    return [label for label in labels[:: len(labels) // 100 + 1] if not _is_blank(label)]
+    return [label for label in labels[:: len(labels) // 100 + 1] if not is_blank(label)]
 
 
 def _are_mostly_dates(labels: list[Any]) -> bool:
     some = _some(labels)
+    if any(_CODE.fullmatch(str(label)) for label in some):
+        return False
     could_be = [_moment(fields, True) or _moment(fields, False) for fields in map(_fields, some)]
     # An identifier such as 1001-01-15 is no date.
     return 2 * sum(1500 <= each.time.year < 2300 for each in could_be if each) >= len(some) > 0
@@ -183,7 +163,7 @@ def _fields(label: Any, digits_only: bool = False) -> dict[str, str] | None:
     if len(text := str(label)) < 80:
         text = " ".join(text.lower().split())
         for spelling in [*_SPELLINGS, _DIGITS_ONLY] if digits_only else _SPELLINGS:
-            if (match := spelling.fullmatch(text)) and match.groupdict().get("name", "may") in _MONTHS:
+            if (match := spelling.fullmatch(text)) and match.groupdict().get("name", "may") in MONTHS:
                 return match.groupdict("")
     return None
 
@@ -192,14 +172,9 @@ def _has_two_readings(fields: dict[str, str]) -> bool:
     return "first" in fields and int(fields["first"]) != int(fields["middle"])
 
 
-def _year(digits: str) -> int:
-    """Two digits mean 1969 to 2068, as in POSIX."""
-    return int(digits) if len(digits) == 4 else 1969 + (int(digits) - 69) % 100
-
-
 def _check_years(name: str, labels: list[Any], fields: list[dict[str, str] | None], spelling: DateSpelling) -> None:
     short = [(label, each) for label, each in zip(labels, fields, strict=True) if each and len(each["year"]) == 2]
-    years = [_year(each["year"]) for _, each in short]
+    years = [full_year(each["year"]) for _, each in short]
     if years and max(years) - min(years) > 50:
         raise ValueError(
             f"{name!r} has {short[years.index(max(years))][0]!r} and {short[years.index(min(years))][0]!r}, whose "
@@ -220,13 +195,11 @@ def _moment(fields: dict[str, str] | None, dayfirst: bool | None = None) -> Mome
     if "first" in fields:
         day, month = (fields["first"], fields["middle"]) if dayfirst else (fields["middle"], fields["first"])
     else:
-        day, month = fields["day"], fields.get("month") or str(_MONTHS[fields["name"]])
-    hour, minute, second = (int(fields.get(part) or 0) for part in ("hour", "minute", "second"))
-    if half := fields.get("half"):
-        hour = hour % 12 + (12 if half == "p" else 0)
-    zone = "Z" if fields.get("zone", "").isalpha() else fields.get("zone", "")
+        day, month = fields["day"], fields.get("month") or str(MONTHS[fields["name"]])
+    (hour, minute, second), zone = clock_time(fields), fields.get("zone", "")
+    zone = f"{ZONES[zone]:+03}" if zone in ZONES else zone
     with contextlib.suppress(ValueError):
-        text = f"{_year(fields['year']):04}-{month:0>2}-{day:0>2}T{hour:02}:{minute:02}:{second:02}{zone}"
+        text = f"{full_year(fields['year']):04}-{month:0>2}-{day:0>2}T{hour:02}:{minute:02}:{second:02}{zone}"
         return Moment(datetime.fromisoformat(text), fields.get("fraction", "").rstrip("0"))
     return None
 
@@ -234,18 +207,3 @@ def _moment(fields: dict[str, str] | None, dayfirst: bool | None = None) -> Mome
 def _in_format(label: Any, date_format: str) -> Moment | None:
     time = pd.to_datetime(str(label), format=date_format, errors="coerce")
     return None if pd.isna(time) else _moment(_fields(time))
-
-
-def _periods(labels: list[Any]) -> list[tuple[int, int, str] | None]:
-    """A key in the order of time for each label, if all are months, quarters or weeks, and else an empty list."""
-    keys: list[tuple[int, int, str] | None] = []
-    for label in labels:
-        matches = (period.fullmatch(str(label)[:40].lower()) for period in _PERIODS)
-        fields = next((match.groupdict() for match in matches if match), {})
-        if part := fields.get("part") or _MONTHS.get(fields.get("name", "")):
-            keys.append((_year(fields["year"]), int(part), label))
-        elif _is_blank(label):
-            keys.append(None)
-        else:
-            return []
-    return keys if any(keys) else []
