@@ -181,8 +181,7 @@ def test_a_bad_file_names_the_remedy(load, text, options, message):
 
 
 def test_likely_slips_warn(load):
-    with pytest.warns(UserWarning, match="'Total'.*not the sum"):
-        data = load("g,y\nBern,1\nBERN,2\nTotal,30\n")
+    data = load("g,y\nBern,1\nBERN,2\nZug,30\n")
     with pytest.warns(UserWarning, match="'Bern' and 'BERN'"):
         assert read(data, "g") == [1, 0, 2]
 

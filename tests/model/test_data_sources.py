@@ -132,6 +132,11 @@ def written(folder, text, name="a.csv"):
         ("g,h,y / n,a,1 / n,b,2 / n,,3 / s,a,4 / s,b,6 / s,,10", [1, 2, 4, 6]),
         ("g,y / a,11 / b,25 / c,3 / d,40 / World,79", [11, 25, 3, 40]),
         ("g,y / a,1 / b,2 / c,6 / Total,9 / Average,3", [1, 2, 6]),
+        ("g,y / a,1 / b,2 / c,6 / Mean,3 / SD,2.6", [1, 2, 6]),
+        ("g,y / a,1.5 / b,2.5 / c,7.1 / Total,2.2", [1.5, 2.5, 7.1]),
+        ("g,h,y / n,a,1 / n,b,2 / n,Total,1.9 / s,a,3 / s,b,4 / s,Total,3.2", [1, 2, 3, 4]),
+        ("g,h,y / n,f,1 / n,m,2 / n,Both sexes,3 / s,f,4 / s,m,6 / s,Both sexes,10", [1, 2, 4, 6]),
+        ("x,y / 11,1 / 25,2 / 3,4 / 39,7 / 78,14", [1, 2, 4, 7]),
     ],
 )
 def test_totals_are_refused_dropped_or_kept(tmp_path, text, observed):
@@ -148,6 +153,11 @@ def test_totals_are_refused_dropped_or_kept(tmp_path, text, observed):
     [
         "g,y / BP,5 / Total,9 / Shell,7 / Eni,8",
         "g,y / a,1 / b,2 / c,3",
+        "g,dose,y / none,0,1.5 / N,10,2.5 / P,10,3.1 / combined,20,4.2",
+        "g,y / BP,5 / Total,9 / Eni,8 / Shell,7 / Total,4",
+        "g,year,y / Kix,2019,2 / Trix,2020,1 / Life,2021,4 / Total Whole Grain,2021,3",
+        "dose,y / 0,1.1 / 10,1.2 / 20,1.5 / 30,2.7 / 40,3 / 100,4.1",
+        "dose,drug,y / 100,a,1 / 50,a,2 / 25,a,4 / 12.5,a,5 / 6.25,a,7 / 6.25,a,8",
         "g,y / a,1 / b,2 / ,3",
         "g,y / a,1 / b,1 / c,1 / d,1 / e,4",
         "g,y / a,0 / b,0 / All,0",

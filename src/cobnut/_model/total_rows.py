@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 
-from cobnut._compiler.source_lines import warn_here
-
 _TOTAL = re.compile(
     r"\b(sub|grand)?tota(l|ls|le|ux|al)\b|gesamt|summe\b|合计|合計|итого|всего"
-    r"|^\W*(all|overall|sums?|summa|suma|somme|soma|alle|ensemble|combined|Σ)\b",
+    r"|^\W*(all|overall|sums?|summa|suma|somme|soma|alle|ensemble|both sexes|world|Σ)\b",
     re.IGNORECASE,
 )
-_MEAN = re.compile(r"\b(mean|average|avg|mittelwert|durchschnitt|moyenne)\b", re.IGNORECASE)
+_ONLY_TOTAL = re.compile(r"\W*((sub|grand)[- ]?)?(tota(ls?|le|ux|al)|(ins)?gesamt|sum|summe)\W*", re.IGNORECASE)
+_MEAN = re.compile(
+    r"\W*((grand|overall|total) )?(mean|average|avg|all|overall|mittelwert|durchschnitt|moyenne)\W*", re.IGNORECASE
+)
+_STATISTIC = re.compile(r"\W*(s\.?[de]m?|std|st\w*\W* ?dev\w*|var(iance)?|median|min|max|n|count)\W*", re.IGNORECASE)
 _ROUNDING = 0.011  # A published total often differs from the sum of its rounded parts.
 _EXACT = 1e-9
 _ENDS = 1000  # A column of labels is searched only if this many of its first or last rows suggest a total.
@@ -36,12 +39,6 @@ def observed_rows(source: str, frame: pd.DataFrame, totals: str) -> np.ndarray |
                 "out, or totals='keep' if they are observations."
             )
         rows = np.arange(len(frame))[rows][~found]
-    last = frame.iloc[rows].iloc[-1:, :1].to_numpy().ravel()
-    if totals == "error" and last.size and re.fullmatch(r"(?i)\s*(grand )?(totals?|sum):?\s*", str(last[0])):
-        warn_here(
-            f"The last row of {source} is called {last[0]!r}. It is not the sum of the others, so it is read as data. "
-            "Delete it, or pass totals='keep'."
-        )
     return rows
 
 
@@ -53,10 +50,13 @@ def _total_rows(frame: pd.DataFrame) -> np.ndarray:
         return found
     with np.errstate(all="ignore"):
         index = [frame.index.to_series()] if frame.index.dtype.kind == "O" else []
-        for labels in (*index, *(column for _, column in frame.items() if column.dtype.kind in "OU")):
+        texts = [*index, *(column for _, column in frame.items() if column.dtype.kind in "OU")]
+        for labels in texts:
             found |= _named_totals(labels, numeric) | _blank_totals(labels, numeric)
         for row in (0, -1):
-            found[row] |= _is_bare_total(row, numeric)
+            found[row] |= _is_bare_total(row, numeric, texts)
+        for labels in texts if not found.any() else ():
+            found |= _closing_rows(labels, numeric)
     return found
 
 
@@ -68,12 +68,6 @@ def _named_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray:
     """Rows called Total or the like, if any column bears that out."""
     found = np.zeros(len(labels), dtype=bool)
     ends = [x[:200] if isinstance(x, str) else "" for x in (*labels.iloc[:_ENDS], *labels.iloc[-_ENDS:])]
-    last = ends[-1]
-    if len(labels) > 3 and (_MEAN.search(last) or _TOTAL.search(last)):
-        found[-1] = ends.count(last) <= 2 and any(
-            np.ptp(values[:-1]) > 0 and _equal(values[-1], values[:-1].mean(), _ROUNDING)
-            for values in _amounts(numeric)
-        )
     if not any(map(_TOTAL.search, set(ends))):
         return found
     codes, distinct = pd.factorize(labels.astype(str), use_na_sentinel=False)
@@ -86,6 +80,22 @@ def _named_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray:
         is_whole = _equal(np.bincount(codes, values), values[~marked].sum(), _ROUNDING)
         found |= marked & (is_whole & (2 * np.bincount(codes) <= np.count_nonzero(values[~marked])))[codes]
     return found
+
+
+def _closing_rows(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | bool:
+    """A row called just Total that closes the table, or each of its equal blocks, needs no proof: it may be a mean with
+    weights that are not shown. A closing row called Mean must be one, and takes the statistics below it along."""
+    tail = [str(label)[:40] for label in labels.iloc[-10:]]
+    if _ONLY_TOTAL.fullmatch(tail[-1]):
+        marked = (labels.astype(str) == str(labels.iloc[-1])).to_numpy(bool)
+        sizes = np.diff(np.flatnonzero(marked), prepend=-1)
+        return marked & (sizes.min() == sizes.max() > 2)
+    below = len(list(takewhile(_STATISTIC.fullmatch, reversed(tail[1:]))))
+    row = len(labels) - 1 - below
+    if row < 3 or not _MEAN.fullmatch(tail[-1 - below]) or (labels.iloc[:row] == labels.iloc[row]).any():
+        return False
+    is_mean = any(np.ptp(x[:row]) > 0 and _equal(x[row], x[:row].mean(), _ROUNDING) for x in _amounts(numeric))
+    return is_mean & (np.arange(len(labels)) >= row)
 
 
 def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | bool:
@@ -104,14 +114,17 @@ def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | b
     return marked
 
 
-def _is_bare_total(row: int, numeric: list[pd.Series]) -> bool:
+def _is_bare_total(row: int, numeric: list[pd.Series], texts: list[pd.Series]) -> bool:
     """Whether the row, whatever it is called, is the exact sum of all others in half the columns that it fills."""
     filled = [column for column in numeric if pd.notna(column.iloc[row])]
     largest = (column for column in filled if not (column.iloc[:_ENDS] > column.iloc[row]).any())  # A quick sieve.
     sums = [column for column in largest if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
     # Small counts add up by chance.
     parts = sum((column > 0).sum() - 1 for column in sums if column.iloc[row] >= 20 or column.iloc[row] % 1)
-    return 2 * len(sums) >= len(filled) and parts >= 4
+    if 2 * len(sums) < len(filled) or parts < 4:
+        return False
+    # Doses such as 10, 20, 30, 40 and 100 add up by design. One column is no proof unless the row is set apart.
+    return len(sums) > 1 or len(filled) == 1 or any((labels == labels.iloc[row]).sum() <= 1 for labels in texts)
 
 
 def _sums_of_runs(values: np.ndarray, marked: np.ndarray, tolerance: float) -> tuple[np.ndarray, int]:
