@@ -94,6 +94,10 @@ IN_ITS_ROW = {
     "in a step": lambda x, b: each_step(lambda x: x > 0, b, x),
     "code in a step": lambda sex, b: each_step(lambda sex: sex == 0, b, sex),
     "indexed in a step": lambda x, b: each_step(lambda t: x[t] > 0, b, torch.arange(5)),
+    "label in a step": lambda sex, b: each_step(lambda sex: sex == "f", b, sex),
+    "another's indicator": lambda sex, x, b: b[1] * (sex == "f") + b[2] * x.isnan(),
+    "filled beside it": lambda x, b: b[1] * (x > 0) + b[2] * torch.where(x.isnan(), 0, x),
+    "a count of blanks": lambda x, b: b[1] * (x > 0) + x.isnan().sum(),
     "before a scan": lambda x, b: each_step(lambda high: high, b, b[1] * (x > 0)),
 }
 IN_OTHER_ROWS = {
@@ -128,6 +132,10 @@ SOUND = {
     "levels": lambda sex: torch.ones(int(sex.max()) + 1).sum(),
     "a check": lambda x: 0.0 if (x < -5).any() else 1.0,
     "unused": lambda x, y: [x > 0, y][1],
+    "indicator": lambda sex, b: b[1] * (sex == "f") + b[2] * (sex < 0),
+    "indicator first": lambda x, y, b: b[2] * x.isnan() + y - b[1] * (x > 0),
+    "indicator in a matrix": lambda sex, b: torch.stack([sex == "f", sex == -1], 1) @ b[1:],
+    "indicator in a step": lambda sex, b: summed(lambda sex: b[0] * (sex == "f") + b[2] * (sex < 0), b, sex),
     "overwritten": overwritten,
     "in place": narrowed_in_place,
     "in a step": lambda x, b: summed(lambda x: (x > 0) & ~x.isnan(), b, x),
@@ -154,6 +162,28 @@ def test_a_mask_does_not_excuse_what_reaches_other_rows(name):
 @pytest.mark.parametrize("name", SOUND)
 def test_a_model_that_settles_its_blanks_is_accepted(name):
     assert traced(SOUND[name]).terms[-1].value.isfinite().all()
+
+
+def test_a_nan_in_a_closure_is_a_blank_too():
+    dose = torch.tensor(DATA["x"], dtype=torch.float64)
+    for formula in (lambda b: dose.expand(2, 5).gt(0)[0], lambda b: each_step(lambda each: each > 0, b, dose)):
+        with pytest.raises(ValueError, match=r"compares a value where it is blank.*row 2"):
+            traced(formula)
+        assert traced(formula, masked=True).terms[-1].value.isfinite().all()
+    assert traced(lambda b: (dose > 0) & ~dose.isnan()).terms[-1].value.isfinite().all()
+
+
+def test_the_items_of_a_scan_or_a_vmap_are_labels_too():
+    def model(m, sex, step):
+        b = m.param("b", D.Normal(0, 1))
+        m.record("count", cn.scan(lambda carry, item: (carry + steps[step](item), carry), 0 * b, sex)[0])
+        m.record("mapped", torch.vmap(lambda item: item == "f")(sex).sum() + 0 * b)
+
+    steps = [lambda item: item == "f", lambda item: 0.5 * item]
+    found = cn.optimize(model, {"sex": ["f", "m", "f"], "step": 0})
+    assert found["count"] == found["mapped"] == 2
+    with pytest.raises(ValueError, match=r"arithmetic \(mul\) on 'sex'"):
+        cn.optimize(model, {"sex": ["f", "m", "f"], "step": 1})
 
 
 def test_a_mask_may_leave_a_blank_out_but_not_take_it_in():

@@ -119,6 +119,7 @@ FORMULAS = {
         ]
     ),
     "borrowed dtype": lambda x, b: b.to(x) + b.type_as(x) + b.to(x.dtype) + torch.tensor(0.5, dtype=x.dtype),
+    "borrowed by a sum": lambda x, flag, b: x.mean(dtype=x.dtype) + flag.sum(dtype=flag.dtype) + b.sum(dtype=x.dtype),
     "borrowed grid": lambda x: torch.linspace(0, 1, 5, dtype=x.dtype, device=x.device),
     "vmap": lambda x, flag, dummies, b: torch.vmap(lambda x, f, row: (f + f) * x**-2 + row @ b)(x, flag, dummies),
     "lagged": lagged,

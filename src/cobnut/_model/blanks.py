@@ -31,7 +31,10 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _TESTS = {"isnan", "isinf", "isposinf", "isneginf"}
 _CLASSIFIERS = _COMPARISONS | {"sign", "sgn", "heaviside", "histc", "bucketize", "searchsorted"}  # In any dtype.
 _READS_INTO_PYTHON = (READERS - {"data_ptr", "__deepcopy__"}) | {"item", "__bool__", "__int__", "__index__"}
+_SUMS = {"add", "sub", "sum", "mv", "mm", "addmm", "addmv"}
+_LINEAR = _SUMS | {"mul", "_to_copy", "clone", "stack", "cat"}
 _MOST_MARKS = 255
+_UNNAMED = "..."  # Stands for values that are no entry of the data.
 
 
 class _Comparison(NamedTuple):
@@ -40,13 +43,14 @@ class _Comparison(NamedTuple):
 
 
 class BlankTracer(Tracer):
-    """A tracer that also follows the blanks in the data. Without any, it does nothing more."""
+    """A tracer that also follows the blanks in the data. Until it meets one, it does nothing more."""
 
     def __init__(self, codes: LabelCodes, exact: bool = False) -> None:
         super().__init__(exact)
         self._codes, self._marks = codes, Marks(self)
         self._blank_tests: dict[str, str] = {}  # For each entry with blanks, how to write that it is filled in.
         self._comparisons: list[_Comparison] = []
+        self._indicators: dict[str, Marks] = {}  # For each entry, the elements that hold a term for its blanks alone.
         self._carried: dict[int, list[Tensor]] = {}  # For each scan, what its last trace left in each state.
 
     @contextlib.contextmanager
@@ -58,11 +62,22 @@ class BlankTracer(Tracer):
                 if can_be_blank and (blank := value < 0 if is_codes else value.isnan()).any():
                     self._blank_tests[name] = f"({name} >= 0)" if is_codes else f"~{name}.isnan()"
                     self._marks.put(value, blank.unsqueeze(-1).to(torch.uint8))
-        with contextlib.ExitStack() as stack:
-            if self._blank_tests:
-                stack.enter_context(self.inspected_by(self._follow))
-                stack.enter_context(_PythonReads(self))
+        with self.inspected_by(self._follow), _PythonReads(self) if self._blank_tests else contextlib.nullcontext():
             yield
+
+    def _find_other_nans(self, operands: Any) -> None:
+        """Marks those that came from no blank entry: from a closure, say, or from 0 / 0."""
+        for each in tensors_in(operands):
+            is_unknown = each.is_floating_point() and not self.is_traced(each) and not self._marks.any_on(each)
+            if is_unknown and (blank := each.isnan()).any():
+                self._blank_tests.setdefault(_UNNAMED, "~value.isnan()")
+                # An expanded view repeats its elements, and cannot be written to.
+                once = tuple(slice(None) if stride else slice(1) for stride in each.stride())
+                self._marks.put(each[once], blank[once].unsqueeze(-1).to(torch.uint8))
+
+    def _names_behind(self, operands: Any) -> tuple[str, ...]:
+        names = {name for each in tensors_in(operands) for name in data_names(self, each)} & self._blank_tests.keys()
+        return tuple(sorted(names or ({_UNNAMED} & self._blank_tests.keys()) or self._blank_tests))
 
     def check_run(self, run: Run) -> None:
         """Call at the end of a run, still under the tracer."""
@@ -116,8 +131,9 @@ class BlankTracer(Tracer):
         if not (bad := marks > BLANK).any():
             return
         line, names = self._comparisons[int(marks[first_place(bad)]) - BLANK - 1]
+        compared = "a value" if names == (_UNNAMED,) else f"data {', '.join(map(repr, names))}"
         message = (
-            f"The model compares data {', '.join(map(repr, names))} where it is blank or NaN, which would silently put "
+            f"The model compares {compared} where it is blank or NaN, which would silently put "
             f"the blank in a class. That decides {subject}{where_in(bad)}. Fill the blanks in, leave their rows out "
             f"with mask={self._blank_tests[names[0]]}, or say where they belong, as in (...) & "
             f"{self._blank_tests[names[0]]}."
@@ -125,7 +141,16 @@ class BlankTracer(Tracer):
         raise ValueError(located(message, line))
 
     def _follow(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        if (name in _CLASSIFIERS or name in _TESTS) and is_users(caller().f_code.co_filename):
+            self._find_other_nans(args)
+        if not self._blank_tests:
+            return run()
         marks = self._marks
+        indicators = {
+            entry: each.after(name, args) if _is_linear_by_row(name, args) else None
+            for entry, each in self._indicators.items()
+            if each.any_on(args)
+        }
         values, is_marked = marks.value_after(name, args), marks.any_on(args)
         if is_marked:  # Before the operation, which may overwrite an operand.
             spread, everywhere = marks.after(name, args), highest(anywhere(marks.of(each)) for each in tensors_in(args))
@@ -137,7 +162,21 @@ class BlankTracer(Tracer):
             if is_marked and output.numel():
                 own = _shaped(spread, output)
                 marks.put(output, self._judged(name, args, output, everywhere if own is None else own, is_test))
+                if is_test is not False and own is not None and (answers := marks.value(output)) is not None:
+                    indicators |= dict.fromkeys(self._names_behind(args), ((own == BLANK) & answers & is_test).byte())
+            for entry, reached in indicators.items():
+                self._indicate(entry, name, output, _shaped(reached, output))
         return result
+
+    def _indicate(self, entry: str, name: str, output: Tensor, reached: Tensor | None) -> None:
+        """In `b * (sex == "f") + c * (sex < 0)` the blanks have a term, and so a class, of their own."""
+        indicators = self._indicators.setdefault(entry, Marks(self))
+        if reached is not None or indicators.any_on(output):
+            indicators.put(output, highest([]) if reached is None else reached)
+        if name in _SUMS and reached is not None and self._marks.any_on(output):
+            marks = self._marks.of(output)
+            own = [place + BLANK + 1 for place, each in enumerate(self._comparisons) if each.names == (entry,)]
+            self._marks.put(output, marks * ~(torch.isin(marks, torch.tensor(own)) & (reached > 0)))
 
     def _judged(self, name: str, args: tuple[Any, ...], output: Tensor, marks: Tensor, is_test: Any) -> Tensor:
         """The marks of `output`, given what blanks have reached it. Only NaN and the code -1 can remain blank."""
@@ -154,8 +193,7 @@ class BlankTracer(Tracer):
         return torch.where((marks == BLANK) & ~torch.as_tensor(is_test), self._mark_for(compared), decided(marks))
 
     def _mark_for(self, compared: list[Tensor]) -> int:
-        names = {name for each in compared for name in data_names(self, each)} & self._blank_tests.keys()
-        comparison = _Comparison(current_line(), tuple(sorted(names or self._blank_tests)))
+        comparison = _Comparison(current_line(), self._names_behind(compared))
         if comparison not in self._comparisons:
             self._comparisons.append(comparison)
         return min(self._comparisons.index(comparison) + BLANK + 1, _MOST_MARKS)
@@ -197,8 +235,12 @@ class BlankTracer(Tracer):
         self, name: str, args: tuple[Any, ...], like: Sequence[Tensor], loops: frozenset[int], **kwargs: Any
     ) -> list[Tensor]:
         results = super().record(name, args, like, loops, **kwargs)
-        if self._blank_tests:
-            with untraced():
+        with untraced():
+            if name == "loop_item":
+                self._find_other_nans(args[1])
+                if labelled := self._codes.find(args[1]):
+                    self._codes.mark(results[0], labelled)
+            if self._blank_tests:
                 self._cross_loop(name, args, like, results)
         return results
 
@@ -259,6 +301,10 @@ class _PythonReads(TorchFunctionMode):
         if is_read and is_users(caller().f_code.co_filename):
             self._tracer.check_read(args[0])
         return func(*args, **(kwargs or {}))
+
+
+def _is_linear_by_row(name: str, args: tuple[Any, ...]) -> bool:
+    return name in _LINEAR and (name != "sum" or (args[0].dim() > 1 and args[1:2] in (([1],), ([-1],))))
 
 
 def _only_integers(args: tuple[Any, ...]) -> bool:

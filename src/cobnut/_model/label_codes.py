@@ -86,7 +86,7 @@ class LabelCodes:
                 setattr(torch.Tensor, name, original)
 
     def _code(self, tensor: torch.Tensor, label: Any) -> int:
-        labelled = self.find(tensor)
+        labelled = self.find(torch.func.debug_unwrap(tensor))
         may_be_label = not isinstance(label, list | tuple)
         if labelled and may_be_label and (code := find_labels([label], labelled.labels)[0]) is not None:
             self.compared.add(labelled.name)

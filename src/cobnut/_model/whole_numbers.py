@@ -46,6 +46,8 @@ _VALUE_KEYWORDS = {"value", "values", "fill_value", "src", "source", "data"}
 # These give a value the dtype that they are told. Each has the place of that value.
 _CASTS = {"to": 0, "type": 0, "type_as": 0, "tensor": 0, "as_tensor": 0, "asarray": 0, "full": 1, "full_like": 1}
 _GRIDS = {"arange", "linspace", "logspace"}
+# These take the dtype in which to compute.
+_REDUCTIONS = {"sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm"}
 
 # The place of an index or a mask, which is no amount and is never converted.
 _SELECTORS = {
@@ -114,6 +116,8 @@ class WholeNumbers(TorchFunctionMode):
             elif isinstance(result, Tensor):
                 self._note_aliases([args, result])
             return result
+        if name in _REDUCTIONS and _is_whole(kwargs.get("dtype")) and self._dtype_was_just_read(caller()):
+            kwargs = {key: each for key, each in kwargs.items() if key != "dtype"}
         is_cast = name in _CASTS or name in _GRIDS
         if is_cast or any(each.dtype != real for each in tensors_in([args, kwargs])):
             result = self._exactly(_Call(func, name, tuple(args), kwargs))
@@ -249,9 +253,8 @@ class WholeNumbers(TorchFunctionMode):
         dtype = next(filter(_is_whole, [*call.args, *call.kwargs.values()]), None)
         if not dtype:
             return None
-        frame, read = caller(), self._dtype_read
-        was_just_read = read and read[0] is frame and read[1] >= frame.f_lineno
-        if was_just_read or _builds_a_distribution(frame):
+        frame = caller()
+        if self._dtype_was_just_read(frame) or _builds_a_distribution(frame):
             return dtype
         is_in_a_variable = self._model_read_a_dtype and any(each is dtype for each in frame.f_locals.values())
         if is_in_a_variable and is_users(frame.f_code.co_filename) and self._dtype_of_cast(call, dtype) != dtype:
@@ -260,6 +263,10 @@ class WholeNumbers(TorchFunctionMode):
                 "whole numbers. To keep the values, use torch.get_default_dtype(). To truncate them, write .long()."
             )
         return None
+
+    def _dtype_was_just_read(self, frame: FrameType) -> bool:
+        read = self._dtype_read
+        return read is not None and read[0] is frame and read[1] >= frame.f_lineno
 
     def _dtype_of_cast(self, call: _Call, dtype: torch.dtype) -> torch.dtype:
         if call.name in _CASTS:
