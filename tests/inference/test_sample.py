@@ -173,7 +173,7 @@ def test_bad_options(option, message):
 )
 def test_warnings_name_the_callers_line(call):
     def model(m, y):
-        m.add(-(m.param("mu", D.Normal(0, 1)) - y).square().sum())
+        m.add(D.Normal(m.param("mu", D.Normal(0, 1)), 1).log_prob(y))
 
     with pytest.warns(UserWarning) as caught:
         call(model, {"y": [0.5, 1.0, 2.0, 3.0], "shop": list("aabb")})

@@ -83,6 +83,9 @@ def with_term(term):
         (lambda m, phi, i, j, width, y: -0.5 * (phi.diff() / m.constant("width", width)) ** 2, 200 / 201),
         (lambda m, phi, i, j, width, y: D.Normal(phi[i] - phi[j], 1).log_prob(y), 200),
         (lambda m, phi, i, j, width, y: D.Categorical(logits=phi).log_prob(j), 200),
+        (lambda m, phi, i, j, width, y: D.Normal(phi[i] - phi[j], 1).log_survival(y), 200),
+        (lambda m, phi, i, j, width, y: D.Normal(phi[0] - phi[1], 1).log_prob(y.mean().item()), 200),
+        (lambda m, phi, i, j, width, y: D.Normal(phi[0] - phi[1], 1).log_prob(0.0), 200 / 201),
     ],
 )
 def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance):
@@ -96,6 +99,9 @@ def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance)
         lambda m, phi, i, j, width, y: -((phi[0] - y) ** 2),
         lambda m, phi, i, j, width, y: (phi[i] - phi[j]).sigmoid().log(),  # The winners of matches.
         lambda m, phi, i, j, width, y: phi.log_softmax(0)[j],
+        lambda m, phi, i, j, width, y: -((phi[0] - torch.tensor(y.tolist())) ** 2),
+        lambda m, phi, i, j, width, y: -((phi[0] - torch.tensor([3.0, 4.0])) ** 2),
+        lambda m, phi, i, j, width, y: D.Normal(phi[0], 1).log_prob(3.0),
         lambda m, phi, i, j, width, y: D.Normal(phi, 1).log_prob(torch.tensor([3.0, 4.0])),
         lambda m, phi, i, j, width, y: D.Normal(0, 1).log_prob(phi[0]) + D.Normal(phi[0], 1).log_prob(y),
     ],
@@ -103,6 +109,14 @@ def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance)
 def test_a_term_that_could_be_either_is_refused(term):
     with pytest.raises(ValueError, match=r"may be a prior or a likelihood.*m\.constant.*m\.observe"):
         cn.sample_prior(with_term(term), EDGES, seed=1)
+
+
+def test_a_whole_number_is_data_too():
+    def coin(m, heads, tosses):
+        m.add(D.Binomial(tosses, m.param("p", D.Beta(1, 1))).log_prob(heads))
+
+    with pytest.warns(UserWarning, match="taken for a likelihood"):
+        assert_distributed(cn.sample_prior(coin, {"heads": 7, "tosses": 10}, seed=1)["p"], stats.uniform.cdf)
 
 
 def test_a_bound_from_the_outcome_does_not_make_a_prior_a_likelihood():

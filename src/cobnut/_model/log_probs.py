@@ -40,12 +40,13 @@ _KEEPS_A_FAULT = {"add", "sub", "rsub", "mul", "neg", "sum", "mean", "dot", "clo
 
 
 class Scored(NamedTuple):
-    """One call of `log_prob` whose result depends on parameters."""
+    """One call of `log_prob`, or of a tail at several values, whose result depends on parameters."""
 
     result: View
     origins: frozenset[Origin]
     value_origins: frozenset[Origin]
-    is_of_outside_values: bool  # Whether it scores several distinct values that came from outside the model.
+    value: Tensor
+    density: Tensor
     fault: str | None  # Why some row is not finite, whatever the parameters are.
 
 
@@ -93,14 +94,15 @@ class _Call:
             if not is_real(constraint) and (holds := self._in_range(name, argument, constraint, result)) is not None:
                 result = result + torch.where(holds, 0.0, math.nan)  # A sum leaves least squares to be condensed.
                 self._run.marks_with_nan = True
-        if is_density and not transforms_are_active() and self._tracer.is_traced(result):
+        # A tail at one bound may as well normalise a prior.
+        is_score = is_density or (len(given) == 1 and isinstance(given[0], Tensor) and given[0].dim() > 0)
+        if is_score and not transforms_are_active() and self._tracer.is_traced(result):
             self._run.scored.append(self._scored(torch.as_tensor(given[0]), result))
         return result
 
     def _scored(self, value: Tensor, result: Tensor) -> Scored:
-        tracer, origins = self._tracer, self._tracer.origins(value)
-        is_outside = not origins and not tracer.is_traced(value) and bool(value.amin() != value.amax())
-        return Scored(tracer.view(result), tracer.origins(result), origins, is_outside, self._fault)
+        tracer = self._tracer
+        return Scored(tracer.view(result), tracer.origins(result), tracer.origins(value), value, result, self._fault)
 
     def _log_prob(self, given: Tensor | float) -> Tensor:
         dist, is_labelled = self._dist, labels_in(self._run, torch.as_tensor(given))

@@ -1,36 +1,115 @@
 """Tells an `m.add` that is a part of the prior from one that is a likelihood, or refuses to guess."""
 
-from collections.abc import Iterable
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
 
-from cobnut._compiler.graph import Call, Constant, View, needed_calls, views_of
+import torch
+
+from cobnut._compiler.graph import Call, Constant, View, needed_calls, same_bits, views_of
 from cobnut._compiler.source_lines import located
-from cobnut._model.model import Run, Term
+from cobnut._model.data import Entry
+from cobnut._model.log_probs import Scored
+from cobnut._model.model import ADDED, Run, Term
 from cobnut._model.origins import Origin, data_names
+from cobnut._model.running import BoundModel
+from cobnut._prediction.fitted_rows import with_entries
+from cobnut._prediction.rehearsal import Rehearsal
 
 _SELECTS = {"index", "index_select", "gather", "embedding", "take"}
 _LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean", "clone", "_to_copy", "cat", "stack"}
+_OUTSIDE = "values from outside the model"
+
+Test = Callable[[View], bool]
 
 
-def is_prior(run: Run, term: Term) -> bool:
-    names, view = set(data_names(run.tracer, term.value)), run.tracer.view(term.value)
-    calls = needed_calls(run.tracer.graph, [view])
+def added_terms(run: Run) -> list[Term]:
+    return [term for term in run.terms if term.subject == ADDED]
+
+
+def verdicts(run: Run, bound: BoundModel, observes: bool) -> dict[int, bool]:
+    """Whether each `m.add` that depends on parameters is a prior, by its place among them all."""
+    terms = {place: term for place, term in enumerate(added_terms(run)) if run.tracer.is_traced(term.value)}
+    unseen, scored = _unseen_uses(run, bound) if terms else ({}, [])
+    found = {place: _is_prior(run, term, scored, unseen.get(place, set())) for place, term in terms.items()}
+    if all(found.values()) and not (observes and bound.entries):  # Its data may then be values that it closes over.
+        for term in (term for term in terms.values() if _may_score_outside_values(run, term)):
+            raise _undecided(term, _OUTSIDE, "values")
+    return found
+
+
+def _unseen_uses(run: Run, bound: BoundModel) -> tuple[dict[int, set[str]], list[Scored]]:
+    """The entries that reach each term unseen by the tracer, as a whole number or a NumPy array does; and `run.scored`
+    with them among its origins. Each entry is changed in turn, to see what follows."""
+    terms, scored, before = added_terms(run), list(run.scored), _rehearsed(bound, run, {})
+    unseen: dict[int, set[str]] = {}
+    for name, entry in bound.entries.items():
+        if not before or entry.value is None or entry.is_codes:
+            continue
+        after = _rehearsed(bound, run, {name: dataclasses.replace(entry, value=entry.value + 1)})
+        if not after or not all(
+            _are_same(before.variables[n].value, after.variables[n].value) for n in run.free_shapes
+        ):
+            continue  # It is a size or a bound.
+        origin = frozenset([Origin("data", name)])
+        for place, (a, b) in enumerate(zip(added_terms(before), added_terms(after), strict=True)):
+            if not _are_same(a.value, b.value) and not origin & run.tracer.origins(terms[place].value):
+                unseen.setdefault(place, set()).add(name)
+        for place, (old, new) in enumerate(zip(before.scored, after.scored, strict=True)):
+            if not _are_same(old.density, new.density):
+                scored[place] = scored[place]._replace(origins=scored[place].origins | origin)
+            if not _has_parameters(old.value_origins) and not _are_same(old.value, new.value):
+                scored[place] = scored[place]._replace(value_origins=scored[place].value_origins | origin)
+    return unseen, scored
+
+
+def _rehearsed(bound: BoundModel, run: Run, entries: dict[str, Entry]) -> Run | None:
+    """None unless the model then makes the statements of `run`."""
+    other = with_entries(bound, entries)
+    other.frozen = run.constants
+    with warnings.catch_warnings(action="ignore"):
+        rehearsal = Rehearsal(other)
+    outlines = [(each.free_shapes, len(each.scored), len(added_terms(each))) for each in (run, rehearsal.run)]
+    return None if rehearsal.error or outlines[0] != outlines[1] else rehearsal.run
+
+
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return same_bits(one.detach(), other.detach())
+
+
+def _parts(run: Run, term: Term, scored: list[Scored]) -> tuple[list[Call], list[Scored]]:
+    calls = needed_calls(run.tracer.graph, [run.tracer.view(term.value)])
     made = {result for call in calls for result in call.results}
-    scored = [each for each in run.scored if each.result.base in made]
-    if any(each.is_of_outside_values for each in scored):
-        raise _undecided(term, "values from outside the model", "values")
+    return calls, [each for each in scored if each.result.base in made]
+
+
+def _is_prior(run: Run, term: Term, scored: list[Scored], unseen: set[str]) -> bool:
+    names, (calls, scored) = set(data_names(run.tracer, term.value)) | unseen, _parts(run, term, scored)
+    if any(not each.value_origins and _varies(each.value) for each in scored):
+        raise _undecided(term, _OUTSIDE, "values")
     if not names:
         return True
     of_data = [each for each in scored if _data(each.value_origins) and not _has_parameters(each.value_origins)]
     of_parameters = [each for each in scored if _has_parameters(each.value_origins)]
     of_parameters_alone = [each for each in of_parameters if not _data(each.value_origins)]
     are_arguments = names <= {name for each in of_parameters_alone for name in _data(each.origins)}
-    has_form = _is_penalty(calls) or _is_sum_of({each.result.base for each in of_parameters}, calls, view)
-    if not of_data and (are_arguments or (_only_selects(calls) and has_form)):
+    has_form = _is_penalty(calls, _is_data) or _is_sum_of(of_parameters, calls, run.tracer.view(term.value), _is_data)
+    if not of_data and (are_arguments or (not unseen and _only_selects(calls, _is_data) and has_form)):
         return True
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
     if (of_data or names & outcomes) and not of_parameters_alone:
         return False
     raise _undecided(term, f"the data {', '.join(map(repr, sorted(names)))}", min(names))
+
+
+def _may_score_outside_values(run: Run, term: Term) -> bool:
+    """The density of zero is the usual way to state a soft constraint."""
+    calls, scored = _parts(run, term, run.scored)
+    if any(not each.value_origins and each.value.any() for each in scored):
+        return True
+    of_parameters = [each for each in scored if _has_parameters(each.value_origins)]
+    is_penalty = _only_selects(calls, _is_outside) and _is_penalty(calls, _is_outside)
+    return not (is_penalty or _is_sum_of(of_parameters, calls, run.tracer.view(term.value), _is_outside))
 
 
 def _undecided(term: Term, used: str, name: str) -> ValueError:
@@ -55,24 +134,29 @@ def _is_data(view: View) -> bool:
     return isinstance(view.base, Constant) and view.base.from_data
 
 
-def _only_selects(calls: list[Call]) -> bool:
+def _is_outside(view: View) -> bool:
+    return isinstance(view.base, Constant) and not view.base.from_data and _varies(view.base.tensor)
+
+
+def _varies(values: torch.Tensor) -> bool:
+    return bool((values != values.flatten()[:1]).any()) if values.dim() else False
+
+
+def _only_selects(calls: list[Call], is_data: Test) -> bool:
     """Whether the data do nothing but pick elements of parameters."""
     return all(
-        call.name in _SELECTS and view is not call.args[0]
-        for call in calls
-        for view in views_of(call)
-        if _is_data(view)
+        call.name in _SELECTS and view is not call.args[0] for call in calls for view in views_of(call) if is_data(view)
     )
 
 
-def _is_penalty(calls: list[Call]) -> bool:
+def _is_penalty(calls: list[Call], is_data: Test) -> bool:
     """Whether the picked elements enter through the size of their differences, as in an ICAR prior. An outcome may be
     an index too, as the winner of a match is, but its likelihood then has another form."""
     stages: dict[object, str] = {}
     for call in calls:
         views = views_of(call)
         before = [stages[view.base] for view in views if view.base in stages]
-        stage = "picked" if any(map(_is_data, views)) else _next_stage(call, before) if before else None
+        stage = "picked" if any(map(is_data, views)) else _next_stage(call, before) if before else None
         stages |= dict.fromkeys(call.results, stage) if stage else {}
     return bool(calls) and stages.get(calls[-1].results[0]) == "size"
 
@@ -88,10 +172,11 @@ def _next_stage(call: Call, before: list[str]) -> str:
     return before[0] if call.name in _LINEAR or (call.name == "pow" and before[0] == "size") else "other"
 
 
-def _is_sum_of(densities: set[object], calls: list[Call], term: View) -> bool:
+def _is_sum_of(scored: list[Scored], calls: list[Call], term: View, is_data: Test) -> bool:
     """Whether the picked elements reach the term only through these results of `log_prob`."""
+    densities = {each.result.base for each in scored}
     loose: set[object] = set()
     for call in calls:
-        if any(_is_data(view) or view.base in loose for view in views_of(call)):
+        if any(is_data(view) or view.base in loose for view in views_of(call)):
             loose |= set(call.results) - densities
     return term.base not in loose

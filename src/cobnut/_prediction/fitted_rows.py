@@ -1,5 +1,6 @@
 """Which of a fit's data run along its rows, and the model on some of those rows."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -45,7 +46,7 @@ class FittedRows:
         self._own, self.new = own, new
         # The model must take the path that it takes on the new data, which may lack their outcomes.
         absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
-        self.fitted = _with_entries(own, absent)
+        self.fitted = with_entries(own, absent)
         self.fitted.function = _knowing_outcomes(own.function, fit)
         self.outcomes = set(fit._inputs.outcomes if fit._inputs else ())
         self.growths = growths(new, fit)
@@ -92,6 +93,8 @@ class FittedRows:
             old, new = entry.value, self.new.entries.get(name, entry).value
             if type(old) is int and old in self.lengths and ((old, new) in lengths or old not in dict(lengths)):
                 (doubtful if old == new else sure).append(name)
+            elif type(old) is int and type(new) is int and any(_is_a_factor(old, new, *each) for each in lengths):
+                sure.append(name)
         # A number of groups may equal that of the rows. It counts them if the model fails unless it grows with them.
         for size in range(min(len(doubtful), 2) + 1 if doubtful else 0):
             for some in itertools.combinations(doubtful, size):
@@ -114,12 +117,26 @@ class FittedRows:
                 entries[name] = dataclasses.replace(entry, value=value.index_select(self.axes[name], rows))
             elif name in counts and isinstance(entry.value, int):
                 entries[name] = dataclasses.replace(entry, value=len(choice(entry.value)))
-        return _with_entries(bound, entries)
+        return with_entries(bound, entries)
 
     @functools.cached_property
     def in_new_setting(self) -> BoundModel:
         """The fitted rows, with the levels and the other entries of the new data."""
-        bound = _with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
+        bound = with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
+        bound.function = self.fitted.function
+        return bound
+
+    def joined(self, first: BoundModel, second: BoundModel) -> BoundModel:
+        """The rows of one, and then those of the other."""
+        entries = {}
+        for name in (name for name in (*self.axes, *self.counts) if name in first.entries and name in second.entries):
+            a, b = first.entries[name].value, second.entries[name].value
+            if isinstance(a, int) and isinstance(b, int):
+                entries[name] = dataclasses.replace(first.entries[name], value=a + b)
+            elif isinstance(a, Tensor) and isinstance(b, Tensor):
+                with contextlib.suppress(RuntimeError):  # Their other axes differ, so the model will fail on them.
+                    entries[name] = dataclasses.replace(first.entries[name], value=torch.cat([a, b], self.axes[name]))
+        bound = with_entries(first, entries)
         bound.function = self.fitted.function
         return bound
 
@@ -155,11 +172,16 @@ class FittedRows:
         return any(each.dim() and not each.isnan().all() for each in given)
 
 
+def _is_a_factor(old: int, new: int, old_rows: int, new_rows: int) -> bool:
+    """Whether a number counts blocks of rows, as `J` does in `x.view(J, T)`."""
+    return 0 < old != new and old_rows % old == 0 and new * (old_rows // old) == new_rows
+
+
 def _changed_axis(old: Tensor, new: Tensor) -> int:
     return next((axis for axis in range(old.dim()) if old.shape[axis] != new.shape[axis]), 0)
 
 
-def _with_entries(bound: BoundModel, entries: dict[str, Entry]) -> BoundModel:
+def with_entries(bound: BoundModel, entries: dict[str, Entry]) -> BoundModel:
     twin = copy.copy(bound)
     twin.entries = bound.entries | entries
     return twin

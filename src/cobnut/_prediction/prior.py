@@ -18,11 +18,11 @@ from cobnut._inference.sample import sample
 from cobnut._inference.settings import checked_count, checked_seed, derived_seed
 from cobnut._model.data import dimension_labels
 from cobnut._model.dimensions import Dims
-from cobnut._model.model import ADDED, Model, Run
+from cobnut._model.model import Model, Run
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import ModelFunction, check_dtype, on_host
 from cobnut._model.seen import seen_in
-from cobnut._prediction.added_priors import is_prior
+from cobnut._prediction.added_priors import added_terms, verdicts
 from cobnut._prediction.replay import WithoutOutcomes, torch_target
 from cobnut._prediction.simulation import Simulation
 from cobnut._results import Fit
@@ -52,7 +52,7 @@ def sample_prior(
     bound = WithoutOutcomes(model, data, check_dtype(dtype))
     simulation = Simulation(bound, {})
     run, size = simulation.replay.run, sum(math.prod(site.shape) for site in simulation.sites.values())
-    added = _added_priors(run)
+    added = _added_priors(run, bound, bool(simulation.outcomes))
     for name in (name for name in run.flat if not any(name in parameters for parameters in added.values())):
         raise simulation.replay.error(
             name, f"Parameter {name!r} has no prior, so it has no draws. Give it one, even a wide one."
@@ -86,13 +86,12 @@ def _classes(bound: WithoutOutcomes, run: Run) -> dict[str, list[Any]]:
     return {name: class_labels(name, own, run.constants) for name, own in labels.items()}
 
 
-def _added_priors(run: Run) -> dict[int, set[str]]:
+def _added_priors(run: Run, bound: WithoutOutcomes, observes: bool) -> dict[int, set[str]]:
     """The parameters of each `m.add` that is a part of the prior, by its place among them all."""
-    found = {}
-    for place, term in enumerate(term for term in run.terms if term.subject == ADDED):
-        if not run.tracer.is_traced(term.value):
-            continue
-        if is_prior(run, term):
+    found, terms = {}, added_terms(run)
+    for place, is_prior in verdicts(run, bound, observes).items():
+        term = terms[place]
+        if is_prior:
             verdict = "This m.add is not the density of any data, so it is taken for a part of the prior."
             found[place] = {origin.name for origin in run.tracer.origins(term.value) if origin.kind == "parameter"}
         else:
