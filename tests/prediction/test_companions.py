@@ -105,6 +105,7 @@ ACROSS_THE_ROWS = {
     "frequencies": lambda x, g: g.unique(return_counts=True)[1][g].double(),
     "distribution function": lambda x, g: torch.searchsorted(x.sort().values, x) / len(x),
     "row by row in Python": lambda x, g: torch.stack([each - x.mean() for each in x]),
+    "one_hot": lambda x, g: torch.nn.functional.one_hot(g)[:, -1].double(),
     "inside a scan": lambda x, g: cn.scan(lambda carry, each: (carry, each - x.mean()), 0.0, x)[1],
 }
 
@@ -180,6 +181,74 @@ CANNOT_BE_FROZEN = {
 def test_what_cannot_be_frozen_is_refused(plain, name):
     with pytest.raises(ValueError, match=r"(?s)m.constant.*test_companions.py, line"):
         cn.predict(of_feature(CANNOT_BE_FROZEN[name]), plain, {"x": NEW_X, "g": NEW_G})
+
+
+def centred_where_present(x, g):
+    found = torch.zeros_like(x)
+    for level in range(3):
+        if (g == level).sum() > 0:
+            found[g == level] = x[g == level] - x[g == level].mean()
+    return found
+
+
+FORKS = {
+    "few rows": (lambda x, g: x - x.mean() if len(x) > 4 else x, NEW_X, NEW_G),
+    "many rows": (lambda x, g: x.log() if len(x) > 20 else x, X.repeat(2), G.repeat(2)),
+    "blanks": (lambda x, g: x.nan_to_num(x.nanmean()) if x.isnan().any() else x, (NEW_X - 3).sqrt(), NEW_G),
+    "absent groups": (centred_where_present, NEW_X, NEW_G),
+}
+
+
+@pytest.mark.parametrize("name", FORKS)
+def test_a_path_that_depends_on_the_company_is_refused(plain, name):
+    feature, x, g = FORKS[name]
+    with pytest.raises(ValueError, match=r"(?s)another path.*torch.where.*test_companions.py, line"):
+        cn.predict(of_feature(feature), plain, {"x": x, "g": g})
+
+
+@pytest.mark.parametrize("g", [NEW_G, torch.tensor([2, 0, 1])], ids=["fewer", "in another order"])
+def test_a_loop_over_the_groups_at_hand_is_allowed(plain, g):
+    def by_present_groups(x, g):
+        return sum((level + 1.0) * x.where(g == level, 0.0) for level in dict.fromkeys(g.tolist()))
+
+    torch.testing.assert_close(feature_in(plain, by_present_groups, NEW_X, g), (g + 1) * NEW_X)
+
+
+PANELS = {
+    "down the panel": (lambda x, old: x.view(4, 3) - old.view(4, 3).mean(0)),
+    "both axes": (lambda x, old: x.view(4, 3) / old.view(4, 3).std((0, 1), keepdim=True)),
+    "product": (lambda x, old: x.view(4, 3) / (old @ old)),
+    "within a block": (lambda x, old: x.view(4, 3) - x.view(4, 3).logsumexp(1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", PANELS)
+def test_a_panel_of_a_fixed_size_keeps_its_summaries(plain, name):
+    found = feature_in(plain, lambda x, g: PANELS[name](x, x).flatten(), X.sqrt(), G)
+    torch.testing.assert_close(found, PANELS[name](X.sqrt(), X).flatten())
+
+
+def test_a_panel_of_a_fixed_size_is_replayed_too(plain):
+    with pytest.raises(ValueError, match="would depend on its companions"):
+        feature_in(plain, lambda x, g: torch.layer_norm(x.view(4, 3), (4, 3)).flatten(), X.sqrt(), G)
+
+
+def test_a_count_of_blocks_follows_the_rows():
+    def model(m, J, T, x, y):
+        feature = m.record("feature", x.view(J, T) - x.view(J, T).mean(0))
+        m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * feature.flatten(), 1), y)
+
+    fit = with_draws(model, OLD | {"J": 4, "T": 3}, b=normals(1, 2))
+    found = cn.predict(model, fit, {"J": 1, "T": 3, "x": NEW_X})["feature"]
+    torch.testing.assert_close(found[0, 0, 0], NEW_X - X.view(4, 3).mean(0))
+
+
+def test_a_prior_that_needs_an_absent_outcome_says_so():
+    def model(m, x, y):
+        m.observe("y", D.Normal(m.record("mean", m.param("a", D.Normal(y.mean(), 1)) + x), 1), y)
+
+    with pytest.raises(ValueError, match=r"The data lack 'y'.*may be all blank"):
+        cn.predict(model, with_draws(model, OLD, a=normals(1, 2)), {"x": NEW_X})
 
 
 @pytest.mark.parametrize("unseen", [1, 25])
@@ -303,6 +372,39 @@ def test_rows_after_a_latent_series_continue_it(name):
     torch.testing.assert_close(found["level"][0, 0], SERIES[name](found["z"][0, 0], torch.cat([X, later])))
     with pytest.raises(ValueError, match=r"'z' carries over from row to row.*give the fitted rows and then"):
         cn.predict(model, fit, {"x": later}, new_levels="sample")
+
+
+@pytest.mark.parametrize("name", ["walk", "scan"])
+def test_a_series_that_is_sized_by_its_last_time_goes_on(name):
+    def model(m, t, y):
+        level = SERIES[name](m.param("z", D.Normal(0, 1), shape=int(t.max()) + 1), None)
+        m.observe("y", D.Normal(m.record("level", level[t] + t / t.max()), 1), y)
+
+    fit = with_draws(model, {"t": torch.arange(12) // 2, "y": X}, z=normals(1, 2000, 6) + 3)
+    found = cn.predict(model, fit, {"t": [8]}, new_levels="sample", seed=1)
+    assert torch.equal(found["z"][..., :6], fit["z"])
+    assert_distributed(found["z"][..., 6:], scipy.stats.norm.cdf)
+    torch.testing.assert_close(found["level"][0, 0, 0], SERIES[name](found["z"][0, 0], None)[8] + 8 / 5)
+    with pytest.raises(ValueError, match='new_levels="sample"'):
+        cn.predict(model, fit, {"t": [8]})
+
+
+@pytest.mark.parametrize("name", ["walk", "scan", "no series"])
+def test_a_series_over_dates_takes_only_the_next_ones(name):
+    def model(m, day, y):
+        level = SERIES.get(name, lambda z, x: z - z.mean())(m.param("z", D.Normal(0, 1), dims="day"), None)
+        m.observe("y", D.Normal(m.record("level", level[day]), 1), y)
+
+    days = pd.date_range("2024-01-01", periods=10, freq="MS")
+    fit = with_draws(model, {"day": days[1:7].repeat(2), "y": X}, z=normals(1, 2, 6))
+    found = cn.predict(model, fit, {"day": days[[8, 7]]}, new_levels="sample", seed=1)
+    if name == "no series":
+        assert cn.predict(model, fit, {"day": days[[0, 9]]}, new_levels="sample")["z"].shape == (1, 2, 8)
+        return
+    torch.testing.assert_close(found["level"][0, 0], SERIES[name](found["z"][0, 0], None)[[7, 6]])
+    for stray in (0, 8):
+        with pytest.raises(ValueError, match=f"{days[stray].date()} would be the step after 2024-07-01"):
+            cn.predict(model, fit, {"day": days[[stray]]}, new_levels="sample")
 
 
 @pytest.mark.parametrize(

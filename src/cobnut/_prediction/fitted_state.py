@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from cobnut._compiler.source_lines import located
+from cobnut._compiler.source_lines import Line, located
 from cobnut._model.dimensions import Shape
 from cobnut._model.origins import Origin
 from cobnut._model.running import BoundModel
 from cobnut._prediction import row_parameters
 from cobnut._prediction.fitted_rows import FittedRows
-from cobnut._prediction.freezing import Freezer, Notes
-from cobnut._prediction.guard import check_rows_alone, moved_rows
+from cobnut._prediction.freezing import Freezer, Maxima, Notes
+from cobnut._prediction.guard import check_other_path, check_rows_alone, moved_rows
 from cobnut._prediction.new_data import observed_data
-from cobnut._prediction.outside_torch import check_imports, check_path
+from cobnut._prediction.outside_torch import check_imports, check_path, without_loop_variables
 from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._prediction.replay import Graphed, Results, rows_of
-from cobnut._prediction.shapes import Survey, survey_twice
+from cobnut._prediction.shapes import Survey, changed_axes, survey_twice
 from cobnut._prediction.summaries import Summaries
 from cobnut._results import Fit
 from cobnut._runtime import Target
@@ -42,19 +42,26 @@ class FittedState:
             self._summaries = Summaries(rows, self._doubled, resettled)
         self._fitted = self._summaries.rehearsal
         self._notes = self._notes_to_keep()
+        if self._summaries.reads_out:
+            with _quietly():
+                self._notes = without_loop_variables(rows, self._notes)
         self._freezer = Freezer(self._notes)
+        self.enlarged: dict[str, int] = {}  # The parameters that have grown with an index, each with that axis.
 
-    def replayed(self, replay: Callable[[BoundModel], T]) -> T:
-        """What `replay` makes of one run of the model on the new data."""
+    def replayed(self, replay: Callable[[BoundModel], T], may_grow: bool = False) -> T:
+        """What `replay` makes of one run of the model on the new data. With `may_grow`, so may a parameter whose size
+        comes from the largest value of an index."""
         try:
             result = replay(self._freezer.watching(self.rows.new))
         except CANNOT_RUN as error:
             if self._freezer.unseen:
                 raise self._freezer.unseen from error
+            if may_grow and self._enlarge():
+                return self.replayed(replay)
             if "out of range" in str(error):
                 error.add_note(
-                    "  A size that the model computes from its rows keeps its fitted value. To allow new levels, fit "
-                    "with cn.Data(..., factors=[...]) and dims=."
+                    "  A size that the model computes from its rows keeps its fitted value. cn.predict with "
+                    'new_levels="sample" draws further elements of a parameter that is sized by dims= or by a max().'
                 )
             raise
         if self._fitted.error:
@@ -63,11 +70,28 @@ class FittedState:
         if self._freezer.unseen:
             with _quietly():
                 widened = self._rehearse(self.rows.fitted)
-            shapes = {name: each.shape for name, each in widened.statements.items() if each.kind == "parameter"}
-            is_resized = any(self._fitted.statements[name].shape != shape for name, shape in shapes.items())
-            if widened.error or is_resized or self._first_moved(widened, self._with_rows):
+            if widened.error or self._resized(widened) != self.enlarged or self._first_moved(widened, self._with_rows):
                 raise self._freezer.unseen
         return result
+
+    def _enlarge(self) -> bool:
+        """Lets those maxima rise that size a parameter. The others are amounts, and keep their values."""
+
+        def resized(maxima: dict[Any, Tensor]) -> dict[str, int]:
+            return self._resized(Rehearsal(Freezer(self._notes, maxima).watching(self.rows.fitted)))
+
+        with _quietly():
+            Rehearsal((maxima := Maxima(self._notes)).watching(self.rows.new))
+            sizes = {key: value for key, value in maxima.risen.items() if resized({key: value})}
+            if sizes:
+                self._freezer, self.enlarged = Freezer(self._notes, sizes), resized(sizes)
+        return bool(sizes)
+
+    def _resized(self, other: Rehearsal) -> dict[str, int]:
+        """The parameters that have another shape than in the fit, each with the last axis that differs."""
+        before = {name: each.shape for name, each in self._fitted.statements.items() if each.kind == "parameter"}
+        axes = {name: changed_axes(before.get(name), each.shape) for name, each in other.statements.items()}
+        return {name: changed[-1] for name, changed in axes.items() if changed}
 
     def _rehearse(self, bound: BoundModel, moved: dict[str, int] | None = None) -> Rehearsal:
         return Rehearsal(Freezer(self._notes, self._freezer.distinct).watching(bound), moved)
@@ -118,6 +142,14 @@ class FittedState:
                 check_path(self.rows, self._summaries, self._freezer)
             by_row = [name for name in self._with_rows if name in names]
             check_rows_alone(self.rows, self._summaries, self._rehearse, [*by_row, *priors])
+            if fork := self._fork():
+                check_other_path(self.rows, self._rehearse, by_row, fork)
+
+    def _fork(self) -> Line | None:
+        """A line that the new rows reach more or less often than the fitted ones, and not for their number."""
+        old, new, doubled = self._summaries.turns, self._freezer.turns, self._doubled.turns
+        forks = (place for place in [*new, *old] if new[place] != old[place] and not 0 < old[place] < doubled[place])
+        return next((Line(path, span[0]) for _, *callers in forks for path, span in callers), None)
 
     def check_levels(self, grown: list[str]) -> None:
         """Refuses if the new levels of these parameters would change what is said of the fitted rows."""
@@ -153,6 +185,18 @@ class FittedState:
                 if row_parameters.is_a_series(self._fitted, name, axis, rehearse)
             )
             return next(found, None)
+
+    def runs_along(self, name: str, axis: int, dim: str) -> bool:
+        """Whether the parameter's first level bears on the rows of other levels, as a step of a walk does."""
+        codes = self.rows.fitted.entries[dim].value if dim in self.rows.fitted.entries else None
+        if row_parameters.feeds_a_loop(self._fitted, name, self._fitted.statements[name].shape[axis]):
+            return True
+        if not isinstance(codes, Tensor) or codes.dim() != 1:
+            return False
+        with _quietly():
+            other = self._rehearse(self.rows.fitted, {name: axis})
+        moved = (each for key in self._with_rows for each in moved_rows(self._fitted, other, key))
+        return any(each.shape == codes.shape and (each & (codes > 0)).any() for each in moved)
 
     def further_prior(self, name: str) -> str | None:
         return row_parameters.further_prior(self.rows, self._fitted, name)

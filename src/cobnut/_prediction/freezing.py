@@ -12,7 +12,7 @@ from cobnut._model.data_values import brief
 from cobnut._model.origins import Origin, from_data
 from cobnut._prediction.calls import Call, CallWatcher, Place, refilled
 from cobnut._prediction.row_formulas import ROW_FORMULAS
-from cobnut._prediction.shapes import are_equal
+from cobnut._prediction.shapes import are_equal, copied
 from cobnut._prediction.summaries import Kept, Note
 
 Notes = dict[Place, dict[int, Note]]
@@ -27,7 +27,7 @@ class Freezer(CallWatcher):
         self._notes = notes
         self._tensors: dict[int, Tensor] = {}
         self.inputs: dict[str, Kept] = {}
-        self.distinct = dict(distinct or {})  # What each `unique` gave, if that was more than in the fit.
+        self.distinct = dict(distinct or {})  # What each `unique` gave, or `max` as a size, if more than in the fit.
         self.unseen: ValueError | None = None  # To be raised if those new values disturb the old ones' codes.
 
     def see(self, call: Call) -> Any:
@@ -45,6 +45,8 @@ class Freezer(CallWatcher):
             return ROW_FORMULAS[call.name].rows(
                 call, *(self._widened(call, *summary) if call.name.startswith("unique") else summary)
             )
+        if note.result is not None and (size := self._size(call, note.result[0])) is not None:
+            return self._restored(Kept(size, None))
         if note.result is not None:
             result = refilled(note.container, map(self._restored, note.result))
             return result if call.target is None else self._written(call, result)
@@ -60,6 +62,9 @@ class Freezer(CallWatcher):
             if not note.spare:
                 raise
             return self._restored(note.spare)
+
+    def _size(self, call: Call, kept: Kept) -> Tensor | None:
+        return self.distinct.get(call.key)
 
     def _differs(self, old: Any, new: Any) -> bool:
         if isinstance(old, Kept):
@@ -107,3 +112,17 @@ class Freezer(CallWatcher):
         with untraced():
             wide = counts.new_zeros(len(every)).index_copy(0, torch.searchsorted(every, values.to(every.dtype)), counts)
         return self._restored(Kept(every, None)), self._restored(Kept(wide, None))
+
+
+class Maxima(Freezer):
+    """Lets each `max` of data rise above its fitted value. Some may be sizes, as in `int(t.max()) + 1`."""
+
+    def __init__(self, notes: Notes) -> None:
+        super().__init__(notes)
+        self.risen: dict[tuple[Place, int], Tensor] = {}
+
+    def _size(self, call: Call, kept: Kept) -> Tensor | None:
+        is_maximum = call.name in ("max", "amax") and len(call.operands) == 1 and call.operands[0].numel()
+        if is_maximum and not kept.snapshot and (now := call.run()) > kept.value:
+            self.risen[call.key] = copied(now)
+        return self.risen.get(call.key)

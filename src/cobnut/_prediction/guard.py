@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.graph import needed_calls
-from cobnut._compiler.source_lines import located
+from cobnut._compiler.source_lines import Line, located
 from cobnut._model.origins import data_names
 from cobnut._model.running import BoundModel
 from cobnut._prediction.fitted_rows import Choice, FittedRows
@@ -35,8 +35,11 @@ def check_rows_alone(rows: FittedRows, summaries: Summaries, rehearse: Rehearse,
         first = rehearse(rows.of_the_outcomes(lambda count, choice=choice: choice(count)[: (count + 1) // 2]))  # type: ignore[misc]
         if first.error:  # Too few for its lags, perhaps.
             first = rehearse(rows.of_the_outcomes(lambda count, choice=choice: choice(count)[: max(1, count - 1)]))  # type: ignore[misc]
+        if first.error:
+            altered = rehearse(rows.of_the_outcomes(lambda count, choice=choice: _with_another_end(choice(count))))  # type: ignore[misc]
         for name in names:
-            if not all(_is_at_the_ends(moved, not summaries.opaque) for moved in moved_rows(every, first, name)):
+            is_moved = not all(_is_at_the_ends(moved, not summaries.opaque) for moved in moved_rows(every, first, name))
+            if is_moved or (first.error and _is_moved_throughout(every, altered, name)):
                 columns = ", ".join(map(repr, data_names(whole.run.tracer, _tensors(whole, name))))  # type: ignore[arg-type]
                 raise ValueError(
                     located(
@@ -46,6 +49,36 @@ def check_rows_alone(rows: FittedRows, summaries: Summaries, rehearse: Rehearse,
                         next(iter(summaries.opaque), None) or whole.run.lines[name],
                     )
                 )
+
+
+def check_other_path(rows: FittedRows, rehearse: Rehearse, names: Collection[str], fork: Line) -> None:
+    """The new rows take a branch, or a number of turns of a loop, that the fitted ones did not, so that those tell
+    nothing of it. Neither set of rows may then change when the other follows it."""
+    fitted, new = rows.in_new_setting, rows.new
+    pairs = [(rehearse(some), rehearse(rows.joined(some, others))) for some, others in ((fitted, new), (new, fitted))]
+    for name in names:
+        of_fitted, of_new = (list(moved_rows(*pair, name)) for pair in pairs)
+        has_neighbours = any(moved.any() for moved in of_fitted)
+        if any(moved.any() and not (has_neighbours and _is_at_the_ends(moved, True)) for moved in of_fitted + of_new):
+            message = (
+                f"{name!r} would depend on which rows come together: the model takes another "
+                "path on the new rows than on the fitted ones. Branch with torch.where, and loop over a fixed range or "
+                "over torch.unique; or pass the condition through m.constant."
+            )
+            raise ValueError(located(message, fork))
+
+
+def _with_another_end(rows: Tensor) -> Tensor:
+    """For a model that needs just this many rows: the last few become copies of the first."""
+    few = max(1, len(rows) // 8)
+    return torch.cat([rows[:-few], rows[:few]])
+
+
+def _is_moved_throughout(one: Rehearsal, other: Rehearsal, name: str) -> bool:
+    """Its rows may lie along any axis, or several."""
+    pairs = zip(_tensors(one, name), _tensors(other, name), strict=False)
+    moved = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape and not _follows_a_solver(one, a)]
+    return any(len(each) > 2 and each[0] and each.sum() > 0.75 * len(each) for each in moved)
 
 
 def _orders(summaries: Summaries) -> list[Choice]:

@@ -1,5 +1,8 @@
 """Decides which parameters a prediction takes from the fit, and which it draws for new levels and new rows."""
 
+from typing import Any
+
+import pandas as pd
 from torch import Tensor
 
 from cobnut._prediction.fitted import not_for_these_rows, parameters_of
@@ -30,7 +33,7 @@ def parameters_for(
         _check_new_rows(simulation, state, name, continues)
     drawn = [name for name in simulation.parameters if name in grown or name in added]
     taken = (needs | set(grown)) - set(() if continues else added)
-    given = parameters_of(simulation.replay, fit, taken, resized=added)
+    given = parameters_of(simulation.replay, fit, taken, resized=[*added, *state.enlarged])
     state.check_rows([*drawn, *wanted])
     state.check_levels(grown)
     return drawn, given | state.summaries(needs, target)
@@ -64,13 +67,35 @@ def _has_grown(simulation: Simulation, fit: Fit, state: FittedState | None, name
     axes = [
         axis
         for axis, dim in enumerate(site.dims)
-        if dim in fit.coords and len(coords.get(dim, ())) > len(fit.coords[dim])
+        if (dim in fit.coords and len(coords.get(dim, ())) > len(fit.coords[dim]))
+        or (state and state.enlarged.get(name) == axis)
     ]
     joint = _TIED if axes and axes[-1] >= len(site.batch) else None
     if axes and (obstacle := site.obstacle or joint or (state and state.further_prior(name))):
+        level = repr(site.dims[axes[0]]) if site.dims[axes[0]] else "level"
         raise simulation.replay.error(
             name,
-            f"Parameter {name!r} cannot be drawn for a new {site.dims[axes[0]]!r}, since {obstacle}. Give each level "
+            f"Parameter {name!r} cannot be drawn for a new {level}, since {obstacle}. Give each level "
             "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
         )
+    for axis, dim in ((axis, dim) for axis in axes if (dim := site.dims[axis]) and dim in fit.coords):
+        if state and (stray := _out_of_step(coords[dim], len(fit.coords[dim]))) and state.runs_along(name, axis, dim):
+            raise simulation.replay.error(
+                name,
+                f"Parameter {name!r} is a series with a step for each {dim!r}, and {stray[1]} would be the step after "
+                f"{stray[0]}. Give a row for every {dim!r} from the last fitted one on, and for no earlier one.",
+            )
     return bool(axes)
+
+
+def _out_of_step(labels: list[Any], fitted: int) -> tuple[Any, Any] | None:
+    """The first new date or number that does not follow on as the fitted ones do, and the label before it."""
+    times = pd.Index(labels)
+    if times.dtype.kind not in "iuf":
+        times = pd.to_datetime(times.astype(str), format="ISO8601", errors="coerce", utc=True)
+    if times.hasnans or not times[:fitted].is_monotonic_increasing or fitted < 2:
+        return None
+    gaps = times[1:] - times[:-1]
+    longest = 1.5 * gaps[: fitted - 1].max()  # Months differ in length.
+    strays = (place for place in range(fitted - 1, len(gaps)) if not 0 * longest < gaps[place] < longest)
+    return next(((labels[place], labels[place + 1]) for place in strays), None)

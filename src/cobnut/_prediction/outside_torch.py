@@ -1,5 +1,6 @@
 """Checks a model that reads its rows into NumPy or Python, where no call can be followed, by what comes back."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from cobnut._prediction.fitted_rows import FittedRows, twice
 from cobnut._prediction.freezing import Freezer, Notes
 from cobnut._prediction.guard import ADVICE, differences
 from cobnut._prediction.rehearsal import Rehearsal
-from cobnut._prediction.shapes import copied, is_foreign, results_of
+from cobnut._prediction.shapes import Survey, copied, is_foreign, results_of
 from cobnut._prediction.summaries import Summaries
 
 
@@ -60,6 +61,22 @@ def check_imports(rows: FittedRows, notes: Notes) -> None:
                     f"that cannot keep its fitted value. {ADVICE}"
                 )
                 raise ValueError(located(message, whole[key].line))
+
+
+def without_loop_variables(rows: FittedRows, notes: Notes) -> Notes:
+    """In a loop such as `for level in set(g.tolist())`, new rows may give the same numbers at other turns."""
+    survey, kept = Survey(rows.new, with_values=True), dict(notes)
+    for place, by_turn in notes.items():
+        for number in {number for note in by_turn.values() for number in note.operands}:
+            old = [note.operands.get(number) for note in by_turn.values()]
+            new = [(survey.values[place, turn] + [None] * (number + 1))[number] for turn in range(survey.turns[place])]
+            are_numbers = all(isinstance(each, int | float | np.number) for each in (*old, *new))
+            if are_numbers and len(set(old)) == len(old) > 1 and len(set(new)) == len(new) and set(new) <= set(old):
+                kept[place] = {
+                    turn: dataclasses.replace(note, operands={k: v for k, v in note.operands.items() if k != number})
+                    for turn, note in kept[place].items()
+                }
+    return kept
 
 
 def check_path(rows: FittedRows, summaries: Summaries, new: Freezer) -> None:

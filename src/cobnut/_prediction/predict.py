@@ -40,7 +40,7 @@ def predict(
     bound = bind(model, fit, data, new_levels)
     state, is_old = fitted_state(bound, fit), has_own_rows(bound, fit)
     simulate = functools.partial(Simulation, shapes=_absent_shapes(bound, fit))
-    simulation = state.replayed(simulate) if state else simulate(bound)
+    simulation = state.replayed(simulate, new_levels == "sample") if state else simulate(bound)
     replay, target = simulation.replay, torch_target(device, device_of(fit))
     kept = {name: fit[name] for name in simulation.records if is_old and name in fit}
     behind = state.parameters_behind if state else set

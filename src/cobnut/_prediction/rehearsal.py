@@ -17,7 +17,7 @@ from cobnut._model.running import BoundModel, torch_settings
 from cobnut._prediction.snapshot import tensors_of
 from cobnut.constraints._interface import Transform
 
-CANNOT_RUN = (ValueError, RuntimeError, IndexError, KeyError, AssertionError, ZeroDivisionError, TypeError)
+CANNOT_RUN = (ValueError, RuntimeError, LookupError, AssertionError, ArithmeticError, TypeError, AttributeError)
 """What a sound model may raise on rows that were not made for it."""
 
 

@@ -72,6 +72,10 @@ def _coded(call: Call, values: Tensor, counts: Tensor) -> Any:
     return tuple(wanted) if wanted[1:] else values
 
 
+def _classes(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None:
+    return [torch.tensor(result.shape[-1])] if call.argument(1, "num_classes", -1) == -1 else None
+
+
 _SOFTMAX = RowFormula(_log_total, lambda call, total: (call.operands[0] - total).exp())
 _LOG_SOFTMAX = RowFormula(_log_total, lambda call, total: call.operands[0] - total)
 ROW_FORMULAS = {
@@ -84,6 +88,7 @@ ROW_FORMULAS = {
     "linalg_svd": RowFormula(_factors, _svd),
     "svd": RowFormula(_factors, _svd),
     "linspace": RowFormula(_spacing, lambda call, start, step: start + step * torch.arange(call.argument(2, "steps"))),
+    "one_hot": RowFormula(_classes, lambda call, classes: call.func(call.operands[0], int(classes))),
     "unique": RowFormula(_distinct, _coded),
     "unique_consecutive": RowFormula(_runs, _coded),
 }

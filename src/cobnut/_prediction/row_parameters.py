@@ -1,6 +1,7 @@
 """Parameters that have an element for each row, and those that gain one for a new level."""
 
 import functools
+import math
 
 import torch
 
@@ -28,13 +29,9 @@ def row_axes(rows: FittedRows, fitted: Rehearsal, doubled: Rehearsal, labelled: 
 
 def is_a_series(fitted: Rehearsal, name: str, axis: int, rehearse: functools.partial[Rehearsal]) -> bool:
     """Whether an element of the parameter bears on more than its own row."""
-    tracer = fitted.run.tracer
     if not fitted.run.variables[name].value.numel():
         return False
-    # A trace holds only a loop's first step, so whatever is fed to one is taken to be carried along.
-    fed = [view for call in tracer.graph.calls if call.name == "loop_item" for view in views_of(call)]
-    behind = [*fed, *(view for call in needed_calls(tracer.graph, fed) for view in views_of(call))]
-    if any(view.base is tracer.view(fitted.run.variables[name].value).base for view in behind):
+    if feeds_a_loop(fitted, name):
         return True
     moved, length = rehearse(moved={name: axis}), fitted.statements[name].shape[axis]
     for key in fitted.statements.keys() & moved.statements.keys():
@@ -44,6 +41,15 @@ def is_a_series(fitted: Rehearsal, name: str, axis: int, rehearse: functools.par
             if along and all(len(each) > 1 for each in along):
                 return True
     return False
+
+
+def feeds_a_loop(fitted: Rehearsal, name: str, most_steps: float = math.inf) -> bool:
+    """A trace holds only a loop's first step, so whatever is fed to one is taken to be carried along."""
+    tracer = fitted.run.tracer
+    fed = [view for call in tracer.graph.calls if call.name == "loop_item" for view in views_of(call)]
+    fed = [view for view in fed if view.shape and view.shape[0] <= most_steps]
+    behind = [*fed, *(view for call in needed_calls(tracer.graph, fed) for view in views_of(call))]
+    return any(view.base is tracer.view(fitted.run.variables[name].value).base for view in behind)
 
 
 def further_prior(rows: FittedRows, fitted: Rehearsal, name: str) -> str | None:

@@ -36,6 +36,7 @@ _REDUCTIONS = {
     "mean", "nanmean", "sum", "nansum", "std", "var", "std_mean", "var_mean", "min", "max", "amin", "amax", "aminmax",
     "median", "nanmedian", "quantile", "nanquantile", "norm", "linalg_norm", "linalg_vector_norm", "logsumexp",
 }  # fmt: skip
+_CONTRACTIONS = {"matmul", "rmatmul", "mm", "mv", "dot", "einsum", "cov", "index_add", "scatter_add", "bincount"}
 
 
 class Kept(NamedTuple):
@@ -128,18 +129,24 @@ class Summaries(CallWatcher):
         return list(map(changed_axes, shapes.operands, doubled.operands)), has_rows
 
     def _guessed_axes(self, call: Call, shapes: Shapes) -> tuple[list[list[int]], bool]:
-        """The model fails on more rows before it gets here, so only their number can tell."""
+        """The model fails on more rows before it gets here, so only their number can tell. Rows that are folded into a
+        panel lie along its first axis, as they do after `view(-1, T)`."""
 
         def along(shape: tuple[int, ...] | None) -> list[int]:
-            return [axis for axis, extent in enumerate(shape or ()) if extent in self._rows.lengths]
+            if found := [axis for axis, extent in enumerate(shape or ()) if extent in self._rows.lengths]:
+                return found
+            return [0] if shape and shape[0] > 1 and math.prod(shape[:2]) in self._rows.lengths else []
 
-        axes = list(map(along, shapes.operands))
-        if call.name not in {*_REDUCTIONS, *PICKS, ODE_ARGUMENT} or not shapes.operands[0]:
-            return axes, any(axes) or any(map(along, shapes.results))
-        if call.name in _REDUCTIONS and shapes.results == [()] and math.prod(shapes.operands[0]) in self._rows.lengths:
-            return [[0], *axes[1:]], False  # The rows have been folded into a panel.
-        shrinks = all(len(each) < len(shapes.operands[0]) or 1 in each for each in shapes.results)
-        return axes, any(map(along, shapes.results)) or (any(axes) and not shrinks)
+        axes, in_results = list(map(along, shapes.operands)), any(map(along, shapes.results))
+        if call.name in _CONTRACTIONS:
+            keeps_the_first = any(each[:1] == (shapes.operands[0] or ())[:1] for each in shapes.results)
+            return axes, in_results or (axes[0] == [0] and keeps_the_first)
+        if call.name not in {*_REDUCTIONS, *PICKS, ODE_ARGUMENT} or not (first := shapes.operands[0]):
+            return axes, any(axes) or in_results
+        if call.name in _REDUCTIONS and axes[0] == [0] and first[0] not in self._rows.lengths:
+            return axes, _keeps_the_first_axis(call, first)
+        shrinks = all(len(each) < len(first) or 1 in each for each in shapes.results)
+        return axes, in_results or (any(axes) and not shrinks)
 
     def _summary(self, call: Call, result: Any, shapes: Shapes, axes: list[list[int]], has_rows: bool) -> Note | None:
         results, first = results_of(call, result), self._kinds.of(call.operands[0]) if call.operands else None
@@ -235,6 +242,16 @@ class Summaries(CallWatcher):
                 first = notes.get(0, Note())
                 is_one = len(notes) == self.turns[place] and all(_is_same(first, each) for each in notes.values())
                 self.notes[place] = defaultdict(lambda first=first: first) if is_one else {}  # type: ignore[misc]
+
+
+def _keeps_the_first_axis(call: Call, shape: tuple[int, ...]) -> bool:
+    """The extents of a square panel cannot tell, so the reduction is tried on a longer one."""
+    with untraced():
+        longer = call.with_operands({0: torch.ones(max(shape) + 1, *shape[1:], dtype=call.operands[0].dtype)})
+        try:
+            return any(max(shape) + 1 in each.shape for each in tensors_in(longer.run()))
+        except RuntimeError:  # As in `torch.max(a, b)`, which reduces nothing.
+            return True
 
 
 def _is_same(one: Note, other: Note) -> bool:
