@@ -10,14 +10,17 @@ import time
 import tracemalloc
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference import checkpoints, engine
+from cobnut._inference.resuming import as_first_read
 from cobnut._results import mapped
 from tests.results.builders import assert_same_draws, assert_same_fit
 from tests.stored_runs import DATA, always_writing, in_new_process, peak_memory, shops
@@ -184,6 +187,14 @@ def test_a_store_of_version_1_opens_and_goes_on(store):
         fit = cn.sample(shops, DATA, store=store, resume=True, **options)
     assert_start_of(partial, fit)
     assert fit.complete and fit["sigma"].mean().item() == pytest.approx(DATA["y"].std(), abs=0.03)
+
+
+def test_a_store_of_version_1_goes_on_with_its_data_as_they_were_read_then(store):
+    table = pd.DataFrame({"month": ["Jan", "Feb", "Mar"], "shop": ["a", "b", "Total"], "y": [1, 2, 3]})
+    options = SimpleNamespace(store=store, resume=True)
+    assert as_first_read(table, options) is table
+    shutil.copytree(Path(__file__).with_name("store-version-1"), store)
+    assert as_first_read(table, options).coords["month"] == ["Feb", "Jan", "Mar"]
 
 
 def test_bad_folders(store, tmp_path):

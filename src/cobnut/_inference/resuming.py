@@ -5,9 +5,19 @@ from typing import Any
 
 from cobnut._compiler.source_lines import warn_here
 from cobnut._inference.options import Options
+from cobnut._model.data import Data
 from cobnut._model.identity import is_same_model
 from cobnut._results.store import Store
 from cobnut._runtime.ranks import Ranks
+
+
+def as_first_read(data: Any, options: Options) -> Any:
+    """The data as the run that is resumed read them. Before version 2 of stores, dates and totals were not known."""
+    found = Store(options.store).description() if options.resume and options.store is not None else None
+    if not found or found["format_version"] > 1:
+        return data
+    data = Data(data, totals="keep")
+    return data if data._dates else Data(data, parse_dates=False)
 
 
 def claim(

@@ -10,6 +10,7 @@ import torch
 from cobnut._compiler.source_lines import warn_here
 from cobnut._inference.job import Job
 from cobnut._inference.options import options_of
+from cobnut._inference.resuming import as_first_read
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._model.traced import TracedModel
 from cobnut._results import Fit
@@ -70,7 +71,7 @@ def sample(
     ranks = options.ranks()
     with ranks.own_card():
         with ranks.together():
-            traced = TracedModel(model, data, dtype)
+            traced = TracedModel(model, as_first_read(data, options), dtype)
             traced.require_parameters()
             options.check_names(traced.shapes)
         job = Job(traced, options, ranks, started)

@@ -14,7 +14,7 @@ from cobnut._compiler.source_lines import warn_here, with_notes
 from cobnut._inference.choices import quickest_device
 from cobnut._inference.fused import sampler_program
 from cobnut._inference.options import Options, options_of
-from cobnut._inference.resuming import claim
+from cobnut._inference.resuming import as_first_read, claim
 from cobnut._inference.sample import sample
 from cobnut._many.data_sets import DataSets
 from cobnut._many.fits import Fits
@@ -41,7 +41,7 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
     with ranks.own_card(), contextlib.ExitStack() as stack:
         store = None if checked.store is None else Store(checked.store)
         with ranks.together():
-            sets = DataSets(model, data, by, checked.dtype)
+            sets = DataSets(model, as_first_read(data, checked), by, checked.dtype)
             compiler = _Compiler(checked, len(sets.labels), store)
             grouping = _grouped(sets, compiler, checked)
         target = compiler.target(grouping.groups[0].traced)
