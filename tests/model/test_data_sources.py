@@ -62,6 +62,12 @@ def test_a_total_is_found_among_grouped_thousands(tmp_path):
     assert read(Data(path, thousands=".", totals="drop"), "y") == [1200, 950]
 
 
+def test_a_frame_that_arrow_backs_keeps_its_category_order():
+    arrow = pytest.importorskip("pyarrow")
+    table = arrow.table({"g": arrow.DictionaryArray.from_arrays([1, 0], ["low", "high"], ordered=True)})
+    assert Data(table.to_pandas(types_mapper=pd.ArrowDtype)).coords == {"g": ["low", "high"]}
+
+
 def test_a_named_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=(TABLE.to_csv(index=False).encode(),), daemon=True).start()
@@ -213,10 +219,20 @@ def test_a_json_index_without_a_zero_must_say_where_it_starts(tmp_path):
         m.observe("y", D.Normal(pick(m.param("a", D.Normal(0, 1), shape=3), g), 1), y)
 
     entries = {"g": [2, 1], "y": [4, 8]}
-    for pick in (lambda a, g: a[g], lambda a, g: a.gather(0, g.clone()), lambda a, g: a[None, g[0]]):
+    for pick in (
+        lambda a, g: a[g],
+        lambda a, g: a.gather(0, g.clone()),
+        lambda a, g: a[None, g[0]],
+        lambda a, g: a[torch.cat([g[:1], g[1:]])],
+        lambda a, g: (g[:, None] == torch.arange(3)) @ a,
+        lambda a, g: torch.vmap(lambda each: a.gather(0, each))(g[:, None])[:, 0],
+    ):
         with pytest.raises(ValueError, match=r"one_based=\['g'\].*zero_based=\['g'\]"):
             mode(lambda m, g, y, pick=pick: groups(m, g, y, pick), tmp_path, entries)
+    with pytest.raises(ValueError, match="one_based"):
+        mode(lambda m, g, y: groups(m, g.long(), y), tmp_path, entries | {"g": [2.0, 1.0]})
     for found, expected in [
+        (mode(lambda m, g, y: groups(m, g.sub_(1), y), tmp_path, entries), [4, 2, 0]),
         (mode(groups, tmp_path, entries, one_based="g"), [4, 2, 0]),
         (mode(lambda m, g, y: groups(m, g - 1, y), tmp_path, entries), [4, 2, 0]),
         (mode(groups, tmp_path, entries, zero_based="g"), [0, 4, 2]),

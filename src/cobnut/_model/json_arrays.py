@@ -20,8 +20,9 @@ _PLACE_OF_INDEX = {
 }  # fmt: skip
 _KEEPS_VALUES = {
     "getitem", "index_select", "gather", "masked_select", "clone", "to", "int", "long", "contiguous", "reshape",
-    "flatten", "flip", "repeat", "repeat_interleave",
+    "flatten", "flip", "repeat", "repeat_interleave", "cat", "stack",
 }  # fmt: skip
+_SHIFTS_IN_PLACE = {"sub_", "add_", "__isub__", "__iadd__"}
 _PRODUCTS = {"matmul", "mv", "mm", "linear"}
 
 
@@ -35,10 +36,13 @@ class JsonIndices:
         return bool(self._names)
 
     def mark(self, tensor: Tensor, name: str) -> None:
-        self._names[tensor.untyped_storage()] = name
+        self._names[_storage(tensor)] = name
+
+    def unmark(self, tensor: Tensor) -> None:
+        self._names.pop(_storage(tensor), None)
 
     def find(self, tracer: Tracer, tree: Any) -> str | None:
-        whole = (tracer.whole_series(each) for each in tensors_in(tree) if each.dtype in (torch.int64, torch.int32))
+        whole = (tracer.whole_series(torch.func.debug_unwrap(x)) for x in tensors_in(tree) if x.dtype != torch.bool)
         return next(filter(None, (self._names.get(each.untyped_storage()) for each in whole)), None)
 
     def refuse(self, tracer: Tracer, indices: Any) -> None:
@@ -61,6 +65,7 @@ class _JsonArrays(TorchFunctionMode):
     def __init__(self, tracer: Tracer, indices: JsonIndices) -> None:
         super().__init__()
         self._tracer, self._indices = tracer, indices
+        self._ranges = weakref.WeakSet[Any]()  # The storages of what counts up from 0.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = getattr(func, "__name__", "").strip("_"), list(args), kwargs or {}
@@ -68,13 +73,28 @@ class _JsonArrays(TorchFunctionMode):
             self._indices.refuse(self._tracer, [args[place : place + 1], kwargs.get("index")])
             if place < len(args):
                 args[place] = _as_index(args[place])
+        if name == "eq" and any(map(self._lists_classes, args)):
+            self._indices.refuse(self._tracer, args)
+        if getattr(func, "__name__", "") in _SHIFTS_IN_PLACE:
+            self._indices.unmark(args[0])
         if any(map(_is_empty, args)):
             return _with_axes(name, func, args, kwargs)
         result = func(*args, **kwargs)
         is_kept = name in _KEEPS_VALUES and isinstance(result, Tensor)
-        if is_kept and (source := self._indices.find(self._tracer, args[:1])):
-            self._indices.mark(result, source)
+        sources = [self._indices.find(self._tracer, each) for each in tensors_in(args[:1])] if is_kept else []
+        if sources and all(sources):
+            self._indices.mark(result, str(sources[0]))
+        elif name == "arange" and len(args) == 1:
+            self._ranges.add(_storage(result))
         return result
+
+    def _lists_classes(self, item: Any) -> bool:
+        """As in `g[:, None] == torch.arange(K)`."""
+        return isinstance(item, Tensor) and item.numel() > 1 and _storage(item) in self._ranges
+
+
+def _storage(tensor: Tensor) -> Any:
+    return torch.func.debug_unwrap(tensor).untyped_storage()
 
 
 def _is_empty(item: Any) -> bool:

@@ -28,7 +28,8 @@ class _JsonValue(Unparsed):
         if words and all(map(_NON_FINITE.fullmatch, words)):
             value = np.frompyfunc(lambda cell: float(cell) if isinstance(cell, str) else cell, 1, 1)(cells)
         values = convert(name, value, factor)
-        lacks_zero = values.labels is None and values.array.dtype.kind == "i" and bool((values.array > 0).all())
+        array, holds_numbers = values.array, values.labels is None and values.array.dtype != bool
+        lacks_zero = holds_numbers and array.size > 0 and bool(((array > 0) & (array == array.round())).all())
         return replace(values, may_count_from_one=lacks_zero)
 
 

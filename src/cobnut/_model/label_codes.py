@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -74,7 +75,11 @@ class LabelCodes:
         drop a mask, so the two operators are replaced while the model runs."""
 
         def replacement(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-            return lambda x, y: original(x, self._code(x, y) if isinstance(y, _NO_NUMBERS) else y)
+            @functools.wraps(original)  # Modes know a function by its name.
+            def compare(x: Any, y: Any) -> Any:
+                return original(x, self._code(x, y) if isinstance(y, _NO_NUMBERS) else y)
+
+            return compare
 
         originals = {name: getattr(torch.Tensor, name) for name in ("__eq__", "__ne__")}
         try:
