@@ -197,3 +197,14 @@ def test_floats_survive_a_round_trip_exactly(load):
     frame = pd.DataFrame({"x": rng.normal(size=500), "y": np.exp(rng.normal(size=500) * 30)})
     data = load(frame.to_csv(index=False, sep=";", decimal=","))
     assert {name: read(data, name) for name in entry_names(data)} == frame.to_dict("list")
+
+
+def test_a_file_that_pandas_reads_on_several_cores_gives_the_same(tmp_path):
+    row = f'007,2.5,{"a" * 300},1,"x"\n'
+    text = "zip,x,g,late,quoted\n" + row * 20_000 + 'NA,NA,NA,none,"y,z"\n' + row * 20_000 + ",,b,2.5,NA\n"
+    found = []
+    for name in ("parallel.csv", "serial.dat"):
+        (tmp_path / name).write_text(text)
+        data = Data(tmp_path / name, factors="zip")
+        found.append((data.coords, [read(data, name) for name in entry_names(data)]))
+    assert found[0] == found[1] and found[0][0]["zip"] == ["007"] and found[0][0]["quoted"] == ["x", "y,z"]

@@ -54,16 +54,16 @@ class CsvFile:
             options["skiprows"] = sample[0][0]
             if not {"on_bad_lines", "nrows"} & options.keys():
                 header = sample[0]
-                options.setdefault("usecols", range(len(header[2])))  # Any further cells will prove to be empty.
         if is_plain and not (header and layout.is_regular(self.text, sep, header)):
             self.text = layout.checked_rows(self.path, self.text, sep, header)
+            options.setdefault("usecols", header and range(len(header[2])))  # Any further cells are empty.
         if options["sep"] == sep and mode(len(cells) for _, _, cells in sample) == 1:
             self.text, self.options = self.text.rstrip() + b"\n", {"skip_blank_lines": False} | options
         return header, {cell for _, _, cells in sample for cell in cells}
 
-    def columns(self) -> dict[str, Any]:
-        """By name, and not yet interpreted."""
-        frame = self.split(self.text)
+    def columns(self, on_disk: bytes | None = None) -> dict[str, Any]:
+        """By name, and not yet interpreted. If the text is just what is `on_disk`, pandas reads it on several cores."""
+        frame = self.split(self.path if self.text is on_disk else self.text)
         blank = np.ones(len(frame), dtype=bool)  # Such a row may be bare separators, which `is_regular` lets pass.
         if self._header and all((blank := blank & column.isna().to_numpy()).any() for _, column in frame.items()):
             self.text = layout.checked_rows(self.path, self.text, self.options["sep"], self._header)
@@ -87,7 +87,7 @@ class CsvFile:
         dtype = self.options.get("dtype") or {}
         return not isinstance(dtype, Mapping) or bool({name, place} & {*dtype, *(self.options.get("converters") or ())})
 
-    def split(self, text: bytes, as_text: Any = None) -> pd.DataFrame:
+    def split(self, text: bytes | str, as_text: Any = None) -> pd.DataFrame:
         """Only in a column that starts with numbers does pandas take NA and the like for blanks."""
         markers, dtype, blanks = self.options.get("na_values", []), self.options.get("dtype") or {}, {}
         words = [form for word in self.spelling.missing for form in (word, word.upper(), word.replace("nan", "NaN"))]
@@ -106,16 +106,14 @@ class CsvFile:
         cell = rb"(?<![^%s\n]) *+(?:(%s)|(?:%s) *(?=[%s\r\n]))" % (mark, layout.QUOTED, bare, mark)
         return re.sub(cell, lambda match: match[0] if match[1] else b'""', self.text)
 
-    def _read(self, text: bytes, **changes: Any) -> pd.DataFrame:
-        sep = self.options["sep"]
+    def _read(self, text: bytes | str, **changes: Any) -> pd.DataFrame:
+        sep, source = self.options["sep"], io.BytesIO(text) if isinstance(text, bytes) else text
         defaults: dict[str, Any] = {"keep_default_na": False, "index_col": False, "skipinitialspace": sep != " "}
         changes["decimal"] = self.spelling.decimal or "\x01"  # With the mark in doubt, fractions are left as text.
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 warnings.filterwarnings("error", "Length of header", pd.errors.ParserWarning)
-                frame = pd.read_csv(
-                    io.BytesIO(text), **defaults | (_EXACT if self._is_c else {}) | self.options | changes
-                )
+                frame = pd.read_csv(source, **defaults | (_EXACT if self._is_c else {}) | self.options | changes)
         except (ValueError, OverflowError, pd.errors.ParserWarning) as error:
             raise ValueError(
                 f"Cannot read {self.path} with sep={sep!r}: {str(error).strip():.200}. Look for an unclosed "

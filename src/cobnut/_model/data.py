@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import xarray as xr
 
 from cobnut._model.csv_cells import TextColumn
 from cobnut._model.csv_files import CsvFile
@@ -318,7 +318,7 @@ def _open(source: Any, read_csv: dict[str, Any], totals: str) -> tuple[dict[str,
         raise TypeError(f"Data got {brief(list(read_csv))}, but the source is not a CSV file. Leave that out.")
     if isinstance(source, Data):
         return source._entries, source._is_table, {}
-    if isinstance(source, xr.Dataset):
+    if (xarray := sys.modules.get("xarray")) and isinstance(source, xarray.Dataset):  # It is slow to import.
         entries, coords = dataset_entries(source)
         return entries, False, coords
     if isinstance(source, Mapping | None):

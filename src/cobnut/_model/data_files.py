@@ -39,11 +39,12 @@ def read_file(source: str | os.PathLike[str], options: dict[str, Any], totals: s
         text = _sheet_as_csv(path, options.pop("sheet_name", None))
         return CsvFile(str(path), text, options | {"sep": ","}, totals).columns(), True
     text, suffix = _unpack(path)
+    on_disk = text if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file() else None
     text = _as_utf8(path, text, options.pop("encoding", None), options.pop("encoding_errors", None))
     if not text or text.isspace():
         raise ValueError(f"{path} is empty. Give a CSV file with a header row, or a JSON object.")
     if suffix != ".json":
-        return CsvFile(str(path), text, options, totals).columns(), True
+        return CsvFile(str(path), text, options, totals).columns(on_disk), True
     _refuse_options(path, options)
     return read_json(str(path), text), False
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
-import xarray as xr
 
 from cobnut._model.data_values import Repeated, clean_label, plain_labels
 from cobnut._model.total_rows import observed_rows
@@ -24,7 +23,7 @@ def frame_entries(source: str, frame: pd.DataFrame, totals: str) -> dict[str, An
     return by_name(frame.iloc[observed_rows(source, frame, totals)].items())
 
 
-def dataset_entries(dataset: xr.Dataset) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+def dataset_entries(dataset: Any) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """Its variables and coordinates, and the labels of each dimension whose coordinate has no repeats."""
     entries = by_name((name, dataset[name]) for name in (*dataset.data_vars, *dataset.coords))
     indexes = {str(dim): dataset.indexes[dim] for dim in dataset.dims if dim in dataset.indexes}

@@ -124,7 +124,8 @@ def _is_bare_total(row: int, numeric: list[pd.Series], texts: list[pd.Series]) -
     if 2 * len(sums) < len(filled) or parts < 4:
         return False
     # Doses such as 10, 20, 30, 40 and 100 add up by design. One column is no proof unless the row is set apart.
-    return len(sums) > 1 or len(filled) == 1 or any((labels == labels.iloc[row]).sum() <= 1 for labels in texts)
+    words = (labels.astype(str) for labels in texts)
+    return len(sums) > 1 or len(filled) == 1 or any((each == each.iloc[row]).sum() <= 1 for each in words)
 
 
 def _sums_of_runs(values: np.ndarray, marked: np.ndarray, tolerance: float) -> tuple[np.ndarray, int]:
