@@ -19,17 +19,29 @@ from cobnut._compiler.torch_internals import saved
 Node = Any  # Of autograd's graph.
 
 
-def _root_of_zero(node: Node) -> Tensor | None:
+def _ends_of_a_power(node: Node) -> Tensor | None:
+    """A root of zero, or of a number so near it that the slope may overflow; or a zero such as inf ** -a."""
     exponent = saved(node, "exponent")
+    if not (isinstance(exponent, Tensor) or 0 < exponent < 1):
+        return None
+    vanishes = saved(node, "self").abs() <= torch.finfo(torch.get_default_dtype()).tiny
     if isinstance(exponent, Tensor):
-        return (saved(node, "self") == 0) & (exponent < 1)
-    return saved(node, "self") == 0 if 0 < exponent < 1 else None
+        return torch.where(vanishes, exponent < 1, saved(node, "result") == 0)
+    return vanishes
+
+
+def _ends_of_a_tail(node: Node) -> Tensor | None:
+    x = saved(node, "other")  # It is kept only if it has a gradient.
+    return None if x is None else (x == 0) | (x == torch.inf)
 
 
 _INFINITE_SLOPES: dict[str, Callable[[Node], Tensor | None]] = {
     "SqrtBackward0": lambda node: saved(node, "result") == 0,
-    "PowBackward0": _root_of_zero,
-    "PowBackward1": _root_of_zero,
+    "PowBackward0": _ends_of_a_power,
+    "PowBackward1": _ends_of_a_power,
+    "IgammaBackward0": _ends_of_a_tail,
+    "IgammacBackward0": _ends_of_a_tail,
+    "SpecialErfcxBackward0": lambda node: saved(node, "self") == torch.inf,
     "HypotBackward0": lambda node: saved(node, "result") == 0,
     "Atan2Backward0": lambda node: (saved(node, "self") == 0) & (saved(node, "other") == 0),
     "SpecialEntrBackward0": lambda node: saved(node, "self") == 0,
