@@ -4,12 +4,13 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import relu
+from torch.nn.functional import relu, threshold
 
 import cobnut as cn
 from tests.loops.closed_forms import check
 
 HOURS = torch.tensor([0, 24, 26, 36], dtype=torch.float64)
+FLOATS = torch.float64, torch.float32
 ON = torch.tensor([0, 1, 0])
 
 
@@ -35,6 +36,12 @@ SINGLE = {
     "bucketize": lambda t, a, w: ON[torch.bucketize(t - a, torch.stack([0 * w, w]), right=True)],
     "cast": lambda t, a, w: ON[((t - a) / w + 1).clamp(0.5, 2.5).long()],
     "nearest": lambda t, a, w: ON[(t - a - w * torch.tensor([-0.5, 0.5, 1.5])).abs().argmin()],
+    "min": lambda t, a, w: ON[(t - a - w * torch.tensor([-0.5, 0.5, 1.5])).abs().min(dim=0).indices],
+    "over abs": lambda t, a, w: ((t - a) / (t - a).abs() - (t - a - w).abs() / (t - a - w)) / 2,
+    "copysign": lambda t, a, w: torch.copysign(0.5 + 0 * w, t - a) - torch.copysign(0.5 + 0 * w, t - a - w),
+    "threshold": lambda t, a, w: threshold(threshold(t - a, 0, -1) - w, 0, 0).eq(0) & threshold(t - a, 0, -1).ne(-1),
+    "equality": lambda t, a, w: t.clamp(a, a + w) == t,
+    "nan_to_num": lambda t, a, w: (1 + 0 * (t - a).log().detach() * (a + w - t).log().detach()).nan_to_num(),
 }
 PERIODIC = {
     "remainder": lambda t, a, w, period: (t - a) % period < w,
@@ -59,7 +66,7 @@ def test_a_brief_dose_and_the_gradient_of_its_time(spelling):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], None)
 
 
-@pytest.mark.parametrize("spelling", ["where", "heaviside", "searchsorted", "nearest"])
+@pytest.mark.parametrize("spelling", ["where", "heaviside", "searchsorted", "nearest", "over abs", "equality"])
 def test_a_brief_dose_in_a_kernel(spelling, device):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], device)
 
@@ -140,6 +147,21 @@ def test_many_switches_on_the_state_do_not_drift(device):
         return cn.odeint(lambda t, y: torch.stack([y[1], -p[0] * y[0].sign()]), start, [0, 40.5])[-1, 0]
 
     check(solve, lambda p: 0.375 * p, [1], device, tolerance=1e-4)
+
+
+SIGNS = {"over abs": lambda x: x / x.abs(), "copysign": lambda x: torch.copysign(torch.ones(()), x)}
+
+
+@pytest.mark.parametrize(("spelling", "dtype"), [("copysign", torch.float64), *(("over abs", each) for each in FLOATS)])
+def test_other_spellings_of_the_sign_of_the_state(spelling, dtype, device):
+    def solve(p):
+        return cn.odeint(lambda t, y: 0.2 + 0.1 * SIGNS[spelling](y - p[0]), p[1], HOURS)[1:]
+
+    def exact(p):
+        return p[0] + 0.3 * (HOURS[1:] - (p[0] - p[1]) / 0.1)
+
+    for place in (None, device):
+        check(solve, exact, [1.7, 0.6], place, dtype=dtype, tolerance=2e-5 if dtype == torch.float64 else 1e-3)
 
 
 def test_a_switch_on_a_long_state_in_float32(device):

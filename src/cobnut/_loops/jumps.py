@@ -36,12 +36,13 @@ def _any(flags: Parts) -> Tensor:
     return functools.reduce(torch.logical_or, (each.any() for each in flags), torch.tensor(False))
 
 
-def _first(flags: Parts) -> list[Tensor]:
-    """All false but the first that is true."""
-    picked, earlier = [], torch.tensor(False)
-    for each in flags:
+def _first(flags: Parts, order: Sequence[int]) -> list[Tensor]:
+    """All false but the first that is true, if the flags are taken in `order`."""
+    picked, earlier = list(flags), torch.tensor(False)
+    for number in order:
+        each = flags[number]
         places = torch.arange(each.numel(), device=each.device).reshape(each.shape)
-        picked.append(each & ~earlier & (places == torch.where(each, places, each.numel()).amin()))
+        picked[number] = each & ~earlier & (places == torch.where(each, places, each.numel()).amin())
         earlier = earlier | each.any()
     return picked
 
@@ -80,11 +81,7 @@ class Jumps:
         now = watch(self._field, time, y)
         pairs = zip(_changes(cells, now.cells), now.switches, strict=False)
         return _any(
-            [
-                change & (each.cell == 0)
-                for change, each in pairs
-                if each.gap is None and change.shape == each.cell.shape
-            ]
+            [change & (each.cell == 0) for change, each in pairs if each.is_kink and change.shape == each.cell.shape]
         )
 
     def cross(
@@ -101,7 +98,7 @@ class Jumps:
             past = torch.where(self._lands_on_a_kink(time, parts[0], cells), blur, 0)
             time, margin = time + past, margin + past
             if self._system.has_moving_jumps(time, parts):
-                parts = self._with_saltation(time, margin, parts, slope.detach(), cells)
+                parts = self._with_saltation(time, margin, blur, parts, slope.detach(), cells)
             slopes = self._system.slopes(time, parts)
             with torch.no_grad():
                 cells = watch(self._field, time, parts[0]).cells
@@ -111,9 +108,12 @@ class Jumps:
         last = self._control.repeat(step, [wanted, time, margin, *parts, *slopes, *cells], 1)[3:]
         return last[:count], last[count : 2 * count], last[2 * count :]
 
-    def _with_saltation(self, time: Tensor, margin: Tensor, parts: Parts, slope: Tensor, cells: Parts) -> Parts:
+    def _with_saltation(
+        self, time: Tensor, margin: Tensor, blur: Tensor, parts: Parts, slope: Tensor, cells: Parts
+    ) -> Parts:
         """Several switches may change at once, and their times need not move alike. All are held in their old cells
-        and released one by one, which shows how much of the jump each makes."""
+        and released one by one, which shows how much of the jump each makes. A kink cannot be held, so the first that
+        has changed answers for any jump that is left while the others are."""
         y = parts[0].detach()
         with torch.no_grad():
             held = watch(self._field, time, y, holding(cells))
@@ -122,7 +122,7 @@ class Jumps:
         def release(state: Parts) -> Parts:
             _, before, *rest = state
             gains, waiting = rest[: len(parts)], rest[len(parts) :]
-            picked = _first(waiting)
+            picked = _first(waiting, order)
             waiting = [each & ~pick for each, pick in zip(waiting, picked, strict=True)]
             with torch.no_grad():
                 after = watch(self._field, time, y, holding(cells, waiting)).slope
@@ -136,16 +136,21 @@ class Jumps:
             more = self._system.saltation(parts, gap, arrival, before - after)
             return [_any(waiting), after, *map(torch.add, gains, more), *waiting]
 
-        pairs = zip(_changes(cells, held.cells), held.switches, strict=False)
-        waiting = [change & (switch.gap is not None) for change, switch in pairs]
-        state = [_any(waiting), arrival, *map(torch.zeros_like, parts), *waiting]
+        waiting = _changes(cells, held.cells)[: len(held.switches)]
+        order = sorted(range(len(waiting)), key=lambda number: not held.switches[number].is_kink)
+        # `slope` is from just before the jump, unless a whole step has crossed it.
+        at_a_kink = _any([each for each, switch in zip(waiting, held.switches, strict=False) if switch.is_kink])
+        before = torch.where(at_a_kink & (margin <= 4 * blur), slope, arrival)
+        state = [_any(waiting), before, *map(torch.zeros_like, parts), *waiting]
         gains = self._control.repeat(release, state, sum(each.numel() for each in waiting))[2 : 2 + len(parts)]
         return list(map(torch.add, parts, gains))
 
     def _gap(self, time: Tensor, y: Tensor, cells: Parts, picked: Sequence[Tensor]) -> Tensor:
         pairs = zip(watch(self._field, time, y, holding(cells)).switches, picked, strict=False)
-        gaps = (torch.where(pick, each.gap, 0).sum() for each, pick in pairs if each.gap is not None)
-        return sum(gaps, torch.zeros_like(time))
+        zero = torch.zeros_like(time)
+        # Outside a model, autograd must not meet the gaps that are not picked, whose slopes may be NaN.
+        gaps = (self._control.choose(pick.any(), torch.where(pick, each.gap, 0).sum(), zero) for each, pick in pairs)
+        return sum(gaps, zero)
 
 
 def finite_or_zero(x: Tensor) -> Tensor:

@@ -51,10 +51,12 @@ class _Equations:
 
     def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
         switches = watch(self._field, time, parts[0]).switches
-        return any(each.gap is not None and each.gap.requires_grad for each in switches)
+        return any(each.gap.requires_grad for each in switches)
 
     def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
         """The solution gains zero, with the gradient of the jump's time."""
+        if not fall.any():
+            return list(map(torch.zeros_like, parts))
         delay = torch.zeros((), dtype=torch.float64, device=slope.device, requires_grad=True)
         rate = _derivative(gap(delay, parts[0].detach() + delay * slope), delay)
         value = gap(delay.detach(), parts[0])

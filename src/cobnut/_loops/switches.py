@@ -27,9 +27,13 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greate
 _STAIRS = {"floor", "ceil", "trunc", "fix", "round", "sign", "sgn", "signbit", "heaviside"}
 _CASTS = {"to", "type", "type_as", "long", "int", "short", "char", "byte", "bool", "as_tensor"}
 _QUOTIENTS = {"floor_divide", "floordiv", "rfloordiv", "div", "divide"}
+_DIVISIONS = {"div", "divide", "truediv", "true_divide"}
 _WITHOUT_DERIVATIVE = {"heaviside", "floor_divide", "floordiv", "rfloordiv"}  # In torch. It is zero within a cell.
 _REMAINDERS = {"remainder", "fmod", "mod", "rmod", "frac"}
-_TURNING_AT_ZERO = {"abs", "absolute", "relu", "leaky_relu", "square", "pow", "sigmoid", "expit", "tanh", "erf"}
+_TURNING_AT_ZERO = {
+    "abs", "absolute", "relu", "leaky_relu", "square", "pow", "sigmoid", "expit", "tanh", "erf",
+    "sqrt", "log", "reciprocal", "rdiv", "rtruediv", "atan2", "arctan2",
+}  # fmt: skip
 _EXTREMES = {"maximum", "minimum", "fmax", "fmin", "max", "min"}
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"}
 _IN_PLACE = {"imod": "mod", "ifloordiv": "floordiv", "ipow": "pow", "imul": "mul"}
@@ -42,7 +46,8 @@ _watching: contextvars.ContextVar["_Watcher | None"] = contextvars.ContextVar("w
 
 class Switch(NamedTuple):
     cell: Tensor
-    gap: Tensor | None  # Up to a constant, the distance to the cell's edge. None if f is continuous there.
+    gap: Tensor  # Up to a constant, the distance to the cell's edge.
+    is_kink: bool = False  # Whether the operation itself has no jump there. f still may, as in `relu(t) / t`.
 
 
 class Hold(NamedTuple):
@@ -62,7 +67,7 @@ class Sight(NamedTuple):
     switches: list[Switch]
     reads_time: bool
     on_state: bool  # Whether any switch depends on y.
-    differentiable: bool  # Whether autograd can go through f when it is not watched.
+    differentiable: bool  # Whether the solver and autograd can use f as it is, unwatched.
 
     @property
     def cells(self) -> list[Tensor]:
@@ -115,6 +120,7 @@ class _Watcher(TorchFunctionMode):
         self.reads_time, self.on_state, self.differentiable = False, False, True
         self._holds, self._depth = holds, _loop_depth()
         self._sources = {id(y): (y, _STATE)}  # Each tensor is kept, so that its id is too.
+        self._inside_abs: dict[int, Tensor] = {}  # By the id of the result.
 
     def _source(self, tree: Any) -> int:
         found = 0
@@ -134,9 +140,9 @@ class _Watcher(TorchFunctionMode):
         if not source or name in _READ_ONLY_THE_SHAPE:
             return func(*args, **kwargs)
         self.reads_time |= bool(source & _TIME)
-        if name == "isclose":
+        if name in _SPELLED_OUT and spelling != f"{name}_" and not kwargs.get("inplace"):
             with self:
-                return _is_close(*args, **kwargs)
+                return _SPELLED_OUT[name](*args, **kwargs)
         operands, writes = [*args, *kwargs.values()], name in _IN_PLACE or spelling == f"{name}_"
         if writes and isinstance(operands[0], Tensor):
             self.mark(before := operands[0].clone(), source)
@@ -153,19 +159,39 @@ class _Watcher(TorchFunctionMode):
     def _see(self, name: str, operands: list[Any], options: dict[str, Any], result: Any, source: int) -> Any:
         """Notes the operation's switches, and returns its result as f is to have it."""
         continuous = [each for each in tensors_in(operands) if each.is_floating_point() and self._source(each)]
+        if name in ("min", "max") and isinstance(result, tuple) and continuous and source == _TIME:
+            with self:
+                return type(result)((result[0], getattr(torch, f"arg{name}")(*operands)))
         if not (isinstance(result, Tensor) and result.numel() and continuous):
             return result
         if jump := _jump(name, operands, options, result):
             return self._note_jump(name, *jump, result, source)
-        if source != _TIME or _loop_depth() != self._depth:
+        if _loop_depth() != self._depth:
+            return result
+        if name in ("abs", "absolute"):
+            self._inside_abs[id(result)] = operands[0]
+        signed = [self._inside_abs[id(each)] for each in continuous if id(each) in self._inside_abs]
+        if name in _DIVISIONS and len(continuous) == 2 and len(signed) == 1:
+            return self._quotient_with_abs(name, continuous[0], continuous[1], signed[0], source)
+        if source != _TIME:
             return result
         if name in ("sin", "cos"):
-            half_turns = operands[0].detach() / math.pi + (0.5 if name == "sin" else 0)
-            self.switches.append(Switch(half_turns.floor(), None))
+            half_turns = operands[0] / math.pi + (0.5 if name == "sin" else 0)
+            self.switches.append(Switch(half_turns.detach().floor(), half_turns, is_kink=True))
         else:
             factors = continuous if name == "mul" and len(continuous) == 2 else []
-            self.switches += [Switch(each.detach().sign(), None) for each in factors or _bends(name, operands)]
+            bends = factors or _bends(name, operands)
+            self.switches += [Switch(each.detach().sign(), each.clone(), is_kink=True) for each in bends]
         return result
+
+    def _quotient_with_abs(self, name: str, top: Tensor, bottom: Tensor, x: Tensor, source: int) -> Tensor:
+        """One of the two is abs(x), so the quotient may jump as x / abs(x) does."""
+        # That one is then a plain sign: its derivative would be all rounding, and bisection may end on its 0 / 0.
+        is_sign, sign = top.abs() == bottom.abs(), x.detach().sign()
+        result = torch.where(is_sign, (top.sign() * bottom.sign()).detach(), top / torch.where(is_sign, 1, bottom))
+        self.differentiable = False
+        held = self._note_jump(name, Switch(sign, x.clone()), None, sign, source)
+        return torch.where(held == sign, result, torch.where(sign == 0, math.nan, result * held * sign))
 
     def _note_jump(self, name: str, switch: Switch, height: Any, result: Tensor, source: int) -> Tensor:
         if _loop_depth() != self._depth:
@@ -207,9 +233,20 @@ def _jump(name: str, operands: list[Any], options: dict[str, Any], result: Tenso
 
 
 def _is_close(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    """`torch.isclose`, in operations that can be watched."""
     close = (input == other) | ((input - other).abs() <= atol + rtol * other.abs()) & other.isfinite()
     return close | (input.isnan() & other.isnan()) if equal_nan else close
+
+
+def _copy_sign(input: Tensor, other: Any) -> Tensor:
+    return torch.where(torch.as_tensor(other).signbit(), -input.abs(), input.abs())
+
+
+def _threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return torch.where(input <= threshold, value, input)
+
+
+_SPELLED_OUT: dict[str, Callable[..., Tensor]] = {"isclose": _is_close, "copysign": _copy_sign, "threshold": _threshold}
+"""In operations that can be watched."""
 
 
 def _real(x: Any) -> Any:

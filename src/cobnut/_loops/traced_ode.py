@@ -58,7 +58,7 @@ class _Sensitivities:
 
     def slopes(self, time: Tensor, parts: Parts) -> Parts:
         if not self.columns:
-            return [self._field(time, parts[0])]
+            return [self._slope(time, parts[0])]
         with torch.enable_grad():
             y = parts[0].detach().requires_grad_()
             slope = self._slope(time, y)
@@ -73,7 +73,7 @@ class _Sensitivities:
     def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
         with torch.enable_grad():
             switches = watch(self._field, time, parts[0].detach().requires_grad_()).switches
-        return bool(self.columns) and any(each.gap is not None and each.gap.requires_grad for each in switches)
+        return bool(self.columns) and any(each.gap.requires_grad for each in switches)
 
     def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
         with torch.enable_grad():
