@@ -91,13 +91,56 @@ def without_gradients(a):
         return a * 1
 
 
-@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda a: a.data, without_gradients])
+CUTS = {
+    "detach": torch.Tensor.detach,
+    "data": lambda a: a.data,
+    "no_grad": without_gradients,
+    "tensor": torch.tensor,
+    "new_tensor": lambda a: torch.ones(2).new_tensor(a) * a.new_tensor(1.0),
+    "derivative": lambda a: torch.autograd.grad(a * a / 2, a)[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
 def test_the_mode_is_found_through_a_cut_gradient(cut):
     def model(m):
         m.observe("y", D.Normal(cut(m.param("a", D.Normal(0, 1))), 1.0), 3.0)
 
     assert cn.optimize(model)["a"].item() == pytest.approx(1.5, abs=1e-6)
     assert cn.laplace(model, seed=1)["a"].std().item() == pytest.approx(0.5**0.5, rel=0.06)
+
+
+def test_the_mode_is_not_sought_through_inference_mode():
+    def model(m):
+        a = m.param("a", D.Normal(0, 1))
+        with torch.inference_mode():
+            b = a * 1
+        m.observe("y", D.Normal(b.clone(), 1.0), 3.0)
+
+    with pytest.raises(ValueError, match=r"(?s)inference_mode cuts.*b = a \* 1"):
+        cn.optimize(model)
+
+
+def test_a_grid_has_the_gradient_of_its_ends():
+    def grids(a, b):
+        return [torch.linspace(a, b, 7), torch.linspace(0, b, steps=1), torch.logspace(a, 2, 3, base=2)]
+
+    def twin(a, b):
+        return [a + (b - a) * torch.arange(7) / 6, torch.zeros(1), 2 ** (a + (2 - a) * torch.arange(3) / 2)]
+
+    assert_matches_eager(grids, [(), ()], "cpu", twin=twin)
+
+
+def test_a_count_that_is_only_recorded_adds_nothing_to_the_density():
+    def source(records):
+        def model(m, x):
+            a = m.param("a", D.Normal(0, 1))
+            m.record("count", 2 * (x > a).sum() if records else a)
+
+        return cn.compile(model, {"x": COUNTS}, device="cpu").source
+
+    assert source(True) == source(False)
 
 
 HUGE = {
@@ -110,6 +153,9 @@ HUGE = {
     "diagonal": lambda a, x: torch.diag(a * x),
     "repeat": lambda a, x: (a * x).repeat(len(x), 1),
     "expand": lambda a, x: (a * x).expand(len(x), -1).exp(),
+    "mesh": lambda a, x: a * torch.stack(torch.meshgrid(x, x, indexing="ij")),
+    "triangle": lambda a, x: (a * x).expand(len(x), -1).tril(),
+    "index_select": lambda a, x: (a * x)[None].index_select(0, torch.zeros(len(x), dtype=torch.int64)),
     "index": lambda a, x: (a * x)[None][torch.zeros(len(x), dtype=torch.int64)],
 }
 

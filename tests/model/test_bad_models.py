@@ -167,9 +167,10 @@ def test_a_short_loop_over_small_matrices_that_unrolls_too_far_names_its_line():
         cn.compile(model, device="cpu")
 
 
-def test_a_column_against_a_row_warns_in_add():
-    with pytest.warns(UserWarning, match=r"shape \(3, 3\), from data 'y' of shape \(3, 1\)"):
+def test_a_column_against_a_row_is_refused_in_add():
+    with pytest.raises(ValueError, match=r"shape \(3, 3\), from data 'y' of shape \(3, 1\).*squeeze.*term.sum"):
         cn.compile(lambda m, y: m.add(D.Normal(vector(m), 1).log_prob(y)), {"y": torch.ones(3, 1)}, device="cpu")
+    cn.compile(lambda m, y: m.add(D.Normal(vector(m), 1).log_prob(y).sum()), {"y": torch.ones(3, 1)}, device="cpu")
 
 
 def test_data_that_float32_blurs_warn():

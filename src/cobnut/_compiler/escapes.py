@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.cumulative import CUMULATIVE
-from cobnut._compiler.graph import leaves
+from cobnut._compiler.graph import leaves, tensors_in
 from cobnut._compiler.source_lines import error_here
 from cobnut._compiler.trace import Tracer
 
@@ -30,6 +30,13 @@ def _dims_taken(items: tuple[Any, ...]) -> int:
     return sum(each is not None and not isinstance(each, bool) for each in items) + sum(masks)
 
 
+def _spaced(name: str, start: Any, end: Any, steps: int, base: float = 10, **options: Any) -> torch.Tensor:
+    """torch's `linspace` and `logspace` take tensors for their ends, but pass no gradient to them."""
+    weights = torch.linspace(0, 1, steps)
+    points = torch.lerp(torch.as_tensor(start).to(weights.dtype), torch.as_tensor(end).to(weights.dtype), weights)
+    return (points if name == "linspace" else base**points).to(options.get("dtype") or weights.dtype)
+
+
 class EscapeGuard(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -45,6 +52,8 @@ class EscapeGuard(TorchFunctionMode):
             self._check_construction(kwargs.get("data", args[-1] if args else None), kwargs.get("dtype"))
         if name in CUMULATIVE and args and args[0].requires_grad and kwargs.keys() <= {"dim", "dtype"}:
             return CUMULATIVE[name](*args, **kwargs)
+        if name in ("linspace", "logspace") and any(each.requires_grad for each in tensors_in([args, kwargs])):
+            return _spaced(name, *args, **kwargs)
         if name == "__getitem__":
             args = self._without_traced_scalars(*args)
         if name == "__setitem__":

@@ -43,12 +43,21 @@ def check_size(func: Operator, name: str, args: Sequence[Any]) -> None:
 def _result_shape(func: Operator, name: str, args: Sequence[Any]) -> tuple[int, ...]:
     """Of the operations whose result can be far larger than the memory of their operands; of the others, ()."""
     shapes = [tuple(each.shape) for each in tensors_in(args)]
+    if expanded := [shape for shape in shapes if math.prod(shape) > MAX_ELEMENTS]:
+        return expanded[0]
     if torch.Tag.pointwise in func.tags or name in ("where", "clone", "_to_copy", "cumsum") or name.endswith("_like"):
         return np.broadcast_shapes(*shapes)
     if name in _PRODUCTS or name in _DISTANCES:
         return (*shapes[-2][:-1], shapes[-1][-1 if name in _PRODUCTS else -2])
     if name in _FROM_A_SHAPE:
         return tuple(args[name.startswith("new_")])
+    if name in ("cat", "stack"):
+        return (sum(map(math.prod, shapes)),)
+    if name == "index_select" and shapes[0]:
+        dim = args[1] % len(shapes[0])
+        return (*shapes[0][:dim], args[2].numel(), *shapes[0][dim + 1 :])
+    if name == "_pdist_forward":
+        return (math.comb(shapes[0][0], 2),)
     if name == "eye":
         return args[0], args[-1]
     if name == "diag_embed":

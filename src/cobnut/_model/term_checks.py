@@ -43,17 +43,18 @@ def check_predictors(run: Run, entries: Mapping[str, Entry]) -> None:
                 raise ValueError(located(message, term.line))
 
 
-def crossed_rows(run: Run, entries: Mapping[str, Entry]) -> Iterator[str]:
-    """Warnings for an m.add that pairs every row with every other, as (N, 1) against (N,) does."""
+def check_crossed_rows(run: Run, entries: Mapping[str, Entry]) -> None:
+    """Raises for an m.add that pairs every row with every other, as (N, 1) against (N,) does."""
     for term in (term for term in run.terms if term.subject == ADDED):
         for name in data_names(run.tracer, term.value):
             shape = tuple(getattr(entries[name].value, "shape", []))
             if shape[1:] == (1,) and shape[0] > 1 and term.value.shape == (shape[0], shape[0]):
                 message = (
                     f"m.add sums a term of shape {tuple(term.value.shape)}, from data {name!r} of shape {shape}. "
-                    "If a column was broadcast against a row by mistake, use .squeeze(-1) on it."
+                    "If a column was broadcast against a row by mistake, use .squeeze(-1) on it. If every pair of "
+                    "rows is meant, write m.add(term.sum())."
                 )
-                yield located(message, term.line)
+                raise ValueError(located(message, term.line))
 
 
 def explain(run: Run, entries: Mapping[str, Entry]) -> str:

@@ -17,7 +17,7 @@ from cobnut._compiler.lower import CannotFuse
 from cobnut._compiler.lowerings import LOWERINGS
 from cobnut._compiler.program import Blocks, Signature, shortened_lengths
 from cobnut._compiler.sizes import MAX_ELEMENTS
-from cobnut._compiler.source_lines import Line, error_here, located, warn_here, with_notes
+from cobnut._compiler.source_lines import Line, error_here, located, with_notes
 from cobnut._compiler.torch_internals import untraced
 from cobnut._compiler.trace import Tracer
 from cobnut._model.compilable import Compilable
@@ -28,7 +28,7 @@ from cobnut._model.origins import Origin, data_names
 from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
 from cobnut._model.seen import seen_in
 from cobnut._model.shares import check_shares
-from cobnut._model.term_checks import check_predictors, crossed_rows, explain
+from cobnut._model.term_checks import check_crossed_rows, check_predictors, explain
 from cobnut.constraints._interface import Transform
 
 MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
@@ -61,6 +61,18 @@ def _solver_failed(tracer: Tracer, total: Tensor) -> Tensor | None:
     solvers = (each.happened for each in tracer.failures if each.is_solver)
     flags = [flag for flag in solvers if loops_behind(flag) <= loops_behind(total)]
     return functools.reduce(torch.logical_or, flags) if flags else None
+
+
+def _outgrown(tracer: Tracer, total: Tensor) -> list[Tensor]:
+    """Flags of the integers that may be too large, but for those outside loops that the density has no use for."""
+    flags = [each.happened for each in tracer.failures if not each.is_solver]
+    if not flags:
+        return []
+    with untraced():
+        used = {value for call in needed_calls(tracer.graph, [tracer.view(total)]) for value in call.results}
+        checks = (call for call in tracer.graph.calls if call.name == "outgrown")
+        idle = {call.results[0] for call in checks if call.args[0].base not in used}
+        return [flag for flag in flags if tracer.view(flag).base not in idle]
 
 
 def _follows_a_solver(graph: Graph, view: View) -> bool:
@@ -98,7 +110,7 @@ class TracedModel(Compilable):
                 gradients = self._gradients(run.tracer, total)
                 total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
                 failed = _solver_failed(run.tracer, total)
-                outgrown = [each.happened for each in run.tracer.failures if not each.is_solver]
+                outgrown = _outgrown(run.tracer, total)
                 for flag in outgrown if failed is None else [failed, *outgrown]:
                     total = torch.where(flag, math.nan, total)
             self.integers_may_outgrow = bool(outgrown)
@@ -174,8 +186,7 @@ class TracedModel(Compilable):
         check_predictors(run, self.bound.entries)
         if run.faults:
             raise ValueError(run.faults[0])
-        for message in crossed_rows(run, self.bound.entries):
-            warn_here(message)
+        check_crossed_rows(run, self.bound.entries)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
         check_shares(run.cuts, total, lambda q: self._run_at(q).cuts)
         self.coords = run.dimensions.coords
