@@ -177,6 +177,14 @@ def test_a_switch_that_y_cannot_leave_is_a_failure(device):
     assert values.isnan().tolist() == [True, False]
 
 
+def test_the_search_for_jumps_does_not_count_towards_the_limit_on_operations(monkeypatch):
+    def slope(t, y):
+        return sum([y] * 200) * t.cos() / 1e4
+
+    monkeypatch.setattr("cobnut._compiler.trace.MAX_OPERATIONS", 3000)  # About 2,400 are needed, and 1,600 watch.
+    assert cn.compile(lambda m: m.add(cn.odeint(slope, m.param("y0"), HOURS)), device="cpu").dim == 1
+
+
 def test_a_jump_inside_a_scan_is_refused():
     def slope(t, y):
         return cn.scan(lambda total, at: (total + (t > at), None), 0.0, HOURS)[0] - y

@@ -168,6 +168,15 @@ class Tracer(DispatchMode):
             del self.open_loops[loop]
 
     @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For a repeat of operations that have already counted towards the limit."""
+        before, self._operations = self._operations, 0
+        try:
+            yield
+        finally:
+            self._operations = before
+
+    @contextlib.contextmanager
     def differentiating(self) -> Iterator[None]:
         before, self._backward = self._backward, next(_births)
         try:

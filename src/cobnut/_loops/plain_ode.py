@@ -50,8 +50,7 @@ class _Equations:
         return torch.full_like(size, 10 * self._rtol)
 
     def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
-        switches = watch(self._field, time, parts[0]).switches
-        return any(each.gap.requires_grad for each in switches)
+        return watch(self._field, time, parts[0]).has_moving_jumps
 
     def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
         """The solution gains zero, with the gradient of the jump's time."""

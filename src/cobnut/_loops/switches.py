@@ -34,6 +34,8 @@ _TURNING_AT_ZERO = {
     "abs", "absolute", "relu", "leaky_relu", "square", "pow", "sigmoid", "expit", "tanh", "erf",
     "sqrt", "log", "reciprocal", "rdiv", "rtruediv", "atan2", "arctan2",
 }  # fmt: skip
+# These can make a jump out of a kink, as can a division by a function of time.
+_BREAKING = {"eq", "ne", "isnan", "isfinite", "nan_to_num", "atan2", "arctan2", "reciprocal", "rdiv", "rtruediv"}
 _EXTREMES = {"maximum", "minimum", "fmax", "fmin", "max", "min"}
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"}
 _IN_PLACE = {"imod": "mod", "ifloordiv": "floordiv", "ipow": "pow", "imul": "mul"}
@@ -68,6 +70,12 @@ class Sight(NamedTuple):
     reads_time: bool
     on_state: bool  # Whether any switch depends on y.
     differentiable: bool  # Whether the solver and autograd can use f as it is, unwatched.
+    kinks_may_jump: bool
+
+    @property
+    def has_moving_jumps(self) -> bool:
+        """Whether the time of a jump may depend on anything whose gradient is wanted."""
+        return any(each.gap.requires_grad for each in self.switches if self.kinks_may_jump or not each.is_kink)
 
     @property
     def cells(self) -> list[Tensor]:
@@ -77,9 +85,12 @@ class Sight(NamedTuple):
 def watch(field: Field, time: Tensor, y: Tensor, holds: Sequence[Hold] = ()) -> Sight:
     y = y.clone()
     watcher = _Watcher(y, holds)
-    with _watched_by(watcher), guarded(), watcher:
+    tracer = active_tracer()
+    # Most of what is traced here is dropped, since the solver wants only the cells.
+    with tracer.uncounted() if tracer else contextlib.nullcontext(), _watched_by(watcher), guarded(), watcher:
         slope = field(time, y)
-    return Sight(slope, watcher.switches, watcher.reads_time, watcher.on_state, watcher.differentiable)
+    facts = watcher.reads_time, watcher.on_state, watcher.differentiable, watcher.kinks_may_jump
+    return Sight(slope, watcher.switches, *facts)
 
 
 def for_autograd(field: Field, sight: Sight) -> Field:
@@ -117,7 +128,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, y: Tensor, holds: Sequence[Hold]) -> None:
         super().__init__()
         self.switches: list[Switch] = []
-        self.reads_time, self.on_state, self.differentiable = False, False, True
+        self.reads_time, self.on_state, self.differentiable, self.kinks_may_jump = False, False, True, False
         self._holds, self._depth = holds, _loop_depth()
         self._sources = {id(y): (y, _STATE)}  # Each tensor is kept, so that its id is too.
         self._inside_abs: dict[int, Tensor] = {}  # By the id of the result.
@@ -140,6 +151,8 @@ class _Watcher(TorchFunctionMode):
         if not source or name in _READ_ONLY_THE_SHAPE:
             return func(*args, **kwargs)
         self.reads_time |= bool(source & _TIME)
+        if (name in _BREAKING and source == _TIME) or (name in _DIVISIONS and self._source(args[1:]) == _TIME):
+            self.kinks_may_jump = True
         if name in _SPELLED_OUT and spelling != f"{name}_" and not kwargs.get("inplace"):
             with self:
                 return _SPELLED_OUT[name](*args, **kwargs)

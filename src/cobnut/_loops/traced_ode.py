@@ -72,8 +72,7 @@ class _Sensitivities:
 
     def has_moving_jumps(self, time: Tensor, parts: Parts) -> bool:
         with torch.enable_grad():
-            switches = watch(self._field, time, parts[0].detach().requires_grad_()).switches
-        return bool(self.columns) and any(each.gap.requires_grad for each in switches)
+            return bool(self.columns) and watch(self._field, time, parts[0].detach().requires_grad_()).has_moving_jumps
 
     def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
         with torch.enable_grad():
