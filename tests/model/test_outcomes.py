@@ -69,6 +69,15 @@ def test_other_labels_are_refused(labels):
         successes(observed, {"y": labels})
 
 
+def test_a_frames_categories_do_not_make_no_a_success():
+    data = {"y": pd.Categorical(["yes", "yes", "no"], ["yes", "no"]), "shop": ["a"] * 3}
+    with pytest.raises(ValueError, match=r"list 'no' second.*coords=\{'y': \['no', 'yes'\]\}"):
+        successes(observed, data)
+    assert successes(observed, cn.Data(data, coords={"y": ["no", "yes"]})) == 2
+    listed = cn.Data(data, coords={"y": ["yes", "no"]})
+    assert not cn.sample_many(observed, listed, by="shop", seed=1, device="cpu").failures
+
+
 def test_classes_along_a_labelled_axis_need_no_order():
     def model(m, y):
         m.observe("y", D.Categorical(m.param("p", D.Dirichlet(torch.ones(2)), dims="y")), y)

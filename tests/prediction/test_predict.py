@@ -319,9 +319,6 @@ def test_warnings_of_likely_mistakes(small):
     def other(m, shop, x, y):
         shops(m, shop, x * x, y)
 
-    def by_level(m, shop, size, y):
-        m.observe("y", D.Normal((m.param("a", D.Normal(0, 1), dims="shop") + size)[shop], 1), y)
-
     fit = pickle.loads(pickle.dumps(small))
     fit._groups = {name: fit._groups[name] for name in ("observed_data", "constant_data")}
     with pytest.raises(ValueError, match="not the model that was fitted: its observation 'y' has another density"):
@@ -331,9 +328,19 @@ def test_warnings_of_likely_mistakes(small):
     assert len(fit.to_xarray().children) == 4
     with pytest.warns(UserWarning, match="'A' is taken for a new 'shop', and not for 'a'"):
         cn.predict(shops, fit, NEW.assign(shop="A"), new_levels="sample")
-    fit = with_draws(by_level, {"shop": ["b", "c"], "size": [2, 3], "y": [0, 0]}, a=normals(1, 2, 2))
-    with pytest.warns(UserWarning, match=r"its order must now be \['b', 'c', 'a'\]"):
-        cn.predict(by_level, fit, {"shop": list("abc"), "size": [1, 2, 3]}, new_levels="sample")
+
+
+def test_an_array_by_level_may_list_new_ones_last_or_sorted():
+    def model(m, shop, size, y):
+        m.observe("y", D.Normal(m.param("a", D.Normal(0, 1), dims="shop")[shop] + m.record("own", size[shop]), 1), y)
+
+    def own(size):
+        return cn.predict(model, fit, {"shop": list("abc"), "size": size}, new_levels="sample")["own"][0, 0].tolist()
+
+    fit = with_draws(model, {"shop": list("bcc"), "size": [2, 3], "y": [0, 0, 0]}, a=normals(1, 2, 2))
+    assert own([1, 2, 3]) == own([2, 3, 1]) == [1, 2, 3]
+    with pytest.raises(ValueError, match=r"its order is unknown. List them as \['b', 'c', 'a'\]"):
+        own([3, 2, 1])
 
 
 def test_an_absent_outcome_has_the_new_rows():

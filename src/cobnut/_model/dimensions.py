@@ -29,6 +29,10 @@ class Dimensions:
         self._extents: dict[str, int] = {}
         self.coords: dict[str, list[Any]] = {}
 
+    def has_coords(self, name: str) -> bool:
+        """Whether its labels were listed, and do not just come with the data."""
+        return self._data._match(name, self._data._coords_as_given) is not None
+
     def parameter_shape(
         self, subject: str, shape: int | Sequence[int], dims: Dims, batch: Shape, event: Shape
     ) -> Shape:

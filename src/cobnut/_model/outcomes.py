@@ -68,6 +68,13 @@ def as_successes(run: "Run", subject: str, labelled: Labelled, codes: Tensor) ->
         if meanings != [0, 1]:
             run.constants[key] = True  # A fit hands its labels back as an order, which must not pass for the user's.
             return _recoded(codes, meanings)
+    elif _meanings(labels) == [1, 0] and not run.dimensions.has_coords(name):
+        # A frame's categories may be in the order of their first appearance, or of a questionnaire.
+        raise error_here(
+            f"{subject} has two classes, and the categories of {name!r} list {labels[1]!r} second, as the success. "
+            f"Say which it is, as in cn.Data(..., coords={{{name!r}: {labels[::-1]!r}}}), or compare it with the "
+            f"success, as in {name} == {labels[0]!r}."
+        )
     return codes.to(torch.get_default_dtype())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._compiler.source_lines import warn_here
+from cobnut._compiler.graph import same_bits
 from cobnut._model.csv_cells import TextColumn
 from cobnut._model.data import ROWS, Data, Entry, dimension_labels, entry_names
 from cobnut._model.data_values import Values, brief
@@ -102,7 +102,7 @@ def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
             entry = bound.entries[name] = _by_column_name(name, entry, (inputs.columns or {})[name])
         if entry and entry.value is not None and name not in inputs.levels:
             bound.entries[name] = _as_before(bound, name, entry, old)
-            _check_order(bound, fit, name, old)
+            bound.entries[name] = _in_order_of_levels(bound, fit, name, old)
 
 
 def _by_column_name(name: str, entry: Entry, columns: list[str]) -> Entry:
@@ -137,12 +137,25 @@ def _as_before(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry
     return dataclasses.replace(entry, value=new if new.dim() or new.is_floating_point() else new.item())  # type: ignore[arg-type]
 
 
-def _check_order(bound: BoundModel, fit: Fit, name: str, old: Tensor) -> None:
-    new = torch.as_tensor(bound.entries[name].value)
+def _in_order_of_levels(bound: BoundModel, fit: Fit, name: str, old: Tensor) -> Entry:
+    """An array with a value for each level. New levels have the last codes, but its author may have sorted them in."""
+    entry, data = bound.entries[name], bound.data
+    new = torch.as_tensor(entry.value)
     for dim, before in fit.coords.items() if fit._inputs and name not in fit._inputs.outcomes else ():
-        now = bound.data._coords.get(bound.data._match(dim, bound.data._coords) or dim, before)
-        is_by_level = len(now) > len(before) and old.shape[:1] + new.shape[:1] == (len(before), len(now))
-        if is_by_level and not torch.equal(new[: len(before)], old):
-            warn_here(
-                f"If {name!r} has one value for each {dim!r}, its order must now be {brief(now)}: new ones come last."
+        now = data._coords.get(data._match(dim, data._coords) or dim, before)
+        if len(now) == len(before) or (old.shape, new.shape) != tuple((len(n), *old.shape[1:]) for n in (before, now)):
+            continue
+        codes = (constant_data(fit).get(dim), bound.entries[dim].value if dim in bound.entries else None)
+        is_a_column = [getattr(each, "shape", None) for each in codes] == [old.shape[:1], new.shape[:1]]
+        if is_a_column or same_bits(new[: len(old)].to(old.dtype), old):
+            continue
+        ranks = {label: rank for rank, label in enumerate(sorted(now, key=lambda each: (isinstance(each, str), each)))}
+        by_label = new[[ranks[label] for label in now]]
+        if same_bits(by_label[: len(old)].to(old.dtype), old):
+            return dataclasses.replace(entry, value=by_label)
+        if list(ranks) != now or torch.isin(old, new).all():
+            raise ValueError(
+                f"{name!r} has a value for each {dim!r}, but does not start with the fitted ones, so its order is "
+                f"unknown. List them as {brief(now)}. To change the fitted values too, give it as a column of the rows."
             )
+    return entry
