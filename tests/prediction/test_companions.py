@@ -243,6 +243,14 @@ def test_a_count_of_blocks_follows_the_rows():
     torch.testing.assert_close(found[0, 0, 0], NEW_X - X.view(4, 3).mean(0))
 
 
+def test_a_setting_that_changes_in_step_with_the_rows_is_no_count():
+    def model(m, dose, x, y):
+        m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * m.record("feature", dose * x), 1), y)
+
+    fit = with_draws(model, OLD | {"dose": 4}, b=normals(1, 2))
+    torch.testing.assert_close(cn.predict(model, fit, {"dose": 1, "x": NEW_X})["feature"][0, 0], NEW_X)
+
+
 def test_a_prior_that_needs_an_absent_outcome_says_so():
     def model(m, x, y):
         m.observe("y", D.Normal(m.record("mean", m.param("a", D.Normal(y.mean(), 1)) + x), 1), y)

@@ -89,15 +89,17 @@ class FittedRows:
         }
         sure: list[str] = []
         doubtful: list[str] = []
+        factors: list[str] = []
         for name, entry in self._own.entries.items():
             old, new = entry.value, self.new.entries.get(name, entry).value
             if type(old) is int and old in self.lengths and ((old, new) in lengths or old not in dict(lengths)):
                 (doubtful if old == new else sure).append(name)
             elif type(old) is int and type(new) is int and any(_is_a_factor(old, new, *each) for each in lengths):
-                sure.append(name)
+                factors.append(name)
         # A number of groups may equal that of the rows. It counts them if the model fails unless it grows with them.
-        for size in range(min(len(doubtful), 2) + 1 if doubtful else 0):
-            for some in itertools.combinations(doubtful, size):
+        # Likewise, a setting may change in step with the rows by chance.
+        for size in range(min(len(doubtful + factors), 2) + 1 if doubtful or factors else 0):
+            for some in itertools.combinations(doubtful + factors, size):
                 if _is_sound(Rehearsal(self._taken(self._own, twice, [*sure, *some]))):
                     return [*sure, *some]
         return sure + doubtful
