@@ -1,7 +1,7 @@
 """What a CSV file of a million rows costs to load, beside `pandas.read_csv`. Run `python -m benchmarks.reading`.
 
 cobnut's side ends when every column is the tensor that a model receives. Each figure is the least of three new
-processes: CPU seconds, and the growth of peak memory.
+processes: seconds by the clock, CPU seconds, and the growth of peak memory.
 """
 
 import csv
@@ -41,9 +41,9 @@ def with_cobnut(path):
 
 
 def cost(read, path, options):
-    before, started = peak_host_bytes(), time.process_time()
+    before, started, used = peak_host_bytes(), time.perf_counter(), time.process_time()
     read(path, **options)
-    return time.process_time() - started, (peak_host_bytes() - before) / 2**20
+    return time.perf_counter() - started, time.process_time() - used, (peak_host_bytes() - before) / 2**20
 
 
 def least_cost(read, path, options):
@@ -51,13 +51,13 @@ def least_cost(read, path, options):
 
 
 def main():
-    print("| file | cobnut, s | pandas, s | ratio | cobnut, MiB | pandas, MiB | ratio |\n|---" + "|---:" * 6 + "|")
+    print("| file | seconds | ratio | CPU seconds | ratio | MiB | ratio |\n|---" + "|---:" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "data.csv")
         for name, table, writing, reading in files():
             table.to_csv(path, index=False, **writing)
             sides = zip(least_cost(with_cobnut, path, {}), least_cost(pd.read_csv, path, reading), strict=True)
-            print(f"| {name} |", *(f"{ours:.3g} | {theirs:.3g} | {ours / theirs:.1f} |" for ours, theirs in sides))
+            print(f"| {name} |", *(f"{ours:.3g} | {ours / theirs:.1f} |" for ours, theirs in sides))
 
 
 if __name__ == "__main__":

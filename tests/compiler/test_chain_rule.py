@@ -37,6 +37,11 @@ def small_covariances(a, b, x, gaps, wide):
     return seen(gaps, torch.linalg.cholesky_ex(covariance).L.flatten(1).sum(1))
 
 
+def larger_covariances(a, b, x, gaps, wide):
+    covariance = (1 + (a * gaps[:8])[:, None, None] ** 2) * torch.eye(6) + 0.1 * b.tanh()
+    return seen(gaps[:8], torch.linalg.cholesky_ex(covariance).L.flatten(1).sum(1))
+
+
 # Each is smooth near the points that are tried, and has a gradient of NaN in torch.
 ZEROS = {
     "hill": lambda a, b, x, **_: 1 / (1 + (x / a.exp()) ** b.sigmoid()),
@@ -85,6 +90,7 @@ ROWS = {
     "squares": lambda a, b, gaps, x, **_: seen(gaps, (x - (a * b).exp() * gaps - b) ** 2).sum(),
     "network": network,
     "small covariances": small_covariances,
+    "larger covariances": larger_covariances,
 }
 LOOPS = {
     "missing items": lambda a, b, gaps, **_: scanned(lambda c, y: torch.where(y.isnan(), c, c / 2 + a * b * y), gaps),

@@ -236,6 +236,11 @@ def _log(x: Expr) -> Expr | None:
     return x.args[0] if x.op == "exp" else None
 
 
+def _less(a: Expr, b: Expr) -> Expr | None:
+    """An exponential is never negative, so a positive parameter needs no test of its sign."""
+    return truth(False) if a.op == "exp" and is_literal(b, 0) else None
+
+
 def _connective(absorbing: bool, a: Expr, b: Expr) -> Expr | None:
     for fixed, other in ((a, b), (b, a)):
         if fixed.op == "literal":
@@ -250,6 +255,7 @@ _RULES: dict[str, Callable[..., Expr | None]] = {
     "abs": _abs,
     "exp": _exp,
     "log": _log,
+    "lt": _less,
     "not": lambda x: x.args[0] if x.op == "not" else None,
     "and": lambda a, b: _connective(False, a, b),
     "or": lambda a, b: _connective(True, a, b),

@@ -19,6 +19,7 @@ from cobnut._compiler.expr import Expr, is_literal, literal
 from cobnut._compiler.finiteness import is_finite
 from cobnut._compiler.graph import Call
 from cobnut._compiler.lowerings import LOWERINGS
+from cobnut._compiler.matrices import failure_of_factor
 
 _POINTWISE = {
     "mul", "div", "xlogy", "special_xlog1py", "sigmoid_backward", "tanh_backward", "softplus_backward",
@@ -54,12 +55,20 @@ def _product(gradient: Expr, partial: Expr, call: Call) -> Expr:
     if is_finite(core):
         guarded = core
     elif not call.reads_saved:
-        guarded = guard(apply("ne", gradient, 0), core)
+        guarded = core if _is_never_zero(gradient) else guard(apply("ne", gradient, 0), core)
     elif call.name == "div" and core.op == "reciprocal":  # One that has merely overflowed belongs to a finite value.
         guarded = guard(apply("lt", 0, apply("abs", core.args[0])), core)
     else:
         guarded = finite_part(core)
     return mul(gradient, mul(guarded, finite_part(scale)) if scale else guarded)
+
+
+def _is_never_zero(x: Expr) -> bool:
+    if x.op == "select":
+        return all(map(_is_never_zero, x.args[1:]))
+    if x.op == "mul":
+        return x.args[1].op == "literal" and all(map(_is_never_zero, x.args))
+    return x.op == "literal" and x.attr != 0
 
 
 def guarded_operand(call: Call, operand: Array) -> Array:
@@ -75,6 +84,11 @@ def guarded_operand(call: Call, operand: Array) -> Array:
         return operand
     if is_finite(operand.element):
         return operand
+    if failed := failure_of_factor(operand.element):
+        # A Cholesky factor is read where it lies. Unless it failed, only its diagonal can be infinite, and a solve
+        # merely divides by that.
+        factor = operand.element.args[2]
+        return Array(operand.shape, select(failed, 1, factor) if call.name in _SOLVES else replacement(factor))
     guarded = Array(operand.shape, replacement(operand.element))
     sides = call.results[0].shape[-2:]
     is_read_often = call.name in _PRODUCTS and len(sides) == 2 and min(sides) > 1

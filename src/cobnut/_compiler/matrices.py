@@ -61,6 +61,14 @@ def cholesky(matrix: Array) -> Array:
     return Array(shape, unrolled([rows, columns], lambda point: entries[point[rows]][point[columns]], *batch))
 
 
+def failure_of_factor(x: Expr) -> Expr | None:
+    """If `x` is an element of a Cholesky factor in memory, the condition on which all of that is NaN."""
+    if x.op != "select" or x.args[1].op != "literal" or not math.isnan(x.args[1].attr) or x.args[2].op != "load":
+        return None
+    source = x.args[2].args[0]
+    return x.args[0] if source.op == "routine" and source.attr[1][0] == "cholesky" else None
+
+
 def solve_triangular(matrix: Array, sides: Array, upper: bool, unit: bool = False) -> Array:
     """`sides` has the whole batch shape."""
     if upper:

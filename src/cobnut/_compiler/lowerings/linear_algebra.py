@@ -55,7 +55,7 @@ def _cholesky(result: Value, matrix: Array, upper: bool = False, check_errors: b
     roots, last = matrices.diagonal(factor), matrix.shape[-1] - 1
     # A model that reads only the part before the failure must be rejected too.
     failed = is_nan(factor.at([*variables(factor.shape)[:-2], last, last]))
-    poisoned = Array(factor.shape, add(factor.element, select(failed, math.nan, 0)))
+    poisoned = Array(factor.shape, select(failed, math.nan, factor.element))
     return _flipped_if(upper, poisoned), _first_place(roots, is_nan(roots.element))
 
 
