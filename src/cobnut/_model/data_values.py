@@ -76,7 +76,7 @@ def convert(name: str, raw: Any, factor: bool) -> Values:
 def as_pandas(source: Any) -> Any:
     """A Polars or Arrow table or column as pandas', with its category order. Anything else is returned as it is."""
     if hasattr(getattr(getattr(source, "dtype", None), "pyarrow_dtype", None), "ordered"):  # A dictionary in pandas.
-        source = pd.array(source).__arrow_array__()  # type: ignore[attr-defined]
+        source = pd.array(source).__arrow_array__()
     library = type(source).__module__.partition(".")[0]
     if library not in ("polars", "pyarrow") or not hasattr(source, "to_pandas"):
         return source

@@ -5,7 +5,7 @@ import math
 import torch
 
 from cobnut._compiler import matrices
-from cobnut._compiler.algebra import add, apply, select, sub
+from cobnut._compiler.algebra import apply, select, sub
 from cobnut._compiler.array import Array
 from cobnut._compiler.buffers import reduce
 from cobnut._compiler.evaluate import evaluate
