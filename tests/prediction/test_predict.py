@@ -389,3 +389,28 @@ def test_bad_input(small):
     with pytest.raises(MemoryError, match="a part at a time"):
         huge = with_draws(normal_mean, {"y": [1.0]}, mu=normals(1000, 1000))
         cn.predict(normal_mean, huge, {"y": torch.zeros(10**6)})
+
+
+def test_the_fitted_rows_without_their_outcomes_keep_their_parameters():
+    def schools(m, J, se, spread, y):
+        effect = m.param("effect", D.Normal(0, spread), shape=J)
+        m.observe("y", D.Normal(m.record("mean", 1 * effect), se), y)
+
+    rows = {"J": 3, "se": [1.0, 2.0, 3.0], "spread": 5.0}
+    fit = cn.sample(schools, rows | {"y": [1.0, 0.0, 4.0]}, chains=2, warmup=200, draws=200, seed=1)
+    for same in (rows, rows | {"y": [math.nan] * 3}, rows | {"y": [1.0, math.nan, 4.0]}):
+        for new_levels in ("error", "sample"):
+            assert torch.equal(cn.predict(schools, fit, same, new_levels=new_levels, seed=1)["mean"], fit["effect"])
+    for change in ({"se": [1.0, 2.0, 4.0]}, {"y": [1.0, 0.0, 5.0]}, {"spread": 1.0}):
+        with pytest.raises(ValueError, match="belongs to the fitted rows"):
+            cn.predict(schools, fit, rows | change)
+
+
+def test_a_count_alone_does_not_name_the_fitted_rows():
+    def model(m, J, y):
+        m.observe("y", D.Normal(m.param("effect", D.Normal(0, 5), shape=J), 1), y)
+
+    fit = cn.sample(model, {"J": 3, "y": [1.0, 0.0, 4.0]}, chains=2, warmup=200, draws=200, seed=1)
+    for rows in ({"J": 3}, {"J": 3, "y": [math.nan] * 3}):
+        with pytest.raises(ValueError, match="belongs to the fitted rows"):
+            cn.predict(model, fit, rows)

@@ -102,6 +102,10 @@ def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance)
         lambda m, phi, i, j, width, y: -((phi[0] - torch.tensor(y.tolist())) ** 2),
         lambda m, phi, i, j, width, y: -((phi[0] - torch.tensor([3.0, 4.0])) ** 2),
         lambda m, phi, i, j, width, y: D.Normal(phi[0], 1).log_prob(3.0),
+        lambda m, phi, i, j, width, y: D.Normal(phi, 1).log_prob(torch.arange(2.0)).logsumexp(0),
+        lambda m, phi, i, j, width, y: (
+            D.Normal(phi, 1).log_prob(torch.arange(2.0)).sum() + D.Normal(phi[0], 1).log_prob(y).sum()
+        ),
         lambda m, phi, i, j, width, y: D.Normal(phi, 1).log_prob(torch.tensor([3.0, 4.0])),
         lambda m, phi, i, j, width, y: D.Normal(0, 1).log_prob(phi[0]) + D.Normal(phi[0], 1).log_prob(y),
     ],
@@ -109,6 +113,17 @@ def test_an_added_prior_is_kept_and_an_added_likelihood_left_out(term, variance)
 def test_a_term_that_could_be_either_is_refused(term):
     with pytest.raises(ValueError, match=r"may be a prior or a likelihood.*m\.constant.*m\.observe"):
         cn.sample_prior(with_term(term), EDGES, seed=1)
+
+
+@pytest.mark.parametrize("summed_out", [lambda x: x.logsumexp(1), lambda x: x.exp().sum(1).log()])
+def test_a_likelihood_that_sums_over_a_grid_is_left_out(summed_out):
+    def n_mixture(m, counts):
+        rate, p, n = m.param("rate", D.Gamma(2, 0.5)), m.param("p", D.Beta(2, 2)), torch.arange(25.0)
+        m.add(summed_out(D.Poisson(rate).log_prob(n) + D.Binomial(n, p).log_prob(counts[:, None])))
+
+    with pytest.warns(UserWarning, match="taken for a likelihood"):
+        prior = cn.sample_prior(n_mixture, {"counts": [1, 0, 3]}, seed=1)
+    assert_distributed(prior["rate"], stats.gamma(2, scale=2).cdf)
 
 
 def test_a_whole_number_is_data_too():

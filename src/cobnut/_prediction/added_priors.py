@@ -85,7 +85,9 @@ def _parts(run: Run, term: Term, scored: list[Scored]) -> tuple[list[Call], list
 
 def _is_prior(run: Run, term: Term, scored: list[Scored], unseen: set[str]) -> bool:
     names, (calls, scored) = set(data_names(run.tracer, term.value)) | unseen, _parts(run, term, scored)
-    if any(not each.value_origins and _varies(each.value) for each in scored):
+    # Values of no origin may be a grid over which a latent variable is summed out, unless their density is just added.
+    of_unknown = [each for each in scored if not each.value_origins and _varies(each.value)]
+    if of_unknown and (not names or _is_added(of_unknown, calls, run.tracer.view(term.value))):
         raise _undecided(term, _OUTSIDE, "values")
     if not names:
         return True
@@ -94,7 +96,7 @@ def _is_prior(run: Run, term: Term, scored: list[Scored], unseen: set[str]) -> b
     of_parameters_alone = [each for each in of_parameters if not _data(each.value_origins)]
     are_arguments = names <= {name for each in of_parameters_alone for name in _data(each.origins)}
     has_form = _is_penalty(calls, _is_data) or _is_sum_of(of_parameters, calls, run.tracer.view(term.value), _is_data)
-    if not of_data and (are_arguments or (not unseen and _only_selects(calls, _is_data) and has_form)):
+    if not (of_data or of_unknown) and (are_arguments or (not unseen and _only_selects(calls, _is_data) and has_form)):
         return True
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
     if (of_data or names & outcomes) and not of_parameters_alone:
@@ -170,6 +172,15 @@ def _next_stage(call: Call, before: list[str]) -> str:
     if before == ["picked", "picked"] and call.name == "sub":
         return "difference"
     return before[0] if call.name in _LINEAR or (call.name == "pow" and before[0] == "size") else "other"
+
+
+def _is_added(scored: list[Scored], calls: list[Call], term: View) -> bool:
+    """Whether one of these results of `log_prob` reaches the term through sums and weights alone."""
+    reached: set[object] = {each.result.base for each in scored}
+    for call in calls:
+        if call.name in _LINEAR | _SELECTS | {"where", "dot"} and any(view.base in reached for view in views_of(call)):
+            reached |= set(call.results)
+    return term.base in reached
 
 
 def _is_sum_of(scored: list[Scored], calls: list[Call], term: View, is_data: Test) -> bool:

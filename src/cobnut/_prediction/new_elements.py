@@ -25,7 +25,7 @@ def parameters_for(
     for name in reversed(simulation.parameters):
         needs |= simulation.needs(name) if name in needs and name in state.by_row else set()
     by_row = [name for name in simulation.parameters if name in state.by_row and simulation.replay.shapes[name].numel()]
-    continues = bool(by_row) and state.rows.come_first(with_outcomes=not state.series)
+    continues = bool(by_row) and _begins_with_fitted_rows(simulation, fit, state, by_row)
     added = [name for name in by_row if name in needs and not (continues and _has_its_size(simulation, fit, name))]
     if added and new_levels != "sample":
         raise not_for_these_rows(simulation.replay, added[0])
@@ -37,6 +37,12 @@ def parameters_for(
     state.check_rows([*drawn, *wanted])
     state.check_levels(grown)
     return drawn, given | state.summaries(needs, target)
+
+
+def _begins_with_fitted_rows(simulation: Simulation, fit: Fit, state: FittedState, by_row: list[str]) -> bool:
+    """Their outcomes may be left out of a series, or where nothing else differs from the fitted data."""
+    is_alike = not state.rows.changed_settings and all(_has_its_size(simulation, fit, name) for name in by_row)
+    return state.rows.come_first(with_outcomes=not (is_alike or state.series))
 
 
 def _has_its_size(simulation: Simulation, fit: Fit, name: str) -> bool:
