@@ -95,6 +95,15 @@ def test_times_periods_and_what_is_no_date(days, codes, labels):
         "Jan 15, Jan 31, Feb 14, Mar 01",
         "Nov 23, Dec 23, Jan 24, Nov 24",
         "9-Dec, 15-Dec, 2-Jan",
+        "Mar 31, Jun 30, Sep 30, Dec 31",
+        "9/30, 10/1, 10/2",
+        "30/9, 1/10, 2/10",
+        "12/30, 12/31, 1/1",
+        "1/5, 1/12, 1/19",
+        "3/31, 6/30, 9/30, 12/31",
+        "9/9, 9/10, 9/11",
+        "1/23, 11/23, 1/24, 2/24",
+        "9.9., 1.10., 2.10.",
         "4Q23, 1Q24",
         "H2 2023, H1 2024",
         "9:00, 10:00, 13:30",
@@ -170,3 +179,18 @@ def test_a_store_knows_labels_as_their_source_spelled_them():
         "day": digest(torch.tensor(CODES), [f"{label} 00:00:00" for label in LABELS]),
         "town": digest(torch.tensor([0, 1]), ["a ", "b"]),
     }
+
+
+def test_days_without_a_year_ask_where_their_order_is_open():
+    days = {"day": ["10/9", "9/10", "11/9"]}
+    with pytest.raises(ValueError, match=r"'day'.*day from the month.*dayfirst=True"):
+        factor(days)
+    assert factor(days, dayfirst=True)[1] == ["10/9", "11/9", "9/10"]
+    assert factor(days, dayfirst=False)[1] == ["9/10", "10/9", "11/9"]
+    assert factor(days | {"born": ["1/13/2001"] * 3})[1] == ["9/10", "10/9", "11/9"]
+    assert factor({"day": ["1/4", "2/3", "3/3"]}, dayfirst=True)[1] == ["2/3", "3/3", "1/4"]
+
+
+@pytest.mark.parametrize("text", ["1/2 3/4 2/3 1/4", "1/1 1/2 1/4 1/16", "2/4 3/3 3/4", "20/20 20/40", "6/6 6/12 6/60"])
+def test_fractions_and_genotypes_are_no_days(text):
+    assert factor({"day": text.split()})[1] == sorted(text.split())

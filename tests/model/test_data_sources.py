@@ -62,6 +62,12 @@ def test_a_total_is_found_among_grouped_thousands(tmp_path):
     assert read(Data(path, thousands=".", totals="drop"), "y") == [1200, 950]
 
 
+def test_subtotals_of_any_name_are_found_in_a_long_table():
+    parts = np.random.default_rng(1).integers(0, 90, (10_000, 2))
+    frame = pd.DataFrame({"sex": ["f", "m", "Both"] * len(parts), "y": np.c_[parts, parts.sum(1)].ravel()})
+    assert read(Data(frame, totals="drop"), "y") == parts.ravel().tolist()
+
+
 def test_a_frame_that_arrow_backs_keeps_its_category_order():
     arrow = pytest.importorskip("pyarrow")
     table = arrow.table({"g": arrow.DictionaryArray.from_arrays([1, 0], ["low", "high"], ordered=True)})
@@ -142,6 +148,9 @@ def written(folder, text, name="a.csv"):
         ("g,y / a,1.5 / b,2.5 / c,7.1 / Total,2.2", [1.5, 2.5, 7.1]),
         ("g,h,y / n,a,1 / n,b,2 / n,Total,1.9 / s,a,3 / s,b,4 / s,Total,3.2", [1, 2, 3, 4]),
         ("g,h,y / n,f,1 / n,m,2 / n,Both sexes,3 / s,f,4 / s,m,6 / s,Both sexes,10", [1, 2, 4, 6]),
+        ("g,h,y / n,f,10 / n,m,21 / n,Both,31 / s,f,14 / s,m,25 / s,Both,39", [10, 21, 14, 25]),
+        ("h,y / Persons,31 / f,10 / m,21 / Persons,40 / f,14 / m,25 / x,1", [10, 21, 14, 25, 1]),
+        ("year,h,y / 1,f,0.1 / 2,f,1.5 / 1,m,0.2 / 2,m,2 / 1,MF,0.3 / 2,MF,3.5", [0.1, 1.5, 0.2, 2]),
         ("x,y / 11,1 / 25,2 / 3,4 / 39,7 / 78,14", [1, 2, 4, 7]),
     ],
 )
@@ -165,6 +174,10 @@ def test_totals_are_refused_dropped_or_kept(tmp_path, text, observed):
         "dose,y / 0,1.1 / 10,1.2 / 20,1.5 / 30,2.7 / 40,3 / 100,4.1",
         "dose,drug,y / 100,a,1 / 50,a,2 / 25,a,4 / 12.5,a,5 / 6.25,a,7 / 6.25,a,8",
         "g,y / a,1 / b,2 / ,3",
+        "g,dose,y / N,40,2.5 / P,60,3.1 / both,100,4.2 / N,40,2.7 / P,60,3.3 / both,100,4.9",
+        "g,y / a,1 / b,2 / c,3 / a,2 / b,2 / c,4",
+        "g,y / f,10 / m,21 / Both,30 / f,14 / m,25 / Both,40",
+        "g,y / before,31 / after,31 / before,45 / after,45",
         "g,y / a,1 / b,1 / c,1 / d,1 / e,4",
         "g,y / a,0 / b,0 / All,0",
         "g,y / all,1 / none,1 / all,1 / none,1",

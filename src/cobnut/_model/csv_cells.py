@@ -19,6 +19,8 @@ _DRESSED = re.compile(r"[-+(\u2212]?[$€£]?\s?-?\d++([.,'\u2019\s]\d{3})*([.,]
 _TWO_READINGS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _FRACTION = re.compile(r"[-+\u2212]?[0-9]*+([.,])[0-9]++([eE][-+]?[0-9]++)?")
 _TOO_LONG = re.compile(rf"[-+.,0-9]{{{MAX_DIGITS + 1}}}")
+_ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
+_ALSO_NAMES = {"NO", "N", "F"}  # Beside these alone, NA may be Namibia or sodium.
 
 
 def looks_numeric(cell: str) -> bool:
@@ -62,7 +64,9 @@ class Spelling:
                 raise ValueError(f"Column {name!r} has {found[:40]!r}{place}, {_advice(name, found)}")
             if not isinstance(found, str) and (not factor or _same_labels(filled, found)):
                 return _with_blanks(found, present, factor)[rows]
-        if {word.lower() for word in some} == {"yes", "no"}:
+            if not isinstance(found, str):  # Codes such as 007 keep their spelling.
+                return encode(rows, [word if self.is_filled(word) else "" for word in words])
+        if {word.lower() for word in some} <= _ANSWERS and not set(some) <= _ALSO_NAMES:
             words = [word if self.is_filled(word) or word.lower() == "none" else "" for word in words]
         if not factor:
             _warn_of_twins(name, words)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cobnut._model.data_values import Values, locate
-from cobnut._model.periods import is_month_of_a_year, period_keys
+from cobnut._model.periods import Keys, is_month_of_a_year, numbered_day_keys, period_keys
 from cobnut._model.time_words import (
     CLOCK,
     DAY,
@@ -75,6 +75,8 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     if moments is not None:
         _refuse_words(name, values, moments)
         keys, labels = [each and each.universal for each in moments], iso_labels(moments)
+    elif readings := numbered_day_keys(labels, spelling.dayfirst is not None):
+        keys, dayfirst = _chosen_reading(name, readings, spelling)
     elif not (keys := period_keys(labels)):
         if 2 * sum(map(is_month_of_a_year, some := _some(labels))) > len(some):
             _refuse_words(name, values, [*map(is_month_of_a_year, labels)])
@@ -85,6 +87,25 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     given = {labels[code]: values.as_given(old) for code, old in enumerate(values.labels or [])}
     ordered = [labels[kept[key]] for key in position]
     return replace(values, array=np.asarray(codes), labels=ordered, alphabetical=False, given=given, dayfirst=dayfirst)
+
+
+def _chosen_reading(name: str, readings: dict[bool, Keys], spelling: DateSpelling) -> tuple[Keys, bool | None]:
+    """Days without a year keep their spelling, so two readings that give one order need no choice."""
+    if len(readings) == 1:
+        return next((keys, dayfirst) for dayfirst, keys in readings.items())
+    orders = [[label for _, label in sorted(filter(None, keys))] for keys in readings.values()]
+    if not (disputed := [one for one, other in zip(*orders, strict=True) if one != other]):
+        return readings[False], None
+    if (dayfirst := spelling.usually_dayfirst() if spelling.dayfirst is None else spelling.dayfirst) is None:
+        raise _day_or_month(name, disputed[0])
+    return readings[dayfirst], dayfirst
+
+
+def _day_or_month(name: str, label: Any) -> ValueError:
+    return ValueError(
+        f"{name!r} has the date {label!r}, and nothing in the data tells the day from the month. "
+        f"Pass dayfirst=True or dayfirst=False to cn.Data, {_AS_TEXT}"
+    )
 
 
 def _refuse_words(name: str, values: Values, times: Sequence[Any]) -> None:
@@ -115,10 +136,7 @@ def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[li
             )
         dayfirst = next(iter(shown))
     if dayfirst is None and open_ones and (dayfirst := spelling.usually_dayfirst()) is None:
-        raise ValueError(
-            f"{name!r} has the date {open_ones[0]!r}, and nothing in the data tells the day from the month. "
-            f"Pass dayfirst=True or dayfirst=False to cn.Data, {_AS_TEXT}"
-        )
+        raise _day_or_month(name, open_ones[0])
     return [_moment(each, dayfirst) for each in fields], dayfirst
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,8 @@ _STATISTIC = re.compile(r"\W*(s\.?[de]m?|std|st\w*\W* ?dev\w*|var(iance)?|median
 _ROUNDING = 0.011  # A published total often differs from the sum of its rounded parts.
 _EXACT = 1e-9
 _ENDS = 1000  # A column of labels is searched only if this many of its first or last rows suggest a total.
+_SMALL = 20_000  # In a longer table, subtotals with no telling name are sought only next to their parts.
+_BEYOND_CHANCE = 500  # A whole number n is a sum by chance about once in n times.
 
 
 def observed_rows(source: str, frame: pd.DataFrame, totals: str) -> np.ndarray | slice:
@@ -57,6 +59,8 @@ def _total_rows(frame: pd.DataFrame) -> np.ndarray:
             found[row] |= _is_bare_total(row, numeric, texts)
         for labels in texts if not found.any() else ():
             found |= _closing_rows(labels, numeric)
+        if not found.any():
+            found |= _unnamed_subtotals(texts, numeric)
     return found
 
 
@@ -112,6 +116,44 @@ def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | b
         if 2 * len(borne_out) < len(numeric) or sum(borne_out) < 3:
             return False
     return marked
+
+
+def _unnamed_subtotals(texts: list[pd.Series], numeric: list[pd.Series]) -> np.ndarray | bool:
+    """The rows with the label of the largest amount, whatever that is, if each is the exact sum of its block."""
+    heads = list(_amounts([column.iloc[:_ENDS] for column in numeric]))
+    for labels in texts:
+        columns = numeric if len(labels) <= _SMALL else list(compress(numeric, _start_with_subtotals(labels, heads)))
+        if not columns:
+            continue
+        codes = pd.factorize(labels, use_na_sentinel=False)[0]
+        for values in _amounts(columns):
+            marked = codes == codes[values.argmax()]
+            if values.min() >= 0 and _equal(2 * values[marked].sum(), values.sum(), _EXACT):
+                # A block lies above its sum or below it, or has the nth row of every label.
+                run, turn = np.cumsum(marked), pd.Series(codes).groupby(codes).cumcount().to_numpy()
+                if any(_are_sums_of_blocks(values, marked, blocks) for blocks in (run - marked, run, turn)):
+                    return marked
+    return False
+
+
+def _start_with_subtotals(labels: pd.Series, heads: list[np.ndarray]) -> Iterator[bool]:
+    """A quick sieve, on the first rows of each column. A block at either end may be cut short."""
+    codes = pd.factorize(labels.iloc[:_ENDS], use_na_sentinel=False)[0]
+    for values in heads:
+        marked = codes == codes[values.argmax()]
+        matches, parts = _sums_of_runs(values, marked, _EXACT)
+        yield parts > 0 and matches.sum() >= np.count_nonzero(values[marked]) - 2
+
+
+def _are_sums_of_blocks(values: np.ndarray, marked: np.ndarray, blocks: np.ndarray) -> bool:
+    totals, own = values[marked], blocks[marked]
+    sums, parts = np.bincount(blocks, values * ~marked)[own], np.bincount(blocks, (values != 0) & ~marked)[own]
+    # Doses that add up by design do so alike in every block, so a sum counts once.
+    distinct = np.unique(totals[parts > 1])
+    odds = np.where(distinct % 1, 100, distinct).prod()
+    return bool(
+        (_equal(totals, sums, _EXACT) | (totals == sums)).all() and len(distinct) > 1 and odds >= _BEYOND_CHANCE
+    )
 
 
 def _is_bare_total(row: int, numeric: list[pd.Series], texts: list[pd.Series]) -> bool:
