@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import inspect
 import os
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
@@ -125,6 +127,10 @@ def _place(name: str) -> Place | None:
             callers.append((frame.f_code.co_filename, _spans(frame.f_code)[frame.f_lasti // 2]))
         frame = frame.f_back
     return (name, *callers)
+
+
+def is_in_an_ode() -> bool:
+    return any(frame.f_code is inspect.unwrap(odeint).__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _makes_a_distribution(name: str, frame: FrameType | None) -> bool:

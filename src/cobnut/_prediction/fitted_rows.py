@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from cobnut._compiler.graph import same_bits
 from cobnut._model.data import Entry
-from cobnut._model.dimensions import expands_to
 from cobnut._model.model import Model
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_data import observed_data
@@ -100,7 +99,7 @@ class FittedRows:
         # Likewise, a setting may change in step with the rows by chance.
         for size in range(min(len(doubtful + factors), 2) + 1 if doubtful or factors else 0):
             for some in itertools.combinations(doubtful + factors, size):
-                if _is_sound(Rehearsal(self._taken(self._own, twice, [*sure, *some]))):
+                if Rehearsal(self._taken(self._own, twice, [*sure, *some])).is_sound:
                     return [*sure, *some]
         return sure + doubtful
 
@@ -157,6 +156,24 @@ class FittedRows:
         entries = self.in_new_setting.entries
         return [name for name, entry in entries.items() if not is_same(self.fitted.entries.get(name), entry)]
 
+    def with_new_settings(self) -> Iterator[tuple[str, BoundModel]]:
+        """For each predictor that had one value, or one in each group, and now has another: the fitted rows with it."""
+        columns = {
+            name: (old, new)
+            for name in self.axes
+            if name not in self.outcomes
+            and (old := self._tensor(self.fitted, name)).dim() == (new := self._tensor(self.new, name)).dim() == 1
+        }
+        for name, (old, new) in columns.items():
+            groupings = [(torch.zeros(len(old)).long(), torch.zeros(len(new)).long())]
+            groupings += [pair for key, pair in columns.items() if key != name and not pair[0].is_floating_point()]
+            changed = (_with_new_values(old, new, *groups) for groups in groupings)
+            if (value := next((each for each in changed if each is not None), None)) is not None:
+                yield (
+                    name,
+                    with_entries(self.fitted, {name: dataclasses.replace(self.fitted.entries[name], value=value)}),
+                )
+
     def come_first(self, with_outcomes: bool) -> bool:
         """Whether the new rows begin with the fitted ones. Unless `with_outcomes`, those may be absent or blank."""
         for name, axis in self.axes.items():
@@ -172,6 +189,21 @@ class FittedRows:
         # Blank rows alone may as well be meant to follow the fitted ones.
         given = [self._tensor(self.new, name) for name in self.axes]
         return any(each.dim() and not each.isnan().all() for each in given)
+
+
+def _with_new_values(old: Tensor, new: Tensor, old_groups: Tensor, new_groups: Tensor) -> Tensor | None:
+    """None unless each fitted group repeats one value, and the new rows give some group another."""
+    if len(old_groups) != len(old) or len(new_groups) != len(new):
+        return None
+    if ((old_groups[1:] == old_groups[:-1]) & (old[1:] != old[:-1])).any():  # Spares most columns the sorting.
+        return None
+    groups, inverse = old_groups.unique(return_inverse=True)
+    values = old.new_zeros(len(groups)).index_copy(0, inverse, old)
+    if len(groups) == len(old) or not torch.equal(values[inverse], old):
+        return None
+    places = torch.searchsorted(groups.double(), new_groups.double()).clamp(max=len(groups) - 1)
+    differs = (groups[places] == new_groups) & (values[places] != new) & ~new.isnan()
+    return values.index_copy(0, places[differs], new[differs].to(old.dtype))[inverse] if differs.any() else None
 
 
 def _is_a_factor(old: int, new: int, old_rows: int, new_rows: int) -> bool:
@@ -198,8 +230,3 @@ def _knowing_outcomes(function: ModelFunction, fit: Fit) -> ModelFunction:
         function(m, **data)
 
     return model
-
-
-def _is_sound(rehearsal: Rehearsal) -> bool:
-    observed = [(each.shape, each.value.shape) for each in rehearsal.statements.values() if each.value is not None]
-    return not rehearsal.error and all(itertools.starmap(expands_to, observed))

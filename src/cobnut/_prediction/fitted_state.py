@@ -10,14 +10,15 @@ from torch import Tensor
 
 from cobnut._compiler.source_lines import Line, located
 from cobnut._model.dimensions import Shape
-from cobnut._model.origins import Origin
+from cobnut._model.origins import Origin, data_names
 from cobnut._model.running import BoundModel
 from cobnut._prediction import row_parameters
 from cobnut._prediction.fitted_rows import FittedRows
-from cobnut._prediction.freezing import Freezer, Maxima, Notes
-from cobnut._prediction.guard import check_other_path, check_rows_alone, moved_rows
+from cobnut._prediction.freezing import Freezer, Maxima
+from cobnut._prediction.guard import check_other_path, check_rows_alone, check_settings_count, moved_rows
 from cobnut._prediction.new_data import observed_data
-from cobnut._prediction.outside_torch import check_imports, check_path, without_loop_variables
+from cobnut._prediction.notes import Note, Notes
+from cobnut._prediction.outside_torch import check_imports, check_path, release_settings, without_loop_variables
 from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._prediction.replay import Graphed, Results, rows_of
 from cobnut._prediction.shapes import Survey, changed_axes, survey_twice
@@ -45,8 +46,40 @@ class FittedState:
         if self._summaries.reads_out:
             with _quietly():
                 self._notes = without_loop_variables(rows, self._notes)
-        self._freezer = Freezer(self._notes)
+        with _quietly():
+            self._summaries.doubt_unused(self._amounts, lambda: self._unused)
+            if any(note.setting for note in self._every_note()):
+                release_settings(rows, self._notes)
+            self._freezer = Freezer(self._notes, self._further_groups())
         self.enlarged: dict[str, int] = {}  # The parameters that have grown with an index, each with that axis.
+
+    def _every_note(self) -> list[Note]:
+        return [note for notes in self._notes.values() for note in notes.values()]
+
+    @property
+    def _amounts(self) -> list[str]:
+        """The predictors that are neither labels nor whole numbers, which may index."""
+        columns = {name: self.rows.fitted.entries[name].value for name in self.rows.axes.keys() - self.rows.outcomes}
+        return [name for name, each in columns.items() if isinstance(each, Tensor) and each.is_floating_point()]
+
+    @functools.cached_property
+    def _unused(self) -> set[str]:
+        frozen = Rehearsal(Freezer(self._notes).watching(self.rows.fitted))
+        tensors = [tensor for each in frozen.statements.values() for tensor in each.tensors]
+        return set(self._amounts).difference(*(data_names(frozen.run.tracer, each) for each in tensors))
+
+    def _further_groups(self) -> dict[Any, Tensor]:
+        """The maxima that count the groups of a table that is of the rows at hand, and that size no parameter."""
+        if not any(note.normalises or note.setting for note in self._every_note()):
+            return {}
+
+        def tables(maxima: dict[Any, Tensor]) -> Any:
+            rehearsal = Rehearsal((freezer := Freezer(self._notes, maxima)).watching(self.rows.fitted))
+            return None if self._resized(rehearsal) else freezer.tables
+
+        Rehearsal((maxima := Maxima(self._notes)).watching(self.rows.new))
+        before = tables({}) if maxima.risen else None
+        return {key: value for key, value in maxima.risen.items() if tables({key: value}) not in (None, before)}
 
     def replayed(self, replay: Callable[[BoundModel], T], may_grow: bool = False) -> T:
         """What `replay` makes of one run of the model on the new data. With `may_grow`, so may a parameter whose size
@@ -84,7 +117,7 @@ class FittedState:
             Rehearsal((maxima := Maxima(self._notes)).watching(self.rows.new))
             sizes = {key: value for key, value in maxima.risen.items() if resized({key: value})}
             if sizes:
-                self._freezer, self.enlarged = Freezer(self._notes, sizes), resized(sizes)
+                self._freezer, self.enlarged = Freezer(self._notes, self._freezer.distinct | sizes), resized(sizes)
         return bool(sizes)
 
     def _resized(self, other: Rehearsal) -> dict[str, int]:
@@ -94,7 +127,7 @@ class FittedState:
         return {name: changed[-1] for name, changed in axes.items() if changed}
 
     def _rehearse(self, bound: BoundModel, moved: dict[str, int] | None = None) -> Rehearsal:
-        return Rehearsal(Freezer(self._notes, self._freezer.distinct).watching(bound), moved)
+        return Rehearsal(Freezer(self._notes, self._freezer.distinct, holds_groups=True).watching(bound), moved)
 
     @functools.cached_property
     def _with_rows(self) -> list[str]:
@@ -140,10 +173,30 @@ class FittedState:
             if self._summaries.reads_out:
                 check_imports(self.rows, self._notes)
                 check_path(self.rows, self._summaries, self._freezer)
-            by_row = [name for name in self._with_rows if name in names]
+            self._check_meanings(names)
+            events = self._summaries.single_events
+            by_row = [name for name in self._with_rows if name in names and name not in events]
             check_rows_alone(self.rows, self._summaries, self._rehearse, [*by_row, *priors])
+            if self._every_note():
+                check_settings_count(self.rows, self._fitted, self._rehearse, by_row)
             if fork := self._fork():
                 check_other_path(self.rows, self._rehearse, by_row, fork)
+
+    def _check_meanings(self, names: Collection[str]) -> None:
+        """Refuses if a call may be meant of the fitted rows or of the new ones, and the two give different numbers."""
+        notes = self._every_note()
+        if not any(note.doubt or note.setting or note.constant for note in notes):
+            return
+        frozen = Rehearsal((freezer := Freezer(self._notes, self._freezer.distinct)).watching(self.rows.new))
+        used = frozen.run.tracer.origins([each.tensors for each in frozen.statements.values()])
+        for origin, error in freezer.conflicts.items():
+            if origin in used or not frozen.run.constants:  # Otherwise m.constant has put the fitted value there.
+                raise error
+        doubts = list(dict.fromkeys(note.doubt for note in notes if note.doubt))
+        for doubt in doubts:
+            fresh = Rehearsal(Freezer(self._notes, self._freezer.distinct, doubts=[doubt]).watching(self.rows.new))
+            if fresh.error or any(moved.any() for name in names for moved in moved_rows(frozen, fresh, name)):
+                raise ValueError(located(*doubt))
 
     def _fork(self) -> Line | None:
         """A line that the new rows reach more or less often than the fitted ones, and not for their number."""

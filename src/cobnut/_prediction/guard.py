@@ -68,6 +68,22 @@ def check_other_path(rows: FittedRows, rehearse: Rehearse, names: Collection[str
             raise ValueError(located(message, fork))
 
 
+def check_settings_count(rows: FittedRows, whole: Rehearsal, rehearse: Rehearse, names: Collection[str]) -> None:
+    """However the model takes the value that a column repeats, a new one must not go unheeded."""
+
+    def moved(other: Rehearsal) -> set[str]:
+        return {name for name in names if any(each.any() for each in moved_rows(whole, other, name))}
+
+    for column, bound in rows.with_new_settings():
+        if not (frozen := rehearse(bound)).error and (ignored := moved(Rehearsal(bound)) - moved(frozen)):
+            message = (
+                f"{_subject(whole, min(ignored))} would ignore the new values of {column!r}, which had one value in "
+                "all of a group's fitted rows, or in all of them. For the fitted value, put it in m.constant. For the "
+                "new one, use the column row by row, or pick the value in torch, as in x[0] or table[group] = x."
+            )
+            raise ValueError(located(message, whole.run.lines[min(ignored)]))
+
+
 def _with_another_end(rows: Tensor) -> Tensor:
     """For a model that needs just this many rows: the last few become copies of the first."""
     few = max(1, len(rows) // 8)

@@ -11,10 +11,11 @@ from cobnut._compiler.source_lines import Line, current_line, located
 from cobnut._model.running import BoundModel
 from cobnut._prediction.calls import Call
 from cobnut._prediction.fitted_rows import FittedRows, twice
-from cobnut._prediction.freezing import Freezer, Notes
+from cobnut._prediction.freezing import Freezer
 from cobnut._prediction.guard import ADVICE, differences
+from cobnut._prediction.notes import Kept, Notes
 from cobnut._prediction.rehearsal import Rehearsal
-from cobnut._prediction.shapes import Survey, copied, is_foreign, results_of
+from cobnut._prediction.shapes import Survey, are_equal, copied, is_foreign, results_of
 from cobnut._prediction.summaries import Summaries
 
 
@@ -77,6 +78,17 @@ def without_loop_variables(rows: FittedRows, notes: Notes) -> Notes:
                     for turn, note in kept[place].items()
                 }
     return kept
+
+
+def release_settings(rows: FittedRows, notes: Notes) -> None:
+    """Lets go of the numbers that come back from outside torch with a setting in them, as in `float(dose[0]) / 2`."""
+    Rehearsal((new := Freezer(notes)).watching(rows.new))
+    if new.settings:
+        for (place, turn), values in Survey(rows.fitted, True, new.settings).values.items():
+            operands = note.operands if (note := notes.get(place, {}).get(turn)) else {}
+            for number, old in list(operands.items()):
+                if not isinstance(old, Kept) and number < len(values) and not are_equal(old, values[number]):
+                    del operands[number]
 
 
 def check_path(rows: FittedRows, summaries: Summaries, new: Freezer) -> None:

@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from cobnut._compiler.torch_internals import untraced
 from cobnut._compiler.trace import MAX_OPERATIONS, Tracer
-from cobnut._model.dimensions import Dims, Shape
+from cobnut._model.dimensions import Dims, Shape, expands_to
 from cobnut._model.model import Model, Reading, Run, as_tensor, check_distribution
 from cobnut._model.origins import Origin
 from cobnut._model.running import BoundModel, torch_settings
@@ -26,6 +26,7 @@ class Statement(NamedTuple):
     shape: Shape  # For an observation, its distribution's.
     tensors: list[Tensor]  # Those of its distribution, or the recorded one.
     value: Tensor | None = None  # If it is observed.
+    classes: int = 0  # Among which an observation's distribution divides its probability.
 
 
 class Rehearsal:
@@ -42,6 +43,12 @@ class Rehearsal:
         except CANNOT_RUN as error:
             self.error = error
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether the model has run to its end, and each observed value suits its distribution."""
+        observed = [(each.shape, each.value.shape) for each in self.statements.values() if each.value is not None]
+        return not self.error and all(itertools.starmap(expands_to, observed))
+
     def _speaker(self, run: Run) -> Model:
         self.run = run
         run.tracer._operations = -2 * MAX_OPERATIONS  # A Python loop over twice the rows is never compiled.
@@ -54,6 +61,15 @@ class Rehearsal:
                 along = torch.arange(extent).view(-1, *[1] * (len(shape) - axis - 1))
                 steps += along * (2 + axis) ** 0.5 + 0.3 * (along == 0) * (self._moved.get(name) == axis)
             return Reading(tracer.input(transform.forward(0.1 + 0.8 * (steps % 1))[0], Origin("parameter", name)))
+
+
+def _classes(dist: Distribution) -> int:
+    if isinstance(dist, torch.distributions.Categorical):
+        return dist.param_shape[-1]
+    is_shares = any(
+        word in kind.__name__ for kind in type(dist).__mro__ for word in ("Multinomial", "Dirichlet", "OneHot")
+    )
+    return dist.event_shape[-1] if is_shares and dist.event_shape else 0
 
 
 class _Noting(Model):
@@ -74,7 +90,7 @@ class _Noting(Model):
         check_distribution(subject, dist)
         seen = None if value is None else as_tensor(subject, value).clone()
         shape = (*dist.batch_shape, *dist.event_shape)
-        self._statements[name] = Statement("observation", shape, tensors_of(dist), seen)
+        self._statements[name] = Statement("observation", shape, tensors_of(dist), seen, _classes(dist))
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         kept = super().record(name, value)

@@ -1,5 +1,6 @@
 """Finds the axes along which a model's tensors follow the rows: those that grow when every row is given twice."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.torch_internals import untraced
 from cobnut._model.dimensions import Shape
+from cobnut._model.origins import Origin
 from cobnut._model.running import BoundModel
 from cobnut._prediction.calls import Call, CallWatcher, Place
 from cobnut._prediction.fitted_rows import FittedRows, twice
@@ -38,8 +40,13 @@ def changed_axes(one: Shape | None, other: Shape | None) -> list[int]:
 class Survey(CallWatcher):
     """The shapes in each call of one run, as far as it gets."""
 
-    def __init__(self, bound: BoundModel, with_values: bool = False) -> None:
+    def __init__(
+        self, bound: BoundModel, with_values: bool = False, held: Mapping[tuple[Place, int], Tensor] | None = None
+    ) -> None:
+        """`held` are the results of some calls, whatever their operands."""
         super().__init__()
+        self._held = held or {}
+        self.thinned: dict[tuple[Place, int], Tensor] = {}  # What each call such as `x[::10]` gave.
         self.shapes: dict[tuple[Place, int], Shapes] = {}
         self.values: dict[tuple[Place, int], list[Any]] = {}  # Of the operands that come from outside torch.
         self._with_values = with_values
@@ -49,16 +56,38 @@ class Survey(CallWatcher):
         if self._with_values:
             self.values[call.key] = [copied(each) if is_foreign(self, each) else None for each in call.operands]
         result = call.run()
+        if call.key in self._held:
+            with untraced():
+                result = self.run.tracer.data(self._held[call.key], Origin("constant", "held"))
+        if self._thins(call):
+            self.thinned[call.key] = copied(result)
         self.shapes[call.key] = Shapes.of(call, result)
         return result
+
+    def _thins(self, call: Call) -> bool:
+        """Whether it takes elements by their positions, at a stride or by an index that is no data."""
+        return call.name == "getitem" and any(
+            each.step not in (None, 1)
+            if isinstance(each, slice)
+            else isinstance(each, Tensor | np.ndarray) and each.ndim and is_foreign(self, each)
+            for each in call.operands[1:]
+        )
 
 
 def survey_twice(rows: FittedRows) -> Survey:
     """If the model cannot take a row straight after itself, as when it divides by a step in time, the table follows
-    itself."""
+    itself. If it cannot take more of the rows that it thins out, as when each has a weight, those are knots."""
     first = Survey(rows.taken(twice))
     if not first.rehearsal.error:
         return first
+    if first.thinned:
+        thinned = Survey(rows.fitted).thinned
+        grown = {key: each for key, each in thinned.items() if each.shape != first.thinned.get(key, each).shape}
+        places = dict.fromkeys(place for place, _ in grown)
+        for some in [*([place] for place in places), *[list(places)] * (len(places) > 1)]:
+            held = Survey(rows.taken(twice), held={key: each for key, each in grown.items() if key[0] in some})
+            if held.rehearsal.is_sound:
+                return held
     second = Survey(rows.taken(lambda count: torch.arange(count).repeat(2)))
     return second if len(second.shapes) > len(first.shapes) or not second.rehearsal.error else first
 

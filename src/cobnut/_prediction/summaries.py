@@ -8,9 +8,8 @@ is known where it comes back: as an operand that has no rows and no origin.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +18,18 @@ from torch import Tensor
 from cobnut._compiler.graph import tensors_in
 from cobnut._compiler.source_lines import Line, current_line
 from cobnut._compiler.torch_internals import untraced
-from cobnut._model.label_codes import Labelled
-from cobnut._model.origins import Origin
-from cobnut._prediction.calls import ODE_ARGUMENT, Call, CallWatcher, Place
+from cobnut._model.origins import Origin, data_names
+from cobnut._prediction.calls import ODE_ARGUMENT, Call, CallWatcher, Place, is_in_an_ode
 from cobnut._prediction.fitted_rows import FittedRows
 from cobnut._prediction.kinds import ARITHMETIC, PICKS, Kind, Kinds, is_count, is_pick, sorts_rows
+from cobnut._prediction.notes import Doubt, Kept, Note, Notes, Setting
+from cobnut._prediction.picks import RUNNING, SCANNED, Picks, only_picked, runs_down_the_rows
 from cobnut._prediction.rehearsal import Rehearsal
 from cobnut._prediction.row_formulas import ROW_FORMULAS
+from cobnut._prediction.settings import constant_column, picks_alike, written_alike
 from cobnut._prediction.shapes import Shapes, Survey, are_equal, changed_axes, copied, is_foreign, results_of
 from cobnut._prediction.snapshot import Snapshot
+from cobnut._prediction.totals import Totals
 
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "diff", "pad"}
 _TAKES_ONLY_A_TYPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "type_as", "to"}
@@ -38,23 +40,11 @@ _REDUCTIONS = {
 }  # fmt: skip
 _CONTRACTIONS = {"matmul", "rmatmul", "mm", "mv", "dot", "einsum", "cov", "index_add", "scatter_add", "bincount"}
 
-
-class Kept(NamedTuple):
-    value: Tensor  # At the rehearsal's parameters.
-    snapshot: Snapshot | None  # If it depends on them.
-    labelled: Labelled | None = None  # If it holds codes.
-
-
-@dataclass
-class Note:
-    """What one call had on the fitted rows."""
-
-    operands: dict[int, Any] = field(default_factory=dict)  # By their numbers.
-    result: list[Kept] | None = None  # If it summarises.
-    container: Any = None  # The tuple in which several results came.
-    summary: list[Kept] | None = None  # If it has a row formula.
-    spare: Kept | None = None  # If it picks a row, which the new data may lack.
-    is_by_level: bool = False  # Whether the result would need an element for a new level.
+_CELLS = (
+    "The model spreads its rows over a table, and reads cells that only the fitted rows fill. Those may be meant to "
+    "keep their fitted values, or to be empty. For the former, give those rows again. For the latter, give the new "
+    "rows groups of their own."
+)
 
 
 class Summaries(CallWatcher):
@@ -62,19 +52,22 @@ class Summaries(CallWatcher):
         """The surveys are of every row twice, and of `rows.in_new_setting` if that differs from the fit's."""
         super().__init__()
         self._rows, self._doubled, self._resettled = rows, doubled, resettled
-        self._kinds = Kinds()
+        self._kinds, self._picks, self._totals = Kinds(), Picks(self._keep), Totals(rows.lengths)
+        self._gathered: list[tuple[Call, Note, list[str], Line | None]] = []  # Picks by an index, with their columns.
+        self._over_levels: list[tuple[Call, Note, set[tuple[str, int]]]] = []  # If the rows turn out to index those.
+        self._indexed: set[tuple[str, int]] = set()  # The data behind each table that the rows index, and its length.
         self._tags: dict[Place, Origin] = {}
         self._read_out: dict[float, frozenset[Origin]] = {}
         self._in_loops: set[Place] = set()
         self._starts_from_a_row = False  # Of the latest ODE.
-        self.notes: dict[Place, dict[int, Note]] = defaultdict(dict)
+        self.notes: Notes = defaultdict(dict)
         self.spread: set[Origin] = set()  # Whatever has been broadcast to the rows.
         self.ranks: dict[Origin, Line | None] = {}
         self.opaque: list[Line | None] = []  # Where rows may meet in a way that cannot be followed.
         self.reads_out = False  # Whether rows leave torch.
         self.order: Tensor | None = None  # Into which the model sorts its rows.
         self.rehearsal = Rehearsal(self.watching(rows.fitted))
-        self._settle_loops()
+        self._settle()
 
     def tag(self, place: Place) -> Origin:
         """Is among the origins of whatever has been computed from that place's notes."""
@@ -90,6 +83,8 @@ class Summaries(CallWatcher):
             self.reads_out = True
         if isinstance(result, float):
             self._read_out[result] = frozenset(each for each in tracer.origins(operands) if each.kind == "call")
+        if call.name in _READS_OUT or (call.name in ("item", "float", "int") and not results):
+            self._picks.read_out(call, result)
         if not results:
             return result
         if call.name == ODE_ARGUMENT and self._restarts(call):
@@ -103,6 +98,12 @@ class Summaries(CallWatcher):
             call, results, axes, has_rows, is_kept, any(is_foreign(self, each) for each in operands[-1:])
         )
         self._note_doubts(call, results, axes, has_rows)
+        self._follow_picks(call, result, axes, has_rows, note)
+        self._totals.follow(tracer, call, results)
+        if is_kept and any(axes):
+            self._qualify(call, results, note, axes)
+        elif not (is_kept or in_loop):
+            self._follow_levels(call, result, axes, has_rows)
         if is_pick(call) and any(axes) and not has_rows and not tracer.is_traced(results[0]):
             note.spare = self._keep(results[0])
         if note.operands or note.spare or is_kept:
@@ -116,8 +117,95 @@ class Summaries(CallWatcher):
     def _restarts(self, call: Call) -> bool:
         """An ODE whose `y0` is a row's value is a recurrence, which starts at the first of the rows at hand."""
         if call.func is torch.as_tensor and not call.kwargs:
-            self._starts_from_a_row = Kind.PICKED in map(self._kinds.of, call.operands)
+            picked = [each for each in call.operands if self._kinds.of(each) is Kind.PICKED]
+            self._starts_from_a_row = not all(map(self._picks.are_settings, picked))
         return self._starts_from_a_row
+
+    def _follow_picks(self, call: Call, result: Any, axes: list[list[int]], has_rows: bool, note: Note) -> None:
+        tracer, results = self.run.tracer, results_of(call, result)
+        if self._kinds.of(results[0]) is Kind.PICKED and not has_rows:
+            if not (is_pick(call) and any(axes)):
+                self._picks.add_others(call, results)
+            elif isinstance(result, Tensor) and self._can_keep(results):
+                self._picks.add(tracer, call, result, axes)
+        if has_rows or note.operands:
+            self._picks.follow(tracer, call, results[0], axes, note.operands)
+        if runs_down_the_rows(call, axes) or self._picks.accumulates(call):
+            self._add_origins(call, results, {RUNNING})
+        elif tracer.loops(results) and not is_in_an_ode():
+            self._add_origins(call, results, {SCANNED})
+
+    def _qualify(self, call: Call, results: list[Tensor], note: Note, axes: list[list[int]]) -> None:
+        """Of a summary of rows, which may yet prove to be of the rows at hand."""
+        if any(kept.snapshot for kept in note.result or note.summary or ()):
+            self._totals.add(self.run.tracer, call, results, axes)
+        else:
+            note.constant = constant_column(call, axes)
+        if note.result:
+            self._note_settings(call, note, axes)
+
+    def _note_settings(self, call: Call, note: Note, axes: list[list[int]]) -> None:
+        """Of a call that summarises, and may only hand on what is the same in every row, or in each group's."""
+        assert note.result
+        if call.name in ("getitem", "index_select") and axes[0] and not any(axes[1:]):
+            if (extent := call.operands[0].shape[axes[0][0]]) > 1 and picks_alike(call, axes):
+                note.setting = Setting(note.result[0], axes, extent)
+            else:
+                self._gathered.append((call, note, data_names(self.run.tracer, call.operands[0]), current_line()))
+        elif (written := written_alike(call, axes)) is not None:
+            note.setting = Setting(note.result[0], axes, 0, written)
+            if int(written.sum()) == tensors_in(call.operands)[-1].numel():  # Each row has a cell of its own.
+                note.doubt = Doubt(_CELLS, current_line())
+
+    def _follow_levels(self, call: Call, result: Any, axes: list[list[int]], has_rows: bool) -> None:
+        """A predictor with a value for each level is summed up as a column is. A share among the levels is not."""
+        tracer, table = self.run.tracer, call.operands[0] if call.operands else None
+        if not isinstance(table, Tensor) or not table.dim() or axes[0]:
+            return
+        names = {(name, len(table)) for name in data_names(tracer, table)}
+        if call.name in ("getitem", "index_select", "gather", "take") and has_rows:
+            self._indexed |= names
+        elif (
+            call.name in _REDUCTIONS and names and not has_rows and self._can_keep(results := results_of(call, result))
+        ):
+            is_share = tracer.is_traced(table) and call.name in ("sum", "logsumexp")
+            is_size = not results[0].is_floating_point()
+            if not (is_share or is_size or _keeps_the_first_axis(call, tuple(table.shape))):
+                container = result if isinstance(result, tuple | list) else None
+                self._over_levels.append(
+                    (call, Note(result=list(map(self._keep, results)), container=container), names)
+                )
+                self._mark(call, results)
+
+    def _settle(self) -> None:
+        for call, note, names in self._over_levels:
+            if names & self._indexed:
+                self.notes[call.place][call.turn] = note
+        for notes in self.notes.values():  # One group's rows may agree by chance.
+            settings, constants = (
+                all(getattr(each, key) for each in notes.values()) for key in ("setting", "constant")
+            )
+            for note in notes.values():
+                note.setting, note.constant = note.setting if settings else None, note.constant if constants else None
+        self._picks.settle(self.notes)
+        events = [self.rehearsal.statements[name].tensors for name in self.single_events]
+        self._totals.settle(self.notes, self.tag, self.run.tracer.origins(events) if events else ())
+        self._settle_loops()
+
+    @property
+    def single_events(self) -> list[str]:
+        """The observations whose classes are the rows, as in a multinomial with a count in each."""
+        doubled = self._doubled.rehearsal.statements
+        statements = self.rehearsal.statements.items()
+        return [name for name, each in statements if each.classes != doubled.get(name, each).classes]
+
+    def doubt_unused(self, amounts: Collection[str], unused: Callable[[], Collection[str]]) -> None:
+        """`unused` gives those of the predictors `amounts` that reach the rows only by what keeps its fitted value."""
+        self._picks.doubt_unused(self.notes, amounts, unused)
+        for call, note, names, line in self._gathered:
+            columns = set(names) & set(amounts)
+            if columns and self.tag(call.place) in self.spread and columns <= set(unused()):
+                note.doubt = only_picked(columns, line)
 
     def _row_axes(self, call: Call, shapes: Shapes) -> tuple[list[list[int]], bool]:
         """Those of each operand, and whether a result has any."""
@@ -225,12 +313,16 @@ class Summaries(CallWatcher):
         )
 
     def _mark(self, call: Call, results: list[Tensor]) -> None:
-        tracer, numbers = self.run.tracer, [each for each in call.operands if isinstance(each, float)]
-        tags = frozenset([self.tag(call.place)]).union(*(self._read_out.get(each, ()) for each in numbers))
+        numbers = [each for each in call.operands if isinstance(each, float)]
+        self._add_origins(
+            call, results, {self.tag(call.place)}.union(*(self._read_out.get(each, ()) for each in numbers))
+        )
+
+    def _add_origins(self, call: Call, results: list[Tensor], tags: set[Origin]) -> None:
         with untraced():
             for each in results:
                 if each is call.target or not each._is_view():
-                    tracer._storage(each).origins |= tags
+                    self.run.tracer._storage(each).origins |= tags
 
     def _settle_loops(self) -> None:
         """A place that is reached once for each row has nothing to keep, unless it is the same summary every time."""
