@@ -5,7 +5,7 @@ READY := .venv/.installed
 # pip leaves the modules uncompiled, which saves a minute. Python must then keep the few that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint digests
 
 demo: $(READY)
 	$(BIN)/cobnut sample examples/eight_schools.py --data examples/eight_schools.csv --target-accept 0.95 --seed 1
@@ -18,6 +18,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+digests: $(READY)
+	@$(BIN)/python -m tests.digests
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

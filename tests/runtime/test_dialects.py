@@ -28,6 +28,7 @@ from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut.distributions._saddle_point import poisson_mass
 from cobnut.linalg import _kernels as linalg
 from tests.everything import DATA, everything
+from tests.recorder import Recorder
 
 SETTINGS = Settings(chains=4, warmup=100, draws=10, seed=1)
 # What the tensor operations use and OpenCL's header lacks, since torch cannot run them there.
@@ -48,21 +49,6 @@ ushort half_of_float(float x);
 typedef ushort Place;
 int team_append(SHARED Place *queue, int length, int item, int wants);
 """
-
-
-class Recorder(Cuda):
-    """Takes the decisions of an H100, and keeps the sources that it is asked to run."""
-
-    def __init__(self, shared_bytes):
-        self.device, self.multiprocessors, self._full = torch.device("cpu"), 132, 132 * 512
-        self.shared_bytes, self.sources = shared_bytes, set()
-
-    def load(self, source, *options):
-        self.sources.add(source)
-        return lambda *arguments: None
-
-    def free_bytes(self):
-        return 2**40
 
 
 def fused_sources(dtype, metric, shared_bytes):
