@@ -14,8 +14,8 @@ from benchmarks.results import attempt
 from benchmarks.sampling import parameters, smallest_ess
 from benchmarks.timing import time_work
 from benchmarks.workloads import METRIC_SEEDS, POSTERIORS, WORKLOADS, chosen
-from cobnut._inference.options import starts_of
-from cobnut._model.traced import TracedModel
+from cobnut._density.traced import TracedModel
+from cobnut._inference.run.options import starts_of
 
 METRICS = ("diagonal", "dense", "low_rank")
 PATIENCE = 5  # A manual metric gets this many times the automatic one's sampling, and some seconds to start.
@@ -96,7 +96,7 @@ def metric_rows(options):
 def opencl_row(name, options):
     data, seconds = read_data(options.posteriors, name), {}
     for device in ("cuda", "opencl"):
-        with mock.patch("cobnut._inference.job.Job._diagnose"):  # Not timed, and slow on the host.
+        with mock.patch("cobnut._inference.run.job.Job._diagnose"):  # Not timed, and slow on the host.
             fits = (run(name, data, WORKLOADS["cuda"], device=device, engine="fused") for _ in range(4))
             seconds[device] = [fit.timings["sample"] for fit in fits][1:]
     return {"seeds": [1], "sample_seconds": seconds}

@@ -11,9 +11,9 @@ import cobnut as cn
 from benchmarks.results import attempt
 from benchmarks.timing import EVERY_ROW, empty_cache, in_new_process, time_call, time_work, visiting
 from cobnut import distributions as D
-from cobnut._inference.choices import start_engine
-from cobnut._inference.settings import Settings
-from cobnut._model.traced import TracedModel
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.run.choices import start_engine
 from cobnut._runtime import parse_device
 from cobnut._runtime.graphs import capture
 

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.overheads import peak_host_bytes
 from benchmarks.timing import in_new_process
-from cobnut._model.data import Data, entry_names, read_entry
+from cobnut._data.data import Data, entry_names, read_entry
 
 ROWS = 10**6
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from cobnut._compiler import least_squares
+from cobnut._compiler.rewrites import least_squares
 
 REPEATS = 5
 EVERY_ROW = ", every row visited"  # Ends the name of a row that was measured under `visiting`.

@@ -16,12 +16,12 @@ import torch
 
 import cobnut as cn
 from benchmarks.models import MODELS, read_data
-from cobnut._inference import batched
-from cobnut._inference.fused import FusedEngine
-from cobnut._inference.settings import Settings
-from cobnut._model.batches import BatchFunction
-from cobnut._model.rows import RowKernel
-from cobnut._model.traced import TracedModel
+from cobnut._density.batches import BatchFunction
+from cobnut._density.rows import RowKernel
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines import batched
+from cobnut._inference.engines.fused import FusedEngine
+from cobnut._inference.engines.settings import Settings
 from cobnut._runtime.host import Host
 from cobnut._runtime.opencl import OpenCL
 from tests.everything import DATA, correlated, everything

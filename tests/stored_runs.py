@@ -9,7 +9,8 @@ import numpy as np
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference import checkpoints, engine
+from cobnut._inference.engines import engine
+from cobnut._inference.run import checkpoints
 
 RANDOM = np.random.default_rng(0)
 DATA = {"shop": RANDOM.choice(list("abcdef"), 300), "x": RANDOM.normal(5, 1, 300), "y": RANDOM.normal(size=300)}

@@ -80,7 +80,7 @@ def test_the_wheel_holds_the_package_with_its_kernels_and_nothing_else(wheel):
     wanted = {path.as_posix() for path in files if "__pycache__" not in path.parts}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
-    assert "cobnut/_inference/nuts.h" in wanted
+    assert "cobnut/_inference/nuts/nuts.h" in wanted
 
 
 def test_the_installed_wheel_runs_the_readme_and_the_command(programs, tmp_path):

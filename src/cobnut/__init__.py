@@ -1,13 +1,13 @@
 """Bayesian computation for PyTorch that stays on the GPU."""
 
 from cobnut import constraints, diagnostics, distributions, gp, linalg, losses, random
-from cobnut._inference.laplace import laplace
-from cobnut._inference.optimize import optimize
-from cobnut._inference.sample import sample
+from cobnut._data.data import Data
+from cobnut._density.density import Density, compile
+from cobnut._inference.approximate.laplace import laplace
+from cobnut._inference.approximate.optimize import optimize
+from cobnut._inference.run.sample import sample
 from cobnut._loops import odeint, scan
 from cobnut._many.sample_many import sample_many
-from cobnut._model.data import Data
-from cobnut._model.density import Density, compile
 from cobnut._model.layout import Layout
 from cobnut._model.model import Model
 from cobnut._prediction.likelihood import log_likelihood

@@ -13,7 +13,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference import batched
+from cobnut._inference.engines import batched
 from cobnut._runtime import open_target, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._special.tails import log_beta_tail, log_gamma_tail

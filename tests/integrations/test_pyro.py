@@ -21,8 +21,8 @@ from pyro.infer.mcmc.util import initialize_model  # noqa: E402
 from pyro.infer.reparam import LocScaleReparam, TransformReparam  # noqa: E402
 from pyro.nn import PyroModule, PyroParam, PyroSample  # noqa: E402
 
+from cobnut._density.traced import TracedModel  # noqa: E402
 from cobnut._model.running import torch_settings  # noqa: E402
-from cobnut._model.traced import TracedModel  # noqa: E402
 from cobnut.integrations.pyro import from_pyro  # noqa: E402
 
 X = torch.randn(5, 2, generator=torch.Generator().manual_seed(1))

@@ -181,7 +181,9 @@ def test_the_search_for_jumps_does_not_count_towards_the_limit_on_operations(mon
     def slope(t, y):
         return sum([y] * 200) * t.cos() / 1e4
 
-    monkeypatch.setattr("cobnut._compiler.trace.MAX_OPERATIONS", 3000)  # About 2,400 are needed, and 1,600 watch.
+    monkeypatch.setattr(
+        "cobnut._compiler.tracing.trace.MAX_OPERATIONS", 3000
+    )  # About 2,400 are needed, and 1,600 watch.
     assert cn.compile(lambda m: m.add(cn.odeint(slope, m.param("y0"), HOURS)), device="cpu").dim == 1
 
 

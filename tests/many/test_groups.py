@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._many import shadows
+from cobnut._many import batched_values as shadows
 from cobnut._many.merging import merge, skeleton
 from cobnut._many.sample_many import into_groups
 

@@ -10,9 +10,10 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference import checkpoints, engine
+from cobnut._inference.engines import engine
+from cobnut._inference.run import checkpoints
 from cobnut._many.engine import ManyEngine
-from tests.compiler.test_chain_rule import Broken
+from tests.compiler.lowering.test_chain_rule import Broken
 from tests.devices import needs_opencl
 from tests.results.builders import assert_same_draws
 from tests.statistics import assert_distributed

@@ -8,8 +8,8 @@ from torch import nn
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._compiler.torch_internals import DispatchMode, name_of
-from cobnut._model.traced import TracedModel
+from cobnut._density.traced import TracedModel
+from cobnut._support.torch_internals import DispatchMode, name_of
 
 X = torch.randn(6, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 DATA = {"x": X, "y": X.sum(1).sin()}

@@ -10,7 +10,7 @@ from torch import distributions as T
 import cobnut as cn
 from cobnut import constraints as C
 from cobnut import distributions as D
-from cobnut._model.traced import TracedModel
+from cobnut._density.traced import TracedModel
 from tests.statistics import assert_distributed, assert_mean
 
 

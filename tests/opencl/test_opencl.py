@@ -125,6 +125,6 @@ def test_draws_that_leave_in_several_parts_are_the_same(options, monkeypatch):
     options = {"chains": 3, "warmup": 40, "draws": 50, "seed": 1, "device": "opencl"} | options
     whole = cn.sample(blocks, **options)
     for size in (1, 1200, 20_000):
-        monkeypatch.setattr("cobnut._runtime.landing._STAGE_BYTES", size)
+        monkeypatch.setattr("cobnut._runtime.async_download._STAGE_BYTES", size)
         parts = cn.sample(blocks, **options)
         torch.testing.assert_close({**parts, **parts.stats}, {**whole, **whole.stats}, rtol=0, atol=0)

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cobnut as cn
-from cobnut._compiler.torch_internals import dispatch_is_idle
+from cobnut._support.torch_internals import dispatch_is_idle
 
 
 def loss(x):

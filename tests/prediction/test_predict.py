@@ -11,7 +11,7 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._prediction import replay
+from cobnut._prediction.replay import replay
 from tests.devices import needs_cuda
 from tests.results.builders import assert_same_fit, make_fit
 from tests.statistics import THRESHOLD, assert_distributed

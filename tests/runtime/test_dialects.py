@@ -9,23 +9,23 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._compiler.torch_internals import no_distribution_checks
-from cobnut._inference import batched
-from cobnut._inference.fused import FusedEngine, sampler_program
-from cobnut._inference.metric_choice import plan_metric
-from cobnut._inference.settings import Settings
+from cobnut._density.rows import RowKernel
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines import batched
+from cobnut._inference.engines.fused import FusedEngine, sampler_program
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.warmup.metric_choice import plan_metric
 from cobnut._many.data_sets import DataSets
 from cobnut._many.engine import ManyEngine
 from cobnut._many.groups import into_groups
 from cobnut._many.sample_many import _checked
-from cobnut._model.rows import RowKernel
-from cobnut._model.traced import TracedModel
 from cobnut._operators import checks, strided
 from cobnut._runtime import kernel_source, open_target, prelude
 from cobnut._runtime.cuda import Cuda, _compile, compile_cubin
 from cobnut._runtime.opencl import OpenCL
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
-from cobnut.distributions._saddle_point import poisson_mass
+from cobnut._support.torch_internals import no_distribution_checks
+from cobnut.distributions._discrete.saddle_point import poisson_mass
 from cobnut.linalg import _kernels as linalg
 from tests.everything import DATA, everything
 from tests.recorder import Recorder

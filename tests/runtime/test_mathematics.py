@@ -6,7 +6,7 @@ import mpmath
 import pytest
 import torch
 
-from cobnut._compiler.functions import FUNCTIONS
+from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._runtime import kernel_source
 from tests.kernels import run_elementwise
 
@@ -41,7 +41,7 @@ def both_signs(low, high):
 def compute(device, name, x, first=None):
     call = FUNCTIONS[name].in_c([*([] if first is None else [repr(first)]), "in[i]"], in_loop=True)
     return run_elementwise(
-        device, f"out[i] = {call};", x, torch.empty_like(x), kernel_source("cobnut._compiler", "special.h")
+        device, f"out[i] = {call};", x, torch.empty_like(x), kernel_source("cobnut._compiler.emit", "special.h")
     )
 
 

@@ -18,15 +18,15 @@ from cobnut._cli.output import (
     say,
     write_table,
 )
-from cobnut._inference.sample import sample as sample_model
-from cobnut._model.data import Data
-from cobnut._model.data_values import brief
-from cobnut._model.engines import check_choice
+from cobnut._data.data import Data
+from cobnut._data.data_values import brief
+from cobnut._density.engines import check_choice
+from cobnut._inference.run.sample import sample as sample_model
 from cobnut._model.running import ModelFunction
 from cobnut._prediction.predict import predict as predict_model
 from cobnut._results import load
 from cobnut._results.interrupts import deferring_interrupt
-from cobnut._results.stan_csv import check_folder
+from cobnut._results.io.stan_csv import check_folder
 from cobnut._runtime import describe_devices
 
 app = typer.Typer(

@@ -12,9 +12,9 @@ import pandas as pd
 import torch
 import typer
 
-from cobnut._compiler.source_lines import with_notes
 from cobnut._results import Fit, check_writable
-from cobnut._results.atomic import replacing
+from cobnut._results.io.atomic import replacing
+from cobnut._support.source_lines import with_notes
 
 READING_OPTIONS = (
     "sep", "decimal", "thousands", "encoding", "skiprows", "skipfooter", "na_values", "on_bad_lines", "names",

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cobnut._results import Fit
-from cobnut._results.atomic import replacing
-from cobnut._results.tree import Group
+from cobnut._results.io.atomic import replacing
+from cobnut._results.io.tree import Group
 
 KINDS = ("trace", "pair", "predictive")
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")

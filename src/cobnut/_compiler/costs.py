@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cobnut._compiler.functions import FUNCTIONS
-from cobnut._compiler.graph import Call, View, leaves
+from cobnut._compiler.ir.functions import FUNCTIONS
+from cobnut._compiler.ir.graph import Call, View, leaves
 
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "addmv", "baddbmm"}
 _CUBIC = {

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 import torch
 
-from cobnut._compiler.algebra import as_real
-from cobnut._compiler.emit import Emitter
-from cobnut._compiler.emit_values import Memory
-from cobnut._compiler.expr import Expr, buffer, expression_scope, literal, walk
-from cobnut._compiler.graph import Graph, View
-from cobnut._compiler.least_squares import condensed_lengths, skip_arithmetic
-from cobnut._compiler.lower import lower
-from cobnut._compiler.positions import variables
-from cobnut._compiler.schedule import schedule
-from cobnut._compiler.segments import LONG_SEGMENT
-from cobnut._compiler.sizes import MAX_ELEMENTS
-from cobnut._compiler.steps import Step
-from cobnut._compiler.tables import Tables
-from cobnut._compiler.writes import stores
+from cobnut._compiler.emit.emit import Emitter
+from cobnut._compiler.emit.emit_values import Memory
+from cobnut._compiler.emit.tables import Tables
+from cobnut._compiler.ir.algebra import as_real
+from cobnut._compiler.ir.expr import Expr, buffer, expression_scope, literal, walk
+from cobnut._compiler.ir.graph import Graph, View
+from cobnut._compiler.ir.positions import variables
+from cobnut._compiler.lowering.lower import lower
+from cobnut._compiler.rewrites.least_squares import condensed_lengths, skip_arithmetic
+from cobnut._compiler.schedule.schedule import schedule
+from cobnut._compiler.schedule.segments import LONG_SEGMENT
+from cobnut._compiler.schedule.steps import Step
+from cobnut._compiler.schedule.writes import stores
+from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
 from cobnut._runtime import Target, defines, kernel_source
 
 
@@ -97,7 +97,7 @@ def check_addressable(scratch_size: int, tables: Sequence[torch.Tensor]) -> None
 def support(emitters: Iterable[Emitter]) -> str:
     """What generated functions call."""
     outlined = {op: text for emitter in emitters for op, text in emitter.outlined.items()}
-    headers = kernel_source("cobnut._compiler", "special.h", "team.h", "matrices.h")
+    headers = kernel_source("cobnut._compiler.emit", "special.h", "team.h", "matrices.h")
     return "\n".join([defines({"LONG_SEGMENT": LONG_SEGMENT}) + headers, *outlined.values()])
 
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cobnut._compiler.emit import Emitter
-from cobnut._compiler.emit_values import Memory
-from cobnut._compiler.expr import Expr, contents, expression_scope
-from cobnut._compiler.externals import Window, allow_externals, external_of
-from cobnut._compiler.graph import Graph, map_leaves
-from cobnut._compiler.positions import row_major
+from cobnut._compiler.build.externals import Window, allow_externals, external_of
+from cobnut._compiler.emit.emit import Emitter
+from cobnut._compiler.emit.emit_values import Memory
+from cobnut._compiler.emit.tables import Tables
+from cobnut._compiler.ir.expr import Expr, contents, expression_scope
+from cobnut._compiler.ir.graph import Graph, map_leaves
+from cobnut._compiler.ir.positions import row_major
 from cobnut._compiler.program import Signature, c_function, check_addressable, plan, support
-from cobnut._compiler.stages import Stage, Team, into_stages, is_wide
-from cobnut._compiler.tables import Tables
+from cobnut._compiler.schedule.stages import Stage, Team, into_stages, is_wide
 from cobnut._runtime import Target, defines, kernel_source
 
 _LANES = 128
@@ -81,7 +81,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
     sizes = (*(blocks.size for blocks in signature.blocks(graph)), scratch_size, memory.totals_size)
     names = ("INPUT_SIZE", "OUTPUT_SIZE", "SCRATCH_SIZE", "TOTALS_SIZE")
     start = defines({"WORK": "GLOBAL", **dict(zip(names, sizes, strict=True))}) + support(emitters)
-    source = "\n".join([start, kernel_source("cobnut._compiler", "stage.h"), *texts])
+    source = "\n".join([start, kernel_source("cobnut._compiler.emit", "stage.h"), *texts])
     return StagedProgram(source, calls, tables, team.lanes, *sizes)
 
 

@@ -1,1 +1,1 @@
-"""NUTS, its adaptation, and the engine that runs them."""
+"""Algorithms that run on a model's density, and the engines that run samplers."""

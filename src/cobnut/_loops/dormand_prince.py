@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import tensors_in
+from cobnut._compiler.ir.graph import tensors_in
 from cobnut._loops.jumps import Bracket, Jumps, finite_or_zero
 from cobnut._loops.ode_system import Control, Parts, Problem, System
 from cobnut._loops.tolerance import Tolerance, larger, smaller

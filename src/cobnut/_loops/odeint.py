@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.exact_runs import Steps
-from cobnut._compiler.readable import active_tracer, is_sampled
-from cobnut._compiler.source_lines import current_line, error_here
-from cobnut._compiler.torch_internals import untraced
-from cobnut._compiler.trace import Failure
+from cobnut._compiler.tracing.exact_runs import Steps
+from cobnut._compiler.tracing.readable import active_tracer, is_sampled
+from cobnut._compiler.tracing.trace import Failure
 from cobnut._loops.ode_system import Limits, Problem, Solution
 from cobnut._loops.plain_ode import solve_in_python
 from cobnut._loops.switches import Field, hand_over_time, out_of_sight
 from cobnut._loops.traced_ode import trace_ode
+from cobnut._support.source_lines import current_line, error_here
+from cobnut._support.torch_internals import untraced
 
 _MOST_STEPS = 10**8
 

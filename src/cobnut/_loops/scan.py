@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.exact_runs import Steps
-from cobnut._compiler.readable import active_tracer
-from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.torch_internals import untraced
+from cobnut._compiler.tracing.exact_runs import Steps
+from cobnut._compiler.tracing.readable import active_tracer
 from cobnut._loops.traced_scan import trace_scan
 from cobnut._loops.trees import as_tensors, describe, flatten, unflatten
+from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import untraced
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[Any, Any]:

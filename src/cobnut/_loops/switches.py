@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.graph import tensors_in
-from cobnut._compiler.readable import active_tracer
-from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.torch_internals import guarded, unguarded
+from cobnut._compiler.ir.graph import tensors_in
+from cobnut._compiler.tracing.readable import active_tracer
+from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import guarded, unguarded
 
 Field = Callable[[Tensor, Tensor], Tensor]
 """The slope of a flat state at a time."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._compiler.gradients import gradients, nodes_behind
-from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.trace import Tracer
+from cobnut._compiler.tracing.gradients import gradients, nodes_behind
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._support.source_lines import error_here
 
 
 class State(NamedTuple):

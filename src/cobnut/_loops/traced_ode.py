@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.buffers import is_tiny
-from cobnut._compiler.trace import Tracer
+from cobnut._compiler.build.buffers import is_tiny
+from cobnut._compiler.tracing.trace import Tracer
 from cobnut._loops.dormand_prince import Solver
 from cobnut._loops.jumps import time_per_gap
 from cobnut._loops.ode_system import Parts, Problem, Solution

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import Graph, first_difference
-from cobnut._compiler.lowerings import LOWERINGS
-from cobnut._compiler.source_lines import located
-from cobnut._compiler.trace import Tracer
+from cobnut._compiler.ir.graph import Graph, first_difference
+from cobnut._compiler.lowering.lowerings import LOWERINGS
+from cobnut._compiler.tracing.trace import Tracer
 from cobnut._loops.traced_loop import Reads, State, TracedLoop, check_first_order, partial_gradients
+from cobnut._support.source_lines import located
 
 FlatStep = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.source_lines import error_here
+from cobnut._support.source_lines import error_here
 
 
 def _like(tree: Any, items: Iterator[Any]) -> Any:

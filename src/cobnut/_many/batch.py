@@ -7,21 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._inference import strays
-from cobnut._inference.remembered import remember
-from cobnut._inference.settings import Settings
+from cobnut._data.data import ROWS
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.run.attach_data import remember
+from cobnut._inference.warmup import strays
 from cobnut._many.data_sets import DataSets
 from cobnut._many.groups import Group
-from cobnut._model.data import ROWS
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.model import Variable
-from cobnut._model.traced import TracedModel
-from cobnut._results import Fit, problems
-from cobnut._results.apart import MIN_CHAINS
+from cobnut._results import Fit
 from cobnut._results.diagnostics.measures import Chunk, measure
-from cobnut._results.mapped import in_passing
+from cobnut._results.io.mapped import in_passing
 from cobnut._results.posterior import Posterior
 from cobnut._results.summary import COLUMNS
+from cobnut._results.warnings import problems
+from cobnut._results.warnings.multimodality import MIN_CHAINS
 
 _STATISTICS = COLUMNS | {"lowest": Chunk.lowest, "highest": Chunk.highest}
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._model.data import Data, as_given, entry_names
-from cobnut._model.data_values import brief, locate
-from cobnut._model.row_subsets import Table
+from cobnut._data.data import Data, as_given, entry_names
+from cobnut._data.data_values import brief, locate
+from cobnut._data.row_subsets import Table
 from cobnut._model.running import BoundModel, ModelFunction
 
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cobnut._compiler.emit.tables import ALIGNMENT
 from cobnut._compiler.program import Program
-from cobnut._compiler.tables import ALIGNMENT
-from cobnut._inference.engine import Engine, signed
-from cobnut._inference.fused import FusedEngine
-from cobnut._inference.metric_choice import DIAGONAL
-from cobnut._inference.settings import Settings
+from cobnut._inference.engines.engine import Engine, signed
+from cobnut._inference.engines.fused import FusedEngine
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.warmup.metric_choice import DIAGONAL
 from cobnut._many.groups import Group
 from cobnut._many.merging import merge
 from cobnut._model.layout import Layout

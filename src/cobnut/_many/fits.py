@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cobnut._data.data_values import brief
+from cobnut._data.label_matching import find_labels
 from cobnut._many.batch import Batch
-from cobnut._model.data_values import brief
-from cobnut._model.label_matching import find_labels
 from cobnut._results import Fit
 from cobnut._results.summary import COLUMNS
 

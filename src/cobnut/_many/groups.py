@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import Constant, map_leaves, needed_calls, views_of
+from cobnut._compiler.ir.graph import Constant, map_leaves, needed_calls, views_of
 from cobnut._compiler.program import Program
-from cobnut._inference.options import Options, starts_of
+from cobnut._density.traced import TracedModel
+from cobnut._inference.run.options import Options, starts_of
+from cobnut._many.batched_values import Shadows
 from cobnut._many.data_sets import DataSets
 from cobnut._many.padding import Unpaddable, padded_length, with_padding
-from cobnut._many.shadows import Shadows
+from cobnut._model.data_usage import Seen
 from cobnut._model.running import torch_settings
-from cobnut._model.seen import Seen
-from cobnut._model.traced import TracedModel
 
 _MOST_ROWS = 2**21  # In one trace.
 _FAULTS_OF_THE_DATA = (

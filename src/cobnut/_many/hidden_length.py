@@ -15,10 +15,10 @@ import torch
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.graph import leaves, tensors_in
-from cobnut._compiler.source_lines import is_users
-from cobnut._compiler.torch_internals import unguarded
-from cobnut._model.callers import module_of
+from cobnut._compiler.ir.graph import leaves, tensors_in
+from cobnut._model.checks.callers import module_of
+from cobnut._support.source_lines import is_users
+from cobnut._support.torch_internals import unguarded
 
 _TAKE_A_SHAPE = {
     "zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full", "expand", "broadcast_to",

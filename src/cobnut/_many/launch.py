@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._inference.checkpoints import Checkpoints
-from cobnut._inference.choices import Choices, restart_engine, start_engine
-from cobnut._inference.driver import drive
-from cobnut._inference.engine import Engine, no_draws
-from cobnut._inference.metric_choice import DIAGONAL
-from cobnut._inference.options import Options
-from cobnut._inference.settings import derived_seed
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.engine import Engine, no_draws
+from cobnut._inference.engines.settings import derived_seed
+from cobnut._inference.run.checkpoints import Checkpoints
+from cobnut._inference.run.choices import Choices, restart_engine, start_engine
+from cobnut._inference.run.driver import drive
+from cobnut._inference.run.options import Options
+from cobnut._inference.warmup.metric_choice import DIAGONAL
 from cobnut._many.batch import Batch
 from cobnut._many.data_sets import DataSets
 from cobnut._many.engine import ManyEngine, kept_size
 from cobnut._many.groups import Group
 from cobnut._many.merging import skeleton
-from cobnut._model.traced import TracedModel
 from cobnut._results import Fit
 from cobnut._results.interrupts import deferring_interrupt
-from cobnut._results.store import Store
+from cobnut._results.io.store import Store
 from cobnut._runtime import Target, parse_device
 from cobnut._runtime.ranks import Ranks
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.escapes import READERS
-from cobnut._compiler.graph import leaves, tensors_in, views_of
-from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded, unwatched
+from cobnut._compiler.ir.graph import leaves, tensors_in, views_of
+from cobnut._compiler.tracing.escapes import READERS
 from cobnut._many.hidden_length import HiddenLength
 from cobnut._model.model import Model
 from cobnut._model.origins import Origin
 from cobnut._model.running import ModelFunction
+from cobnut._support.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded, unwatched
 
 _SHORTEST = 64
 _UNIFORM = {

@@ -8,26 +8,26 @@ from typing import Any
 
 import torch
 
-from cobnut._compiler.lower import CannotFuse
+from cobnut._compiler.lowering.lower import CannotFuse
 from cobnut._compiler.program import Program
-from cobnut._compiler.source_lines import warn_here, with_notes
-from cobnut._inference.choices import quickest_device
-from cobnut._inference.fused import sampler_program
-from cobnut._inference.options import Options, options_of
-from cobnut._inference.resuming import as_first_read, claim
-from cobnut._inference.sample import sample
+from cobnut._data.data_values import brief
+from cobnut._density.engines import check_precision
+from cobnut._density.identity import data_identity, digest, model_identity, rough_sums
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.fused import sampler_program
+from cobnut._inference.run.choices import quickest_device
+from cobnut._inference.run.options import Options, options_of
+from cobnut._inference.run.resuming import as_first_read, claim
+from cobnut._inference.run.sample import sample
 from cobnut._many.data_sets import DataSets
 from cobnut._many.fits import Fits
 from cobnut._many.groups import Grouping, into_groups
 from cobnut._many.launch import Launch, into_launches
-from cobnut._model.data_values import brief
-from cobnut._model.engines import check_precision
-from cobnut._model.identity import data_identity, digest, model_identity, rough_sums
 from cobnut._model.running import ModelFunction, on_host
-from cobnut._model.traced import TracedModel
-from cobnut._results.store import Store
+from cobnut._results.io.store import Store
 from cobnut._runtime import Target, open_target, parse_device
 from cobnut._runtime.ranks import Ranks
+from cobnut._support.source_lines import warn_here, with_notes
 
 
 @on_host()

@@ -1,1 +1,1 @@
-"""`Model`, `Data`, `Layout`, and `Density`, which hands a model to the compiler."""
+"""`Model`, which a model function speaks to, and how that function is run."""

@@ -6,11 +6,11 @@ import torch
 from torch.distributions import Categorical, Distribution, TransformedDistribution, VonMises
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.trace import Tracer
-from cobnut._model.validity import parts
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._model.checks.validity import parts
+from cobnut._support.source_lines import error_here
 from cobnut.constraints._supports import Bound, bounds, innermost
-from cobnut.distributions._support import support_of
+from cobnut.distributions._base.support import support_of
 
 _ROUNDING = 1e-3  # People write pi as 3.1416.
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cobnut._compiler.source_lines import error_here
-from cobnut._model.data import ROWS, Data, dimension_labels, row_labels
+from cobnut._data.data import ROWS, Data, dimension_labels, row_labels
 from cobnut._model.layout import as_shape
+from cobnut._support.source_lines import error_here
 
 Dims = str | Sequence[str | None] | None
 Shape = tuple[int, ...]

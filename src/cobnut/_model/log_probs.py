@@ -19,16 +19,16 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.graph import Value, View, views_of
-from cobnut._compiler.source_lines import is_users
-from cobnut._compiler.torch_internals import transforms_are_active, untraced
+from cobnut._compiler.ir.graph import Value, View, views_of
+from cobnut._model.checks.validity import arguments, by_row, describe, parts
 from cobnut._model.dimensions import expands_to
 from cobnut._model.origins import Origin, from_data, where_in
 from cobnut._model.outcomes import as_outcome, labels_in
-from cobnut._model.validity import arguments, by_row, describe, parts
+from cobnut._support.source_lines import is_users
+from cobnut._support.torch_internals import transforms_are_active, untraced
 from cobnut.constraints._supports import contains, innermost, is_real
-from cobnut.distributions import _foreign
-from cobnut.distributions._support import in_support, log_density, support_of
+from cobnut.distributions._base import foreign as _foreign
+from cobnut.distributions._base.support import in_support, log_density, support_of
 
 if TYPE_CHECKING:
     from cobnut._model.model import Run

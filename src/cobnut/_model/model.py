@@ -10,22 +10,22 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.source_lines import Line, current_line, error_here, located
-from cobnut._compiler.trace import Tracer
+from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.angles import is_one_turn, lives_on_circle
+from cobnut._model.checks.json_arrays import JsonIndices
+from cobnut._model.checks.label_codes import LabelCodes
+from cobnut._model.checks.shares import Cut
+from cobnut._model.checks.validity import Validity, along
 from cobnut._model.dimensions import Dimensions, Dims, Shape, expands_to
-from cobnut._model.json_arrays import JsonIndices
-from cobnut._model.label_codes import LabelCodes
 from cobnut._model.log_probs import Scored, checking_log_probs, fault_in
 from cobnut._model.modules import WeightPrior, with_parameters
 from cobnut._model.origins import Origin
 from cobnut._model.outcomes import as_outcome, as_successes
-from cobnut._model.shares import Cut
-from cobnut._model.validity import Validity, along
+from cobnut._support.source_lines import Line, current_line, error_here, located
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
 from cobnut.constraints._transforms import Angle, transform_onto
-from cobnut.distributions._support import log_density, support_of
+from cobnut.distributions._base.support import log_density, support_of
 
 
 class Reading(NamedTuple):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cobnut._compiler.graph import tensors_in
-from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.torch_internals import DispatchMode, Operator, name_of, unguarded, untraced, written_tensors
+from cobnut._compiler.ir.graph import tensors_in
 from cobnut._model.dimensions import Shape, expands_to
+from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import DispatchMode, Operator, name_of, unguarded, untraced, written_tensors
 
 WeightPrior = Distribution | Callable[[str, Tensor], Distribution]
 

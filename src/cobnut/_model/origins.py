@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from cobnut._compiler.trace import Tracer
+from cobnut._compiler.tracing.trace import Tracer
 
 
 class Origin(NamedTuple):

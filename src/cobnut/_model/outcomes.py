@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, constraints
 
-from cobnut._compiler.source_lines import error_here
-from cobnut._model.label_codes import IF_NUMBERS, Labelled
-from cobnut._model.validity import arguments, parts
+from cobnut._model.checks.label_codes import IF_NUMBERS, Labelled
+from cobnut._model.checks.validity import arguments, parts
+from cobnut._support.source_lines import error_here
 from cobnut.constraints._supports import innermost
-from cobnut.distributions._ordered_logistic import OrderedLogistic
-from cobnut.distributions._support import support_of
-from cobnut.distributions._truncated import Truncated
+from cobnut.distributions._base.support import support_of
+from cobnut.distributions._combinators.truncated import Truncated
+from cobnut.distributions._discrete.ordered_logistic import OrderedLogistic
 
 if TYPE_CHECKING:
     from cobnut._model.model import Run

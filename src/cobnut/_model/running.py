@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from cobnut._compiler.escapes import EscapeGuard
-from cobnut._compiler.source_lines import Line, is_users, located
-from cobnut._compiler.torch_internals import no_distribution_checks
-from cobnut._model.blanks import BlankTracer
-from cobnut._model.data import Data, Entry, entry_names, read_entry, read_factor
+from cobnut._compiler.tracing.escapes import EscapeGuard
+from cobnut._data.data import Data, Entry, entry_names, read_entry, read_factor
+from cobnut._model.checks.blanks import BlankTracer
+from cobnut._model.checks.index_checks import IndexChecks
+from cobnut._model.checks.json_arrays import json_arrays
+from cobnut._model.checks.label_codes import LabelCodes, Labelled
+from cobnut._model.checks.whole_numbers import WholeNumbers
 from cobnut._model.dimensions import Dimensions
-from cobnut._model.index_checks import IndexChecks
-from cobnut._model.json_arrays import json_arrays
-from cobnut._model.label_codes import LabelCodes, Labelled
 from cobnut._model.model import Model, Reader, Run
 from cobnut._model.origins import Origin
-from cobnut._model.whole_numbers import WholeNumbers
+from cobnut._support.source_lines import Line, is_users, located
+from cobnut._support.torch_internals import no_distribution_checks
 
 ModelFunction = Callable[..., Any]
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from cobnut._compiler.torch_internals import keep_in_graphs
 from cobnut._operators.define import define
 from cobnut._operators.strided import StridedKernel, has_kernels
 from cobnut._runtime.flags import describe
+from cobnut._support.torch_internals import keep_in_graphs
 
 KERNEL = StridedKernel(("_operators/checks.h",))
 _TILE = 512

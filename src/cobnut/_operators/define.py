@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._compiler.torch_internals import dispatch_is_idle, forward_mode_is_nested, transforms_are_active
+from cobnut._support.torch_internals import dispatch_is_idle, forward_mode_is_nested, transforms_are_active
 
 _library = torch.library.Library("cobnut", "DEF")
 _operations: dict[str, tuple[Callable[..., Any], ...]] = {}

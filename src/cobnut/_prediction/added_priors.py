@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from cobnut._compiler.graph import Call, Constant, View, needed_calls, same_bits, views_of
-from cobnut._compiler.source_lines import located
-from cobnut._model.data import Entry
+from cobnut._compiler.ir.graph import Call, Constant, View, needed_calls, same_bits, views_of
+from cobnut._data.data import Entry
 from cobnut._model.log_probs import Scored
 from cobnut._model.model import ADDED, Run, Term
 from cobnut._model.origins import Origin, data_names
 from cobnut._model.running import BoundModel
-from cobnut._prediction.fitted_rows import with_entries
-from cobnut._prediction.rehearsal import Rehearsal
+from cobnut._prediction.freezing.fitted_rows import with_entries
+from cobnut._prediction.replay.rehearsal import Rehearsal
+from cobnut._support.source_lines import located
 
 _SELECTS = {"index", "index_select", "gather", "embedding", "take"}
 _LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean", "clone", "_to_copy", "cat", "stack"}

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import same_bits
+from cobnut._compiler.ir.graph import same_bits
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel
-from cobnut._prediction.fitted_rows import growths
-from cobnut._prediction.fitted_state import FittedState
+from cobnut._prediction.freezing.fitted_rows import growths
+from cobnut._prediction.freezing.fitted_state import FittedState
 from cobnut._prediction.new_data import bind, constant_data
-from cobnut._prediction.replay import Replay
+from cobnut._prediction.replay.replay import Replay
 from cobnut._prediction.same_model import check_same_model
 from cobnut._results import Fit
 

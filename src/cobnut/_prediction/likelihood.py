@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.source_lines import located, warn_here
-from cobnut._inference.remembered import data_groups
+from cobnut._inference.run.attach_data import data_groups
+from cobnut._model.data_usage import seen_in
 from cobnut._model.dimensions import expands_to
 from cobnut._model.model import ADDED, Observation, Run
 from cobnut._model.origins import data_names
 from cobnut._model.running import ModelFunction, on_host, torch_settings
-from cobnut._model.seen import seen_in
 from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows, not_for_these_rows, parameters_of
 from cobnut._prediction.new_data import bind
-from cobnut._prediction.replay import Replay, Results, rows_of, torch_target
-from cobnut._prediction.snapshot import Snapshot
+from cobnut._prediction.replay.replay import Replay, Results, rows_of, torch_target
+from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._results import Fit
 from cobnut._results.posterior import Posterior
+from cobnut._support.source_lines import located, warn_here
 
 _EVERY_ROW = "log_likelihood_with_masked_rows"
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import same_bits
-from cobnut._model.csv_cells import TextColumn
-from cobnut._model.data import ROWS, Data, Entry, dimension_labels, entry_names
-from cobnut._model.data_values import Values, brief
+from cobnut._compiler.ir.graph import same_bits
+from cobnut._data.csv_cells import TextColumn
+from cobnut._data.data import ROWS, Data, Entry, dimension_labels, entry_names
+from cobnut._data.data_values import Values, brief
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_labels import as_known, extended
-from cobnut._prediction.replay import WithoutOutcomes
+from cobnut._prediction.replay.replay import WithoutOutcomes
 from cobnut._results import Fit
 from cobnut._results.inputs import Inputs
 

@@ -6,8 +6,8 @@ import pandas as pd
 from torch import Tensor
 
 from cobnut._prediction.fitted import not_for_these_rows, parameters_of
-from cobnut._prediction.fitted_state import FittedState
-from cobnut._prediction.simulation import Simulation
+from cobnut._prediction.freezing.fitted_state import FittedState
+from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results import Fit
 from cobnut._runtime import Target
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cobnut._compiler.source_lines import warn_here
-from cobnut._model.csv_cells import TextColumn
-from cobnut._model.data import Data, dimension_labels, unknown_labels
-from cobnut._model.data_values import brief, clean_label, convert
-from cobnut._model.label_matching import find_labels
+from cobnut._data.csv_cells import TextColumn
+from cobnut._data.data import Data, dimension_labels, unknown_labels
+from cobnut._data.data_values import brief, clean_label, convert
+from cobnut._data.label_matching import find_labels
+from cobnut._support.source_lines import warn_here
 
 
 def as_known(column: TextColumn, name: str, levels: list[Any]) -> np.ndarray:

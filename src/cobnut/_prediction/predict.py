@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from cobnut._inference.remembered import data_groups
-from cobnut._inference.settings import checked_seed, derived_seed
-from cobnut._model.engines import check_choice
+from cobnut._density.engines import check_choice
+from cobnut._inference.engines.settings import checked_seed, derived_seed
+from cobnut._inference.run.attach_data import data_groups
+from cobnut._model.data_usage import seen_in
 from cobnut._model.running import BoundModel, ModelFunction, on_host
-from cobnut._model.seen import seen_in
 from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows
 from cobnut._prediction.new_data import bind, constant_data, observed_data
 from cobnut._prediction.new_elements import parameters_for
-from cobnut._prediction.replay import torch_target
-from cobnut._prediction.simulation import Simulation
+from cobnut._prediction.replay.replay import torch_target
+from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results import Fit
 
 

@@ -12,20 +12,20 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.source_lines import located, warn_here
-from cobnut._inference.remembered import remember
-from cobnut._inference.sample import sample
-from cobnut._inference.settings import checked_count, checked_seed, derived_seed
-from cobnut._model.data import dimension_labels
+from cobnut._data.data import dimension_labels
+from cobnut._inference.engines.settings import checked_count, checked_seed, derived_seed
+from cobnut._inference.run.attach_data import remember
+from cobnut._inference.run.sample import sample
+from cobnut._model.data_usage import seen_in
 from cobnut._model.dimensions import Dims
 from cobnut._model.model import Model, Run
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import ModelFunction, check_dtype, on_host
-from cobnut._model.seen import seen_in
 from cobnut._prediction.added_priors import added_terms, verdicts
-from cobnut._prediction.replay import WithoutOutcomes, torch_target
-from cobnut._prediction.simulation import Simulation
+from cobnut._prediction.replay.replay import WithoutOutcomes, torch_target
+from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results import Fit
+from cobnut._support.source_lines import located, warn_here
 from cobnut.diagnostics import rhat
 
 _WORTH_A_GPU = 10**7  # Values drawn.

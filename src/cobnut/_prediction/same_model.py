@@ -6,19 +6,19 @@ import warnings
 import torch
 from torch import Tensor
 
-from cobnut._compiler.source_lines import located, with_notes
-from cobnut._compiler.torch_internals import untraced
-from cobnut._compiler.trace import Tracer
-from cobnut._inference.remembered import term_sums
-from cobnut._model.data_values import brief
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._data.data_values import brief
+from cobnut._density.traced import TracedModel
+from cobnut._inference.run.attach_data import term_sums
 from cobnut._model.dimensions import Shape
 from cobnut._model.model import Reading, Run
 from cobnut._model.origins import Origin
 from cobnut._model.running import BoundModel, torch_settings
-from cobnut._model.traced import TracedModel
-from cobnut._prediction.rehearsal import CANNOT_RUN, Rehearsal
+from cobnut._prediction.replay.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._results import Fit
 from cobnut._results.first_draws import FIRST_DRAWS, first_draws
+from cobnut._support.source_lines import located, with_notes
+from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._transforms import Angle, _UnitVector
 

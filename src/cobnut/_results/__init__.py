@@ -1,8 +1,8 @@
 """What a run leaves behind: the `Fit`, its diagnostics and warnings, and its file."""
 
-from cobnut._results.atomic import check_writable
 from cobnut._results.fit import Fit
+from cobnut._results.io.atomic import check_writable
 from cobnut._results.loading import load
-from cobnut._results.problems import find_problems
+from cobnut._results.warnings.problems import find_problems
 
 __all__ = ["Fit", "check_writable", "find_problems", "load"]

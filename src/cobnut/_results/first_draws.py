@@ -1,6 +1,6 @@
 """A sum of a fit's first draws, which tells later whether they have been edited."""
 
-from cobnut._model.identity import rough_sums
+from cobnut._density.identity import rough_sums
 from cobnut._results.fit import Fit
 
 FIRST_DRAWS = 3  # At which a model is held to a fit. One at the edge of its support does not give its coordinates.

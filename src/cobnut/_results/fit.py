@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-    from cobnut._results.netcdf import Contents
+    from cobnut._results.io.netcdf import Contents
 
 
 class Fit:
@@ -99,19 +99,19 @@ class Fit:
 
     def to_xarray(self) -> xr.DataTree:
         """The draws, the data and whatever has joined them, in ArviZ's groups. It shares memory with CPU draws."""
-        from cobnut._results.tree import to_tree
+        from cobnut._results.io.tree import to_tree
 
         return to_tree(self._tree())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `load`, xarray and ArviZ read. A failure leaves `path` as it was."""
-        from cobnut._results.netcdf import write
+        from cobnut._results.io.netcdf import write
 
         write(path, self._contents())
 
     def to_csv(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write one file a chain, as CmdStan does, and return their paths. The folder is made if need be."""
-        from cobnut._results.stan_csv import write
+        from cobnut._results.io.stan_csv import write
 
         return write(folder, self)
 
@@ -131,7 +131,7 @@ class Fit:
         return {name: groups[name] for name in sorted(groups, key=lambda name: (name != "posterior", name))}
 
     def _contents(self) -> Contents:
-        from cobnut._results.netcdf import Contents
+        from cobnut._results.io.netcdf import Contents
 
         return Contents(self._tree(), self._all_homes(), self.coords, self._inputs, self._run())
 

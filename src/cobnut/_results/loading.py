@@ -3,7 +3,7 @@
 import os
 
 from cobnut._results.fit import Fit, from_contents
-from cobnut._results.store import Store
+from cobnut._results.io.store import Store
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
@@ -12,6 +12,6 @@ def load(path: str | os.PathLike[str]) -> Fit:
     A store may be unfinished, or still being written. Its draws are read from the disk as they are used.
     Either is first checked against its checksums, and raises ValueError if it is damaged.
     """
-    from cobnut._results.netcdf import read
+    from cobnut._results.io.netcdf import read
 
     return Store(path).load() if os.path.isdir(os.path.expanduser(path)) else read(path, from_contents)

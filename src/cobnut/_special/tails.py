@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.algebra import apply
-from cobnut._compiler.functions import FUNCTIONS, Function
-from cobnut._compiler.lowerings.pointwise import exp, pointwise
+from cobnut._compiler.ir.algebra import apply
+from cobnut._compiler.ir.functions import FUNCTIONS, Function
+from cobnut._compiler.lowering.lowerings.pointwise import exp, pointwise
 from cobnut._operators.arguments import Number, broadcast_floating
 from cobnut._operators.define import by_partials
 from cobnut._operators.pointwise import define_pointwise, pointwise_kernel

@@ -14,45 +14,46 @@ from torch.distributions import (
 )
 from torch.distributions.transforms import *  # noqa: F403
 
-from cobnut.distributions import _continuous_kl, _discrete_kl  # noqa: F401 (registers the divergences)
-from cobnut.distributions._bernoulli import Bernoulli
-from cobnut.distributions._beta import Beta
-from cobnut.distributions._beta_binomial import BetaBinomial
-from cobnut.distributions._binomial import Binomial
-from cobnut.distributions._categorical import Categorical, OneHotCategorical, OneHotCategoricalStraightThrough
-from cobnut.distributions._cauchy import Cauchy, HalfCauchy
-from cobnut.distributions._censored import Censored
-from cobnut.distributions._continuous_bernoulli import ContinuousBernoulli
-from cobnut.distributions._dirichlet import Dirichlet
-from cobnut.distributions._exponential import Exponential
-from cobnut.distributions._fisher_snedecor import FisherSnedecor
-from cobnut.distributions._foreign import TransformedDistribution, log_cdf, log_survival
-from cobnut.distributions._gamma import Chi2, Gamma, InverseGamma
-from cobnut.distributions._gated import Hurdle, ZeroInflated
-from cobnut.distributions._geometric import Geometric
-from cobnut.distributions._gumbel import Gumbel
-from cobnut.distributions._kumaraswamy import Kumaraswamy
-from cobnut.distributions._laplace import Laplace
-from cobnut.distributions._lkj import LKJCholesky, LKJCorr
-from cobnut.distributions._logistic import Logistic
-from cobnut.distributions._logistic_normal import LogisticNormal
-from cobnut.distributions._mixture import Mixture, MixtureSameFamily
-from cobnut.distributions._multinomial import DirichletMultinomial, Multinomial
-from cobnut.distributions._multivariate_normal import LowRankMultivariateNormal, MultivariateNormal
-from cobnut.distributions._multivariate_student_t import MultivariateStudentT
-from cobnut.distributions._negative_binomial import NegativeBinomial, NegativeBinomial2
-from cobnut.distributions._normal import HalfNormal, LogNormal, Normal
-from cobnut.distributions._ordered_logistic import OrderedLogistic
-from cobnut.distributions._pareto import GeneralizedPareto, Pareto
-from cobnut.distributions._poisson import Poisson
-from cobnut.distributions._relaxed import RelaxedBernoulli, RelaxedOneHotCategorical
-from cobnut.distributions._skew_normal import SkewNormal
-from cobnut.distributions._student_t import HalfStudentT, StudentT
-from cobnut.distributions._truncated import Truncated
-from cobnut.distributions._uniform import Uniform
-from cobnut.distributions._von_mises import VonMises
-from cobnut.distributions._weibull import Weibull
-from cobnut.distributions._wishart import Wishart
+from cobnut.distributions._base.foreign import TransformedDistribution, log_cdf, log_survival
+from cobnut.distributions._combinators.censored import Censored
+from cobnut.distributions._combinators.gated import Hurdle, ZeroInflated
+from cobnut.distributions._combinators.mixture import Mixture, MixtureSameFamily
+from cobnut.distributions._combinators.truncated import Truncated
+from cobnut.distributions._continuous import kl as _continuous_kl  # noqa: F401 (registers the divergences)
+from cobnut.distributions._continuous.beta import Beta
+from cobnut.distributions._continuous.cauchy import Cauchy, HalfCauchy
+from cobnut.distributions._continuous.continuous_bernoulli import ContinuousBernoulli
+from cobnut.distributions._continuous.exponential import Exponential
+from cobnut.distributions._continuous.fisher_snedecor import FisherSnedecor
+from cobnut.distributions._continuous.gamma import Chi2, Gamma, InverseGamma
+from cobnut.distributions._continuous.gumbel import Gumbel
+from cobnut.distributions._continuous.kumaraswamy import Kumaraswamy
+from cobnut.distributions._continuous.laplace import Laplace
+from cobnut.distributions._continuous.logistic import Logistic
+from cobnut.distributions._continuous.normal import HalfNormal, LogNormal, Normal
+from cobnut.distributions._continuous.pareto import GeneralizedPareto, Pareto
+from cobnut.distributions._continuous.relaxed import RelaxedBernoulli, RelaxedOneHotCategorical
+from cobnut.distributions._continuous.skew_normal import SkewNormal
+from cobnut.distributions._continuous.student_t import HalfStudentT, StudentT
+from cobnut.distributions._continuous.uniform import Uniform
+from cobnut.distributions._continuous.von_mises import VonMises
+from cobnut.distributions._continuous.weibull import Weibull
+from cobnut.distributions._discrete import kl as _discrete_kl  # noqa: F401 (registers the divergences)
+from cobnut.distributions._discrete.bernoulli import Bernoulli
+from cobnut.distributions._discrete.beta_binomial import BetaBinomial
+from cobnut.distributions._discrete.binomial import Binomial
+from cobnut.distributions._discrete.categorical import Categorical, OneHotCategorical, OneHotCategoricalStraightThrough
+from cobnut.distributions._discrete.geometric import Geometric
+from cobnut.distributions._discrete.multinomial import DirichletMultinomial, Multinomial
+from cobnut.distributions._discrete.negative_binomial import NegativeBinomial, NegativeBinomial2
+from cobnut.distributions._discrete.ordered_logistic import OrderedLogistic
+from cobnut.distributions._discrete.poisson import Poisson
+from cobnut.distributions._multivariate.dirichlet import Dirichlet
+from cobnut.distributions._multivariate.lkj import LKJCholesky, LKJCorr
+from cobnut.distributions._multivariate.logistic_normal import LogisticNormal
+from cobnut.distributions._multivariate.multivariate_normal import LowRankMultivariateNormal, MultivariateNormal
+from cobnut.distributions._multivariate.multivariate_student_t import MultivariateStudentT
+from cobnut.distributions._multivariate.wishart import Wishart
 
 __all__ = [
     "Bernoulli",

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._compiler.torch_internals import tracer_is_active
 from cobnut._operators.define import Derivatives, define
+from cobnut._support.torch_internals import tracer_is_active
 from cobnut.gp._chunks import chunks
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut.distributions._covariance import cholesky
+from cobnut.distributions._multivariate.covariance import cholesky
 
 CONCENTRATION = 1.5
 LEAST_NOISE = 1e-6

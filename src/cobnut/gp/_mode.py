@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut.gp._chart import Chart
 from cobnut.gp._clues import find_clue
 from cobnut.gp._hyperparameters import Raw, first_values
 from cobnut.gp._problem import Problem
 from cobnut.gp._system import Spectrum
+from cobnut.gp._whitening import Chart
 
 _REFUSED = 1e30  # Makes a line search step back, which infinity or NaN would not.
 _LONGEST_ROUND = 30

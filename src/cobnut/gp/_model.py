@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from cobnut._compiler.torch_internals import transforms_are_active
 from cobnut._operators.checks import require
+from cobnut._support.torch_internals import transforms_are_active
 from cobnut.gp import _data
 from cobnut.gp._covariance import PROFILES, kernel_name
 from cobnut.gp._hyperparameters import Raw, first_values

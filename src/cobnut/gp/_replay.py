@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.torch_internals import dispatch_is_idle, transforms_are_active
 from cobnut._runtime.graphs import side_stream
+from cobnut._support.torch_internals import dispatch_is_idle, transforms_are_active
 
 _one_at_a_time = threading.Lock()  # Recordings have one set of buffers each, and share a stream while they are made.
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut.distributions._covariance import cholesky
+from cobnut.distributions._multivariate.covariance import cholesky
 from cobnut.gp._chunks import chunks
 from cobnut.linalg import tri_inverse
 

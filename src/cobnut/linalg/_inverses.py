@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.torch_internals import tracer_is_active
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import has_kernels
+from cobnut._support.torch_internals import tracer_is_active
 from cobnut.linalg._kernels import BLOCK, Job
 from cobnut.linalg._products import gram, join_by_blas, products_are_rounded
 

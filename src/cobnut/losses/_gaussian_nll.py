@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.torch_internals import tracer_is_active
 from cobnut._operators.strided import has_kernels
+from cobnut._support.torch_internals import tracer_is_active
 from cobnut.losses import _gaussian_nll_formulas as formulas
 from cobnut.losses._gaussian_nll_operator import NEGATIVE, fused_loss
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.torch_internals import transforms_are_active
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import STORAGE, StridedKernel
+from cobnut._support.torch_internals import transforms_are_active
 from cobnut.losses import _gaussian_nll_formulas as formulas
 from cobnut.losses._tiles import bits_of, empty_in_order, in_order, loader
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from cobnut._results.mapped import slabs, working_device
+from cobnut._results.io.mapped import slabs, working_device
 
 # Values in one chunk. The CPU wants a chunk to stay in its cache; a GPU wants few launches.
 CPU_VALUES = 2**16

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._compiler.graph import needed_calls, views_of
-from cobnut._compiler.source_lines import located
-from cobnut._compiler.torch_internals import untraced
+from cobnut._compiler.ir.graph import needed_calls, views_of
+from cobnut._model.checks.validity import along, by_row
 from cobnut._model.model import Run, Term
-from cobnut._model.validity import along, by_row
+from cobnut._support.source_lines import located
+from cobnut._support.torch_internals import untraced
 
 
 class MaskedSite(NamedTuple):

@@ -12,9 +12,9 @@ from pyro.poutine.reparam_messenger import ReparamHandler
 from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor, nn
 
-from cobnut._compiler.graph import map_leaves
-from cobnut._compiler.source_lines import add_library
+from cobnut._compiler.ir.graph import map_leaves
 from cobnut._model.model import Model
+from cobnut._support.source_lines import add_library
 from cobnut.integrations.pyro._masked import pin_unused
 from cobnut.integrations.pyro._promotion import Promotion
 from cobnut.integrations.pyro._sites import Sites

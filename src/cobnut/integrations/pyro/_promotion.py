@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.graph import map_leaves, tensors_in
+from cobnut._compiler.ir.graph import map_leaves, tensors_in
 
 
 class Promotion(TorchFunctionMode):

@@ -11,12 +11,12 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from cobnut._compiler.source_lines import error_here
-from cobnut._compiler.torch_internals import untraced
 from cobnut._model.dimensions import expands_to
 from cobnut._model.model import Model
+from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import untraced
 from cobnut.constraints._supports import bounds
-from cobnut.distributions._support import support_of
+from cobnut.distributions._base.support import support_of
 from cobnut.integrations.pyro._masked import MaskedSite
 from cobnut.integrations.pyro._weighted import Mask, Weighted, by_row, renamed_support, unmasked, weighted
 

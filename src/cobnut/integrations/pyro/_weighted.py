@@ -11,7 +11,7 @@ from torch.distributions.constraints import Constraint
 
 from cobnut import constraints as ours
 from cobnut.constraints._supports import innermost
-from cobnut.distributions._support import log_density, support_of
+from cobnut.distributions._base.support import log_density, support_of
 
 Mask = Tensor | bool  # True keeps every row, and False none.
 

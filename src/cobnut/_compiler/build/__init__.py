@@ -1,0 +1,1 @@
+"""Constructors of arrays and buffers, which the lowerings are written with."""

@@ -1,0 +1,142 @@
+"""Writes a list of steps as the body of a C function that one team runs."""
+
+import math
+from collections.abc import Sequence
+
+from cobnut._compiler.emit.emit_loops import LoopWriter, braced
+from cobnut._compiler.emit.emit_values import Memory, Values, number
+from cobnut._compiler.ir.expr import Expr, in_register, size
+from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, Repeat, Routine, Scan, Step, SumSegments
+
+_SHORT_BODY = 48  # Lines. A longer one has enough to do while its loads arrive.
+
+
+class Emitter:
+    def __init__(self, memory: Memory, parts: int = 1) -> None:
+        """If `parts` teams share the steps, each knows its own as `part`."""
+        self.lines: list[str] = []
+        self.work = 0  # Rough instructions, summed over lanes.
+        self.width = 1  # Of the longest loop over lanes.
+        self._memory = memory
+        self._values = Values(memory)
+        self.outlined = self._values.outlined
+        self._written: set[Expr] = set()  # Since the last barrier.
+        self._filled: set[Expr] = set()
+        self._registers: list[Expr] = []
+        self._parts = parts
+
+    def emit(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Loop():
+                    self._loop(step)
+                case Fill():
+                    self._fill(step)
+                case Scan():
+                    self._scan(step)
+                case SumSegments():
+                    self._sum_segments(step)
+                case Routine():
+                    self._routine(step)
+                case Assign():
+                    self._assign(step)
+                case Repeat():
+                    self._repeat(step)
+                case Barrier():
+                    self._barrier()
+
+    def scalars(self, nodes: Sequence[Expr]) -> list[str]:
+        """Computes them, and returns their names."""
+        self._values.begin(Loop((), None, []))
+        names = [self._values.operand(node, narrow=False) for node in nodes]
+        self._append(self._values.lines[0], self._values.reads, set())
+        return names
+
+    def save_registers(self) -> None:
+        """For the kernels that follow this one."""
+        for register in self._registers:
+            array, offset = self._memory.start(register)
+            self.lines.append(f"if (LANE == 0) {array}[{offset}] = {self._values.name_of(register)};")
+
+    def _barrier(self) -> None:
+        self.lines.append("TEAM_BARRIER();")
+        self._written, self._filled = set(), set()
+
+    def _bind(self, register: Expr, name: str) -> None:
+        self._values.bind(register, name)
+        self._registers.append(register)
+
+    def _assign(self, step: Assign) -> None:
+        for write, value in zip(step.writes, self.scalars([write.value for write in step.writes]), strict=True):
+            if step.declares:
+                self._bind(write.target, self._values.new_name("state"))
+            self.lines.append(f"{'wide ' * step.declares}{self._values.name_of(write.target)} = {value};")
+
+    def _repeat(self, step: Repeat) -> None:
+        self.scalars(step.scalars)
+        if self._written:
+            self._barrier()
+        outside, registers, count = self.lines, list(self._registers), step.iteration.attr[1]
+        self.lines, counter = [], self._values.new_name("t")
+        with self._values.scope(step.iteration):
+            self._values.bind(step.iteration, counter)
+            self.emit(step.body)
+        # The next iteration writes the same memory again, unless all that this one wrote is its own items.
+        simple = all(
+            isinstance(each, Assign) or (isinstance(each, Loop) and not each.order and _keeps_only(each, step))
+            for each in step.body
+        )
+        if not simple:
+            self._barrier()
+        going = f"{counter} >= 0" if step.reverse else f"{counter} < {count}"
+        going += f" && {self._values.name_of(step.condition)} != 0" if step.condition else ""
+        head = f"for (int {counter} = {(count - 1) * step.reverse}; {going}; {counter}{'--' if step.reverse else '++'})"
+        overlaps = simple and len(self.lines) <= _SHORT_BODY and not step.condition
+        self.lines = [*outside, *braced(f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head}", self.lines)]
+        self._registers = registers
+
+    def _routine(self, step: Routine) -> None:
+        arguments = [*map(self._memory.pointer, (step.target, *step.operands)), *map(str, step.sizes)]
+        self._append([f"{step.name}({', '.join(arguments)});"], {step.target, *step.operands}, {step.target})
+        self.work += math.prod(step.target.shape) * step.sizes[1]
+
+    def _append(self, lines: list[str], reads: set[Expr], writes: set[Expr]) -> None:
+        if reads & self._written or writes & self._filled:
+            self._barrier()
+        self.lines += lines
+        self._written |= writes
+
+    def _fill(self, step: Fill) -> None:
+        count, (array, offset) = math.prod(step.target.shape), self._memory.start(step.target)
+        self._append([f"FOR_LANES(i, {count}) {array}[{offset} + i] = {number(step.value)};"], set(), {step.target})
+        self._filled.add(step.target)
+
+    def _scan(self, step: Scan) -> None:
+        shape, dim = step.target.shape, step.dim
+        extents = f"{math.prod(shape[:dim])}, {shape[dim]}, {math.prod(shape[dim + 1 :])}"
+        call = f"scan_in_place({step.operation}, {self._memory.pointer(step.target)}, {extents}, exchange);"
+        self._append([call], {step.target}, {step.target})
+
+    def _sum_segments(self, step: SumSegments) -> None:
+        *rest, groups = step.target.shape
+        tables = [self._memory.tables.of_buffer(each, "indices") for each in (step.starts, step.long_groups)]
+        pointers = [
+            *map(self._memory.pointer, (step.target, step.partial)),
+            *(f"{name} + {at}" for name, at in tables),
+        ]
+        sizes = [math.prod(rest), groups, step.partial.shape[-1], "part" if self._parts > 1 else 0, self._parts]
+        call = f"sum_segments({', '.join(map(str, [*pointers, *sizes]))}, exchange);"
+        self._append([call], {step.partial}, {step.target})
+
+    def _loop(self, loop: Loop) -> None:
+        writer = LoopWriter(loop, self._values)
+        for register, name in writer.registers.items():
+            self._bind(register, name)
+        self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(self._values.costs))
+        self.width = max(self.width, loop.lane_axis.extent if loop.lane_axis else 1)
+        written = {write.target for write in loop.writes if not in_register(write.target)}
+        self._append(writer.lines, self._values.reads, written)
+
+
+def _keeps_only(loop: Loop, repeat: Repeat) -> bool:
+    return all(repeat.iteration in write.indices for write in loop.writes)

@@ -1,0 +1,157 @@
+"""Writes one nest of loops as C: its accumulators, its body, and the sums across lanes that end it."""
+
+from collections import defaultdict
+
+from cobnut._compiler.emit.emit_products import Products
+from cobnut._compiler.emit.emit_values import Values, number
+from cobnut._compiler.ir.expr import Expr, in_register, size
+from cobnut._compiler.schedule.steps import IDENTITY, SHORT_LOOP, Loop, Write
+
+_SMALL_BODY = 120  # Rough instructions.
+_SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
+_FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
+_TEAM_BATCH = 32  # The most values that one TEAM_REDUCE takes.
+
+Accumulators = list[tuple[str, Write]]
+
+
+def braced(head: str, body: list[str]) -> list[str]:
+    return [head + " {", *("    " + line for line in body), "}"]
+
+
+class LoopWriter:
+    """`lines` is the C, and `registers` names the totals that it leaves in every lane."""
+
+    def __init__(self, loop: Loop, values: Values) -> None:
+        self._loop, self._values, self._products = loop, values, Products(loop)
+        self._accumulators: list[Accumulators] = [[] for _ in range(len(loop.order) + 1)]  # By their depth.
+        self._body: list[str] = []
+        self._held: Accumulators = []  # What a batch of rows stores once all are computed.
+        values.begin(loop)
+        for write in loop.writes:
+            self._add(write)
+        self.lines = self._in_batches() if loop.batch > 1 else self._nested()
+        self.registers: dict[Expr, str] = {
+            write.target: name for name, write in self._accumulators[0] if in_register(write.target)
+        }
+
+    def _add(self, write: Write) -> None:
+        loop, argument = self._loop, self._products.take(write)
+        value, depth = self._values.operand(argument or write.value, narrow=False), loop.depth_of(write)
+        if write.operation and depth < len(loop.order):
+            name = self._values.new_name("sum")
+            self._accumulators[depth].append((name, write))
+            name += "[k]" * (depth > 0 and loop.batch > 1)
+            self._body.append(
+                self._products.fold(name, value) if argument else _FOLD[write.operation].format(name, value)
+            )
+        elif loop.batch > 1:
+            self._held.append((self._values.new_name("held"), write))
+            self._body.append(f"{self._held[-1][0]}[k] = {value};")
+        else:
+            self._body.append(self._store(write, value))
+
+    def _nested(self) -> list[str]:
+        loop, declared = self._loop, self._values.lines
+        endings = list(map(self._ending, range(len(loop.order))))
+        lines = declared[-1] + (self._body if loop.order else braced("if (LANE == 0)", self._body))
+        for depth in reversed(range(len(loop.order))):
+            lines = self._level(depth, lines)
+            lines = lines if depth else self._products.around(lines)
+            lines = [*declared[depth], *self._starts(depth), *lines, *endings[depth]]
+        return lines
+
+    def _in_batches(self) -> list[str]:
+        """Rows outside and lanes inside. A lane takes its element of several rows at once; one reduction ends all."""
+        count, extent, sums = self._loop.batch, self._loop.order[0].extent, self._accumulators[1]
+        stores = [self._store(write, f"{name}[k]") for name, write in self._held]
+        totals = [f"if (LANE == 0) {self._store(write, f'{name}[k]')}" for name, write in sums]
+        ending, (outside, of_row, of_element) = self._ending(0), self._values.lines
+
+        def each_row(lines: list[str]) -> list[str]:
+            row = ["const int i0 = first + k;", *[f"if (i0 >= {extent}) continue;"] * bool(extent % count), *of_row]
+            return braced(f"UNROLLED for (int k = 0; k < {count}; k++)", row + lines)
+
+        # No store comes between the rows' loads, which the compiler could then not put first.
+        element = [f"wide {name}[{count}];" for name, _ in self._held] + each_row(of_element + self._body)
+        batch = [
+            *(f"wide {name}[] = {{{', '.join([_identity(write)] * count)}}};" for name, write in sums),
+            *self._level(1, element + (each_row(of_element + stores) if stores else [])),
+            *self._across_lanes([(f"{name}[{k}]", write) for name, write in sums for k in range(count)]),
+            *each_row(totals),
+        ]
+        rows = braced(f"ROLLED for (int first = 0; first < {extent}; first += {count})", batch)
+        return [*outside, *self._starts(0), *self._products.around(rows), *ending]
+
+    def _level(self, depth: int, body: list[str]) -> list[str]:
+        """The loop over one axis."""
+        loop, axis = self._loop, self._loop.order[depth]
+        index, extent, shifts, blocks = self._values.index_name(axis), str(axis.extent), [], None
+        if loop.is_flat and not self._products.block() and depth < 2:
+            both = f"const int i0 = place % {extent}, i1 = place / {extent};"
+            return body if depth else self._over_lanes(1, "place", str(size(loop.order[:2])), [both, *body])
+        if loop.split and loop.split[0] == axis:
+            shifts.append(f"part * {loop.split[1]}")
+            extent = f"share_of(part, {loop.split[1]}, {extent})"
+        if axis == loop.lane_axis and (block := self._products.block()):
+            shifts.append(f"block * {block}")
+            blocks = f"for (int block = 0; block <= ({extent} - 1) / ({block}); block++)"
+            extent = f"share_of(block, {block}, {extent})"
+        if shifts:
+            own = f"own{depth}"
+            index, body = own, [f"const int {index} = {' + '.join([*shifts, own])};", *body]
+        if axis != loop.lane_axis:
+            short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
+            return braced(f"{'SHORT_LOOP ' * short}for (int {index} = 0; {index} < {extent}; {index}++)", body)
+        lines = self._over_lanes(depth, index, extent, body)
+        return braced(blocks, lines) if blocks else lines
+
+    def _over_lanes(self, depth: int, index: str, extent: str, body: list[str]) -> list[str]:
+        loop = self._loop
+        enclosing = [each for level in self._accumulators[: depth + 1] for each in level]
+        clauses = [
+            f"reduction({_SIMD_OPERATOR[operation]}: {', '.join(names)})"
+            for operation, names in _by_operation(enclosing).items()
+        ]
+        small = depth + 1 == len(loop.order) and loop.batch == 1 and self._values.costs[-1] <= _SMALL_BODY
+        head = f"FOR_LANES{'_UNROLLED' * small}({', '.join([index, extent, *clauses, *self._products.clauses()])})"
+        return [*braced(head, body), *self._products.reliefs()]
+
+    def _store(self, write: Write, value: str) -> str:
+        element = self._values.element(write.target, write.indices)
+        if self._loop.adds_to_memory(write):
+            return _FOLD[str(write.operation)].format(element, value)
+        return f"{element} = {value};"
+
+    def _starts(self, depth: int) -> list[str]:
+        return [f"wide {name} = {_identity(write)};" for name, write in self._accumulators[depth]]
+
+    def _ending(self, depth: int) -> list[str]:
+        """Combines accumulators across lanes if the lanes shared their loop, and puts them in their places."""
+        shared, accumulators = self._loop.lane_axis in self._loop.order[depth:], self._accumulators[depth]
+        return self._across_lanes(accumulators if shared else []) + [
+            "if (LANE == 0) " * shared + self._store(write, name)
+            for name, write in accumulators
+            if not in_register(write.target)
+        ]
+
+    def _across_lanes(self, accumulators: Accumulators) -> list[str]:
+        lines = []
+        for operation, names in _by_operation(accumulators).items():
+            for start in range(0, len(names), _TEAM_BATCH):
+                batch, totals = names[start : start + _TEAM_BATCH], self._values.new_name("totals")
+                lines.append(f"wide {totals}[] = {{{', '.join(batch)}}};")
+                lines.append(f"TEAM_REDUCE({operation}, {totals}, {len(batch)}, exchange);")
+                lines += [f"{name} = {totals}[{place}];" for place, name in enumerate(batch)]
+        return lines
+
+
+def _identity(write: Write) -> str:
+    return number(IDENTITY[str(write.operation)])
+
+
+def _by_operation(accumulators: Accumulators) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, write in accumulators:
+        names[str(write.operation)].append(name)
+    return names

@@ -1,0 +1,42 @@
+"""Writes a loop's sums of bounded logarithms as products; see `logarithms.py`, and the macros in `team.h`."""
+
+from cobnut._compiler.ir.expr import Expr, size
+from cobnut._compiler.rewrites.logarithms import bounded_argument
+from cobnut._compiler.schedule.steps import Loop, Write
+
+# A lane's product gains at most _MOST_BITS between two checks, at which it is relieved if over _LIMIT.
+_MOST_BITS, _LIMIT = 768, "0x1p200"
+
+
+class Products:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._bits = loop, 0
+        self._sums: list[str] = []
+        self._inner = loop.batch * size(loop.order[loop.order.index(loop.lane_axis) + 1 :]) if loop.lane_axis else 0
+
+    def take(self, write: Write) -> Expr | None:
+        """The x of a sum of log1p(x) that will be a product."""
+        is_total = write.operation == "SUM" and self._inner and not self._loop.depth_of(write)
+        found = bounded_argument(write.value) if is_total else None
+        if found is None or found[1] * self._inner > _MOST_BITS:
+            return None
+        self._bits = max(self._bits, found[1] * self._inner)
+        return found[0]
+
+    def fold(self, total: str, x: str) -> str:
+        self._sums.append(total)
+        return f"COMPOUND({total}_product, {x});"
+
+    def block(self) -> str | None:
+        """How much of the lanes' axis may pass between two checks, if not all."""
+        turns, axis = _MOST_BITS // max(1, self._bits) // 8 * 8 or 1, self._loop.lane_axis
+        return f"{turns} * LANES" if self._sums and axis and axis.extent > turns else None
+
+    def clauses(self) -> list[str]:
+        return [f"reduction(compound: {total}_product)" for total in self._sums]
+
+    def reliefs(self, limit: str = _LIMIT) -> list[str]:
+        return [f"RELIEVE({total}, {total}_product, {limit});" for total in self._sums]
+
+    def around(self, lines: list[str]) -> list[str]:
+        return [*(f"wide {total}_product = 0;" for total in self._sums), *lines, *self.reliefs("0")]

@@ -1,0 +1,194 @@
+"""Writes expressions as C, each in the outermost loop that defines its indices.
+
+Names are counters: nothing that a user typed reaches the source. What is the same for the whole team is `wide`,
+so in float32 only the work on rows has float32's range and rounding.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from cobnut._compiler.emit.tables import Tables
+from cobnut._compiler.ir.evaluate import is_table
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, expression_count, in_register, walk
+from cobnut._compiler.ir.functions import FUNCTIONS
+from cobnut._compiler.ir.positions import flatten, row_major, terms_of, variable
+from cobnut._compiler.schedule.steps import Loop
+
+_LONG_PROGRAM = 4000  # Expressions.
+
+
+def number(value: float) -> str:
+    if math.isfinite(value):
+        return repr(value)
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+
+
+def _is_wide(node: Expr) -> bool:
+    return in_register(node) or node.op == "parts"
+
+
+class Memory:
+    """Where each buffer lies."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.scratch_size = 0
+        self.totals_size = 2  # Wide numbers that pass between kernels: the result, whether it failed, and more.
+        self._offsets: dict[Expr, int] = {}
+
+    def start(self, node: Expr) -> tuple[str, int]:
+        if node.op == "constant":
+            return self.tables.of_buffer(node, "reals")
+        if node.op in ("input", "output"):
+            return node.op, node.attr[1]
+        if _is_wide(node):
+            if node not in self._offsets:
+                self._offsets[node] = self.totals_size
+                self.totals_size += math.prod(node.shape)
+            return "totals", self._offsets[node]
+        if node not in self._offsets:
+            count = math.prod(node.shape)
+            self._offsets[node] = self.scratch_size + (-self.scratch_size % 8 if count >= 8 else 0)
+            self.scratch_size = self._offsets[node] + count
+        return "scratch", self._offsets[node]
+
+    def pointer(self, node: Expr) -> str:
+        return "{} + {}".format(*self.start(node))
+
+
+class Values:
+    """Declares the values that one loop after another needs. Scalars outlive the loop that first used them."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        # In a long, unrolled function, inlining each exponential would multiply the compiler's time.
+        self._outlines = expression_count() > _LONG_PROGRAM
+        self.outlined: dict[str, str] = {}  # C definitions, by operation.
+        self._counter = itertools.count()
+        self._names: dict[Expr, str] = {}
+        self._local: list[Expr] = []
+
+    def begin(self, loop: Loop) -> None:
+        for node in self._local:
+            del self._names[node]
+        self._loop, self._local = loop, []
+        self.lines: list[list[str]] = [[] for _ in range(len(loop.order) + 1)]  # By depth.
+        self.reads: set[Expr] = set()
+        self.costs = [0] * len(self.lines)
+
+    @contextlib.contextmanager
+    def scope(self, iteration: Expr) -> Iterator[None]:
+        """The body of a sequential loop. Names end with it, as in C, and what an earlier pass computed is stale."""
+        self.begin(Loop((), None, []))
+        outside = {
+            node: name
+            for node, name in self._names.items()
+            if node.kind is Kind.BUFFER or node.loops.isdisjoint(iteration.loops)
+        }
+        self._names = dict(outside)
+        yield
+        self._names, self._local = outside, []
+
+    def new_name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._counter)}"
+
+    def bind(self, node: Expr, name: str) -> None:
+        self._names[node] = name
+
+    def name_of(self, register: Expr) -> str:
+        return self._names[register]
+
+    def index_name(self, axis: Axis) -> str:
+        return f"i{self._loop.order.index(axis)}"
+
+    def operand(self, root: Expr, narrow: bool) -> str:
+        """C for the value of `root`; `narrow` asks for the rows' precision."""
+        for node in walk([root], self._is_composite):
+            if node not in self._names and node.kind is not Kind.BUFFER:
+                self._declare(node)
+        return self._spelled(root, narrow)
+
+    def element(self, target: Expr, indices: Sequence[Expr]) -> str:
+        array, offset = self._memory.start(target)
+        return f"{array}[{self.operand(flatten(indices, row_major(target.shape), offset), False)}]"
+
+    def _is_composite(self, node: Expr) -> bool:
+        return not (node in self._names or node.op == "load" or node in self._loop.reloads or is_table(node))
+
+    def _spelled(self, node: Expr, narrow: bool) -> str:
+        return (
+            f"(real){self._names[node]}" if narrow and node.kind is Kind.REAL and not node.axes else self._names[node]
+        )
+
+    def _declare(self, node: Expr) -> None:
+        text = self._expression(node)
+        if node.op in ("literal", "axis", "affine") and not is_table(node):
+            self._names[node] = f"({text})" if text.startswith("-") or " " in text else text
+        else:
+            self._names[node] = self.new_name("v")
+            depth = max((self._loop.order.index(axis) + 1 for axis in node.axes), default=0)
+            narrow = node.axes and not (node.op == "load" and _is_wide(node.args[0]))
+            kind = "int" if node.kind is not Kind.REAL else "real" if narrow else "wide"
+            self.lines[depth].append(f"const {kind} {self._names[node]} = {text};")
+            self.costs[depth] += FUNCTIONS[node.op].cost if node.op in FUNCTIONS and node.varies else 1
+        if node.axes:
+            self._local.append(node)
+
+    def _expression(self, node: Expr) -> str:
+        if node in self._loop.reloads:
+            return self._expression(self._loop.reloads[node])
+        if is_table(node):
+            return self._table(node)
+        if node.op == "load":
+            self.reads.add(node.args[0])
+            return self._names.get(node.args[0]) or self.element(node.args[0], node.args[1:])
+        args = [self._spelled(arg, narrow=bool(node.axes)) for arg in node.args]
+        match node.op:
+            case "literal":
+                return str(int(node.attr)) if node.kind is Kind.BOOL else number(node.attr)
+            case "axis":
+                return self.index_name(node.attr)
+            case "part":
+                return "part"
+            case "affine":
+                terms, offset = terms_of(node)
+                parts = [
+                    arg if factor == 1 else f"{factor} * {arg}" for arg, (_, factor) in zip(args, terms, strict=True)
+                ]
+                return " + ".join([*parts, str(offset)] if offset or not parts else parts)
+            case "quotient":
+                return f"{args[0]} / {node.attr}"
+            case "within":
+                return f"({args[0]} >= {node.attr[0]}) & ({args[0]} <= {node.attr[1]})"
+            case "from_index":
+                return args[0]
+            case "to_index":
+                return f"clamped_index({args[0]}, {node.attr})"
+            case "select":
+                return "{} ? {} : {}".format(*args)
+            case "sub" if all(arg.op == "mul" and arg.varies for arg in node.args):
+                # A fused multiply-add would round one product and not the other, so that equal ones left a difference.
+                return "{0} == {1} ? 0 * {0} : {0} - {1}".format(*args)
+        if source := FUNCTIONS[node.op].source:
+            self.outlined[source] = source
+        elif self._outlines and not node.axes and FUNCTIONS[node.op].cost > 1:
+            return self._outlined_call(node.op, args)
+        return FUNCTIONS[node.op].in_c(args, in_loop=bool(node.axes))
+
+    def _outlined_call(self, op: str, args: list[str]) -> str:
+        names = ["a", "b"][: len(args)]
+        head = f"OUTLINED_FUNCTION wide outlined_{op}({', '.join('wide ' + name for name in names)})"
+        self.outlined[op] = f"{head} {{ return {FUNCTIONS[op].in_c(names, in_loop=False)}; }}"
+        return f"outlined_{op}({', '.join(args)})"
+
+    def _table(self, node: Expr) -> str:
+        # Neighbouring lanes read neighbouring elements.
+        axes = sorted(
+            (axis for axis in self._loop.order if axis in node.axes),
+            key=lambda axis: axis == self._loop.lane_axis,
+        )
+        array, offset = self._memory.tables.of_expression(node, axes)
+        place = flatten([variable(axis) for axis in axes], row_major([axis.extent for axis in axes]), offset)
+        return f"{array}[{self.operand(place, False)}]" + (" != 0" if node.kind is Kind.BOOL else "")

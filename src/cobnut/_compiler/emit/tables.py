@@ -1,0 +1,47 @@
+"""The constants of a program, packed into the three arrays that its kernel takes."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from cobnut._compiler.ir.evaluate import evaluate
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, contents
+
+ALIGNMENT = 16  # Elements: a whole SIMD register or memory sector.
+
+
+class Tables:
+    def __init__(self, dtype: torch.dtype, wide: torch.dtype = torch.float64) -> None:
+        self._dtypes = {"scalars": wide, "reals": dtype, "indices": torch.int32}
+        self._parts: dict[str, list[torch.Tensor]] = {name: [] for name in self._dtypes}
+        self._sizes = dict.fromkeys(self._dtypes, 0)
+        self._places: dict[Hashable, tuple[str, int]] = {}
+
+    def of_expression(self, node: Expr, axes: Sequence[Axis]) -> tuple[str, int]:
+        """The array and offset at which `node` is tabulated, row-major over `axes`."""
+        key = (node, *axes)
+        if key not in self._places:
+            name = "indices" if node.kind is Kind.INDEX else "reals" if axes else "scalars"
+            self._places[key] = self._append(name, evaluate(node, axes))
+        return self._places[key]
+
+    def of_buffer(self, node: Expr, name: str) -> tuple[str, int]:
+        if (name, node) not in self._places:
+            self._places[name, node] = self._append(name, contents(node))
+        return self._places[name, node]
+
+    def packed(self) -> tuple[torch.Tensor, ...]:
+        """Scalars, reals and indices. None is empty, so each has an address."""
+        return tuple(
+            torch.cat([*self._parts[name], torch.zeros(1, dtype=dtype)]) for name, dtype in self._dtypes.items()
+        )
+
+    def _append(self, name: str, tensor: torch.Tensor) -> tuple[str, int]:
+        padding = -self._sizes[name] % ALIGNMENT if tensor.numel() >= ALIGNMENT else 0
+        offset = self._sizes[name] + padding
+        self._parts[name] += [
+            torch.zeros(padding, dtype=self._dtypes[name]),
+            tensor.to(self._dtypes[name]).flatten(),
+        ]
+        self._sizes[name] = offset + tensor.numel()
+        return name, offset

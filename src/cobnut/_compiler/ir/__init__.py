@@ -1,0 +1,1 @@
+"""The two intermediate forms: a graph of torch operations, and expressions for one element."""

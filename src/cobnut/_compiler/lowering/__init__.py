@@ -1,0 +1,1 @@
+"""From a graph of torch operations to expressions."""

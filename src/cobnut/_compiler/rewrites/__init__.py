@@ -1,0 +1,1 @@
+"""Rewrites that take work out of a sum's loop."""

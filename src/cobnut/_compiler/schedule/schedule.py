@@ -1,0 +1,194 @@
+"""Orders the writes, and puts those over the same domain into one loop."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, buffer, in_register, size, walk
+from cobnut._compiler.ir.positions import variable
+from cobnut._compiler.ir.substitute import load, replace
+from cobnut._compiler.schedule.segments import Chunks
+from cobnut._compiler.schedule.steps import (
+    Assign,
+    Barrier,
+    CallTorch,
+    Fill,
+    Loop,
+    Repeat,
+    Routine,
+    Scan,
+    Step,
+    Write,
+    loop_over,
+    with_fills,
+)
+from cobnut._compiler.schedule.writes import has_gaps, hoisted, invariants, parts_of, phases_of
+
+
+def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool) -> list[Step]:
+    """The steps that carry out `outputs` and fill what `scalars` read. With `simd`, lanes hold short loops only."""
+    scheduler = _Scheduler(simd)
+    scheduler.run([*outputs, *scalars])
+    return scheduler.steps
+
+
+class _Scheduler:
+    def __init__(self, simd: bool) -> None:
+        self.steps: list[Step] = []
+        self._simd = simd
+        self._ready: set[Expr] = set()  # Expressions whose buffers are all filled.
+        self._started: set[Expr] = set()
+        self._computed_in: dict[Expr, Loop] = {}
+        self._kept: dict[Expr, Expr] = {}
+
+    def run(self, outputs: Sequence[Expr | Write]) -> None:
+        """List scheduling over writes and the expressions between them, in time linear in their number."""
+        needs, users = self._dependencies(outputs)
+        runnable: dict[tuple[Axis, ...], list[Write]] = defaultdict(list)
+        released: list[Expr | Write] = [item for item, count in needs.items() if not count]
+        while released or runnable:
+            if released:
+                item = released.pop()
+                if isinstance(item, Write):
+                    runnable[item.domain].append(item)
+                    continue
+                self._complete(item)
+                finished: Sequence[Expr | Write] = [item]
+            else:
+                # The smallest loop first: by the time that a large one must run, most of its work is ready.
+                finished = runnable.pop(min(runnable, key=size))[::-1]
+                self._fuse([write for write in finished if isinstance(write, Write)])
+            for user in (user for each in finished for user in users[each]):
+                needs[user] -= 1
+                if not needs[user]:
+                    released.append(user)
+
+    def _dependencies(
+        self, outputs: Sequence[Expr | Write]
+    ) -> tuple[dict[Expr | Write, int], dict[Expr | Write, list[Expr | Write]]]:
+        needs: dict[Expr | Write, int] = {}
+        users: dict[Expr | Write, list[Expr | Write]] = defaultdict(list)
+        stack: list[Expr | Write] = list(outputs)
+        while stack:
+            item = stack.pop()
+            if item in needs:
+                continue
+            parts: Iterable[Expr | Write] = [item.value] if isinstance(item, Write) else parts_of(item)
+            waiting = [
+                part
+                for part in dict.fromkeys(parts)
+                if isinstance(part, Write) or (part.varies and part not in self._ready)
+            ]
+            needs[item] = len(waiting)
+            for part in waiting:
+                users[part].append(item)
+            stack += waiting
+        return needs, users
+
+    def _complete(self, node: Expr) -> None:
+        if node in self._ready:
+            return
+        self._ready.add(node)
+        self._start(node)
+        if node.op == "scan":
+            self.steps.append(Scan(node, *node.attr[1]))
+        elif node.op == "routine":
+            self.steps.append(Routine(node.attr[1][0], node, node.args[1:], node.attr[1][1]))
+        elif node.op == "external":
+            self.steps.append(CallTorch(node))
+        elif node.op == "recurrence":
+            self._repeat(node)
+
+    def _repeat(self, node: Expr) -> None:
+        """The body has a scheduler of its own: what it computes holds for one iteration."""
+        recurrence, phases = node.attr[1], phases_of(node)
+        body = _Scheduler(self._simd)
+        body._ready = set(self._ready)
+        body._set(phases.restore, declares=True)
+        body.run([*phases.keep, *(write.value for write in phases.update)])
+        if any(not in_register(write.target) for write in phases.update):
+            body.steps.append(Barrier())
+        body._set(phases.update, declares=False)
+        unchanging = walk(invariants(node), lambda each: bool(each.axes) and each.varies and each.op != "load")
+        scalars = [each for each in unchanging if not each.axes and each.kind is not Kind.BUFFER]
+        condition = recurrence.carried[0].cell if recurrence.conditional else None
+        self._set(phases.start, declares=True)
+        self.steps.append(Repeat(recurrence.iteration, recurrence.reverse, condition, scalars, body.steps))
+        self._set(phases.finish, declares=True)
+
+    def _set(self, writes: list[Write], declares: bool) -> None:
+        registers = [write for write in writes if in_register(write.target)]
+        self.run([write.value for write in registers] + [write for write in writes if write not in registers])
+        self.steps.append(Assign(registers, declares))
+
+    def _start(self, target: Expr) -> None:
+        if target.op == "assembly" and target not in self._started:
+            self._started.add(target)
+            self.steps += [Fill(target, 0.0)] if has_gaps(target) else []
+
+    def _fuse(self, writes: list[Write]) -> None:
+        for write in writes:
+            self._start(write.target)
+        plain = [write for write in writes if write.key is None]
+        scatters: dict[tuple[Expr, Axis, int], list[Write]] = defaultdict(list)
+        for write in writes:
+            if write.key:
+                scatters[write.key, write.target.attr[1][0], write.target.shape[-1]].append(write)
+        # Sums over the rows do not mind their order, so they can share the only scatter's pass.
+        if len(scatters) == 1:
+            (_, rows, _), group = next(iter(scatters.items()))
+            if all(write.operation == "SUM" and rows not in write.kept for write in plain):
+                group += plain
+                plain = []
+        if plain:
+            self._plain_loop(plain)
+        for (key, rows, groups), group in scatters.items():
+            self._chunked_loop(Chunks(key, rows, groups), group)
+
+    def _plain_loop(self, writes: list[Write]) -> None:
+        reloads, fresh = self._reloads(writes)
+        loop = self._append_loop(writes, reloads)
+        self._computed_in.update(dict.fromkeys(fresh, loop))
+
+    def _chunked_loop(self, chunks: Chunks, writes: list[Write]) -> None:
+        reloads, _ = self._reloads(writes)
+        axes = frozenset(writes[0].domain)
+        rewritten = [chunks.rewrite(write._replace(value=replace(write.value, reloads, axes))) for write in writes]
+        sums = [write for write, _ in rewritten]
+        if loop_over(sums, self._simd).order[0] != chunks.lane_axis:
+            sums = [write._replace(value=hoisted(write.value, write.domain)) for write in sums]
+            self.run([write.value for write in sums])
+        self._append_loop(sums, {})
+        self.steps += [finish for _, finish in rewritten if finish]
+
+    def _append_loop(self, writes: list[Write], reloads: dict[Expr, Expr]) -> Loop:
+        loop = loop_over(writes, self._simd)
+        loop.reloads = reloads
+        self.steps += with_fills(loop)
+        return loop
+
+    def _reloads(self, writes: list[Write]) -> tuple[dict[Expr, Expr], list[Expr]]:
+        """Has earlier loops store what is costly to compute again. Also returns what is new in this loop."""
+        domain = writes[0].domain
+        axes = frozenset(domain)
+
+        def costly(node: Expr) -> bool:
+            return bool(axes) and node.axes == axes and node.cost >= EXPENSIVE
+
+        def known(node: Expr) -> bool:
+            return node.kind is Kind.REAL and node in self._computed_in
+
+        nodes = list(
+            filter(costly, walk((write.value for write in writes), lambda node: costly(node) and not known(node)))
+        )
+        return {node: self._keep(node, domain) for node in nodes if known(node)}, [
+            node for node in nodes if not known(node)
+        ]
+
+    def _keep(self, node: Expr, domain: tuple[Axis, ...]) -> Expr:
+        if node not in self._kept:
+            memory = buffer("kept", (node,), None, tuple(axis.extent for axis in domain))
+            indices = tuple(map(variable, domain))
+            self._computed_in[node].writes.append(Write(memory, indices, node, domain))
+            self._kept[node] = load(memory, indices)
+            self._ready.add(memory)
+        return self._kept[node]

@@ -1,0 +1,64 @@
+"""Turns a scatter by a data index into a segmented sum: no atomics, and the same bits on every run.
+
+The host sorts the rows by group and cuts each group into chunks of equal length, padding its last. A lane
+sums a chunk, and a second step sums each group's chunks. One huge group is just many chunks, and a value that
+is gathered by the same index is read once a chunk. Sizes depend on shapes alone, so new data compile nothing.
+"""
+
+import math
+
+import torch
+
+from cobnut._compiler.ir.algebra import as_index, select
+from cobnut._compiler.ir.evaluate import evaluate
+from cobnut._compiler.ir.expr import Axis, Expr, buffer, constant
+from cobnut._compiler.ir.positions import variable
+from cobnut._compiler.ir.substitute import load, replace
+from cobnut._compiler.schedule.steps import SumSegments, Write
+
+LONG_SEGMENT = 32
+"""A group with more chunks than this is summed by the whole team."""
+
+
+class Chunks:
+    """The rows of one loop, in chunks that each belong to one group."""
+
+    def __init__(self, key: Expr, rows: Axis, groups: int) -> None:
+        occupied = min(groups, rows.extent)
+        # Long chunks waste padding, short ones cost a gather and a partial sum each.
+        length = max(1, int(math.sqrt(2 * rows.extent / occupied)))
+        count = -(-((rows.extent + occupied * (length - 1)) // length) // 8) * 8
+        self._rows, self._step, self.lane_axis = rows, Axis(length, -1), Axis(count, -2)
+
+        group_of_row, order = evaluate(key, [rows]).sort(stable=True)
+        sizes = torch.bincount(group_of_row, minlength=groups)
+        chunk_counts = -(-sizes // length)
+        starts = torch.cat([sizes.new_zeros(1), chunk_counts.cumsum(0)])
+        shift = starts[:-1] * length - (sizes.cumsum(0) - sizes)
+        slots = torch.arange(rows.extent) + shift[group_of_row]
+        row_of_slot = torch.full([count * length], -1).index_put_((slots,), order).reshape(count, length)
+        group_of_chunk = sizes.new_zeros(count).index_put_((slots // length,), group_of_row)
+        long_groups = (chunk_counts > LONG_SEGMENT).nonzero().flatten()
+        ends = torch.full([count // LONG_SEGMENT + 1 - len(long_groups)], -1)
+
+        slot = [variable(self.lane_axis), variable(self._step)]
+        self._occupied = load(constant(row_of_slot >= 0), slot)
+        self._starts, self._long_groups = constant(starts), constant(torch.cat([long_groups, ends]))
+        self._replacements = {
+            variable(rows): as_index(load(constant(row_of_slot.clamp(min=0)), slot), rows.extent),
+            key: as_index(load(constant(group_of_chunk), slot[:1]), groups),
+        }
+
+    def reorder(self, value: Expr) -> Expr:
+        return replace(value, self._replacements, frozenset([self._rows]))
+
+    def rewrite(self, write: Write) -> tuple[Write, SumSegments | None]:
+        """A sum over the rows as a sum over the chunks, and the step that then finishes a scatter."""
+        others = tuple(axis for axis in write.domain if axis != self._rows)
+        domain = (*others, *([self._step] if self._step.extent > 1 else []), self.lane_axis)
+        value = select(self._occupied, self.reorder(write.value), 0)
+        if write.key is None:
+            return write._replace(value=value, domain=domain), None
+        partial = buffer("partial", (write.target,), None, (*write.target.shape[:-1], self.lane_axis.extent))
+        finish = SumSegments(write.target, partial, self._starts, self._long_groups)
+        return Write(partial, (*write.indices, variable(self.lane_axis)), value, domain, "SUM"), finish

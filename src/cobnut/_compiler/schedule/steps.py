@@ -1,0 +1,143 @@
+"""A program as a list of steps, in the order that a team runs them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cobnut._compiler.ir.expr import Axis, Expr, size
+
+_WARP, _ROWS_TOGETHER = 32, 4
+
+
+class Write(NamedTuple):
+    """At every point of `domain`, store `value` in `target[indices]`, or fold it in with `operation`."""
+
+    target: Expr
+    indices: tuple[Expr, ...]
+    value: Expr
+    domain: tuple[Axis, ...]  # Shortest axis first.
+    operation: str | None = None
+    key: Expr | None = None  # For a scatter: the group of each row, which completes `indices`.
+
+    @property
+    def kept(self) -> frozenset[Axis]:
+        return frozenset().union(*(index.axes for index in self.indices))
+
+
+@dataclass
+class Loop:
+    """Nested loops, outermost first. Lanes divide `lane_axis`, and each runs the other loops in full."""
+
+    order: tuple[Axis, ...]
+    lane_axis: Axis | None
+    writes: list[Write]
+    reloads: dict[Expr, Expr] = field(default_factory=dict)  # What an earlier loop stored, and how to read it.
+    split: tuple[Axis, int] | None = None  # If several teams share the loop: an axis, and how much each takes of it.
+    simd: bool = False
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a GPU's lanes divide the first two axes as one, since their own is too short to occupy a warp."""
+        first = frozenset(self.order[:2])
+        if self.simd or self.split or len(first) < 2 or self.order[0] != self.lane_axis:
+            return False
+        return self.order[0].extent < _WARP and all(first <= write.kept or not write.kept for write in self.writes)
+
+    @property
+    def batch(self) -> int:
+        """How many rows a GPU's lanes take together, where each row ends in a sum across them."""
+        if self.simd or self.split or self.order[1:] != (self.lane_axis,):
+            return 1
+        return _ROWS_TOGETHER if any(write.operation and self.depth_of(write) == 1 for write in self.writes) else 1
+
+    def depth_of(self, write: Write) -> int:
+        """How many loops enclose the accumulator of a reduction: it lives across all those inside."""
+        return max((depth + 1 for depth, axis in enumerate(self.order) if axis in write.kept), default=0)
+
+    def adds_to_memory(self, write: Write) -> bool:
+        """Whether a reduction comes back to an element of its target, which must then be filled first."""
+        return write.operation is not None and not write.kept.issuperset(self.order[: self.depth_of(write)])
+
+
+class Fill(NamedTuple):
+    target: Expr
+    value: float
+
+
+class Scan(NamedTuple):
+    """A running operation along one dimension, in place."""
+
+    target: Expr
+    operation: str
+    dim: int
+
+
+class SumSegments(NamedTuple):
+    """target[..., g] = the sum of partial[..., starts[g] : starts[g + 1]]."""
+
+    target: Expr
+    partial: Expr
+    starts: Expr
+    long_groups: Expr
+
+
+class Routine(NamedTuple):
+    """A C function that changes `target` in place."""
+
+    name: str
+    target: Expr
+    operands: tuple[Expr, ...]
+    sizes: tuple[int, ...]
+
+
+class Assign(NamedTuple):
+    """Sets registers, all at once."""
+
+    writes: list[Write]
+    declares: bool
+
+
+class Barrier(NamedTuple):
+    """Lanes must have read what the next step overwrites."""
+
+
+class Repeat(NamedTuple):
+    """A sequential loop, which every lane runs."""
+
+    iteration: Expr
+    reverse: bool
+    condition: Expr | None  # A register. The loop ends when it is zero.
+    scalars: list[Expr]  # What the body reads that never changes.
+    body: list["Step"]
+
+
+class CallTorch(NamedTuple):
+    """An operation that torch runs."""
+
+    node: Expr
+
+
+Step = Loop | Fill | Scan | SumSegments | Routine | Assign | Barrier | Repeat | CallTorch
+
+SHORT_LOOP = 16
+"""The most iterations that a lane may make inside a SIMD loop. The host's compiler unrolls them."""
+
+IDENTITY = {"SUM": 0.0, "PRODUCT": 1.0, "MAXIMUM": float("-inf")}
+
+
+def loop_over(writes: list[Write], simd: bool) -> Loop:
+    """Outermost, lanes keep their sums in registers; but a sum across lanes can then have no other index."""
+    domain = writes[0].domain
+    if not domain:
+        return Loop((), None, writes)
+    short = not simd or size(domain[:-1]) <= SHORT_LOOP
+    outermost = short and all(domain[-1] in write.kept or not write.kept for write in writes)
+    if not outermost:
+        return Loop(domain, domain[-1], writes, simd=simd)
+    # An axis that is summed goes inside those that are kept, so that no sum has to come back to memory.
+    others = sorted(domain[:-1], key=lambda axis: any(write.kept and axis not in write.kept for write in writes))
+    return Loop((domain[-1], *others), domain[-1], writes, simd=simd)
+
+
+def with_fills(loop: Loop) -> list[Step]:
+    fills = [Fill(write.target, IDENTITY[str(write.operation)]) for write in loop.writes if loop.adds_to_memory(write)]
+    return [*fills, loop]

@@ -1,0 +1,132 @@
+"""The writes that fill each buffer."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from cobnut._compiler.build.buffers import axes_to_unroll, points, renaming, stored
+from cobnut._compiler.build.recurrences import Recurrence
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, scoped_dict, walk
+from cobnut._compiler.ir.positions import Position, affine, axes_of, in_loop_order, variable, variables
+from cobnut._compiler.ir.substitute import load, pieces_of, replace, substitute
+from cobnut._compiler.schedule.steps import Write
+
+
+def writes_to(target: Expr) -> list[Write]:
+    match target.op:
+        case "assembly":
+            return [
+                write
+                for piece in pieces_of(target)
+                for write in stores(
+                    target,
+                    [
+                        affine([(variable(axis), span.step)], span.start)
+                        for axis, span in zip(piece.axes, piece.box, strict=True)
+                    ],
+                    piece.value,
+                )
+            ]
+        case "stored" | "scan" | "routine":
+            return list(stores(target, [variable(axis) for axis in axes_of(target.shape)], target.args[0]))
+        case "reduction":
+            (operation, kept), value = target.attr[1], target.args[0]
+            domain = in_loop_order(value.axes)
+            return [Write(target, tuple(map(variable, kept)), hoisted(value, domain), domain, operation)]
+        case "scatter":
+            (rows, rest), (value, key) = target.attr[1], target.args
+            return [Write(target, tuple(map(variable, rest)), value, in_loop_order([rows, *rest]), "SUM", key)]
+    return []
+
+
+def parts_of(node: Expr) -> list[Expr | Write]:
+    """What must be done before `node` has its value."""
+    if node.kind is not Kind.BUFFER or node.op in ("outcome", "final", "external"):
+        return list(node.args)
+    if node.op == "recurrence":
+        return list(invariants(node))
+    return [*writes_to(node), *(node.args[1:] if node.op == "routine" else ())]
+
+
+class Phases(NamedTuple):
+    """The writes of a recurrence. Those to registers are assignments."""
+
+    start: list[Write]
+    restore: list[Write]
+    keep: list[Write]
+    update: list[Write]
+    finish: list[Write]
+
+
+def phases_of(node: Expr) -> Phases:
+    recurrence: Recurrence = node.attr[1]
+
+    def fill(pairs: Iterable[tuple[Expr, Expr]]) -> list[Write]:
+        return [write for target, value in pairs for write in stores(target, variables(target.shape), value)]
+
+    cells = (load(each.cell, variables(each.cell.shape)) for each in recurrence.carried)
+    return Phases(
+        fill((each.cell, each.first) for each in recurrence.carried),
+        fill(recurrence.restored),
+        [
+            write
+            for place, item in enumerate(recurrence.series)
+            for write in stores(
+                *recurrence.kept(node, place, recurrence.iteration, variables(item.shape)), item.element
+            )
+        ],
+        fill((each.cell, each.next) for each in recurrence.carried),
+        fill(zip(recurrence.finals(node), cells, strict=True)),
+    )
+
+
+def invariants(node: Expr) -> list[Expr]:
+    """The largest expressions in a recurrence that are the same at every iteration."""
+    known = scoped_dict("invariants")
+    if node not in known:
+        own, found, seen = node.attr[1].iteration.loops, [], set()
+        stack: list[Expr | Write] = [write for phase in phases_of(node) for write in phase]
+        while stack:
+            item = stack.pop()
+            if isinstance(item, Write):
+                stack.append(item.value)
+            elif item not in seen:
+                seen.add(item)
+                if own.isdisjoint(item.loops):
+                    found.append(item)
+                else:
+                    stack += parts_of(item)
+        known[node] = found
+    return known[node]
+
+
+def has_gaps(target: Expr) -> bool:
+    if target.op != "assembly":
+        return False
+    return sum(math.prod(map(len, piece.box)) for piece in pieces_of(target)) < math.prod(target.shape)
+
+
+def stores(target: Expr, indices: Sequence[Expr], value: Expr) -> Iterator[Write]:
+    """target[indices] = value, with short axes unrolled as they are in reductions, so that the loops fuse."""
+    axes: frozenset[Axis] = frozenset().union(*(index.axes for index in indices))
+    short = axes_to_unroll(value, axes)
+    names = renaming(axes - set(short))
+    domain = tuple(names.values())
+    for point in points(short):
+        changes: dict[Axis, Position] = {**point, **{old: variable(new) for old, new in names.items()}}
+        places = tuple(substitute(index, changes) for index in indices)
+        yield Write(target, places, hoisted(substitute(value, changes), domain), domain)
+
+
+def hoisted(value: Expr, domain: Sequence[Axis]) -> Expr:
+    """`value`, reading from memory each costly part that does not need the whole domain."""
+    everything = frozenset(domain)
+    if len(everything) < 2:
+        return value
+
+    def is_part(node: Expr) -> bool:
+        return bool(node.axes) and node.axes != everything and node.kind is Kind.REAL and node.cost >= 4
+
+    nodes = walk([value], lambda node: bool(node.axes) and not is_part(node))
+    parts = {node: stored(node) for node in nodes if is_part(node)}
+    return replace(value, parts, everything) if parts else value

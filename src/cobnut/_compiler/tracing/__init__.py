@@ -1,0 +1,1 @@
+"""Runs a torch function, and records its operations as a graph."""

@@ -1,0 +1,1 @@
+"""`Data`, and the readers that make it from files and frames."""

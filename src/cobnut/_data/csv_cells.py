@@ -1,0 +1,161 @@
+"""What the text of a CSV column means, where pandas found no plain numbers in it: numbers, booleans or labels."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from itertools import compress, islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cobnut._data.data_values import MAX_DIGITS, MISSING, Unparsed, clean_label, encode, locate
+from cobnut._support.source_lines import warn_here
+
+_NUMBER = re.compile(r"[-+]?(([0-9]++\.?+[0-9]*+|\.[0-9]++)(e[-+]?[0-9]++)?|inf|infinity)", re.IGNORECASE)
+# Numbers dressed for reading: 1,200.50, 12%, $3, (4). They must not pass for labels.
+_DRESSED = re.compile(r"[-+(\u2212]?[$€£]?\s?-?\d++([.,'\u2019\s]\d{3})*([.,]\d++)?([eE][-+]?\d++)?\s?[%$€£)]?")
+# The mark in 1.200 or 1,200 may be a decimal mark or may group thousands.
+_TWO_READINGS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_FRACTION = re.compile(r"[-+\u2212]?[0-9]*+([.,])[0-9]++([eE][-+]?[0-9]++)?")
+_TOO_LONG = re.compile(rf"[-+.,0-9]{{{MAX_DIGITS + 1}}}")
+_ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
+_ALSO_NAMES = {"NO", "N", "F"}  # Beside these alone, NA may be Namibia or sodium.
+
+
+def looks_numeric(cell: str) -> bool:
+    """Whether a person would read the cell as a number, in any convention."""
+    return bool(_NUMBER.fullmatch(cell) or _DRESSED.fullmatch(cell) or _TOO_LONG.match(cell))
+
+
+def _decimal_marks(cells: Iterable[str]) -> Iterable[str]:
+    """The marks that these cells use in a way that only a decimal mark is used."""
+    return (m[1] for cell in cells if (m := _FRACTION.fullmatch(cell)) and not _TWO_READINGS.fullmatch(cell))
+
+
+class Spelling:
+    """How a file spells its values, from the options and the cells of its first rows. Words are in lower case."""
+
+    def __init__(self, options: dict[str, Any], cells: Iterable[str]) -> None:
+        self.thousands: str | None = options.get("thousands")
+        self.given_decimal: str | None = options.get("decimal", {".": ",", ",": "."}.get(self.thousands or ""))
+        marks = set(_decimal_marks(cells))
+        usual = {";": None if marks else ",", "\t": None, "|": None}.get(options["sep"], ".")
+        self.decimal = self.given_decimal or (marks.pop() if len(marks) == 1 else usual)
+        # Finds a mark that groups no thousands, as in 1.5, which must not become 15.
+        self.stray_mark = self.thousands and rf"{re.escape(self.thousands)}(?<=\d.)(?!\d{{3}}(?!\d))\d"
+        self.missing = MISSING if options.get("keep_default_na", True) and options.get("na_filter", True) else set()
+        self.truth = {word.lower(): True for word in ["true", *(options.get("true_values") or ())]}
+        self.truth |= {word.lower(): False for word in ["false", *(options.get("false_values") or ())]}
+
+    def is_filled(self, word: str) -> bool:
+        return bool(word) and word.lower() not in self.missing
+
+    def interpret(self, name: str, rows: np.ndarray, words: list[str], factor: bool) -> Any:
+        """The value of `words[rows]`. NA is a blank among numbers and among yes and no, but else a label."""
+        present = np.array([*map(self.is_filled, words)], dtype=bool)
+        filled = list(compress(words, present))
+        some = filled[:: len(filled) // 1000 + 1]
+        if filled and all(word.lower() in self.truth for word in filled):
+            return _with_blanks([self.truth[word.lower()] for word in filled], present, factor)[rows]
+        if 2 * sum(map(looks_numeric, some)) >= len(some):
+            if isinstance(found := self._numbers(filled), str) and not factor:
+                _, place = locate(np.array([word == found for word in words])[rows])
+                raise ValueError(f"Column {name!r} has {found[:40]!r}{place}, {_advice(name, found)}")
+            if not isinstance(found, str) and (not factor or _same_labels(filled, found)):
+                return _with_blanks(found, present, factor)[rows]
+            if not isinstance(found, str):  # Codes such as 007 keep their spelling.
+                return encode(rows, [word if self.is_filled(word) else "" for word in words])
+        if {word.lower() for word in some} <= _ANSWERS and not set(some) <= _ALSO_NAMES:
+            words = [word if self.is_filled(word) or word.lower() == "none" else "" for word in words]
+        if not factor:
+            _warn_of_twins(name, words)
+        return encode(rows, words)
+
+    def _numbers(self, words: list[str]) -> np.ndarray | str:
+        """The words as numbers, or else the first that is not clearly one."""
+        mark = self.given_decimal or next(iter(_decimal_marks(words)), self.decimal)
+        # The mark that is not in use becomes a character that no number has.
+        changes = {"\u2212": "-", ".": "?"} | ({mark: "."} if mark else {})
+        table = str.maketrans(changes | ({self.thousands: ""} if self.thousands else {}))
+        plain = [word.translate(table) for word in words]
+        for word, number in zip(words, plain, strict=True):
+            is_misgrouped = self.stray_mark and re.search(self.stray_mark, word)
+            if len(word) > MAX_DIGITS or is_misgrouped or not _NUMBER.fullmatch(number):
+                return word
+        is_whole = plain and all(each.lstrip("+-").isdigit() and abs(int(each)) < 2**63 for each in plain)
+        return np.array([*map(int if is_whole else float, plain)])
+
+
+class TextColumn(Unparsed):
+    """A column of a `CsvFile`. Unless pandas found plain numbers in it, each distinct cell is interpreted once."""
+
+    def __init__(self, file: Any, cells: pd.Series) -> None:
+        self.file, self._cells, self._parsed = file, cells, dict[bool, Any]()
+
+    def parse(self, name: str, factor: bool) -> Any:
+        is_number = self.file.trusts_numbers and self._cells.dtype.kind in "bif"
+        if is_number and not factor and not np.isinf(self._cells).any():  # pandas makes infinity of too many digits.
+            return self._cells.to_numpy()
+        if factor not in self._parsed:
+            self._parsed[factor] = self.file.spelling.interpret(name, *self.words(), factor)
+        return self._parsed[factor]
+
+    def words(self, text: bytes | None = None) -> tuple[np.ndarray, list[str]]:
+        """For each row its position among the distinct cells, and those. A blank is the empty word."""
+        file, cells, name = self.file, self._cells, self._cells.name
+        if text or pd.api.types.infer_dtype(cells) != "string" or (not file.is_text[name] and cells.hasnans):
+            cells = file.split(text or file.text, name)[name].iloc[file.rows]
+        rows, distinct = pd.factorize(cells)
+        words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
+        markers = [word for word in words if word and not file.spelling.is_filled(word)]
+        # R quotes every label, and so tells NA from "NA". Other programs quote only what they must.
+        plain = (word for word in words if file.spelling.is_filled(word) and not re.search(r'[\t\n",;|]', word))
+        if text or not markers or not all(map(self._is_quoted, [*islice(plain, 5)] or [name])):
+            return rows, words
+        if not any(map(self._is_quoted, markers)):
+            return rows, ["" if word in markers else word for word in words]
+        return self.words(file.without_bare(markers))
+
+    def _is_quoted(self, word: Any) -> bool:
+        return f'"{word}"'.encode() in self.file.text
+
+
+def _warn_of_twins(name: str, labels: list[str]) -> None:
+    """Bern and BERN are probably one group, but the genotypes AA and Aa are two, so neither is merged."""
+    seen: dict[str, str] = {}
+    for label in filter(None, labels):
+        if (twin := seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+            remedy = f"Spell them alike, or pass factors=[{name!r}] if they do differ."
+            return warn_here(f"Column {name!r} has both {twin!r} and {label!r}, which are separate levels. {remedy}")
+
+
+def _with_blanks(values: Any, present: np.ndarray, factor: bool) -> np.ndarray:
+    """Labels stay objects, since a float would round a long identifier."""
+    filled = pd.Series(values, np.flatnonzero(present), dtype=object if factor else None)
+    return filled.reindex(range(len(present))).to_numpy()
+
+
+def _same_labels(words: list[str], numbers: np.ndarray) -> bool:
+    """Whether numbers can stand for the labels: not for 007, nor for 1.1 beside 1.10."""
+    rounded = numbers.dtype.kind == "f" and (np.abs(numbers) >= 2**53).any()
+    padded = any(re.match(r"0[0-9]", word) for word in words)
+    return not rounded and not padded and len(set(words)) == len(pd.unique(numbers))
+
+
+def _advice(name: str, word: str) -> str:
+    as_labels = f"pass factors=[{name!r}] if the column holds labels."
+    if len(word) > MAX_DIGITS:
+        return f"which runs to {len(word):,} characters. A number has at most {MAX_DIGITS}. Correct it, or {as_labels}"
+    if _TWO_READINGS.fullmatch(word):
+        mark, other = (".", ",") if "." in word else (",", ".")
+        return (
+            f"which has two readings. Pass decimal={mark!r} if it is a fraction, or "
+            f"thousands={mark!r} with decimal={other!r} if it is a whole number."
+        )
+    if looks_numeric(word):
+        return f"which is not a plain number. Give decimal= and thousands=, remove any unit or symbol, or {as_labels}"
+    return (
+        f"which is not a number. Correct it, pass na_values=[{word[:40]!r}] if it marks a blank, use "
+        f"skiprows= or skipfooter= if its row is not data, or {as_labels}"
+    )

@@ -1,0 +1,98 @@
+"""The layout of a CSV file: its separator, its header, and whether its rows fit that."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from statistics import mode
+
+from cobnut._data.csv_cells import looks_numeric
+from cobnut._data.data_values import MISSING
+
+QUOTED = rb'"(?:[^"]++|"")*+"'
+
+Row = tuple[int, int, list[str]]  # Its position in the file, from 0; the offset of its end; and its cells.
+
+
+def _patterns(sep: str) -> tuple[bytes, bytes]:
+    """Of the separator and of a cell. As for pandas, a quote counts only at the start."""
+    mark = re.escape(sep.encode())
+    return mark, rb"%s(?:%s)?+[^%s\n]*+" % (b"" if sep == " " else b" *+", QUOTED, mark)
+
+
+def _rows(text: bytes, sep: str, start: int = 0) -> Iterator[Row]:
+    mark, cell = _patterns(sep)
+    cells = re.compile(rb"(%s)[%s\n]" % (cell, mark))
+    for line, row in enumerate(re.compile(rb"%s(?:%s%s)*+\n" % (cell, mark, cell)).finditer(text, start)):
+        found = [] if row[0].isspace() else cells.findall(row[0])
+        yield line, row.end(), [each.decode().strip().strip('"').strip() for each in found]
+
+
+def first_rows(text: bytes, sep: str, skip: int) -> list[Row]:
+    """Up to 200 that have any content; fewer if they are very long."""
+    rows = islice((row for row in islice(_rows(text, sep), skip, None) if any(row[2])), 200)
+    return [*islice(rows, 10), *takewhile(lambda row: row[1] < 2**20, rows)]
+
+
+def separator(text: bytes, skip: int) -> str:
+    """The mark that splits the most rows. The comma loses a tie, because it is also a decimal mark."""
+    marks = [sep for sep in "\t;|," if sep.encode() in text[: 2**20]]
+    counts = {sep: sum(len(cells) > 1 for _, _, cells in first_rows(text, sep, skip)) for sep in marks}
+    best = max(counts, key=counts.__getitem__) if any(counts.values()) else ","
+    name, *rows = [",".join(cells) for _, _, cells in first_rows(text, best, skip)] or [""]
+    # A single column may have decimal commas. A tab splits nothing, and implies no decimal mark.
+    is_one_column = best == "," and "," not in name and any("," in row for row in rows)
+    return "\t" if is_one_column and all(looks_numeric(row) or row.lower() in MISSING for row in rows) else best
+
+
+def _extent(cells: list[str]) -> int:
+    """The number of cells up to the last that is filled."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
+
+
+def header_position(path: str, sample: list[Row]) -> int:
+    """Where in the sample the header is: the first row as wide as the table, so below any title."""
+    extents = [_extent(cells) for _, _, cells in sample]
+    width = max(mode(reversed(extents)), min(2, max(extents), mode(len(cells) for _, _, cells in sample)))
+    start = next(i for i, extent in enumerate(extents) if extent >= width)
+    line, _, cells = sample[start]
+    numeric = [looks_numeric(cell) for cell in cells if cell]
+    if start and any(numeric) and extents[start - 1] > 1:
+        return start - 1  # This row is data, under a header that is too short.
+    if all(numeric):
+        raise ValueError(
+            f"Line {line + 1} of {path} holds numbers where the column names should be. Pass names=[...] "
+            f"if the file has no header, or skiprows={line} if these are the names."
+        )
+    return start
+
+
+def is_regular(text: bytes, sep: str, header: Row) -> bool:
+    """A quick proof that every row is as wide as the header, from the separators, quotes and line ends alone."""
+    (_, start, names), others = header, bytes(set(range(256)) - set(b'"\n' + sep.encode()))
+    marks = text.translate(None, others)[len(text[:start].translate(None, others)) :].replace(b'""', b"")
+    marks = re.sub(rb'"[^"\n]*+"', b"", marks).rstrip(b"\n") + b"\n"
+    return marks == (sep.encode() * (len(names) - 1) + b"\n") * marks.count(b"\n")
+
+
+def checked_rows(path: str, text: bytes, sep: str, header: Row | None) -> bytes:
+    """Refuses rows that do not fit the header: pandas would pad a short one, though any of its cells may be the lost
+    one. Rows of bare separators become blank lines, which pandas skips."""
+    (mark, cell), (_, start, names) = _patterns(sep), header or (0, 0, [])
+    least, most = (_extent(names), len(names)) if header else (1, 2**31)
+    empty = rb'(?:[ \t\r]|"")*?%s(?:[ \t\r%s]|"")*+\n' % (mark, mark)
+    filled = rb"%s(?:%s%s){%d,%d}+[ \t\r%s]*+" % (cell, mark, cell, least - 1, most - 1, mark)
+    sound_rows, kept, done = re.compile(rb"(?:(?!%s)(?:%s|[ \r]*+)\n)*+" % (empty, filled)), [], 0
+    while (sound := sound_rows.match(text, start)) and sound.end() < len(text):
+        _, start, cells = next(_rows(text, sep, sound.end()))
+        if not any(cells):
+            kept.append(text[done : sound.end()])
+            done = start - 1
+        elif len(cells) < least or _extent(cells) > most:
+            line, remedy = text.count(b"\n", 0, sound.end()) + 1, f"quote any cell that contains {sep!r}"
+            if len(cells) < least:
+                remedy = "pass on_bad_lines='error' if only its last cells are blank, skipfooter= for a footnote"
+            raise ValueError(
+                f"Line {line} of {path} has {len(cells)} cells, but the header has {most}: {sep.join(cells)!r:.80}. "
+                f"Correct the row, {remedy}, or pass sep= or skiprows= if the header is not {sep.join(names)!r:.80}."
+            )
+    return b"".join([*kept, text[done:]])

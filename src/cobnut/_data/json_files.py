@@ -1,0 +1,55 @@
+"""Stan's JSON format."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cobnut._data.data_frames import by_name
+from cobnut._data.data_values import MAX_DIGITS, Unparsed, Values, convert
+
+MAX_DEPTH = 32
+
+_NON_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+
+
+@dataclass(frozen=True)
+class _JsonValue(Unparsed):
+    """A value in which Stan may have spelled NaN or infinity as a string."""
+
+    value: Any
+
+    def parse(self, name: str, factor: bool) -> Values:
+        value, cells = self.value, np.array(self.value, dtype=object)
+        words = [cell for cell in cells.flat if isinstance(cell, str)]
+        if words and all(map(_NON_FINITE.fullmatch, words)):
+            value = np.frompyfunc(lambda cell: float(cell) if isinstance(cell, str) else cell, 1, 1)(cells)
+        values = convert(name, value, factor)
+        array, holds_numbers = values.array, values.labels is None and values.array.dtype != bool
+        lacks_zero = holds_numbers and array.size > 0 and bool(((array > 0) & (array == array.round())).all())
+        return replace(values, may_count_from_one=lacks_zero)
+
+
+def read_json(path: str, text: bytes) -> dict[str, Any]:
+    _check_limits(path, re.sub(_STRING, b"", text))
+    if b"Inf" in text:  # Strings are matched too, so that an Inf inside one is stepped over.
+        text = re.sub(rb"(%s)|\bInf\b" % _STRING, lambda match: match[1] or b"Infinity", text)
+    try:
+        entries = json.loads(text, object_pairs_hook=by_name)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}. Correct the file there.") from None
+    if not isinstance(entries, dict):
+        raise ValueError(f'{path} must hold one JSON object, such as {{"N": 2, "y": [0.5, 1.5]}}.')
+    return {name: _JsonValue(x) if isinstance(x, list | str) else x for name, x in entries.items()}
+
+
+def _check_limits(path: str, without_strings: bytes) -> None:
+    brackets = np.frombuffer(without_strings.translate(None, bytes(set(range(256)) - set(b"[]{}"))), np.uint8)
+    depth = np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32).max(initial=0)
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{path} is nested {depth:,} deep, and the limit is {MAX_DEPTH}. Give plain arrays.")
+    if b"0" * (MAX_DIGITS + 1) in without_strings.translate(bytes.maketrans(b"123456789", b"0" * 9)):
+        raise ValueError(f"{path} has a number of more than {MAX_DIGITS} digits, which is the limit. Correct it.")

@@ -1,0 +1,103 @@
+"""A generated function in stages, run for a whole batch at once: our kernels, with torch's operations between them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.build.externals import PRODUCT
+from cobnut._compiler.ir.graph import Graph, leaves, map_leaves
+from cobnut._compiler.program import Signature
+from cobnut._compiler.staged_program import KernelCall, Operand, TorchCall
+from cobnut._density.compilable import Compilable
+from cobnut._density.rows import WORK_PER_THREAD
+from cobnut._density.torch_calls import Rows, any_operation, exact_arithmetic, product
+from cobnut._runtime import Target, prelude
+
+_MAX_SCRATCH_BYTES = 2**32
+
+
+class Bound(NamedTuple):
+    """The function on fixed buffers, so that a CUDA graph can replay it."""
+
+    calls: list[Callable[[], Any]]
+    torch_calls: list[tuple[str, Callable[[], Any]]]
+    totals: Tensor  # A row starts with the function's scalar, and whether a solver failed.
+
+    def __call__(self) -> None:
+        for call in self.calls:
+            call()
+
+
+class BatchFunction:
+    def __init__(self, traced: Compilable, signature: Signature, target: Target, graph: Graph | None = None) -> None:
+        self._program = program = traced.stages(signature, target, graph)
+        self._target = target
+        self.row_bytes = program.scratch_size * traced.dtype.itemsize + program.totals_size * 8
+        self.source = prelude(target.dialect, traced.dtype, program.lanes) + program.source
+        self._tables = list(map(target.upload, program.tables))
+        self._kernels = {
+            call.name: target.load(self.source, call.name, program.lanes)
+            for call in program.calls
+            if isinstance(call, KernelCall)
+        }
+        operands = leaves([[call.args, call.kwargs] for call in program.calls if isinstance(call, TorchCall)])
+        constants = [each for each in operands if isinstance(each, Operand) and isinstance(each.source, Tensor)]
+        on_device = functools.cache(lambda source, dtype: source.to(target.device, dtype.to_real()).contiguous())
+        self._constants = {each: on_device(each.source, each.dtype) for each in constants}
+
+    def bind(self, inputs: Tensor, outputs: Tensor) -> Bound:
+        """For contiguous `(rows, size)`. Call the result under `exact_arithmetic`."""
+        program, rows = self._program, len(inputs)
+        scratch = inputs.new_empty(rows, program.scratch_size)
+        totals = inputs.new_empty(rows, program.totals_size, dtype=torch.float64)
+
+        def view(operand: Operand) -> Rows:
+            if isinstance(operand.source, Tensor):
+                return Rows(
+                    self._constants[operand].as_strided(operand.shape, operand.strides, operand.offset),
+                    operand.dtype,
+                    True,
+                )
+            memory = inputs if operand.source == "input" else scratch
+            strides, start = (memory.stride(0), *operand.strides), int(memory.storage_offset()) + operand.offset
+            return Rows(memory.as_strided((rows, *operand.shape), strides, start), operand.dtype, False)
+
+        bound = Bound([], [], totals)
+        for call in program.calls:
+            if isinstance(call, KernelCall):
+                kernel, workers = self._kernels[call.name], self._workers(rows, call)
+                bound.calls.append(
+                    functools.partial(kernel, workers, rows, inputs, outputs, scratch, totals, *self._tables)
+                )
+            else:
+                args, kwargs, results = map_leaves(Operand, view, (call.args, call.kwargs, call.results))
+                run = (
+                    product(args[0], args[1], results[0])
+                    if call.name == PRODUCT
+                    else any_operation(call.name, args, kwargs, results)
+                )
+                bound.calls.append(run)
+                bound.torch_calls.append((call.name, run))
+        return bound
+
+    def _workers(self, rows: int, call: KernelCall) -> int:
+        tasks = rows * call.parts
+        if self._target.simd:
+            return self._target.workers(max(1, min(tasks, rows * call.work // WORK_PER_THREAD)), 1)
+        return self._target.streaming_workers(tasks)
+
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """What the function returns and what it writes, for inputs `(..., n)`."""
+        batch = inputs.shape[:-1]
+        rows = inputs.detach().reshape(batch.numel(), inputs.shape[-1]).contiguous()
+        results, outputs = rows.new_empty(len(rows)), rows.new_zeros(len(rows), self._program.output_size)
+        most = max(1, _MAX_SCRATCH_BYTES // self.row_bytes)
+        with exact_arithmetic():
+            for start in range(0, len(rows), most):
+                bound = self.bind(rows[start : start + most], outputs[start : start + most])
+                bound()
+                results[start : start + most] = bound.totals[:, 0]
+        return results.view(batch), outputs.view(*batch, outputs.shape[1])

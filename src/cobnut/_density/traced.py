@@ -1,0 +1,281 @@
+"""A model as a graph of its log density, gradient and kept values."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.costs import Work, measure
+from cobnut._compiler.ir.expr import TooLong
+from cobnut._compiler.ir.graph import Graph, View, first_difference, needed_calls
+from cobnut._compiler.lowering.lower import CannotFuse
+from cobnut._compiler.lowering.lowerings import LOWERINGS
+from cobnut._compiler.program import Blocks, Signature, shortened_lengths
+from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._density.compilable import Compilable
+from cobnut._model.checks.shares import check_shares
+from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors, explain
+from cobnut._model.data_usage import seen_in
+from cobnut._model.dimensions import Shape
+from cobnut._model.layout import Layout
+from cobnut._model.model import Reader, Reading, Run, Term
+from cobnut._model.origins import Origin, data_names
+from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
+from cobnut._support.source_lines import Line, error_here, located, with_notes
+from cobnut._support.torch_internals import untraced
+from cobnut.constraints._interface import Transform
+
+MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
+_MANY_SQUARES = 2000  # Fewer change no choice enough to repay lowering the model twice.
+
+
+def probe(shape: Shape, phase: float) -> Tensor:
+    """Distinct values in (0.1, 0.9), at which most models are finite."""
+    return 0.1 + 0.8 * ((torch.arange(math.prod(shape)) * 0.618034 + phase) % 1).reshape(shape)
+
+
+def _reader(coordinates: Callable[[str, Shape], Tensor]) -> Reader:
+    def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+        with untraced():
+            free = tracer.input(coordinates(name, shape), Origin("parameter", name))
+        value, log_jacobian = transform.forward(free)
+        tracer.mark_parameter(value)
+        return Reading(value, log_jacobian, transform.logs(free))
+
+    return read
+
+
+def _solver_failed(tracer: Tracer, total: Tensor) -> Tensor | None:
+    """Whether any solver that `total` depends on has failed. A comparison would swallow its NaN."""
+
+    def loops_behind(tensor: Tensor) -> set[int]:
+        with untraced():
+            return {id(call) for call in needed_calls(tracer.graph, [tracer.view(tensor)]) if call.name == "loop_end"}
+
+    solvers = (each.happened for each in tracer.failures if each.is_solver)
+    flags = [flag for flag in solvers if loops_behind(flag) <= loops_behind(total)]
+    return functools.reduce(torch.logical_or, flags) if flags else None
+
+
+def _outgrown(tracer: Tracer, total: Tensor) -> list[Tensor]:
+    """Flags of the integers that may be too large, but for those outside loops that the density has no use for."""
+    flags = [each.happened for each in tracer.failures if not each.is_solver]
+    if not flags:
+        return []
+    with untraced():
+        used = {value for call in needed_calls(tracer.graph, [tracer.view(total)]) for value in call.results}
+        checks = (call for call in tracer.graph.calls if call.name == "outgrown")
+        idle = {call.results[0] for call in checks if call.args[0].base not in used}
+        return [flag for flag in flags if tracer.view(flag).base not in idle]
+
+
+def _follows_a_solver(graph: Graph, view: View) -> bool:
+    return any(call.name == "loop_end" and call.kwargs["conditional"] for call in needed_calls(graph, [view]))
+
+
+class TermAtProbe(NamedTuple):
+    subject: str
+    line: Line | None
+    value: Tensor
+    view: View
+    data: list[str]  # The entries behind it.
+
+
+class TracedModel(Compilable):
+    def __init__(
+        self,
+        function: ModelFunction | BoundModel,
+        data: Any,
+        dtype: torch.dtype,
+        counted: Callable[[Run], Iterable[Term]] = lambda run: run.terms,
+    ) -> None:
+        """The density is the sum of the `counted` terms. A `BoundModel` brings its own data."""
+        self.dtype = check_dtype(dtype)
+        with torch_settings(dtype):
+            self.bound = function if isinstance(function, BoundModel) else BoundModel(function, data, dtype)
+            first_graph = self._discover()
+            run = self._run_at(probe((self.dim,), 0.5))
+            self._check_repeats(first_graph, run.tracer.graph)
+            self.graph = run.tracer.graph
+            self._values = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
+            self._note_values(run)
+            with run.tracer:
+                total = sum((term.value.sum() for term in counted(run)), torch.zeros(()))
+                gradients = self._gradients(run.tracer, total)
+                total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
+                failed = _solver_failed(run.tracer, total)
+                outgrown = _outgrown(run.tracer, total)
+                for flag in outgrown if failed is None else [failed, *outgrown]:
+                    total = torch.where(flag, math.nan, total)
+            self.integers_may_outgrow = bool(outgrown)
+            self.log_density = Signature(
+                list(map(run.tracer.view, gradients)),
+                run.tracer.view(total),
+                None if failed is None else run.tracer.view(failed),
+            )
+
+    def _note_values(self, run: Run) -> None:
+        """Stores compare these with those of earlier releases, so the point and the terms' subjects are fixed."""
+        self.terms = [
+            TermAtProbe(subject, line, value.detach(), run.tracer.view(value), data_names(run.tracer, value))
+            for subject, line, value, holds in run.terms
+            if holds is None
+        ]
+        self.recorded = {name: each.value.detach() for name, each in run.variables.items()}
+        views = [*((term.subject, term.view) for term in self.terms), *self._values.items()]
+        has_solver = any(each.is_solver for each in run.tracer.failures)
+        self.solved = sorted({name for name, view in views if has_solver and _follows_a_solver(self.graph, view)})
+
+    def require_parameters(self) -> None:
+        if not self.dim:
+            raise ValueError("The model has no free parameters, so there is nothing to fit. Declare one with m.param.")
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(math.prod(self.shapes[name]) for name in names)
+
+    @functools.cached_property
+    def work(self) -> Work:
+        """With every row visited."""
+        return measure(needed_calls(self.graph, self.log_density.views), {})
+
+    def work_for(self, engine: str) -> Work:
+        """With least squares condensed, which a product that goes to BLAS prevents."""
+        return self.work if engine == "batched" and self.work.products else self._condensed_work
+
+    @functools.cached_property
+    def _condensed_work(self) -> Work:
+        calls = needed_calls(self.graph, self.log_density.views)
+        if any(call.name == "pow" and math.prod(call.results[0].shape) >= _MANY_SQUARES for call in calls):
+            with contextlib.suppress(CannotFuse, TooLong), torch_settings(self.dtype):
+                return measure(calls, shortened_lengths(self.graph, self.log_density))
+        return self.work
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """The first operation that is known, before compiling, to keep the model from fusing."""
+        calls = needed_calls(self.graph, [*self.log_density.views, *self._values.values()])
+        return next((call.name for call in calls if call.name not in LOWERINGS or call.is_complex), None)
+
+    def _gradients(self, tracer: Tracer, total: Tensor) -> list[Tensor]:
+        try:
+            return tracer.gradients(total)
+        except RuntimeError as error:
+            message = f"torch cannot differentiate the model: {error}"
+            raise ValueError(located(message, self.bound.line)) from error
+
+    def _discover(self) -> Graph:
+        """The first run checks the data and finds the parameters."""
+        total = 0
+
+        def coordinates(name: str, shape: Shape) -> Tensor:
+            nonlocal total
+            total += math.prod(shape)
+            if total > MAX_PARAMETERS:
+                raise error_here(
+                    f"Parameter {name!r} brings the model to {total:,} values, and the limit is {MAX_PARAMETERS:,}."
+                )
+            return probe(shape, total * 0.381966)
+
+        run = self.bound.run(_reader(coordinates))
+        check_predictors(run, self.bound.entries)
+        if run.faults:
+            raise ValueError(run.faults[0])
+        check_crossed_rows(run, self.bound.entries)
+        self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
+        check_shares(run.cuts, total, lambda q: self._run_at(q).cuts)
+        self.coords = run.dimensions.coords
+        self.factored, self.seen = run.factored, seen_in(run)
+        self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
+        self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
+        self.dims = {name: variable.dims for name, variable in run.variables.items()}
+        self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
+        return run.tracer.graph
+
+    def _run_at(self, q: Tensor, exact: bool = False) -> Run:
+        layout = Layout(self.free_shapes, self.dtype, align=64)
+        views = layout.views(layout.pack(q))
+
+        def coordinates(name: str, shape: Shape) -> Tensor:
+            if name not in views or views[name].shape != shape:
+                raise error_here(_UNREPEATABLE)
+            return views[name]
+
+        return self.bound.run(_reader(coordinates), exact)
+
+    def _check_repeats(self, first: Graph, second: Graph) -> None:
+        """Two runs at different points must record the same graph, or the tracer has frozen something."""
+        call = first_difference(first, second)
+        if call or (len(first.calls), len(first.inputs)) != (len(second.calls), len(second.inputs)):
+            raise ValueError(located(_UNREPEATABLE, call.line if call else self.bound.line))
+
+    def values(self, names: Iterable[str], output_space: str = "WORK") -> Signature:
+        """The function that writes these parameters and recorded quantities, one after another."""
+        return Signature([self._values[name] for name in names], output_space=output_space)
+
+    def split(self, rows: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
+        """What the function from `values(names)` wrote in the last axis of `rows`, by name."""
+        shapes = {name: self.shapes[name] for name in names}
+        views = Layout(shapes, self.dtype, self.dtype.itemsize).views(rows)
+        return {
+            name: view if self._dtypes[name].is_floating_point else view.to(self._dtypes[name])
+            for name, view in views.items()
+        }
+
+    def in_layout(self, signature: Signature, layout: Layout, outputs: bool = False) -> Signature:
+        """The same function on a padded buffer. With `outputs`, it writes a gradient into another like it."""
+        blocks = Blocks([offset // self.dtype.itemsize for offset in layout.offsets.values()], layout.size)
+        return dataclasses.replace(signature, input_blocks=blocks, output_blocks=blocks if outputs else None)
+
+    def inverse(self) -> tuple[Signature, Graph]:
+        """A function from the parameters' values, one after another, to their unconstrained coordinates.
+
+        The parameters in `factored` are given by their Cholesky factors.
+        """
+        outputs: list[View] = []
+
+        def read(tracer: Tracer, parameter: str, shape: Shape, transform: Transform) -> Reading:
+            with untraced():
+                point = transform.forward(probe(shape, 0.5))[0]
+                given = tracer.input(
+                    torch.eye(point.shape[-1]).expand_as(point) if transform.factored else point,
+                    Origin("parameter", parameter),
+                )
+            free = transform.inverse(given)
+            with untraced():
+                outputs.append(tracer.view(free))
+            return Reading(given @ given.mT if transform.factored else given)
+
+        with torch_settings(self.dtype):
+            graph = self.bound.run(read).tracer.graph
+        return Signature(outputs), graph
+
+    def no_start(self, who: str, q: Tensor) -> str:
+        """The message for when `who` has given up looking for a start. `q` is the last point tried."""
+        return (
+            f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
+            "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
+            + self.explain_failure(q)
+        )
+
+    def explain_failure(self, q: Tensor) -> str:
+        """Which term of the density has a value or a gradient that is not finite at `q`.
+
+        It raises if that is because an integer outgrows the dtype.
+        """
+        with torch_settings(self.dtype):
+            try:
+                return explain(self._run_at(q.cpu(), exact=True), self.bound.entries)
+            except torch.linalg.LinAlgError as error:
+                return with_notes(error)
+
+
+_UNREPEATABLE = (
+    "The model does something different each time it runs, so it cannot be compiled. It may draw random numbers, "
+    "keep state between calls, or branch on a parameter's value. Make it a function of its parameters and data alone."
+)

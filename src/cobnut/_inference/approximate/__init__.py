@@ -1,0 +1,1 @@
+"""`cn.optimize` and `cn.laplace`."""

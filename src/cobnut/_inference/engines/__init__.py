@@ -1,0 +1,1 @@
+"""The fused and the batched engine. They run any sampler, and know none."""

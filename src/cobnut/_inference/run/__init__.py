@@ -1,0 +1,1 @@
+"""`cn.sample`: its options and choices, its store, and its division among ranks."""

@@ -1,0 +1,54 @@
+"""Moves an engine's draws and state into a store, and its state back."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cobnut._inference.engines.engine import Engine
+from cobnut._results.io.store import Store
+
+_SHORTEST_INTERVAL = 0.25  # Seconds.
+_SHARE = 0.05  # Of the run's time.
+
+
+class Checkpoints:
+    def __init__(
+        self, engine: Engine, store: Store, part: int, first_chain: int, facts: Mapping[str, Any], writes: bool = True
+    ) -> None:
+        """Takes up the part's checkpoint, if there is one. `facts` go into each new one."""
+        self._engine, self._store, self._part, self._first_chain = engine, store, part, first_chain
+        self._facts, self._writes, self._due = facts, writes, 0.0
+        if saved := store.read_checkpoint(part, engine.state_arrays):
+            engine.restore(saved)
+        self.earlier_seconds = saved["seconds"] if saved else 0.0
+        self._started, self._written = time.perf_counter(), engine.counts()
+        if saved and "checksums" in saved:
+            self._checksums = saved["checksums"]
+        else:  # Any draws are from a store of version 1, and are checked from now on.
+            values, stats = engine.in_window(0, 0)
+            self._checksums = store.checksums_of(len(values) + len(stats), first_chain, self._written)
+        engine.drain = self._write_draws
+
+    def write(self, now: bool) -> None:
+        started = time.perf_counter()
+        if self._writes and (now or started >= self._due):
+            self._write_draws()
+            arrays, facts = self._engine.state()
+            seconds = self.earlier_seconds + started - self._started
+            # A chain that found no start leaves its fit without draws. Only the other fits of a launch go on.
+            draws = 0 if self._engine.failed and self._engine.settings.pools else self._engine.common_count()
+            facts |= {"draws": draws, "seconds": seconds, **self._facts}
+            arrays |= {"counts": self._written, "checksums": self._checksums}
+            self._store.write_checkpoint(self._part, arrays, facts)
+            self._due = started + max(_SHORTEST_INTERVAL, (time.perf_counter() - started) / _SHARE)
+
+    def _write_draws(self) -> None:
+        engine, counts = self._engine, self._engine.counts()
+        if self._writes and (counts > self._written).any():
+            first, spans = int(self._written[counts > self._written].min()), np.stack([self._written, counts], 1)
+            values, stats = engine.in_window(first, int(counts.max()))
+            arrays = [*values.values(), *stats.values()]
+            self._store.write_draws(arrays, (self._first_chain, first), spans, self._checksums)
+        self._written = counts

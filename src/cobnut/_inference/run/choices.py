@@ -1,0 +1,174 @@
+"""Settles each "auto" of `cn.sample` by the predicted time of the run, and says why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.lowering.lower import CannotFuse
+from cobnut._density.engines import candidates, check_precision
+from cobnut._density.speeds import Speed, predict
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.batched import BatchedEngine
+from cobnut._inference.engines.engine import Engine
+from cobnut._inference.engines.fused import FusedEngine
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.warmup.metric_choice import MetricPlan, plan_metric
+from cobnut._runtime import Device, open_target, parse_device
+
+_TYPICAL_STEPS = 20  # For one draw.
+_GPU_START_SECONDS = 0.1  # More launches and copies; and at equal speed, few chains are better left on the CPU.
+_ENGINES: dict[str, Any] = {"fused": FusedEngine, "batched": BatchedEngine}
+
+
+class _Option(NamedTuple):
+    device: Device
+    engine: str
+    speed: Speed
+
+    def __str__(self) -> str:
+        return f"{self.speed.step * 1e6:,.1f} µs {self.engine} on {self.device.type}"
+
+
+@dataclass
+class Choices:
+    """A checkpoint holds these, by name."""
+
+    device: str
+    engine: str
+    device_reason: str
+    engine_reason: str
+    plan: MetricPlan
+    target_accept: float
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Choices":
+        return replace(cls(**saved), plan=MetricPlan(**saved["plan"]))
+
+    def facts(self, engine: Engine, more_reasons: dict[str, str]) -> dict[str, Any]:
+        """As `Fit` names them."""
+        reasons = self._reasons(engine) | more_reasons
+        return {"engine": self.engine, "device": self.device, "metric": self._metric(engine), "choices": reasons}
+
+    def _metric(self, engine: Engine) -> str:
+        """The one that warm-up ended with."""
+        return self.plan.form if engine.pool.rank or not self.plan.is_free else "diagonal"
+
+    def _reasons(self, engine: Engine) -> dict[str, str]:
+        team = f"{engine.lanes} lanes a chain, as many as its loops and the device have room for."
+        return {
+            "device": f"{self.device}, {self.device_reason}",
+            "engine": " ".join([f"{engine.name}, {self.engine_reason}", *engine.notes]),
+            "team": "One thread a chain, with SIMD." if self.device == "cpu" else team,
+            "metric": self._metric_reason(engine),
+        }
+
+    def _metric_reason(self, engine: Engine) -> str:
+        pool, name = engine.pool, self._metric(engine)
+        if not self.plan.is_free:
+            reason = "as asked." if name != "diagonal" else "the only one that was open."
+        elif pool.gain is None:
+            reason = "since warm-up was too short, or the run too quick, to repay an estimate of the correlations."
+        elif pool.rank:
+            reason = f"which warm-up predicted to be {pool.gain:,.1f} times as quick as a diagonal one."
+        else:
+            reason = f"since warm-up predicted too little gain from {self.plan.form}."
+        if (careful := pool.notice.target_accept) != self.target_accept:
+            reason += f" Chains diverged under it, so warm-up raised target_accept to {careful}."
+        alone = engine.unpooled if pool.notice.meeting else []
+        listed = ", ".join(map(str, alone[:8])) + (", ..." if alone[8:] else "")
+        apart = f" These chains had other scales than the rest, and kept diagonal metrics of their own: {listed}."
+        return f"{name}{f' of rank {pool.rank}' * (name == 'low_rank')}, {reason}{apart * bool(alone)}"
+
+
+def _quickest_first(traced: TracedModel, settings: Settings, device: Device | None, engine: str) -> list[_Option]:
+    gpu = [torch.device("cuda", torch.cuda.current_device())] if not device and torch.cuda.is_available() else []
+    options = [
+        _Option(each, kind, predict(traced.work_for(kind), traced.dim, settings.chains, each, kind))
+        for each in ([device] if device else [torch.device("cpu"), *gpu])
+        for kind in candidates(traced, engine, each)
+    ]
+    steps = _TYPICAL_STEPS * (settings.warmup + settings.draws)
+    return sorted(options, key=lambda each: steps * each.speed.step + _GPU_START_SECONDS * (each.device.type != "cpu"))
+
+
+def quickest_device(traced: TracedModel, settings: Settings, engine: str) -> Device:
+    return _quickest_first(traced, settings, None, engine)[0].device
+
+
+def start_engine(
+    traced: TracedModel,
+    settings: Settings,
+    names: Sequence[str],
+    starts: Tensor | None,
+    device: Device | None,
+    engine: str,
+    metric: str,
+) -> tuple[Engine, Choices]:
+    options = _quickest_first(traced, settings, device, engine)
+    obstacle = traced.obstacle and f"the operation {traced.obstacle!r}"
+    while True:
+        best = options[0]
+        target, plan = open_target(best.device), plan_metric(metric, traced.dim, *best.speed)
+        check_precision(target, traced.dtype)
+        try:
+            sampler = _ENGINES[best.engine](traced, target, settings, names, starts, plan)
+            break
+        except CannotFuse as error:
+            options, obstacle = [each for each in options if each.engine == "batched" != best.engine], error.subject
+            if not options:
+                raise
+    alone = "the only device that torch sees." if not device else "as asked."
+    why = (
+        "as asked."
+        if engine != "auto"
+        else f"since {obstacle} does not fuse."
+        if obstacle
+        else "the only one on OpenCL."
+    )
+    other_device = next((each for each in options if each.device != best.device), None)
+    other_engine = next((each for each in options if each.device == best.device and each is not best), None)
+    reasons = _against(best, other_device) or alone, _against(best, other_engine) or why
+    return sampler, Choices(target.name, best.engine, *reasons, plan, float(settings.target_accept))
+
+
+def restart_engine(
+    traced: TracedModel,
+    settings: Settings,
+    names: Sequence[str],
+    starts: Tensor | None,
+    device: Device | None,
+    engine: str,
+    choices: Choices,
+) -> tuple[Engine, Choices]:
+    """For choices that have been made. The device may be another of the same kind."""
+    kind = choices.device.partition(":")[0]
+    if (device and device.type != kind) or engine not in ("auto", choices.engine):
+        raise ValueError(
+            f"The stored run has engine={choices.engine!r} and device={kind!r}, and can only go on with those. "
+            'Give them, or "auto".'
+        )
+    chosen = device or parse_device(kind)
+    assert chosen is not None
+    target = open_target(chosen)
+    choices.device = target.name
+    return _ENGINES[choices.engine](traced, target, settings, names, starts, choices.plan), choices
+
+
+def for_rows(whole: TracedModel, settings: Settings, device: Device | None, engine: str, metric: str) -> Choices:
+    """Made from the whole model, so that every rank chooses alike."""
+    if engine == "fused" or (device and device.type == "opencl"):
+        raise ValueError('split="rows" needs the batched engine, on the CPU or CUDA. Leave out engine= and device=.')
+    chosen = device or parse_device("cuda" if torch.cuda.is_available() else "cpu")
+    assert chosen is not None
+    plan = plan_metric(
+        metric, whole.dim, *predict(whole.work_for("batched"), whole.dim, settings.chains, chosen, "batched")
+    )
+    reasons = "as asked." if device else "the rank's own.", "the one that can divide rows."
+    return Choices(str(chosen), "batched", *reasons, plan, float(settings.target_accept))
+
+
+def _against(best: _Option, other: _Option | None) -> str | None:
+    return other and f"since a step of all chains should take {best}, against {other}."

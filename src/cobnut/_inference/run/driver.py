@@ -1,0 +1,43 @@
+"""Runs an engine to the end, in chunks of a fraction of a second."""
+
+import time
+
+from cobnut._inference.engines.engine import Engine
+from cobnut._inference.run.checkpoints import Checkpoints
+from cobnut._inference.run.progress_bar import progress_bar
+from cobnut._runtime.ranks import ALONE, Ranks
+
+
+def drive(
+    engine: Engine,
+    shown: bool | None,
+    checkpoints: Checkpoints | None,
+    in_step: Ranks = ALONE,
+) -> None:
+    """The ranks `in_step` run the same chains, and so must take the same steps."""
+    steps = 1
+    with progress_bar(engine.settings, shown) as show:
+        while True:
+            started = time.perf_counter()
+            engine.advance(steps)
+            with in_step.together():
+                progress = engine.progress()
+                seconds = time.perf_counter() - started
+                if checkpoints:
+                    checkpoints.write(now=progress.finished)
+            show(progress)
+            steps = max(1, min(32 * steps, int(progress.steps / seconds * engine.chunk_seconds)))
+            if in_step.size > 1:
+                steps = _agreed(in_step, engine, steps)
+            if progress.finished:
+                return
+
+
+def _agreed(ranks: Ranks, engine: Engine, steps: int) -> int:
+    proposals, states = zip(*ranks.gather([steps, engine.checksum()]), strict=True)
+    if len(set(states)) > 1:
+        raise RuntimeError(
+            "The ranks' copies of the chains have drifted apart, so their gradients no longer add up. "
+            'split="rows" needs the same kind of device, the same number of threads and the same libraries on each.'
+        )
+    return int(min(proposals))

@@ -1,0 +1,215 @@
+"""One call of `cn.sample`, on one rank: its share of the work, its store, and the result of all."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut._density.identity import data_identity, model_identity
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.batched import BatchedEngine
+from cobnut._inference.engines.engine import Engine, no_draws
+from cobnut._inference.engines.settings import derived_seed
+from cobnut._inference.run.attach_data import remember
+from cobnut._inference.run.checkpoints import Checkpoints
+from cobnut._inference.run.choices import Choices, for_rows, restart_engine, start_engine
+from cobnut._inference.run.driver import drive
+from cobnut._inference.run.options import Options, starts_of
+from cobnut._inference.run.resuming import claim
+from cobnut._inference.run.row_split import RowSplit, exceeds_a_card
+from cobnut._inference.warmup import strays
+from cobnut._results import Fit, find_problems
+from cobnut._results.interrupts import deferring_interrupt
+from cobnut._results.io.mapped import in_passing
+from cobnut._results.io.store import Store
+from cobnut._runtime import parse_device
+from cobnut._runtime.ranks import ALONE, Ranks
+
+
+class Job:
+    def __init__(self, traced: TracedModel, options: Options, ranks: Ranks, started: float) -> None:
+        self._traced, self._options, self._started = traced, options, started
+        self._store = None if options.store is None else Store(options.store)
+        self._asked: dict[str, Any] = {}
+        if self._store or ranks.size > 1:
+            self._asked = {
+                "options": options.recorded(),
+                "data": data_identity(traced.bound),
+                "model": model_identity(traced),
+            }
+        self._ranks = ranks = options.if_agreed(ranks, self._asked)
+        self.is_first, self._seed = ranks.rank == 0, ranks.gather(options.settings.seed)[0]
+        self._divided = self._what_to_divide()
+        # The ranks that divide the chains, and those that run the same ones in step.
+        self._apart, self._in_step = (ALONE, ranks) if self._divided == "rows" else (ranks, ALONE)
+        self._chains = self._apart.share(options.settings.chains)
+        self._own, self._names = traced, options.kept_names(traced)
+        if self._divided == "rows":
+            split = RowSplit(traced, ranks)
+            self._own, self._names = split.part, split.kept(self._names, options.keep is not None)
+
+    def _what_to_divide(self) -> str | None:
+        options = self._options
+        if self._ranks.size == 1 or options.split != "auto":
+            return options.split if self._ranks.size > 1 else None
+        may_batch = options.engine != "fused" and str(options.device).startswith(("auto", "cuda"))
+        return "rows" if all(self._ranks.gather(may_batch and exceeds_a_card(self._traced.bound))) else "chains"
+
+    def run(self) -> Fit:
+        with self._opened():
+            if self._store and self._ranks.gather(self._store.has_ended)[0]:
+                return self._store.load()
+            with self._ranks.together():
+                started = self._start() if self._chains else None
+            if self._store:
+                self._prepare(self._store, started and started[1])
+            compiled = time.perf_counter()
+            with self._apart.together():
+                report = self._sample(*started) if started else None
+            return self._finish(started and started[0], report, compiled)
+
+    def _finish(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Fit:
+        """Ctrl-C from here on costs the checks, and none of the draws."""
+        fit = None
+        try:
+            with deferring_interrupt():
+                fit = self._result(engine, report, compiled)
+            with self._ranks.together():
+                if self.is_first and engine:
+                    self._diagnose(fit, engine)
+        except KeyboardInterrupt:
+            if fit is None or self._ranks.size > 1:
+                raise
+            _mark_unchecked(fit)
+        fit.warnings, fit.complete = self._ranks.gather([fit.warnings, fit.complete])[0]
+        return fit
+
+    def _result(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Fit:
+        settings, reports = self._options.settings, list(filter(None, self._ranks.gather(report)))
+        fit = self._store.load(verify=False) if self._store else self._gathered(engine)
+        vars(fit).update(reports[0]["facts"])
+        seconds = reports[0]["earlier_seconds"] + time.perf_counter() - compiled
+        fit.timings = {"compile": compiled - self._started, "sample": seconds}
+        moved = sum(each["strays"] for each in reports[: self._apart.size])
+        fit.warnings = [strays.report(moved, settings.chains)] if moved else []
+        if not fit.complete:
+            held = f"the fit holds {fit._length:,} of {settings.kept:,} draws a chain."
+            fit.warnings.append(f"Sampling was interrupted: {held}{' resume=True goes on.' * bool(self._store)}")
+        return fit if self._store else self._with_data(fit)
+
+    def _with_data(self, fit: Fit) -> Fit:
+        return remember(fit, self._traced.bound, self._traced.seen, self._traced)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        ranks, store = self._ranks, self._store
+        with contextlib.ExitStack() as stack:
+            if store:
+                self._asked["ranks"] = ranks.describe(self._divided)
+                if found := claim(stack, store, ranks, self._options, self._asked):
+                    self._seed = found["options"]["seed"]
+            yield
+
+    def _start(self) -> tuple[Engine, Choices]:
+        options, chains = self._options, self._chains
+        seed = derived_seed(self._seed, "rank", self._apart.rank) if self._apart.rank else self._seed
+        settings = dataclasses.replace(options.settings, chains=len(chains), seed=seed, streams=bool(self._store))
+        starts = starts_of(self._traced, options.settings.chains, options.init)
+        starts, device = None if starts is None else starts[chains.start : chains.stop], parse_device(options.device)
+        arguments = (self._own, settings, self._names, starts, device, options.engine)
+        if saved := self._store and self._store.read_checkpoint(self._apart.rank):
+            return restart_engine(*arguments, Choices.from_json(saved["choices"]))
+        if self._divided == "rows":
+            return restart_engine(*arguments, for_rows(self._traced, settings, device, options.engine, options.metric))
+        return start_engine(*arguments, options.metric)
+
+    def _prepare(self, store: Store, choices: Choices | None) -> None:
+        parts, settings = self._apart.gather(len(self._chains)), self._options.settings
+        with self._ranks.together():
+            if self.is_first and choices:
+                template = self._with_data(self._fit(*no_draws(self._traced, self._names, settings.chains)))
+                template.engine, template.device = choices.engine, choices.device
+                if not store.description():
+                    options = self._asked["options"] | {"seed": self._seed}
+                    store.describe(self._asked | {"options": options, "parts": parts}, template)
+                store.make_room(template, settings.kept)
+        with self._ranks.together():
+            if not store.description():
+                raise FileNotFoundError(f"This rank cannot see store={store}. Give a folder that all ranks share.")
+
+    def _sample(self, engine: Engine, choices: Choices) -> dict[str, Any]:
+        """Returns what the other ranks need to know, as JSON."""
+        checkpoints, complete = None, True
+        if isinstance(engine, BatchedEngine) and self._divided == "rows":
+            engine.add_ranks(self._ranks.adder(engine.device))
+        if self._store:
+            place, facts = (self._apart.rank, self._chains.start), {"choices": dataclasses.asdict(choices)}
+            checkpoints = Checkpoints(engine, self._store, *place, facts, writes=self._in_step.rank == 0)
+        try:
+            drive(engine, self._options.progress if self.is_first else False, checkpoints, self._in_step)
+        except KeyboardInterrupt:
+            if self._ranks.size > 1:
+                raise
+            complete = False
+        if engine.failed:
+            chain = engine.failed[0]
+            raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.position(chain)))
+        division = {"ranks": f"{self._ranks.describe(self._divided)}."} if self._divided else {}
+        return {
+            "facts": choices.facts(engine, division) | {"complete": complete},
+            "strays": len(engine.strays),
+            "earlier_seconds": checkpoints.earlier_seconds if checkpoints else 0.0,
+        }
+
+    def _gathered(self, engine: Engine | None) -> Fit:
+        ranks, groups = self._apart, engine.results() if engine else no_draws(self._traced, self._names, 0)
+        counts, length = ranks.gather(len(self._chains)), self._options.settings.kept
+
+        def joined(own: Tensor) -> Tensor:
+            shapes = {rank: (count, length, *own.shape[2:]) for rank, count in enumerate(counts) if count}
+            return torch.cat([ranks.copy_from(rank, own, shape) for rank, shape in shapes.items()]).to(own.device)
+
+        return self._fit(
+            *({name: joined(own) for name, own in each.items()} if ranks.size > 1 else each for each in groups)
+        )
+
+    def _fit(self, values: dict[str, Tensor], stats: dict[str, Tensor]) -> Fit:
+        traced = self._traced
+        return Fit(
+            draws=values,
+            stats=stats,
+            dims=traced.dims,
+            coords=traced.coords,
+            seed=self._seed,
+            warmup=self._options.settings.warmup,
+            engine="",
+            device="",
+            complete=False,
+            warnings=[],
+            timings={},
+        )
+
+    def _diagnose(self, fit: Fit, engine: Engine) -> None:
+        settings = self._options.settings
+        limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": engine.pool.notice.target_accept}
+        try:
+            if self._store:
+                self._store.verify()
+            points = engine.points_with_bad_gradients() if fit.stats["diverging"].any() else {}
+            limits["bad_gradient"] = next(map(self._traced.explain_failure, points.values()), None)
+            with in_passing([*fit._draws.values(), fit.stats["lp"]], engine.device):
+                fit.warnings += find_problems(fit, flat=self._traced.flat, bounded=bool(self._store), **limits)
+        except KeyboardInterrupt:
+            _mark_unchecked(fit)
+            return
+        if self._store and fit.complete:
+            self._store.write_ending(fit)
+
+
+def _mark_unchecked(fit: Fit) -> None:
+    fit.complete = False
+    fit.warnings.append("The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary().")

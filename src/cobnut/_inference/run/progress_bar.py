@@ -1,0 +1,31 @@
+"""The progress bar, on standard error."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich import progress as bars
+from rich.console import Console
+
+from cobnut._inference.engines.engine import Progress
+from cobnut._inference.engines.settings import Settings
+
+
+@contextlib.contextmanager
+def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Callable[[Progress], None]]:
+    """Yields the function that moves the bar. With `shown=None`, it appears only on a terminal or in a notebook."""
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter if shown is None else shown):
+        yield lambda progress: None
+        return
+    columns = (
+        *bars.Progress.get_default_columns(),
+        bars.TextColumn("{task.fields[divergences]} divergences"),
+    )
+    with bars.Progress(*columns, console=console) as bar:
+        task = bar.add_task("Warming up", total=settings.chains * (settings.warmup + settings.draws), divergences=0)
+
+        def update(progress: Progress) -> None:
+            stage = "Warming up" if progress.slowest < settings.warmup else "Sampling"
+            bar.update(task, description=stage, completed=progress.total, divergences=progress.divergences)
+
+        yield update

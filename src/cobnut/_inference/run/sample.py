@@ -1,0 +1,81 @@
+"""`cn.sample`: from a model and its data to a `Fit`."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from cobnut._density.traced import TracedModel
+from cobnut._inference.run.job import Job
+from cobnut._inference.run.options import options_of
+from cobnut._inference.run.resuming import as_first_read
+from cobnut._model.running import ModelFunction, on_host
+from cobnut._results import Fit
+from cobnut._support.source_lines import warn_here
+
+
+@on_host()
+def sample(
+    model: ModelFunction,
+    data: Any = None,
+    *,
+    chains: int = 4,
+    warmup: int = 1000,
+    draws: int = 1000,
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype = torch.float64,
+    engine: str = "auto",
+    metric: str = "auto",
+    target_accept: float = 0.8,
+    max_depth: int = 10,
+    init: Mapping[str, Any] | None = None,
+    thin: int = 1,
+    keep: str | Iterable[str] | None = None,
+    store: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    split: str = "auto",
+    progress: bool | None = None,
+) -> Fit:
+    """Draws from the model's posterior with NUTS.
+
+    Each chain adapts for `warmup` iterations, then runs `draws` more and keeps every `thin`-th. `init` gives starting
+    values by name, for all chains or with one row a chain. `keep` names the variables to store. Problems are raised
+    as warnings and listed in `Fit.warnings`. Ctrl-C returns the draws that every chain has reached.
+
+    With `store`, a folder, draws and checkpoints go to the disk, and `resume=True` goes on from there. Under `torchrun`
+    the ranks divide the work as `split` says, and each returns the whole result.
+    """
+    started = time.perf_counter()
+    options = options_of(
+        chains=chains,
+        warmup=warmup,
+        draws=draws,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        engine=engine,
+        metric=metric,
+        target_accept=target_accept,
+        max_depth=max_depth,
+        init=init,
+        thin=thin,
+        keep=keep,
+        store=store,
+        resume=resume,
+        split=split,
+        progress=progress,
+    )
+    ranks = options.ranks()
+    with ranks.own_card():
+        with ranks.together():
+            traced = TracedModel(model, as_first_read(data, options), dtype)
+            traced.require_parameters()
+            options.check_names(traced.shapes)
+        job = Job(traced, options, ranks, started)
+        fit = job.run()
+    for message in fit.warnings if job.is_first else ():
+        warn_here(message)
+    return fit

@@ -1,0 +1,1 @@
+"""Adaptation of the step size and the metric, by each chain and pooled over chains."""

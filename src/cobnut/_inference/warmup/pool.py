@@ -1,0 +1,191 @@
+"""Adaptation pooled over chains.
+
+Chains stop for a *meeting* at fixed iterations, each twice as late as the one before, the last at 85% of warm-up. The
+host estimates one metric from the draws since the previous meeting, and posts it. At the end of warm-up it posts the
+median step size. Each chain decides for itself whether to take them (pool.h). Every chain's draws are centred on their
+own mean, so the distance between two modes enters nothing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.warmup import fisher
+from cobnut._inference.warmup.fisher import Array
+from cobnut._inference.warmup.metric_choice import MetricPlan
+from cobnut._model.layout import Layout
+
+AGREEMENT = 100
+"""A chain belongs to the pool if each of its variances is within this factor of the pool's."""
+
+NEVER = 2**40
+
+_FIRST_MEETING = 12
+_MOST_WITNESSES = 64
+_HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
+_FEWEST_FOR_MEDIAN = 16  # Chains.
+_FEWEST_MISHAPS, _MISHAP_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
+_MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
+_LARGEST_DENSE_TABLE = 2048
+_LARGEST_ON_HOST = 2**20  # Numbers in a history. A GPU takes longer to load its libraries than the host does for these.
+# Beyond these, NumPy's BLAS starts threads of its own, which go on spinning on the cores that the chains need.
+_NUMPY_DIM, _NUMPY_MULTIPLICATIONS = 24, 210_000
+_STATE = {name.lstrip("_"): name for name in ("notice", "rank", "gain", "_ahead", "_since", "_shown", "_evaluations")}
+
+
+class Notice(NamedTuple):
+    """In the order of chain.h."""
+
+    target_accept: float
+    fixed_step: float
+    max_depth: int
+    meeting: int = 0  # How many have been held.
+    next_meeting: int = NEVER  # The iteration at which chains stop.
+    has_metric: bool = False
+    rank: int = 0
+    step: float = 0.0  # None if zero.
+    first_shown: int = 0  # Witnesses show the draws of this iteration and of every n-th after it; none if n is zero.
+    shown_every: int = 0
+
+
+class Report(NamedTuple):
+    """What the chains bring to a meeting. The last two are of those in the pool."""
+
+    strays: np.ndarray
+    evaluations: float  # The median of the chains' counts so far.
+    mishaps: np.ndarray  # Divergences since the last meeting, under a metric that is not diagonal.
+    step_sizes: np.ndarray
+
+
+def meetings(warmup: int) -> list[int]:
+    """The iterations at which the metric changes."""
+    found = [int(0.85 * warmup)]
+    while found[-1] >= _FIRST_MEETING:
+        found.append(found[-1] // 2)
+    return found[-2::-1]
+
+
+def median(values: np.ndarray) -> float:
+    """`np.median` spends several times as long on its checks."""
+    ordered = np.sort(values)
+    return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
+
+
+class Pool:
+    def __init__(self, settings: Settings, plan: MetricPlan, layout: Layout) -> None:
+        self._settings, self._plan, self._dim = settings, plan, layout.dim
+        self.places = Layout(layout.shapes, torch.int64, layout.align * 8 // layout.dtype.itemsize).unpack(
+            torch.arange(layout.size)
+        )
+        self._has_gaps = int(self.places[-1]) >= layout.dim
+        self.is_dense = plan.form == "dense" and layout.size <= _LARGEST_DENSE_TABLE
+        self.rows = layout.size if self.is_dense else -(-plan.most_rank // 4) * 4
+        draws = max(_FEWEST_DRAWS, min(_MOST_DRAWS, _MOST_NUMBERS // layout.dim), 2 * plan.most_rank)
+        self.witnesses = min(settings.chains, _MOST_WITNESSES, draws // 8)
+        self._ahead = [] if settings.fixed_step or not settings.pools else meetings(settings.warmup)
+        self.length = min(draws // self.witnesses, settings.warmup) if self._ahead else 0
+        self._ahead += [settings.warmup] if self._ahead and settings.chains > 1 else []
+        self.rank = 0  # Of the last metric.
+        self.gain: float | None = None  # How many times quicker than a diagonal one the last estimate promised to be.
+        self._evaluations, self._shown = 0.0, 0
+        self.notice = self._with_next(Notice(float(settings.target_accept), settings.fixed_step, settings.max_depth), 0)
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, attribute) for name, attribute in _STATE.items()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, attribute in _STATE.items():
+            setattr(self, attribute, state[name])
+        self.notice = Notice(*self.notice)
+
+    def _with_next(self, notice: Notice, now: int, steps_a_draw: float | None = None) -> Notice:
+        self._since = now
+        if not self._ahead:
+            return notice
+        end = self._ahead.pop(0)
+        if end == self._settings.warmup:
+            return notice._replace(next_meeting=end)
+        window = end - (now or end // 3)  # The very first draws are far from the rest.
+        every = max(1, window // self.length)
+        self._shown = min(self.length, window)
+        # Under a poor metric long trees teach little, and all chains would wait for the longest.
+        if halvings := int(math.log2(self._settings.warmup / end)):
+            depth = _HALFWAY_DEPTH - halvings
+            if steps_a_draw and self._settings.chains >= _FEWEST_FOR_MEDIAN:
+                depth = min(depth, math.ceil(math.log2(steps_a_draw)) + 1)  # If most reached the limit, it rises.
+            notice = notice._replace(max_depth=min(notice.max_depth, max(_FIRST_DEPTH, depth)))
+        return notice._replace(next_meeting=end, first_shown=end - 1 - (self._shown - 1) * every, shown_every=every)
+
+    def meet(self, history: Callable[[], Tensor], report: Report) -> Tensor | None:
+        """Makes the next notice, and returns the pool's new table if it has one."""
+        settings, now, table = self._settings, self.notice.next_meeting, None
+        notice = Notice(self.notice.target_accept, settings.fixed_step, settings.max_depth, self.notice.meeting + 1)
+        steps_a_draw = max(1, (report.evaluations - self._evaluations) / (now - self._since))
+        if now == settings.warmup:
+            notice = notice._replace(step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
+        else:
+            steps_left = steps_a_draw * (settings.warmup + settings.draws - now)
+            table = self._estimate(history(), report.strays, steps_left)
+            notice = notice._replace(has_metric=table is not None, rank=-(-self.rank // 4) * 4)
+            # A metric that fits the bulk closely allows steps that are too long for a curved tail.
+            draws = len(report.mishaps) * (now - self._since)
+            if 4 * now > settings.warmup and report.mishaps.sum() >= max(_FEWEST_MISHAPS, _MISHAP_SHARE * draws):
+                notice = notice._replace(target_accept=max(notice.target_accept, _CAREFUL_ACCEPT))
+        self._evaluations = report.evaluations
+        self.notice = self._with_next(notice, now, steps_a_draw)
+        return table
+
+    def _estimate(self, history: Array, strays: np.ndarray, steps_left: float) -> Tensor | None:
+        if self._shown * math.prod(history.shape[1:]) <= _LARGEST_ON_HOST:
+            history = history[: self._shown].numpy(force=True)
+        history = history[: self._shown]
+        if len(strays) and strays.min() < self.witnesses:
+            history = history[:, np.setdiff1d(range(self.witnesses), strays)]
+        diagonal = fisher.diagonal(history, self._columns(history), AGREEMENT) if history.shape[1] else None
+        if diagonal is None:
+            return None
+        shape = (1 + 2 * self.rows, history.shape[-1])
+        table = history.new_zeros(shape) if isinstance(history, Tensor) else np.zeros(shape, history.dtype)
+        _put(table, 0, diagonal.places, diagonal.variances)
+        if self.rank or self._plan.worth_estimating(diagonal.draws, self._dim, steps_left):
+            with np.errstate(all="ignore"):
+                self._add_rotation(table, diagonal)
+        return _as_tensor(table)
+
+    def _add_rotation(self, table: Array, diagonal: fisher.Diagonal) -> None:
+        arrays = table, diagonal.variances**0.5, *diagonal.scaled_draws()
+        is_small = self._dim <= _NUMPY_DIM and diagonal.draws * self._dim**2 <= _NUMPY_MULTIPLICATIONS
+        table, scales, positions, gradients = arrays if is_small else map(_as_tensor, arrays)
+        values, vectors = fisher.spectrum(positions, gradients)
+        on_host = values.numpy(force=True) if isinstance(values, Tensor) else values
+        order, self.gain = self._plan.choose(on_host, self._dim)
+        self.rank = len(order)
+        if not self.rank:
+            return
+        values, vectors, columns = values[order], vectors[order], self._columns(table)
+        outer, inner = (values**0.5 - 1)[:, None] * vectors * scales, vectors / scales
+        rows = slice(self.rank)
+        if self.is_dense:
+            inner = outer.T @ inner
+            outer, rows = inner.T, columns if isinstance(columns, slice) else columns[:, None]
+        _put(table[1:], rows, columns, outer)
+        _put(table[1 + self.rows :], rows, columns, inner)
+
+    def _columns(self, array: Array) -> Array | slice:
+        """`places`, as the quickest index for `array`."""
+        if not self._has_gaps:
+            return slice(self._dim)
+        return self.places.to(array.device) if isinstance(array, Tensor) else self.places.numpy(force=True)
+
+
+def _as_tensor(array: Array) -> Tensor:
+    return array if isinstance(array, Tensor) else torch.from_numpy(array)
+
+
+def _put(table: Array, rows: Any, columns: Any, values: Array) -> None:
+    table[rows, columns] = values.to(table.dtype) if isinstance(table, Tensor) else values

@@ -1,0 +1,96 @@
+"""Watches a running model's use of indices, so that no kernel is built on a bad one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._data.data_values import brief
+from cobnut._model.checks.label_codes import LabelCodes
+from cobnut._model.origins import data_names, first_place, from_data, where_in
+from cobnut._support.source_lines import error_here
+
+_TAKES_SELECTORS = {"index", "index_put", "_index_put_impl"}
+_TAKES_DIM_AND_INDEX = {
+    "index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill",
+}  # fmt: skip
+
+
+def _name_the_same_things(one: list[Any], other: list[Any]) -> bool:
+    """Unrelated factors may well have some numbers in common."""
+    common = set(one) & set(other)
+    return bool(common) and (
+        any(isinstance(each, str) for each in common) or common == set(other) or one[0] == other[0]
+    )
+
+
+class IndexChecks:
+    def __init__(
+        self, tracer: Tracer, codes: LabelCodes, axis_labels: Callable[[torch.Tensor], dict[str, list[Any]]]
+    ) -> None:
+        self._tracer, self._codes, self._axis_labels = tracer, codes, axis_labels
+
+    def __call__(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        if name in _TAKES_SELECTORS:
+            self._check_selectors(args[0], args[1])
+        elif name in _TAKES_DIM_AND_INDEX and args[0].dim():
+            self._check_index(args[2], args[0].shape[args[1]])
+            self._check_labels(args[0], args[2], args[0].shape[args[1]])
+        elif name in ("embedding", "take"):
+            self._check_index(args[1], len(args[0]) if name == "embedding" else args[0].numel())
+            self._check_labels(args[0], args[1], len(args[0]))
+        elif name == "_local_scalar_dense" and self._codes.find(args):
+            self._check_index(args[0].long(), 2**62)
+        return self._codes.inspect(name, args, run)
+
+    def _check_selectors(self, target: torch.Tensor, selectors: list[torch.Tensor | None]) -> None:
+        dim = 0
+        for selector in selectors:
+            is_mask = selector is not None and selector.dtype in (torch.bool, torch.uint8)
+            if selector is not None and not is_mask and dim < target.dim():
+                self._check_index(selector, target.shape[dim])
+                self._check_labels(target, selector, target.shape[dim])
+            dim += selector.dim() if selector is not None and is_mask else 1
+
+    def _check_labels(self, target: torch.Tensor, index: torch.Tensor, extent: int) -> None:
+        """Each factor is coded by itself, so `strength[away]` is wrong if only the home teams include the first."""
+        if not (factor := self._codes.find(self._tracer.whole_series(index))):
+            return
+        self._codes.indexed.add((factor.name, extent))
+        axes = {dim: labels for dim, labels in self._axis_labels(target).items() if len(labels) == extent}
+        if any(labels[: len(factor.labels)] == factor.labels for labels in axes.values()):
+            return
+        for dim in (dim for dim, labels in axes.items() if _name_the_same_things(labels, factor.labels)):
+            raise error_here(
+                f"The model indexes the dimension {dim!r}, whose labels are {brief(axes[dim], 5)}, by {factor}. Their "
+                f"codes differ. Give both one list: cn.Data(..., coords={{{dim!r}: both, {factor.name!r}: both}})."
+            )
+
+    def _check_index(self, index: torch.Tensor, extent: int) -> None:
+        index = self._tracer.whole_series(index)
+        if self._tracer.is_traced(index):
+            return
+        subject = f"An index{from_data(self._tracer, index)}"
+        if index.is_floating_point():
+            blanks = f", and is blank{where_in(index.isnan())}" if index.isnan().any() else ""
+            raise error_here(
+                f"{subject} holds floating-point numbers{blanks}. Give whole numbers, or name it in factors=."
+            )
+        # Counting from the end is Python's habit; in data, a negative index is a mistake or a missing value.
+        bad = (index >= extent) | (index < (0 if data_names(self._tracer, index) else -extent))
+        if not bad.any():
+            return
+        value = int(index[first_place(bad)])
+        if value < 0 and self._codes.find(index):
+            raise error_here(
+                f"{subject} has a blank label{where_in(bad)}. Fill it in or delete the row, even if it is masked."
+            )
+        remedy = (
+            "If it counts from 1, pass cn.Data(..., one_based=[...])."
+            if value == extent
+            else "Correct the data or the shape."
+        )
+        raise error_here(
+            f"{subject} is {value}{where_in(bad)}, out of range: it must lie from 0 to {extent - 1}. {remedy}"
+        )

@@ -1,0 +1,1 @@
+"""Keeps what a model computes across its rows at its fitted value."""

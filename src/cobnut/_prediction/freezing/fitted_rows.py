@@ -1,0 +1,232 @@
+"""Which of a fit's data run along its rows, and the model on some of those rows."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.ir.graph import same_bits
+from cobnut._data.data import Entry
+from cobnut._model.model import Model
+from cobnut._model.running import BoundModel, ModelFunction
+from cobnut._prediction.new_data import observed_data
+from cobnut._prediction.replay.rehearsal import Rehearsal
+from cobnut._results import Fit
+
+Choice = Callable[[int], Tensor]
+"""From the number of rows to the numbers of those to take."""
+
+
+def twice(rows: int) -> Tensor:
+    return torch.arange(rows).repeat_interleave(2)  # Times stay in order.
+
+
+def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
+    """How many levels there were and are, of each dimension that has new ones."""
+    if not (inputs := fit._inputs):
+        return set()
+    before = {dim: labels for dim, labels in inputs.levels.items() if dim not in inputs.outcomes}
+    before |= {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
+    coords = new.data._coords
+    sizes = ((len(labels), len(coords.get(new.data._match(dim, coords) or dim, ()))) for dim, labels in before.items())
+    return {(old, now) for old, now in sizes if now > old}
+
+
+class FittedRows:
+    """The rows are those of the outcomes, and of any other table that the new data replace."""
+
+    def __init__(self, fit: Fit, own: BoundModel, new: BoundModel) -> None:
+        self._own, self.new = own, new
+        # The model must take the path that it takes on the new data, which may lack their outcomes.
+        absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
+        self.fitted = with_entries(own, absent)
+        self.fitted.function = _knowing_outcomes(own.function, fit)
+        self.outcomes = set(fit._inputs.outcomes if fit._inputs else ())
+        self.growths = growths(new, fit)
+        self.axes = self._row_axes()
+        self.lengths = {self._tensor(own, name).shape[axis] for name, axis in self.axes.items()}
+        self.counts = self._counts()
+
+    @staticmethod
+    def _tensor(bound: BoundModel, name: str) -> Tensor:
+        value = bound.entries[name].value if name in bound.entries else None
+        return value if isinstance(value, Tensor) else torch.zeros(())
+
+    def _row_axes(self) -> dict[str, int]:
+        old = {name: each for name in self._own.entries if (each := self._tensor(self._own, name)).dim()}
+        old = {name: each for name, each in old.items() if each.numel()}
+        new = {name: each for name in old if (each := self._tensor(self.new, name)).dim() == old[name].dim()}
+        axes = {name: _changed_axis(old[name], new.get(name, old[name])) for name in old}
+        sizes = {name: old[name].shape[axis] for name, axis in axes.items()}
+        now = {name: each.shape[axes[name]] for name, each in new.items()}
+        self.observed = observed = {sizes[name] for name in self.outcomes & old.keys()} or {
+            max(sizes.values(), default=0)
+        }
+        replaced = {
+            sizes[name]
+            for name in new
+            if (sizes[name], now[name]) not in self.growths
+            and (sizes[name] != now[name] or (sizes[name] > max(observed) and not same_bits(old[name], new[name])))
+        }
+        # An array that is as long as the rows only by chance shows it when they change and it does not.
+        resized = {sizes[name] for name in new if now[name] != sizes[name]}
+        bystanders = {name for name in new if sizes[name] in resized and now[name] == sizes[name]}
+        return {name: axes[name] for name in old if sizes[name] in observed | replaced and name not in bystanders}
+
+    def _counts(self) -> list[str]:
+        """The whole numbers that count the rows, such as `N`."""
+        lengths = {
+            (self._tensor(self._own, name).shape[axis], self._tensor(self.new, name).shape[axis])
+            for name, axis in self.axes.items()
+            if self._tensor(self.new, name).dim() > axis
+        }
+        sure: list[str] = []
+        doubtful: list[str] = []
+        factors: list[str] = []
+        for name, entry in self._own.entries.items():
+            old, new = entry.value, self.new.entries.get(name, entry).value
+            if type(old) is int and old in self.lengths and ((old, new) in lengths or old not in dict(lengths)):
+                (doubtful if old == new else sure).append(name)
+            elif type(old) is int and type(new) is int and any(_is_a_factor(old, new, *each) for each in lengths):
+                factors.append(name)
+        # A number of groups may equal that of the rows. It counts them if the model fails unless it grows with them.
+        # Likewise, a setting may change in step with the rows by chance.
+        for size in range(min(len(doubtful + factors), 2) + 1 if doubtful or factors else 0):
+            for some in itertools.combinations(doubtful + factors, size):
+                if Rehearsal(self._taken(self._own, twice, [*sure, *some])).is_sound:
+                    return [*sure, *some]
+        return sure + doubtful
+
+    def taken(self, choice: Choice) -> BoundModel:
+        return self._taken(self.fitted, choice, self.counts)
+
+    def of_the_outcomes(self, choice: Choice) -> BoundModel:
+        """Another table stays whole, since the outcomes' rows may index it or sum it up."""
+        return self.taken(lambda count: choice(count) if count in self.observed else torch.arange(count))
+
+    def _taken(self, bound: BoundModel, choice: Choice, counts: Collection[str]) -> BoundModel:
+        entries = {}
+        for name, entry in bound.entries.items():
+            if name in self.axes and isinstance(value := entry.value, Tensor):
+                rows = choice(value.shape[self.axes[name]])
+                entries[name] = dataclasses.replace(entry, value=value.index_select(self.axes[name], rows))
+            elif name in counts and isinstance(entry.value, int):
+                entries[name] = dataclasses.replace(entry, value=len(choice(entry.value)))
+        return with_entries(bound, entries)
+
+    @functools.cached_property
+    def in_new_setting(self) -> BoundModel:
+        """The fitted rows, with the levels and the other entries of the new data."""
+        bound = with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
+        bound.function = self.fitted.function
+        return bound
+
+    def joined(self, first: BoundModel, second: BoundModel) -> BoundModel:
+        """The rows of one, and then those of the other."""
+        entries = {}
+        for name in (name for name in (*self.axes, *self.counts) if name in first.entries and name in second.entries):
+            a, b = first.entries[name].value, second.entries[name].value
+            if isinstance(a, int) and isinstance(b, int):
+                entries[name] = dataclasses.replace(first.entries[name], value=a + b)
+            elif isinstance(a, Tensor) and isinstance(b, Tensor):
+                with contextlib.suppress(RuntimeError):  # Their other axes differ, so the model will fail on them.
+                    entries[name] = dataclasses.replace(first.entries[name], value=torch.cat([a, b], self.axes[name]))
+        bound = with_entries(first, entries)
+        bound.function = self.fitted.function
+        return bound
+
+    @functools.cached_property
+    def changed_settings(self) -> list[str]:
+        """The entries without rows that differ from the fit's, other than by growing with the levels."""
+
+        def is_same(old: Entry | None, new: Entry) -> bool:
+            if not old or type(old.value) is not type(new.value):
+                return False
+            if not (isinstance(old.value, Tensor) and isinstance(new.value, Tensor)):
+                return old.value == new.value or (old.value, new.value) in self.growths
+            by_level = (*old.value.shape[:1], *new.value.shape[:1]) in self.growths
+            return same_bits(old.value, new.value[: len(old.value)] if by_level else new.value)
+
+        entries = self.in_new_setting.entries
+        return [name for name, entry in entries.items() if not is_same(self.fitted.entries.get(name), entry)]
+
+    def with_new_settings(self) -> Iterator[tuple[str, BoundModel]]:
+        """For each predictor that had one value, or one in each group, and now has another: the fitted rows with it."""
+        columns = {
+            name: (old, new)
+            for name in self.axes
+            if name not in self.outcomes
+            and (old := self._tensor(self.fitted, name)).dim() == (new := self._tensor(self.new, name)).dim() == 1
+        }
+        for name, (old, new) in columns.items():
+            groupings = [(torch.zeros(len(old)).long(), torch.zeros(len(new)).long())]
+            groupings += [pair for key, pair in columns.items() if key != name and not pair[0].is_floating_point()]
+            changed = (_with_new_values(old, new, *groups) for groups in groupings)
+            if (value := next((each for each in changed if each is not None), None)) is not None:
+                yield (
+                    name,
+                    with_entries(self.fitted, {name: dataclasses.replace(self.fitted.entries[name], value=value)}),
+                )
+
+    def come_first(self, with_outcomes: bool) -> bool:
+        """Whether the new rows begin with the fitted ones. Unless `with_outcomes`, those may be absent or blank."""
+        for name, axis in self.axes.items():
+            old, new = self._tensor(self._own, name), self._tensor(self.new, name)
+            may_lack = name in self.outcomes and not with_outcomes
+            if may_lack and not new.dim():
+                continue
+            if new.dim() != old.dim() or new.shape[axis] < old.shape[axis]:
+                return False
+            start = new.narrow(axis, 0, old.shape[axis])
+            if start.shape != old.shape or not ((start == old) | (start.isnan() & (old.isnan() | may_lack))).all():
+                return False
+        # Blank rows alone may as well be meant to follow the fitted ones.
+        given = [self._tensor(self.new, name) for name in self.axes]
+        return any(each.dim() and not each.isnan().all() for each in given)
+
+
+def _with_new_values(old: Tensor, new: Tensor, old_groups: Tensor, new_groups: Tensor) -> Tensor | None:
+    """None unless each fitted group repeats one value, and the new rows give some group another."""
+    if len(old_groups) != len(old) or len(new_groups) != len(new):
+        return None
+    if ((old_groups[1:] == old_groups[:-1]) & (old[1:] != old[:-1])).any():  # Spares most columns the sorting.
+        return None
+    groups, inverse = old_groups.unique(return_inverse=True)
+    values = old.new_zeros(len(groups)).index_copy(0, inverse, old)
+    if len(groups) == len(old) or not torch.equal(values[inverse], old):
+        return None
+    places = torch.searchsorted(groups.double(), new_groups.double()).clamp(max=len(groups) - 1)
+    differs = (groups[places] == new_groups) & (values[places] != new) & ~new.isnan()
+    return values.index_copy(0, places[differs], new[differs].to(old.dtype))[inverse] if differs.any() else None
+
+
+def _is_a_factor(old: int, new: int, old_rows: int, new_rows: int) -> bool:
+    """Whether a number counts blocks of rows, as `J` does in `x.view(J, T)`."""
+    return 0 < old != new and old_rows % old == 0 and new * (old_rows // old) == new_rows
+
+
+def _changed_axis(old: Tensor, new: Tensor) -> int:
+    return next((axis for axis in range(old.dim()) if old.shape[axis] != new.shape[axis]), 0)
+
+
+def with_entries(bound: BoundModel, entries: dict[str, Entry]) -> BoundModel:
+    twin = copy.copy(bound)
+    twin.entries = bound.entries | entries
+    return twin
+
+
+def _knowing_outcomes(function: ModelFunction, fit: Fit) -> ModelFunction:
+    """A Pyro model would otherwise take an absent outcome for a parameter."""
+
+    @functools.wraps(function)
+    def model(m: Model, /, **data: Any) -> None:
+        m._known_outcomes = {name: tuple(each.shape) for name, each in observed_data(fit).items()}
+        function(m, **data)
+
+    return model

@@ -1,0 +1,1 @@
+"""Runs a model again at given values of its parameters, and draws from its sites."""

@@ -1,0 +1,98 @@
+"""Runs a model at fixed parameters, only to see its shapes and values."""
+
+import itertools
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from cobnut._compiler.tracing.trace import MAX_OPERATIONS, Tracer
+from cobnut._model.dimensions import Dims, Shape, expands_to
+from cobnut._model.model import Model, Reading, Run, as_tensor, check_distribution
+from cobnut._model.origins import Origin
+from cobnut._model.running import BoundModel, torch_settings
+from cobnut._prediction.replay.snapshot import tensors_of
+from cobnut._support.torch_internals import untraced
+from cobnut.constraints._interface import Transform
+
+CANNOT_RUN = (ValueError, RuntimeError, LookupError, AssertionError, ArithmeticError, TypeError, AttributeError)
+"""What a sound model may raise on rows that were not made for it."""
+
+
+class Statement(NamedTuple):
+    kind: str  # "parameter", "observation" or "recorded quantity".
+    shape: Shape  # For an observation, its distribution's.
+    tensors: list[Tensor]  # Those of its distribution, or the recorded one.
+    value: Tensor | None = None  # If it is observed.
+    classes: int = 0  # Among which an observation's distribution divides its probability.
+
+
+class Rehearsal:
+    """An element of a parameter has the same value whatever the parameter's size, so runs on other rows compare."""
+
+    def __init__(self, bound: BoundModel, moved: dict[str, int] | None = None) -> None:
+        """`moved` names parameters whose first element along an axis is to have another value."""
+        self.statements: dict[str, Statement] = {}
+        self.error: Exception | None = None
+        self._moved, self._phases = moved or {}, defaultdict[str, int](itertools.count().__next__)
+        try:
+            with torch_settings(bound.dtype):
+                bound.run(self._read, speaker=self._speaker)
+        except CANNOT_RUN as error:
+            self.error = error
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the model has run to its end, and each observed value suits its distribution."""
+        observed = [(each.shape, each.value.shape) for each in self.statements.values() if each.value is not None]
+        return not self.error and all(itertools.starmap(expands_to, observed))
+
+    def _speaker(self, run: Run) -> Model:
+        self.run = run
+        run.tracer._operations = -2 * MAX_OPERATIONS  # A Python loop over twice the rows is never compiled.
+        return _Noting(run, self.statements)
+
+    def _read(self, tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+        with untraced():
+            steps = torch.full(shape, 0.5 + 0.381966 * self._phases[name])
+            for axis, extent in enumerate(shape):
+                along = torch.arange(extent).view(-1, *[1] * (len(shape) - axis - 1))
+                steps += along * (2 + axis) ** 0.5 + 0.3 * (along == 0) * (self._moved.get(name) == axis)
+            return Reading(tracer.input(transform.forward(0.1 + 0.8 * (steps % 1))[0], Origin("parameter", name)))
+
+
+def _classes(dist: Distribution) -> int:
+    if isinstance(dist, torch.distributions.Categorical):
+        return dist.param_shape[-1]
+    is_shares = any(
+        word in kind.__name__ for kind in type(dist).__mro__ for word in ("Multinomial", "Dirichlet", "OneHot")
+    )
+    return dist.event_shape[-1] if is_shares and dist.event_shape else 0
+
+
+class _Noting(Model):
+    """It leaves out the labels of rows, whose number no longer suits."""
+
+    def __init__(self, run: Run, statements: dict[str, Statement]) -> None:
+        super().__init__(run)
+        self._statements = statements
+
+    def param(self, name: str, prior: Distribution | None = None, **options: Any) -> Tensor:
+        tensors = tensors_of(prior)
+        value = super().param(name, prior, **options)
+        self._statements[name] = Statement("parameter", tuple(value.shape), tensors)
+        return value
+
+    def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
+        subject = self._declare("Observation", name)
+        check_distribution(subject, dist)
+        seen = None if value is None else as_tensor(subject, value).clone()
+        shape = (*dist.batch_shape, *dist.event_shape)
+        self._statements[name] = Statement("observation", shape, tensors_of(dist), seen, _classes(dist))
+
+    def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
+        kept = super().record(name, value)
+        self._statements[name] = Statement("recorded quantity", tuple(kept.shape), [self._run.variables[name].value])
+        return kept

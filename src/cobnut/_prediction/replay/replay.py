@@ -1,0 +1,163 @@
+"""A model as a function of its parameters' constrained values, run for a chunk of draws at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.ir.graph import View
+from cobnut._compiler.program import Signature
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._data.data import Entry
+from cobnut._density.batches import BatchFunction
+from cobnut._density.compilable import Compilable
+from cobnut._density.traced import probe
+from cobnut._model.dimensions import Shape
+from cobnut._model.layout import Layout
+from cobnut._model.model import Model, Reading, Run
+from cobnut._model.origins import Origin
+from cobnut._model.running import BoundModel, ModelFunction, torch_settings
+from cobnut._prediction.replay.snapshot import Leaf
+from cobnut._runtime import Target, open_target, parse_device
+from cobnut._runtime.host import Host
+from cobnut._support.source_lines import located, with_notes
+from cobnut._support.torch_internals import untraced
+from cobnut.constraints._interface import Transform
+
+_CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**25}  # Fixed, so that draws do not depend on how much memory is free.
+
+
+class WithoutOutcomes(BoundModel):
+    """Passes None for an absent entry that is among `outcomes`, or for any if those are unknown."""
+
+    def __init__(
+        self,
+        function: ModelFunction,
+        data: Any,
+        dtype: torch.dtype,
+        frozen: Mapping[str, Any] | None = None,
+        outcomes: Sequence[str] | None = None,
+    ) -> None:
+        self._outcomes = outcomes
+        self.absent: list[str] = []
+        super().__init__(function, data, dtype, frozen)
+
+    def _absent(self, name: str) -> Entry:
+        if self._outcomes is not None and name not in self._outcomes:
+            return super()._absent(name)
+        self.absent.append(name)
+        return Entry(None)
+
+    def refusal(self, cause: str) -> ValueError:
+        names = ", ".join(map(repr, self.absent))
+        return ValueError(
+            f"The data lack {names}, so the model was given None, and {cause}. Only an outcome that goes straight to "
+            "m.observe can be left out. Add the column (an outcome may be all blank), or test for None in the model."
+        )
+
+
+def torch_target(device: str | torch.device, default: str | torch.device) -> Target:
+    chosen = parse_device(device) or parse_device(default)
+    if not isinstance(chosen, torch.device):
+        raise ValueError(f"device={device!r} cannot run PyTorch, which this needs. Use 'cpu' or 'cuda'.")
+    return open_target(chosen)
+
+
+def _read_constrained(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+    with untraced():
+        return Reading(tracer.input(transform.forward(probe(shape, 0.5))[0], Origin("parameter", name)))
+
+
+class Graphed(Compilable):
+    """A run whose inputs are known by name."""
+
+    def __init__(self, bound: BoundModel, run: Run) -> None:
+        self.bound, self.dtype, self.run, self.graph = bound, bound.dtype, run, run.tracer.graph
+        inputs = {
+            origin.name: each.shape
+            for each in run.tracer.inputs
+            for origin in run.tracer.origins(each)
+            if origin.kind == "parameter"
+        }
+        self._layout = Layout(inputs, self.dtype, self.dtype.itemsize)
+
+    def function(self, leaves: Sequence[Leaf], target: Target) -> "Function":
+        return Function(self, self._layout, leaves, target)
+
+
+class Replay(Graphed):
+    def __init__(self, bound: BoundModel, speaker: Callable[[Run], Model] = Model) -> None:
+        try:
+            with torch_settings(bound.dtype):
+                run = bound.run(_read_constrained, speaker=speaker)
+        except (AttributeError, TypeError, ValueError) as error:
+            if isinstance(bound, WithoutOutcomes) and bound.absent and "None" in str(error):
+                raise ValueError(f"{bound.refusal('failed')}\n{with_notes(error)}") from error
+            raise
+        super().__init__(bound, run)
+        self.shapes = {name: run.variables[name].value.shape for name in run.free_shapes}
+
+    def error(self, name: str, message: str) -> ValueError:
+        return ValueError(located(message, self.run.lines[name]))
+
+
+class Function:
+    """From parameters by name, each `(count, ...)`, to each leaf's tensor, likewise."""
+
+    def __init__(self, replay: Graphed, inputs: Layout, leaves: Sequence[Leaf], target: Target) -> None:
+        self._inputs, self._leaves, self._device = inputs, leaves, target.device
+        views = {str(place): leaf.source for place, leaf in enumerate(leaves) if isinstance(leaf.source, View)}
+        self._outputs = Layout({key: view.shape for key, view in views.items()}, replay.dtype, replay.dtype.itemsize)
+        self._fixed = {
+            str(place): leaf.source.to(target.device)
+            for place, leaf in enumerate(leaves)
+            if isinstance(leaf.source, Tensor)
+        }
+        self._compiled = BatchFunction(replay, Signature(list(views.values())), target) if views else None
+        self.row_values = inputs.size + self._outputs.size + (self._compiled.row_bytes // 8 if self._compiled else 0)
+
+    def __call__(self, parameters: Mapping[str, Tensor], count: int) -> list[Tensor]:
+        found = {key: tensor.expand(count, *tensor.shape) for key, tensor in self._fixed.items()}
+        if self._compiled:
+            rows = torch.zeros(count, self._inputs.size, dtype=self._inputs.dtype, device=self._device)
+            for name, view in self._inputs.views(rows).items():
+                if name in parameters:
+                    view.copy_(parameters[name])
+            found |= self._outputs.views(self._compiled(rows)[1])
+        return [found[str(place)].to(leaf.dtype) for place, leaf in enumerate(self._leaves)]
+
+
+class Results:
+    """Room for some variables' draws, on the device if they fit there, and the chunks in which to fill it."""
+
+    def __init__(self, shape: Sequence[int], kinds: Mapping[str, tuple[Shape, torch.dtype]], target: Target) -> None:
+        self._shape, self._total, self._device = tuple(shape), math.prod(shape), target.device
+        self._row_values = sum(math.prod(own) for own, _ in kinds.values())
+        needed = self._total * sum(math.prod(own) * dtype.itemsize for own, dtype in kinds.values())
+        place = target if 3 * needed < target.free_bytes() else Host()
+        if 2 * needed > (free := place.free_bytes()):
+            raise MemoryError(
+                f"{self._total:,} draws of {self._row_values:,} values need {2 * needed / 2**30:,.1f} GiB of memory, "
+                f"and {free / 2**30:,.1f} GiB is free. Pass the rows a part at a time, or use fewer draws."
+            )
+        self._flat = {name: place.allocate((self._total, *own), dtype) for name, (own, dtype) in kinds.items()}
+
+    def chunks(self, functions: Sequence[Function]) -> Iterator[slice]:
+        row_values = self._row_values + sum(function.row_values for function in functions)
+        step = max(1, _CHUNK_VALUES[self._device.type] // max(1, row_values))
+        return (slice(start, min(start + step, self._total)) for start in range(0, self._total, step))
+
+    def put(self, chunk: slice, values: Mapping[str, Tensor]) -> None:
+        for name, flat in self._flat.items():
+            flat[chunk] = values[name]
+
+    def whole(self) -> dict[str, Tensor]:
+        return {name: flat.view(*self._shape, *flat.shape[1:]) for name, flat in self._flat.items()}
+
+
+def rows_of(draws: Tensor, chunk: slice, device: torch.device) -> Tensor:
+    """Part of `draws.flatten(0, 1)`, which might copy them all."""
+    places = torch.arange(chunk.start, chunk.stop, device=draws.device)
+    return draws[places // draws.shape[1], places % draws.shape[1]].to(device)

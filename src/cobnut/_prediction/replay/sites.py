@@ -1,0 +1,120 @@
+"""Notes how to draw each parameter and observation, while a model runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent
+from torch.distributions.constraints import Constraint
+
+from cobnut._model.checks.blanks import settled_rows
+from cobnut._model.checks.validity import Validity, arguments, by_row
+from cobnut._model.dimensions import Dims, Shape, expands_to
+from cobnut._model.model import Model, Observation, Run, as_tensor, check_distribution, is_discrete, observed_rows
+from cobnut._prediction.replay.snapshot import Snapshot
+from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import untraced
+from cobnut.constraints._supports import bounds, contains, innermost, is_real
+from cobnut.distributions._base.foreign import univariate_base
+
+
+class Law(NamedTuple):
+    valid: Tensor  # For each row, whether its arguments are in range.
+    dist: Distribution | None
+    bounds: tuple[Any, Any] | None = None  # If it is to be cut to them.
+
+
+class Site(NamedTuple):
+    law: Snapshot
+    batch: Shape
+    shape: Shape
+    dims: tuple[str | None, ...]
+    obstacle: str | None = None  # Why it cannot be drawn directly.
+    is_cut: bool = False
+    is_discrete: bool = False
+
+
+class Sites(Model):
+    """A model to which observed values give only their shapes, and so may be None."""
+
+    def __init__(self, run: Run, sites: dict[str, Site], shapes: Mapping[str, Shape]) -> None:
+        super().__init__(run)
+        self._sites, self._known_outcomes = sites, shapes
+
+    def param(
+        self,
+        name: str,
+        prior: Distribution | None = None,
+        *,
+        shape: int | Sequence[int] = (),
+        support: Constraint | None = None,
+        dims: Dims = None,
+    ) -> Tensor:
+        value = super().param(name, prior, shape=shape, support=support, dims=dims)
+        while isinstance(prior, Independent) and type(prior).log_prob is Independent.log_prob:
+            prior = prior.base_dist
+        is_cut = name in self._run.narrowed
+        ends = bounds(support) if support and (is_cut or not prior) else None
+        self._sites[name] = Site(
+            Snapshot(self._run.tracer, Law(_valid_rows(prior), prior, ends)),
+            tuple(value.shape[: value.dim() - len(prior.event_shape if prior else ())]),
+            tuple(value.shape),
+            self._run.variables[name].dims,
+            _obstacle(prior, support if is_cut else None),
+            is_cut,
+        )
+        return value
+
+    def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
+        run, subject = self._run, self._declare("Observation", name)
+        check_distribution(subject, dist)
+        if obstacle := _obstacle(dist, None):
+            raise error_here(f"{subject} cannot be drawn, since {obstacle}. Give the class one.")
+        if value is None:
+            shape, usual = (*dist.batch_shape, *dist.event_shape), self._known_outcomes.get(name, ())
+            shape = usual if expands_to(shape, usual) and len(shape) < len(usual) else shape
+            rows = shape[: len(shape) - len(dist.event_shape)]
+        else:
+            value = self._as_outcome(subject, dist, as_tensor(subject, value))
+            shape, rows = tuple(value.shape), observed_rows(subject, dist, value)
+        axes = run.dimensions.label_rows(subject, dims, shape)
+        mask = None if mask is None else self._as_mask(subject, mask, rows)
+        Validity(run.tracer, subject, mask).check_arguments(dist)
+        valid = _valid_rows(dist) & settled_rows(run, f"observation {name!r}", dist, mask)
+        law = Snapshot(run.tracer, Law(valid, dist))
+        self._sites[name] = Site(law, rows, shape, axes, is_discrete=is_discrete(dist))
+        if value is not None:
+            run.observations[name] = Observation(value.clone(), axes, is_discrete(dist), mask, [])
+
+
+def _valid_rows(dist: Distribution | None) -> Tensor:
+    valid = torch.tensor(True)
+    if dist is None:
+        return valid
+    for name, value, constraint in arguments(dist):
+        holds = by_row(contains(constraint, value), len(dist.batch_shape))
+        # An infinite logit is a sure outcome, and an infinite bound is none. An infinite rate or scale has overflowed.
+        if not is_real(constraint) and name not in ("low", "high"):
+            holds = holds & by_row(value.abs() < math.inf, len(dist.batch_shape))
+        valid = valid & (holds if expands_to(holds.shape, dist.batch_shape) else holds.all())
+    return valid
+
+
+def _obstacle(dist: Distribution | None, narrower: Constraint | None) -> str | None:
+    if dist is None:
+        return "it has no prior"
+    if type(dist).sample is Distribution.sample and type(dist).rsample is Distribution.rsample:
+        return f"{type(dist).__name__} has no sample method"
+    if narrower is None:
+        return None
+    if dist.event_shape or innermost(narrower).event_dim:
+        return "its support ties its elements together"
+    try:
+        with untraced():
+            family = univariate_base("", dist)
+            family.log_cdf(family._stand_in())
+    except NotImplementedError:
+        return f"its support cuts a {type(dist).__name__}, which has no tails"
+    return None

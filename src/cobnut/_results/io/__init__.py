@@ -1,0 +1,1 @@
+"""The files that hold a fit: netCDF, CmdStan's CSV, and the folder of a store."""

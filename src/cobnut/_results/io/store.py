@@ -1,0 +1,318 @@
+"""The folder that `store=` names. docs/file-format.md describes it.
+
+A checkpoint says how many draws each chain has, and their checksums. Those draws are on the disk before the checkpoint
+replaces the last one, and whatever lies beyond them is written again on resuming. So the folder is sound at every
+moment. A file that does not match its checksum, or the run's `id`, or that is missing, is therefore damage.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from cobnut._results.first_draws import first_draws
+from cobnut._results.fit import Fit, from_contents
+from cobnut._results.io import checksums, numpy_files
+from cobnut._results.io.atomic import replacing
+from cobnut._results.io.limits import parse_json
+from cobnut._results.io.mapped import map_array
+from cobnut._results.io.numpy_files import Header
+from cobnut._results.io.store_folder import StoreFolder
+
+FORMAT_VERSION = 2
+_DESCRIPTION, _TEMPLATE, _ENDING = "cobnut-store.json", "cobnut-model.nc", "ending.json"
+_ANOTHER_RUN = "it belongs to another run"
+
+
+class _Snapshot(NamedTuple):
+    """A store at one moment, with all but its draws verified."""
+
+    template: Fit
+    checkpoints: dict[int, dict[str, Any] | None]  # By each part's first chain.
+    wanted: int  # Draws a chain.
+
+    @property
+    def length(self) -> int:
+        return min(each["draws"] if each else 0 for each in self.checkpoints.values())
+
+
+class Store(StoreFolder):
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        super().__init__(folder)
+        self._headers: dict[int, Header] = {}  # Of the arrays that this process has written to.
+        self._description, self._template, self._ending = (
+            self.folder / name for name in (_DESCRIPTION, _TEMPLATE, _ENDING)
+        )
+
+    def locked(self, part: int) -> contextlib.AbstractContextManager[None]:
+        """Makes the folder if need be. The system drops the lock when its process dies."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NotADirectoryError(f"store={self} is a file. Give a folder, or a path that does not exist yet.")
+        if self.folder.exists() and (found := self._foreign_files()) and not self.description():
+            raise FileExistsError(f"store={self} holds other files, such as {found[0]!r}. Give a new or empty folder.")
+        return self._lock(part)
+
+    def _foreign_files(self) -> list[str]:
+        """All but those that `describe` writes before the description."""
+        own = (".cobnut-", _TEMPLATE, *(["checkpoint-"] if self._template.exists() else []))
+        return sorted(name for name in os.listdir(self.folder) if not name.startswith(own))
+
+    def description(self) -> dict[str, Any] | None:
+        """What `describe` was given, if it has been called."""
+        # These files come after the description, so with them it must be there.
+        has_run = self._template.exists() and self._array(0).exists()
+        has_run = has_run or any(self.folder.glob(f"launch-*/{_DESCRIPTION}"))
+        if not has_run and not self._description.exists():
+            return None
+        with self._reading(self._description):
+            description = parse_json(self._description.read_bytes())
+            version = description["format_version"]
+            is_checked = version != 1 or "checksum" in description or "id" in description
+            is_sound = not is_checked or description.get("checksum") == checksums.of_json(description)
+            is_newer = version > FORMAT_VERSION
+        if is_newer:
+            raise ValueError(
+                f"The store {self} {'' if is_sound else 'is damaged, or '}has format version {version}, and this "
+                f"cobnut reads up to version {FORMAT_VERSION}. Upgrade cobnut."
+            )
+        if not is_sound:
+            raise self.damaged(self._description, checksums.MISMATCH)
+        if "parts" not in description and self._template.exists():
+            raise self.damaged(self._description, _ANOTHER_RUN)
+        return description
+
+    def describe(self, description: Mapping[str, Any], template: Fit | None) -> None:
+        """Begins a run. `template` is its fit with no draws; `description["parts"]` counts each writer's chains."""
+        own: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": secrets.token_hex(8)}
+        with self._writing():
+            if template is not None:
+                template.save(self._template)
+                with open(self._template, "rb") as file:
+                    own["template"] = checksums.verified_seal(file)
+                # With an empty checkpoint from the start, a lost one cannot pass for one that is yet to come.
+                for part in range(len(description["parts"])):
+                    self._write_archive(part, {}, {"id": own["id"], "part": part})
+                self._sync(self.folder)
+            self._write_json(self._description, own | dict(description))
+
+    def has_run_of(self, owner: str | None) -> bool:
+        """Whether a launch's folder holds a run. One that names another owner is damage."""
+        if (description := self.description()) and description.get("owner") != owner:
+            raise self.damaged(self._description, _ANOTHER_RUN)
+        return bool(description)
+
+    def make_room(self, template: Fit, draws: int) -> None:
+        """Makes each array's file, with holes for its draws, and clears away what a killed run was writing."""
+        has_begun = any(map(self.read_checkpoint, range(len(self._described()["parts"]))))
+        with self._writing():
+            for leftover in self.folder.glob(".cobnut-*.tmp"):
+                leftover.unlink()
+            if has_begun:
+                return
+            for number, array in enumerate(arrays_of(template)):
+                with replacing(self._array(number)) as file:
+                    numpy_files.write_empty(file, *_layout(array, draws))
+            self._sync(self.folder)
+
+    def write_draws(
+        self, arrays: Sequence[Tensor], origin: tuple[int, int], spans: np.ndarray, sums: np.ndarray
+    ) -> None:
+        """`arrays` start at the (chain, draw) `origin`. `spans` gives each chain's first draw and end.
+
+        `sums`, by array and chain, are the checksums of the earlier draws. They are brought up to date.
+        """
+        first_chain, first_draw = origin
+        for number, array in enumerate(arrays):
+            if number not in self._headers:
+                with self._reading(self._array(number)), open(self._array(number), "rb") as file:
+                    self._headers[number] = numpy_files.read_header(file)
+            header, values, own = self._headers[number], array.contiguous().numpy(force=True), sums[number].tolist()
+            start_of_part, row_bytes, length = header.place(first_chain, 0), header.row_bytes, header.shape[1]
+            with self._writing(), open(self._array(number), "r+b") as file:
+                for chain, (start, end) in enumerate(spans.tolist() if row_bytes else ()):
+                    if end > start:
+                        rows = values[chain, start - first_draw : end - first_draw].data
+                        file.seek(start_of_part + (chain * length + start) * row_bytes)
+                        file.write(rows)
+                        own[chain] = zlib.crc32(rows, own[chain])
+            sums[number] = own
+
+    def write_checkpoint(self, part: int, arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> None:
+        """`facts["draws"]` counts the draws that all of this part's chains have.
+
+        `arrays["counts"]` counts each chain's own, and `arrays["checksums"]` are as `write_draws` left them.
+        """
+        facts = {**facts, "id": self._described().get("id"), "part": part}
+        with self._writing():
+            for number in self._headers:
+                self._sync(self._array(number))
+            self._write_archive(part, arrays, facts)
+
+    def _write_archive(self, part: int, arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> None:
+        with replacing(self._checkpoint(part)) as file:
+            contents = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+            np.savez(file, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **contents)  # type: ignore[arg-type]
+            checksums.seal(file)
+
+    def read_checkpoint(self, part: int, names: Sequence[str] = ()) -> dict[str, Any] | None:
+        """Its facts, with the arrays of these names. None if the part has saved no state yet."""
+        description, path = self.description(), self._checkpoint(part)
+        if not description or (description["format_version"] == 1 and self._awaits_checkpoint(description, part)):
+            return None
+        with self._reading(path), open(path, "rb") as file:
+            is_sealed = checksums.verified_seal(file) is not None
+            if "id" in description and not is_sealed:
+                raise ValueError(checksums.MISSING)
+            facts = parse_json(numpy_files.read_archive(file, ["facts"])["facts"].tobytes())
+            if facts.get("id") != description.get("id") or facts.get("part", part) != part:
+                raise ValueError(_ANOTHER_RUN)
+            if is_sealed and "draws" not in facts:
+                return None
+            names = [*names, "counts", "checksums"] if is_sealed else names
+            return facts | {"draws": int(facts["draws"])} | numpy_files.read_archive(file, names)
+
+    def _awaits_checkpoint(self, description: Mapping[str, Any], part: int) -> bool:
+        """Version 1 began with no checkpoint. But it wrote one before any draw, so until then its arrays are zeros."""
+        if self._checkpoint(part).exists():
+            return False
+        with self._reading(self._description):
+            first_chain, chains = sum(description["parts"][:part]), description["parts"][part]
+        has_draws = self.has_ended
+        for path in self.folder.glob("[0-9]*.npy"):
+            with self._reading(path), open(path, "rb") as file:
+                header = numpy_files.read_header(file)
+                first_draw = os.pread(file.fileno(), min(header.row_bytes, 8), header.place(first_chain, 0))
+                has_draws |= any(first_draw)
+        # Another process may have written both in the meantime, and then the checkpoint is there to be read.
+        return not (chains and has_draws)
+
+    def checksums_of(self, arrays: int, first_chain: int, counts: np.ndarray) -> np.ndarray:
+        """By array and chain, those of so many of each chain's draws, as they are on the disk."""
+        table = np.zeros((arrays, len(counts)), np.uint32)
+        for number in range(arrays) if counts.any() else ():
+            with self._reading(self._array(number)), open(self._array(number), "rb") as file:
+                table[number] = _checksums(file, numpy_files.read_header(file), first_chain, counts)
+        return table
+
+    def write_ending(self, fit: Fit) -> None:
+        description = self._described()
+        with self._writing():
+            self._write_json(self._ending, fit._run() | {"id": description.get("id")})
+            if "id" in description:
+                self._sync(self.folder)
+                self._write_json(self._description, description | {"has_ended": True})
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ending.exists()
+
+    def check_description(self) -> None:
+        """Raises ValueError if it is not the one that the other files were written under."""
+        if "parts" in self._described():
+            self._snapshot()
+
+    def verify(self) -> int:
+        """Raises ValueError if anything that a run would build on is damaged. Returns the draws of every chain."""
+        self._check_arrays(snapshot := self._snapshot(), in_full=True)
+        return snapshot.length
+
+    def load(self, verify: bool = True) -> Fit:
+        """The draws that every chain has, at this moment. Their writer may put off the reading of them all."""
+        if not (description := self.description()):
+            raise ValueError(f"Cannot load {self}: no run has been stored in this folder. Check the path.")
+        if "parts" not in description:
+            raise ValueError(f"{self} is a store of cn.sample_many. To open it, repeat that call with resume=True.")
+        ending = self._read_ending(description) if self.has_ended or (verify and "has_ended" in description) else None
+        snapshot = self._snapshot()
+        fit, length, wanted = snapshot.template, snapshot.length, snapshot.wanted
+        if ending and length != wanted:
+            raise self.damaged(
+                self._ending, f"the run has ended, but its checkpoints count {length:,} of {wanted:,} draws"
+            )
+        self._check_arrays(snapshot, in_full=verify)
+        places = [(group, name) for group in (fit._draws, fit.stats) for name in group]
+        for number, (group, name) in enumerate(places if length else ()):
+            with self._reading(self._array(number)):
+                group[name] = map_array(self._array(number))[:, :length]
+        unfinished = f"The run has not ended: it holds {length:,} of {wanted:,} draws a chain. resume=True goes on."
+        vars(fit).update(ending or {"warnings": [unfinished]}, _length=length)
+        fit._inputs = fit._inputs and dataclasses.replace(fit._inputs, first_draws=first_draws(fit))
+        return fit
+
+    def _read_ending(self, description: Mapping[str, Any]) -> dict[str, Any]:
+        with self._reading(self._ending):
+            if not self.has_ended:
+                raise ValueError("it is missing, and resume=True writes it again")
+            ending = parse_json(self._ending.read_bytes())
+            if ("id" in description or "checksum" in ending) and ending.pop("checksum") != checksums.of_json(ending):
+                raise ValueError(checksums.MISMATCH)
+            if ending.pop("id", None) != description.get("id") or "complete" not in ending:
+                raise ValueError(_ANOTHER_RUN)
+            return ending
+
+    def _snapshot(self) -> _Snapshot:
+        from cobnut._results.io.netcdf import contents_of
+
+        description = self._described()
+        with self._reading(self._template), open(self._template, "rb") as file:
+            contents, checksum = contents_of(file)
+            if checksum != description.get("template"):
+                raise ValueError(_ANOTHER_RUN)
+            template = from_contents(contents)
+        with self._reading(self._description):
+            parts, wanted = description["parts"], description["options"]["draws"] // description["options"]["thin"]
+            if sum(parts) != template._chains:
+                raise ValueError(_ANOTHER_RUN)
+        checkpoints = {sum(parts[:part]): self.read_checkpoint(part) for part, chains in enumerate(parts) if chains}
+        return _Snapshot(template, checkpoints, wanted)
+
+    def _check_arrays(self, snapshot: _Snapshot, in_full: bool) -> None:
+        saved = {first_chain: each for first_chain, each in snapshot.checkpoints.items() if each}
+        for number, array in enumerate(arrays_of(snapshot.template) if saved else ()):
+            with self._reading(self._array(number)), open(self._array(number), "rb") as file:
+                header = numpy_files.read_header(file)
+                if (header.shape, header.dtype) != _layout(array, snapshot.wanted):
+                    raise ValueError("it is another array's file")
+                for first_chain, checkpoint in saved.items():
+                    if in_full and "checksums" in checkpoint:
+                        found = _checksums(file, header, first_chain, checkpoint["counts"])
+                        if found != checkpoint["checksums"][number].tolist():
+                            raise ValueError("its draws do not match their checksums")
+
+    def _described(self) -> dict[str, Any]:
+        if not (description := self.description()):
+            raise self.damaged(self._description, "it is missing")
+        return description
+
+    def _array(self, number: int) -> Path:
+        return self.folder / f"{number}.npy"
+
+    def _checkpoint(self, part: int) -> Path:
+        return self.folder / f"checkpoint-{part}.npz"
+
+
+def arrays_of(fit: Fit) -> list[Tensor]:
+    """In the order of their files."""
+    return [*fit._draws.values(), *fit.stats.values()]
+
+
+def _layout(template: Tensor, draws: int) -> tuple[tuple[int, ...], np.dtype]:
+    return (len(template), draws, *template.shape[2:]), template.numpy(force=True).dtype
+
+
+def _checksums(file: BinaryIO, header: Header, first_chain: int, counts: np.ndarray) -> list[int]:
+    if counts.max() > header.shape[1] or first_chain + len(counts) > header.shape[0]:
+        raise ValueError("it has no room for the draws that the checkpoint counts")
+    start, row_bytes, length = header.place(first_chain, 0), header.row_bytes, header.shape[1]
+    return [
+        checksums.of_bytes(file, start + chain * length * row_bytes, count * row_bytes)
+        for chain, count in enumerate(counts.tolist())
+    ]

@@ -1,0 +1,1 @@
+"""Finds what went wrong in a run, from its draws and statistics."""

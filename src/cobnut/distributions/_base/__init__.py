@@ -1,0 +1,1 @@
+"""The base classes of the families, and the formulas that several share."""

@@ -1,0 +1,45 @@
+"""The beta distribution."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch import distributions as stock
+
+from cobnut import random
+from cobnut._special.logarithms import safe_log, safe_log1p
+from cobnut._special.tails import log_beta_tail
+from cobnut.distributions._base.arguments import Parameter
+from cobnut.distributions._base.continuous import Continuous
+from cobnut.distributions._base.family import STORED, on_demand
+from cobnut.distributions._base.gamma_kernel import beta_log_density
+from cobnut.distributions._multivariate.dirichlet import Dirichlet
+
+
+class Beta(Continuous, stock.Beta):
+    """The density on (0, 1) in proportion to x^(concentration1 - 1) (1 - x)^(concentration0 - 1)."""
+
+    concentration1 = concentration0 = STORED
+    _cancels = True
+
+    def __init__(self, concentration1: Parameter, concentration0: Parameter, validate_args: bool | None = None) -> None:
+        self._declare({"concentration1": concentration1, "concentration0": concentration0}, validate_args)
+
+    @on_demand
+    def _dirichlet(self) -> Dirichlet:
+        return Dirichlet(torch.stack([self.concentration1, self.concentration0], -1), validate_args=False)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        return self._log_prob_with_logs(value, safe_log(value))
+
+    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_rest: Tensor | None = None) -> Tensor:
+        log_rest = safe_log1p(-value) if log_rest is None else log_rest
+        a, b, rest = self.concentration1, self.concentration0, 1 - value
+        return beta_log_density(a, b, (value, rest), (log_value, log_rest), a * rest - b * value)
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        return log_beta_tail(self.concentration1, self.concentration0, value.log() - (-value).log1p(), upper)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = self._extended_shape(torch.Size(sample_shape))
+        return random.beta(self.concentration1.expand(shape), self.concentration0.expand(shape))

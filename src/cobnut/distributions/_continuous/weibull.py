@@ -1,0 +1,42 @@
+"""The Weibull distribution."""
+
+import torch
+from torch import Tensor
+from torch import distributions as stock
+
+from cobnut._special.logarithms import safe_log, times_log
+from cobnut.distributions._base.arguments import Parameter
+from cobnut.distributions._base.continuous import Untransformed
+from cobnut.distributions._base.family import on_demand
+from cobnut.distributions._base.tail_forms import hazard_tail, log_hazard_of
+
+
+class Weibull(Untransformed, stock.Weibull):
+    """The distribution with P(X > x) = exp(-(x / scale)^concentration), for x > 0."""
+
+    _cancels = True
+
+    def __init__(self, scale: Parameter, concentration: Parameter, validate_args: bool | None = None) -> None:
+        self._declare({"scale": scale, "concentration": concentration}, validate_args)
+
+    @on_demand
+    def concentration_reciprocal(self) -> Tensor:
+        return self.concentration.reciprocal()
+
+    @property
+    def mode(self) -> Tensor:
+        return self.scale * (1 - self.concentration_reciprocal).clamp(min=0) ** self.concentration_reciprocal
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        power, log_ratio = self.concentration, safe_log(value) - self.scale.log()
+        return power.log() - self.scale.log() + times_log(power - 1, log_ratio) - times_log(power, log_ratio).exp()
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        return hazard_tail(self.concentration * (safe_log(value) - self.scale.log()), upper)
+
+    def _stand_in(self) -> Tensor:
+        """So small that no power of it overflows."""
+        return torch.full((), 1e-30, dtype=self._dtype, device=self._device)
+
+    def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
+        return self.scale * (log_hazard_of(log_cdf, log_survival) / self.concentration).exp()

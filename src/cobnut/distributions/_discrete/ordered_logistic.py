@@ -1,0 +1,54 @@
+"""Ordered classes, by the interval between cut points in which a logistic variable falls."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.nn.functional import logsigmoid, pad
+
+from cobnut._special.logarithms import log1mexp
+from cobnut.constraints._supports import Ordered
+from cobnut.distributions._base.arguments import Parameter
+from cobnut.distributions._base.chance import Derived
+from cobnut.distributions._base.family import on_demand
+from cobnut.distributions._discrete.categorical import Categorical, pick
+
+
+class _Cutpoints(Ordered):
+    _wanted = "numbers that increase along the last axis"
+
+    def check(self, value: Tensor) -> Tensor:
+        return super().check(value) & ~value[..., 0].isnan()
+
+
+class OrderedLogistic(Categorical):
+    """The classes 0 to K, for K `cutpoints`, with P(X <= k) = sigmoid(cutpoints[k] - predictor)."""
+
+    arg_constraints = {"predictor": constraints.real, "cutpoints": _Cutpoints()}  # noqa: RUF012
+    predictor: Tensor
+    cutpoints: Tensor
+    logits: Any = Derived(lambda self: self._log_mass(self.enumerate_support(expand=False)).movedim(0, -1))
+
+    def __init__(self, predictor: Parameter, cutpoints: Tensor, validate_args: bool | None = None) -> None:
+        if isinstance(cutpoints, Tensor) and cutpoints.shape[-1:] == (0,):
+            raise ValueError("OrderedLogistic: cutpoints is empty. Give one fewer than there are classes.")
+        given = self._declare({"predictor": predictor, "cutpoints": cutpoints}, validate_args, ranks={"cutpoints": 1})
+        self._unbroadcasted_cutpoints, self._num_events = given["cutpoints"], cutpoints.shape[-1] + 1
+
+    @on_demand
+    def _param(self) -> Tensor:
+        return self.predictor
+
+    def _log_mass(self, index: Tensor) -> Tensor:
+        """sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), in which the predictor cancels nothing."""
+        cuts, last = self._unbroadcasted_cutpoints, self._num_events - 1
+        above = logsigmoid(self.predictor - pick(cuts, (index - 1).clamp(min=0)))
+        below = logsigmoid(pick(cuts, index.clamp(max=last - 1)) - self.predictor)
+        width = pick(pad(log1mexp(cuts[..., :-1] - cuts[..., 1:]), (1, 1)), index)
+        return torch.where(index > 0, above, 0.0) + torch.where(index < last, below, 0.0) + width
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        distance = pick(self._unbroadcasted_cutpoints, torch.where(value.isnan(), 0.0, value)) - self.predictor
+        return torch.where(value.isnan(), math.nan, logsigmoid(-distance if upper else distance))

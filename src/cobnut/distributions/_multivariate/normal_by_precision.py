@@ -1,0 +1,73 @@
+"""The normal log density, whose gradient in the covariance C is (a aᵀ - inv(C)) / 2, for a = inv(C) (x - mean).
+
+`cholesky_inverse` gives that in a fraction of the arithmetic that autograd spends going back through the factorisation.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cobnut._operators.define import Derivatives, define
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
+from cobnut._support.torch_internals import tracer_is_active, transforms_are_active
+from cobnut.distributions._multivariate.covariance import cholesky
+from cobnut.linalg import cholesky_inverse
+
+_PAYS_FROM = {"cpu": 2**21, "cuda": 2**32}  # Rows cubed, over the batch. Below this the calls cost the most.
+
+
+def precision_pays(covariance: Tensor) -> bool:
+    large = covariance.numel() * covariance.shape[-1] >= _PAYS_FROM.get(covariance.device.type, math.inf)
+    return large and covariance.requires_grad and torch.is_grad_enabled() and not tracer_is_active()
+
+
+def log_density(covariance: Tensor, factor: Tensor, centred: Tensor) -> Tensor:
+    """`factor` is the Cholesky factor of `covariance`, with no gradient. `centred` has the whole batch shape."""
+    batch = covariance.shape[:-2]
+    padded = (1,) * (centred.dim() - 1 - len(batch)) + tuple(batch)
+    own = [axis for axis, size in enumerate(padded) if size != 1]
+    front = list(range(len(own)))
+    vectors = centred.movedim(own, front)  # Those that share a matrix become its rows.
+    count, size = batch.numel(), covariance.shape[-1]
+    rows = vectors.reshape(count, vectors.shape[len(own) : -1].numel(), size)
+    result = _log_density(covariance.reshape(count, size, size), rows, factor.reshape(count, size, size))
+    return result.view(vectors.shape[:-1]).movedim(front, own)
+
+
+def _run(_: Tensor, rows: Tensor, factor: Tensor) -> Tensor:
+    distances = torch.linalg.solve_triangular(factor, rows.mT, upper=False).square().sum(-2)
+    constant = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True) + rows.shape[-1] * LOG_ROOT_TWO_PI
+    return (-0.5 * distances - constant).contiguous()
+
+
+def _solved(covariance: Tensor, rows: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Each a, as a row, and inv(C). For a further derivative they must be functions of the covariance."""
+    if torch.is_grad_enabled() or transforms_are_active():
+        factor = cholesky(covariance)
+    half = torch.linalg.solve_triangular(factor, rows.mT, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True).mT, cholesky_inverse(factor)
+
+
+def _backward(grad: Tensor, _: Sequence[bool], *arguments: Tensor) -> list[Tensor]:
+    solutions, precision = _solved(*arguments)
+    pulls = solutions * grad.unsqueeze(-1)
+    return [torch.addcmul((pulls / 2).mT @ solutions, precision, grad.sum(-1)[..., None, None], value=-0.5), -pulls]
+
+
+def _jvp(tangents: Sequence[Tensor | None], *arguments: Tensor) -> Tensor:
+    (solutions, precision), (of_covariance, of_rows, _) = _solved(*arguments), tangents
+    total = solutions.new_zeros(solutions.shape[:-1]) if of_rows is None else -(solutions * of_rows).sum(-1)
+    if of_covariance is None:
+        return total
+    trace = (precision * of_covariance).sum((-2, -1)).unsqueeze(-1)
+    return total + ((solutions @ of_covariance * solutions).sum(-1) - trace) / 2
+
+
+_log_density = define(
+    "normal_log_density(Tensor covariance, Tensor rows, Tensor factor) -> Tensor",
+    _run,
+    lambda _, rows, __: rows.new_empty(rows.shape[:-1]),
+    Derivatives(_backward, _jvp),
+)

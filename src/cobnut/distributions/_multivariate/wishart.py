@@ -1,0 +1,72 @@
+"""The Wishart distribution."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch import distributions as stock
+from torch.distributions import register_kl
+
+from cobnut._special.stirling import LOG_ROOT_TWO_PI
+from cobnut.constraints._supports import widest_dtype
+from cobnut.distributions._base.arguments import Parameter
+from cobnut.distributions._continuous.gamma import Chi2
+from cobnut.distributions._multivariate.covariance import ByCovariance, cholesky
+
+
+class Wishart(ByCovariance, stock.Wishart):
+    """Positive definite n by n matrices with mean df S, for df > n - 1. The matrix arguments describe the scale S.
+
+    Both density and draws use Bartlett's decomposition: a draw is L M (L M)^T, for the scale's factor L and a lower
+    triangle M of independent entries, chi distributed on the diagonal and normal below it.
+    """
+
+    _cancels = True
+
+    def __init__(
+        self,
+        df: Parameter,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        self._declare_covariance({"df": df}, (covariance_matrix, precision_matrix, scale_tril), validate_args)
+
+    def _rows(self) -> Tensor:
+        return torch.arange(self.event_shape[0], dtype=self._dtype, device=self._device)
+
+    def _squared_diagonal(self) -> Chi2:
+        return Chi2(self.df.unsqueeze(-1) - self._rows(), validate_args=False)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        size, scale = self.event_shape[0], self._unbroadcasted_scale_tril
+        triangle = torch.linalg.solve_triangular(scale, cholesky(value), upper=False)
+        diagonal = triangle.diagonal(dim1=-2, dim2=-1)
+        jacobian = (size - 1 - self._rows()) * diagonal.log() + (size + 1) * scale.diagonal(dim1=-2, dim2=-1).log()
+        normals = -0.5 * (triangle.tril(-1) ** 2).sum((-2, -1)) - size * (size - 1) / 2 * LOG_ROOT_TWO_PI
+        return (self._squared_diagonal()._log_prob(diagonal**2) - jacobian).sum(-1) + normals
+
+    def rsample(self, sample_shape: Sequence[int] = (), max_try_correction: int | None = None) -> Tensor:
+        """`max_try_correction` is accepted as in torch. Nothing is redrawn, since that would bias the draws."""
+        return super().rsample(sample_shape)
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        diagonal = self._squared_diagonal().expand(shape[:-1]).rsample().sqrt()
+        wide = widest_dtype(self._device)  # Autocast leaves it alone, and would otherwise make draws singular.
+        factor = self._unbroadcasted_scale_tril.to(wide) @ (self._normal(shape).tril(-1) + diagonal.diag_embed()).to(
+            wide
+        )
+        return factor @ factor.mT
+
+
+@register_kl(Wishart, Wishart)
+@register_kl(Wishart, stock.Wishart)
+@register_kl(stock.Wishart, Wishart)
+def _divergence(p: stock.Wishart, q: stock.Wishart) -> Tensor:
+    """torch's rule for exponential families refuses two classes that differ."""
+    ratio = torch.linalg.solve_triangular(q.scale_tril, p.scale_tril, upper=False)
+    rows = torch.arange(p.event_shape[0], dtype=ratio.dtype, device=ratio.device)
+    a, b = (0.5 * (each.df.unsqueeze(-1) - rows) for each in (p, q))
+    by_row = 0.5 * p.df.unsqueeze(-1) * (ratio.square().sum(-1) - 1) + b.lgamma() - a.lgamma() + (a - b) * a.digamma()
+    return by_row.sum(-1) - q.df * ratio.diagonal(dim1=-2, dim2=-1).log().sum(-1)

@@ -1,0 +1,144 @@
+"""Single transitions against the recursive twin, and invariance of exact draws."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from cobnut import distributions as D
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.batched import BatchedEngine
+from cobnut._inference.engines.fused import FusedEngine
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.warmup.metric_choice import plan_metric
+from cobnut._runtime import open_target, parse_device
+from tests.inference.nuts.recursive_nuts import Transition
+from tests.statistics import assert_distributed
+
+SEED = 2**63 + 11
+ON_CPU = {"engine": "fused", "device": "cpu"}
+
+
+def run(model, runner, starts, dtype=torch.float64, chunk=50, metric="diagonal", **options):
+    traced = TracedModel(model, None, dtype)
+    settings = Settings(**{"chains": len(starts), "warmup": 0, "draws": 1, "seed": SEED, **options})
+    target, plan = open_target(parse_device(runner["device"])), plan_metric(metric, traced.dim, 1, 0)
+    kind = FusedEngine if runner["engine"] == "fused" else BatchedEngine
+    engine = kind(traced, target, settings, list(traced.shapes), starts, plan)
+    while not engine.progress().finished:
+        engine.advance(chunk)
+    return [{name: value.cpu() for name, value in group.items()} for group in engine.results()]
+
+
+def uneven(dim):
+    """A skewed, coupled target whose scales differ tenfold, as a model and as a NumPy function."""
+    scales = np.geomspace(0.3, 3, dim)
+
+    def model(m):
+        x = m.param("x", shape=dim) / torch.tensor(scales)
+        m.add(-(x**2).sum() / 2 - (x[0] - x[-1] / 2).exp())
+
+    def density(position):
+        x = position / scales
+        coupling, gradient = np.exp(x[0] - x[-1] / 2), -x
+        gradient[0] -= coupling
+        gradient[-1] += coupling / 2
+        return -x @ x / 2 - coupling, gradient / scales
+
+    return model, density
+
+
+def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, **planted):
+    model, density = uneven(dim)
+    starts = spread * torch.randn(chains, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    values, statistics = run(model, runner, starts, fixed_step=step, max_depth=max_depth)
+    for chain, start in enumerate(starts.numpy()):
+        with np.errstate(all="ignore"):
+            twin = Transition(density, start, step, max_depth, SEED, chain, **planted)
+        expected = {
+            "lp": twin.draw.log_density,
+            "energy": twin.draw.energy,
+            "diverging": twin.diverged,
+            "n_steps": twin.steps,
+            "tree_depth": twin.depth,
+            "reached_max_treedepth": twin.reached_limit,
+            "step_size": twin.step_size,
+            "acceptance_rate": twin.acceptance / twin.steps,
+        }
+        assert {name: value[chain, 0].item() for name, value in statistics.items()} == pytest.approx(
+            expected, rel=1e-7, abs=1e-9
+        )
+        np.testing.assert_allclose(values["x"][chain, 0], twin.draw.position, rtol=1e-7, atol=1e-9)
+    return statistics
+
+
+@pytest.mark.parametrize("dim", [2, 37, 5000])  # The last leaves shared memory, for a wide team or several blocks.
+def test_u_turns(dim, runner):
+    statistics = compare_with_twin(runner, dim, 0.15, 10, spread=0.5, chains=60 if dim < 100 else 4)
+    assert (~statistics["reached_max_treedepth"] & ~statistics["diverging"] & (statistics["tree_depth"] >= 3)).any()
+
+
+def test_depth_limit(runner):
+    assert compare_with_twin(runner, 2, 0.01, 4)["reached_max_treedepth"].sum() > 30
+
+
+def test_divergences(runner):
+    assert compare_with_twin(runner, 2, 0.7, 10)["diverging"].sum() > 10
+
+
+def test_weights_survive_a_huge_fall_in_energy(runner):
+    statistics = compare_with_twin(runner, 37, 0.3, 5, spread=4.0)
+    assert not statistics["diverging"].all()
+
+
+def test_the_twin_notices_missing_checks_across_subtrees():
+    with pytest.raises(AssertionError):
+        compare_with_twin(ON_CPU, 2, 0.15, 10, chains=300, cross_checks=False)
+
+
+def test_energy_error_is_of_second_order(runner):
+    starts = torch.full((200, 2), 0.3, dtype=torch.float64)
+    rejection = [
+        1 - run(uneven(2)[0], runner, starts, fixed_step=step, max_depth=1)[1]["acceptance_rate"].mean()
+        for step in (0.004, 0.002)
+    ]
+    assert rejection[0] / rejection[1] == pytest.approx(8, rel=0.05)  # One step's error is cubic.
+
+
+def skewed(m, jacobian=True):
+    rate = m.param("rate", D.Gamma(2, 1))
+    m.param("x", D.Normal(0, rate.rsqrt()))
+    m.param("p", D.Beta(2, 5))
+    if not jacobian:
+        m.add(-rate.log())
+
+
+def check_invariance(model, runner, dtype):
+    generator, chains = np.random.default_rng(4), 40_000
+    rate, p = generator.gamma(2, size=chains), generator.beta(2, 5, size=chains)
+    starts = torch.tensor(np.stack([np.log(rate), generator.normal(size=chains) / rate**0.5, np.log(p / (1 - p))], 1))
+    # A step this long makes large energy errors, so wrong weights would show.
+    values, statistics = run(model, runner, starts, dtype, fixed_step=0.65, draws=6)
+    assert 0.5 < statistics["acceptance_rate"].mean() < 0.9
+    last = {name: value[:, -1] for name, value in values.items()}
+    assert abs(np.corrcoef(last["p"], p)[0, 1]) < 0.1, "the chains have not moved"
+    assert_distributed(last["rate"], stats.gamma(2).cdf)
+    assert_distributed(last["x"] * last["rate"].sqrt(), stats.norm.cdf)
+    assert_distributed(last["p"], stats.beta(2, 5).cdf)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_exact_draws_stay_exact(runner, dtype):
+    check_invariance(skewed, runner, dtype)
+
+
+def test_invariance_rejects_a_missing_jacobian():
+    with pytest.raises(AssertionError, match="wrong distribution"):
+        check_invariance(lambda m: skewed(m, jacobian=False), ON_CPU, torch.float64)
+
+
+@pytest.mark.parametrize("metric", ["diagonal", "low_rank"])
+def test_chunks_do_not_change_the_bits(metric, runner):
+    starts, options = torch.full((3, 37), torch.nan), {"warmup": 40, "draws": 150, "metric": metric}
+    whole, stepwise = (run(uneven(37)[0], runner, starts, chunk=chunk, **options) for chunk in (2000, 1))
+    torch.testing.assert_close(stepwise, whole, rtol=0, atol=0)

@@ -1,0 +1,87 @@
+"""What each rank runs, under torchrun or by itself: `ranks_script.py TASK FOLDER DEVICE`."""
+
+import json
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut._inference.engines import engine
+from cobnut._inference.run import checkpoints
+from cobnut._runtime import ranks
+
+RANDOM = np.random.default_rng(0)
+DATA = {"shop": RANDOM.integers(5, size=31), "x": np.linspace(0, 3, 31), "y": RANDOM.normal(2, 1, 31)}
+
+
+def line(m, x, y):
+    """Its prior weighs as much as its data, so counting that twice would show."""
+    b = m.param("b", D.Normal(0, 0.2), shape=2)
+    mean = m.record("mean", b[0] + b[1] * (x - m.constant("centre", x.mean())))
+    m.observe("y", D.Normal(mean, 1), y)
+
+
+def recentred(m, x, y):
+    m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * (x - x.mean()), 1), y)
+
+
+def error_of(call):
+    try:
+        call()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def everything(folder, rank, device):
+    common = {"warmup": 150, "device": device}
+    for split, options in {
+        "auto": {"chains": 16},
+        "rows": {"chains": 64, "draws": 50, "warmup": 50, "seed": 1},
+    }.items():
+        cn.sample(line, DATA, split=split, **common | options).save(folder / f"{split}-{rank}.nc")
+    cn.sample(line, DATA, chains=1, draws=9, seed=1, **common).save(folder / f"one-{rank}.nc")
+    for store in (None, folder / "many"):
+        fits = cn.sample_many(line, DATA, by="shop", seed=1, store=store, **common)
+        fits.summary().to_json(folder / f"many-{bool(store)}-{rank}.json", orient="split")
+    cn.sample(line, DATA, chains=2, draws=9, seed=rank, **common).save(folder / f"own-{rank}.nc")
+    errors = [
+        error_of(lambda: cn.sample(recentred, DATA, split="rows", **common)),
+        error_of(lambda: cn.sample(line, DATA | {"y": DATA["y"] + rank}, split="chains", **common)),
+        error_of(lambda: cn.sample(line, {"x": DATA["x"]} if rank else DATA, **common)),
+    ]
+    ranks.PATIENCE = 1
+    if not rank:
+        errors.append(cn.sample(line, DATA, chains=3, draws=9, **common)["b"].shape)
+    (folder / f"errors-{rank}.json").write_text(json.dumps(errors))
+    torch.distributed.init_process_group("gloo")  # The program's own group is still free to be made.
+    torch.distributed.barrier()
+
+
+def stored(folder, rank, device):
+    """The last rank dies during its draws, unless the file `spare` exists."""
+    write = checkpoints.Checkpoints.write
+
+    def dying(self, now):
+        write(self, True)
+        if rank == 1 and self._engine.counts().min() > 20 and not (folder / "spare").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"warmup": 30, "draws": 1000 if sys.argv[4] == "chains" else 40, "split": sys.argv[4], "device": device}
+    if (folder / "spare").exists():
+        cn.sample(line, DATA, seed=1, **options).save(folder / "unbroken.nc")
+    else:
+        checkpoints.Checkpoints.write = dying
+        for kind in engine.Engine.__subclasses__():
+            kind.advance = lambda self, steps, advance=kind.advance: advance(self, 7)
+    cn.sample(line, DATA, seed=1, store=folder / "store", resume=True, **options)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    globals()[sys.argv[1]](Path(sys.argv[2]), int(os.environ["RANK"]), sys.argv[3])

@@ -1,0 +1,211 @@
+"""Dense and low-rank metrics, and what chains share at their meetings."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.warmup import fisher, pool
+from cobnut._inference.warmup.metric_choice import DIAGONAL, plan_metric
+from cobnut._inference.warmup.pool import Pool, Report, meetings
+from cobnut._inference.warmup.strays import Regions, find_strays
+from cobnut._model.layout import Layout
+from tests.statistics import assert_mean
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def stretched(dim):
+    """A square root of a covariance with uneven scales, one long direction and one short."""
+    directions = torch.linalg.qr(torch.randn(dim, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(1))).Q
+    shape = torch.eye(dim) + directions * torch.tensor([30.0, -0.97]) @ directions.T
+    return torch.logspace(-2, 2, dim, dtype=torch.float64)[:, None] * shape
+
+
+def normal(root):
+    def model(m):
+        x = torch.cat([m.param("first", shape=3), m.param("rest", shape=len(root) - 3)])  # Padding lies between.
+        m.add(-m.record("white", root.inverse() @ x).square() / 2)
+
+    return model
+
+
+def test_the_schedule():
+    assert meetings(1000) == [13, 26, 53, 106, 212, 425, 850] and meetings(15) == [12] and meetings(14) == []
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_a_normal_is_recovered_exactly_from_any_draws(convert):
+    root = stretched(6)
+    covariance = root @ root.T
+    positions = torch.rand(10, 3, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(2)) @ root.T
+    positions += torch.arange(3.0)[:, None]  # Chains need not overlap.
+    history = convert(torch.stack([positions, -positions @ covariance.inverse()], 2).numpy())
+    diagonal = fisher.diagonal(history, slice(6), 100)
+    values, vectors = map(torch.as_tensor, fisher.spectrum(*diagonal.scaled_draws()))
+    scales = torch.as_tensor(diagonal.variances).sqrt()
+    expected = covariance / scales / scales[:, None]
+    torch.testing.assert_close(vectors.T * values @ vectors, expected, rtol=1e-3, atol=1e-3)
+
+
+def first_table(metric, layout, history, strays=()):
+    shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), plan_metric(metric, layout.dim, 1, 0), layout)
+    return shared.meet(lambda: history, Report(np.array(strays, int), 100, np.zeros(1), np.ones(1)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("align", [4, 32])  # The second leaves gaps.
+@pytest.mark.parametrize("metric, dim", [("diagonal", 7), ("dense", 7), ("dense", 30), ("low_rank", 20)])
+def test_a_large_history_gives_the_same_table_on_its_device(metric, dim, align, device, monkeypatch):
+    layout, root = Layout({"first": 3, "rest": dim - 3}, torch.float32, align), stretched(dim)
+    white = torch.randn(9, 12, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    history = layout.pack(torch.stack([white @ root.T, -white @ root.inverse()], 2).float())
+    sound = first_table(metric, layout, history[:, 4:])
+    history[:, 0], history[:, 1], history[:, 2] = 0, math.inf, math.nan
+    on_host = first_table(metric, layout, history, strays=[3, 70])
+    monkeypatch.setattr(pool, "_LARGEST_ON_HOST", 0)
+    on_device = first_table(metric, layout, history.to(device), strays=[3, 70])
+    assert (on_host[1:] != 0).any() == (metric != "diagonal")
+    for table in on_host, on_device.cpu():
+        torch.testing.assert_close(table[0], sound[0])
+        # An eigenvector has either sign, which the product of the two halves loses.
+        found, expected = (torch.matmul(each[1:].chunk(2)[0].T, each[1:].chunk(2)[-1]) for each in (table, sound))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert first_table(metric, layout, history[:, :3]) is None
+    assert first_table(metric, layout, history[:, 4:6], strays=[0, 1]) is None
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_both_libraries_fail_alike(convert):
+    with pytest.raises(torch.linalg.LinAlgError):
+        fisher.spectrum(*convert(np.full((2, 5, 3), np.nan)))
+
+
+@pytest.mark.parametrize("metric, dim", [("dense", 10), ("low_rank", 45)])
+def test_many_chains_learn_the_correlations_in_a_short_warm_up(metric, dim, runner):
+    fit = cn.sample(normal(stretched(dim)), chains=40, warmup=100, draws=100, seed=1, metric=metric, **runner)
+    assert fit.metric == metric and fit.stats["n_steps"].double().mean() < 16
+    assert_mean(fit["white"], 0, largest_error=0.05)
+    assert_mean(fit["white"].square().mean(-1), 1, largest_error=0.015)
+    with pytest.raises(AssertionError, match="wrong mean"):
+        assert_mean((1.05 * fit["white"]).square().mean(-1), 1, largest_error=0.02)
+
+
+def test_auto_takes_a_metric_only_where_it_pays():
+    fits = {
+        "dense": cn.sample(normal(stretched(10)), seed=1),
+        "low_rank": cn.sample(normal(stretched(100)), seed=1),
+        "diagonal": cn.sample(normal(torch.logspace(-2, 2, 10, dtype=torch.float64).diag()), seed=1),
+    }
+    for metric, fit in fits.items():
+        assert fit.metric == metric and fit.choices["metric"].startswith(metric)
+    plain = cn.sample(normal(stretched(10)), seed=1, metric="diagonal")
+    assert plain.stats["n_steps"].sum() > 20 * fits["dense"].stats["n_steps"].sum()
+
+
+def two_modes(weight, scale, dim=3):
+    def model(m):
+        x = m.param("x", shape=dim)
+        left = D.Normal(torch.tensor([-30.0] + [0.0] * (dim - 1)), 1).log_prob(x).sum()
+        right = D.Normal(torch.tensor([30.0] + [0.0] * (dim - 1)), scale).log_prob(x).sum()
+        m.add(torch.logaddexp(left, right + math.log(weight)))
+
+    return model
+
+
+@pytest.mark.parametrize("engine", ["fused", "batched"])
+@pytest.mark.parametrize("scale", [1, 1e-3])
+def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device):
+    starts = torch.tensor([[-30.0, 0, 0]] * 63 + [[30, 0, 0]]).roll(6, 0)
+    options = {"chains": 64, "warmup": 300, "draws": 300, "seed": 1, "engine": engine, "device": device}
+    fit = cn.sample(two_modes(1e-20, scale), init={"x": starts}, **options)
+    assert (fit["x"][5, :, 0] > 0).all() and (fit["x"][..., 0] > 0).sum() == 300
+    assert fit["x"][5].std(0).cpu() == pytest.approx([scale] * 3, rel=0.25)
+    assert fit["x"][6:].std((0, 1)).cpu() == pytest.approx([1] * 3, rel=0.05)
+    assert any("Chain 5 " in warning for warning in fit.warnings)
+
+
+@pytest.mark.parametrize(
+    "chains, steps, depths",
+    [(16, 3, [4, 4, 4, 4, 4, 10]), (16, 15, [4, 4, 5, 5, 5, 10]), (16, 500, [4, 4, 5, 6, 7, 10]),
+     (15, 3, [4, 4, 5, 6, 7, 10])],
+)  # fmt: skip
+def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, depths):
+    arguments = Settings(chains, 1000, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
+    shared, found = Pool(*arguments), []
+    for now in meetings(1000)[:-1]:
+        report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
+        shared.meet(lambda: torch.zeros(128, chains, 2, 1), report)
+        found.append(shared.notice.max_depth)
+        saved, shared = json.dumps(shared.state()), Pool(*arguments)
+        shared.restore(json.loads(saved))
+    assert found == depths
+
+
+def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
+    def model(m):
+        x, y = m.param("x"), m.param("y")
+        ridge = D.Normal(100, 1).log_prob(x) + D.Normal(x, 1e-3).log_prob(y)
+        m.add(torch.logaddexp(D.Normal(0, 1).log_prob(x) + D.Normal(0, 1).log_prob(y), ridge))
+
+    def noting_depth(self, *arguments):
+        depths.append(self.notice.max_depth)
+        return meet(self, *arguments)
+
+    depths, meet, starts = [], Pool.meet, torch.tensor([100.0] * 5 + [0] * 11)
+    monkeypatch.setattr(Pool, "meet", noting_depth)
+    fit = cn.sample(model, init={"x": starts, "y": starts}, chains=16, draws=500, seed=1)
+    assert depths == [4] * 6 + [10] * 2
+    assert_mean((fit["x"][:5] - 100).square(), 1, largest_error=0.3)
+
+
+def test_random_starts_keep_a_minor_mode_that_matters():
+    fit = cn.sample(two_modes(1e-3, 1), chains=40, warmup=300, draws=100, seed=1)
+    assert 8 < (fit["x"][:, 0, 0] > 0).sum() < 32
+    assert any("R-hat" in each for each in fit.warnings) and not any("warm-up," in each for each in fit.warnings)
+
+
+def test_chains_leave_a_mode_of_no_weight_and_the_fit_says_so(runner):
+    fit = cn.sample(two_modes(1e-12, 1), chains=20, warmup=150, draws=100, seed=1, **runner)
+    assert (fit["x"][..., 0] < 0).all() and len(fit["x"][:, 0, 0].unique()) == 20
+    assert "of 20 chains settled in another mode" in fit.warnings[0]
+
+
+def test_only_a_region_that_is_both_low_and_light_is_left():
+    #                     sound  wide  narrow  minor  frozen  sound
+    log_density = np.array([0, -100, 30, -100, -1e50, -1.0])
+    entropy = np.array([0, 99, -100, 0, -np.inf, 0])
+    strays, guides = find_strays(Regions(log_density, entropy - 2, entropy + 2), dim=4)
+    assert strays.tolist() == [3, 4] and guides.tolist() == [0, 5]
+
+
+def test_starts_come_off_an_explosive_recurrence():
+    def model(m, y):
+        theta = m.param("theta", D.Normal(0, 2))
+        _, errors = cn.scan(lambda last, value: (value - theta * last,) * 2, 0.0, y)
+        m.add(D.Normal(0, m.param("sigma", D.HalfNormal(1))).log_prob(errors))
+
+    y = torch.randn(200, generator=torch.Generator().manual_seed(1))
+    assert cn.sample(model, {"y": y}, chains=100, warmup=50, draws=20, seed=1)["theta"].abs().max() < 0.5
+
+
+def test_divergences_under_a_dense_metric_raise_the_target(monkeypatch):
+    def curved(m):
+        v, x = m.param("v", D.Normal(0, 1.5)), m.param("x", shape=4)
+        m.add(D.Normal(0, v.exp()).log_prob(x))
+
+    fit = cn.sample(curved, chains=64, seed=1, metric="dense")
+    assert "raised target_accept to 0.95" in fit.choices["metric"]
+    assert fit.stats["acceptance_rate"].median() > 0.97  # One chain that sticks in the neck would move the mean.
+    monkeypatch.setattr(pool, "_CAREFUL_ACCEPT", 0)
+    assert cn.sample(curved, chains=64, seed=1, metric="dense").stats["acceptance_rate"].median() < 0.97
+
+
+def test_a_dense_metric_has_a_limit():
+    with pytest.raises(ValueError, match="at most 4,096 dimensions, and the model has 5,000"):
+        cn.sample(lambda m: m.param("x", D.Normal(0, 1), shape=5000), metric="dense")
