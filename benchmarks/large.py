@@ -13,6 +13,7 @@ from benchmarks.timing import EVERY_ROW, empty_cache, in_new_process, time_call,
 from cobnut import distributions as D
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.run.choices import start_engine
 from cobnut._runtime import parse_device
 from cobnut._runtime.graphs import capture
@@ -57,8 +58,9 @@ def many_parameters(m, y):
 
 def stepping(traced, chains, device, engine="auto", starts=None):
     """An engine whose chains take steps for as long as they are asked to: its steps are too short to turn back."""
-    settings = Settings(chains, 0, 2**20, seed=1, thin=2**20, max_depth=6, fixed_step=1e-7)
-    sampler, _ = start_engine(traced, settings, [*traced.shapes][:1], starts, parse_device(device), engine, "diagonal")
+    settings, nuts = Settings(chains, 0, 2**20, seed=1, thin=2**20), NutsSettings(max_depth=6, fixed_step=1e-7)
+    names = [*traced.shapes][:1]
+    sampler, _ = start_engine(traced, settings, nuts, names, starts, parse_device(device), engine, "diagonal")
     sampler.advance(1)
     sampler.progress()
     return sampler

@@ -22,6 +22,8 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines import batched
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.nuts.sampler import Nuts
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._runtime.host import Host
 from cobnut._runtime.opencl import OpenCL
 from tests.everything import DATA, correlated, everything
@@ -43,15 +45,19 @@ class HostRecorder(Host):
 TARGETS = {"cpu": HostRecorder, "cuda": Recorder, "opencl": lambda: Recorder(dialect=OpenCL.dialect)}
 
 
+def sampling(traced):
+    return SETTINGS, Nuts(traced, NutsSettings()), list(traced.shapes)
+
+
 def batched_sampler(traced, target):
     with mock.patch.object(batched, "capture"), mock.patch.object(batched, "waits_for_device"):
-        batched.BatchedEngine(traced, target, SETTINGS, list(traced.shapes))
+        batched.BatchedEngine(traced, target, *sampling(traced))
 
 
 KERNELS = {
     "density": lambda traced, target: RowKernel(traced, traced.log_density, target),
     "stages": lambda traced, target: BatchFunction(traced, traced.log_density, target),
-    "fused": lambda traced, target: FusedEngine(traced, target, SETTINGS, list(traced.shapes)),
+    "fused": lambda traced, target: FusedEngine(traced, target, *sampling(traced)),
     "batched": batched_sampler,
 }
 

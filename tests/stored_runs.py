@@ -9,7 +9,7 @@ import numpy as np
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference.engines import engine
+from cobnut._inference.engines import draw_buffer, engine
 from cobnut._inference.run import checkpoints
 
 RANDOM = np.random.default_rng(0)
@@ -37,13 +37,13 @@ def always_writing(pipe, options):
     """Reports its progress, and spends most of its time writing, where a kill does most harm."""
     warnings.simplefilter("ignore")
     checkpoints._SHORTEST_INTERVAL, checkpoints._SHARE, write = 0, 10**6, checkpoints.Checkpoints.write
-    engine._WINDOW_BYTES = 40_000
+    draw_buffer._WINDOW_BYTES = 40_000
     # Chunks are counted in steps. Timed ones this short would shrink to a single step on a busy machine.
     for kind in engine.Engine.__subclasses__():
         kind.advance = lambda self, steps, advance=kind.advance: advance(self, 53)
 
     def reporting(self, now):
-        pipe.send(int(self._engine._iterations.min()))
+        pipe.send(int(self._engine.chains.states["iteration"].min()))
         write(self, now)
 
     checkpoints.Checkpoints.write = reporting

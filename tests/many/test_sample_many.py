@@ -10,7 +10,7 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference.engines import engine
+from cobnut._inference.engines import draw_buffer
 from cobnut._inference.run import checkpoints
 from cobnut._many.engine import ManyEngine
 from tests.compiler.lowering.test_chain_rule import Broken
@@ -175,7 +175,7 @@ def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeyp
         if len(calls) % 4 == 0 and not now:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(engine, "_WINDOW_BYTES", 10_000)
+    monkeypatch.setattr(draw_buffer, "_WINDOW_BYTES", 10_000)
     monkeypatch.setattr(checkpoints.Checkpoints, "write", interrupted)
     monkeypatch.setattr(ManyEngine, "chunk_seconds", 0)
     monkeypatch.setattr(ManyEngine, "advance", lambda self, steps, advance=ManyEngine.advance: advance(self, 30))

@@ -14,6 +14,8 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines import batched
 from cobnut._inference.engines.fused import FusedEngine, sampler_program
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.nuts.sampler import Nuts
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import plan_metric
 from cobnut._many.data_sets import DataSets
 from cobnut._many.engine import ManyEngine
@@ -51,9 +53,13 @@ int team_append(SHARED Place *queue, int length, int item, int wants);
 """
 
 
+def nuts(traced, metric):
+    return Nuts(traced, NutsSettings(), plan_metric(metric, traced.dim, 1, 0))
+
+
 def fused_sources(dtype, metric, shared_bytes):
     traced, target = TracedModel(everything, DATA, dtype), Recorder(shared_bytes)
-    FusedEngine(traced, target, SETTINGS, list(traced.shapes), None, plan_metric(metric, traced.dim, 1, 0))
+    FusedEngine(traced, target, SETTINGS, nuts(traced, metric), list(traced.shapes))
     RowKernel(traced, traced.log_density, target)
     return target.sources
 
@@ -63,7 +69,7 @@ def many_sources():
     target, rows = Recorder(40 * 2**10), {name: torch.cat([each, each[:650]]) for name, each in DATA.items()}
     sets = DataSets(everything, rows | {"shop": [0] * 700 + [1] * 650}, "shop", torch.float32)
     groups = into_groups(sets, lambda traced: sampler_program(traced, ["shape"], target), _checked({})).groups
-    ManyEngine(groups, [1, 2], target, SETTINGS, ["shape"])
+    ManyEngine(groups, [1, 2], target, SETTINGS, NutsSettings(), ["shape"])
     assert all("indices[-1]" in source for source in target.sources)
     return target.sources
 
@@ -74,7 +80,7 @@ def batched_sources(size):
 
     traced, target = TracedModel(model, None, torch.float64), Recorder(0)
     with mock.patch.object(batched, "capture", lambda *arguments: None):
-        batched.BatchedEngine(traced, target, SETTINGS, ["x"], None, plan_metric("low_rank", size, 1, 0))
+        batched.BatchedEngine(traced, target, SETTINGS, nuts(traced, "low_rank"), ["x"])
     return target.sources
 
 

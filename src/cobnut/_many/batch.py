@@ -10,7 +10,7 @@ from torch import Tensor
 from cobnut._data.data import ROWS
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.run.attach_data import remember
+from cobnut._inference.run.attach_data import attach_data
 from cobnut._inference.warmup import strays
 from cobnut._many.data_sets import DataSets
 from cobnut._many.groups import Group
@@ -147,7 +147,7 @@ class Batch:
             **self._report["facts"],
         )
         if self.problems[place] or settings.chains >= MIN_CHAINS:
-            limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": self._report["target_accept"]}
+            limits: dict[str, Any] = {name: self._report[name] for name in ("max_depth", "target_accept")}
             if point := self._report["bad_gradients"].get(str(self.members[place])):
                 own = TracedModel(bound, None, self._sets.dtype)
                 limits["bad_gradient"] = own.explain_failure(
@@ -156,4 +156,4 @@ class Batch:
             fit.warnings += problems.find_problems(
                 fit, flat=self._group.traced.flat, bounded=settings.streams, **limits
             )
-        return remember(fit, bound, seen._replace(observed=observed, constants=constants))
+        return attach_data(fit, bound, seen._replace(observed=observed, constants=constants))

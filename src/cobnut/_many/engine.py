@@ -9,10 +9,12 @@ from torch import Tensor
 
 from cobnut._compiler.emit.tables import ALIGNMENT
 from cobnut._compiler.program import Program
+from cobnut._inference.engines.draw_buffer import KeptValues
 from cobnut._inference.engines.engine import Engine, signed
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.warmup.metric_choice import DIAGONAL
+from cobnut._inference.nuts.sampler import Nuts
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._many.groups import Group
 from cobnut._many.merging import merge
 from cobnut._model.layout import Layout
@@ -26,14 +28,16 @@ class ManyEngine(FusedEngine):
         seeds: Sequence[int],
         target: Target,
         settings: Settings,
+        nuts: NutsSettings,
         names: Sequence[str],
     ) -> None:
         """`settings` are one fit's. Fits with fewer parameters than the largest are padded."""
         traced, self._own_chains = groups[0].traced, settings.chains
         dim, programs = max(group.traced.dim for group in groups), [group.program for group in groups if group.program]
-        settings = dataclasses.replace(settings, chains=settings.chains * len(seeds), pools=False)
+        settings = dataclasses.replace(settings, chains=settings.chains * len(seeds), is_one_fit=False)
         layout = Layout({"all": dim}, traced.dtype, traced.dtype.itemsize)
-        Engine.__init__(self, traced, target, settings, names, layout, DIAGONAL, kept_size(groups, names))
+        kept = kept_values(groups, names, self._own_chains)
+        Engine.__init__(self, target, settings, Nuts(traced, nuts), layout, kept)
         source, numbers = merge([program.source for program in programs])
         tables, offsets = _joined_tables(groups, numbers)
         fits = torch.cat([torch.tensor(list(map(signed, seeds)), device="cpu")[:, None], offsets], 1)
@@ -46,16 +50,11 @@ class ManyEngine(FusedEngine):
         rows[:, : group.traced.dim] = math.nan if group.starts is None else group.starts
         return rows.repeat(len(group.members), 1)
 
-    @property
-    def _diagnosed_chains(self) -> int:
-        return self._own_chains
 
-    def _split(self, values: Tensor) -> dict[str, Tensor]:
-        return {"values": values}
-
-
-def kept_size(groups: Sequence[Group], names: Sequence[str]) -> int:
-    return max(group.traced.size_of(names) for group in groups)
+def kept_values(groups: Sequence[Group], names: Sequence[str], chains_per_fit: int) -> KeptValues:
+    """One row, as long as the longest fit's. Each group names its own parts of that later."""
+    size = max(group.traced.size_of(names) for group in groups)
+    return KeptValues(size, groups[0].traced.dtype, lambda values: {"values": values}, chains_per_fit)
 
 
 def _joined_tables(groups: Sequence[Group], numbers: list[dict[str, list[float]]]) -> tuple[list[Tensor], Tensor]:

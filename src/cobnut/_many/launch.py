@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from cobnut._density.traced import TracedModel
-from cobnut._inference.engines.engine import Engine, no_draws
+from cobnut._inference.engines.draw_buffer import Draws, KeptValues, no_draws
+from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.settings import derived_seed
+from cobnut._inference.nuts.sampler import points_with_bad_gradients, statistics_of
 from cobnut._inference.run.checkpoints import Checkpoints
 from cobnut._inference.run.choices import Choices, restart_engine, start_engine
 from cobnut._inference.run.driver import drive
 from cobnut._inference.run.options import Options
 from cobnut._inference.warmup.metric_choice import DIAGONAL
+from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._many.batch import Batch
 from cobnut._many.data_sets import DataSets
-from cobnut._many.engine import ManyEngine, kept_size
+from cobnut._many.engine import ManyEngine, kept_values
 from cobnut._many.groups import Group
 from cobnut._many.merging import skeleton
 from cobnut._results import Fit
@@ -28,8 +31,6 @@ from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.store import Store
 from cobnut._runtime import Target, parse_device
 from cobnut._runtime.ranks import Ranks
-
-Draws = tuple[dict[str, Tensor], dict[str, Tensor]]
 
 
 class Launch:
@@ -45,10 +46,9 @@ class Launch:
         self.report: dict[str, Any] = {"length": 0, "failures": {}}  # As JSON, for the other ranks.
 
     def _no_draws(self) -> Draws:
-        values, stats = no_draws(self._groups[0].traced, self._names, len(self.members) * self._options.settings.chains)
-        size = kept_size(self._groups, self._names)
-        rows = stats["lp"].new_empty(*stats["lp"].shape, size, dtype=self._sets.dtype)
-        return {"values": rows} if self._is_fused else values, stats
+        traced, chains = self._groups[0].traced, self._options.settings.chains
+        kept = kept_values(self._groups, self._names, chains) if self._is_fused else KeptValues.of(traced, self._names)
+        return no_draws(kept, statistics_of(traced), len(self.members) * chains)
 
     def run(self, target: Target, store: Store | None, owner: str | None, shown: bool | None) -> None:
         """`owner` ties `store` to the whole call's. After Ctrl-C it keeps what it has, and raises."""
@@ -71,15 +71,16 @@ class Launch:
                     "failures": self._failures(engine),
                     "bad_gradients": self._bad_gradients(engine),
                     "facts": choices.facts(engine, {}),
-                    "target_accept": engine.pool.notice.target_accept,
-                    "strays": len(engine.strays),
+                    "max_depth": self._options.nuts.max_depth,
+                    "target_accept": warm_up_of(engine).pool.broadcast.target_accept,
+                    "strays": len(warm_up_of(engine).strays),
                 }
 
     def _start(self, target: Target, store: Store | None) -> tuple[Engine, Choices]:
         options, groups = self._options, self._groups
         settings = dataclasses.replace(options.settings, seed=self._seeds[0], streams=bool(store))
         if self._is_fused:
-            engine = ManyEngine(groups, self._seeds, target, settings, self._names)
+            engine = ManyEngine(groups, self._seeds, target, settings, options.nuts, self._names)
             reason = (
                 "as asked." if str(options.device) != "auto" else "which should be the quickest for so many chains."
             )
@@ -89,11 +90,12 @@ class Launch:
                 reason,
                 "with all fits in one launch.",
                 DIAGONAL,
-                float(settings.target_accept),
+                float(options.nuts.target_accept),
             )
         arguments = (
             groups[0].traced,
             settings,
+            options.nuts,
             self._names,
             groups[0].starts,
             parse_device(options.device),
@@ -138,7 +140,7 @@ class Launch:
         for place, chain in {chain // chains: chain for chain in reversed(engine.failed)}.items():
             try:
                 own = TracedModel(self._sets.bound(self.members[place]), None, self._sets.dtype)
-                message = own.no_start(f"Chain {chain % chains}", engine.position(chain)[: own.dim])
+                message = own.no_start(f"Chain {chain % chains}", engine.chains.position(chain)[: own.dim])
             except ValueError as error:
                 message = str(error)
             found[str(self.members[place])] = message
@@ -146,7 +148,7 @@ class Launch:
 
     def _bad_gradients(self, engine: Engine) -> dict[str, list[float]]:
         """By member, a point where its gradient was not finite. It is explained when that fit is asked for."""
-        chains, points = self._options.settings.chains, engine.points_with_bad_gradients()
+        chains, points = self._options.settings.chains, points_with_bad_gradients(engine.chains)
         return {str(self.members[chain // chains]): point.tolist() for chain, point in reversed(points.items())}
 
     def batches(self, device: torch.device) -> Iterator[Batch]:

@@ -104,3 +104,9 @@ class Layout:
                 f"{argument} has shape {tuple(tensor.shape)} and dtype {tensor.dtype}; "
                 f"this layout needs shape (..., {length}) and {self.dtype}."
             )
+
+
+def places_in(layout: Layout) -> torch.Tensor:
+    """Where in a buffer each element of a flat vector lies."""
+    numbered = Layout(layout.shapes, torch.int64, layout.align * 8 // layout.dtype.itemsize)
+    return numbered.unpack(torch.arange(layout.size, device="cpu"))

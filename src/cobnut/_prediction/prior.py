@@ -14,7 +14,7 @@ from torch.distributions.constraints import Constraint
 
 from cobnut._data.data import dimension_labels
 from cobnut._inference.engines.settings import checked_count, checked_seed, derived_seed
-from cobnut._inference.run.attach_data import remember
+from cobnut._inference.run.attach_data import attach_data
 from cobnut._inference.run.sample import sample
 from cobnut._model.data_usage import seen_in
 from cobnut._model.dimensions import Dims
@@ -77,7 +77,7 @@ def sample_prior(
     )
     fit._homes = {name: "prior_predictive" if name in simulation.outcomes else "prior" for name in fit}
     seen = seen_in(run)
-    return remember(fit, bound, seen._replace(outcomes=[*seen.outcomes, *bound.absent]))
+    return attach_data(fit, bound, seen._replace(outcomes=[*seen.outcomes, *bound.absent]))
 
 
 def _classes(bound: WithoutOutcomes, run: Run) -> dict[str, list[Any]]:

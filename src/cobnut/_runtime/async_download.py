@@ -11,7 +11,7 @@ from cobnut._runtime.target import Memory
 _STAGE_BYTES = 2**28
 
 
-class Landing:
+class AsyncDownload:
     """For an array `(rows, length, size)` that fills along its second axis.
 
     Between kernels the new part is gathered on the device and copied to pinned memory, each of which is quick; NVIDIA's

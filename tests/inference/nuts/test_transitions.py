@@ -10,6 +10,8 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.batched import BatchedEngine
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.nuts.sampler import Nuts
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import plan_metric
 from cobnut._runtime import open_target, parse_device
 from tests.inference.nuts.recursive_nuts import Transition
@@ -19,12 +21,15 @@ SEED = 2**63 + 11
 ON_CPU = {"engine": "fused", "device": "cpu"}
 
 
-def run(model, runner, starts, dtype=torch.float64, chunk=50, metric="diagonal", **options):
+def run(
+    model, runner, starts, dtype=torch.float64, chunk=50, metric="diagonal", fixed_step=0.0, max_depth=10, **options
+):
     traced = TracedModel(model, None, dtype)
     settings = Settings(**{"chains": len(starts), "warmup": 0, "draws": 1, "seed": SEED, **options})
     target, plan = open_target(parse_device(runner["device"])), plan_metric(metric, traced.dim, 1, 0)
     kind = FusedEngine if runner["engine"] == "fused" else BatchedEngine
-    engine = kind(traced, target, settings, list(traced.shapes), starts, plan)
+    sampler = Nuts(traced, NutsSettings(max_depth, fixed_step=fixed_step), plan)
+    engine = kind(traced, target, settings, sampler, list(traced.shapes), starts)
     while not engine.progress().finished:
         engine.advance(chunk)
     return [{name: value.cpu() for name, value in group.items()} for group in engine.results()]

@@ -47,7 +47,7 @@ def stopped_at(iteration):
 
     def write(self, now, write=checkpoints.Checkpoints.write):
         write(self, True)
-        if self._engine._iterations.min() >= iteration:
+        if self._engine.chains.states["iteration"].min() >= iteration:
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
@@ -150,7 +150,10 @@ def test_no_version_number_turns_the_check_off(copy):
     path = copy("ended") / "cobnut-store.json"
     description = json.loads(path.read_bytes())
     bare = {key: description[key] for key in description.keys() - {"checksum", "id", "template"}}
-    for forged in (*(description | {"format_version": version} for version in (0, 1, 3)), bare | {"format_version": 1}):
+    for forged in (
+        *(description | {"format_version": version} for version in (0, 1, 2, 4)),
+        bare | {"format_version": 1},
+    ):
         with changed(path, json.dumps(forged).encode()), damaged():
             cn.load(path.parent)
 
@@ -306,7 +309,7 @@ def ctrl_c_in(monkeypatch):
         (job, "find_problems", False),
         (job, "find_problems", True),
         (FusedEngine, "results", False),
-        (job, "remember", False),
+        (job, "attach_data", False),
         (Store, "load", True),
         (Store, "verify", True),
     ],

@@ -19,7 +19,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._inference.engines import engine
+from cobnut._inference.engines import draw_buffer, engine
 from cobnut._inference.run import checkpoints
 from cobnut._inference.run.resuming import as_first_read
 from cobnut._results.io import mapped
@@ -62,7 +62,7 @@ def assert_start_of(partial, whole):
 def test_a_run_that_is_stopped_again_and_again_has_the_same_bits(options, runner, store, monkeypatch):
     options = SHORT | runner | options
     whole, lengths = cn.sample(shops, DATA, **options), []
-    monkeypatch.setattr(engine, "_WINDOW_BYTES", 1000 * options["chains"])
+    monkeypatch.setattr(draw_buffer, "_WINDOW_BYTES", 1000 * options["chains"])
     left = stop_after(monkeypatch, 1)
     while not (fit := cn.sample(shops, DATA, store=store, resume=True, **options)).complete:
         assert_start_of(cn.load(store), whole)
@@ -228,8 +228,8 @@ def test_a_truncated_file_is_named_as_damage(name, store):
 
 def test_a_newer_store(store):
     cn.sample(shops, DATA, store=store, **ON_CPU)
-    (store / "cobnut-store.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade cobnut"):
+    (store / "cobnut-store.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade cobnut"):
         cn.load(store)
 
 

@@ -1,4 +1,4 @@
-"""Dense and low-rank metrics, and what chains share at their meetings."""
+"""Dense and low-rank metrics, and what chains share at their sync points."""
 
 import json
 import math
@@ -12,12 +12,14 @@ from cobnut import distributions as D
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.warmup import fisher, pool
 from cobnut._inference.warmup.metric_choice import DIAGONAL, plan_metric
-from cobnut._inference.warmup.pool import Pool, Report, meetings
+from cobnut._inference.warmup.pool import Broadcast, Pool, Report, sync_points
 from cobnut._inference.warmup.strays import Regions, find_strays
 from cobnut._model.layout import Layout
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+FIRST = Broadcast(target_accept=0.8, fixed_step=0.0, max_depth=10)
 
 
 def stretched(dim):
@@ -36,7 +38,7 @@ def normal(root):
 
 
 def test_the_schedule():
-    assert meetings(1000) == [13, 26, 53, 106, 212, 425, 850] and meetings(15) == [12] and meetings(14) == []
+    assert sync_points(1000) == [13, 26, 53, 106, 212, 425, 850] and sync_points(15) == [12] and sync_points(14) == []
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
@@ -54,8 +56,8 @@ def test_a_normal_is_recovered_exactly_from_any_draws(convert):
 
 
 def first_table(metric, layout, history, strays=()):
-    shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), plan_metric(metric, layout.dim, 1, 0), layout)
-    return shared.meet(lambda: history, Report(np.array(strays, int), 100, np.zeros(1), np.ones(1)))
+    shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), FIRST, plan_metric(metric, layout.dim, 1, 0), layout)
+    return shared.synchronise(lambda: history, Report(np.array(strays, int), 100, np.zeros(1), np.ones(1)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -136,12 +138,12 @@ def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device)
      (15, 3, [4, 4, 5, 6, 7, 10])],
 )  # fmt: skip
 def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, depths):
-    arguments = Settings(chains, 1000, 1000, seed=1), DIAGONAL, Layout({"x": 1}, torch.float64, 8)
+    arguments = Settings(chains, 1000, 1000, seed=1), FIRST, DIAGONAL, Layout({"x": 1}, torch.float64, 8)
     shared, found = Pool(*arguments), []
-    for now in meetings(1000)[:-1]:
+    for now in sync_points(1000)[:-1]:
         report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
-        shared.meet(lambda: torch.zeros(128, chains, 2, 1), report)
-        found.append(shared.notice.max_depth)
+        shared.synchronise(lambda: torch.zeros(128, chains, 2, 1), report)
+        found.append(shared.broadcast.max_depth)
         saved, shared = json.dumps(shared.state()), Pool(*arguments)
         shared.restore(json.loads(saved))
     assert found == depths
@@ -154,11 +156,11 @@ def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
         m.add(torch.logaddexp(D.Normal(0, 1).log_prob(x) + D.Normal(0, 1).log_prob(y), ridge))
 
     def noting_depth(self, *arguments):
-        depths.append(self.notice.max_depth)
-        return meet(self, *arguments)
+        depths.append(self.broadcast.max_depth)
+        return synchronise(self, *arguments)
 
-    depths, meet, starts = [], Pool.meet, torch.tensor([100.0] * 5 + [0] * 11)
-    monkeypatch.setattr(Pool, "meet", noting_depth)
+    depths, synchronise, starts = [], Pool.synchronise, torch.tensor([100.0] * 5 + [0] * 11)
+    monkeypatch.setattr(Pool, "synchronise", noting_depth)
     fit = cn.sample(model, init={"x": starts, "y": starts}, chains=16, draws=500, seed=1)
     assert depths == [4] * 6 + [10] * 2
     assert_mean((fit["x"][:5] - 100).square(), 1, largest_error=0.3)

@@ -15,30 +15,25 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference.engines import engine
-from cobnut._runtime import kernel_source
+from cobnut._inference.warmup import strays
+from cobnut._inference.warmup.pooled import unpooled
+from tests.planted import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def planted(old, new):
-    def source(*names):
-        return kernel_source(*names).replace(old, new)
-
-    return mock.patch.object(engine, "kernel_source", source)
 
 
 @contextlib.contextmanager
 def watching_regions():
     """Gives a list with an item for each chain at each search for strays: its log density, then the least and the most
     log mass that its region can hold."""
-    seen, find_strays = [], engine.find_strays
+    seen, find_strays = [], strays.find_strays
 
     def watched(regions, dim):
         base = regions.log_density + dim * math.log(2 * math.pi * math.e) / 2
         seen.extend(zip(regions.log_density, base + regions.least_entropy, base + regions.most_entropy, strict=True))
         return find_strays(regions, dim)
 
-    with mock.patch.object(engine, "find_strays", watched):
+    with mock.patch.object(strays, "find_strays", watched):
         yield seen
 
 
@@ -53,7 +48,7 @@ def slow_chains(device):
 
 
 def test_most_chains_that_were_in_a_neck_come_to_the_usual_step(device):
-    with planted("repeat_tuning(c, s);", ";"):
+    with planted("repeat_tuning"):
         before = slow_chains(device)
     assert before > 15 and slow_chains(device) < before / 2
 
@@ -76,14 +71,14 @@ def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device, monkey
         m.param("x", D.Normal(torch.tensor([1.0, -3, 5]), m.param("scale", D.LogNormal(-7, 0.1))), shape=3)
 
     def noting_the_unpooled(self):
-        left_out.append(len(self.unpooled))
+        left_out.append(len(unpooled(self.chains)))
         return results(self)
 
     left_out, results = [], engine.Engine.results
     monkeypatch.setattr(engine.Engine, "results", noting_the_unpooled)
     options = {"chains": 1024, "warmup": 100, "draws": 10, "seed": 1, "device": device}
     cn.sample(far_and_narrow, **options)
-    with planted("restart_estimators(c, v);", ";"):
+    with planted("restart_estimators"):
         fit = cn.sample(far_and_narrow, **options)
     assert left_out[0] < 8 < left_out[1]  # About one chain in 4,000 is too late even so. With the bug, one in 25 is.
     assert "metrics of their own" in fit.choices["metric"]
@@ -121,7 +116,7 @@ def ripples(x):
 def test_a_ridge_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(device):
     fit = fit_beside_a_spike(ridge, chains=96, device=device)
     assert chains_outside_the_spike(fit) > 5 and not has_moved_chains(fit)
-    with planted("c->reached_limit || c->diverged", "c->diverged"):
+    with planted("was_cut_short", "return c->diverged;"):
         assert has_moved_chains(fit_beside_a_spike(ridge, chains=96, device=device))
 
 
@@ -135,8 +130,8 @@ def test_ripples_with_half_the_mass_keep_the_chains_that_they_turn_early(device)
     assert chains_outside_the_spike(fit) > 5 and not has_moved_chains(fit)
     # The truth is 0. The bound is -0.2 ± 0.4, and with the two bugs it is -10.6 and -5.4.
     assert median_bound_on_their_log_mass() > -2.8
-    for bug in ("log(widest)", "log(variance)"), ("SPARE_WIDTH = 2", "SPARE_WIDTH = 1"):
-        with planted(*bug):
+    for bug in planted("widest_variance", "return measured;"), mock.patch.object(strays, "SPARE_WIDTH", 1):
+        with bug:
             assert median_bound_on_their_log_mass() < -2.8
 
 
@@ -145,7 +140,7 @@ def test_a_mode_with_half_the_mass_keeps_the_chains_that_diverge_at_its_walls(de
         return torch.where(x.min() > -2, (-(x + 2) / 30 - math.log(30)).sum(), -1e5)
 
     assert chains_outside_the_spike(fit_beside_a_spike(corner, size=30, device=device)) > 32
-    with planted("c->reached_limit || c->diverged", "c->reached_limit"):
+    with planted("was_cut_short", "return c->reached_limit;"):
         assert chains_outside_the_spike(fit_beside_a_spike(corner, size=30, device=device)) < 16
 
 
@@ -171,5 +166,6 @@ def test_no_part_of_a_funnel_is_taken_for_a_mode_of_no_mass(device):
 
     fit, overstatements = fit_and_overstatements()
     assert not has_moved_chains(fit) and overstatements == 0
-    with planted("= 0;\n        clear_background(c, v);", "= 0;"):  # The spread is then of more draws than the density.
+    with planted("begin_measured_draws", "add_to_estimator(v, !c->foreground, ++c->background_count);"):
+        # The spread is then of more draws than the density.
         assert fit_and_overstatements()[1] > 4

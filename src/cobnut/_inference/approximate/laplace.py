@@ -14,7 +14,7 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.approximate.optimize import find_mode, quickest_density
 from cobnut._inference.approximate.undetached import undetached
 from cobnut._inference.engines.settings import checked_count, checked_seed, derived_seed
-from cobnut._inference.run.attach_data import remember
+from cobnut._inference.run.attach_data import attach_data
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._results import Fit
 from cobnut._runtime.host import Host
@@ -69,7 +69,7 @@ def laplace(
     )
     for message in fit.warnings:
         warn_here(message)
-    return remember(fit, traced.bound, traced.seen, traced)
+    return attach_data(fit, traced.bound, traced.seen, traced)
 
 
 def _covariance_root(density: Density, mode: Tensor, messages: list[str]) -> Tensor:

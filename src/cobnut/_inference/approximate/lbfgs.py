@@ -14,29 +14,33 @@ Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 class Point(NamedTuple):
     position: np.ndarray
-    height: float
+    value: float
     gradient: np.ndarray
 
 
-def climb(objective: Objective, start: np.ndarray, rounding: float) -> tuple[Point, bool]:
-    """The highest point reached, and whether it is a summit. `rounding` is the objective's relative error."""
+def maximise(objective: Objective, start: np.ndarray, rounding: float) -> tuple[Point, bool]:
+    """The highest point reached, and whether the search converged. `rounding` is the objective's relative error."""
     point, idle = Point(start, *objective(start)), 0
     history: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque(maxlen=_HISTORY)
-    least_promise = np.inf
+    least_expected_gain = np.inf
     for _ in range(MOST_STEPS):
-        direction, noise = _direction(point.gradient, history), rounding * (1 + abs(point.height))
-        promise = point.gradient @ direction
-        least_promise = min(least_promise, promise) if history or not promise else least_promise
-        following = _search(objective, point, direction, noise) if promise > rounding**2 else None
+        direction, noise = _direction(point.gradient, history), rounding * (1 + abs(point.value))
+        expected_gain = point.gradient @ direction
+        if history or not expected_gain:  # Without curvature, the direction says nothing of the distance to go.
+            least_expected_gain = min(least_expected_gain, expected_gain)
+        following = _search(objective, point, direction, noise) if expected_gain > rounding**2 else None
         if idle == _PATIENCE or not (following or history):
-            return point, bool(least_promise < max(1e-6, 100 * noise))
+            return point, bool(least_expected_gain < max(1e-6, 100 * noise))
         if not following:  # The curvature may be stale, so try once without.
             history.clear()
             continue
         step, change = following.position - point.position, point.gradient - following.gradient
         if step @ change > 0 and change @ change > 0:
             history.append((step, change))
-        idle, least_promise = (0, np.inf) if following.height > point.height + noise else (idle + 1, least_promise)
+        if following.value > point.value + noise:
+            idle, least_expected_gain = 0, np.inf
+        else:
+            idle += 1
         point = following
     return point, False
 
@@ -61,11 +65,10 @@ def _search(objective: Objective, point: Point, direction: np.ndarray, noise: fl
     for _ in range(_MOST_TRIALS):
         position = point.position + length * direction
         trial = Point(position, *objective(position))
-        gain, its_slope = trial.height - point.height, trial.gradient @ direction
-        is_sound = np.isfinite(trial.height) and np.isfinite(its_slope)
-        if not (
-            is_sound and (gain > max(noise, 1e-4 * length * slope) or (abs(gain) <= noise and its_slope > -0.9 * slope))
-        ):
+        gain, its_slope = trial.value - point.value, trial.gradient @ direction
+        is_sound = np.isfinite(trial.value) and np.isfinite(its_slope)
+        has_risen = gain > max(noise, 1e-4 * length * slope) or (abs(gain) <= noise and its_slope > -0.9 * slope)
+        if not (is_sound and has_risen):
             long = length
         elif its_slope > 0.9 * slope:
             short, best = length, trial if gain > noise else best

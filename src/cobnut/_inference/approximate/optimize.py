@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cobnut._density.density import Density, density_of
 from cobnut._density.traced import TracedModel
-from cobnut._inference.approximate.lbfgs import climb
+from cobnut._inference.approximate.lbfgs import maximise
 from cobnut._inference.approximate.undetached import undetached
 from cobnut._inference.engines.settings import Settings, checked_seed, derived_seed
 from cobnut._inference.run.choices import quickest_device
@@ -19,7 +19,7 @@ from cobnut._model.running import ModelFunction, on_host
 from cobnut._runtime import parse_device
 from cobnut._support.source_lines import warn_here
 
-_CANDIDATES, _SHORTLIST, _CLIMBS, _SHAKE = 64, 16, 4, 1e-6
+_CANDIDATES, _SHORTLIST, _SEARCHES, _SHAKE = 64, 16, 4, 1e-6
 _DISTINCT = 1e-3  # In log density, and as a share of a value.
 
 
@@ -61,31 +61,31 @@ def quickest_density(traced: TracedModel, device: str | torch.device) -> Density
 def find_mode(
     traced: TracedModel, density: Density, init: Mapping[str, Any] | None, seed: int
 ) -> tuple[Tensor, list[str]]:
-    """The highest of a few climbs, and warnings. `density` is in float64."""
+    """The highest of a few runs of L-BFGS, and warnings. `density` is in float64."""
 
     def as_point(position: np.ndarray) -> Tensor:
         return torch.from_numpy(position).to(density.device)
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
-        height, gradient = density.log_density_and_gradient(as_point(position))
-        return height.item(), gradient.numpy(force=True)
+        value, gradient = density.log_density_and_gradient(as_point(position))
+        return value.item(), gradient.numpy(force=True)
 
     starts, rounding = _starts(traced, density, init, seed), 8 * torch.finfo(density.dtype).eps
     with np.errstate(all="ignore"):
-        climbs = [climb(objective, start, rounding) for start in starts]
-    best = max((point for point, _ in climbs), key=lambda point: point.height)
-    near = max(_DISTINCT, 100 * rounding * abs(best.height))
-    mode, summits = as_point(best.position), [point for point, is_summit in climbs if is_summit]
-    if all(best.height - point.height > near for point in summits):
+        searches = [maximise(objective, start, rounding) for start in starts]
+    best = max((point for point, _ in searches), key=lambda point: point.value)
+    near = max(_DISTINCT, 100 * rounding * abs(best.value))
+    mode, maxima = as_point(best.position), [point for point, has_converged in searches if has_converged]
+    if all(best.value - point.value > near for point in maxima):
         return mode, [_unsettled(density, mode, starts[0])]
     ours, messages = density.constrain(mode), []
-    for point in summits:
+    for point in maxima:
         theirs = density.constrain(as_point(point.position))
         differing = [name for name in traced.free_shapes if not ours[name].allclose(theirs[name], _DISTINCT, _DISTINCT)]
         for name in differing:
             between = objective((best.position + point.position) / 2)[0]
-            is_ridge = best.height - point.height <= near and between >= best.height - near
-            messages.append((_RIDGE if is_ridge else _SEVERAL).format(name=name, drop=best.height - point.height))
+            is_ridge = best.value - point.value <= near and between >= best.value - near
+            messages.append((_RIDGE if is_ridge else _SEVERAL).format(name=name, drop=best.value - point.value))
     return mode, messages[:1]
 
 
@@ -106,13 +106,13 @@ def _starts(traced: TracedModel, density: Density, init: Mapping[str, Any] | Non
     check_names("init", init or (), traced.shapes)
     if (given := starts_of(traced, 1, init)) is not None:  # Shaken, since it may be a saddle or a minimum.
         points = (given + _SHAKE * points).where(~given.isnan(), points)
-    heights, gradients = (each.cpu() for each in density.log_density_and_gradient(points.to(density.device)))
-    if not (is_sound := heights.isfinite() & gradients.isfinite().all(1)).any():
+    values, gradients = (each.cpu() for each in density.log_density_and_gradient(points.to(density.device)))
+    if not (is_sound := values.isfinite() & gradients.isfinite().all(1)).any():
         raise ValueError(traced.no_start("The search for the mode", points[-1]))
-    best = points[is_sound][heights[is_sound].argsort(descending=True, stable=True)[:_SHORTLIST]]
+    best = points[is_sound][values[is_sound].argsort(descending=True, stable=True)[:_SHORTLIST]]
     # The very best tend to lie on one slope, so each further start is as far as can be from those before it.
     chosen = [0]
-    while len(chosen) < min(_CLIMBS, len(best)):
+    while len(chosen) < min(_SEARCHES, len(best)):
         chosen.append(int(torch.cdist(best, best[chosen]).amin(1).argmax()))
     return best[chosen].numpy()
 

@@ -3,7 +3,7 @@
 //
 // A kept draw waits, unconstrained, in one of the chain's SLOTS. `collected` counts the draws that the host has taken.
 
-KERNEL(advance_chains, SAMPLER_PARAMETERS, GLOBAL real *positions, GLOBAL real *gradients, GLOBAL const wide *totals,
+KERNEL(advance_chains, CHAIN_PARAMETERS, GLOBAL real *positions, GLOBAL real *gradients, GLOBAL const wide *totals,
        i64 totals_size, GLOBAL real *waiting, GLOBAL const i64 *collected, GLOBAL wide *team_memory) {
     const Settings settings = SETTINGS;
 #if BLOCKS == 1
@@ -12,23 +12,24 @@ KERNEL(advance_chains, SAMPLER_PARAMETERS, GLOBAL real *positions, GLOBAL real *
     wide *exchange = team_memory + WORKER * TEAM_WORDS;
 #endif
     for (i64 id = WORKER; id < chains; id += WORKERS) {
-        GLOBAL Chain *state = (GLOBAL Chain *)(states + id * (CHAIN_BYTES / 8));
-        GLOBAL real *own = vectors + id * (SUBTREES + 3 * max_depth) * STRIDE;
-        const Vectors v = {positions + id * STRIDE, gradients + id * STRIDE, own + MOMENTUM * STRIDE,
-                           own + VARIANCE * STRIDE, own + FORCE * STRIDE, own, exchange};
+        GLOBAL Chain *state = (GLOBAL Chain *)states + id;
+        GLOBAL real *work = vectors + id * vector_count * STRIDE;
+        Vectors v = VECTORS;
+        v.position = positions + id * STRIDE;
+        v.gradient = gradients + id * STRIDE;
         Chain chain = *state;
         chain.id = (int)id;
         if (chain.awaiting) {
             GLOBAL const wide *result = totals + id * totals_size;
-            GLOBAL wide *stats = kept_stats + id * window * STAT_COUNT;
-            const int kept = finish_step(&chain, &settings, v, result[0], result[1] != 0, stats);
+            chain.evaluations++;
+            const int kept = finish_step(&chain, &settings, v, result[0], result[1] != 0);
             if (kept >= 0) {
                 GLOBAL real *slot = waiting + (id * SLOTS + kept % SLOTS) * STRIDE;
                 FOR_LANES(i, SPAN) slot[i] = v.position[i];
             }
         }
         chain.awaiting = may_step(&chain, &settings) && (chain.iteration - warmup) / thin - collected[id] < SLOTS;
-        if (chain.awaiting) prepare_step(&chain, &settings, v, starts + id * DIM);
+        if (chain.awaiting) prepare_step(&chain, &settings, v);
         TEAM_BARRIER();
         if (LANE == 0) *state = chain;
     }

@@ -1,7 +1,7 @@
 """The batched engine's host side. A tick is the sampler's kernel, and then the density for all chains at once."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 from cobnut._density.batches import BatchFunction
 from cobnut._density.torch_calls import exact_arithmetic
 from cobnut._density.traced import TracedModel
-from cobnut._inference.engines.engine import Arrays, Engine
+from cobnut._inference.engines.chains import Arrays
+from cobnut._inference.engines.draw_buffer import KeptValues
+from cobnut._inference.engines.engine import Engine
+from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.warmup.metric_choice import DIAGONAL, MetricPlan
 from cobnut._model.layout import Layout
 from cobnut._runtime import Target, defines, kernel_source, prelude
 from cobnut._runtime.cuda import Cuda
@@ -27,38 +29,39 @@ _ELEMENTS_PER_THREAD = 2**15  # A CPU thread takes as long to start as a step of
 
 class BatchedEngine(Engine):
     name, chunk_seconds = "batched", 0.005  # Short, since ticks go on after every chain has stopped.
-    state_arrays = (*Engine.state_arrays, "positions")
+    separate_vectors = ("position", "gradient")
 
     def __init__(
         self,
         traced: TracedModel,
         target: Target,
         settings: Settings,
+        sampler: Sampler,
         names: Sequence[str],
         starts: Tensor | None = None,
-        plan: MetricPlan = DIAGONAL,
     ) -> None:
         layout, chains, real = Layout(traced.free_shapes, traced.dtype, target.alignment), settings.chains, traced.dtype
-        super().__init__(traced, target, settings, names, layout, plan)
+        kept = KeptValues.of(traced, names)
+        super().__init__(target, settings, sampler, layout, kept)
         self._density = BatchFunction(traced, traced.in_layout(traced.log_density, layout, outputs=True), target)
         self._values = BatchFunction(traced, traced.in_layout(traced.values(names), layout), target)
-        slot_bytes = chains * (self._values.row_bytes + (layout.size + self._kept_size) * real.itemsize)
+        slot_bytes = chains * (self._values.row_bytes + (layout.size + kept.size) * real.itemsize)
         self._slots = min(max(2, _SLOT_BYTES // slot_bytes), _MOST_SLOTS, settings.kept)
         own: Arrays = {
-            "positions": ((chains, layout.size), real),
-            "gradients": ((chains, layout.size), real),
             "waiting": ((chains * self._slots, layout.size), real),
-            "constrained": ((chains * self._slots, self._kept_size), real),
+            "constrained": ((chains * self._slots, kept.size), real),
             "collected": ((chains,), torch.int64),
-            "team": ((chains, _TEAM_WORDS * (self._blocks() > 1)), torch.float64),
+            "team": ((chains, _TEAM_WORDS if self._blocks() > 1 else 0), torch.float64),
         }
-        sampler = self._allocate(own, chains * (self._density.row_bytes + self._slots * self._values.row_bytes), starts)
+        scratch_bytes = chains * (self._density.row_bytes + self._slots * self._values.row_bytes)
+        arguments = self._allocate(own, scratch_bytes, starts)
+        positions, gradients = (self.chains.memory[name] for name in self.separate_vectors)
         memory, self._collected = self._memory, np.zeros(chains, np.int64)
         self._constrain = self._values.bind(memory["waiting"], memory["constrained"])
-        evaluate = self._density.bind(memory["positions"], memory["gradients"])
-        buffers = (memory["positions"], memory["gradients"], evaluate.totals, evaluate.totals.shape[1])
+        evaluate = self._density.bind(positions, gradients)
+        buffers = (positions, gradients, evaluate.totals, evaluate.totals.shape[1])
         step = functools.partial(
-            self._load(), *sampler, *buffers, memory["waiting"], memory["collected"], memory["team"]
+            self._load(), *arguments, *buffers, memory["waiting"], memory["collected"], memory["team"]
         )
 
         def tick() -> None:
@@ -83,17 +86,18 @@ class BatchedEngine(Engine):
         if not isinstance(self._target, Cuda):
             return 1
         room = 2 * self._target.multiprocessors // self.settings.chains
-        blocks = min(_MOST_BLOCKS, room, self._layout.size // (_BLOCK_LANES * _ELEMENTS_PER_LANE))
+        blocks = min(_MOST_BLOCKS, room, self.chains.layout.size // (_BLOCK_LANES * _ELEMENTS_PER_LANE))
         return 2 ** (blocks.bit_length() - 1) if blocks >= 4 else 1
 
     def _load(self) -> functools.partial[None]:
-        target, chains, size, blocks = self._target, self.settings.chains, self._layout.size, self._blocks()
-        work = 200 * size + self.pool.rows * size  # Far more than a fused step's: here each pass waits for memory.
+        target, chains, size, blocks = self._target, self.settings.chains, self.chains.layout.size, self._blocks()
+        work = 200 * size + self.warm_up.work  # Far more than a fused step's: here each pass waits for memory.
         lanes = _BLOCK_LANES if blocks > 1 else target.lanes(chains, size, 2 * work)
         self.lanes = lanes * blocks
-        source = prelude(target.dialect, self._traced.dtype, lanes) + self._sizes(target.simd)
+        source = prelude(target.dialect, self.chains.layout.dtype, lanes)
         source += defines({"WORK": "GLOBAL", "SLOTS": self._slots, "BLOCKS": blocks, "TEAM_WORDS": _TEAM_WORDS})
-        source += kernel_source("cobnut._runtime", "cuda_blocks.h") * (blocks > 1) + self._sampler("batched.h")
+        source += kernel_source("cobnut._runtime", "cuda_blocks.h") if blocks > 1 else ""
+        source += self._source("batched.h")
         if isinstance(target, Cuda):
             return functools.partial(target.load(source, "advance_chains", lanes, blocks > 1), chains * blocks)
         workers = target.workers(max(1, min(chains, chains * size // _ELEMENTS_PER_THREAD)), lanes)
@@ -104,12 +108,9 @@ class BatchedEngine(Engine):
             for _ in range(steps):
                 self._tick()
 
-    def position(self, chain: int) -> Tensor:
-        return self._layout.unpack(self._memory["positions"][chain])
-
     def add_ranks(self, add_up: Callable[[Tensor], Any]) -> None:
         """From now on the density is the sum of every rank's."""
-        parts, own_tick = [self._memory["gradients"], self._evaluate.totals[:, :2]], self._tick
+        parts, own_tick = [self.chains.memory["gradient"], self._evaluate.totals[:, :2]], self._tick
 
         def combine() -> None:
             both = torch.cat(parts, 1)
@@ -123,8 +124,8 @@ class BatchedEngine(Engine):
 
         self._tick, self._combine = tick, combine
 
-    def restore(self, state: dict[str, Any]) -> None:
-        super().restore(state)
+    def restore(self, arrays: Mapping[str, np.ndarray], warm_up: dict[str, Any]) -> None:
+        super().restore(arrays, warm_up)
         self._collected = self.counts()
         self._target.overwrite(self._memory["collected"], torch.from_numpy(self._collected))
         with exact_arithmetic():  # A chain is saved while it waits for the density.
@@ -139,8 +140,9 @@ class BatchedEngine(Engine):
             self._constrain()
         chains, later = np.nonzero(np.arange(self._slots) < counts[:, None])
         draws = self._collected[chains] + later
-        places = np.stack([chains * self._slots + draws % self._slots, chains * self.window + draws % self.window])
+        window = self.draws.window
+        places = np.stack([chains * self._slots + draws % self._slots, chains * window + draws % window])
         sources, rows = self._target.upload(torch.from_numpy(places))
-        self._memory["values"].flatten(0, 1).index_copy_(0, rows, self._memory["constrained"].index_select(0, sources))
+        self.draws.values.flatten(0, 1).index_copy_(0, rows, self._memory["constrained"].index_select(0, sources))
         self._collected += counts
         self._target.overwrite(self._memory["collected"], torch.from_numpy(self._collected))

@@ -1,5 +1,5 @@
 // The fused engine: the generated density and the state machine loop inside one kernel. A worker takes a chain,
-// advances it by at most `budget` steps, and stores it for the next launch. Chains never wait for each other's trees.
+// advances it by at most `budget` steps, and stores it for the next launch. No chain waits for another.
 
 // With many fits, a row of `fits` holds one's seed, and where its part of each table begins.
 #if CHAINS_A_FIT
@@ -10,7 +10,7 @@
 #define OWN_TABLES TABLES
 #endif
 
-KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLOBAL real *spilled, FUSED_TABLES) {
+KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, GLOBAL real *kept_values, GLOBAL real *spilled, FUSED_TABLES) {
     Settings settings = SETTINGS;
     SHARED_ARRAY(wide, exchange, EXCHANGE_SIZE);
 #if WORK_IS_SHARED
@@ -21,11 +21,8 @@ KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLO
     WORK real *scratch = work + WORK_VECTORS * STRIDE;
 
     for (i64 id = WORKER; id < chains; id += WORKERS) {
-        GLOBAL Chain *state = (GLOBAL Chain *)(states + id * (CHAIN_BYTES / 8));
-        const Vectors v = {work + POSITION * STRIDE, work + GRADIENT * STRIDE, work + MOMENTUM * STRIDE,
-                           work + VARIANCE * STRIDE, work + FORCE * STRIDE,
-                           vectors + id * (SUBTREES + 3 * max_depth) * STRIDE, exchange};
-        const i64 first_kept = id * window;
+        GLOBAL Chain *state = (GLOBAL Chain *)states + id;
+        const Vectors v = VECTORS;
         Chain chain = *state;
 #if CHAINS_A_FIT
         GLOBAL const i64 *row = fits + id / CHAINS_A_FIT * 4;
@@ -40,14 +37,15 @@ KERNEL(run_chains, i64 budget, SAMPLER_PARAMETERS, GLOBAL real *kept_values, GLO
 
         for (i64 step = 0; step < budget && may_step(&chain, &settings); step++) {
             int failed;
-            prepare_step(&chain, &settings, v, starts + id * DIM);
+            prepare_step(&chain, &settings, v);
             TEAM_BARRIER();
             const wide value = log_density(v.position, v.gradient, scratch, OWN_TABLES, exchange, &failed);
             TEAM_BARRIER();
-            const int kept = finish_step(&chain, &settings, v, value, failed, kept_stats + first_kept * STAT_COUNT);
+            chain.evaluations++;
+            const int kept = finish_step(&chain, &settings, v, value, failed);
             if (kept < 0) continue;
             TEAM_BARRIER();
-            GLOBAL real *place = kept_values + (first_kept + kept % settings.window) * KEPT_SIZE;
+            GLOBAL real *place = kept_values + (id * window + kept % settings.window) * KEPT_SIZE;
             keep_values(v.position, place, scratch, OWN_TABLES, exchange, &failed);
             TEAM_BARRIER();
         }

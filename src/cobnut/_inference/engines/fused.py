@@ -6,11 +6,14 @@ from torch import Tensor
 
 from cobnut._compiler.program import Program
 from cobnut._density.traced import TracedModel
-from cobnut._inference.engines.engine import WORK_VECTORS, Engine
+from cobnut._inference.engines.draw_buffer import KeptValues
+from cobnut._inference.engines.engine import Engine
+from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.warmup.metric_choice import DIAGONAL, MetricPlan
 from cobnut._model.layout import Layout
 from cobnut._runtime import Target, defines, load_fitting, prelude
+
+_SAMPLER_WORK = 30  # Operations that a sampler's step typically spends on each coordinate.
 
 
 def sampler_program(traced: TracedModel, names: Sequence[str], target: Target) -> Program:
@@ -25,44 +28,37 @@ class FusedEngine(Engine):
         traced: TracedModel,
         target: Target,
         settings: Settings,
+        sampler: Sampler,
         names: Sequence[str],
         starts: Tensor | None = None,
-        plan: MetricPlan = DIAGONAL,
     ) -> None:
         end_to_end = Layout(traced.free_shapes, traced.dtype, traced.dtype.itemsize)
-        super().__init__(traced, target, settings, names, end_to_end, plan)
+        super().__init__(target, settings, sampler, end_to_end, KeptValues.of(traced, names))
         self._build(sampler_program(traced, names, target), starts)
 
     def _build(self, program: Program, starts: Tensor | None, chains_a_fit: int = 0) -> None:
         """With `chains_a_fit`, the chains belong to many fits, and the program's last table describes those."""
-        target, chains, dim, real = self._target, self.settings.chains, self._layout.dim, self._traced.dtype
-        work_size = WORK_VECTORS * self._stride + program.scratch_size
+        target, chains, layout = self._target, self.settings.chains, self.chains.layout
+        dim, real = layout.dim, layout.dtype
+        work_size = len(self.chains.work_vectors) * self.chains.stride + program.scratch_size
         is_shared = work_size * real.itemsize <= target.shared_bytes
         sizes: dict[str, int | str] = {
-            "KEPT_SIZE": self._kept_size,
+            "KEPT_SIZE": self.draws.kept.size,
             "SCRATCH_SIZE": program.scratch_size,
             "WORK_IS_SHARED": int(is_shared),
             "WORK": "SHARED" if is_shared else "GLOBAL",
             "CHAINS_A_FIT": chains_a_fit,
         }
-        body = self._sizes(target.simd) + defines(sizes) + program.source + self._sampler("fused.h")
-        width, work = max(program.width, dim), program.work + 30 * dim
+        body = defines(sizes) + program.source + self._source("fused.h")
+        width, work = max(program.width, dim), program.work + _SAMPLER_WORK * dim
         # Every warp repeats the scalar work. Once the chains half fill the device, only much work repays another.
         lanes = max(target.lanes(2 * chains, width, work), target.lanes(chains, width, work // 8))
         self._workers = target.workers(chains, lanes)
-        sampler = self._allocate({"spilled": ((self._workers, 0 if is_shared else work_size), real)}, 0, starts)
+        arguments = self._allocate({"spilled": ((self._workers, 0 if is_shared else work_size), real)}, 0, starts)
         self._kernel, self.lanes = load_fitting(
             target, lambda lanes: prelude(target.dialect, real, lanes) + body, "run_chains", lanes
         )
-        self._arguments = [
-            *sampler,
-            self._memory["values"],
-            self._memory["spilled"],
-            *map(target.upload, program.tables),
-        ]
+        self._arguments = [*arguments, self.draws.values, self._memory["spilled"], *map(target.upload, program.tables)]
 
     def advance(self, steps: int) -> None:
         self._kernel(self._workers, steps, *self._arguments)
-
-    def position(self, chain: int) -> Tensor:
-        return self._fetch("vectors")[chain, 0, : self._layout.dim]

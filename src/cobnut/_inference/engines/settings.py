@@ -1,4 +1,4 @@
-"""What a run of NUTS is asked to do."""
+"""What a run of any sampler is asked to do."""
 
 import hashlib
 import numbers
@@ -16,11 +16,8 @@ class Settings:
     draws: int
     seed: int
     thin: int = 1
-    max_depth: int = 10
-    target_accept: float = 0.8
-    fixed_step: float = 0.0  # If not zero: this step size and a unit metric, with no search.
     streams: bool = False  # Whether draws leave for a store as they come.
-    pools: bool = True  # Whether the chains have one posterior, and so may adapt together.
+    is_one_fit: bool = True  # Whether all chains have the same posterior, and so may adapt together.
 
     def __post_init__(self) -> None:
         self._whole("chains", 1)
@@ -28,11 +25,10 @@ class Settings:
         self._whole("draws", 1)
         self._whole("seed", 0, _MAX_SEED)
         self._whole("thin", 1, self.draws)
-        self._whole("max_depth", 1, 30)
-        if not (isinstance(self.target_accept, numbers.Real) and 0 < float(self.target_accept) < 1):
-            raise ValueError(
-                f"target_accept={self.target_accept!r} is not possible. Give a number between 0 and 1, such as 0.9."
-            )
+
+    @property
+    def iterations(self) -> int:
+        return self.warmup + self.draws
 
     @property
     def kept(self) -> int:

@@ -4,7 +4,7 @@
 // The pool holds the variances and then two tables of POOL_ROWS rows. If METRIC_IS_DENSE they are Rᵀ - I and R - I.
 // Otherwise they are A and B, with R = I + Aᵀ B, and the rank is a multiple of four.
 
-FUNCTION int is_rotated(const Chain *c) { return POOL_ROWS && c->rank; }
+FUNCTION int is_rotated(const Chain *c) { return POOL_ROWS && c->metric_rank; }
 
 FUNCTION WORK real *force_of(const Chain *c, Vectors v) { return is_rotated(c) ? v.force : v.gradient; }
 
@@ -23,7 +23,7 @@ FUNCTION void add_rotated(const Chain *c, const Settings *s, Vectors v, WORK rea
 #else
     GLOBAL const real *restrict inner = s->pool + (1 + !transposed * POOL_ROWS) * STRIDE;
     FOR_LANES(i, SPAN) to[i] += from[i];
-    for (int row = 0; row < c->rank; row += 4, inner += 4 * STRIDE, outer += 4 * STRIDE) {
+    for (int row = 0; row < c->metric_rank; row += 4, inner += 4 * STRIDE, outer += 4 * STRIDE) {
         wide w = 0, x = 0, y = 0, z = 0;
         FOR_LANES(i, SPAN, reduction(+: w, x, y, z)) {
             w += inner[i] * from[i], x += inner[STRIDE + i] * from[i];

@@ -6,6 +6,9 @@
 
 #define MAX_ENERGY_ERROR 1000
 
+// After warm-up the estimators are free. They then serve as a slot for a point whose gradient was not finite.
+enum { BAD_GRADIENT_SLOT = (ESTIMATORS - PROPOSALS) / 2 };
+
 // Consecutive steps, in the order they were taken: the momenta at both ends, and the sum of all.
 typedef struct {
     GLOBAL real *first, *last, *sum;
@@ -107,10 +110,10 @@ FUNCTION void begin_trajectory(Chain *c, const Settings *s, Vectors v, int purpo
         far[2 * STRIDE + i] = sum[i] = v.momentum[i] = standard / sqrt(v.variance[i] + (1 - inside));
     }
     TEAM_REDUCE(SUM, &twice, 1, v.exchange);
-    c->first_energy = c->draw.energy = twice / 2 - c->draw.log_density;
+    c->first_energy = c->draw_energy = twice / 2 - c->draw_log_density;
     c->weight = 1;
     c->log_weight_unit = c->acceptance = c->symmetric_acceptance = 0;
-    c->draw.distance = c->distance = c->far_distance = 0;
+    c->draw_distance = c->distance = c->far_distance = 0;
     c->depth = c->leaf = c->steps = c->diverged = c->reached_limit = 0;
 }
 
@@ -154,9 +157,9 @@ FUNCTION void weigh_step(Chain *c, const Settings *s, Vectors v, wide log_densit
         if (!(uniform(bits.x, bits.y) * c->subtree_weight < weight)) return;
     }
     save_proposal(v, !c->draw_slot);
-    c->candidate.log_density = log_density;
-    c->candidate.energy = energy;
-    c->candidate.distance = c->distance;
+    c->candidate_log_density = log_density;
+    c->candidate_energy = energy;
+    c->candidate_distance = c->distance;
 }
 
 // How many subtrees the step now under way completes.
@@ -172,7 +175,7 @@ FUNCTION int extend_trajectory(Chain *c, const Settings *s, Vectors v, wide log_
     c->distance += c->step > 0 ? 1 : -1;
     c->diverged = !is_finite(energy) || energy - c->first_energy > MAX_ENERGY_ERROR;
     if (c->diverged) {
-        // If the density is no cause, the gradient is. The host explains the last such point.
+        // A likely point whose energy is not finite has a bad gradient. The host explains the last such point.
         const int is_likely = is_finite(log_density) && -log_density - c->first_energy < MAX_ENERGY_ERROR;
         if (is_likely && !is_finite(energy) && c->iteration >= s->warmup) save_proposal(v, BAD_GRADIENT_SLOT);
         return 1;
@@ -188,12 +191,14 @@ FUNCTION int extend_trajectory(Chain *c, const Settings *s, Vectors v, wide log_
     // The new half is favoured over the old, which moves the draw away from the start.
     if (c->subtree_uniform * c->weight < c->subtree_weight) {
         c->draw_slot = !c->draw_slot;
-        c->draw = c->candidate;
+        c->draw_log_density = c->candidate_log_density;
+        c->draw_energy = c->candidate_energy;
+        c->draw_distance = c->candidate_distance;
     }
     c->weight += c->subtree_weight;
     c->leaf = 0;
     const Subtree whole = {stored(v, FAR_MOMENTUM), stored(v, NEAR_MOMENTUM), stored(v, MOMENTUM_SUM)};
     const int turned = c->depth++ ? merge(v, whole, newer, whole) : merge_steps(v, whole.first, whole);
-    c->reached_limit = !turned && c->depth == s->max_depth;
+    c->reached_limit = !turned && c->depth == (int)s->broadcast[MAX_DEPTH];
     return turned || c->reached_limit;
 }

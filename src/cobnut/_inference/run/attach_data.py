@@ -23,7 +23,7 @@ def term_sums(traced: TracedModel) -> dict[str, float]:
     return sums
 
 
-def remember(fit: Fit, bound: BoundModel, seen: Seen, traced: TracedModel | None = None) -> Fit:
+def attach_data(fit: Fit, bound: BoundModel, seen: Seen, traced: TracedModel | None = None) -> Fit:
     groups, inputs = data_groups(bound, seen, fit.coords)
     fit._inputs = dataclasses.replace(inputs, sums=term_sums(traced) if traced else {}, first_draws=first_draws(fit))
     fit._groups = {**fit._groups, **groups}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cobnut._inference.engines.engine import Engine
+from cobnut._inference.run import raw_checkpoints
 from cobnut._results.io.store import Store
 
 _SHORTEST_INTERVAL = 0.25  # Seconds.
@@ -20,8 +21,8 @@ class Checkpoints:
         """Takes up the part's checkpoint, if there is one. `facts` go into each new one."""
         self._engine, self._store, self._part, self._first_chain = engine, store, part, first_chain
         self._facts, self._writes, self._due = facts, writes, 0.0
-        if saved := store.read_checkpoint(part, engine.state_arrays):
-            engine.restore(saved)
+        if saved := store.read_checkpoint(part, with_state=True):
+            _restore(engine, saved)
         self.earlier_seconds = saved["seconds"] if saved else 0.0
         self._started, self._written = time.perf_counter(), engine.counts()
         if saved and "checksums" in saved:
@@ -29,17 +30,17 @@ class Checkpoints:
         else:  # Any draws are from a store of version 1, and are checked from now on.
             values, stats = engine.in_window(0, 0)
             self._checksums = store.checksums_of(len(values) + len(stats), first_chain, self._written)
-        engine.drain = self._write_draws
+        engine.draws.drain = self._write_draws
 
     def write(self, now: bool) -> None:
         started = time.perf_counter()
         if self._writes and (now or started >= self._due):
             self._write_draws()
-            arrays, facts = self._engine.state()
+            arrays, warm_up = self._engine.checkpoint()
             seconds = self.earlier_seconds + started - self._started
             # A chain that found no start leaves its fit without draws. Only the other fits of a launch go on.
-            draws = 0 if self._engine.failed and self._engine.settings.pools else self._engine.common_count()
-            facts |= {"draws": draws, "seconds": seconds, **self._facts}
+            draws = 0 if self._engine.failed and self._engine.settings.is_one_fit else self._engine.common_count()
+            facts = {"warm_up": warm_up, "draws": draws, "seconds": seconds, **self._facts}
             arrays |= {"counts": self._written, "checksums": self._checksums}
             self._store.write_checkpoint(self._part, arrays, facts)
             self._due = started + max(_SHORTEST_INTERVAL, (time.perf_counter() - started) / _SHARE)
@@ -52,3 +53,11 @@ class Checkpoints:
             arrays = [*values.values(), *stats.values()]
             self._store.write_draws(arrays, (self._first_chain, first), spans, self._checksums)
         self._written = counts
+
+
+def _restore(engine: Engine, saved: dict[str, Any]) -> None:
+    if raw_checkpoints.is_raw(saved["state"]):
+        wide_bytes = engine.chains.states.dtype["step_size"].itemsize
+        engine.restore(raw_checkpoints.named_arrays(saved["state"], wide_bytes), raw_checkpoints.warm_up_state(saved))
+    else:
+        engine.restore(saved["state"], saved["warm_up"])

@@ -15,7 +15,10 @@ from cobnut._inference.engines.batched import BatchedEngine
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.nuts.sampler import Nuts
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import MetricPlan, plan_metric
+from cobnut._inference.warmup.pooled import unpooled, warm_up_of
 from cobnut._runtime import Device, open_target, parse_device
 
 _TYPICAL_STEPS = 20  # For one draw.
@@ -54,7 +57,7 @@ class Choices:
 
     def _metric(self, engine: Engine) -> str:
         """The one that warm-up ended with."""
-        return self.plan.form if engine.pool.rank or not self.plan.is_free else "diagonal"
+        return self.plan.form if warm_up_of(engine).pool.rank or not self.plan.is_free else "diagonal"
 
     def _reasons(self, engine: Engine) -> dict[str, str]:
         team = f"{engine.lanes} lanes a chain, as many as its loops and the device have room for."
@@ -66,7 +69,7 @@ class Choices:
         }
 
     def _metric_reason(self, engine: Engine) -> str:
-        pool, name = engine.pool, self._metric(engine)
+        pool, name = warm_up_of(engine).pool, self._metric(engine)
         if not self.plan.is_free:
             reason = "as asked." if name != "diagonal" else "the only one that was open."
         elif pool.gain is None:
@@ -75,12 +78,13 @@ class Choices:
             reason = f"which warm-up predicted to be {pool.gain:,.1f} times as quick as a diagonal one."
         else:
             reason = f"since warm-up predicted too little gain from {self.plan.form}."
-        if (careful := pool.notice.target_accept) != self.target_accept:
+        if (careful := pool.broadcast.target_accept) != self.target_accept:
             reason += f" Chains diverged under it, so warm-up raised target_accept to {careful}."
-        alone = engine.unpooled if pool.notice.meeting else []
+        alone = unpooled(engine.chains) if pool.broadcast.sync_point else []
         listed = ", ".join(map(str, alone[:8])) + (", ..." if alone[8:] else "")
-        apart = f" These chains had other scales than the rest, and kept diagonal metrics of their own: {listed}."
-        return f"{name}{f' of rank {pool.rank}' * (name == 'low_rank')}, {reason}{apart * bool(alone)}"
+        if alone:
+            reason += f" These chains had other scales than the rest, and kept diagonal metrics of their own: {listed}."
+        return f"{name} of rank {pool.rank}, {reason}" if name == "low_rank" else f"{name}, {reason}"
 
 
 def _quickest_first(traced: TracedModel, settings: Settings, device: Device | None, engine: str) -> list[_Option]:
@@ -90,7 +94,7 @@ def _quickest_first(traced: TracedModel, settings: Settings, device: Device | No
         for each in ([device] if device else [torch.device("cpu"), *gpu])
         for kind in candidates(traced, engine, each)
     ]
-    steps = _TYPICAL_STEPS * (settings.warmup + settings.draws)
+    steps = _TYPICAL_STEPS * settings.iterations
     return sorted(options, key=lambda each: steps * each.speed.step + _GPU_START_SECONDS * (each.device.type != "cpu"))
 
 
@@ -101,6 +105,7 @@ def quickest_device(traced: TracedModel, settings: Settings, engine: str) -> Dev
 def start_engine(
     traced: TracedModel,
     settings: Settings,
+    nuts: NutsSettings,
     names: Sequence[str],
     starts: Tensor | None,
     device: Device | None,
@@ -114,29 +119,27 @@ def start_engine(
         target, plan = open_target(best.device), plan_metric(metric, traced.dim, *best.speed)
         check_precision(target, traced.dtype)
         try:
-            sampler = _ENGINES[best.engine](traced, target, settings, names, starts, plan)
+            started = _ENGINES[best.engine](traced, target, settings, Nuts(traced, nuts, plan), names, starts)
             break
         except CannotFuse as error:
             options, obstacle = [each for each in options if each.engine == "batched" != best.engine], error.subject
             if not options:
                 raise
     alone = "the only device that torch sees." if not device else "as asked."
-    why = (
-        "as asked."
-        if engine != "auto"
-        else f"since {obstacle} does not fuse."
-        if obstacle
-        else "the only one on OpenCL."
-    )
+    if engine != "auto":
+        why = "as asked."
+    else:
+        why = f"since {obstacle} does not fuse." if obstacle else "the only one on OpenCL."
     other_device = next((each for each in options if each.device != best.device), None)
     other_engine = next((each for each in options if each.device == best.device and each is not best), None)
     reasons = _against(best, other_device) or alone, _against(best, other_engine) or why
-    return sampler, Choices(target.name, best.engine, *reasons, plan, float(settings.target_accept))
+    return started, Choices(target.name, best.engine, *reasons, plan, float(nuts.target_accept))
 
 
 def restart_engine(
     traced: TracedModel,
     settings: Settings,
+    nuts: NutsSettings,
     names: Sequence[str],
     starts: Tensor | None,
     device: Device | None,
@@ -154,10 +157,13 @@ def restart_engine(
     assert chosen is not None
     target = open_target(chosen)
     choices.device = target.name
-    return _ENGINES[choices.engine](traced, target, settings, names, starts, choices.plan), choices
+    sampler = Nuts(traced, nuts, choices.plan)
+    return _ENGINES[choices.engine](traced, target, settings, sampler, names, starts), choices
 
 
-def for_rows(whole: TracedModel, settings: Settings, device: Device | None, engine: str, metric: str) -> Choices:
+def for_rows(
+    whole: TracedModel, settings: Settings, nuts: NutsSettings, device: Device | None, engine: str, metric: str
+) -> Choices:
     """Made from the whole model, so that every rank chooses alike."""
     if engine == "fused" or (device and device.type == "opencl"):
         raise ValueError('split="rows" needs the batched engine, on the CPU or CUDA. Leave out engine= and device=.')
@@ -167,7 +173,7 @@ def for_rows(whole: TracedModel, settings: Settings, device: Device | None, engi
         metric, whole.dim, *predict(whole.work_for("batched"), whole.dim, settings.chains, chosen, "batched")
     )
     reasons = "as asked." if device else "the rank's own.", "the one that can divide rows."
-    return Choices(str(chosen), "batched", *reasons, plan, float(settings.target_accept))
+    return Choices(str(chosen), "batched", *reasons, plan, float(nuts.target_accept))
 
 
 def _against(best: _Option, other: _Option | None) -> str | None:

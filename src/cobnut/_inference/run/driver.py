@@ -15,7 +15,7 @@ def drive(
     in_step: Ranks = ALONE,
 ) -> None:
     """The ranks `in_step` run the same chains, and so must take the same steps."""
-    steps = 1
+    steps, chunk_seconds = 1, min(engine.chunk_seconds, engine.draws.chunk_seconds)
     with progress_bar(engine.settings, shown) as show:
         while True:
             started = time.perf_counter()
@@ -26,7 +26,7 @@ def drive(
                 if checkpoints:
                     checkpoints.write(now=progress.finished)
             show(progress)
-            steps = max(1, min(32 * steps, int(progress.steps / seconds * engine.chunk_seconds)))
+            steps = max(1, min(32 * steps, int(progress.steps / seconds * chunk_seconds)))
             if in_step.size > 1:
                 steps = _agreed(in_step, engine, steps)
             if progress.finished:
@@ -34,7 +34,7 @@ def drive(
 
 
 def _agreed(ranks: Ranks, engine: Engine, steps: int) -> int:
-    proposals, states = zip(*ranks.gather([steps, engine.checksum()]), strict=True)
+    proposals, states = zip(*ranks.gather([steps, engine.chains.checksum()]), strict=True)
     if len(set(states)) > 1:
         raise RuntimeError(
             "The ranks' copies of the chains have drifted apart, so their gradients no longer add up. "

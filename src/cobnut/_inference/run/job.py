@@ -12,9 +12,11 @@ from torch import Tensor
 from cobnut._density.identity import data_identity, model_identity
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.batched import BatchedEngine
-from cobnut._inference.engines.engine import Engine, no_draws
+from cobnut._inference.engines.draw_buffer import Draws, KeptValues, no_draws
+from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.settings import derived_seed
-from cobnut._inference.run.attach_data import remember
+from cobnut._inference.nuts.sampler import points_with_bad_gradients, statistics_of
+from cobnut._inference.run.attach_data import attach_data
 from cobnut._inference.run.checkpoints import Checkpoints
 from cobnut._inference.run.choices import Choices, for_rows, restart_engine, start_engine
 from cobnut._inference.run.driver import drive
@@ -22,6 +24,7 @@ from cobnut._inference.run.options import Options, starts_of
 from cobnut._inference.run.resuming import claim
 from cobnut._inference.run.row_split import RowSplit, exceeds_a_card
 from cobnut._inference.warmup import strays
+from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._results import Fit, find_problems
 from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.mapped import in_passing
@@ -45,8 +48,8 @@ class Job:
         self.is_first, self._seed = ranks.rank == 0, ranks.gather(options.settings.seed)[0]
         self._divided = self._what_to_divide()
         # The ranks that divide the chains, and those that run the same ones in step.
-        self._apart, self._in_step = (ALONE, ranks) if self._divided == "rows" else (ranks, ALONE)
-        self._chains = self._apart.share(options.settings.chains)
+        self._dividing_chains, self._in_step = (ALONE, ranks) if self._divided == "rows" else (ranks, ALONE)
+        self._chains = self._dividing_chains.share(options.settings.chains)
         self._own, self._names = traced, options.kept_names(traced)
         if self._divided == "rows":
             split = RowSplit(traced, ranks)
@@ -68,7 +71,7 @@ class Job:
             if self._store:
                 self._prepare(self._store, started and started[1])
             compiled = time.perf_counter()
-            with self._apart.together():
+            with self._dividing_chains.together():
                 report = self._sample(*started) if started else None
             return self._finish(started and started[0], report, compiled)
 
@@ -94,15 +97,16 @@ class Job:
         vars(fit).update(reports[0]["facts"])
         seconds = reports[0]["earlier_seconds"] + time.perf_counter() - compiled
         fit.timings = {"compile": compiled - self._started, "sample": seconds}
-        moved = sum(each["strays"] for each in reports[: self._apart.size])
+        moved = sum(each["strays"] for each in reports[: self._dividing_chains.size])
         fit.warnings = [strays.report(moved, settings.chains)] if moved else []
         if not fit.complete:
             held = f"the fit holds {fit._length:,} of {settings.kept:,} draws a chain."
-            fit.warnings.append(f"Sampling was interrupted: {held}{' resume=True goes on.' * bool(self._store)}")
+            remedy = " resume=True goes on." if self._store else ""
+            fit.warnings.append(f"Sampling was interrupted: {held}{remedy}")
         return fit if self._store else self._with_data(fit)
 
     def _with_data(self, fit: Fit) -> Fit:
-        return remember(fit, self._traced.bound, self._traced.seen, self._traced)
+        return attach_data(fit, self._traced.bound, self._traced.seen, self._traced)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
@@ -116,22 +120,25 @@ class Job:
 
     def _start(self) -> tuple[Engine, Choices]:
         options, chains = self._options, self._chains
-        seed = derived_seed(self._seed, "rank", self._apart.rank) if self._apart.rank else self._seed
+        seed = (
+            derived_seed(self._seed, "rank", self._dividing_chains.rank) if self._dividing_chains.rank else self._seed
+        )
         settings = dataclasses.replace(options.settings, chains=len(chains), seed=seed, streams=bool(self._store))
         starts = starts_of(self._traced, options.settings.chains, options.init)
         starts, device = None if starts is None else starts[chains.start : chains.stop], parse_device(options.device)
-        arguments = (self._own, settings, self._names, starts, device, options.engine)
-        if saved := self._store and self._store.read_checkpoint(self._apart.rank):
+        arguments = (self._own, settings, options.nuts, self._names, starts, device, options.engine)
+        if saved := self._store and self._store.read_checkpoint(self._dividing_chains.rank):
             return restart_engine(*arguments, Choices.from_json(saved["choices"]))
         if self._divided == "rows":
-            return restart_engine(*arguments, for_rows(self._traced, settings, device, options.engine, options.metric))
+            choices = for_rows(self._traced, settings, options.nuts, device, options.engine, options.metric)
+            return restart_engine(*arguments, choices)
         return start_engine(*arguments, options.metric)
 
     def _prepare(self, store: Store, choices: Choices | None) -> None:
-        parts, settings = self._apart.gather(len(self._chains)), self._options.settings
+        parts, settings = self._dividing_chains.gather(len(self._chains)), self._options.settings
         with self._ranks.together():
             if self.is_first and choices:
-                template = self._with_data(self._fit(*no_draws(self._traced, self._names, settings.chains)))
+                template = self._with_data(self._fit(*self._no_draws(settings.chains)))
                 template.engine, template.device = choices.engine, choices.device
                 if not store.description():
                     options = self._asked["options"] | {"seed": self._seed}
@@ -147,7 +154,7 @@ class Job:
         if isinstance(engine, BatchedEngine) and self._divided == "rows":
             engine.add_ranks(self._ranks.adder(engine.device))
         if self._store:
-            place, facts = (self._apart.rank, self._chains.start), {"choices": dataclasses.asdict(choices)}
+            place, facts = (self._dividing_chains.rank, self._chains.start), {"choices": dataclasses.asdict(choices)}
             checkpoints = Checkpoints(engine, self._store, *place, facts, writes=self._in_step.rank == 0)
         try:
             drive(engine, self._options.progress if self.is_first else False, checkpoints, self._in_step)
@@ -157,16 +164,16 @@ class Job:
             complete = False
         if engine.failed:
             chain = engine.failed[0]
-            raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.position(chain)))
+            raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.chains.position(chain)))
         division = {"ranks": f"{self._ranks.describe(self._divided)}."} if self._divided else {}
         return {
             "facts": choices.facts(engine, division) | {"complete": complete},
-            "strays": len(engine.strays),
+            "strays": len(warm_up_of(engine).strays),
             "earlier_seconds": checkpoints.earlier_seconds if checkpoints else 0.0,
         }
 
     def _gathered(self, engine: Engine | None) -> Fit:
-        ranks, groups = self._apart, engine.results() if engine else no_draws(self._traced, self._names, 0)
+        ranks, groups = self._dividing_chains, engine.results() if engine else self._no_draws(0)
         counts, length = ranks.gather(len(self._chains)), self._options.settings.kept
 
         def joined(own: Tensor) -> Tensor:
@@ -176,6 +183,9 @@ class Job:
         return self._fit(
             *({name: joined(own) for name, own in each.items()} if ranks.size > 1 else each for each in groups)
         )
+
+    def _no_draws(self, chains: int) -> Draws:
+        return no_draws(KeptValues.of(self._traced, self._names), statistics_of(self._traced), chains)
 
     def _fit(self, values: dict[str, Tensor], stats: dict[str, Tensor]) -> Fit:
         traced = self._traced
@@ -194,12 +204,12 @@ class Job:
         )
 
     def _diagnose(self, fit: Fit, engine: Engine) -> None:
-        settings = self._options.settings
-        limits: dict[str, Any] = {"max_depth": settings.max_depth, "target_accept": engine.pool.notice.target_accept}
+        target_accept = warm_up_of(engine).pool.broadcast.target_accept
+        limits: dict[str, Any] = {"max_depth": self._options.nuts.max_depth, "target_accept": target_accept}
         try:
             if self._store:
                 self._store.verify()
-            points = engine.points_with_bad_gradients() if fit.stats["diverging"].any() else {}
+            points = points_with_bad_gradients(engine.chains) if fit.stats["diverging"].any() else {}
             limits["bad_gradient"] = next(map(self._traced.explain_failure, points.values()), None)
             with in_passing([*fit._draws.values(), fit.stats["lp"]], engine.device):
                 fit.warnings += find_problems(fit, flat=self._traced.flat, bounded=bool(self._store), **limits)

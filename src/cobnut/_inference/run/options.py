@@ -12,6 +12,7 @@ from cobnut._density.identity import digest, is_same_call
 from cobnut._density.inverse import Inverse
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.settings import Settings, checked_seed
+from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import METRICS
 from cobnut._model.running import check_dtype
 from cobnut._runtime import open_target, parse_device
@@ -22,6 +23,7 @@ from cobnut._support.source_lines import warn_here
 @dataclasses.dataclass
 class Options:
     settings: Settings
+    nuts: NutsSettings
     has_seed: bool
     device: str | torch.device
     dtype: torch.dtype
@@ -53,8 +55,9 @@ class Options:
         """Those that decide the draws, as JSON. The device and the engine are recorded once they are chosen."""
         settings, init = self.settings, sorted((self.init or {}).items())
         return {
-            **{name: getattr(settings, name) for name in ("chains", "warmup", "draws", "thin", "max_depth")},
-            "target_accept": float(settings.target_accept),
+            **{name: getattr(settings, name) for name in ("chains", "warmup", "draws", "thin")},
+            "max_depth": self.nuts.max_depth,
+            "target_accept": float(self.nuts.target_accept),
             "seed": settings.seed if self.has_seed else None,
             "dtype": str(self.dtype),
             "metric": self.metric,
@@ -89,8 +92,11 @@ class Options:
 
 
 def options_of(*, seed: int | None, **given: Any) -> Options:
-    lengths = {name: given.pop(name) for name in ("chains", "warmup", "draws", "thin", "max_depth", "target_accept")}
-    return Options(Settings(seed=checked_seed(seed), **lengths), seed is not None, **given)
+    lengths = {name: given.pop(name) for name in ("chains", "warmup", "draws", "thin")}
+    settings = Settings(seed=checked_seed(seed), **lengths)
+    return Options(
+        settings, NutsSettings(given.pop("max_depth"), given.pop("target_accept")), seed is not None, **given
+    )
 
 
 def starts_of(traced: TracedModel, chains: int, init: Mapping[str, Any] | None) -> torch.Tensor | None:

@@ -22,10 +22,11 @@ def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Callable[[P
         bars.TextColumn("{task.fields[divergences]} divergences"),
     )
     with bars.Progress(*columns, console=console) as bar:
-        task = bar.add_task("Warming up", total=settings.chains * (settings.warmup + settings.draws), divergences=0)
+        task = bar.add_task("Warming up", total=settings.chains * settings.iterations, divergences=0)
 
         def update(progress: Progress) -> None:
             stage = "Warming up" if progress.slowest < settings.warmup else "Sampling"
-            bar.update(task, description=stage, completed=progress.total, divergences=progress.divergences)
+            iterations, divergences = (int(progress.states[name].sum()) for name in ("iteration", "divergences"))
+            bar.update(task, description=stage, completed=iterations, divergences=divergences)
 
         yield update

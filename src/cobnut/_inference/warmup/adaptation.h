@@ -42,10 +42,11 @@ FUNCTION void switch_estimators(Chain *c, Vectors v) {
     clear_background(c, v);
 }
 
-// The last draws before a meeting that may look for strays. `measure_region` has the background estimator for those.
+// Whether this is among the last draws before a sync point that may look for strays. During those, `measure_region`
+// has the background estimator to itself.
 FUNCTION int is_measured_draw(const Chain *c, const Settings *s) {
-    const i64 meeting = (i64)s->notice[NEXT_MEETING];
-    return FIRST_JUDGED <= meeting && meeting < s->warmup && meeting - c->iteration <= MEASURED_DRAWS;
+    const i64 sync = (i64)s->broadcast[NEXT_SYNC];
+    return FIRST_JUDGED <= sync && sync < s->warmup && sync - c->iteration <= MEASURED_DRAWS;
 }
 
 // A coordinate whose position or gradient has not varied keeps its scale.
@@ -64,18 +65,19 @@ FUNCTION void begin_step_search(Chain *c) {
 }
 
 FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
-    const int unit = s->fixed_step != 0;
-    FOR_LANES(i, DIM) v.variance[i] *= unit || v.gradient[i] == 0 ? 1 : bounded_variance(1 / fabs((wide)v.gradient[i]));
+    const int unit = s->broadcast[FIXED_STEP] != 0;
+    FOR_LANES(i, DIM)
+        v.variance[i] *= unit || v.gradient[i] == 0 ? 1 : bounded_variance(1 / fabs((wide)v.gradient[i]));
     add_to_estimators(c, v);
     c->window = FIRST_LATE_WINDOW;
     c->phase = BUILDING;
-    c->step_size = s->fixed_step;
+    c->step_size = s->broadcast[FIXED_STEP];
     if (!unit) begin_step_search(c);
 }
 
 // Doubles or halves the step size until a single step's acceptance crosses the target, then starts dual averaging.
 FUNCTION void probe_step_size(Chain *c, const Settings *s, wide energy) {
-    const int direction = is_finite(energy) && exp(c->first_energy - energy) > s->target_accept ? 1 : -1;
+    const int direction = is_finite(energy) && exp(c->first_energy - energy) > s->broadcast[TARGET_ACCEPT] ? 1 : -1;
     const int crossed = direction == -c->probe_direction;
     if (!crossed && ++c->attempt < MAX_PROBES && (direction < 0 || 2 * c->step_size < MAX_STEP_SIZE)) {
         c->probe_direction = direction;
@@ -92,7 +94,7 @@ FUNCTION void probe_step_size(Chain *c, const Settings *s, wide energy) {
 // Dual averaging, with the constants of Hoffman and Gelman (arXiv:1111.4246).
 FUNCTION void update_step_size(Chain *c, const Settings *s, wide acceptance) {
     const wide count = ++c->updates, root = sqrt(count);
-    c->acceptance_error += (s->target_accept - acceptance - c->acceptance_error) / (count + 10);
+    c->acceptance_error += (s->broadcast[TARGET_ACCEPT] - acceptance - c->acceptance_error) / (count + 10);
     const wide log_step = fmin(c->log_step_centre - c->acceptance_error * root / 0.05, log(MAX_STEP_SIZE));
     const wide averaged_root = sqrt((wide)++c->averaged);
     c->log_step_average += (log_step - c->log_step_average) / (averaged_root * sqrt(averaged_root));
@@ -105,13 +107,14 @@ FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
     const wide metric_draws_left = 0.85 * s->warmup - c->iteration;
     const int next_window = early ? EARLY_WINDOW : c->window + c->window / 2;
     const int late = next_window > metric_draws_left;
-    c->mishaps += c->rank && c->diverged && fabs(c->step) < 1.4 * exp(c->log_step_average);  // Else only a trial.
+    // Dual averaging tries out steps that are far too long, and a divergence at one of those says nothing.
+    c->warmup_divergences += c->metric_rank && c->diverged && fabs(c->step) < 1.4 * exp(c->log_step_average);
     update_step_size(c, s, (late ? c->symmetric_acceptance : c->acceptance) / c->steps);
     if (metric_draws_left <= 0) return;
 
     // A draw that has not moved, or diverged within a few steps, says nothing new about the posterior.
     const int least = c->diverged ? 4 : 0;
-    if (c->draw.distance > least || c->draw.distance < -least) add_to_estimators(c, v);
+    if (c->draw_distance > least || c->draw_distance < -least) add_to_estimators(c, v);
     if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window) && !is_measured_draw(c, s)) {
         switch_estimators(c, v);
         if (!early) c->window = next_window;

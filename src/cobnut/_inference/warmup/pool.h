@@ -1,28 +1,39 @@
 // A chain's side of pooled adaptation; pool.py is the host's.
 
-// The first few chains show the host evenly spaced draws, with their gradients.
-FUNCTION void show_draw(const Chain *c, const Settings *s, Vectors v) {
-    const int since = (int)c->iteration - (int)s->notice[FIRST_SHOWN], every = (int)s->notice[SHOWN_EVERY];
-    if (c->id >= WITNESSES || !every || since < 0 || since % every) return;
-    GLOBAL real *place = s->history + ((i64)(since / every) * WITNESSES + c->id) * 2 * STRIDE;
+// The first few chains record evenly spaced draws, with their gradients, for the host to estimate a metric from.
+FUNCTION void record_draw(const Chain *c, const Settings *s, Vectors v) {
+    const int since = (int)c->iteration - (int)s->broadcast[FIRST_RECORDED];
+    const int every = (int)s->broadcast[RECORDED_EVERY];
+    if (c->id >= RECORDING_CHAINS || !every || since < 0 || since % every) return;
+    GLOBAL real *place = s->history + ((i64)(since / every) * RECORDING_CHAINS + c->id) * 2 * STRIDE;
     FOR_LANES(i, SPAN) place[i] = v.position[i], place[STRIDE + i] = v.gradient[i];
 }
 
-// What strays.py needs to know of the region that the chain was in before a meeting. The density and the least spread
-// must come from the same draws: in a funnel, one rises as the other falls. The most spread is the widest that those
-// draws, the longer window or the metric show, times SPARE_WIDTH for ripples that turn a chain early. Trees that
-// diverge, or end at the limit of depth, have not crossed the region. If a quarter do, the factor is UNSEEN_WIDTH.
+// The density and the least spread of a region must come from the same draws: in a funnel, one rises as the other falls.
+FUNCTION void begin_measured_draws(Chain *c, Vectors v) {
+    clear_background(c, v);
+    add_to_estimator(v, !c->foreground, ++c->background_count);
+}
+
+// Such a tree has not crossed the region that the chain is in.
+FUNCTION int was_cut_short(const Chain *c) { return c->reached_limit || c->diverged; }
+
+// Of a coordinate's variance in the measured draws, in the longer window, and according to the metric.
+FUNCTION wide widest_variance(wide measured, real longer, real metric) {
+    return fmax(measured, (wide)fmax(longer, metric));
+}
+
+// Finds what strays.py needs to know of the region that the chain was in before a sync point: its mean log density,
+// and bounds on its entropy.
 FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
-    enum { SPARE_WIDTH = 2, UNSEEN_WIDTH = 10000 };
     if (!is_measured_draw(c, s)) return;
-    const i64 left = (i64)s->notice[NEXT_MEETING] - c->iteration;
+    const i64 left = (i64)s->broadcast[NEXT_SYNC] - c->iteration;
     if (left == MEASURED_DRAWS) {
-        c->late_log_density = c->most_entropy = 0;
-        clear_background(c, v);
-        add_to_estimator(v, !c->foreground, ++c->background_count);
+        c->region_log_density = c->most_entropy = 0;
+        begin_measured_draws(c, v);
     }
-    c->late_log_density += c->draw.log_density / MEASURED_DRAWS;
-    c->most_entropy += c->reached_limit || c->diverged;  // Until the last draw, it counts those trees.
+    c->region_log_density += c->draw_log_density / MEASURED_DRAWS;
+    c->most_entropy += was_cut_short(c);  // Until the last draw, it counts those trees.
     if (left > 1) return;
     const wide unseen = log((wide)(4 * c->most_entropy >= MEASURED_DRAWS ? UNSEEN_WIDTH : SPARE_WIDTH));
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
@@ -32,7 +43,7 @@ FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
     for (int i = LANE; i < DIM; i += LANES) {
         if (v.variance[i] == 0) continue;
         const wide mean = moments[2 * STRIDE + i], variance = share * moments[STRIDE + i];
-        const wide widest = fmax(variance, (wide)fmax(longer[STRIDE + i] / c->foreground_count, v.variance[i]));
+        const wide widest = widest_variance(variance, longer[STRIDE + i] / c->foreground_count, v.variance[i]);
         least += log(fmin(variance, 1 / (share * moments[3 * STRIDE + i] + mean * mean))) / 2;
         most += log(widest) / 2 + unseen;
     }
@@ -51,8 +62,8 @@ FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
     return objections == 0;
 }
 
-// The next meeting must judge a chain by the draws that the pool will use. A short warm-up ends before the estimators'
-// own windows would forget the way in, whose spread would keep the chain out of the pool for good.
+// The next sync point must judge a chain by the draws that the pool will use. A short warm-up ends before the
+// estimators' own windows would forget the first draws, whose spread would keep the chain out of the pool for good.
 FUNCTION void restart_estimators(Chain *c, Vectors v) {
     switch_estimators(c, v);
     switch_estimators(c, v);
@@ -61,7 +72,7 @@ FUNCTION void restart_estimators(Chain *c, Vectors v) {
 
 // The median step size is posted once every chain has ended warm-up.
 FUNCTION void take_pool_step(Chain *c, const Settings *s) {
-    const wide step = s->notice[POOL_STEP];
+    const wide step = s->broadcast[POOL_STEP];
     if (c->pooled && step < 2 * c->step_size && c->step_size < 2 * step) c->step_size = step;
 }
 
@@ -72,20 +83,20 @@ FUNCTION void repeat_tuning(Chain *c, const Settings *s) {
     c->averaged = 0;
 }
 
-FUNCTION void hear_meeting(Chain *c, const Settings *s, Vectors v) {
-    c->meeting = (int)s->notice[MEETING];
-    c->mishaps = 0;
+FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
+    c->sync_point = (int)s->broadcast[SYNC_POINT];
+    c->warmup_divergences = 0;
     take_pool_step(c, s);
-    if (2 * c->step_size <= s->notice[POOL_STEP]) repeat_tuning(c, s);
-    if (s->notice[HAS_METRIC] == 0) return;
-    const int was_rotated = c->rank != 0;
+    if (2 * c->step_size <= s->broadcast[POOL_STEP]) repeat_tuning(c, s);
+    if (s->broadcast[HAS_METRIC] == 0) return;
+    const int was_rotated = c->metric_rank != 0;
     c->pooled = agrees_with_pool(c, s, v);
-    c->rank = c->pooled ? (int)s->notice[POOL_RANK] : 0;
+    c->metric_rank = c->pooled ? (int)s->broadcast[POOL_RANK] : 0;
     restart_estimators(c, v);
     if (c->pooled) {
         FOR_LANES(i, SPAN) v.variance[i] = s->pool[i];
         c->averaged = 0;
         c->metric_changed = 1;
     }
-    if (was_rotated != (c->rank != 0)) begin_step_search(c);
+    if (was_rotated != (c->metric_rank != 0)) begin_step_search(c);
 }

@@ -1,9 +1,9 @@
 """Adaptation pooled over chains.
 
-Chains stop for a *meeting* at fixed iterations, each twice as late as the one before, the last at 85% of warm-up. The
-host estimates one metric from the draws since the previous meeting, and posts it. At the end of warm-up it posts the
-median step size. Each chain decides for itself whether to take them (pool.h). Every chain's draws are centred on their
-own mean, so the distance between two modes enters nothing.
+All chains stop at *sync points*: fixed iterations, each twice as late as the one before, the last at 85% of warm-up.
+The host estimates one metric from the draws recorded since the previous one, and broadcasts it. At the end of warm-up
+it broadcasts the median step size. Each chain decides for itself whether to take them (pool.h). Every chain's draws
+are centred on their own mean, so the distance between two modes does not enter the metric.
 """
 
 import math
@@ -14,58 +14,57 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut._inference.engines.sampler import NEVER
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.warmup import fisher
 from cobnut._inference.warmup.fisher import Array
 from cobnut._inference.warmup.metric_choice import MetricPlan
-from cobnut._model.layout import Layout
+from cobnut._model.layout import Layout, places_in
 
 AGREEMENT = 100
 """A chain belongs to the pool if each of its variances is within this factor of the pool's."""
 
-NEVER = 2**40
-
-_FIRST_MEETING = 12
-_MOST_WITNESSES = 64
+_FIRST_SYNC = 12
+_MOST_RECORDING_CHAINS = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
 _FEWEST_FOR_MEDIAN = 16  # Chains.
-_FEWEST_MISHAPS, _MISHAP_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
+_FEWEST_DIVERGENCES, _DIVERGENT_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _LARGEST_DENSE_TABLE = 2048
 _LARGEST_ON_HOST = 2**20  # Numbers in a history. A GPU takes longer to load its libraries than the host does for these.
 # Beyond these, NumPy's BLAS starts threads of its own, which go on spinning on the cores that the chains need.
 _NUMPY_DIM, _NUMPY_MULTIPLICATIONS = 24, 210_000
-_STATE = {name.lstrip("_"): name for name in ("notice", "rank", "gain", "_ahead", "_since", "_shown", "_evaluations")}
 
 
-class Notice(NamedTuple):
-    """In the order of chain.h."""
+class Broadcast(NamedTuple):
+    """What the host tells all chains. The kernel reads `max_depth` as `s->broadcast[MAX_DEPTH]`, and so on."""
 
     target_accept: float
     fixed_step: float
     max_depth: int
-    meeting: int = 0  # How many have been held.
-    next_meeting: int = NEVER  # The iteration at which chains stop.
+    sync_point: int = 0  # How many have passed.
+    next_sync: int = NEVER  # The iteration at which chains stop.
     has_metric: bool = False
-    rank: int = 0
-    step: float = 0.0  # None if zero.
-    first_shown: int = 0  # Witnesses show the draws of this iteration and of every n-th after it; none if n is zero.
-    shown_every: int = 0
+    pool_rank: int = 0  # Of that metric's rotation, rounded up to a multiple of four.
+    pool_step: float = 0.0  # The median step size; zero until warm-up ends.
+    # The recording chains record the draw of this iteration and of every n-th after it; none if n is zero.
+    first_recorded: int = 0
+    recorded_every: int = 0
 
 
 class Report(NamedTuple):
-    """What the chains bring to a meeting. The last two are of those in the pool."""
+    """What the host learns from the chains at a sync point. The last two are of those in the pool."""
 
     strays: np.ndarray
     evaluations: float  # The median of the chains' counts so far.
-    mishaps: np.ndarray  # Divergences since the last meeting, under a metric that is not diagonal.
+    divergences: np.ndarray  # Since the last sync point, under a metric that is not diagonal.
     step_sizes: np.ndarray
 
 
-def meetings(warmup: int) -> list[int]:
+def sync_points(warmup: int) -> list[int]:
     """The iterations at which the metric changes."""
     found = [int(0.85 * warmup)]
-    while found[-1] >= _FIRST_MEETING:
+    while found[-1] >= _FIRST_SYNC:
         found.append(found[-1] // 2)
     return found[-2::-1]
 
@@ -77,75 +76,89 @@ def median(values: np.ndarray) -> float:
 
 
 class Pool:
-    def __init__(self, settings: Settings, plan: MetricPlan, layout: Layout) -> None:
-        self._settings, self._plan, self._dim = settings, plan, layout.dim
-        self.places = Layout(layout.shapes, torch.int64, layout.align * 8 // layout.dtype.itemsize).unpack(
-            torch.arange(layout.size)
-        )
+    def __init__(self, settings: Settings, first: Broadcast, plan: MetricPlan, layout: Layout) -> None:
+        """`first` holds the options that the user gave."""
+        self._settings, self._first, self._plan, self._dim = settings, first, plan, layout.dim
+        self.places = places_in(layout)
         self._has_gaps = int(self.places[-1]) >= layout.dim
         self.is_dense = plan.form == "dense" and layout.size <= _LARGEST_DENSE_TABLE
         self.rows = layout.size if self.is_dense else -(-plan.most_rank // 4) * 4
         draws = max(_FEWEST_DRAWS, min(_MOST_DRAWS, _MOST_NUMBERS // layout.dim), 2 * plan.most_rank)
-        self.witnesses = min(settings.chains, _MOST_WITNESSES, draws // 8)
-        self._ahead = [] if settings.fixed_step or not settings.pools else meetings(settings.warmup)
-        self.length = min(draws // self.witnesses, settings.warmup) if self._ahead else 0
+        self.recording_chains = min(settings.chains, _MOST_RECORDING_CHAINS, draws // 8)
+        self._ahead = [] if first.fixed_step or not settings.is_one_fit else sync_points(settings.warmup)
+        self.history_length = min(draws // self.recording_chains, settings.warmup) if self._ahead else 0
         self._ahead += [settings.warmup] if self._ahead and settings.chains > 1 else []
         self.rank = 0  # Of the last metric.
         self.gain: float | None = None  # How many times quicker than a diagonal one the last estimate promised to be.
-        self._evaluations, self._shown = 0.0, 0
-        self.notice = self._with_next(Notice(float(settings.target_accept), settings.fixed_step, settings.max_depth), 0)
+        self._evaluations, self._recorded = 0.0, 0
+        self.broadcast = self._with_next(first, 0)
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, attribute) for name, attribute in _STATE.items()}
+        return {
+            "broadcast": self.broadcast._asdict(),
+            "rank": self.rank,
+            "gain": self.gain,
+            "ahead": self._ahead,
+            "since": self._since,
+            "recorded": self._recorded,
+            "evaluations": self._evaluations,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name, attribute in _STATE.items():
-            setattr(self, attribute, state[name])
-        self.notice = Notice(*self.notice)
+        self.broadcast, self.rank, self.gain = Broadcast(**state["broadcast"]), state["rank"], state["gain"]
+        self._ahead, self._since = state["ahead"], state["since"]
+        self._recorded, self._evaluations = state["recorded"], state["evaluations"]
 
-    def _with_next(self, notice: Notice, now: int, steps_a_draw: float | None = None) -> Notice:
+    def _with_next(self, broadcast: Broadcast, now: int, steps_a_draw: float | None = None) -> Broadcast:
+        """Completes the broadcast with the next sync point, the draws to record before it, and a limit on trees."""
         self._since = now
         if not self._ahead:
-            return notice
+            return broadcast
         end = self._ahead.pop(0)
         if end == self._settings.warmup:
-            return notice._replace(next_meeting=end)
+            return broadcast._replace(next_sync=end)
         window = end - (now or end // 3)  # The very first draws are far from the rest.
-        every = max(1, window // self.length)
-        self._shown = min(self.length, window)
+        every = max(1, window // self.history_length)
+        self._recorded = min(self.history_length, window)
         # Under a poor metric long trees teach little, and all chains would wait for the longest.
         if halvings := int(math.log2(self._settings.warmup / end)):
             depth = _HALFWAY_DEPTH - halvings
             if steps_a_draw and self._settings.chains >= _FEWEST_FOR_MEDIAN:
                 depth = min(depth, math.ceil(math.log2(steps_a_draw)) + 1)  # If most reached the limit, it rises.
-            notice = notice._replace(max_depth=min(notice.max_depth, max(_FIRST_DEPTH, depth)))
-        return notice._replace(next_meeting=end, first_shown=end - 1 - (self._shown - 1) * every, shown_every=every)
+            broadcast = broadcast._replace(max_depth=min(broadcast.max_depth, max(_FIRST_DEPTH, depth)))
+        return broadcast._replace(
+            next_sync=end, first_recorded=end - 1 - (self._recorded - 1) * every, recorded_every=every
+        )
 
-    def meet(self, history: Callable[[], Tensor], report: Report) -> Tensor | None:
-        """Makes the next notice, and returns the pool's new table if it has one."""
-        settings, now, table = self._settings, self.notice.next_meeting, None
-        notice = Notice(self.notice.target_accept, settings.fixed_step, settings.max_depth, self.notice.meeting + 1)
+    def synchronise(self, history: Callable[[], Tensor], report: Report) -> Tensor | None:
+        """Makes the next broadcast, and returns the pool's new table if it has one."""
+        settings, now, table = self._settings, self.broadcast.next_sync, None
+        broadcast = self._first._replace(
+            target_accept=self.broadcast.target_accept, sync_point=self.broadcast.sync_point + 1
+        )
         steps_a_draw = max(1, (report.evaluations - self._evaluations) / (now - self._since))
         if now == settings.warmup:
-            notice = notice._replace(step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
+            broadcast = broadcast._replace(pool_step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
         else:
             steps_left = steps_a_draw * (settings.warmup + settings.draws - now)
             table = self._estimate(history(), report.strays, steps_left)
-            notice = notice._replace(has_metric=table is not None, rank=-(-self.rank // 4) * 4)
+            broadcast = broadcast._replace(has_metric=table is not None, pool_rank=-(-self.rank // 4) * 4)
             # A metric that fits the bulk closely allows steps that are too long for a curved tail.
-            draws = len(report.mishaps) * (now - self._since)
-            if 4 * now > settings.warmup and report.mishaps.sum() >= max(_FEWEST_MISHAPS, _MISHAP_SHARE * draws):
-                notice = notice._replace(target_accept=max(notice.target_accept, _CAREFUL_ACCEPT))
+            draws = len(report.divergences) * (now - self._since)
+            if 4 * now > settings.warmup and report.divergences.sum() >= max(
+                _FEWEST_DIVERGENCES, _DIVERGENT_SHARE * draws
+            ):
+                broadcast = broadcast._replace(target_accept=max(broadcast.target_accept, _CAREFUL_ACCEPT))
         self._evaluations = report.evaluations
-        self.notice = self._with_next(notice, now, steps_a_draw)
+        self.broadcast = self._with_next(broadcast, now, steps_a_draw)
         return table
 
     def _estimate(self, history: Array, strays: np.ndarray, steps_left: float) -> Tensor | None:
-        if self._shown * math.prod(history.shape[1:]) <= _LARGEST_ON_HOST:
-            history = history[: self._shown].numpy(force=True)
-        history = history[: self._shown]
-        if len(strays) and strays.min() < self.witnesses:
-            history = history[:, np.setdiff1d(range(self.witnesses), strays)]
+        if self._recorded * math.prod(history.shape[1:]) <= _LARGEST_ON_HOST:
+            history = history[: self._recorded].numpy(force=True)
+        history = history[: self._recorded]
+        if len(strays) and strays.min() < self.recording_chains:
+            history = history[:, np.setdiff1d(range(self.recording_chains), strays)]
         diagonal = fisher.diagonal(history, self._columns(history), AGREEMENT) if history.shape[1] else None
         if diagonal is None:
             return None

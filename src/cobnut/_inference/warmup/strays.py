@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-FIRST_JUDGED = 100  # No earlier meeting looks for strays.
+FIRST_JUDGED = 100  # No earlier sync point looks for strays.
+# The upper bound on the entropy takes a region to be this many times wider than the draws show, since ripples can
+# turn a chain early. It takes the second factor if a quarter of the trees diverged or reached the limit of depth.
+SPARE_WIDTH, UNSEEN_WIDTH = 2, 10_000
 _MARGIN, _MARGIN_PER_DIMENSION = 12, 0.5  # In logarithms. The second allows for variances from few draws.
 
 
 class Regions(NamedTuple):
-    """One number a chain, in the order of chain.h. Entropies leave out a constant."""
+    """One number a chain. Entropies leave out a constant."""
 
     log_density: np.ndarray
     least_entropy: np.ndarray
@@ -24,7 +27,7 @@ class Regions(NamedTuple):
 
 
 def judges_at(iteration: int, warmup: int) -> bool:
-    """Early on, a chain may just be on its way. A short warm-up has only its last meeting to ask."""
+    """Early on, a chain may just be on its way. A short warm-up has only its last sync point at which to look."""
     return (FIRST_JUDGED if 2 * iteration > warmup else 2 * FIRST_JUDGED) <= iteration < warmup
 
 

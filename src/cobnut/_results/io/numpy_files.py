@@ -44,6 +44,11 @@ def read_header(file: BinaryIO) -> Header:
     return Header(shape, dtype, start)
 
 
+def names_in_archive(file: BinaryIO) -> list[str]:
+    with zipfile.ZipFile(file) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
 def read_archive(file: BinaryIO, names: Iterable[str]) -> dict[str, np.ndarray]:
     """The arrays of these names in an `.npz` file."""
     size, arrays = os.fstat(file.fileno()).st_size, {}

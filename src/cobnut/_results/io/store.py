@@ -27,7 +27,7 @@ from cobnut._results.io.mapped import map_array
 from cobnut._results.io.numpy_files import Header
 from cobnut._results.io.store_folder import StoreFolder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _DESCRIPTION, _TEMPLATE, _ENDING = "cobnut-store.json", "cobnut-model.nc", "ending.json"
 _ANOTHER_RUN = "it belongs to another run"
 
@@ -158,12 +158,13 @@ class Store(StoreFolder):
 
     def _write_archive(self, part: int, arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> None:
         with replacing(self._checkpoint(part)) as file:
-            contents = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+            # A copy of the others would double the chains' memory, and NumPy writes those in C order anyway.
+            contents = {name: each.copy("C") if np.isfortran(each) else each for name, each in arrays.items()}
             np.savez(file, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **contents)  # type: ignore[arg-type]
             checksums.seal(file)
 
-    def read_checkpoint(self, part: int, names: Sequence[str] = ()) -> dict[str, Any] | None:
-        """Its facts, with the arrays of these names. None if the part has saved no state yet."""
+    def read_checkpoint(self, part: int, with_state: bool = False) -> dict[str, Any] | None:
+        """Its facts, counts and checksums, and if asked its other arrays as "state". None if it holds no state yet."""
         description, path = self.description(), self._checkpoint(part)
         if not description or (description["format_version"] == 1 and self._awaits_checkpoint(description, part)):
             return None
@@ -176,8 +177,11 @@ class Store(StoreFolder):
                 raise ValueError(_ANOTHER_RUN)
             if is_sealed and "draws" not in facts:
                 return None
-            names = [*names, "counts", "checksums"] if is_sealed else names
-            return facts | {"draws": int(facts["draws"])} | numpy_files.read_archive(file, names)
+            own = ["counts", "checksums"] if is_sealed else []
+            if with_state:
+                others = [name for name in numpy_files.names_in_archive(file) if name not in ("facts", *own)]
+                facts["state"] = numpy_files.read_archive(file, others)
+            return facts | {"draws": int(facts["draws"])} | numpy_files.read_archive(file, own)
 
     def _awaits_checkpoint(self, description: Mapping[str, Any], part: int) -> bool:
         """Version 1 began with no checkpoint. But it wrote one before any draw, so until then its arrays are zeros."""

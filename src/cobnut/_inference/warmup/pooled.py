@@ -1,0 +1,107 @@
+"""NUTS's warm-up as an engine sees it. At each sync point it reads the chains, asks the pool, and posts the answer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
+from cobnut._inference.engines.engine import Engine
+from cobnut._inference.engines.sampler import WarmUp
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.engines.state import Field
+from cobnut._inference.warmup import strays
+from cobnut._inference.warmup.metric_choice import MetricPlan
+from cobnut._inference.warmup.pool import AGREEMENT, Broadcast, Pool, Report, median
+from cobnut._model.layout import Layout
+from cobnut._runtime import Target, defines
+
+ADAPTATION_STATE = (
+    # The step size, and its dual averaging (adaptation.h).
+    Field("wide", "step_size"),
+    Field("int", "probe_direction"),  # Whether the search for a first step size is doubling it or halving it.
+    Field("wide", "log_step_centre"),  # What dual averaging shrinks towards.
+    Field("wide", "acceptance_error"),
+    Field("int", "updates"),
+    Field("wide", "log_step_average"),
+    Field("int", "averaged"),  # The updates in that average.
+    # The chain's own estimate of the metric.
+    Field("int", "foreground"),  # Which of the two estimators is in use.
+    Field("int", "foreground_count"),
+    Field("int", "background_count"),
+    Field("int", "window"),  # The draws after which the background estimator takes over.
+    Field("int", "metric_changed"),
+    # Its place in the pool (pool.h).
+    Field("int", "sync_point"),  # How many it has heard of.
+    Field("int", "pooled"),  # Whether it uses the pool's metric.
+    Field("int", "metric_rank"),  # Of the metric's rotation; zero for a diagonal metric.
+    Field("int", "warmup_divergences"),  # Since the last sync point, under a metric that is not diagonal.
+    # The region that it was in before a sync point; see strays.py.
+    Field("wide", "region_log_density"),
+    Field("wide", "least_entropy"),
+    Field("wide", "most_entropy"),
+)
+
+
+class PooledWarmUp(WarmUp):
+    def __init__(self, settings: Settings, first: Broadcast, plan: MetricPlan, layout: Layout, target: Target) -> None:
+        if target.wide == torch.float32 and settings.iterations > 2**24:  # The broadcast counts iterations in `wide`.
+            raise ValueError(
+                f"draws={settings.draws:,} is too many for {target.name}, which has no float64. Keep warmup and draws "
+                f"to {2**24:,} together, and run more chains."
+            )
+        self._settings, self._wide, stride = settings, target.wide, stride_of(layout)
+        self.pool = pool = Pool(settings, first, plan, layout)
+        self.strays: set[int] = set()  # The chains that have been moved.
+        self.next_sync, self.work = pool.broadcast.next_sync, pool.rows * layout.size
+        self.arrays = {
+            "broadcast": SharedArray("const wide", (len(first),), is_saved=False),
+            "pool": SharedArray("const real", (1 + 2 * pool.rows, stride)),  # The metric, as metric.h reads it.
+            "history": SharedArray("real", (pool.history_length, pool.recording_chains, 2, stride)),
+        }
+        constants = {
+            "POOL_ROWS": pool.rows,
+            "METRIC_IS_DENSE": int(pool.is_dense),
+            "RECORDING_CHAINS": pool.recording_chains,
+            "AGREEMENT": AGREEMENT,
+            "FIRST_JUDGED": strays.FIRST_JUDGED,
+            "SPARE_WIDTH": strays.SPARE_WIDTH,
+            "UNSEEN_WIDTH": strays.UNSEEN_WIDTH,
+        }
+        self.declarations = f"{defines(constants)}enum {{ {', '.join(map(str.upper, Broadcast._fields))} }};\n"
+
+    def post(self, chains: Chains) -> None:
+        chains.write("broadcast", torch.tensor(self.pool.broadcast, dtype=self._wide, device="cpu"))
+
+    def synchronise(self, chains: Chains) -> None:
+        states, pooled = chains.states, chains.states["pooled"] != 0
+        moved = guides = np.empty(0, np.int64)
+        if not chains.has_given_starts and strays.judges_at(self.next_sync, self._settings.warmup):
+            regions = strays.Regions(states["region_log_density"], states["least_entropy"], states["most_entropy"])
+            moved, guides = strays.find_strays(regions, chains.layout.dim)
+        of_the_pool = states["warmup_divergences"][pooled], states["step_size"][pooled]
+        report = Report(moved, median(states["evaluations"]), *of_the_pool)
+        if len(moved):
+            self.strays.update(moved.tolist())
+            chains.copy(moved, guides)
+        if (metric := self.pool.synchronise(lambda: chains.read("history"), report)) is not None:
+            chains.write("pool", metric)
+        self.next_sync = self.pool.broadcast.next_sync
+
+    def state(self) -> dict[str, Any]:
+        return self.pool.state() | {"strays": sorted(self.strays)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.pool.restore(state)
+        self.strays, self.next_sync = set(state["strays"]), self.pool.broadcast.next_sync
+
+
+def warm_up_of(engine: Engine) -> PooledWarmUp:
+    """Of an engine that runs NUTS."""
+    assert isinstance(engine.warm_up, PooledWarmUp)
+    return engine.warm_up
+
+
+def unpooled(chains: Chains) -> list[int]:
+    """The chains that have metrics of their own."""
+    return np.flatnonzero(chains.states["pooled"] == 0).tolist()

@@ -1,0 +1,53 @@
+"""A store that an earlier format left unfinished goes on to the draws that its own writer would have made.
+
+Each store was stopped in the middle of a trajectory. Beside it lie the draws of the same run, unbroken, from the same
+commit. So few iterations of a normal model do not magnify another processor's rounding.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cobnut as cn
+from cobnut._inference.nuts import sampler
+from cobnut._inference.run import raw_checkpoints
+from tests.everything import correlated
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+OPTIONS = {"chains": 2, "warmup": 30, "draws": 6, "max_depth": 4, "seed": 1, "device": "cpu", "keep": "x"}
+STORES = {
+    "store-version-1-warming": {"engine": "batched", "metric": "dense"},
+    "store-version-1-sampling": {"engine": "fused", "metric": "diagonal"},
+    "store-version-3-warming": {"engine": "fused", "metric": "dense"},
+}
+
+
+def check_resumed_draws(name, folder):
+    store = shutil.copytree(Path(__file__).with_name(name), folder / "store")
+    assert not cn.load(store).complete
+    fit = cn.sample(correlated, store=store, resume=True, **OPTIONS, **STORES[name])
+    np.testing.assert_allclose(fit["x"], np.load(Path(__file__).with_name(f"{name}.npy")), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_it_goes_on_as_its_writer_would_have(name, tmp_path):
+    check_resumed_draws(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_the_order_of_the_fields_does_not_matter(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampler, "_STATE", sampler._STATE[::-1])
+    check_resumed_draws(name, tmp_path)
+
+
+def test_that_check_rejects_two_fields_that_have_changed_places(tmp_path, monkeypatch):
+    def swapped(*arguments, sound=raw_checkpoints._state):
+        state = sound(*arguments)
+        return state | {"step_size": state["first_energy"], "first_energy": state["step_size"]}
+
+    monkeypatch.setattr(raw_checkpoints, "_state", swapped)
+    with pytest.raises(AssertionError, match="Not equal"):
+        check_resumed_draws("store-version-1-sampling", tmp_path)
