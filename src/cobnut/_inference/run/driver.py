@@ -9,12 +9,9 @@ from cobnut._runtime.ranks import ALONE, Ranks
 
 
 def drive(
-    engine: Engine,
-    shown: bool | None,
-    checkpoints: Checkpoints | None,
-    in_step: Ranks = ALONE,
+    engine: Engine, shown: bool | None = False, checkpoints: Checkpoints | None = None, in_step: Ranks = ALONE
 ) -> None:
-    """The ranks `in_step` run the same chains, and so must take the same steps."""
+    """`shown` is for the progress bar. The ranks `in_step` run the same chains, and so must take the same steps."""
     steps, chunk_seconds = 1, min(engine.chunk_seconds, engine.draws.chunk_seconds)
     with progress_bar(engine.settings, shown) as show:
         while True:
