@@ -1,4 +1,4 @@
-// The log density of an LKJ Cholesky factor, and its gradients. See _lkj_density.py for the formulas. Operand 0 is the
+// The log density of an LKJ Cholesky factor, and its gradients. See lkj_density.py for the formulas. Operand 0 is the
 // concentration eta, with one element for each of the `count` dense factors of `size` x `size`.
 
 // lgamma(x + 1/2) - lgamma(x) for x > 0, or its derivative: a recurrence up to 30, then the asymptotic series.
