@@ -21,10 +21,10 @@ from cobnut._runtime import Target, defines, kernel_source, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._runtime.graphs import capture, waits_for_device
 
-_MOST_SLOTS, _SLOT_BYTES = 64, 2**27
+_MOST_SLOTS, _SLOT_BYTES = 64, 2**27  # Kept draws wait in slots, to be constrained many at a time.
 _BLOCK_LANES, _MOST_BLOCKS, _ELEMENTS_PER_LANE = 256, 32, 4
-_TEAM_WORDS = 512
-_ELEMENTS_PER_THREAD = 2**15  # A CPU thread takes as long to start as a step of this many.
+_TEAM_WORDS = 512  # The memory through which the blocks of one chain add up their sums.
+_ELEMENTS_PER_THREAD = 2**15  # Starting a CPU thread takes as long as a step over this many elements.
 
 
 class BatchedEngine(Engine):
@@ -69,17 +69,23 @@ class BatchedEngine(Engine):
             evaluate()
 
         self._tick: Callable[[], None] = tick
-        self._evaluate = evaluate  # Kept in any case, since a graph does not keep its memory alive.
+        self._evaluate = evaluate  # This also keeps its buffers alive, which a CUDA graph does not.
         self._combine: Callable[[], None] = lambda: None
         if isinstance(target, Cuda):
-            with exact_arithmetic():
-                evaluate()  # Each operation needs sound operands for its trial.
-                waiting = [name for name, call in evaluate.torch_calls if waits_for_device(call, target.device)]
-                replay = None if waiting else capture(tick, target.device)
-            cause = (
-                f"{waiting[0]!r} waits for the device" if waiting else "CUDA refused to capture one of its operations"
-            )
-            self._tick, self.notes = replay or tick, [] if replay else [f"It runs without a CUDA graph: {cause}."]
+            self._capture_tick()
+
+    def _capture_tick(self) -> None:
+        """Makes a tick one CUDA graph, or notes why it cannot be."""
+        with exact_arithmetic():
+            self._evaluate()  # Each torch operation is tried out alone below, and needs real operands for that.
+            waiting = [name for name, call in self._evaluate.torch_calls if waits_for_device(call, self.device)]
+            replay = None if waiting else capture(self._tick, self.device)
+        if replay:
+            self._tick = replay
+        elif waiting:
+            self.notes = [f"It runs without a CUDA graph: {waiting[0]!r} waits for the device."]
+        else:
+            self.notes = ["It runs without a CUDA graph: CUDA refused to capture one of its operations."]
 
     def _blocks(self) -> int:
         """How many thread blocks share a chain's vectors. All blocks of all chains must fit on the device at once."""

@@ -51,7 +51,8 @@ class FusedEngine(Engine):
         }
         body = defines(sizes) + program.source + self._source("fused.h")
         width, work = max(program.width, dim), program.work + _SAMPLER_WORK * dim
-        # Every warp repeats the scalar work. Once the chains half fill the device, only much work repays another.
+        # Every warp of a team repeats the scalar work. So once the chains fill half of the device, a team gets more
+        # warps only if it has eight times the usual work for them.
         lanes = max(target.lanes(2 * chains, width, work), target.lanes(chains, width, work // 8))
         self._workers = target.workers(chains, lanes)
         arguments = self._allocate({"spilled": ((self._workers, 0 if is_shared else work_size), real)}, 0, starts)

@@ -10,8 +10,8 @@ from cobnut._inference.engines.engine import Engine
 from cobnut._inference.run import raw_checkpoints
 from cobnut._results.io.store import Store
 
-_SHORTEST_INTERVAL = 0.25  # Seconds.
-_SHARE = 0.05  # Of the run's time.
+_SHORTEST_INTERVAL = 0.25  # Seconds between two checkpoints.
+_SHARE = 0.05  # The most of a run's time that checkpoints may take.
 
 
 class Checkpoints:

@@ -21,8 +21,9 @@ from cobnut._inference.warmup.metric_choice import MetricPlan, plan_metric
 from cobnut._inference.warmup.pooled import unpooled, warm_up_of
 from cobnut._runtime import Device, open_target, parse_device
 
-_TYPICAL_STEPS = 20  # For one draw.
-_GPU_START_SECONDS = 0.1  # More launches and copies; and at equal speed, few chains are better left on the CPU.
+_TYPICAL_STEPS = 20  # Leapfrog steps a draw.
+# What a GPU's extra launches and copies cost. It also leaves a run on the CPU if the two are equally quick.
+_GPU_START_SECONDS = 0.1
 _ENGINES: dict[str, Any] = {"fused": FusedEngine, "batched": BatchedEngine}
 
 
@@ -51,12 +52,12 @@ class Choices:
         return replace(cls(**saved), plan=MetricPlan(**saved["plan"]))
 
     def facts(self, engine: Engine, more_reasons: dict[str, str]) -> dict[str, Any]:
-        """As `Fit` names them."""
+        """What was chosen and why, under the names that `Fit` gives them."""
         reasons = self._reasons(engine) | more_reasons
         return {"engine": self.engine, "device": self.device, "metric": self._metric(engine), "choices": reasons}
 
     def _metric(self, engine: Engine) -> str:
-        """The one that warm-up ended with."""
+        """The form of the metric that warm-up ended with."""
         return self.plan.form if warm_up_of(engine).pool.rank or not self.plan.is_free else "diagonal"
 
     def _reasons(self, engine: Engine) -> dict[str, str]:
@@ -122,8 +123,8 @@ def start_engine(
             started = _ENGINES[best.engine](traced, target, settings, Nuts(traced, nuts, plan), names, starts)
             break
         except CannotFuse as error:
-            options, obstacle = [each for each in options if each.engine == "batched" != best.engine], error.subject
-            if not options:
+            options, obstacle = [each for each in options if each.engine == "batched"], error.subject
+            if best.engine == "batched" or not options:
                 raise
     alone = "the only device that torch sees." if not device else "as asked."
     if engine != "auto":

@@ -23,6 +23,7 @@ def drive(
                 if checkpoints:
                     checkpoints.write(now=progress.finished)
             show(progress)
+            # The next chunk is sized by this one's speed.
             steps = max(1, min(32 * steps, int(progress.steps / seconds * chunk_seconds)))
             if in_step.size > 1:
                 steps = _agreed(in_step, engine, steps)

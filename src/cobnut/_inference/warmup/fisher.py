@@ -16,8 +16,10 @@ from torch import Tensor
 
 Array: TypeAlias = Any  # An ndarray or a tensor.
 
-_RIDGE = 1e-9  # Beside scaled variances, which average about 1. A direction that no draw has seen keeps its scale.
-_BLOCK = 2**16  # Numbers. Fresh memory for a whole history costs the host far more than the arithmetic.
+# A share of the largest variance, added to both covariances so that a direction that no draw spans keeps its scale.
+_RIDGE = 1e-9
+# Deviations are squared so many at a time. Fresh memory for a whole history would cost more than the arithmetic.
+_BLOCK = 2**16
 
 
 class Diagonal(NamedTuple):
@@ -46,26 +48,28 @@ class Diagonal(NamedTuple):
 def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagonal | None:
     """From positions and gradients, (draw, chain, 2, stride), whose coordinates are at `places` of the last axis.
 
-    It leaves out each chain that has a scale far from the median's, and is None if that is all.
+    It leaves out each chain that has a scale far from the median chain's. If no chain remains, it returns None.
     """
     xp = _library(history)
     with np.errstate(all="ignore"):
         means = history.sum(0, dtype=xp.float64) / len(history)  # With the padding, since whole rows are quicker.
         sums = _sum_of_squares(history, means)[..., places]
-        spreads, pulls = sums[:, 0], sums[:, 1]
+        position_squares, gradient_squares = sums[:, 0], sums[:, 1]
         # A flat direction has no gradient, and only its positions tell its scale.
-        logs = xp.log(xp.where(pulls > 0, (spreads / pulls) ** 0.5, spreads / len(history)))
+        ratios = (position_squares / gradient_squares) ** 0.5
+        logs = xp.log(xp.where(gradient_squares > 0, ratios, position_squares / len(history)))
         agrees = (abs(logs - _lower_median(logs)) <= math.log(agreement)).all(1)
         if not agrees.all():
             if not agrees.any():
                 return None
-            history, means, spreads, pulls = history[:, agrees], means[agrees], spreads[agrees], pulls[agrees]
-        # A chain that is still on its way has far larger gradients and moves, and must not outweigh the rest.
-        sizes = ((spreads * pulls) ** 0.5).sum(1)[:, None]
+            history, means = history[:, agrees], means[agrees]
+            position_squares, gradient_squares = position_squares[agrees], gradient_squares[agrees]
+        # A chain that has not yet reached the typical set has far larger gradients and moves, and must not outweigh the rest.
+        sizes = ((position_squares * gradient_squares) ** 0.5).sum(1)[:, None]
         shares = _lower_median(sizes) / sizes
         weights = xp.where(shares < 1, shares, 1) / (len(sizes) * len(history))
-        spread, pull = (weights * spreads).sum(0), (weights * pulls).sum(0)
-        variances = xp.where(pull > 0, (spread / pull) ** 0.5, spread).clip(1e-30, 1e30)
+        of_positions, of_gradients = (weights * position_squares).sum(0), (weights * gradient_squares).sum(0)
+        variances = xp.where(of_gradients > 0, (of_positions / of_gradients) ** 0.5, of_positions).clip(1e-30, 1e30)
     return Diagonal(variances, history, means, weights, places)
 
 
@@ -75,13 +79,14 @@ def spectrum(positions: Array, gradients: Array) -> tuple[Array, Array]:
     if 2 * len(positions) < positions.shape[1]:
         basis = xp.linalg.qr(xp.concatenate([positions, gradients]).T)[0]
         positions, gradients = positions @ basis, gradients @ basis
-    spread, pull = positions.T @ positions, gradients.T @ gradients
-    ridge, each = _RIDGE * (spread.diagonal().max() + pull.diagonal().max()), np.arange(len(pull))
-    spread[each, each] += ridge
-    pull[each, each] += ridge
+    position_covariance, gradient_covariance = positions.T @ positions, gradients.T @ gradients
+    ridge = _RIDGE * (position_covariance.diagonal().max() + gradient_covariance.diagonal().max())
+    each = np.arange(len(gradient_covariance))
+    position_covariance[each, each] += ridge
+    gradient_covariance[each, each] += ridge
     # With Cov(position) = A Aᵀ, Cov(gradient) = B Bᵀ and Bᵀ A = U S Vᵀ, M is A V inv(S) Vᵀ Aᵀ.
     try:
-        first, second = xp.linalg.cholesky(spread), xp.linalg.cholesky(pull)
+        first, second = xp.linalg.cholesky(position_covariance), xp.linalg.cholesky(gradient_covariance)
         _, singular, right = xp.linalg.svd(second.T @ first)
         half = first @ right.T / singular**0.5
         values, vectors = xp.linalg.eigh(half @ half.T)

@@ -12,7 +12,7 @@ _CUTOFF = 2.0  # A low-rank metric leaves out eigenvalues within this factor of 
 # Smaller gains are mostly the noise of the estimate, which grows with the dimension. They do not repay the risk:
 # a step that is long for the bulk of a hierarchical posterior can trap a chain in its funnel.
 _LEAST_GAIN = {"dense": 1.5, "low_rank": 2.0}
-_ESTIMATE_SHARE = 0.03  # Of the rest of the run.
+_ESTIMATE_SHARE = 0.03  # The most time that an estimate may take, as a share of the rest of the run.
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class MetricPlan:
     row_seconds: float = 0.0  # What each row of the pool's tables adds to that.
 
     def worth_estimating(self, draws: int, dim: int, steps_left: float) -> bool:
+        """Whether to estimate the correlations from so many draws, given the predicted seconds of the algebra."""
         if not self.is_free:
             return self.form != "diagonal"
         side = min(dim, 2 * draws)
@@ -58,8 +59,8 @@ def plan_metric(metric: str, dim: int, step_seconds: float, row_seconds: float) 
         )
     if metric == "diagonal" or (metric == "auto" and dim == 1):
         return DIAGONAL
-    cheap = dim <= 32 or (dim <= 256 and dim * row_seconds <= step_seconds / 4)
-    form = metric if metric != "auto" else "dense" if cheap else "low_rank"
-    return MetricPlan(
-        form, dim if form == "dense" else min(dim, _MOST_RANK), metric == "auto", step_seconds, row_seconds
-    )
+    form, is_free = metric, metric == "auto"
+    if is_free:
+        dense_is_cheap = dim <= 32 or (dim <= 256 and dim * row_seconds <= step_seconds / 4)
+        form = "dense" if dense_is_cheap else "low_rank"
+    return MetricPlan(form, dim if form == "dense" else min(dim, _MOST_RANK), is_free, step_seconds, row_seconds)

@@ -9,7 +9,7 @@ FUNCTION void record_draw(const Chain *c, const Settings *s, Vectors v) {
     FOR_LANES(i, SPAN) place[i] = v.position[i], place[STRIDE + i] = v.gradient[i];
 }
 
-// The density and the least spread of a region must come from the same draws: in a funnel, one rises as the other falls.
+// A region's density and its least spread must come from the same draws: in a funnel, one rises as the other falls.
 FUNCTION void begin_measured_draws(Chain *c, Vectors v) {
     clear_background(c, v);
     add_to_estimator(v, !c->foreground, ++c->background_count);
@@ -52,10 +52,11 @@ FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
     c->least_entropy = totals[0], c->most_entropy = totals[1];
 }
 
-// A chain whose own scales are far from the pool's is in another mode, or still on its way, and adapts by itself.
+// A chain whose own scales are far from the pool's is in another mode, or has not reached the typical set. It
+// adapts by itself.
 FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
     if (c->foreground_count >= 3) update_metric(c, v);
-    wide objections = 0;
+    wide objections = 0;  // Coordinates whose variance is far from the pool's.
     FOR_LANES(i, SPAN, reduction(+: objections))
         objections += (v.variance[i] > AGREEMENT * s->pool[i]) | (s->pool[i] > AGREEMENT * v.variance[i]);
     TEAM_REDUCE(SUM, &objections, 1, v.exchange);

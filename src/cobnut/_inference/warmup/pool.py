@@ -27,11 +27,12 @@ AGREEMENT = 100
 _FIRST_SYNC = 12
 _MOST_RECORDING_CHAINS = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
-_FEWEST_FOR_MEDIAN = 16  # Chains.
+_FEWEST_FOR_MEDIAN = 16  # With so many chains, early trees are also limited by what the median chain needs.
 _FEWEST_DIVERGENCES, _DIVERGENT_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
-_LARGEST_DENSE_TABLE = 2048
-_LARGEST_ON_HOST = 2**20  # Numbers in a history. A GPU takes longer to load its libraries than the host does for these.
+_LARGEST_DENSE_TABLE = 2048  # Beyond this dimension, even a dense metric is kept as two factors; see metric.h.
+# A history of up to so many numbers is worked on by the host, in less time than a GPU takes to load its libraries.
+_LARGEST_ON_HOST = 2**20
 # Beyond these, NumPy's BLAS starts threads of its own, which go on spinning on the cores that the chains need.
 _NUMPY_DIM, _NUMPY_MULTIPLICATIONS = 24, 210_000
 
@@ -85,10 +86,10 @@ class Pool:
         self.rows = layout.size if self.is_dense else -(-plan.most_rank // 4) * 4
         draws = max(_FEWEST_DRAWS, min(_MOST_DRAWS, _MOST_NUMBERS // layout.dim), 2 * plan.most_rank)
         self.recording_chains = min(settings.chains, _MOST_RECORDING_CHAINS, draws // 8)
-        self._ahead = [] if first.fixed_step or not settings.is_one_fit else sync_points(settings.warmup)
-        self.history_length = min(draws // self.recording_chains, settings.warmup) if self._ahead else 0
-        self._ahead += [settings.warmup] if self._ahead and settings.chains > 1 else []
-        self.rank = 0  # Of the last metric.
+        self._later_syncs = [] if first.fixed_step or not settings.is_one_fit else sync_points(settings.warmup)
+        self.history_length = min(draws // self.recording_chains, settings.warmup) if self._later_syncs else 0
+        self._later_syncs += [settings.warmup] if self._later_syncs and settings.chains > 1 else []
+        self.rank = 0  # The number of directions in which the last metric is not diagonal.
         self.gain: float | None = None  # How many times quicker than a diagonal one the last estimate promised to be.
         self._evaluations, self._recorded = 0.0, 0
         self.broadcast = self._with_next(first, 0)
@@ -98,23 +99,23 @@ class Pool:
             "broadcast": self.broadcast._asdict(),
             "rank": self.rank,
             "gain": self.gain,
-            "ahead": self._ahead,
-            "since": self._since,
+            "ahead": self._later_syncs,
+            "since": self._last_sync,
             "recorded": self._recorded,
             "evaluations": self._evaluations,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.broadcast, self.rank, self.gain = Broadcast(**state["broadcast"]), state["rank"], state["gain"]
-        self._ahead, self._since = state["ahead"], state["since"]
+        self._later_syncs, self._last_sync = state["ahead"], state["since"]
         self._recorded, self._evaluations = state["recorded"], state["evaluations"]
 
     def _with_next(self, broadcast: Broadcast, now: int, steps_a_draw: float | None = None) -> Broadcast:
         """Completes the broadcast with the next sync point, the draws to record before it, and a limit on trees."""
-        self._since = now
-        if not self._ahead:
+        self._last_sync = now
+        if not self._later_syncs:
             return broadcast
-        end = self._ahead.pop(0)
+        end = self._later_syncs.pop(0)
         if end == self._settings.warmup:
             return broadcast._replace(next_sync=end)
         window = end - (now or end // 3)  # The very first draws are far from the rest.
@@ -124,7 +125,8 @@ class Pool:
         if halvings := int(math.log2(self._settings.warmup / end)):
             depth = _HALFWAY_DEPTH - halvings
             if steps_a_draw and self._settings.chains >= _FEWEST_FOR_MEDIAN:
-                depth = min(depth, math.ceil(math.log2(steps_a_draw)) + 1)  # If most reached the limit, it rises.
+                # One level more than the median chain used, so that a limit which most chains reach is raised.
+                depth = min(depth, math.ceil(math.log2(steps_a_draw)) + 1)
             broadcast = broadcast._replace(max_depth=min(broadcast.max_depth, max(_FIRST_DEPTH, depth)))
         return broadcast._replace(
             next_sync=end, first_recorded=end - 1 - (self._recorded - 1) * every, recorded_every=every
@@ -136,24 +138,24 @@ class Pool:
         broadcast = self._first._replace(
             target_accept=self.broadcast.target_accept, sync_point=self.broadcast.sync_point + 1
         )
-        steps_a_draw = max(1, (report.evaluations - self._evaluations) / (now - self._since))
+        steps_a_draw = max(1, (report.evaluations - self._evaluations) / (now - self._last_sync))
         if now == settings.warmup:
             broadcast = broadcast._replace(pool_step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
         else:
-            steps_left = steps_a_draw * (settings.warmup + settings.draws - now)
+            steps_left = steps_a_draw * (settings.iterations - now)
             table = self._estimate(history(), report.strays, steps_left)
             broadcast = broadcast._replace(has_metric=table is not None, pool_rank=-(-self.rank // 4) * 4)
             # A metric that fits the bulk closely allows steps that are too long for a curved tail.
-            draws = len(report.divergences) * (now - self._since)
-            if 4 * now > settings.warmup and report.divergences.sum() >= max(
-                _FEWEST_DIVERGENCES, _DIVERGENT_SHARE * draws
-            ):
+            draws = len(report.divergences) * (now - self._last_sync)
+            has_diverged = report.divergences.sum() >= max(_FEWEST_DIVERGENCES, _DIVERGENT_SHARE * draws)
+            if 4 * now > settings.warmup and has_diverged:
                 broadcast = broadcast._replace(target_accept=max(broadcast.target_accept, _CAREFUL_ACCEPT))
         self._evaluations = report.evaluations
         self.broadcast = self._with_next(broadcast, now, steps_a_draw)
         return table
 
     def _estimate(self, history: Array, strays: np.ndarray, steps_left: float) -> Tensor | None:
+        """The metric as metric.h reads it, from the recorded draws of the chains that have not strayed."""
         if self._recorded * math.prod(history.shape[1:]) <= _LARGEST_ON_HOST:
             history = history[: self._recorded].numpy(force=True)
         history = history[: self._recorded]

@@ -27,7 +27,7 @@ class Regions(NamedTuple):
 
 
 def judges_at(iteration: int, warmup: int) -> bool:
-    """Early on, a chain may just be on its way. A short warm-up has only its last sync point at which to look."""
+    """Early on, a chain may just be slow to converge. A short warm-up has only its last sync point at which to look."""
     return (FIRST_JUDGED if 2 * iteration > warmup else 2 * FIRST_JUDGED) <= iteration < warmup
 
 
