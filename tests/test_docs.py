@@ -9,7 +9,8 @@ import pytest
 from tests.devices import needs_opencl
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
+PAGES += sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
 TUTORIAL = "docs/tutorial.md"  # tests/integrations/test_arviz.py runs it, under both versions of ArviZ.
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
@@ -78,7 +79,8 @@ def test_pages_that_the_source_names_exist():
     assert named and named <= set(PAGES)
 
 
-def test_files_that_the_architecture_names_exist():
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_files_that_a_page_names_exist(page):
     files = [path.as_posix() for folder in ("src", "tests", "benchmarks") for path in ROOT.glob(f"{folder}/**/*")]
-    named = re.findall(r"`([\w/]+\.(?:py|h))`", read("docs/architecture.md"))
+    named = re.findall(r"`([\w/]+\.(?:py|h))`", read(page))
     assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -64,7 +64,7 @@ def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagona
                 return None
             history, means = history[:, agrees], means[agrees]
             position_squares, gradient_squares = position_squares[agrees], gradient_squares[agrees]
-        # A chain that has not yet reached the typical set has far larger gradients and moves, and must not outweigh the rest.
+        # A chain that is not yet in the typical set has far larger gradients, and must not outweigh the rest.
         sizes = ((position_squares * gradient_squares) ** 0.5).sum(1)[:, None]
         shares = _lower_median(sizes) / sizes
         weights = xp.where(shares < 1, shares, 1) / (len(sizes) * len(history))
