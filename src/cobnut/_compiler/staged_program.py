@@ -11,6 +11,7 @@ from cobnut._compiler.emit.emit_values import Memory
 from cobnut._compiler.emit.tables import Tables
 from cobnut._compiler.ir.expr import Expr, contents, expression_scope
 from cobnut._compiler.ir.graph import Graph, map_leaves
+from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import row_major
 from cobnut._compiler.program import Signature, c_function, check_addressable, plan, support
 from cobnut._compiler.schedule.stages import Stage, Team, into_stages, is_wide
@@ -65,6 +66,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
         steps, scalars = plan(graph, signature, target.simd)
         team = Team(1 if target.simd else _LANES if any(map(is_wide, steps)) else 32, target.simd)
         stages = into_stages(steps, team)
+        after_pass("stages", stages, scalars)
         calls: list[KernelCall | TorchCall] = []
         emitters, texts = [], []
         for number, stage in enumerate(stages):

@@ -1,4 +1,4 @@
-"""Operations whose elements are not independent: reductions, scatters, scans and assemblies.
+"""Operations whose elements are not independent: reductions, scatters, prefix sums and assemblies.
 
 Short axes are unrolled here. A sum over mixture components or predictors then becomes part of the expression
 for one row, and the density and its gradient come from one pass over the rows, with nothing stored.
@@ -15,6 +15,7 @@ from cobnut._compiler.ir import algebra
 from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, buffer, constant, is_literal, literal, size, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
+from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable
 from cobnut._compiler.ir.substitute import Piece, load, substitute
 from cobnut._compiler.rewrites.least_squares import condensed
@@ -171,7 +172,9 @@ def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr
         rest, logarithms = split_logarithms(value)
         if logarithms:
             sums = (algebra.mul(reduce("SUM", each.term, over), each.factor) for each in logarithms)
-            return functools.reduce(algebra.add, sums, reduce("SUM", rest, over))
+            total = functools.reduce(algebra.add, sums, reduce("SUM", rest, over))
+            after_pass("logarithms", [value], [total])
+            return total
     names = renaming(value.axes)
     attr = (operation, tuple(names[axis] for axis in kept))
     return load(buffer("reduction", (_rename(value, names),), attr, _extents(kept)), list(map(variable, kept)))
@@ -196,7 +199,7 @@ def scatter_add(value: Expr, key: Expr, rows: Axis, groups: Axis) -> Expr:
     return load(buffer("scatter", args, attr, _extents([*rest, groups])), list(map(variable, [*rest, groups])))
 
 
-def scan(operation: str, value: Expr, axis: Axis, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+def prefix_sum(operation: str, value: Expr, axis: Axis, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     """The running `operation` of `value` along `axis`; `combine` is the same operation on two values."""
     value = algebra.as_real(value)
     rest = in_loop_order(value.axes - {axis})
@@ -204,5 +207,5 @@ def scan(operation: str, value: Expr, axis: Axis, combine: Callable[[Expr, Expr]
         running = list(itertools.accumulate((substitute(value, point) for point in points([axis])), combine))
         return unrolled([axis], lambda point: running[point[axis]], *rest)
     names = renaming([axis, *rest])
-    memory = buffer("scan", (_rename(value, names),), (operation, list(names).index(axis)), _extents(names))
+    memory = buffer("prefix_sum", (_rename(value, names),), (operation, list(names).index(axis)), _extents(names))
     return load(memory, [variable(each) for each in names])

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from cobnut._compiler.build.buffers import stored
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
+from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import variable
 from cobnut._compiler.ir.substitute import rebuild, substitute
 
@@ -47,4 +48,7 @@ def look_ahead(values: Sequence[Expr], iteration: Expr, restored: Mapping[Expr, 
             done[node] = substitute(stored(ahead[node]), {steps: iteration})
         elif changes(node) and any(arg in done for arg in node.args):
             done[node] = rebuild(node, [done.get(arg, arg) for arg in node.args])
-    return [done.get(value, value) for value in values]
+    rewritten = [done.get(value, value) for value in values]
+    if done:
+        after_pass("lookahead", values, rewritten)
+    return rewritten

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cobnut._compiler.emit.emit_loops import LoopWriter, braced
 from cobnut._compiler.emit.emit_values import Memory, Values, number
 from cobnut._compiler.ir.expr import Expr, in_register, size
-from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, Repeat, Routine, Scan, Step, SumSegments
+from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, PrefixSum, Repeat, Routine, Step, SumSegments
 
 _SHORT_BODY = 48  # Lines. A longer one has enough to do while its loads arrive.
 
@@ -32,8 +32,8 @@ class Emitter:
                     self._loop(step)
                 case Fill():
                     self._fill(step)
-                case Scan():
-                    self._scan(step)
+                case PrefixSum():
+                    self._prefix_sum(step)
                 case SumSegments():
                     self._sum_segments(step)
                 case Routine():
@@ -111,7 +111,7 @@ class Emitter:
         self._append([f"FOR_LANES(i, {count}) {array}[{offset} + i] = {number(step.value)};"], set(), {step.target})
         self._filled.add(step.target)
 
-    def _scan(self, step: Scan) -> None:
+    def _prefix_sum(self, step: PrefixSum) -> None:
         shape, dim = step.target.shape, step.dim
         extents = f"{math.prod(shape[:dim])}, {shape[dim]}, {math.prod(shape[dim + 1 :])}"
         call = f"scan_in_place({step.operation}, {self._memory.pointer(step.target)}, {extents}, exchange);"

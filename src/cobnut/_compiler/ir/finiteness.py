@@ -11,7 +11,7 @@ from cobnut._compiler.ir.expr import Expr, Kind, contents, is_literal, scoped_di
 _FINITE_IF_THE_ARGUMENTS_ARE = {
     "add", "sub", "mul", "exact_mul", "abs", "floor", "ceil", "trunc", "round", "copysign", "select", "from_index",
     "sin", "cos", "atan", "tanh", "asinh", "erf", "erfc", "load",
-    "input", "stored", "assembly", "reduction", "scatter", "scan", "recurrence", "outcome", "final", "product",
+    "input", "stored", "assembly", "reduction", "scatter", "prefix_sum", "recurrence", "outcome", "final", "product",
 }  # fmt: skip
 _FINITE_IF_POSITIVE = {"reciprocal", "sqrt", "log", "log1p"}
 

@@ -13,6 +13,7 @@ from cobnut._compiler.ir.algebra import argument, as_bool, as_real, mul, neg, se
 from cobnut._compiler.ir.expr import EXPENSIVE, Kind, buffer, constant, literal
 from cobnut._compiler.ir.finiteness import parameter_values
 from cobnut._compiler.ir.graph import Call, Constant, Graph, Value, View, map_leaves, needed_calls, views_of
+from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import flatten, row_major, unflatten, variables
 from cobnut._compiler.lowering.chain_rule import guarded_operand, pointwise_product
 from cobnut._compiler.lowering.exactness import exact_result, exact_values
@@ -34,6 +35,7 @@ class CannotFuse(ValueError):
 
 def lower(graph: Graph, offsets: Sequence[int], outputs: Sequence[View]) -> list[Array]:
     """The outputs, for inputs that start at `offsets` in one vector."""
+    after_pass("trace", graph, outputs)
     calls = needed_calls(graph, outputs)
     lowering = _Lowering(exact_values(graph, calls))
     for value, offset in zip(graph.inputs, offsets, strict=True):
@@ -43,7 +45,9 @@ def lower(graph: Graph, offsets: Sequence[int], outputs: Sequence[View]) -> list
         parameter_values().update(
             {lowering.arrays[value].element: None for value in call.results if value.is_parameter}
         )
-    return [lowering.read(view) for view in outputs]
+    arrays = [lowering.read(view) for view in outputs]
+    after_pass("lower", arrays, calls, lowering.arrays)
+    return arrays
 
 
 def _typed(array: Array, dtype: torch.dtype) -> Array:

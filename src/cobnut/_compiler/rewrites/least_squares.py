@@ -17,6 +17,7 @@ from torch import Tensor
 from cobnut._compiler.ir.algebra import add, finite_part, mask_of, mul, neg, select
 from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, constant, literal, scoped_dict, walk
+from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import axes_of, variable
 from cobnut._compiler.ir.substitute import load, rebuild, replace, substitute
 from cobnut._compiler.rewrites.grouped_qr import Rotation
@@ -53,6 +54,7 @@ def condensed(value: Expr, rows: Axis, scatter: tuple[Expr, Axis] | None = None)
         terms = known[rows, key, mask].condense(value.args[1] if mask else value, was_guarded)
     except _Declined:
         return None
+    after_pass("least_squares", [value], terms)
     return [substitute(term, {_groups_of(key): variable(scatter[1])}) for term in terms] if scatter else terms
 
 

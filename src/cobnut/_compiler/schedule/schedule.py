@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, buffer, in_register, size, walk
+from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import variable
 from cobnut._compiler.ir.substitute import load, replace
 from cobnut._compiler.schedule.segments import Chunks
@@ -13,9 +14,9 @@ from cobnut._compiler.schedule.steps import (
     CallTorch,
     Fill,
     Loop,
+    PrefixSum,
     Repeat,
     Routine,
-    Scan,
     Step,
     Write,
     loop_over,
@@ -28,6 +29,7 @@ def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool) -> l
     """The steps that carry out `outputs` and fill what `scalars` read. With `simd`, lanes hold short loops only."""
     scheduler = _Scheduler(simd)
     scheduler.run([*outputs, *scalars])
+    after_pass("schedule", scheduler.steps, scalars)
     return scheduler.steps
 
 
@@ -89,8 +91,8 @@ class _Scheduler:
             return
         self._ready.add(node)
         self._start(node)
-        if node.op == "scan":
-            self.steps.append(Scan(node, *node.attr[1]))
+        if node.op == "prefix_sum":
+            self.steps.append(PrefixSum(node, *node.attr[1]))
         elif node.op == "routine":
             self.steps.append(Routine(node.attr[1][0], node, node.args[1:], node.attr[1][1]))
         elif node.op == "external":
@@ -154,11 +156,13 @@ class _Scheduler:
         axes = frozenset(writes[0].domain)
         rewritten = [chunks.rewrite(write._replace(value=replace(write.value, reloads, axes))) for write in writes]
         sums = [write for write, _ in rewritten]
+        finishes = [finish for _, finish in rewritten if finish]
+        after_pass("segments", sums, finishes)
         if loop_over(sums, self._simd).order[0] != chunks.lane_axis:
             sums = [write._replace(value=hoisted(write.value, write.domain)) for write in sums]
             self.run([write.value for write in sums])
         self._append_loop(sums, {})
-        self.steps += [finish for _, finish in rewritten if finish]
+        self.steps += finishes
 
     def _append_loop(self, writes: list[Write], reloads: dict[Expr, Expr]) -> Loop:
         loop = loop_over(writes, self._simd)

@@ -63,8 +63,8 @@ class Fill(NamedTuple):
     value: float
 
 
-class Scan(NamedTuple):
-    """A running operation along one dimension, in place."""
+class PrefixSum(NamedTuple):
+    """A running sum, product or logsumexp along one dimension, in place."""
 
     target: Expr
     operation: str
@@ -116,7 +116,7 @@ class CallTorch(NamedTuple):
     node: Expr
 
 
-Step = Loop | Fill | Scan | SumSegments | Routine | Assign | Barrier | Repeat | CallTorch
+Step = Loop | Fill | PrefixSum | SumSegments | Routine | Assign | Barrier | Repeat | CallTorch
 
 SHORT_LOOP = 16
 """The most iterations that a lane may make inside a SIMD loop. The host's compiler unrolls them."""

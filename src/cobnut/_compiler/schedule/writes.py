@@ -27,7 +27,7 @@ def writes_to(target: Expr) -> list[Write]:
                     piece.value,
                 )
             ]
-        case "stored" | "scan" | "routine":
+        case "stored" | "prefix_sum" | "routine":
             return list(stores(target, [variable(axis) for axis in axes_of(target.shape)], target.args[0]))
         case "reduction":
             (operation, kept), value = target.attr[1], target.args[0]

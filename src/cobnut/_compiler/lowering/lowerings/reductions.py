@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.buffers import reduce, scan
+from cobnut._compiler.build.buffers import prefix_sum, reduce
 from cobnut._compiler.ir.algebra import add, apply, as_bool, div, finite_or_zero, mul, neg, select, sub
 from cobnut._compiler.ir.expr import Axis, Expr, size
 from cobnut._compiler.ir.graph import Value
@@ -142,7 +142,7 @@ def _log_softmax_backward(result: Value, grad: Array, y: Array, dim: int, dtype:
 
 
 def _cumulative(operation: str, combine: Any, result: Value, x: Array, dim: int, dtype: Any = None) -> Array:
-    return Array(x.shape, scan(operation, x.element, x.axes[dim], combine)) if x.shape else x
+    return Array(x.shape, prefix_sum(operation, x.element, x.axes[dim], combine)) if x.shape else x
 
 
 lowers("cumsum")(functools.partial(_cumulative, "SUM", add))
