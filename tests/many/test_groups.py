@@ -170,7 +170,7 @@ def test_the_mean_of_booleans_is_their_share(monkeypatch):
 
     data = {"shop": [0, 0, 1, 1, 1, 1], "flag": [False, False, True, True, True, False]}
     (group,) = groups_of(model, data, monkeypatch)
-    assert {name: each.tolist() for name, each in group.seen.constants.items()} == {
+    assert {name: each.tolist() for name, each in group.usage.constants.items()} == {
         "share": [0, 0.75],
         "spread": [0, 0.25],
     }

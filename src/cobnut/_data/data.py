@@ -1,7 +1,6 @@
 """`Data`: the named entries that a model receives, and the labels of its dimensions."""
 
 import contextlib
-import json
 import os
 import re
 import sys
@@ -22,8 +21,6 @@ from cobnut._data.data_frames import by_name, dataset_entries, frame_entries
 from cobnut._data.data_values import Values, as_pandas, brief, convert, plain_labels, shift_down
 from cobnut._data.dates import DateSpelling, in_time_order, iso_labels, orders_shown, read_dates
 from cobnut._data.label_matching import find_by_spelling, find_labels, reorder
-
-_SPELLING = ("decimal", "thousands", "na_values", "keep_default_na", "true_values", "false_values")
 
 ROWS = "_row"
 """Ends the name of a dimension that has one label of a factor for each row."""
@@ -126,11 +123,6 @@ class Data:
         options = "".join(f", {option}={brief(sorted(names))}" for option, names in parts.items() if names)
         return f"Data({brief(list(self._entries))}{options})"
 
-    def _with_entries(self, entries: Mapping[str, Any]) -> "Data":
-        changed = Data(self)
-        changed._entries = self._entries | dict(entries)
-        return changed
-
     def _date_options(self, parse_dates: Any, dayfirst: bool | None, date_format: Any) -> dict[str, Any]:
         """Those that were given, as JSON."""
         if not isinstance(parse_dates, bool | None):
@@ -141,30 +133,6 @@ class Data:
             date_format = {self._resolve_all("date_format", name).pop(): each for name, each in date_format.items()}
         options = {"parse_dates": parse_dates, "dayfirst": dayfirst, "date_format": date_format}
         return {name: value for name, value in options.items() if value is not None}
-
-    def _spelling(self) -> dict[str, Any]:
-        """The options that say what the cells mean, as JSON."""
-        options = {
-            name: value for name, value in (self._file.options if self._file else {}).items() if name in _SPELLING
-        }
-        dates = {name: value for name, value in self._dates.items() if name != "dayfirst"}
-        dates |= {"usually_dayfirst": min(self._orders_used)} if len(self._orders_used) == 1 else {}
-        return dict(json.loads(json.dumps(options | dates, default=_as_list)))
-
-    def _read_again(self, spelling: dict[str, Any]) -> "Data":
-        """As new rows of a fit whose data had that spelling, unless these were given their own."""
-        data, options = Data(self), {name: value for name, value in spelling.items() if name in _SPELLING}
-        data._dates = {name: value for name, value in spelling.items() if name not in _SPELLING} | self._dates
-        data._is_new_rows = True
-        if (file := self._file) and options and not file.options.keys() & _SPELLING:
-            data._entries = self._entries | CsvFile(file.path, file.text, file.options | options, file.totals).columns()
-        return data
-
-    def _as_factor(self, name: str) -> "Data":
-        """With that entry's own values for labels, even if they count from 1."""
-        data = Data(self)
-        data._factors, data._one_based = self._factors | {name}, self._one_based - {name}
-        return data
 
     def _match(self, name: str, known: Iterable[str]) -> str | None:
         """The known name that `name` means. Only tables are matched loosely: elsewhere N and n differ."""
@@ -247,6 +215,27 @@ def entry_names(data: Data) -> list[str]:
     return list(data._entries)
 
 
+def find_entry(data: Data, name: str) -> str | None:
+    """The source's own name for the entry called `name`, which a table may spell loosely; `None` if there is none."""
+    return data._match(name, data._entries)
+
+
+def raw_entry(data: Data, own_name: str) -> Any:
+    """An entry as the source holds it, before conversion. `own_name` is from `find_entry`."""
+    return data._entries[own_name]
+
+
+def read_values(data: Data, own_name: str) -> Values:
+    """An entry as a NumPy array, with its labels if it has any. `own_name` is from `find_entry`."""
+    return data._values(own_name)
+
+
+def column_lengths(data: Data) -> list[int]:
+    """The length of each column, if the source is a table."""
+    columns = data._entries.values() if data._is_table else ()
+    return [len(getattr(column, "cells", column)) for column in columns]
+
+
 def read_entry(data: Data, name: str, dtype: torch.dtype) -> Entry | None:
     """The entry called `name`, or `None` if there is none.
 
@@ -281,6 +270,17 @@ def dimension_labels(data: Data, dim: str) -> list[Any] | None:
     """The labels of dimension `dim`, from `coords` or the factor of that name; `None` if it has none."""
     match = data._match(dim, data._entries | data._coords)
     return None if match is None else data._labels(match)
+
+
+def listed_labels(data: Data, dim: str) -> list[Any] | None:
+    """The labels that `coords` lists for dimension `dim`; `None` if it lists none."""
+    match = data._match(dim, data._coords)
+    return None if match is None else data._coords[match]
+
+
+def was_given_coords(data: Data, dim: str) -> bool:
+    """Whether `coords` named `dim`, for these data or for the table that they are a part of."""
+    return data._match(dim, data._coords_as_given) is not None
 
 
 def row_labels(data: Data, dim: str, rows: int) -> list[Any] | None:
@@ -329,10 +329,6 @@ def _open(source: Any, read_csv: dict[str, Any], totals: str) -> tuple[dict[str,
         f"The data are of type {type(source).__name__}. Give a mapping such as {{'y': values}}, a data frame, "
         "an xarray Dataset, or the path of a CSV, xlsx, JSON or Parquet file."
     )
-
-
-def _as_list(value: Any) -> Any:
-    return np.asarray(list(value) if isinstance(value, set) else value).tolist()
 
 
 def _loose(name: str) -> str:

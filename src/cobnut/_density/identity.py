@@ -14,6 +14,7 @@ from cobnut._compiler.ir.graph import Constant, Graph, View, leaves, views_of
 from cobnut._data.data import as_given, dimension_labels
 from cobnut._density.traced import TracedModel
 from cobnut._model.running import BoundModel
+from cobnut._model.terms import describe_term
 
 
 def digest(*parts: Any) -> str:
@@ -39,7 +40,10 @@ def data_identity(bound: BoundModel) -> dict[str, str]:
 def model_identity(traced: TracedModel) -> dict[str, Any]:
     """The graph is exact, but another release may trace another. Then the values at one point must serve."""
     sums: dict[str, list[list[float]]] = defaultdict(list)
-    for subject, value in [*((term.subject, term.value) for term in traced.terms), *traced.recorded.items()]:
+    for subject, value in [
+        *((describe_term(term.kind, term.site), term.value) for term in traced.terms),
+        *traced.recorded.items(),
+    ]:
         sums[subject].append(rough_sums(value))
     constants = dict.fromkeys(view.base for call in traced.graph.calls for view in views_of(call))
     coords = {dim: as_given(traced.bound.data, dim, labels) for dim, labels in traced.coords.items()}

@@ -21,12 +21,13 @@ from cobnut._compiler.tracing.trace import Tracer
 from cobnut._density.compilable import Compilable
 from cobnut._model.checks.shares import check_shares
 from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors, explain
-from cobnut._model.data_usage import seen_in
+from cobnut._model.data_usage import data_usage
 from cobnut._model.dimensions import Shape
 from cobnut._model.layout import Layout
-from cobnut._model.model import Reader, Reading, Run, Term
 from cobnut._model.origins import Origin, data_names
+from cobnut._model.run import Reader, Reading, Run
 from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
+from cobnut._model.terms import Term, TermKind, describe_term
 from cobnut._support.source_lines import Line, error_here, located, with_notes
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
@@ -80,7 +81,8 @@ def _follows_a_solver(graph: Graph, view: View) -> bool:
 
 
 class TermAtProbe(NamedTuple):
-    subject: str
+    kind: TermKind
+    site: str
     line: Line | None
     value: Tensor
     view: View
@@ -123,12 +125,12 @@ class TracedModel(Compilable):
     def _note_values(self, run: Run) -> None:
         """Stores compare these with those of earlier releases, so the point and the terms' subjects are fixed."""
         self.terms = [
-            TermAtProbe(subject, line, value.detach(), run.tracer.view(value), data_names(run.tracer, value))
-            for subject, line, value, holds in run.terms
-            if holds is None
+            TermAtProbe(kind, site, line, value.detach(), run.tracer.view(value), data_names(run.tracer, value))
+            for kind, site, line, value, *_ in run.terms
+            if kind is not TermKind.CONDITION
         ]
         self.recorded = {name: each.value.detach() for name, each in run.variables.items()}
-        views = [*((term.subject, term.view) for term in self.terms), *self._values.items()]
+        views = [*((describe_term(term.kind, term.site), term.view) for term in self.terms), *self._values.items()]
         has_solver = any(each.is_solver for each in run.tracer.failures)
         self.solved = sorted({name for name, view in views if has_solver and _follows_a_solver(self.graph, view)})
 
@@ -183,14 +185,14 @@ class TracedModel(Compilable):
             return probe(shape, total * 0.381966)
 
         run = self.bound.run(_reader(coordinates))
-        check_predictors(run, self.bound.entries)
+        check_predictors(run.tracer, run.terms, self.bound.entries)
         if run.faults:
             raise ValueError(run.faults[0])
-        check_crossed_rows(run, self.bound.entries)
+        check_crossed_rows(run.tracer, run.terms, self.bound.entries)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
         check_shares(run.cuts, total, lambda q: self._run_at(q).cuts)
         self.coords = run.dimensions.coords
-        self.factored, self.seen = run.factored, seen_in(run)
+        self.factored, self.usage = run.factored, data_usage(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
         self.dims = {name: variable.dims for name, variable in run.variables.items()}
@@ -270,7 +272,8 @@ class TracedModel(Compilable):
         """
         with torch_settings(self.dtype):
             try:
-                return explain(self._run_at(q.cpu(), exact=True), self.bound.entries)
+                run = self._run_at(q.cpu(), exact=True)
+                return explain(run.tracer, run.terms, run.free_shapes, self.bound.entries)
             except torch.linalg.LinAlgError as error:
                 return with_notes(error)
 

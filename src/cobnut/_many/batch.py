@@ -15,7 +15,7 @@ from cobnut._inference.warmup import strays
 from cobnut._many.data_sets import DataSets
 from cobnut._many.groups import Group
 from cobnut._model.dimensions import Dimensions
-from cobnut._model.model import Variable
+from cobnut._model.run import Variable
 from cobnut._results import Fit
 from cobnut._results.diagnostics.measures import Chunk, measure
 from cobnut._results.io.mapped import in_passing
@@ -123,16 +123,16 @@ class Batch:
         return self._names, table[torch.cat(real).numpy()]
 
     def fit(self, place: int, timings: dict[str, float]) -> Fit:
-        bound, seen, settings = self._sets.bound(self.members[place]), self._group.seen, self._settings
+        bound, usage, settings = self._sets.bound(self.members[place]), self._group.usage, self._settings
         dimensions, observed = Dimensions(bound.data), {}
         posterior = self._posterior(place, dimensions)
-        for name, (stack, dims) in seen.observed.items():
+        for name, (stack, dims) in usage.observed.items():
             value = self._unpadded(stack[place], place)
             named = [dim and dim.removesuffix(ROWS) for dim in dims]
             observed[name] = Variable(value, dimensions.label_rows(name, named, value.shape))
         constants = {
             name: self._unpadded(each[place], place) if isinstance(each, Tensor) else each
-            for name, each in seen.constants.items()
+            for name, each in usage.constants.items()
         }
         fit = Fit(
             draws=posterior.draws,
@@ -156,4 +156,4 @@ class Batch:
             fit.warnings += problems.find_problems(
                 fit, flat=self._group.traced.flat, bounded=settings.streams, **limits
             )
-        return attach_data(fit, bound, seen._replace(observed=observed, constants=constants))
+        return attach_data(fit, bound, usage._replace(observed=observed, constants=constants))

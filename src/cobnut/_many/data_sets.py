@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._data.data import Data, as_given, entry_names
+from cobnut._data.data import Data, as_given, entry_names, find_entry, read_values
 from cobnut._data.data_values import brief, locate
+from cobnut._data.rereading import with_factor
 from cobnut._data.row_subsets import Table
 from cobnut._model.running import BoundModel, ModelFunction
 
@@ -17,10 +18,10 @@ class DataSets:
 
     def __init__(self, function: ModelFunction, data: Any, by: str, dtype: torch.dtype) -> None:
         data = Data(data)
-        if not isinstance(by, str) or (column := data._match(by, data._entries)) is None:
+        if not isinstance(by, str) or (column := find_entry(data, by)) is None:
             raise ValueError(f"by={by!r} is not in the data. Choose one of {brief(entry_names(data), 100)}.")
-        labelled = data._as_factor(column)
-        keys = labelled._values(column)
+        labelled = with_factor(data, column)
+        keys = read_values(labelled, column)
         if keys.array.ndim != 1 or not keys.array.size:
             raise ValueError(f"by={by!r} has shape {keys.array.shape}. Give a column with a label for each row.")
         if (blank := keys.array < 0).any():
@@ -32,9 +33,7 @@ class DataSets:
         self.function, self.dtype, self.table = function, dtype, Table(data, len(self.owners), self.owners)
         self.whole = BoundModel(function, data, dtype)
         columns = {
-            name: str(data._match(name, data._entries))
-            for name, entry in self.whole.entries.items()
-            if entry.value is not None
+            name: str(find_entry(data, name)) for name, entry in self.whole.entries.items() if entry.value is not None
         }
         self.columns = {name: column for name, column in columns.items() if self.table.has_rows(column)}
 
@@ -55,7 +54,7 @@ class DataSets:
 
     def level_counts(self, dim: str) -> np.ndarray | None:
         """How many labels each data set has, if that dimension is a factor that each codes for itself."""
-        column = self.whole.data._match(dim, self.whole.data._entries)
+        column = find_entry(self.whole.data, dim)
         if column is None or not (self.table.has_rows(column) and self.table.is_nested(column)):
             return None
         return np.maximum.reduceat(self.table.own_codes(column)[self._order], self._starts) + 1

@@ -17,7 +17,7 @@ from cobnut._inference.run.options import Options, starts_of
 from cobnut._many.batched_values import Shadows
 from cobnut._many.data_sets import DataSets
 from cobnut._many.padding import Unpaddable, padded_length, with_padding
-from cobnut._model.data_usage import Seen
+from cobnut._model.data_usage import DataUsage
 from cobnut._model.running import torch_settings
 
 _MOST_ROWS = 2**21  # In one trace.
@@ -37,22 +37,22 @@ Compile = Callable[[TracedModel], Program | None]
 
 @dataclasses.dataclass
 class Group:
-    """Each tensor of `tables` and `seen` starts with an axis for the members."""
+    """Each tensor of `tables` and `usage` starts with an axis for the members."""
 
     traced: TracedModel  # Of the first.
     members: np.ndarray
     padding: int | None  # The length of the rows, if they are padded.
     program: Program | None
     tables: list[Tensor]
-    seen: Seen
+    usage: DataUsage
     starts: Tensor | None  # The same for all.
 
     def only(self, which: np.ndarray) -> "Group":
         def chosen(stack: Tensor) -> Tensor:
             return stack[torch.from_numpy(which)]
 
-        tables, seen = list(map(chosen, self.tables)), _mapped(chosen, self.seen)
-        return dataclasses.replace(self, members=self.members[which], tables=tables, seen=seen)
+        tables, usage = list(map(chosen, self.tables)), _mapped(chosen, self.usage)
+        return dataclasses.replace(self, members=self.members[which], tables=tables, usage=usage)
 
 
 class Grouping(NamedTuple):
@@ -151,7 +151,7 @@ class _Grouper:
         alike[1:] &= program is not None and (starts is None or not _bounds_use_data(traced))
         self._can_share &= program is not None
         tables = list(map(shadows.of, program.tables if program else ()))
-        return Group(traced, numbers, padding, program, tables, _mapped(shadows.of, traced.seen), starts).only(alike)
+        return Group(traced, numbers, padding, program, tables, _mapped(shadows.of, traced.usage), starts).only(alike)
 
     def _have_same_levels(self, numbers: np.ndarray, traced: TracedModel) -> np.ndarray:
         """Labels reach a model through no tensor."""
@@ -188,10 +188,10 @@ def _bounds_use_data(traced: TracedModel) -> bool:
     return any(isinstance(view.base, Constant) and view.base.from_data for view in views)
 
 
-def _mapped(change: Callable[[Tensor], Tensor], seen: Seen) -> Seen:
-    return seen._replace(
-        observed={name: each._replace(value=change(each.value)) for name, each in seen.observed.items()},
-        constants=map_leaves(Tensor, change, seen.constants),
+def _mapped(change: Callable[[Tensor], Tensor], usage: DataUsage) -> DataUsage:
+    return usage._replace(
+        observed={name: each._replace(value=change(each.value)) for name, each in usage.observed.items()},
+        constants=map_leaves(Tensor, change, usage.constants),
     )
 
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from cobnut._compiler.ir.graph import leaves, tensors_in, views_of
 from cobnut._compiler.tracing.escapes import READERS
 from cobnut._many.hidden_length import HiddenLength
-from cobnut._model.model import Model
+from cobnut._model.model import Model, run_of
 from cobnut._model.origins import Origin
 from cobnut._model.running import ModelFunction
 from cobnut._support.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded, unwatched
@@ -53,7 +53,7 @@ def with_padding(function: ModelFunction, real: Tensor) -> ModelFunction:
 
     @functools.wraps(function)
     def padded(m: Model, /, **data: Any) -> None:
-        run, checks = m._run, _RowChecks(len(real))
+        run, checks = run_of(m), _RowChecks(len(real))
         rows = _Reductions(run.tracer.data(real, Origin("padding", "")), checks)
         with checks, rows, HiddenLength(len(real), checks.refuse).hiding():
             function(m, **data)

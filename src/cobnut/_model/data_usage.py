@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from cobnut._model.checks.validity import along
-from cobnut._model.model import Observation, Run, Variable
 from cobnut._model.origins import data_names
+from cobnut._model.run import Observation, Run, Variable
 
 
-class Seen(NamedTuple):
+class DataUsage(NamedTuple):
     observed: dict[str, Variable]  # Those that no parameter changes. A masked row is NaN.
     outcomes: list[str]  # The entries that they come from.
     constants: dict[str, Tensor | float]
@@ -19,12 +19,12 @@ class Seen(NamedTuple):
     parameter_dims: list[str]
 
 
-def seen_in(run: Run) -> Seen:
+def data_usage(run: Run) -> DataUsage:
     fixed = {name: each for name, each in run.observations.items() if not run.tracer.is_traced(each.value)}
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
     observed = {name: Variable(_shown(run, each), each.dims) for name, each in fixed.items()}
     dims = {dim for name in run.free_shapes for dim in run.variables[name].dims if dim is not None}
-    return Seen(observed, sorted(outcomes), run.constants, list(run.free_shapes), sorted(dims))
+    return DataUsage(observed, sorted(outcomes), run.constants, list(run.free_shapes), sorted(dims))
 
 
 def as_counts(values: Tensor) -> Tensor:

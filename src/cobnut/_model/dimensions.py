@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cobnut._data.data import ROWS, Data, dimension_labels, row_labels
+from cobnut._data.data import ROWS, Data, dimension_labels, row_labels, was_given_coords
 from cobnut._model.layout import as_shape
 from cobnut._support.source_lines import error_here
 
@@ -31,7 +31,7 @@ class Dimensions:
 
     def has_coords(self, name: str) -> bool:
         """Whether its labels were listed, and do not just come with the data."""
-        return self._data._match(name, self._data._coords_as_given) is not None
+        return was_given_coords(self._data, name)
 
     def parameter_shape(
         self, subject: str, shape: int | Sequence[int], dims: Dims, batch: Shape, event: Shape

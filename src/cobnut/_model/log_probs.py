@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,16 +22,14 @@ from torch.distributions.constraints import Constraint
 from cobnut._compiler.ir.graph import Value, View, views_of
 from cobnut._model.checks.validity import arguments, by_row, describe, parts
 from cobnut._model.dimensions import expands_to
-from cobnut._model.origins import Origin, from_data, where_in
+from cobnut._model.origins import from_data, where_in
 from cobnut._model.outcomes import as_outcome, labels_in
+from cobnut._model.run import Run, Scored
 from cobnut._support.source_lines import is_users
 from cobnut._support.torch_internals import transforms_are_active, untraced
 from cobnut.constraints._supports import contains, innermost, is_real
 from cobnut.distributions._base import foreign as _foreign
 from cobnut.distributions._base.support import in_support, log_density, support_of
-
-if TYPE_CHECKING:
-    from cobnut._model.model import Run
 
 _METHODS = frozenset({"log_prob", "log_cdf", "log_survival", "cdf"})
 _STAND_FOR_THE_USER = (_foreign.log_cdf.__code__, _foreign.log_survival.__code__)
@@ -39,19 +37,8 @@ _MASKED = "MaskedDistribution"  # Pyro's. Its rows are checked when it asks its 
 _KEEPS_A_FAULT = {"add", "sub", "rsub", "mul", "neg", "sum", "mean", "dot", "clone", "_to_copy", "cat", "stack"}
 
 
-class Scored(NamedTuple):
-    """One call of `log_prob`, or of a tail at several values, whose result depends on parameters."""
-
-    result: View
-    origins: frozenset[Origin]
-    value_origins: frozenset[Origin]
-    value: Tensor
-    density: Tensor
-    fault: str | None  # Why some row is not finite, whatever the parameters are.
-
-
 @contextlib.contextmanager
-def checking_log_probs(run: "Run") -> Iterator[None]:
+def checking_log_probs(run: Run) -> Iterator[None]:
     """Every class has a method of its own, and a model may define more, so it is the look-up that is replaced."""
     thread, before = threading.get_ident(), vars(Distribution).get("__getattribute__")
 
@@ -78,7 +65,7 @@ def _is_checked(dist: Distribution, caller: FrameType) -> bool:
 
 
 class _Call:
-    def __init__(self, run: "Run", dist: Distribution, name: str) -> None:
+    def __init__(self, run: Run, dist: Distribution, name: str) -> None:
         self._run, self._tracer, self._dist, self._name = run, run.tracer, dist, name
         self._subject = f"{type(dist).__name__}.{name}"
         self._fault: str | None = None
@@ -154,7 +141,7 @@ def _fitted(holds: Tensor, result: Tensor) -> Tensor:
     return holds if expands_to(holds.shape, result.shape) else holds.all()
 
 
-def fault_in(run: "Run", term: Tensor) -> str | None:
+def fault_in(run: Run, term: Tensor) -> str | None:
     """Why `term` is never finite, if it is a plain sum over rows of `log_prob` of which the data rule one out."""
     faults = {each.result.base: each.fault for each in run.scored if each.fault}
     if not faults or not run.tracer.is_traced(term):

@@ -1,108 +1,32 @@
 """The object that a model function speaks to."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.angles import is_one_turn, lives_on_circle
-from cobnut._model.checks.json_arrays import JsonIndices
-from cobnut._model.checks.label_codes import LabelCodes
 from cobnut._model.checks.shares import Cut
 from cobnut._model.checks.validity import Validity, along
-from cobnut._model.dimensions import Dimensions, Dims, Shape, expands_to
-from cobnut._model.log_probs import Scored, checking_log_probs, fault_in
+from cobnut._model.dimensions import Dims, Shape, expands_to
+from cobnut._model.log_probs import fault_in
 from cobnut._model.modules import WeightPrior, with_parameters
 from cobnut._model.origins import Origin
 from cobnut._model.outcomes import as_outcome, as_successes
-from cobnut._support.source_lines import Line, current_line, error_here, located
+from cobnut._model.run import Observation, Run, Variable
+from cobnut._model.terms import Term, TermKind, describe_term
+from cobnut._support.source_lines import current_line, error_here, located
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
 from cobnut.constraints._transforms import Angle, transform_onto
 from cobnut.distributions._base.support import log_density, support_of
 
 
-class Reading(NamedTuple):
-    value: Tensor
-    log_jacobian: Tensor | None = None
-    logs: tuple[Tensor, ...] = ()  # As from `Transform.logs`.
-
-
-Reader = Callable[[Tracer, str, Shape, Transform], Reading]
-"""Reads a parameter, from its name, its unconstrained shape and its transform."""
-
-
-ADDED = "a term given to m.add"
-
-
-class Term(NamedTuple):
-    subject: str
-    line: Line | None
-    value: Tensor  # Not yet summed.
-    holds: Tensor | None = None  # Set if the term is a condition; `subject` then says what its failure means.
-
-
-class Variable(NamedTuple):
-    """A parameter or a recorded quantity."""
-
-    value: Tensor
-    dims: tuple[str | None, ...]
-
-
-class Observation(NamedTuple):
-    value: Tensor
-    dims: tuple[str | None, ...]
-    is_discrete: bool
-    mask: Tensor | None
-    terms: list[Term]  # The log density of each row, and then the conditions on it.
-
-
-@dataclass
-class Run:
-    """What one run of a model function declared."""
-
-    tracer: Tracer
-    read: Reader
-    dimensions: Dimensions
-    codes: LabelCodes
-    frozen: Mapping[str, Any] | None = None  # The constants of the fit that is being replayed.
-    spares: dict[str, Any] = field(default_factory=dict)  # What stands in the masked rows of each observation.
-    lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
-    free_shapes: dict[str, Shape] = field(default_factory=dict)
-    flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
-    narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
-    factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
-    auxiliary: set[str] = field(default_factory=set)  # Parameters whose values do not determine all of their terms.
-    variables: dict[str, Variable] = field(default_factory=dict)
-    observations: dict[str, Observation] = field(default_factory=dict)
-    constants: dict[str, Tensor | float] = field(default_factory=dict)
-    jacobians: list[Term] = field(default_factory=list)  # They are among the terms too.
-    terms: list[Term] = field(default_factory=list)
-    cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
-    observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
-    json_indices: JsonIndices = field(default_factory=JsonIndices)
-    scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
-    failed_checks: list[str] = field(default_factory=list)  # Of those calls, as far as they can be read.
-    marks_with_nan: bool = False  # Whether one of those calls may give NaN for an argument out of range.
-    faults: list[str] = field(default_factory=list)  # Why these data cannot be fitted. They may still be predicted.
-
-    def axis_labels(self, tensor: Tensor) -> dict[str, list[Any]]:
-        """The labelled dimensions of the parameters behind `tensor`."""
-        names = (origin.name for origin in self.tracer.origins(tensor) if origin.kind == "parameter")
-        dims = {dim for name in names if name in self.variables for dim in self.variables[name].dims}
-        return {dim: labels for dim, labels in self.dimensions.coords.items() if dim in dims}
-
-
 class Model:
     """The first argument of a model function. cobnut makes it; the function calls its methods."""
-
-    _known_outcomes: Mapping[str, Shape] = {}  # While predicting, the observations that the fit had.
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -123,7 +47,7 @@ class Model:
         within it. It may depend on earlier parameters. It never renormalises the prior, so the share of the prior that
         it keeps must be constant.
         """
-        run, subject = self._run, self._declare("Parameter", name)
+        run, subject = self._run, self._run.declare("Parameter", name)
         chosen, transform = _support_and_transform(subject, prior, support)
         batch, event = (tuple(prior.batch_shape), tuple(prior.event_shape)) if prior else ((), ())
         whole = run.dimensions.parameter_shape(subject, shape, dims, batch, event)
@@ -136,8 +60,7 @@ class Model:
         value, log_jacobian, logs = run.read(run.tracer, name, run.free_shapes[name], transform)
         self._keep(subject, name, value, dims)
         if log_jacobian is not None:
-            self._add(f"the Jacobian of parameter {name!r}", log_jacobian)
-            run.jacobians.append(run.terms[-1])
+            run.add_term(TermKind.JACOBIAN, name, log_jacobian)
         if prior:
             validity.check_arguments(prior)
             log_prior = log_density(prior, value, logs) if value.numel() else torch.zeros(())
@@ -146,10 +69,10 @@ class Model:
             is_cut = narrowed and not is_one_turn(run.tracer, prior, chosen)
             if is_cut and validity.depends_on_parameters(prior, chosen, value, log_prior):
                 run.cuts[name] = Cut(prior, chosen, value, current_line())
-            self._add(f"the prior of {name!r}", log_prior)
+            run.add_term(TermKind.PRIOR, name, log_prior)
         elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
             run.flat.append(name)
-        self._add_conditions(validity)
+        self._add_conditions(name, validity)
         return value.clone()  # The model may then change it in place.
 
     def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
@@ -157,13 +80,13 @@ class Model:
 
         Rows where `mask` is false add nothing to the density or its gradient, and may hold NaN.
         """
-        run, subject = self._run, self._declare("Observation", name)
+        run, subject = self._run, self._run.declare("Observation", name)
         check_distribution(subject, dist)
-        value = self._as_outcome(subject, dist, as_tensor(subject, value))
+        value = as_outcome(run, subject, dist, as_tensor(subject, value))
         observed = value.clone()
         rows, event, first = observed_rows(subject, dist, value), dist.event_shape, len(run.terms)
         axes = run.dimensions.label_rows(subject, dims, tuple(value.shape))
-        mask = None if mask is None else self._as_mask(subject, mask, rows)
+        mask = None if mask is None else as_mask(run, subject, mask, rows)
         validity = Validity(run.tracer, subject, mask)
         validity.check_arguments(dist)
         validity.check_value(dist, value)
@@ -172,31 +95,34 @@ class Model:
             spare = 0.0 if not mask.any() else value[mask][0] if event else value.where(mask, -torch.inf).amax()
             value = torch.where(along(mask, value), value, run.spares.setdefault(name, spare))
         terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
-        self._add(f"observation {name!r}", terms if mask is None else torch.where(mask, terms, 0.0))
-        self._add_conditions(validity)
+        run.add_term(TermKind.OBSERVATION, name, terms if mask is None else torch.where(mask, terms, 0.0))
+        self._add_conditions(name, validity)
         run.observations[name] = Observation(observed, axes, is_discrete(dist), mask, run.terms[first:])
 
     def add(self, term: Tensor | float) -> None:
         """Adds the sum of `term` to the log density."""
-        self._check_outside_loops("m.add")
+        self._run.check_outside_loops("m.add")
         run = self._run
-        self._add(ADDED, term)
+        run.add_term(TermKind.ADDED, "", as_tensor(describe_term(TermKind.ADDED, "").capitalize(), term))
         if fault := fault_in(run, run.terms[-1].value):
             remedy = "Correct the data or the model, or leave such rows out with torch.where(keep, log_prob, 0.0)."
             run.faults.append(located(f"{fault}. {remedy}", current_line()))
         if run.tracer.exact and run.failed_checks:  # Should this term fail, the explanation names the check.
-            run.terms.append(Term(run.failed_checks[0], current_line(), torch.zeros(()), torch.tensor(False)))
+            failure = run.failed_checks[0]
+            run.terms.append(
+                Term(TermKind.CONDITION, "", current_line(), torch.zeros(()), torch.tensor(False), failure)
+            )
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         """Keeps a derived quantity with the draws, and returns it."""
-        subject = self._declare("Recorded quantity", name)
+        subject = self._run.declare("Recorded quantity", name)
         value = as_tensor(subject, value)
         self._keep(subject, name, value.clone(), dims)
         return value
 
     def constant(self, name: str, value: Any) -> Any:
         """Returns `value`, a tensor or a number made from the data. Predictions get the value that the fit had."""
-        run, subject = self._run, self._declare("Constant", name)
+        run, subject = self._run, self._run.declare("Constant", name)
         if run.tracer.is_traced(value):
             raise error_here(f"{subject} depends on a parameter. Compute it from the data alone, or use m.record.")
         if run.frozen is not None:
@@ -217,58 +143,33 @@ class Model:
         def declare(weight: str, its_prior: Distribution, shape: Shape) -> Tensor:
             return self.param(f"{name}.{weight}", its_prior, shape=shape)
 
-        return with_parameters(self._declare("Module", name), net, prior, declare)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        """Surrounds the call of the model function, inside the tracer."""
-        with checking_log_probs(self._run):
-            yield
-
-    def _declare(self, kind: str, name: str) -> str:
-        if not isinstance(name, str):
-            raise error_here(f"{kind} has {type(name).__name__} where its name belongs. Give a string first.")
-        self._check_outside_loops(f"{kind} {name!r}")
-        if name in self._run.lines:
-            raise error_here(
-                f"The name {name!r} is used twice, first at {self._run.lines[name]}. Give each statement its own "
-                "name; in a loop, declare one vector instead."
-            )
-        self._run.lines[name] = current_line()
-        return f"{kind} {name!r}"
-
-    def _check_outside_loops(self, subject: str) -> None:
-        if self._run.tracer.open_loops:
-            raise error_here(
-                f"{subject} is inside cn.scan or cn.odeint, whose function is traced once for all steps. Declare "
-                "parameters before the loop and pass them as xs; return what you need as y, and use it after the loop."
-            )
+        return with_parameters(self._run.declare("Module", name), net, prior, declare)
 
     def _keep(self, subject: str, name: str, value: Tensor, dims: Dims) -> None:
         self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, tuple(value.shape)))
 
-    def _add(self, subject: str, term: Tensor | float) -> None:
-        value = as_tensor(subject.capitalize(), term).to(torch.get_default_dtype(), copy=True)
-        self._run.terms.append(Term(subject, current_line(), value))
-
-    def _add_conditions(self, validity: Validity) -> None:
+    def _add_conditions(self, name: str, validity: Validity) -> None:
         for failure, holds in validity.conditions:
-            self._run.terms.append(Term(failure, current_line(), torch.where(holds.all(), 0.0, -torch.inf), holds))
+            value = torch.where(holds.all(), 0.0, -torch.inf)
+            self._run.terms.append(Term(TermKind.CONDITION, name, current_line(), value, holds, failure))
 
-    def _as_outcome(self, subject: str, dist: Distribution, value: Tensor) -> Tensor:
-        return as_outcome(self._run, subject, dist, value)
 
-    def _as_mask(self, subject: str, mask: Any, rows: Shape) -> Tensor:
-        mask = as_tensor(f"The mask of {subject.lower()}", mask)
-        if labelled := self._run.codes.find(mask):
-            mask = (as_successes(self._run, f"The mask of {subject.lower()}", labelled, mask) == 1) & (mask >= 0)
-        if mask.dtype != torch.bool and (self._run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()):
-            raise error_here(f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans.")
-        if not expands_to(mask.shape, rows):
-            raise error_here(
-                f"{subject}: mask has shape {tuple(mask.shape)}. Give one that broadcasts to the rows, {rows}."
-            )
-        return mask.bool().expand(rows)
+def run_of(model: Model) -> Run:
+    """What the model function has declared so far. It is no attribute of `Model`, whose attributes are all public."""
+    return model._run
+
+
+def as_mask(run: Run, subject: str, mask: Any, rows: Shape) -> Tensor:
+    mask = as_tensor(f"The mask of {subject.lower()}", mask)
+    if labelled := run.codes.find(mask):
+        mask = (as_successes(run, f"The mask of {subject.lower()}", labelled, mask) == 1) & (mask >= 0)
+    if mask.dtype != torch.bool and (run.tracer.is_traced(mask) or not ((mask == 0) | (mask == 1)).all()):
+        raise error_here(f"{subject}: mask has dtype {mask.dtype} and values other than 0 and 1. Give booleans.")
+    if not expands_to(mask.shape, rows):
+        raise error_here(
+            f"{subject}: mask has shape {tuple(mask.shape)}. Give one that broadcasts to the rows, {rows}."
+        )
+    return mask.bool().expand(rows)
 
 
 def as_tensor(subject: str, value: Any) -> Tensor:

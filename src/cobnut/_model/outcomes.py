@@ -1,7 +1,7 @@
 """Turns the codes of labels into the numbers that a distribution describes."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,24 +9,22 @@ from torch.distributions import Categorical, Distribution, constraints
 
 from cobnut._model.checks.label_codes import IF_NUMBERS, Labelled
 from cobnut._model.checks.validity import arguments, parts
+from cobnut._model.run import Run
 from cobnut._support.source_lines import error_here
 from cobnut.constraints._supports import innermost
 from cobnut.distributions._base.support import support_of
 from cobnut.distributions._combinators.truncated import Truncated
 from cobnut.distributions._discrete.ordered_logistic import OrderedLogistic
 
-if TYPE_CHECKING:
-    from cobnut._model.model import Run
-
 _ANSWERS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("0", "1"))
 
 
-def labels_in(run: "Run", value: Tensor) -> Labelled | None:
+def labels_in(run: Run, value: Tensor) -> Labelled | None:
     """The labelled data whose codes `value` holds, as a whole or as one item of a loop or of `vmap`."""
     return run.codes.find(run.tracer.whole_series(torch.func.debug_unwrap(value)))
 
 
-def as_outcome(run: "Run", subject: str, dist: Distribution, value: Tensor) -> Tensor:
+def as_outcome(run: Run, subject: str, dist: Distribution, value: Tensor) -> Tensor:
     """`value` in the model's dtype. A blank label is a missing outcome, NaN."""
     if isinstance(getattr(dist, "base_dist", dist), Categorical):
         run.json_indices.refuse(run.tracer, value)
@@ -55,7 +53,7 @@ def as_outcome(run: "Run", subject: str, dist: Distribution, value: Tensor) -> T
     return torch.where(value < 0, torch.nan, numbers)
 
 
-def as_successes(run: "Run", subject: str, labelled: Labelled, codes: Tensor) -> Tensor:
+def as_successes(run: Run, subject: str, labelled: Labelled, codes: Tensor) -> Tensor:
     """1 for a success and 0 for a failure: by the order that the labels were given, or else by what they say."""
     name, labels, key = labelled.name, labelled.labels, _read_by_meaning(labelled.name)
     if labelled.alphabetical or len(labels) == 1 or key in (run.frozen or {}):
@@ -132,7 +130,7 @@ def _class_count(dist: Distribution) -> int | None:
     return int(high) + 1 if isinstance(high, int | float) else None
 
 
-def _names_its_classes(run: "Run", dist: Distribution, labelled: Labelled) -> bool:
+def _names_its_classes(run: Run, dist: Distribution, labelled: Labelled) -> bool:
     """Whether the classes are an axis that bears their labels, as with dims= on a Dirichlet. None is then a success."""
     if isinstance(innermost(support_of(dist) or constraints.real), type(constraints.boolean)):
         return False

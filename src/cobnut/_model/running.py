@@ -19,8 +19,10 @@ from cobnut._model.checks.json_arrays import json_arrays
 from cobnut._model.checks.label_codes import LabelCodes, Labelled
 from cobnut._model.checks.whole_numbers import WholeNumbers
 from cobnut._model.dimensions import Dimensions
-from cobnut._model.model import Model, Reader, Run
+from cobnut._model.log_probs import checking_log_probs
+from cobnut._model.model import Model
 from cobnut._model.origins import Origin
+from cobnut._model.run import Reader, Run
 from cobnut._support.source_lines import Line, is_users, located
 from cobnut._support.torch_internals import no_distribution_checks
 
@@ -129,14 +131,22 @@ class BoundModel:
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
                 tracer.following_blanks(arguments),
                 run.codes.comparing_with_labels(),
-                model._running(),
+                checking_log_probs(run),
             ):
                 self.function(model, **arguments)
-                tracer.check_run(run)
+                _check_blanks(tracer, run)
         except Exception as error:
             name_the_line(error)
             raise
         return run
+
+
+def _check_blanks(tracer: BlankTracer, run: Run) -> None:
+    """Call at the end of a run, still under the tracer."""
+    for name, variable in run.variables.items():
+        if name not in run.free_shapes:
+            run.variables[name] = variable._replace(value=tracer.without_undecided(variable.value))
+    tracer.check_terms(run.terms, {name: each.mask for name, each in run.observations.items()})
 
 
 def _rounded(name: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

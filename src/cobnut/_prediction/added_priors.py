@@ -8,10 +8,10 @@ import torch
 
 from cobnut._compiler.ir.graph import Call, Constant, View, needed_calls, same_bits, views_of
 from cobnut._data.data import Entry
-from cobnut._model.log_probs import Scored
-from cobnut._model.model import ADDED, Run, Term
 from cobnut._model.origins import Origin, data_names
+from cobnut._model.run import Run, Scored
 from cobnut._model.running import BoundModel
+from cobnut._model.terms import Term, TermKind
 from cobnut._prediction.freezing.fitted_rows import with_entries
 from cobnut._prediction.replay.rehearsal import Rehearsal
 from cobnut._support.source_lines import located
@@ -24,7 +24,7 @@ Test = Callable[[View], bool]
 
 
 def added_terms(run: Run) -> list[Term]:
-    return [term for term in run.terms if term.subject == ADDED]
+    return [term for term in run.terms if term.kind is TermKind.ADDED]
 
 
 def verdicts(run: Run, bound: BoundModel, observes: bool) -> dict[int, bool]:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from cobnut._inference.run.attach_data import data_groups
-from cobnut._model.data_usage import seen_in
+from cobnut._model.data_usage import data_usage
 from cobnut._model.dimensions import expands_to
-from cobnut._model.model import ADDED, Observation, Run
 from cobnut._model.origins import data_names
+from cobnut._model.run import Observation, Run
 from cobnut._model.running import ModelFunction, on_host, torch_settings
+from cobnut._model.terms import TermKind
 from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows, not_for_these_rows, parameters_of
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay, Results, rows_of, torch_target
@@ -37,7 +38,7 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     run, target = replay.run, torch_target(device, device_of(fit))
     if not run.observations:
         raise ValueError("The model has no m.observe, so it has no rows. State its likelihood with that, not m.add.")
-    for term in (term for term in run.terms if term.subject == ADDED and data_names(run.tracer, term.value)):
+    for term in (term for term in run.terms if term.kind is TermKind.ADDED and data_names(run.tracer, term.value)):
         warn_here(located("The log likelihood leaves out m.add, which here uses data.", term.line))
     with torch_settings(replay.dtype), run.tracer:
         rows = {name: Snapshot(run.tracer, _by_row(each)) for name, each in run.observations.items()}
@@ -63,7 +64,7 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     else:
         still = result._groups.keys() & {"posterior", "sample_stats", "log_likelihood"}
         result._groups = {name: result._groups[name] for name in still}
-        result._groups |= data_groups(replay.bound, seen_in(run), result.coords)[0]
+        result._groups |= data_groups(replay.bound, data_usage(run), result.coords)[0]
     return result
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cobnut._compiler.ir.graph import same_bits
 from cobnut._data.csv_cells import TextColumn
-from cobnut._data.data import ROWS, Data, Entry, dimension_labels, entry_names
+from cobnut._data.data import ROWS, Data, Entry, dimension_labels, entry_names, find_entry, listed_labels, raw_entry
 from cobnut._data.data_values import Values, brief
+from cobnut._data.rereading import as_new_rows, with_entries
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_labels import as_known, extended
@@ -68,14 +69,15 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
     """The labels of rows are the new data's own. Those of factors and of parameters' axes start as the fit's."""
     if not (inputs := fit._inputs):
         return Data(data, coords=extended(data, fit.coords, new_levels))
-    data = data._read_again(inputs.spelling)
+    data = as_new_rows(data, inputs.spelling)
     factors = _present(data, inputs.levels)
-    data = data._with_entries(
+    data = with_entries(
+        data,
         {
             column: as_known(cells, column, inputs.levels[name])
             for name, column in factors.items()
-            if isinstance(cells := data._entries[column], TextColumn)
-        }
+            if isinstance(cells := raw_entry(data, column), TextColumn)
+        },
     )
     data = Data(data, factors=factors, one_based=_present(data, inputs.one_based))
     sized = {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
@@ -89,8 +91,8 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
 
 
 def _present(data: Data, names: Iterable[str]) -> dict[str, str]:
-    columns = {name: data._match(name, data._entries) for name in names}
-    return {name: column for name, column in columns.items() if column and data._entries[column] is not None}
+    columns = {name: find_entry(data, name) for name in names}
+    return {name: column for name, column in columns.items() if column and raw_entry(data, column) is not None}
 
 
 def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
@@ -142,8 +144,10 @@ def _in_order_of_levels(bound: BoundModel, fit: Fit, name: str, old: Tensor) -> 
     entry, data = bound.entries[name], bound.data
     new = torch.as_tensor(entry.value)
     for dim, before in fit.coords.items() if fit._inputs and name not in fit._inputs.outcomes else ():
-        now = data._coords.get(data._match(dim, data._coords) or dim, before)
-        if len(now) == len(before) or (old.shape, new.shape) != tuple((len(n), *old.shape[1:]) for n in (before, now)):
+        now = listed_labels(data, dim)
+        if now is None or len(now) == len(before):
+            continue
+        if (old.shape, new.shape) != tuple((len(n), *old.shape[1:]) for n in (before, now)):
             continue
         codes = (constant_data(fit).get(dim), bound.entries[dim].value if dim in bound.entries else None)
         is_a_column = [getattr(each, "shape", None) for each in codes] == [old.shape[:1], new.shape[:1]]

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from cobnut._data.data import column_lengths
 from cobnut._density.engines import check_choice
 from cobnut._inference.engines.settings import checked_seed, derived_seed
 from cobnut._inference.run.attach_data import data_groups
-from cobnut._model.data_usage import seen_in
+from cobnut._model.data_usage import data_usage
 from cobnut._model.running import BoundModel, ModelFunction, on_host
 from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows
 from cobnut._prediction.new_data import bind, constant_data, observed_data
@@ -55,7 +56,7 @@ def predict(
     joined = {}
     if is_old:  # Recorded quantities are part of the posterior.
         result._homes = dict.fromkeys(simulation.outcomes, home)
-    elif new_rows := data_groups(bound, seen_in(replay.run), result.coords)[0].get("constant_data"):
+    elif new_rows := data_groups(bound, data_usage(replay.run), result.coords)[0].get("constant_data"):
         joined["predictions_constant_data"] = new_rows
     result._groups = {**result._groups, **joined}
     if home in (tree := result._tree()):
@@ -67,9 +68,7 @@ def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
     """What each observation should look like if it has no value: as it was, with as many rows as the new data have."""
     lengths = [len(each) for each in constant_data(fit).values() if each.dim()]
     rows = [shape[0] for each in bound.entries.values() if (shape := getattr(each.value, "shape", ()))]
-    rows = rows or [
-        len(getattr(column, "cells", column)) for column in bound.data._entries.values() if bound.data._is_table
-    ]
+    rows = rows or column_lengths(bound.data)
     return {
         name: (max(rows), *each.shape[1:])
         if rows and each.shape[:1] == (max(lengths, default=0),)

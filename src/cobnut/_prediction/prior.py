@@ -13,14 +13,17 @@ from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint
 
 from cobnut._data.data import dimension_labels
+from cobnut._data.rereading import with_entries
 from cobnut._inference.engines.settings import checked_count, checked_seed, derived_seed
 from cobnut._inference.run.attach_data import attach_data
 from cobnut._inference.run.sample import sample
-from cobnut._model.data_usage import seen_in
+from cobnut._model.data_usage import data_usage
 from cobnut._model.dimensions import Dims
-from cobnut._model.model import Model, Run
+from cobnut._model.model import Model, run_of
 from cobnut._model.outcomes import class_labels
+from cobnut._model.run import Run
 from cobnut._model.running import ModelFunction, check_dtype, on_host
+from cobnut._model.terms import TermKind
 from cobnut._prediction.added_priors import added_terms, verdicts
 from cobnut._prediction.replay.replay import WithoutOutcomes, torch_target
 from cobnut._prediction.replay.simulation import Simulation
@@ -76,8 +79,8 @@ def sample_prior(
         timings={"prior": time.perf_counter() - started},
     )
     fit._homes = {name: "prior_predictive" if name in simulation.outcomes else "prior" for name in fit}
-    seen = seen_in(run)
-    return attach_data(fit, bound, seen._replace(outcomes=[*seen.outcomes, *bound.absent]))
+    usage = data_usage(run)
+    return attach_data(fit, bound, usage._replace(outcomes=[*usage.outcomes, *bound.absent]))
 
 
 def _classes(bound: WithoutOutcomes, run: Run) -> dict[str, list[Any]]:
@@ -118,11 +121,11 @@ def _by_nuts(
 
     @functools.wraps(bound.function)
     def prior(m: Model, /, **data: Any) -> None:
-        bound.function(_PriorOf(m._run, names, added), **data)
+        bound.function(_PriorOf(run_of(m), names, added), **data)
 
     each = max(_FEWEST_DRAWS, -(-draws // _CHAINS))
     options: dict[str, Any] = {"draws": each * _THIN, "thin": _THIN, "target_accept": 0.95, "dtype": bound.dtype}
-    data = bound.data._with_entries(dict.fromkeys(bound.absent))
+    data = with_entries(bound.data, dict.fromkeys(bound.absent))
     seed = derived_seed(seed, "prior", "NUTS")
     fit = sample(prior, data, seed=seed, keep=names, device="cpu", progress=False, split="none", **options)
     if not fit.complete:
@@ -152,15 +155,16 @@ class _PriorOf(Model):
         support: Constraint | None = None,
         dims: Dims = None,
     ) -> Tensor:
-        first = len(self._run.terms)
+        run = run_of(self)
+        first = len(run.terms)
         value = super().param(name, prior, shape=shape, support=support, dims=dims)
         if name not in self._names:
-            del self._run.terms[first:]
-            self._add(f"the prior of {name!r}", -self._run.tracer.inputs[-1].square() / 2)
+            del run.terms[first:]
+            run.add_term(TermKind.PRIOR, name, -run.tracer.inputs[-1].square() / 2)
         return value
 
     def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
-        self._declare("Observation", name)
+        run_of(self).declare("Observation", name)
 
     def add(self, term: Tensor | float) -> None:
         if next(self._places) in self._added:

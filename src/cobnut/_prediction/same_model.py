@@ -11,8 +11,8 @@ from cobnut._data.data_values import brief
 from cobnut._density.traced import TracedModel
 from cobnut._inference.run.attach_data import term_sums
 from cobnut._model.dimensions import Shape
-from cobnut._model.model import Reading, Run
 from cobnut._model.origins import Origin
+from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._prediction.replay.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._results import Fit

@@ -335,7 +335,7 @@ def test_a_forecast_of_an_ode_goes_on_from_the_fitted_start():
     fit = make_fit({"rate": torch.tensor([[0.1]], dtype=torch.float64)})
     fit.stats.clear()
     traced = TracedModel(model, OLD, torch.float64)
-    found = cn.predict(model, remember(fit, traced.bound, traced.seen), {"x": [20.0, 30]})["levels"]
+    found = cn.predict(model, remember(fit, traced.bound, traced.usage), {"x": [20.0, 30]})["levels"]
     expected = torch.tensor([2, 2, 20]) * (-0.1 * torch.tensor([[19.0, 19, 0], [29, 29, 10]])).exp()
     torch.testing.assert_close(found[0, 0], expected.double(), rtol=1e-4, atol=0)
 

@@ -69,7 +69,7 @@ def laplace(
     )
     for message in fit.warnings:
         warn_here(message)
-    return attach_data(fit, traced.bound, traced.seen, traced)
+    return attach_data(fit, traced.bound, traced.usage, traced)
 
 
 def _covariance_root(density: Density, mode: Tensor, messages: list[str]) -> Tensor:

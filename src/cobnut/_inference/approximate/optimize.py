@@ -14,8 +14,9 @@ from cobnut._inference.approximate.undetached import undetached
 from cobnut._inference.engines.settings import Settings, checked_seed, derived_seed
 from cobnut._inference.run.choices import quickest_device
 from cobnut._inference.run.options import check_names, starts_of
-from cobnut._model.model import Run, Term
+from cobnut._model.run import Run
 from cobnut._model.running import ModelFunction, on_host
+from cobnut._model.terms import Term, TermKind
 from cobnut._runtime import parse_device
 from cobnut._support.source_lines import warn_here
 
@@ -47,8 +48,7 @@ def optimize(
 
 
 def _without_jacobians(run: Run) -> list[Term]:
-    jacobians = set(map(id, run.jacobians))
-    return [term for term in run.terms if id(term) not in jacobians]
+    return [term for term in run.terms if term.kind is not TermKind.JACOBIAN]
 
 
 def quickest_density(traced: TracedModel, device: str | torch.device) -> Density:

@@ -5,10 +5,12 @@ import dataclasses
 import torch
 
 from cobnut._data.data import dimension_labels
+from cobnut._data.rereading import spelling_of
 from cobnut._density.identity import rough_sums
 from cobnut._density.traced import TracedModel
-from cobnut._model.data_usage import Seen
+from cobnut._model.data_usage import DataUsage
 from cobnut._model.running import BoundModel
+from cobnut._model.terms import describe_term
 from cobnut._results import Fit
 from cobnut._results.first_draws import first_draws
 from cobnut._results.inputs import Inputs
@@ -19,22 +21,23 @@ def term_sums(traced: TracedModel) -> dict[str, float]:
     """Enough to tell that another model has been given in the place of this one."""
     sums: dict[str, float] = {}
     for term in traced.terms:
-        sums[term.subject] = sums.get(term.subject, 0.0) + rough_sums(term.value)[0]
+        key = describe_term(term.kind, term.site)
+        sums[key] = sums.get(key, 0.0) + rough_sums(term.value)[0]
     return sums
 
 
-def attach_data(fit: Fit, bound: BoundModel, seen: Seen, traced: TracedModel | None = None) -> Fit:
-    groups, inputs = data_groups(bound, seen, fit.coords)
+def attach_data(fit: Fit, bound: BoundModel, usage: DataUsage, traced: TracedModel | None = None) -> Fit:
+    groups, inputs = data_groups(bound, usage, fit.coords)
     fit._inputs = dataclasses.replace(inputs, sums=term_sums(traced) if traced else {}, first_draws=first_draws(fit))
     fit._groups = {**fit._groups, **groups}
     return fit
 
 
-def data_groups(bound: BoundModel, seen: Seen, coords: dict[str, list]) -> tuple[dict[str, Posterior], Inputs]:
+def data_groups(bound: BoundModel, usage: DataUsage, coords: dict[str, list]) -> tuple[dict[str, Posterior], Inputs]:
     """ArviZ's `observed_data` and `constant_data`, and what else is needed to read the latter as a model's data."""
     entries, constants, numbers = bound.entries, {}, {}
     arrays = {name: torch.as_tensor(entry.value) for name, entry in entries.items() if entry.value is not None}
-    for name, value in seen.constants.items():
+    for name, value in usage.constants.items():
         if not isinstance(value, torch.Tensor):
             numbers[name] = value
             continue
@@ -44,11 +47,11 @@ def data_groups(bound: BoundModel, seen: Seen, coords: dict[str, list]) -> tuple
         arrays[constants[name]] = value
     levels = {name: dimension_labels(bound.data, name) or [] for name, entry in entries.items() if entry.is_codes}
     one_based = [name for name, entry in entries.items() if entry.one_based]
-    spelling = bound.data._spelling()
+    spelling = spelling_of(bound.data)
     groups = {
         "observed_data": Posterior(
-            {name: each.value for name, each in seen.observed.items()},
-            {name: each.dims for name, each in seen.observed.items()},
+            {name: each.value for name, each in usage.observed.items()},
+            {name: each.dims for name, each in usage.observed.items()},
             coords,
             lead=0,
         ),
@@ -58,10 +61,10 @@ def data_groups(bound: BoundModel, seen: Seen, coords: dict[str, list]) -> tuple
         list(entries),
         levels,
         one_based,
-        seen.outcomes,
+        usage.outcomes,
         spelling,
-        seen.parameters,
-        seen.parameter_dims,
+        usage.parameters,
+        usage.parameter_dims,
         {},
         constants,
         numbers,

@@ -106,7 +106,7 @@ class Job:
         return fit if self._store else self._with_data(fit)
 
     def _with_data(self, fit: Fit) -> Fit:
-        return attach_data(fit, self._traced.bound, self._traced.seen, self._traced)
+        return attach_data(fit, self._traced.bound, self._traced.usage, self._traced)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from cobnut._data.data import Data
+from cobnut._data.rereading import has_date_options
 from cobnut._density.identity import is_same_model
 from cobnut._inference.run.options import Options
 from cobnut._results.io.store import Store
@@ -17,7 +18,7 @@ def as_first_read(data: Any, options: Options) -> Any:
     if not found or found["format_version"] > 1:
         return data
     data = Data(data, totals="keep")
-    return data if data._dates else Data(data, parse_dates=False)
+    return data if has_date_options(data) else Data(data, parse_dates=False)
 
 
 def claim(

@@ -10,9 +10,10 @@ from cobnut._compiler.ir.graph import Value
 from cobnut._data.row_subsets import Table
 from cobnut._density.traced import TracedModel
 from cobnut._inference.run.row_proof import RowProof
-from cobnut._model.model import Run, Term
 from cobnut._model.origins import data_names
+from cobnut._model.run import Run
 from cobnut._model.running import BoundModel
+from cobnut._model.terms import Term, describe_term
 from cobnut._runtime.ranks import Ranks
 from cobnut._support.source_lines import located, warn_here
 
@@ -49,7 +50,7 @@ class RowSplit:
 
         with ranks.together():
             data = Table(bound.data, self._rows).part(np.array(self._own))
-            own = BoundModel(bound.function, data, bound.dtype, whole.seen.constants)
+            own = BoundModel(bound.function, data, bound.dtype, whole.usage.constants)
             own.spares = whole.spares
             self.part = TracedModel(own, None, whole.dtype, counted)
             if self.part.free_shapes != whole.free_shapes or len(self.part.terms) != len(whole.terms):
@@ -67,7 +68,8 @@ class RowSplit:
                 found, wanted = torch.tensor(total, dtype=found.dtype), wanted.double().sum().to(found.dtype)
             fault = self._proof.fault(whole.view, ours.view, True) if isinstance(ours.view.base, Value) else False
             if fault or not self._proof.has_own_rows(wanted, found):
-                message = f'With split="rows", {whole.subject} is not what it is with all the rows. {_REMEDY}'
+                term = describe_term(whole.kind, whole.site)
+                message = f'With split="rows", {term} is not what it is with all the rows. {_REMEDY}'
                 raise ValueError(located(message, getattr(fault, "line", whole.line)))
 
     def kept(self, names: list[str], were_named: bool) -> list[str]:

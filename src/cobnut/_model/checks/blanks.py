@@ -21,8 +21,8 @@ from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.blank_marks import BLANK, Marks, anywhere, decided, highest
 from cobnut._model.checks.callers import caller
 from cobnut._model.checks.label_codes import LabelCodes
-from cobnut._model.model import Run
 from cobnut._model.origins import data_names, first_place, where_in
+from cobnut._model.terms import Term, TermKind, describe_term
 from cobnut._support.source_lines import Line, current_line, is_users, located
 from cobnut._support.torch_internals import transforms_are_active, untraced
 
@@ -79,25 +79,25 @@ class BlankTracer(Tracer):
         names = {name for each in tensors_in(operands) for name in data_names(self, each)} & self._blank_tests.keys()
         return tuple(sorted(names or ({_UNNAMED} & self._blank_tests.keys()) or self._blank_tests))
 
-    def check_run(self, run: Run) -> None:
-        """Call at the end of a run, still under the tracer."""
-        for name in [name for name in run.variables if name not in run.free_shapes]:
-            run.variables[name] = run.variables[name]._replace(value=self._without_undecided(run.variables[name].value))
-        masks = {term.subject: each.mask for each in run.observations.values() for term in each.terms}
+    def check_terms(self, terms: Sequence[Term], masks: Mapping[str, Tensor | None]) -> None:
+        """Raises if a compared blank decides a term, in a row that counts. `masks` are the observations', by site."""
+        if not self._comparisons:
+            return
         with untraced():
-            for term in (term for term in run.terms if term.holds is None and self._comparisons):
-                self._check_rows(self._marks.of(term.value)[..., 0], masks.get(term.subject), term.subject)
+            for term in (term for term in terms if term.kind is not TermKind.CONDITION):
+                mask = masks.get(term.site) if term.kind is TermKind.OBSERVATION else None
+                self._check_rows(self._marks.of(term.value)[..., 0], mask, describe_term(term.kind, term.site))
 
-    def settled_rows(self, subject: str, dist: Distribution, mask: Tensor | None) -> Tensor | bool:
+    def settled_rows(self, site: str, dist: Distribution, mask: Tensor | None) -> Tensor | bool:
         """Where no compared blank reaches the arguments of `dist`. Raises unless `mask` leaves the other rows out."""
         if not self._comparisons:
             return True
         with untraced():
             marks = self._of_rows(dist)
-            self._check_rows(marks, mask, subject)
+            self._check_rows(marks, mask, describe_term(TermKind.OBSERVATION, site))
             return marks <= BLANK
 
-    def _without_undecided(self, value: Tensor) -> Tensor:
+    def without_undecided(self, value: Tensor) -> Tensor:
         """A recorded quantity is NaN where a compared blank reaches it, as it would be had the blank been added."""
         if not (self._comparisons and value.is_floating_point() and self._marks.any_on(value)):
             return value
@@ -284,9 +284,9 @@ class BlankTracer(Tracer):
                 marks.put(result, torch.maximum(own, later).movedim(-1, 0).unsqueeze(-1))
 
 
-def settled_rows(run: Run, subject: str, dist: Distribution, mask: Tensor | None) -> Tensor | bool:
-    assert isinstance(run.tracer, BlankTracer)
-    return run.tracer.settled_rows(subject, dist, mask)
+def settled_rows(tracer: Tracer, site: str, dist: Distribution, mask: Tensor | None) -> Tensor | bool:
+    assert isinstance(tracer, BlankTracer)
+    return tracer.settled_rows(site, dist, mask)
 
 
 class _PythonReads(TorchFunctionMode):

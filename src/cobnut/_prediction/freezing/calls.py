@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import leaves
 from cobnut._loops.odeint import odeint
-from cobnut._model.model import Model, Run
+from cobnut._model.model import Model, run_of
+from cobnut._model.run import Run
 from cobnut._model.running import BoundModel
 from cobnut._support.source_lines import is_users
 from cobnut._support.torch_internals import transforms_are_active
@@ -97,7 +98,7 @@ class CallWatcher(TorchFunctionMode):
 
         @functools.wraps(bound.function)
         def watched(m: Model, /, **data: Any) -> None:
-            self.run = m._run
+            self.run = run_of(m)
             with self:
                 bound.function(m, **data)
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.ir.graph import same_bits
-from cobnut._data.data import Entry
-from cobnut._model.model import Model
+from cobnut._data.data import Entry, listed_labels
+from cobnut._model.model import Model, run_of
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_data import observed_data
 from cobnut._prediction.replay.rehearsal import Rehearsal
@@ -33,8 +33,7 @@ def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
         return set()
     before = {dim: labels for dim, labels in inputs.levels.items() if dim not in inputs.outcomes}
     before |= {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
-    coords = new.data._coords
-    sizes = ((len(labels), len(coords.get(new.data._match(dim, coords) or dim, ()))) for dim, labels in before.items())
+    sizes = ((len(labels), len(listed_labels(new.data, dim) or ())) for dim, labels in before.items())
     return {(old, now) for old, now in sizes if now > old}
 
 
@@ -226,7 +225,7 @@ def _knowing_outcomes(function: ModelFunction, fit: Fit) -> ModelFunction:
 
     @functools.wraps(function)
     def model(m: Model, /, **data: Any) -> None:
-        m._known_outcomes = {name: tuple(each.shape) for name, each in observed_data(fit).items()}
+        run_of(m).known_outcomes = {name: tuple(each.shape) for name, each in observed_data(fit).items()}
         function(m, **data)
 
     return model

@@ -6,8 +6,9 @@ import math
 import torch
 
 from cobnut._compiler.ir.graph import needed_calls, views_of
-from cobnut._model.model import ADDED, Run, Term
 from cobnut._model.origins import Origin, data_names
+from cobnut._model.run import Run
+from cobnut._model.terms import Term, TermKind
 from cobnut._prediction.freezing.fitted_rows import FittedRows
 from cobnut._prediction.freezing.guard import differences
 from cobnut._prediction.freezing.shapes import changed_axes
@@ -56,7 +57,9 @@ def further_prior(rows: FittedRows, fitted: Rehearsal, name: str) -> str | None:
     """Why the parameter's own distribution is not its whole prior, if it is not."""
     tracer, origin = fitted.run.tracer, Origin("parameter", name)
     outcomes = rows.outcomes or rows.axes.keys()
-    for term in (term for term in fitted.run.terms if term.subject == ADDED and origin in tracer.origins(term.value)):
+    for term in (
+        term for term in fitted.run.terms if term.kind is TermKind.ADDED and origin in tracer.origins(term.value)
+    ):
         if not _is_a_likelihood(fitted.run, term, origin, set(outcomes)):
             return f"m.add states a part of its prior ({term.line})"
     for key, statement in fitted.statements.items():

@@ -10,8 +10,9 @@ from torch.distributions import Distribution
 
 from cobnut._compiler.tracing.trace import MAX_OPERATIONS, Tracer
 from cobnut._model.dimensions import Dims, Shape, expands_to
-from cobnut._model.model import Model, Reading, Run, as_tensor, check_distribution
+from cobnut._model.model import Model, as_tensor, check_distribution, run_of
 from cobnut._model.origins import Origin
+from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._prediction.replay.snapshot import tensors_of
 from cobnut._support.torch_internals import untraced
@@ -86,7 +87,7 @@ class _Noting(Model):
         return value
 
     def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
-        subject = self._declare("Observation", name)
+        subject = run_of(self).declare("Observation", name)
         check_distribution(subject, dist)
         seen = None if value is None else as_tensor(subject, value).clone()
         shape = (*dist.batch_shape, *dist.event_shape)
@@ -94,5 +95,5 @@ class _Noting(Model):
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         kept = super().record(name, value)
-        self._statements[name] = Statement("recorded quantity", tuple(kept.shape), [self._run.variables[name].value])
+        self._statements[name] = Statement("recorded quantity", tuple(kept.shape), [run_of(self).variables[name].value])
         return kept

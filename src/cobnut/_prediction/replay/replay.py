@@ -16,8 +16,9 @@ from cobnut._density.compilable import Compilable
 from cobnut._density.traced import probe
 from cobnut._model.dimensions import Shape
 from cobnut._model.layout import Layout
-from cobnut._model.model import Model, Reading, Run
+from cobnut._model.model import Model
 from cobnut._model.origins import Origin
+from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, ModelFunction, torch_settings
 from cobnut._prediction.replay.snapshot import Leaf
 from cobnut._runtime import Target, open_target, parse_device

@@ -12,7 +12,9 @@ from torch.distributions.constraints import Constraint
 from cobnut._model.checks.blanks import settled_rows
 from cobnut._model.checks.validity import Validity, arguments, by_row
 from cobnut._model.dimensions import Dims, Shape, expands_to
-from cobnut._model.model import Model, Observation, Run, as_tensor, check_distribution, is_discrete, observed_rows
+from cobnut._model.model import Model, as_mask, as_tensor, check_distribution, is_discrete, observed_rows, run_of
+from cobnut._model.outcomes import as_outcome
+from cobnut._model.run import Observation, Run
 from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._support.source_lines import error_here
 from cobnut._support.torch_internals import untraced
@@ -41,7 +43,7 @@ class Sites(Model):
 
     def __init__(self, run: Run, sites: dict[str, Site], shapes: Mapping[str, Shape]) -> None:
         super().__init__(run)
-        self._sites, self._known_outcomes = sites, shapes
+        self._sites, run.known_outcomes = sites, shapes
 
     def param(
         self,
@@ -52,37 +54,39 @@ class Sites(Model):
         support: Constraint | None = None,
         dims: Dims = None,
     ) -> Tensor:
+        run = run_of(self)
         value = super().param(name, prior, shape=shape, support=support, dims=dims)
         while isinstance(prior, Independent) and type(prior).log_prob is Independent.log_prob:
             prior = prior.base_dist
-        is_cut = name in self._run.narrowed
+        is_cut = name in run.narrowed
         ends = bounds(support) if support and (is_cut or not prior) else None
         self._sites[name] = Site(
-            Snapshot(self._run.tracer, Law(_valid_rows(prior), prior, ends)),
+            Snapshot(run.tracer, Law(_valid_rows(prior), prior, ends)),
             tuple(value.shape[: value.dim() - len(prior.event_shape if prior else ())]),
             tuple(value.shape),
-            self._run.variables[name].dims,
+            run.variables[name].dims,
             _obstacle(prior, support if is_cut else None),
             is_cut,
         )
         return value
 
     def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
-        run, subject = self._run, self._declare("Observation", name)
+        run = run_of(self)
+        subject = run.declare("Observation", name)
         check_distribution(subject, dist)
         if obstacle := _obstacle(dist, None):
             raise error_here(f"{subject} cannot be drawn, since {obstacle}. Give the class one.")
         if value is None:
-            shape, usual = (*dist.batch_shape, *dist.event_shape), self._known_outcomes.get(name, ())
+            shape, usual = (*dist.batch_shape, *dist.event_shape), run.known_outcomes.get(name, ())
             shape = usual if expands_to(shape, usual) and len(shape) < len(usual) else shape
             rows = shape[: len(shape) - len(dist.event_shape)]
         else:
-            value = self._as_outcome(subject, dist, as_tensor(subject, value))
+            value = as_outcome(run, subject, dist, as_tensor(subject, value))
             shape, rows = tuple(value.shape), observed_rows(subject, dist, value)
         axes = run.dimensions.label_rows(subject, dims, shape)
-        mask = None if mask is None else self._as_mask(subject, mask, rows)
+        mask = None if mask is None else as_mask(run, subject, mask, rows)
         Validity(run.tracer, subject, mask).check_arguments(dist)
-        valid = _valid_rows(dist) & settled_rows(run, f"observation {name!r}", dist, mask)
+        valid = _valid_rows(dist) & settled_rows(run.tracer, name, dist, mask)
         law = Snapshot(run.tracer, Law(valid, dist))
         self._sites[name] = Site(law, rows, shape, axes, is_discrete=is_discrete(dist))
         if value is not None:

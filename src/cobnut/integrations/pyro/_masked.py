@@ -12,7 +12,8 @@ from torch import Tensor
 
 from cobnut._compiler.ir.graph import needed_calls, views_of
 from cobnut._model.checks.validity import along, by_row
-from cobnut._model.model import Run, Term
+from cobnut._model.run import Run
+from cobnut._model.terms import Term, TermKind
 from cobnut._support.source_lines import located
 from cobnut._support.torch_internals import untraced
 
@@ -35,11 +36,10 @@ def pin_unused(run: Run, site: MaskedSite) -> None:
     if site.jacobian:
         # Its bounds may depend on other parameters, which the volume of an unused element must not weigh on.
         kept = site.jacobian._replace(value=torch.where(along(unused, site.jacobian.value), 0.0, site.jacobian.value))
-        for terms in (run.terms, run.jacobians):
-            terms[:] = [kept if term is site.jacobian else term for term in terms]
+        run.terms[:] = [kept if term is site.jacobian else term for term in run.terms]
     normal = -0.5 * (site.coordinates.square() + math.log(2 * math.pi))
     value = torch.where(along(unused, normal), normal, 0.0)
-    run.terms.append(Term(f"the masked elements of {site.name!r}", run.lines[site.name], value))
+    run.terms.append(Term(TermKind.MASKED_PRIOR, site.name, run.lines[site.name], value))
 
 
 def _unused(run: Run, site: MaskedSite) -> Tensor:

@@ -13,7 +13,7 @@ from pyro.poutine.trace_messenger import TraceHandler
 from torch import Tensor, nn
 
 from cobnut._compiler.ir.graph import map_leaves
-from cobnut._model.model import Model
+from cobnut._model.model import Model, run_of
 from cobnut._support.source_lines import add_library
 from cobnut.integrations.pyro._masked import pin_unused
 from cobnut.integrations.pyro._promotion import Promotion
@@ -37,7 +37,7 @@ def from_pyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callab
         with pyro.settings.context(validate_poutine=False), Promotion(), Sites(m) as sites:
             result = model(*positional, **(data | named))
         for site in sites.masked:
-            pin_unused(m._run, site)
+            pin_unused(run_of(m), site)
         return result
 
     functools.update_wrapper(function, written, updated=())

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from cobnut._model.dimensions import expands_to
-from cobnut._model.model import Model
+from cobnut._model.model import Model, run_of
+from cobnut._model.terms import TermKind
 from cobnut._support.source_lines import error_here
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._supports import bounds
@@ -26,7 +27,7 @@ class Sites(Messenger):
 
     def __init__(self, m: Model) -> None:
         super().__init__()
-        self._m = m
+        self._m, self._run = m, run_of(m)
         self._seen: set[str] = set()
         self.masked: list[MaskedSite] = []
 
@@ -49,7 +50,7 @@ class Sites(Messenger):
         if isinstance(fn, Delta | Unit):
             if mask is not False:
                 self._m.add(weighted(fn.log_prob(value), scale, mask))
-        elif value is None and name in self._m._known_outcomes:
+        elif value is None and name in self._run.known_outcomes:
             self._m.observe(name, fn, None)
             value = torch.full(fn.batch_shape + fn.event_shape, torch.nan)
         elif value is None:
@@ -69,11 +70,10 @@ class Sites(Messenger):
                 "not enumerate. Give it obs=, or sum it out with MixtureSameFamily, or torch.logsumexp and pyro.factor."
                 + (" For missing outcomes, use poutine.mask and not obs_mask=." if name.endswith("_unobserved") else "")
             )
-        run = self._m._run
+        run = self._run
         is_imputed = name.endswith("_unobserved") and name.removesuffix("unobserved") + "observed" in self._seen
         if is_imputed and isinstance(mask, Tensor):  # With no plate, Pyro would give all the missing rows one value.
             fn = fn.expand(torch.broadcast_shapes(fn.batch_shape, mask.shape))
-        jacobians = len(run.jacobians)
         if mask is False or _is_flat(fn):
             value = self._m.param(name, shape=fn.batch_shape + fn.event_shape, support=renamed or own)
         else:
@@ -85,14 +85,14 @@ class Sites(Messenger):
             and not run.tracer.is_traced(mask)
             and not self._has_fixed_volume(name, fn)
         ):
-            jacobian = next(iter(run.jacobians[jacobians:]), None)
+            jacobian = next((term for term in run.terms if term.kind is TermKind.JACOBIAN and term.site == name), None)
             masked = _masked_rows(mask, fn.batch_shape)
             self.masked.append(MaskedSite(name, value, run.tracer.inputs[-1], jacobian, masked, is_imputed))
         return value
 
     def _has_fixed_volume(self, name: str, fn: Distribution) -> bool:
         """Whether a flat prior on the site is proper, and weighs on no other."""
-        run, ends = self._m._run, bounds(renamed_support(fn) or support_of(fn) or constraints.real)
+        run, ends = self._run, bounds(renamed_support(fn) or support_of(fn) or constraints.real)
         is_bounded = not any(run.tracer.is_traced(end) or torch.as_tensor(end).isinf().any() for end in ends)
         return is_bounded or name in run.auxiliary
 

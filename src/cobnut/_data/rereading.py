@@ -1,0 +1,55 @@
+"""The same `Data` with other entries or options, and the options that a fit keeps in order to read new rows."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cobnut._data.csv_files import CsvFile
+from cobnut._data.data import Data
+
+_CSV_SPELLING = ("decimal", "thousands", "na_values", "keep_default_na", "true_values", "false_values")
+
+
+def with_entries(data: Data, entries: Mapping[str, Any]) -> Data:
+    """A copy in which these entries are added or replaced."""
+    changed = Data(data)
+    changed._entries = data._entries | dict(entries)
+    return changed
+
+
+def with_factor(data: Data, name: str) -> Data:
+    """A copy in which the values of that entry are labels, even if they count from 1."""
+    changed = Data(data)
+    changed._factors, changed._one_based = data._factors | {name}, data._one_based - {name}
+    return changed
+
+
+def has_date_options(data: Data) -> bool:
+    return bool(data._dates)
+
+
+def spelling_of(data: Data) -> dict[str, Any]:
+    """The options that say how numbers, blanks, booleans and dates are written, as JSON."""
+    csv_options = data._file.options if data._file else {}
+    options = {name: value for name, value in csv_options.items() if name in _CSV_SPELLING}
+    options |= {name: value for name, value in data._dates.items() if name != "dayfirst"}
+    if len(data._orders_used) == 1:
+        options["usually_dayfirst"] = min(data._orders_used)
+    return dict(json.loads(json.dumps(options, default=_as_list)))
+
+
+def as_new_rows(data: Data, spelling: dict[str, Any]) -> Data:
+    """A copy that is read with the `spelling` of a fit's data, except where it was given options of its own."""
+    changed = Data(data)
+    changed._dates = {name: value for name, value in spelling.items() if name not in _CSV_SPELLING} | data._dates
+    changed._is_new_rows = True
+    options = {name: value for name, value in spelling.items() if name in _CSV_SPELLING}
+    if (file := data._file) and options and not file.options.keys() & _CSV_SPELLING:
+        changed._entries = data._entries | CsvFile(file.path, file.text, file.options | options, file.totals).columns()
+    return changed
+
+
+def _as_list(value: Any) -> Any:
+    return np.asarray(list(value) if isinstance(value, set) else value).tolist()
