@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import pickle
 from pathlib import Path
@@ -12,8 +13,9 @@ from scipy import stats
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._prediction.replay import replay
+from cobnut._results.fit import contents_of
 from tests.devices import needs_cuda
-from tests.results.builders import assert_same_fit, make_fit
+from tests.results.builders import assert_same_fit, make_fit, remade
 from tests.statistics import THRESHOLD, assert_distributed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -33,10 +35,14 @@ def shops(m, shop, x, y):
 
 def with_draws(model, data, device="cpu", **draws):
     """A fit whose draws are known exactly."""
-    fit = cn.sample(model, data, chains=1, warmup=0, draws=1, seed=1, device="cpu")
-    known = make_fit({name: value.to(device) for name, value in draws.items()}, dims=fit._dims, coords=fit.coords)
-    known._groups, known._inputs = fit._groups, fit._inputs
-    return known
+    fit = contents_of(cn.sample(model, data, chains=1, warmup=0, draws=1, seed=1, device="cpu"))
+    known = make_fit({name: value.to(device) for name, value in draws.items()}, dims=fit.dims, coords=fit.coords)
+    return remade(known, groups=fit.groups, inputs=fit.inputs)
+
+
+def without_sums(fit):
+    """It takes any model with the same parameters for the fitted one."""
+    return remade(fit, inputs=dataclasses.replace(contents_of(fit).inputs, sums={}))
 
 
 def normals(*shape, seed=0):
@@ -320,7 +326,7 @@ def test_warnings_of_likely_mistakes(small):
         shops(m, shop, x * x, y)
 
     fit = pickle.loads(pickle.dumps(small))
-    fit._groups = {name: fit._groups[name] for name in ("observed_data", "constant_data")}
+    fit = remade(fit, groups={name: contents_of(fit).groups[name] for name in ("observed_data", "constant_data")})
     with pytest.raises(ValueError, match="not the model that was fitted: its observation 'y' has another density"):
         cn.log_likelihood(other, fit)
     with pytest.raises(ValueError, match=r"lacks the parameters \['tau', 'level', 'slope'\]"):

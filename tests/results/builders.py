@@ -1,10 +1,13 @@
 """Draws and fits with known properties."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from scipy.signal import lfilter
 
-from cobnut._results import Fit
+from cobnut._results.contents import Contents, RunFacts
+from cobnut._results.fit import Fit, contents_of
 
 
 def autoregressive(*shape, phi=0.0, seed=0):
@@ -14,7 +17,7 @@ def autoregressive(*shape, phi=0.0, seed=0):
     return torch.from_numpy(lfilter([1], [1, -phi], noise, axis=1))
 
 
-def make_fit(draws, *, stats=None, **facts):
+def make_fit(draws, *, stats=None, dims=None, coords=None, **facts):
     """A fit whose sampler statistics are healthy, apart from those in `stats`."""
     first = next(iter(draws.values()))
     shape = first.shape[:2]
@@ -24,18 +27,14 @@ def make_fit(draws, *, stats=None, **facts):
         "reached_max_treedepth": torch.zeros(shape, dtype=torch.bool),
         "n_steps": torch.full(shape, 7),
     }
-    defaults = {
-        "dims": {},
-        "coords": {},
-        "seed": 1,
-        "engine": "fused",
-        "device": str(first.device),
-        "complete": True,
-        "warnings": [],
-        "timings": {},
-    }
     stats = {name: values.to(first.device) for name, values in (healthy | (stats or {})).items()}
-    return Fit(draws=draws, stats=stats, **(defaults | facts))
+    facts = RunFacts(**({"seed": 1, "engine": "fused", "device": str(first.device)} | facts))
+    return Fit(Contents(draws=draws, stats=stats, dims=dims or {}, coords=coords or {}, facts=facts))
+
+
+def remade(fit, **changes):
+    """A fit with other `Contents`."""
+    return Fit(dataclasses.replace(contents_of(fit), **changes))
 
 
 def assert_same_fit(actual, expected):

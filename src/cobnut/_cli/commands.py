@@ -25,6 +25,7 @@ from cobnut._inference.run.sample import sample as sample_model
 from cobnut._model.running import ModelFunction
 from cobnut._prediction.predict import predict as predict_model
 from cobnut._results import load
+from cobnut._results.fit import sample_shape
 from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.stan_csv import check_folder
 from cobnut._runtime import describe_devices
@@ -127,7 +128,7 @@ def sample(
         # A run that was stopped before its first draw must not replace an earlier fit.
         with deferring_interrupt():
             for path, write in ((output, fit.save), (stan_csv, fit.to_csv)):
-                if path and fit._length:
+                if path and sample_shape(fit)[1]:
                     write(path)
                     say(f"Saved {path}", err=True)
         print_summary(fit)

@@ -13,6 +13,7 @@ import torch
 import typer
 
 from cobnut._results import Fit, check_writable
+from cobnut._results.fit import sample_shape
 from cobnut._results.io.atomic import replacing
 from cobnut._support.source_lines import with_notes
 
@@ -90,7 +91,7 @@ def print_summary(fit: Fit) -> None:
     table = fit.summary().rename(index=_printable)
     formats = {"ess_bulk": "{:.0f}".format, "ess_tail": "{:.0f}".format, "r_hat": "{:.3f}".format}
     say(table.to_string(formatters=formats, float_format="{:.4g}".format))
-    chains, draws = fit._chains, fit._length
+    chains, draws = sample_shape(fit)
     say(f"\n{chains:,} chains of {draws:,} draws on {fit.device}, seed {fit.seed}")
     for subject, reason in fit.choices.items():
         say(f"{subject}: {reason}")

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from cobnut._results import Fit
+from cobnut._results.fit import Fit, contents_of
 from cobnut._results.io.atomic import replacing
 from cobnut._results.io.tree import Group
 
@@ -19,7 +19,7 @@ def write_plot(fit: Fit, kind: str, names: list[str], path: Path) -> list[str]:
     if (suffix := path.suffix.lower().removeprefix(".")) not in _FORMATS:
         raise ValueError(f"--output {path} does not name an image. End it with one of .{', .'.join(_FORMATS)}.")
     arviz, pyplot = _libraries()
-    groups, notes = fit._tree(), list[str]()
+    groups, notes = contents_of(fit).tree(), list[str]()
     group = _group(kind, groups)
     names = [Group(groups[group]).names[name] for name in _chosen(kind, names, groups[group].draws, notes)]
     tree = fit.to_xarray()

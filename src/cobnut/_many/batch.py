@@ -17,6 +17,7 @@ from cobnut._many.groups import Group
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.run import Variable
 from cobnut._results import Fit
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.diagnostics.measures import Chunk, measure
 from cobnut._results.io.mapped import in_passing
 from cobnut._results.posterior import Posterior
@@ -134,17 +135,17 @@ class Batch:
             name: self._unpadded(each[place], place) if isinstance(each, Tensor) else each
             for name, each in usage.constants.items()
         }
-        fit = Fit(
-            draws=posterior.draws,
-            stats={name: each[place] for name, each in self._stats.items()},
-            dims=posterior.dims,
-            coords=dimensions.coords,
+        facts = RunFacts(
             seed=self._seeds[place],
             warmup=settings.warmup,
             complete=self._report["length"] == settings.kept,
             warnings=[strays.report(self._report["strays"], settings.chains)] if self._report["strays"] else [],
             timings=timings,
             **self._report["facts"],
+        )
+        stats = {name: each[place] for name, each in self._stats.items()}
+        contents = Contents(
+            draws=posterior.draws, stats=stats, dims=posterior.dims, coords=dimensions.coords, facts=facts
         )
         if self.problems[place] or settings.chains >= MIN_CHAINS:
             limits: dict[str, Any] = {name: self._report[name] for name in ("max_depth", "target_accept")}
@@ -153,7 +154,6 @@ class Batch:
                 limits["bad_gradient"] = own.explain_failure(
                     torch.tensor(point[: own.dim], dtype=own.dtype, device="cpu")
                 )
-            fit.warnings += problems.find_problems(
-                fit, flat=self._group.traced.flat, bounded=settings.streams, **limits
-            )
-        return attach_data(fit, bound, usage._replace(observed=observed, constants=constants))
+            found = problems.find_problems(contents, flat=self._group.traced.flat, bounded=settings.streams, **limits)
+            contents = contents.with_warnings(found)
+        return Fit(attach_data(contents, bound, usage._replace(observed=observed, constants=constants)))

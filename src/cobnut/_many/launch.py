@@ -26,7 +26,7 @@ from cobnut._many.data_sets import DataSets
 from cobnut._many.engine import ManyEngine, kept_values
 from cobnut._many.groups import Group
 from cobnut._many.merging import skeleton
-from cobnut._results import Fit
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.store import Store
 from cobnut._runtime import Target, parse_device
@@ -57,7 +57,7 @@ class Launch:
         engine, choices = self._start(target, store)
         checkpoints, self.compile_seconds = None, time.perf_counter() - started
         if store:
-            self._prepare(store, owner)
+            self._prepare(store, owner, choices)
             checkpoints = Checkpoints(engine, store, 0, 0, {"choices": dataclasses.asdict(choices)})
         try:
             drive(engine, shown, checkpoints)
@@ -105,26 +105,19 @@ class Launch:
             return restart_engine(*arguments, Choices.from_json(saved["choices"]))
         return start_engine(*arguments, options.metric)
 
-    def _prepare(self, store: Store, owner: str | None) -> None:
+    def _prepare(self, store: Store, owner: str | None, choices: Choices) -> None:
         values, stats = self._no_draws()
-        facts: dict[str, Any] = {
-            "seed": 0,
-            "engine": "",
-            "device": "",
-            "complete": False,
-            "warnings": [],
-            "timings": {},
-        }
-        template = Fit(draws=values, stats=stats, dims={}, coords={}, **facts)
+        facts = RunFacts(seed=self._options.settings.seed, engine=choices.engine, device=choices.device, complete=False)
+        template = Contents(draws=values, stats=stats, facts=facts)
         if not store.description():
-            store.describe({"owner": owner, "options": self._options.recorded(), "parts": [template._chains]}, template)
+            store.describe({"owner": owner, "options": self._options.recorded(), "parts": [template.chains]}, template)
         store.make_room(template, self._options.settings.kept)
 
     @staticmethod
     def stored(store: Store) -> Draws:
         """The rank that runs a launch verifies its draws."""
-        fit = store.load(verify=False)
-        return fit._draws, fit.stats
+        contents = store.load(verify=False)
+        return contents.draws, contents.stats
 
     def fetch(self, ranks: Ranks, device: torch.device) -> None:
         """Every rank gets the draws."""

@@ -11,10 +11,11 @@ from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.fitted_rows import growths
 from cobnut._prediction.freezing.fitted_state import FittedState
-from cobnut._prediction.new_data import bind, constant_data
+from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay
 from cobnut._prediction.same_model import check_same_model
-from cobnut._results import Fit
+from cobnut._results.contents import Contents, RunFacts
+from cobnut._results.fit import Fit, constant_data, contents_of, inputs_of
 
 
 def device_of(fit: Fit) -> torch.device:
@@ -26,7 +27,7 @@ def has_own_rows(bound: BoundModel, fit: Fit) -> bool:
     arrays, entries = constant_data(fit), bound.entries
     given = {name: torch.as_tensor(each.value) for name, each in entries.items() if each.value is not None}
     return (
-        bool(fit._inputs)
+        bool(inputs_of(fit))
         and all(name in arrays and same_bits(value, arrays[name]) for name, value in given.items())
         and len(given) >= len(entries.keys() & arrays.keys())
         and not growths(bound, fit)
@@ -35,13 +36,13 @@ def has_own_rows(bound: BoundModel, fit: Fit) -> bool:
 
 def fitted_state(bound: BoundModel, fit: Fit) -> FittedState | None:
     """Refuses another model than the fitted one. None for the fit's own data, or if it does not remember them."""
-    if not fit._inputs:
+    if not (inputs := inputs_of(fit)):
         return None
     try:
         own = bind(bound.function, fit, None, None)
     except ValueError as error:
         raise ValueError(f"This is not the model that was fitted, and cannot take the fit's data. {error}") from None
-    check_same_model(own, fit)
+    check_same_model(own, fit, inputs)
     return None if has_own_rows(bound, fit) else FittedState(fit, own, bound)
 
 
@@ -83,17 +84,14 @@ def derived(
     seed: int,
     device: str,
     started: float,
-) -> Fit:
-    inputs = fit._inputs
+) -> Contents:
+    """The tree of `fit`, with `draws` as its group `home`."""
+    inputs = inputs_of(fit)
     outcomes = [name for name in inputs.outcomes if name in inputs.levels] if inputs else []
     compared = replay.run.codes.compared - replay.run.observed_labels  # `status == "alive"` draws 1 for alive.
     outcomes = [name for name in outcomes if name not in compared]
     classes = {name: class_labels(name, inputs.levels[name], inputs.numbers) for name in outcomes if inputs}
-    result = Fit(
-        draws=draws,
-        stats={},
-        dims=dims,
-        coords=classes | replay.run.dimensions.coords,
+    facts = RunFacts(
         seed=seed,
         engine=fit.engine,
         device=device,
@@ -102,6 +100,11 @@ def derived(
         warnings=fit.warnings,
         timings={home: time.perf_counter() - started},
     )
-    result._groups = {name: group for name, group in fit._tree().items() if name != home}
-    result._homes = dict.fromkeys(draws, home)
-    return result
+    return Contents(
+        draws=draws,
+        dims=dict(dims),
+        coords=classes | replay.run.dimensions.coords,
+        facts=facts,
+        groups={name: group for name, group in contents_of(fit).tree().items() if name != home},
+        homes=dict.fromkeys(draws, home),
+    )

@@ -1,5 +1,6 @@
 """`cn.log_likelihood`: the log density of each row."""
 
+import dataclasses
 import math
 import time
 from typing import Any
@@ -18,7 +19,8 @@ from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay, Results, rows_of, torch_target
 from cobnut._prediction.replay.snapshot import Snapshot
-from cobnut._results import Fit
+from cobnut._results.contents import Contents
+from cobnut._results.fit import Fit, contents_of, join_groups, sample_shape
 from cobnut._results.posterior import Posterior
 from cobnut._support.source_lines import located, warn_here
 
@@ -51,21 +53,25 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
         given |= state.summaries(needs, target)
     function = replay.function([each.leaves[0] for each in rows.values()], target)
     kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
-    results = Results((fit._chains, fit._length), kinds, target)
+    results = Results(sample_shape(fit), kinds, target)
     for chunk in results.chunks([function]):
         parameters = {name: rows_of(draws, chunk, target.device) for name, draws in given.items()}
         results.put(chunk, dict(zip(rows, function(parameters, chunk.stop - chunk.start), strict=True)))
     dims = {name: each.dims[: len(kinds[name][0])] for name, each in run.observations.items()}
     result = derived(fit, replay, results.whole(), dims, "log_likelihood", fit.seed, target.name, started)
     if compact := _without_masked_rows(result, run):  # ArviZ fails on a row whose likelihood never varies.
-        result._groups, result._homes = {**result._groups, "log_likelihood": compact}, dict.fromkeys(rows, _EVERY_ROW)
+        groups = {**result.groups, "log_likelihood": compact}
+        result = dataclasses.replace(result, groups=groups, homes=dict.fromkeys(rows, _EVERY_ROW))
     if has_own_rows(bound, fit):
-        fit._groups = {**fit._groups, "log_likelihood": result._tree()["log_likelihood"]}
-    else:
-        still = result._groups.keys() & {"posterior", "sample_stats", "log_likelihood"}
-        result._groups = {name: result._groups[name] for name in still}
-        result._groups |= data_groups(replay.bound, data_usage(run), result.coords)[0]
-    return result
+        likelihoods = Fit(result)
+        join_groups(fit, {"log_likelihood": contents_of(likelihoods).tree()["log_likelihood"]})
+        return likelihoods
+    # The fit's own data and predictions do not go with these rows.
+    groups = {
+        name: result.groups[name] for name in result.groups.keys() & {"posterior", "sample_stats", "log_likelihood"}
+    }
+    groups |= data_groups(replay.bound, data_usage(run), result.coords)[0]
+    return Fit(dataclasses.replace(result, groups=groups))
 
 
 def _by_row(observation: Observation) -> Tensor:
@@ -76,9 +82,9 @@ def _by_row(observation: Observation) -> Tensor:
     return total
 
 
-def _without_masked_rows(result: Fit, run: Run) -> Posterior | None:
+def _without_masked_rows(result: Contents, run: Run) -> Posterior | None:
     """The rows that are left keep their labels, or their numbers, along one axis."""
-    whole = result._posterior
+    whole = result.posterior
     draws, dims, coords = dict(whole.draws), dict(whole.dims), dict(whole.coords)
     named = [dim for own in dims.values() for dim in own]
     for name, mask in ((name, each.mask) for name, each in run.observations.items()):
@@ -93,4 +99,4 @@ def _without_masked_rows(result: Fit, run: Run) -> Posterior | None:
             dim = f"{name}_observed"
             coords[dim] = [whole.element_name(name, place) for place in places.tolist()]
         dims[name] = (dim,)
-    return Posterior(draws, dims, coords) if any(draws[name] is not result[name] for name in draws) else None
+    return Posterior(draws, dims, coords) if any(draws[name] is not result.draws[name] for name in draws) else None

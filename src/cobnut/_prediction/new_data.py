@@ -17,7 +17,7 @@ from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_labels import as_known, extended
 from cobnut._prediction.replay.replay import WithoutOutcomes
-from cobnut._results import Fit
+from cobnut._results.fit import Fit, constant_data, contents_of, inputs_of
 from cobnut._results.inputs import Inputs
 
 
@@ -25,9 +25,9 @@ def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> B
     """With `new_levels=None` nothing may be new, or absent."""
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is {fit!r:.60}. Give what cn.sample returned, or cn.load(path).")
-    if not fit._inputs and set(fit._homes.values()) - {"posterior"}:
+    inputs = inputs_of(fit)
+    if not inputs and set(contents_of(fit).homes.values()) - {"posterior"}:
         raise ValueError("fit holds predictions or likelihoods. Give the fit that they were made from.")
-    inputs = fit._inputs
     dtype = next((fit[name].dtype for name in fit if fit[name].is_floating_point()), torch.float64)
     rows = training_data(fit) if data is None else _aligned(fit, Data(data), new_levels)
     frozen = (
@@ -44,19 +44,11 @@ def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> B
     return bound
 
 
-def constant_data(fit: Fit) -> dict[str, Tensor]:
-    return fit._groups["constant_data"].draws if "constant_data" in fit._groups else {}
-
-
-def observed_data(fit: Fit) -> dict[str, Tensor]:
-    return fit._groups["observed_data"].draws if "observed_data" in fit._groups else {}
-
-
 def training_data(fit: Fit) -> Data:
-    if not fit._inputs:
+    if not (inputs := inputs_of(fit)):
         return Data(None, coords=fit.coords)
-    entries: dict[str, Any] = {name: constant_data(fit).get(name) for name in fit._inputs.entries}
-    entries |= {name: Values(np.asarray(entries[name]), levels) for name, levels in fit._inputs.levels.items()}
+    entries: dict[str, Any] = {name: constant_data(fit).get(name) for name in inputs.entries}
+    entries |= {name: Values(np.asarray(entries[name]), levels) for name, levels in inputs.levels.items()}
     factors = {dim: dim.removesuffix(ROWS) for dim in fit.coords if dim.endswith(ROWS)}
     rows = {dim: factor for dim, factor in factors.items() if factor != dim and factor in fit.coords}
     # A column that only labels an observation's rows is no argument of the model, but its labels were kept.
@@ -67,7 +59,7 @@ def training_data(fit: Fit) -> Data:
 
 def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
     """The labels of rows are the new data's own. Those of factors and of parameters' axes start as the fit's."""
-    if not (inputs := fit._inputs):
+    if not (inputs := inputs_of(fit)):
         return Data(data, coords=extended(data, fit.coords, new_levels))
     data = as_new_rows(data, inputs.spelling)
     factors = _present(data, inputs.levels)
@@ -104,7 +96,7 @@ def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
             entry = bound.entries[name] = _by_column_name(name, entry, (inputs.columns or {})[name])
         if entry and entry.value is not None and name not in inputs.levels:
             bound.entries[name] = _as_before(bound, name, entry, old)
-            bound.entries[name] = _in_order_of_levels(bound, fit, name, old)
+            bound.entries[name] = _in_order_of_levels(bound, fit, inputs, name, old)
 
 
 def _by_column_name(name: str, entry: Entry, columns: list[str]) -> Entry:
@@ -139,11 +131,11 @@ def _as_before(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry
     return dataclasses.replace(entry, value=new if new.dim() or new.is_floating_point() else new.item())  # type: ignore[arg-type]
 
 
-def _in_order_of_levels(bound: BoundModel, fit: Fit, name: str, old: Tensor) -> Entry:
+def _in_order_of_levels(bound: BoundModel, fit: Fit, inputs: Inputs, name: str, old: Tensor) -> Entry:
     """An array with a value for each level. New levels have the last codes, but its author may have sorted them in."""
     entry, data = bound.entries[name], bound.data
     new = torch.as_tensor(entry.value)
-    for dim, before in fit.coords.items() if fit._inputs and name not in fit._inputs.outcomes else ():
+    for dim, before in fit.coords.items() if name not in inputs.outcomes else ():
         now = listed_labels(data, dim)
         if now is None or len(now) == len(before):
             continue

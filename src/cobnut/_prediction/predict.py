@@ -1,5 +1,6 @@
 """`cn.predict`: draws of the outcomes, for a fit's own rows or for new ones."""
 
+import dataclasses
 import functools
 import time
 from typing import Any
@@ -13,11 +14,11 @@ from cobnut._inference.run.attach_data import data_groups
 from cobnut._model.data_usage import data_usage
 from cobnut._model.running import BoundModel, ModelFunction, on_host
 from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows
-from cobnut._prediction.new_data import bind, constant_data, observed_data
+from cobnut._prediction.new_data import bind
 from cobnut._prediction.new_elements import parameters_for
 from cobnut._prediction.replay.replay import torch_target
 from cobnut._prediction.replay.simulation import Simulation
-from cobnut._results import Fit
+from cobnut._results.fit import Fit, constant_data, contents_of, join_groups, observed_data, sample_shape
 
 
 @on_host()
@@ -50,18 +51,18 @@ def predict(
     if not (names := [*drawn, *records, *simulation.outcomes]) and not kept:
         raise ValueError("The model has no m.observe and no m.record, so there is nothing to predict.")
     stream = derived_seed(seed, "predict", int(fit.seed))
-    draws = kept | simulation.run(names, given, (fit._chains, fit._length), target, stream)
+    draws = kept | simulation.run(names, given, sample_shape(fit), target, stream)
     home = "posterior_predictive" if is_old else "predictions"
     result = derived(fit, replay, draws, simulation.dims, home, seed, target.name, started)
     joined = {}
     if is_old:  # Recorded quantities are part of the posterior.
-        result._homes = dict.fromkeys(simulation.outcomes, home)
+        result = dataclasses.replace(result, homes=dict.fromkeys(simulation.outcomes, home))
     elif new_rows := data_groups(bound, data_usage(replay.run), result.coords)[0].get("constant_data"):
         joined["predictions_constant_data"] = new_rows
-    result._groups = {**result._groups, **joined}
-    if home in (tree := result._tree()):
-        fit._groups = {**fit._groups, **joined, home: tree[home]}
-    return result
+    predictions = Fit(dataclasses.replace(result, groups={**result.groups, **joined}))
+    if home in (tree := contents_of(predictions).tree()):
+        join_groups(fit, joined | {home: tree[home]})
+    return predictions
 
 
 def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:

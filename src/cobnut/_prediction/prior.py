@@ -28,6 +28,7 @@ from cobnut._prediction.added_priors import added_terms, verdicts
 from cobnut._prediction.replay.replay import WithoutOutcomes, torch_target
 from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results import Fit
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._support.source_lines import located, warn_here
 from cobnut.diagnostics import rhat
 
@@ -66,21 +67,17 @@ def sample_prior(
     names = [name for name in simulation.dims if name not in given]
     drawn = simulation.run(names, given, (1, draws), target, seed)
     drawn |= {name: values.to(target.device) for name, values in given.items()}
-    fit = Fit(
+    contents = Contents(
         draws={name: drawn[name] for name in simulation.dims},
-        stats={},
         dims=simulation.dims,
         coords=_classes(bound, run) | run.dimensions.coords,
-        seed=seed,
-        engine="batched",
-        device=target.name,
-        complete=True,
-        warnings=[],
-        timings={"prior": time.perf_counter() - started},
+        facts=RunFacts(
+            seed=seed, engine="batched", device=target.name, timings={"prior": time.perf_counter() - started}
+        ),
+        homes={name: "prior_predictive" if name in simulation.outcomes else "prior" for name in simulation.dims},
     )
-    fit._homes = {name: "prior_predictive" if name in simulation.outcomes else "prior" for name in fit}
     usage = data_usage(run)
-    return attach_data(fit, bound, usage._replace(outcomes=[*usage.outcomes, *bound.absent]))
+    return Fit(attach_data(contents, bound, usage._replace(outcomes=[*usage.outcomes, *bound.absent])))
 
 
 def _classes(bound: WithoutOutcomes, run: Run) -> dict[str, list[Any]]:

@@ -15,8 +15,8 @@ from cobnut._model.origins import Origin
 from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._prediction.replay.rehearsal import CANNOT_RUN, Rehearsal
-from cobnut._results import Fit
-from cobnut._results.first_draws import FIRST_DRAWS, first_draws
+from cobnut._results.fit import Fit, contents_of
+from cobnut._results.inputs import FIRST_DRAWS, Inputs, sum_of_first_draws
 from cobnut._support.source_lines import located, with_notes
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
@@ -25,10 +25,10 @@ from cobnut.constraints._transforms import Angle, _UnitVector
 _ROUGHLY = 1e-3  # What a solver's tolerance or an ill-conditioned matrix may do to a density, as a share of its terms.
 
 
-def check_same_model(own: BoundModel, fit: Fit) -> None:
+def check_same_model(own: BoundModel, fit: Fit, inputs: Inputs) -> None:
     """`own` has the fit's data."""
     with warnings.catch_warnings(action="ignore"):
-        cause = _other_parameters(own, fit) or _other_values(own, fit)
+        cause = _other_parameters(own, fit, inputs) or _other_values(own, fit, inputs)
     if cause:
         message = (
             f"This is not the model that was fitted: {cause}. Its code has changed, or a value that it takes from "
@@ -37,9 +37,8 @@ def check_same_model(own: BoundModel, fit: Fit) -> None:
         raise ValueError(located(message, own.line))
 
 
-def _other_parameters(own: BoundModel, fit: Fit) -> str | None:
-    assert fit._inputs
-    rehearsal, before = Rehearsal(own), fit._inputs.parameters
+def _other_parameters(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
+    rehearsal, before = Rehearsal(own), inputs.parameters
     if rehearsal.error:
         return f"on the fitted data it fails with:\n{with_notes(rehearsal.error)}\nIt ran then"
     if lacking := [name for name in before if name not in rehearsal.run.free_shapes]:
@@ -50,24 +49,22 @@ def _other_parameters(own: BoundModel, fit: Fit) -> str | None:
     return next((f"its {name!r} has another shape" for name in shapes if shapes[name] != fit[name].shape[2:]), None)
 
 
-def _other_values(own: BoundModel, fit: Fit) -> str | None:
+def _other_values(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
     """The draws show every step of a loop, but roughly. The sums at a fixed point are exact, and name a term."""
-    assert fit._inputs
     precision = torch.finfo(own.dtype).eps ** 0.5
-    gaps = _least_gaps(own, fit, precision)
-    if gaps.get("density", math.inf) > precision and (sums := _comparable_sums(own, fit, "density" in gaps)):
+    gaps = _least_gaps(own, fit, inputs, precision)
+    if gaps.get("density", math.inf) > precision and (sums := _comparable_sums(own, fit, inputs, "density" in gaps)):
         for subject, (now, before) in sums.items():
             if not math.isclose(now, before, rel_tol=precision, abs_tol=precision):
                 return f"{'its ' * subject.startswith('observation')}{subject} has another density"
-        if fit._inputs.columns is None:  # Before version 4, the same prior may have had other terms.
+        if inputs.columns is None:  # Before version 4, the same prior may have had other terms.
             gaps.pop("density", None)
     return next((f"its {what} differs at the fit's draws" for what, gap in gaps.items() if gap > _ROUGHLY), None)
 
 
-def _comparable_sums(own: BoundModel, fit: Fit, has_draws: bool) -> dict[str, tuple[float, float]]:
+def _comparable_sums(own: BoundModel, fit: Fit, inputs: Inputs, has_draws: bool) -> dict[str, tuple[float, float]]:
     """Those of the model and of the fit, by subject, as far as another release would not have changed them."""
-    assert fit._inputs
-    before, is_older = fit._inputs.sums, fit._inputs.columns is None
+    before, is_older = inputs.sums, inputs.columns is None
     if "ode_failed" in fit.stats and (is_older or has_draws):  # A trace holds only the solver's first step.
         before = {subject: total for subject, total in before.items() if subject.startswith("the prior")}
     if not before:
@@ -82,14 +79,13 @@ def _comparable_sums(own: BoundModel, fit: Fit, has_draws: bool) -> dict[str, tu
     return {subject: (now.get(subject, math.nan), total) for subject, total in before.items()}
 
 
-def _least_gaps(own: BoundModel, fit: Fit, precision: float) -> dict[str, float]:
-    assert fit._inputs
-    noted = fit._inputs.first_draws  # Draws may have been set by hand, to ask what would happen if.
-    is_edited = noted is not None and not math.isclose(first_draws(fit), noted, rel_tol=1e-9)
-    if is_edited or not set(fit._inputs.parameters) <= fit.keys():
+def _least_gaps(own: BoundModel, fit: Fit, inputs: Inputs, precision: float) -> dict[str, float]:
+    noted = inputs.first_draws  # Draws may have been set by hand, to ask what would happen if.
+    is_edited = noted is not None and not math.isclose(sum_of_first_draws(contents_of(fit).draws), noted, rel_tol=1e-9)
+    if is_edited or not set(inputs.parameters) <= fit.keys():
         return {}
     gaps: dict[str, float] = {}
-    for draw in range(min(FIRST_DRAWS, fit._length)):
+    for draw in range(min(FIRST_DRAWS, contents_of(fit).length)):
         gaps = {what: min(gap, gaps.get(what, gap)) for what, gap in _gaps(own, fit, draw).items()}
         if max(gaps.values(), default=0) <= precision:
             break

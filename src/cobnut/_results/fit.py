@@ -1,15 +1,19 @@
-"""`Fit`: the draws of a run and the facts about it, as plain data."""
+"""`Fit`, the public face of a run's results, and the functions by which the rest of cobnut reads one.
+
+They are functions, since a method with no leading underscore would be a public name.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.inputs import Inputs
 from cobnut._results.posterior import Posterior
 
@@ -17,8 +21,6 @@ from cobnut._results.posterior import Posterior
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
-
-    from cobnut._results.io.netcdf import Contents
 
 
 class Fit:
@@ -38,42 +40,34 @@ class Fit:
         timings: seconds by phase.
     """
 
-    # The tree's other groups; the group of each variable that is not in "posterior"; and how the data were read.
+    # A pickle holds the attributes by name, so none can be renamed. Those of 0.1.0 may lack these three.
     _groups: Mapping[str, Posterior] = {}
     _homes: Mapping[str, str] = {}
     _inputs: Inputs | None = None
 
-    def __init__(
-        self,
-        *,
-        draws: Mapping[str, Tensor],
-        stats: Mapping[str, Tensor],
-        dims: Mapping[str, Sequence[str | None]],
-        coords: Mapping[str, Iterable[Any]],
-        seed: int,
-        engine: str,
-        device: str,
-        complete: bool,
-        warnings: Iterable[str],
-        timings: Mapping[str, float],
-        metric: str = "diagonal",
-        choices: Mapping[str, str] | None = None,
-        warmup: int | None = None,
-    ) -> None:
-        self._chains, self._length = _common_shape(draws, stats, dims)
-        self._draws = dict(draws)
-        self._dims = {name: tuple(dims[name]) for name in draws if name in dims}
-        self.stats = dict(stats)
-        self.coords = {dim: list(labels) for dim, labels in coords.items()}
-        self.seed = seed
-        self.warmup = warmup
-        self.engine = engine
-        self.device = device
-        self.metric = metric
-        self.choices = dict(choices or {})
-        self.complete = complete
-        self.warnings = list(warnings)
-        self.timings = dict(timings)
+    def __init__(self, contents: Contents) -> None:
+        contents.check_shapes()
+        facts = contents.facts
+        # Users may edit the public lists and dictionaries, so those are this fit's own.
+        self.stats = dict(contents.stats)
+        self.coords = {dim: list(labels) for dim, labels in contents.coords.items()}
+        self.seed = facts.seed
+        self.warmup = facts.warmup
+        self.engine = facts.engine
+        self.device = facts.device
+        self.metric = facts.metric
+        self.choices = dict(facts.choices)
+        self.complete = facts.complete
+        self.warnings = list(facts.warnings)
+        self.timings = dict(facts.timings)
+        self._draws = dict(contents.draws)
+        self._dims = {name: tuple(contents.dims[name]) for name in contents.draws if name in contents.dims}
+        self._homes, self._inputs = contents.homes, contents.inputs
+        # A group that shares the labels of the draws goes on sharing them, so that an edit relabels both.
+        self._groups = {
+            name: dataclasses.replace(group, coords=self.coords) if group.coords is contents.coords else group
+            for name, group in contents.groups.items()
+        }
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._draws:
@@ -95,64 +89,32 @@ class Fit:
         """One row an element: mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat."""
         from cobnut._results.summary import summarise
 
-        return summarise(self._posterior)
+        return summarise(contents_of(self).posterior)
 
     def to_xarray(self) -> xr.DataTree:
         """The draws, the data and whatever has joined them, in ArviZ's groups. It shares memory with CPU draws."""
         from cobnut._results.io.tree import to_tree
 
-        return to_tree(self._tree())
+        return to_tree(contents_of(self).tree())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file that `load`, xarray and ArviZ read. A failure leaves `path` as it was."""
         from cobnut._results.io.netcdf import write
 
-        write(path, self._contents())
+        write(path, contents_of(self))
 
     def to_csv(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write one file a chain, as CmdStan does, and return their paths. The folder is made if need be."""
         from cobnut._results.io.stan_csv import write
 
-        return write(folder, self)
-
-    def _all_homes(self) -> dict[str, str]:
-        return {name: self._homes.get(name, "posterior") for name in self._draws}
-
-    def _tree(self) -> dict[str, Posterior]:
-        groups, homes = dict(self._groups), self._all_homes()
-        for home in dict.fromkeys(homes.values() or ["posterior"]):
-            other, own = groups.get(home, Posterior({}, {}, {})), [name for name in homes if homes[name] == home]
-            groups[home] = Posterior(
-                other.draws | {name: self._draws[name] for name in own},
-                other.dims | {name: self._dims[name] for name in own if name in self._dims},
-                other.coords | self.coords,
-            )
-        groups |= {"sample_stats": Posterior(self.stats, {}, {})} if self.stats else {}
-        return {name: groups[name] for name in sorted(groups, key=lambda name: (name != "posterior", name))}
-
-    def _contents(self) -> Contents:
-        from cobnut._results.io.netcdf import Contents
-
-        return Contents(self._tree(), self._all_homes(), self.coords, self._inputs, self._run())
-
-    def _run(self) -> dict[str, Any]:
-        return {
-            "seed": int(self.seed),
-            "warmup": self.warmup,
-            "engine": str(self.engine),
-            "device": str(self.device),
-            "metric": str(self.metric),
-            "choices": self.choices,
-            "complete": bool(self.complete),
-            "warnings": self.warnings,
-            "timings": {phase: float(seconds) for phase, seconds in self.timings.items()},
-        }
+        return write(folder, contents_of(self))
 
     def __repr__(self) -> str:
         notes = "" if self.complete else "; incomplete"
         if self.warnings:
-            notes += f"; {len(self.warnings)} warning{'s' * (len(self.warnings) > 1)}"
-        return f"<Fit of {_listed(self._draws, 6)}; chains={self._chains}, draws={self._length}{notes}>"
+            notes += f"; {len(self.warnings)} warning{'s' if len(self.warnings) > 1 else ''}"
+        chains, length = sample_shape(self)
+        return f"<Fit of {_listed(self._draws, 6)}; chains={chains}, draws={length}{notes}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # Variables are often views of one buffer, and pickle would write all of it for each of them.
@@ -162,48 +124,55 @@ class Fit:
         groups = {name: dataclasses.replace(group, draws=copied(group.draws)) for name, group in self._groups.items()}
         return vars(self) | {"_draws": copied(self._draws), "stats": copied(self.stats), "_groups": groups}
 
-    @property
-    def _posterior(self) -> Posterior:
-        return Posterior(self._draws, self._dims, self.coords)
 
-
-def from_contents(contents: Contents) -> Fit:
-    groups, homes = dict(contents.groups), contents.homes
-    # A fit that was derived from another shows that one's statistics in its tree, and has none of its own.
-    is_sampled = set(homes.values()) <= {"posterior"}
-    fit = Fit(
-        draws={name: groups[home].draws[name] for name, home in homes.items()},
-        stats=groups.pop("sample_stats").draws if is_sampled and "sample_stats" in groups else {},
-        dims={name: groups[home].dims[name] for name, home in homes.items() if name in groups[home].dims},
-        coords=contents.coords,
-        **contents.run,
+def contents_of(fit: Fit) -> Contents:
+    """All that the fit holds now, with whatever the user has assigned to its attributes. Nothing is copied."""
+    facts = RunFacts(
+        seed=fit.seed,
+        warmup=fit.warmup,
+        engine=fit.engine,
+        device=fit.device,
+        metric=fit.metric,
+        choices=fit.choices,
+        complete=fit.complete,
+        warnings=fit.warnings,
+        timings=fit.timings,
     )
-    for home in set(homes.values()):
-        others = {name: values for name, values in groups[home].draws.items() if homes.get(name) != home}
-        groups[home] = dataclasses.replace(groups[home], draws=others)
-    fit._groups, fit._homes, fit._inputs = groups, homes, contents.inputs
-    return fit
+    return Contents(
+        draws=fit._draws,
+        stats=fit.stats,
+        dims=fit._dims,
+        coords=fit.coords,
+        facts=facts,
+        groups=fit._groups,
+        homes=fit._homes,
+        inputs=fit._inputs,
+    )
 
 
-def _common_shape(
-    draws: Mapping[str, Tensor], stats: Mapping[str, Tensor], dims: Mapping[str, Sequence[str | None]]
-) -> tuple[int, ...]:
-    """Return the (chain, draw) that every tensor starts with."""
-    tensors = [*draws.values(), *stats.values()]
-    common = tuple(tensors[0].shape[:2]) if tensors else (0, 0)
-    for name, values in draws.items():
-        shape = tuple(values.shape)
-        if len(shape) < 2 or shape[:2] != common:
-            raise ValueError(f"draws[{name!r}] has shape {shape}; all must start with one (chain, draw).")
-        if name in dims and len(dims[name]) != len(shape) - 2:
-            raise ValueError(
-                f"dims[{name!r}] is {dims[name]!r} for shape {shape}; "
-                "give one entry for each axis after chain and draw."
-            )
-    for name, values in stats.items():
-        if values.ndim != 2 or values.shape != common:
-            raise ValueError(f"stats[{name!r}] has shape {tuple(values.shape)}; it must be (chain, draw).")
-    return common
+def sample_shape(fit: Fit) -> tuple[int, int]:
+    """The numbers of chains, and of draws in each."""
+    return contents_of(fit).sample_shape
+
+
+def inputs_of(fit: Fit) -> Inputs | None:
+    """How the model read its data. None for predictions and likelihoods, and for files before version 3."""
+    return fit._inputs
+
+
+def constant_data(fit: Fit) -> dict[str, Tensor]:
+    """The arrays that the model took, and its constants."""
+    return fit._groups["constant_data"].draws if "constant_data" in fit._groups else {}
+
+
+def observed_data(fit: Fit) -> dict[str, Tensor]:
+    """The value of each observation, by its name."""
+    return fit._groups["observed_data"].draws if "observed_data" in fit._groups else {}
+
+
+def join_groups(fit: Fit, groups: Mapping[str, Posterior]) -> None:
+    """Adds to `fit.to_xarray()`, as `cn.predict` and `cn.log_likelihood` promise. Nothing else changes a made fit."""
+    fit._groups = {**fit._groups, **groups}
 
 
 def _listed(names: Iterable[str], most: int) -> str:

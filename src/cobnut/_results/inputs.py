@@ -1,9 +1,16 @@
 """What a fit remembers of its data, so that new rows can be read as the old ones were."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
+from cobnut._density.identity import rough_sums
 from cobnut._results import labels
+
+# A model is compared with a fit at up to this many draws, since one at the edge of its support cannot be unconstrained.
+FIRST_DRAWS = 3
 
 
 @dataclass(frozen=True)
@@ -31,3 +38,8 @@ class Inputs:
     def from_json(cls, saved: dict[str, Any]) -> "Inputs":
         numbers = {name: labels.decode(number) for name, number in saved["numbers"].items()}
         return replace(cls(**saved), levels=labels.decode_all(saved["levels"]), numbers=numbers)
+
+
+def sum_of_first_draws(draws: Mapping[str, Tensor]) -> float:
+    """A checksum of the first chain's first draws, which tells later whether the user has edited them."""
+    return sum(rough_sums(values[:1, :FIRST_DRAWS].cpu())[0] for values in draws.values())

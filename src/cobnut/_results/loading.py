@@ -2,7 +2,7 @@
 
 import os
 
-from cobnut._results.fit import Fit, from_contents
+from cobnut._results.fit import Fit
 from cobnut._results.io.store import Store
 
 
@@ -14,4 +14,4 @@ def load(path: str | os.PathLike[str]) -> Fit:
     """
     from cobnut._results.io.netcdf import read
 
-    return Store(path).load() if os.path.isdir(os.path.expanduser(path)) else read(path, from_contents)
+    return Fit(Store(path).load() if os.path.isdir(os.path.expanduser(path)) else read(path))

@@ -19,6 +19,7 @@ from cobnut import distributions as D
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.run import checkpoints, job
 from cobnut._many import batch
+from cobnut._results.fit import inputs_of
 from cobnut._results.io import checksums
 from cobnut._results.io.store import Store
 from tests.results.builders import assert_same_draws, assert_same_fit
@@ -243,7 +244,7 @@ def test_every_version_that_has_ended(name, copy):
 
 
 def test_a_store_knows_its_first_draws_as_a_fit_does(copy):
-    assert cn.load(copy("ended"))._inputs == run(None)._inputs
+    assert inputs_of(cn.load(copy("ended"))) == inputs_of(run(None))
 
 
 def test_version_2_resumes(copy):

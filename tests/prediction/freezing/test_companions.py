@@ -11,12 +11,13 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._density.traced import TracedModel
-from cobnut._inference.run.attach_data import remember
+from cobnut._inference.run.attach_data import attach_data
 from cobnut._model.running import torch_settings
 from cobnut._prediction import fitted
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay
-from tests.prediction.test_predict import normals, with_draws
+from cobnut._results.fit import Fit, contents_of
+from tests.prediction.test_predict import normals, with_draws, without_sums
 from tests.results.builders import make_fit
 from tests.statistics import assert_distributed
 
@@ -31,9 +32,7 @@ NEW_X, NEW_G = torch.tensor([30.0, 2.5, 7.0], dtype=torch.float64), torch.tensor
 @pytest.fixture(scope="module")
 def plain():
     """It remembers `OLD`, and has no sums, so it serves every model of `of_feature` with no compiling."""
-    fit = with_draws(of_feature(lambda x, g: x), OLD, b=normals(1, 2))
-    object.__setattr__(fit._inputs, "sums", {})
-    return fit
+    return without_sums(with_draws(of_feature(lambda x, g: x), OLD, b=normals(1, 2)))
 
 
 def of_feature(feature):
@@ -335,7 +334,8 @@ def test_a_forecast_of_an_ode_goes_on_from_the_fitted_start():
     fit = make_fit({"rate": torch.tensor([[0.1]], dtype=torch.float64)})
     fit.stats.clear()
     traced = TracedModel(model, OLD, torch.float64)
-    found = cn.predict(model, remember(fit, traced.bound, traced.usage), {"x": [20.0, 30]})["levels"]
+    fit = Fit(attach_data(contents_of(fit), traced.bound, traced.usage))
+    found = cn.predict(model, fit, {"x": [20.0, 30]})["levels"]
     expected = torch.tensor([2, 2, 20]) * (-0.1 * torch.tensor([[19.0, 19, 0], [29, 29, 10]])).exp()
     torch.testing.assert_close(found[0, 0], expected.double(), rtol=1e-4, atol=0)
 

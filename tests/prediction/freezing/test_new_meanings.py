@@ -13,7 +13,7 @@ from cobnut._model.running import torch_settings
 from cobnut._prediction import fitted
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay
-from tests.prediction.test_predict import normals, with_draws
+from tests.prediction.test_predict import normals, with_draws, without_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -48,9 +48,7 @@ def of_mean(mean):
 @pytest.fixture(scope="module")
 def fit():
     """It has no sums, so it serves every model of `of_mean`."""
-    fit = with_draws(of_mean(lambda d: d.x), OLD, b=normals(1, 2))
-    object.__setattr__(fit._inputs, "sums", {})
-    return fit
+    return without_sums(with_draws(of_mean(lambda d: d.x), OLD, b=normals(1, 2)))
 
 
 def assert_predicts(fit, mean, expected, **changes):

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from cobnut._results import find_problems
+from cobnut._results.fit import contents_of
 from tests.results.builders import autoregressive, make_fit
 
 
 def problems(draws, *, flat=(), target_accept=0.8, **parts):
-    return find_problems(make_fit(draws, **parts), flat=flat, max_depth=10, target_accept=target_accept)
+    return find_problems(contents_of(make_fit(draws, **parts)), flat=flat, max_depth=10, target_accept=target_accept)
 
 
 def only(found, words):

@@ -17,6 +17,7 @@ from cobnut._inference.engines.settings import checked_count, checked_seed, deri
 from cobnut._inference.run.attach_data import attach_data
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._results import Fit
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._runtime.host import Host
 from cobnut._support.source_lines import warn_here
 
@@ -54,22 +55,19 @@ def laplace(
     noise = torch.from_numpy(generator.standard_normal((1, draws, density.dim))).to(density.device)
     points = mode + noise @ root.T
     lp = density.log_density_and_gradient(points)[0]
-    fit = Fit(
-        draws=density.constrain(points),
-        stats={"lp": lp},
-        dims=traced.dims,
-        coords=traced.coords,
+    values = density.constrain(points)
+    facts = RunFacts(
         seed=seed,
         engine=density.engine,
         device=density._target.name,
         metric="dense",
-        complete=True,
         warnings=messages + _mismatch(lp + noise.square().sum(-1) / 2),
         timings={"compile": compiled - started, "sample": time.perf_counter() - compiled},
     )
-    for message in fit.warnings:
+    for message in facts.warnings:
         warn_here(message)
-    return attach_data(fit, traced.bound, traced.usage, traced)
+    contents = Contents(draws=values, stats={"lp": lp}, dims=traced.dims, coords=traced.coords, facts=facts)
+    return Fit(attach_data(contents, traced.bound, traced.usage, traced))
 
 
 def _covariance_root(density: Density, mode: Tensor, messages: list[str]) -> Tensor:

@@ -11,9 +11,8 @@ from cobnut._density.traced import TracedModel
 from cobnut._model.data_usage import DataUsage
 from cobnut._model.running import BoundModel
 from cobnut._model.terms import describe_term
-from cobnut._results import Fit
-from cobnut._results.first_draws import first_draws
-from cobnut._results.inputs import Inputs
+from cobnut._results.contents import Contents
+from cobnut._results.inputs import Inputs, sum_of_first_draws
 from cobnut._results.posterior import Posterior
 
 
@@ -26,11 +25,12 @@ def term_sums(traced: TracedModel) -> dict[str, float]:
     return sums
 
 
-def attach_data(fit: Fit, bound: BoundModel, usage: DataUsage, traced: TracedModel | None = None) -> Fit:
-    groups, inputs = data_groups(bound, usage, fit.coords)
-    fit._inputs = dataclasses.replace(inputs, sums=term_sums(traced) if traced else {}, first_draws=first_draws(fit))
-    fit._groups = {**fit._groups, **groups}
-    return fit
+def attach_data(contents: Contents, bound: BoundModel, usage: DataUsage, traced: TracedModel | None = None) -> Contents:
+    """`contents` with the data. Given `traced`, they also get the sums by which another model is told from this one."""
+    groups, inputs = data_groups(bound, usage, contents.coords)
+    sums = term_sums(traced) if traced else {}
+    inputs = dataclasses.replace(inputs, sums=sums, first_draws=sum_of_first_draws(contents.draws))
+    return dataclasses.replace(contents, groups={**contents.groups, **groups}, inputs=inputs)
 
 
 def data_groups(bound: BoundModel, usage: DataUsage, coords: dict[str, list]) -> tuple[dict[str, Posterior], Inputs]:

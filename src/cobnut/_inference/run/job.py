@@ -26,6 +26,7 @@ from cobnut._inference.run.row_split import RowSplit, exceeds_a_card
 from cobnut._inference.warmup import strays
 from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._results import Fit, find_problems
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.mapped import in_passing
 from cobnut._results.io.store import Store
@@ -65,7 +66,7 @@ class Job:
     def run(self) -> Fit:
         with self._opened():
             if self._store and self._ranks.gather(self._store.has_ended)[0]:
-                return self._store.load()
+                return Fit(self._store.load())
             with self._ranks.together():
                 started = self._start() if self._chains else None
             if self._store:
@@ -73,40 +74,51 @@ class Job:
             compiled = time.perf_counter()
             with self._dividing_chains.together():
                 report = self._sample(*started) if started else None
-            return self._finish(started and started[0], report, compiled)
+            return Fit(self._finish(started and started[0], report, compiled))
 
-    def _finish(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Fit:
+    def _finish(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Contents:
         """Ctrl-C from here on costs the checks, and none of the draws."""
-        fit = None
+        result = None
         try:
             with deferring_interrupt():
-                fit = self._result(engine, report, compiled)
+                result = self._result(engine, report, compiled)
             with self._ranks.together():
                 if self.is_first and engine:
-                    self._diagnose(fit, engine)
+                    result = self._diagnosed(result, engine)
+                    if self._store and result.facts.complete:
+                        self._store.write_ending(result.facts)
         except KeyboardInterrupt:
-            if fit is None or self._ranks.size > 1:
+            if result is None or self._ranks.size > 1:
                 raise
-            _mark_unchecked(fit)
-        fit.warnings, fit.complete = self._ranks.gather([fit.warnings, fit.complete])[0]
-        return fit
+            result = _marked_unchecked(result)
+        warnings, complete = self._ranks.gather([result.facts.warnings, result.facts.complete])[0]
+        return result.with_facts(warnings=warnings, complete=complete)
 
-    def _result(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Fit:
-        settings, reports = self._options.settings, list(filter(None, self._ranks.gather(report)))
-        fit = self._store.load(verify=False) if self._store else self._gathered(engine)
-        vars(fit).update(reports[0]["facts"])
-        seconds = reports[0]["earlier_seconds"] + time.perf_counter() - compiled
-        fit.timings = {"compile": compiled - self._started, "sample": seconds}
-        moved = sum(each["strays"] for each in reports[: self._dividing_chains.size])
-        fit.warnings = [strays.report(moved, settings.chains)] if moved else []
-        if not fit.complete:
-            held = f"the fit holds {fit._length:,} of {settings.kept:,} draws a chain."
+    def _result(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Contents:
+        reports = list(filter(None, self._ranks.gather(report)))
+        if self._store:
+            stored = self._store.load(verify=False)
+            return dataclasses.replace(stored, facts=self._facts(reports, stored.length, compiled))
+        values, stats = self._gathered(engine)
+        return self._contents((values, stats), self._facts(reports, stats["lp"].shape[1], compiled))
+
+    def _facts(self, reports: list[dict[str, Any]], length: int, compiled: float) -> RunFacts:
+        """From the report of each rank that sampled. `length` counts the draws of a chain."""
+        settings, first, warnings = self._options.settings, reports[0], []
+        if moved := sum(each["strays"] for each in reports[: self._dividing_chains.size]):
+            warnings.append(strays.report(moved, settings.chains))
+        if not first["facts"]["complete"]:
+            held = f"the fit holds {length:,} of {settings.kept:,} draws a chain."
             remedy = " resume=True goes on." if self._store else ""
-            fit.warnings.append(f"Sampling was interrupted: {held}{remedy}")
-        return fit if self._store else self._with_data(fit)
+            warnings.append(f"Sampling was interrupted: {held}{remedy}")
+        seconds = first["earlier_seconds"] + time.perf_counter() - compiled
+        timings = {"compile": compiled - self._started, "sample": seconds}
+        return RunFacts(seed=self._seed, warmup=settings.warmup, warnings=warnings, timings=timings, **first["facts"])
 
-    def _with_data(self, fit: Fit) -> Fit:
-        return attach_data(fit, self._traced.bound, self._traced.usage, self._traced)
+    def _contents(self, draws: Draws, facts: RunFacts) -> Contents:
+        traced, (values, stats) = self._traced, draws
+        contents = Contents(draws=values, stats=stats, dims=traced.dims, coords=traced.coords, facts=facts)
+        return attach_data(contents, traced.bound, traced.usage, traced)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
@@ -138,8 +150,14 @@ class Job:
         parts, settings = self._dividing_chains.gather(len(self._chains)), self._options.settings
         with self._ranks.together():
             if self.is_first and choices:
-                template = self._with_data(self._fit(*self._no_draws(settings.chains)))
-                template.engine, template.device = choices.engine, choices.device
+                facts = RunFacts(
+                    seed=self._seed,
+                    warmup=settings.warmup,
+                    engine=choices.engine,
+                    device=choices.device,
+                    complete=False,
+                )
+                template = self._contents(self._no_draws(settings.chains), facts)
                 if not store.description():
                     options = self._asked["options"] | {"seed": self._seed}
                     store.describe(self._asked | {"options": options, "parts": parts}, template)
@@ -172,54 +190,39 @@ class Job:
             "earlier_seconds": checkpoints.earlier_seconds if checkpoints else 0.0,
         }
 
-    def _gathered(self, engine: Engine | None) -> Fit:
-        ranks, groups = self._dividing_chains, engine.results() if engine else self._no_draws(0)
+    def _gathered(self, engine: Engine | None) -> Draws:
+        """The chains of all ranks."""
+        ranks = self._dividing_chains
+        values, stats = engine.results() if engine else self._no_draws(0)
         counts, length = ranks.gather(len(self._chains)), self._options.settings.kept
 
         def joined(own: Tensor) -> Tensor:
             shapes = {rank: (count, length, *own.shape[2:]) for rank, count in enumerate(counts) if count}
             return torch.cat([ranks.copy_from(rank, own, shape) for rank, shape in shapes.items()]).to(own.device)
 
-        return self._fit(
-            *({name: joined(own) for name, own in each.items()} if ranks.size > 1 else each for each in groups)
-        )
+        if ranks.size == 1:
+            return values, stats
+        return {name: joined(own) for name, own in values.items()}, {name: joined(own) for name, own in stats.items()}
 
     def _no_draws(self, chains: int) -> Draws:
         return no_draws(KeptValues.of(self._traced, self._names), statistics_of(self._traced), chains)
 
-    def _fit(self, values: dict[str, Tensor], stats: dict[str, Tensor]) -> Fit:
-        traced = self._traced
-        return Fit(
-            draws=values,
-            stats=stats,
-            dims=traced.dims,
-            coords=traced.coords,
-            seed=self._seed,
-            warmup=self._options.settings.warmup,
-            engine="",
-            device="",
-            complete=False,
-            warnings=[],
-            timings={},
-        )
-
-    def _diagnose(self, fit: Fit, engine: Engine) -> None:
+    def _diagnosed(self, result: Contents, engine: Engine) -> Contents:
+        """`result` with its warnings of poor convergence."""
         target_accept = warm_up_of(engine).pool.broadcast.target_accept
         limits: dict[str, Any] = {"max_depth": self._options.nuts.max_depth, "target_accept": target_accept}
         try:
             if self._store:
                 self._store.verify()
-            points = points_with_bad_gradients(engine.chains) if fit.stats["diverging"].any() else {}
+            points = points_with_bad_gradients(engine.chains) if result.stats["diverging"].any() else {}
             limits["bad_gradient"] = next(map(self._traced.explain_failure, points.values()), None)
-            with in_passing([*fit._draws.values(), fit.stats["lp"]], engine.device):
-                fit.warnings += find_problems(fit, flat=self._traced.flat, bounded=bool(self._store), **limits)
+            with in_passing([*result.draws.values(), result.stats["lp"]], engine.device):
+                problems = find_problems(result, flat=self._traced.flat, bounded=bool(self._store), **limits)
         except KeyboardInterrupt:
-            _mark_unchecked(fit)
-            return
-        if self._store and fit.complete:
-            self._store.write_ending(fit)
+            return _marked_unchecked(result)
+        return result.with_warnings(problems)
 
 
-def _mark_unchecked(fit: Fit) -> None:
-    fit.complete = False
-    fit.warnings.append("The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary().")
+def _marked_unchecked(result: Contents) -> Contents:
+    warning = "The checks for convergence were interrupted. Read r_hat and the ESS in fit.summary()."
+    return result.with_facts(complete=False).with_warnings([warning])

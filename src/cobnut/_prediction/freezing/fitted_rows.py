@@ -15,9 +15,8 @@ from cobnut._compiler.ir.graph import same_bits
 from cobnut._data.data import Entry, listed_labels
 from cobnut._model.model import Model, run_of
 from cobnut._model.running import BoundModel, ModelFunction
-from cobnut._prediction.new_data import observed_data
 from cobnut._prediction.replay.rehearsal import Rehearsal
-from cobnut._results import Fit
+from cobnut._results.fit import Fit, inputs_of, observed_data
 
 Choice = Callable[[int], Tensor]
 """From the number of rows to the numbers of those to take."""
@@ -29,7 +28,7 @@ def twice(rows: int) -> Tensor:
 
 def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
     """How many levels there were and are, of each dimension that has new ones."""
-    if not (inputs := fit._inputs):
+    if not (inputs := inputs_of(fit)):
         return set()
     before = {dim: labels for dim, labels in inputs.levels.items() if dim not in inputs.outcomes}
     before |= {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
@@ -46,7 +45,8 @@ class FittedRows:
         absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
         self.fitted = with_entries(own, absent)
         self.fitted.function = _knowing_outcomes(own.function, fit)
-        self.outcomes = set(fit._inputs.outcomes if fit._inputs else ())
+        inputs = inputs_of(fit)
+        self.outcomes = set(inputs.outcomes if inputs else ())
         self.growths = growths(new, fit)
         self.axes = self._row_axes()
         self.lengths = {self._tensor(own, name).shape[axis] for name, axis in self.axes.items()}

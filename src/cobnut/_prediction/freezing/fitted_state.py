@@ -24,10 +24,9 @@ from cobnut._prediction.freezing.outside_torch import (
 )
 from cobnut._prediction.freezing.shapes import Survey, changed_axes, survey_twice
 from cobnut._prediction.freezing.summaries import Summaries
-from cobnut._prediction.new_data import observed_data
 from cobnut._prediction.replay.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._prediction.replay.replay import Graphed, Results, rows_of
-from cobnut._results import Fit
+from cobnut._results.fit import Fit, observed_data, sample_shape
 from cobnut._runtime import Target
 from cobnut._support.source_lines import Line, located
 
@@ -276,7 +275,7 @@ class FittedState:
         leaves = [each.snapshot.leaves[0] for each in kept.values() if each.snapshot]
         function = Graphed(self.rows.fitted, self._fitted.run).function(leaves, target)
         kinds = {name: (tuple(each.value.shape), dtype) for name, each in kept.items()}
-        results = Results((fit._chains, fit._length), kinds, target)
+        results = Results(sample_shape(fit), kinds, target)
         for chunk in results.chunks([function]):
             parameters = {name: rows_of(fit[name], chunk, target.device) for name in behind}
             results.put(chunk, dict(zip(kept, function(parameters, chunk.stop - chunk.start), strict=True)))

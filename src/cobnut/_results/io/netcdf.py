@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 import h5netcdf  # type: ignore[import-untyped]
 import h5py  # type: ignore[import-untyped]
@@ -14,6 +14,7 @@ import xarray as xr
 from torch import Tensor
 
 from cobnut._results import labels
+from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.inputs import Inputs
 from cobnut._results.io import checksums
 from cobnut._results.io.atomic import replacing
@@ -30,29 +31,19 @@ TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": 
 _BLOCK_BYTES = 2**24
 _END_ADDRESS = slice(40, 48)  # Where the superblock, in its version 0, says how long HDF5's part of the file is.
 
-T = TypeVar("T")
-
 
 class _WrongKind(Exception):
     """The file is sound, but this version of cobnut cannot read it."""
 
 
-class Contents(NamedTuple):
-    groups: dict[str, Posterior]
-    homes: Mapping[str, str]  # The group of each variable that the fit gives by name.
-    coords: dict[str, list[Any]]
-    inputs: Inputs | None
-    run: dict[str, Any]  # The facts about the run, as JSON values.
-
-
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     """Save atomically."""
-    plan = {name: Group(group) for name, group in contents.groups.items()}
+    plan = {name: Group(group) for name, group in contents.tree().items()}
     manifest = {
         "is_sealed": True,
-        "run": contents.run,
+        "run": contents.facts.as_json(),
         "coords": labels.encode_all(contents.coords),
-        "homes": contents.homes,
+        "homes": contents.all_homes(),
         "inputs": contents.inputs and contents.inputs.as_json(),
         "groups": {name: _description(group, contents.coords) for name, group in plan.items()},
     }
@@ -65,14 +56,14 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         checksums.seal(file)
 
 
-def read(path: str | os.PathLike[str], build: Callable[[Contents], T]) -> T:
+def read(path: str | os.PathLike[str]) -> Contents:
     shown = repr(os.fspath(path))
     full = os.path.expanduser(path)
     if not os.path.exists(full):
         raise FileNotFoundError(f"Cannot load {shown}: there is no such file. Check the path.")
     with open(full, "rb") as file:
         try:
-            return build(contents_of(file)[0])
+            return read_open_file(file)[0]
         except _WrongKind as error:
             raise ValueError(f"Cannot load {shown}: {error}") from None
         except MemoryError:
@@ -141,7 +132,7 @@ def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"groups": groups, "homes": homes, "inputs": None}
 
 
-def contents_of(file: BinaryIO) -> tuple[Contents, int | None]:
+def read_open_file(file: BinaryIO) -> tuple[Contents, int | None]:
     """With the file's checksum, if it has one. That is verified before anything else in it is believed."""
     checksum, size = checksums.verified_seal(file), os.fstat(file.fileno()).st_size
     head = file.read(_END_ADDRESS.stop)
@@ -179,7 +170,8 @@ def contents_of(file: BinaryIO) -> tuple[Contents, int | None]:
             for name, group in manifest["groups"].items()
         }
     inputs = manifest["inputs"] and Inputs.from_json(manifest["inputs"])
-    return Contents(groups, manifest["homes"], coords, inputs, manifest["run"]), checksum
+    facts = RunFacts.from_json(manifest["run"])
+    return Contents.from_tree(groups, manifest["homes"], coords, facts, inputs), checksum
 
 
 def _check_sizes(root: Any, manifest: dict[str, Any], file_bytes: int) -> None:

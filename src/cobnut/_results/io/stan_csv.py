@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._results.fit import Fit
+from cobnut._results.contents import Contents
 from cobnut._results.io.atomic import replacing
 from cobnut._results.posterior import Posterior
 
@@ -63,8 +63,8 @@ def check_folder(folder: Path, chains: int) -> list[Path]:
     return paths
 
 
-def write(folder: str | os.PathLike[str], fit: Fit) -> list[Path]:
-    chains, draws, posterior, stats = fit._chains, fit._length, fit._posterior, fit.stats
+def write(folder: str | os.PathLike[str], contents: Contents) -> list[Path]:
+    (chains, draws), posterior, stats = contents.sample_shape, contents.posterior, contents.stats
     if not draws:
         raise ValueError("The fit has no draws to write. Let it run, or resume it.")
     paths = check_folder(Path(folder).expanduser(), chains)
@@ -75,7 +75,7 @@ def write(folder: str | os.PathLike[str], fit: Fit) -> list[Path]:
     header = ",".join([*leading, *_columns(posterior)])
     facts = {
         "draws": draws,
-        "warmup": fit.warmup or 1,  # cmdstanpy 1 refuses 0.
+        "warmup": contents.facts.warmup or 1,  # cmdstanpy 1 refuses 0.
         "algorithm": "hmc" if is_nuts else "fixed_param",
         "max_depth": _depth_limit(stats) if is_nuts else 0,
     }
@@ -90,7 +90,7 @@ def write(folder: str | os.PathLike[str], fit: Fit) -> list[Path]:
             file.write(f"{head}{header}\n{adaptation}".encode())
             for start in range(0, draws, step):
                 np.savetxt(file, np.hstack([_by_column(each[start : start + step]) for each in series]), "%.17g", ",")
-            file.write(_TIMES.format(fit.timings.get("sample", 0)).encode())
+            file.write(_TIMES.format(contents.facts.timings.get("sample", 0)).encode())
         with replacing(path.with_name(f"{path.stem}_config.json")) as file:
             file.write(json.dumps(_configuration(path.name, chain + 1, facts), indent=1).encode())
     return paths

@@ -18,8 +18,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from cobnut._results.first_draws import first_draws
-from cobnut._results.fit import Fit, from_contents
+from cobnut._results.contents import Contents, RunFacts
+from cobnut._results.inputs import sum_of_first_draws
 from cobnut._results.io import checksums, numpy_files
 from cobnut._results.io.atomic import replacing
 from cobnut._results.io.limits import parse_json
@@ -35,7 +35,7 @@ _ANOTHER_RUN = "it belongs to another run"
 class _Snapshot(NamedTuple):
     """A store at one moment, with all but its draws verified."""
 
-    template: Fit
+    template: Contents
     checkpoints: dict[int, dict[str, Any] | None]  # By each part's first chain.
     wanted: int  # Draws a chain.
 
@@ -89,12 +89,14 @@ class Store(StoreFolder):
             raise self.damaged(self._description, _ANOTHER_RUN)
         return description
 
-    def describe(self, description: Mapping[str, Any], template: Fit | None) -> None:
+    def describe(self, description: Mapping[str, Any], template: Contents | None) -> None:
         """Begins a run. `template` is its fit with no draws; `description["parts"]` counts each writer's chains."""
+        from cobnut._results.io import netcdf  # It imports xarray, which would lengthen every start-up.
+
         own: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": secrets.token_hex(8)}
         with self._writing():
             if template is not None:
-                template.save(self._template)
+                netcdf.write(self._template, template)
                 with open(self._template, "rb") as file:
                     own["template"] = checksums.verified_seal(file)
                 # With an empty checkpoint from the start, a lost one cannot pass for one that is yet to come.
@@ -109,7 +111,7 @@ class Store(StoreFolder):
             raise self.damaged(self._description, _ANOTHER_RUN)
         return bool(description)
 
-    def make_room(self, template: Fit, draws: int) -> None:
+    def make_room(self, template: Contents, draws: int) -> None:
         """Makes each array's file, with holes for its draws, and clears away what a killed run was writing."""
         has_begun = any(map(self.read_checkpoint, range(len(self._described()["parts"]))))
         with self._writing():
@@ -206,10 +208,10 @@ class Store(StoreFolder):
                 table[number] = _checksums(file, numpy_files.read_header(file), first_chain, counts)
         return table
 
-    def write_ending(self, fit: Fit) -> None:
+    def write_ending(self, facts: RunFacts) -> None:
         description = self._described()
         with self._writing():
-            self._write_json(self._ending, fit._run() | {"id": description.get("id")})
+            self._write_json(self._ending, facts.as_json() | {"id": description.get("id")})
             if "id" in description:
                 self._sync(self.folder)
                 self._write_json(self._description, description | {"has_ended": True})
@@ -228,7 +230,7 @@ class Store(StoreFolder):
         self._check_arrays(snapshot := self._snapshot(), in_full=True)
         return snapshot.length
 
-    def load(self, verify: bool = True) -> Fit:
+    def load(self, verify: bool = True) -> Contents:
         """The draws that every chain has, at this moment. Their writer may put off the reading of them all."""
         if not (description := self.description()):
             raise ValueError(f"Cannot load {self}: no run has been stored in this folder. Check the path.")
@@ -236,20 +238,22 @@ class Store(StoreFolder):
             raise ValueError(f"{self} is a store of cn.sample_many. To open it, repeat that call with resume=True.")
         ending = self._read_ending(description) if self.has_ended or (verify and "has_ended" in description) else None
         snapshot = self._snapshot()
-        fit, length, wanted = snapshot.template, snapshot.length, snapshot.wanted
+        template, length, wanted = snapshot.template, snapshot.length, snapshot.wanted
         if ending and length != wanted:
             raise self.damaged(
                 self._ending, f"the run has ended, but its checkpoints count {length:,} of {wanted:,} draws"
             )
         self._check_arrays(snapshot, in_full=verify)
-        places = [(group, name) for group in (fit._draws, fit.stats) for name in group]
+        draws, stats = dict(template.draws), dict(template.stats)
+        places = [(group, name) for group in (draws, stats) for name in group]
         for number, (group, name) in enumerate(places if length else ()):
             with self._reading(self._array(number)):
                 group[name] = map_array(self._array(number))[:, :length]
         unfinished = f"The run has not ended: it holds {length:,} of {wanted:,} draws a chain. resume=True goes on."
-        vars(fit).update(ending or {"warnings": [unfinished]}, _length=length)
-        fit._inputs = fit._inputs and dataclasses.replace(fit._inputs, first_draws=first_draws(fit))
-        return fit
+        with self._reading(self._ending):
+            facts = RunFacts.from_json(template.facts.as_json() | (ending or {"warnings": [unfinished]}))
+        inputs = template.inputs and dataclasses.replace(template.inputs, first_draws=sum_of_first_draws(draws))
+        return dataclasses.replace(template, draws=draws, stats=stats, facts=facts, inputs=inputs)
 
     def _read_ending(self, description: Mapping[str, Any]) -> dict[str, Any]:
         with self._reading(self._ending):
@@ -263,17 +267,16 @@ class Store(StoreFolder):
             return ending
 
     def _snapshot(self) -> _Snapshot:
-        from cobnut._results.io.netcdf import contents_of
+        from cobnut._results.io.netcdf import read_open_file
 
         description = self._described()
         with self._reading(self._template), open(self._template, "rb") as file:
-            contents, checksum = contents_of(file)
+            template, checksum = read_open_file(file)
             if checksum != description.get("template"):
                 raise ValueError(_ANOTHER_RUN)
-            template = from_contents(contents)
         with self._reading(self._description):
             parts, wanted = description["parts"], description["options"]["draws"] // description["options"]["thin"]
-            if sum(parts) != template._chains:
+            if sum(parts) != template.chains:
                 raise ValueError(_ANOTHER_RUN)
         checkpoints = {sum(parts[:part]): self.read_checkpoint(part) for part, chains in enumerate(parts) if chains}
         return _Snapshot(template, checkpoints, wanted)
@@ -303,9 +306,9 @@ class Store(StoreFolder):
         return self.folder / f"checkpoint-{part}.npz"
 
 
-def arrays_of(fit: Fit) -> list[Tensor]:
+def arrays_of(contents: Contents) -> list[Tensor]:
     """In the order of their files."""
-    return [*fit._draws.values(), *fit.stats.values()]
+    return [*contents.draws.values(), *contents.stats.values()]
 
 
 def _layout(template: Tensor, draws: int) -> tuple[tuple[int, ...], np.dtype]:

@@ -1,12 +1,13 @@
 """Say in plain words what went wrong in a run, where, and what to do about it."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from cobnut._results.contents import Contents
 from cobnut._results.diagnostics.measures import Chunk, Statistic, measure
-from cobnut._results.fit import Fit
 from cobnut._results.io.mapped import slabs
 from cobnut._results.warnings.multimodality import ApartChains
 from cobnut._results.warnings.stuck import stuck_chains
@@ -30,7 +31,7 @@ BOUNDED_DRAWS, BOUNDED_LENGTH = 2**15, 1000  # In all, and in one chain.
 
 
 def find_problems(
-    fit: Fit,
+    fit: Contents,
     *,
     flat: Collection[str],
     max_depth: int,
@@ -44,12 +45,12 @@ def find_problems(
     If memory is to be `bounded`, long chains are judged by evenly spaced draws. `bad_gradient` explains a point
     at which the run met a finite density whose gradient was not.
     """
-    if fit._chains * fit._length == 0:
+    if fit.chains * fit.length == 0:
         return list(_too_few_draws(fit))
     whole, fit = fit, _thinned(fit) if bounded else fit
-    long_enough = fit._length >= MIN_DRAWS
-    stuck = stuck_chains([fit[name] for name in fit], fit.stats.get("lp")) if long_enough else []
-    finder = ApartChains(fit._chains, ignored=stuck)
+    long_enough = fit.length >= MIN_DRAWS
+    stuck = stuck_chains(list(fit.draws.values()), fit.stats.get("lp")) if long_enough else []
+    finder = ApartChains(fit.chains, ignored=stuck)
     elements = _Elements(fit, {"apart": finder} if long_enough else {})
     problems = [
         *_improper(fit, elements, flat),
@@ -68,19 +69,17 @@ def thinning(chains: int, length: int) -> int:
     return -(-length // max(BOUNDED_LENGTH, BOUNDED_DRAWS // chains))
 
 
-def _thinned(fit: Fit) -> Fit:
-    every, thinned = thinning(fit._chains, fit._length), Fit.__new__(Fit)
-    lp = next(slabs(fit.stats["lp"][:, ::every]))
-    draws = {name: fit[name][:, ::every] for name in fit}
-    vars(thinned).update(vars(fit), _draws=draws, stats={"lp": lp}, _length=lp.shape[1])
-    return thinned
+def _thinned(fit: Contents) -> Contents:
+    every = thinning(fit.chains, fit.length)
+    draws = {name: values[:, ::every] for name, values in fit.draws.items()}
+    return dataclasses.replace(fit, draws=draws, stats={"lp": next(slabs(fit.stats["lp"][:, ::every]))})
 
 
 class _Elements:
     """Every element's diagnostics, on the host. One that is undefined is NaN, which passes every limit."""
 
-    def __init__(self, fit: Fit, others: dict[str, Statistic]) -> None:
-        self.posterior = fit._posterior
+    def __init__(self, fit: Contents, others: dict[str, Statistic]) -> None:
+        self.posterior = fit.posterior
         statistics: dict[str, Statistic] = {
             "lowest": Chunk.lowest,
             "highest": Chunk.highest,
@@ -89,7 +88,7 @@ class _Elements:
             "ess_tail": Chunk.ess_tail,
             **others,
         }
-        if fit._chains >= MANY_CHAINS:
+        if fit.chains >= MANY_CHAINS:
             statistics["lasting_rhat"] = Chunk.lasting_rhat
         measured = measure(list(self.posterior.draws.values()), statistics)
         self._columns = {name: values.cpu().numpy() for name, values in measured.items()}
@@ -122,25 +121,25 @@ class _Elements:
         return _and_more(named, int(bad.sum()))
 
 
-def _too_few_draws(fit: Fit) -> Iterator[str]:
-    remedy = "Raise draws." if fit.complete else "The run was interrupted; let it finish."
-    if fit._chains * fit._length == 0:
+def _too_few_draws(fit: Contents) -> Iterator[str]:
+    remedy = "Raise draws." if fit.facts.complete else "The run was interrupted; let it finish."
+    if fit.chains * fit.length == 0:
         yield f"There are no draws to diagnose. {remedy}"
     else:
         yield (
-            f"Too few draws to tell whether the chains converged: each has {fit._length}, "
+            f"Too few draws to tell whether the chains converged: each has {fit.length}, "
             f"and R-hat and effective sample size need at least {MIN_DRAWS}. {remedy}"
         )
 
 
-def _improper(fit: Fit, elements: _Elements, flat: Collection[str]) -> Iterator[str]:
+def _improper(fit: Contents, elements: _Elements, flat: Collection[str]) -> Iterator[str]:
     rhat = elements["rhat"]
     # A large value alone may only be the data's units.
     suspect = ~(elements.peak < HUGE) | ((elements.peak > LARGE) & (rhat > MAX_RHAT))
     what = "ran off to huge or infinite values"
     is_flat = elements.of(flat)
     # Short chains of a proper posterior fail these limits too.
-    if fit._length >= 5 * MIN_DRAWS:
+    if fit.length >= 5 * MIN_DRAWS:
         failed = ((rhat > FAILED_RHAT) | (elements["ess_bulk"] < FAILED_ESS)) & ~suspect
         if (failed & is_flat).any():
             what = f"did not converge or {what}" if (suspect & is_flat).any() else "did not converge"
@@ -162,7 +161,7 @@ def _not_finite(elements: _Elements) -> Iterator[str]:
         )
 
 
-def _solver_failures(fit: Fit) -> Iterator[str]:
+def _solver_failures(fit: Contents) -> Iterator[str]:
     if count := _count(fit, "ode_failed"):
         yield (
             f"cn.odeint failed in {_share(fit, count)}: the solution blew up or needed more than max_steps steps. "
@@ -171,7 +170,7 @@ def _solver_failures(fit: Fit) -> Iterator[str]:
         )
 
 
-def _divergences(fit: Fit, target_accept: float, bad_gradient: str | None) -> Iterator[str]:
+def _divergences(fit: Contents, target_accept: float, bad_gradient: str | None) -> Iterator[str]:
     count = _count(fit, "diverging")
     if count and bad_gradient:
         yield (
@@ -193,9 +192,9 @@ def _divergences(fit: Fit, target_accept: float, bad_gradient: str | None) -> It
         )
 
 
-def _depth(fit: Fit, max_depth: int) -> Iterator[str]:
+def _depth(fit: Contents, max_depth: int) -> Iterator[str]:
     count = _count(fit, "reached_max_treedepth")
-    if count >= MIN_DEPTH_SHARE * fit._chains * fit._length:
+    if count >= MIN_DEPTH_SHARE * fit.chains * fit.length:
         yield (
             f"{_share(fit, count)} stopped at the tree depth limit, max_depth={max_depth}, which makes "
             "sampling slow. Centre and scale the predictors, reparameterise strongly correlated "
@@ -211,7 +210,7 @@ def _stuck(chains: list[int]) -> Iterator[str]:
         )
 
 
-def _apart(fit: Fit, elements: _Elements, finder: ApartChains) -> Iterator[str]:
+def _apart(fit: Contents, elements: _Elements, finder: ApartChains) -> Iterator[str]:
     bad = elements["apart"] > 0
     places = [elements.worst(bad, elements["apart"])] if bad.any() else []
     # The log density still shows a mode when `keep` has dropped the parameters that differ.
@@ -226,12 +225,12 @@ def _apart(fit: Fit, elements: _Elements, finder: ApartChains) -> Iterator[str]:
         )
 
 
-def _high_rhat(fit: Fit, elements: _Elements, apart: bool) -> Iterator[str]:
+def _high_rhat(fit: Contents, elements: _Elements, apart: bool) -> Iterator[str]:
     rhat = elements["rhat"]
     high = rhat > MAX_RHAT
     if not high.any():
         return
-    many = fit._chains >= MANY_CHAINS
+    many = fit.chains >= MANY_CHAINS
     serious = high & ((elements["lasting_rhat"] > MAX_RHAT) | (rhat > MAX_SHORT_RHAT)) if many else high
     if apart or serious.any():
         yield (
@@ -242,10 +241,10 @@ def _high_rhat(fit: Fit, elements: _Elements, apart: bool) -> Iterator[str]:
         )
         return
     # The excess over 1 falls as 1 / draws; the margin covers its noise.
-    enough = 100 * math.ceil(1.5 * fit._length * (rhat[high].max() - 1) / (MAX_RHAT - 1) / 100)
+    enough = 100 * math.ceil(1.5 * fit.length * (rhat[high].max() - 1) / (MAX_RHAT - 1) / 100)
     yield (
         f"R-hat is above {MAX_RHAT} for {elements.worst(high, rhat, '.3f')}, which is expected of chains as "
-        f"short as {fit._length:,} draws. The {fit._chains:,} chains show no drift and no lasting "
+        f"short as {fit.length:,} draws. The {fit.chains:,} chains show no drift and no lasting "
         "disagreement, so estimates pooled over them are probably sound. To confirm it, "
         f"run about {enough:,} draws a chain; more chains will not lower R-hat."
     )
@@ -267,12 +266,12 @@ def _chains_are(chains: list[int]) -> str:
     return f"Chain {listed} is" if len(chains) == 1 else f"Chains {listed} are"
 
 
-def _count(fit: Fit, stat: str) -> int:
+def _count(fit: Contents, stat: str) -> int:
     return int(fit.stats[stat].count_nonzero()) if stat in fit.stats else 0
 
 
-def _share(fit: Fit, count: int) -> str:
-    total = fit._chains * fit._length
+def _share(fit: Contents, count: int) -> str:
+    total = fit.chains * fit.length
     percent = 100 * count / total
     return f"{count:,} of {total:,} draws ({f'{percent:.1f}' if percent >= 0.1 else 'under 0.1'}%)"
 
