@@ -1,5 +1,8 @@
 """An operation skips torch's dispatcher only where nothing would notice."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -32,3 +35,8 @@ def test_tracers_and_the_profiler_see_the_operation():
 def test_a_vectorised_jacobian(device):
     x = torch.tensor([0.0, 2.0, 5.0], device=device)
     torch.testing.assert_close(torch.autograd.functional.jacobian(loss, x, vectorize=True), ((x - 1) / 2).diag())
+
+
+def test_an_operation_outside_torch_compile_does_not_import_dynamo():
+    code = "import sys, cobnut; cobnut.random.gamma(2.0); assert 'torch._dynamo' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

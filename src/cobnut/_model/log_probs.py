@@ -28,11 +28,11 @@ from cobnut._model.run import Run, Scored
 from cobnut._support.source_lines import is_users
 from cobnut._support.torch_internals import transforms_are_active, untraced
 from cobnut.constraints._supports import contains, innermost, is_real
-from cobnut.distributions._base import foreign as _foreign
+from cobnut.distributions._base import foreign
 from cobnut.distributions._base.support import in_support, log_density, support_of
 
 _METHODS = frozenset({"log_prob", "log_cdf", "log_survival", "cdf"})
-_STAND_FOR_THE_USER = (_foreign.log_cdf.__code__, _foreign.log_survival.__code__)
+_STAND_FOR_THE_USER = (foreign.log_cdf.__code__, foreign.log_survival.__code__)
 _MASKED = "MaskedDistribution"  # Pyro's. Its rows are checked when it asks its base for them, before it masks them.
 _KEEPS_A_FAULT = {"add", "sub", "rsub", "mul", "neg", "sum", "mean", "dot", "clone", "_to_copy", "cat", "stack"}
 

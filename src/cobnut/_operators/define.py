@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._support.torch_internals import dispatch_is_idle, forward_mode_is_nested, transforms_are_active
+from cobnut._operators.dispatch import OPERATIONS, Implementations, call
+from cobnut._support.torch_internals import dispatch_is_idle, forward_mode_is_nested
 
 _library = torch.library.Library("cobnut", "DEF")
-_operations: dict[str, tuple[Callable[..., Any], ...]] = {}
 
 
 class Derivatives(NamedTuple):
@@ -77,27 +77,19 @@ def define(
         return run(*args) if dispatch_is_idle(args) else operator(*args)
 
     if schema.endswith("-> ()"):
-        _operations[name] = compute, compute, operator
+        OPERATIONS[name] = Implementations(compute, compute, operator)
     else:
         function = _autograd_function(name, operator, derivatives)
-        _operations[name] = compute, _for_autograd_alone(function, compute).apply, function.apply
+        OPERATIONS[name] = Implementations(compute, _for_autograd_alone(function, compute).apply, function.apply)
 
     def operation(*args: Any) -> Any:
         if torch.compiler.is_compiling():
-            from cobnut._operators.in_graph import call_in_graph
+            from cobnut._operators.in_graph import call_in_graph  # It imports Dynamo, which takes seconds.
 
             return call_in_graph(name, *args)
         return call(name, *args)
 
     return operation
-
-
-def call(name: str, *args: Any) -> Any:
-    compute, under_autograd, under_transforms = _operations[name]
-    if transforms_are_active():
-        return under_transforms(*args)
-    records = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    return under_autograd(*args) if records else compute(*args)
 
 
 def _for_autograd_alone(function: Any, compute: Callable[..., Any]) -> Any:

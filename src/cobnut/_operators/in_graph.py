@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cobnut._operators.define import call
+from cobnut._operators.dispatch import call
 
 
 @torch.compiler.allow_in_graph

@@ -14,31 +14,27 @@ from torch.distributions import (
 )
 from torch.distributions.transforms import *  # noqa: F403
 
+from cobnut.distributions import _kl  # noqa: F401 (registers the divergences)
 from cobnut.distributions._base.foreign import TransformedDistribution, log_cdf, log_survival
 from cobnut.distributions._combinators.censored import Censored
 from cobnut.distributions._combinators.gated import Hurdle, ZeroInflated
 from cobnut.distributions._combinators.mixture import Mixture, MixtureSameFamily
 from cobnut.distributions._combinators.truncated import Truncated
-from cobnut.distributions._continuous import kl as _continuous_kl  # noqa: F401 (registers the divergences)
+from cobnut.distributions._continuous.bernoulli import ContinuousBernoulli, RelaxedBernoulli
 from cobnut.distributions._continuous.beta import Beta
 from cobnut.distributions._continuous.cauchy import Cauchy, HalfCauchy
-from cobnut.distributions._continuous.continuous_bernoulli import ContinuousBernoulli
-from cobnut.distributions._continuous.exponential import Exponential
 from cobnut.distributions._continuous.fisher_snedecor import FisherSnedecor
-from cobnut.distributions._continuous.gamma import Chi2, Gamma, InverseGamma
+from cobnut.distributions._continuous.gamma import Chi2, Exponential, Gamma, InverseGamma
 from cobnut.distributions._continuous.gumbel import Gumbel
 from cobnut.distributions._continuous.kumaraswamy import Kumaraswamy
 from cobnut.distributions._continuous.laplace import Laplace
 from cobnut.distributions._continuous.logistic import Logistic
-from cobnut.distributions._continuous.normal import HalfNormal, LogNormal, Normal
+from cobnut.distributions._continuous.normal import HalfNormal, LogNormal, Normal, SkewNormal
 from cobnut.distributions._continuous.pareto import GeneralizedPareto, Pareto
-from cobnut.distributions._continuous.relaxed import RelaxedBernoulli, RelaxedOneHotCategorical
-from cobnut.distributions._continuous.skew_normal import SkewNormal
 from cobnut.distributions._continuous.student_t import HalfStudentT, StudentT
 from cobnut.distributions._continuous.uniform import Uniform
 from cobnut.distributions._continuous.von_mises import VonMises
 from cobnut.distributions._continuous.weibull import Weibull
-from cobnut.distributions._discrete import kl as _discrete_kl  # noqa: F401 (registers the divergences)
 from cobnut.distributions._discrete.bernoulli import Bernoulli
 from cobnut.distributions._discrete.beta_binomial import BetaBinomial
 from cobnut.distributions._discrete.binomial import Binomial
@@ -53,6 +49,7 @@ from cobnut.distributions._multivariate.lkj import LKJCholesky, LKJCorr
 from cobnut.distributions._multivariate.logistic_normal import LogisticNormal
 from cobnut.distributions._multivariate.multivariate_normal import LowRankMultivariateNormal, MultivariateNormal
 from cobnut.distributions._multivariate.multivariate_student_t import MultivariateStudentT
+from cobnut.distributions._multivariate.relaxed_one_hot_categorical import RelaxedOneHotCategorical
 from cobnut.distributions._multivariate.wishart import Wishart
 
 __all__ = [

@@ -10,7 +10,7 @@ from gpytorch.priors import Prior
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from cobnut._operators.checks import require as _require
+from cobnut._operators.checks import require as _require  # This module is public, so the name is hidden.
 from cobnut.distributions import LKJCholesky, LKJCorr
 
 __all__ = ["LKJCholeskyFactorPrior", "LKJCovariancePrior", "LKJPrior"]

@@ -102,3 +102,11 @@ def test_bad_input(message, call):
     harness.validate()
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_betas_mode_and_entropy_are_those_of_its_dirichlet():
+    sizes = torch.tensor([0.2, 0.7, 1.0, 3.0, 1e6])
+    a, b = torch.broadcast_tensors(sizes[:, None], sizes)
+    beta, dirichlet = D.Beta(a, b), D.Dirichlet(torch.stack([a, b], -1))
+    torch.testing.assert_close(beta.mode, dirichlet.mode[..., 0], rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(beta.entropy(), dirichlet.entropy())

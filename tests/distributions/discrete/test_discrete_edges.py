@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._special.logarithms import safe_log
-from cobnut.distributions._discrete import saddle_point as _saddle_point
+from cobnut.distributions._discrete import saddle_point
 from tests.distributions.harness import double
 
 INF, NAN = math.inf, math.nan
@@ -146,12 +146,12 @@ def test_the_saddle_point_kernel_matches_plain_torch(monkeypatch, device):
 
     def evaluate():
         count, mean = (each.clone().requires_grad_() for each in torch.broadcast_tensors(counts, counts * ratios))
-        mass = _saddle_point.poisson_mass(count, mean, safe_log(mean), count - mean)
+        mass = saddle_point.poisson_mass(count, mean, safe_log(mean), count - mean)
         in_count, in_mean = torch.autograd.grad(mass.sum(), (count, mean))
         return mass, in_count, in_mean
 
     found = evaluate()
-    monkeypatch.setattr(_saddle_point, "has_kernels", lambda _: False)
+    monkeypatch.setattr(saddle_point, "has_kernels", lambda _: False)
     torch.testing.assert_close(found, evaluate(), rtol=1e-12, atol=1e-13)
 
 

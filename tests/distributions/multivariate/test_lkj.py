@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut.distributions._multivariate import lkj as _lkj
+from cobnut.distributions._multivariate import lkj
 from tests.devices import needs_cuda
 from tests.distributions import harness as checks
 
@@ -22,7 +22,7 @@ def place(request, monkeypatch):
     """A device. The CPU comes a second time, as a device with no kernel."""
     checks.validate()
     if request.param == "plain":
-        monkeypatch.setattr(_lkj, "has_kernels", lambda device: False)
+        monkeypatch.setattr(lkj, "has_kernels", lambda device: False)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

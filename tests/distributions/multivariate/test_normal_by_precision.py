@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from cobnut import distributions as D
-from cobnut.distributions._multivariate import normal_by_precision as _normal_by_precision
+from cobnut.distributions._multivariate import normal_by_precision
 
 
 @pytest.fixture(autouse=True)
 def at_every_size(monkeypatch):
-    monkeypatch.setattr(_normal_by_precision, "_PAYS_FROM", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(normal_by_precision, "_PAYS_FROM", {"cpu": 1, "cuda": 1})
 
 
 def leaves(matrices, locs, values, size, device):
@@ -24,8 +24,8 @@ def log_prob(root, loc, value, family=D.MultivariateNormal):
     "shapes", [((), (), ()), ((), (), (5,)), ((2, 1), (3,), (4, 1, 1)), ((2,), (), (3, 2)), ((2,), (), (0, 1))]
 )
 def test_agrees_with_torch_by_another_route(device, shapes, monkeypatch):
-    calls, inverse = [], _normal_by_precision.cholesky_inverse
-    monkeypatch.setattr(_normal_by_precision, "cholesky_inverse", lambda factor: calls.append(1) or inverse(factor))
+    calls, inverse = [], normal_by_precision.cholesky_inverse
+    monkeypatch.setattr(normal_by_precision, "cholesky_inverse", lambda factor: calls.append(1) or inverse(factor))
     tensors = leaves(*shapes, 40, device)
     found = log_prob(*tensors)
     if not found.numel():

@@ -33,9 +33,10 @@ from torch.distributions.constraints import Constraint
 
 from cobnut._operators.checks import require
 from cobnut._operators.strided import computing_dtype
+from cobnut._support.torch_internals import tracer_is_active
 from cobnut.constraints._supports import Bound, bounds, contains, innermost, widest_dtype
 from cobnut.distributions._base.arguments import Parameter, as_tensors, broadcast_shape, moved
-from cobnut.distributions._base.edges import moved_inside, with_edge_gradients
+from cobnut.distributions._base.boundary import moved_inside, needs_boundary_gradient
 from cobnut.distributions._base.requirements import described
 from cobnut.distributions._base.search import search
 
@@ -204,7 +205,22 @@ class Family(Distribution):
                 if isinstance(value, Tensor) and value.is_floating_point()
                 else wide
             )
-        return with_edge_gradients(ready, lambda each: each._log_prob(wide), wide).to(dtype)
+        return ready._with_boundary_gradients(lambda each: each._log_prob(wide), wide).to(dtype)
+
+    def _with_boundary_gradients(self, evaluate: Callable[[Self], Tensor], observed: Tensor | None = None) -> Tensor:
+        """`evaluate(self)`, with one-sided gradients where an argument is on its boundary. See boundary.py.
+
+        If the result is a log density, `observed` is the value at which it is taken.
+        """
+        arguments = self._closed_arguments()
+        # A sampler reaches a boundary only by underflow, and the chain rule then multiplies the gradient by zero.
+        if not arguments or tracer_is_active() or not any(needs_boundary_gradient(*each) for each in arguments):
+            return evaluate(self)
+        with torch.no_grad():
+            exact = evaluate(self).detach()
+        inside = evaluate(self.expand(exact.shape)._inside(exact == -math.inf, observed))
+        inside = torch.where(inside.isfinite(), inside, 0.0)
+        return exact + (inside - inside.detach())
 
     def _closed_arguments(self) -> list[tuple[Tensor, tuple[float, ...]]]:
         """With the ends of their ranges, here and in the inner distributions."""
@@ -243,18 +259,18 @@ class Family(Distribution):
     def log_cdf(self, value: Parameter) -> Tensor:
         """log P(X <= value), for any value, in or out of the support."""
         ready, value, dtype = self._beside(value)
-        return with_edge_gradients(ready, lambda each: each._log_tail_anywhere(value, upper=False)).to(dtype)
+        return ready._with_boundary_gradients(lambda each: each._log_tail_anywhere(value, upper=False)).to(dtype)
 
     def log_survival(self, value: Parameter) -> Tensor:
         """log P(X > value), for any value, in or out of the support."""
         ready, value, dtype = self._beside(value)
-        return with_edge_gradients(ready, lambda each: each._log_tail_anywhere(value, upper=True)).to(dtype)
+        return ready._with_boundary_gradients(lambda each: each._log_tail_anywhere(value, upper=True)).to(dtype)
 
     def cdf(self, value: Parameter) -> Tensor:
         if type(self).log_cdf is not Family.log_cdf or not self._closed_arguments():
             return self.log_cdf(value).exp()
         ready, value, dtype = self._beside(value)
-        return with_edge_gradients(ready, lambda each: each._log_tail_anywhere(value, upper=False).exp()).to(dtype)
+        return ready._with_boundary_gradients(lambda each: each._log_tail_anywhere(value, upper=False).exp()).to(dtype)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         """log P(X > value) if `upper`, else log P(X <= value). Each must be accurate near 0 and far below it.

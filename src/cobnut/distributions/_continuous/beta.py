@@ -13,7 +13,6 @@ from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.continuous import Continuous
 from cobnut.distributions._base.family import STORED, on_demand
 from cobnut.distributions._base.gamma_kernel import beta_log_density
-from cobnut.distributions._multivariate.dirichlet import Dirichlet
 
 
 class Beta(Continuous, stock.Beta):
@@ -26,8 +25,16 @@ class Beta(Continuous, stock.Beta):
         self._declare({"concentration1": concentration1, "concentration0": concentration0}, validate_args)
 
     @on_demand
-    def _dirichlet(self) -> Dirichlet:
-        return Dirichlet(torch.stack([self.concentration1, self.concentration0], -1), validate_args=False)
+    def _dirichlet(self) -> stock.Dirichlet:
+        """torch's `entropy` reads this."""
+        return stock.Dirichlet(torch.stack([self.concentration1, self.concentration0], -1), validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        """Where both concentrations are below 1, the end that the larger one favours."""
+        a, b = self.concentration1, self.concentration0
+        excess_a, excess_b = (a - 1).clamp(min=0), (b - 1).clamp(min=0)
+        return torch.where((a < 1) & (b < 1), (a >= b).to(a.dtype), excess_a / (excess_a + excess_b))
 
     def _log_prob(self, value: Tensor) -> Tensor:
         return self._log_prob_with_logs(value, safe_log(value))

@@ -1,37 +1,39 @@
-"""The normal distribution, folded and exponentiated too."""
+"""The normal distribution and its relatives: the half-normal, the log-normal and Azzalini's skew normal."""
 
 import math
 
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 from torch import distributions as stock
+from torch.distributions import constraints
 
-from cobnut._special.logarithms import safe_log
+from cobnut._special.logarithms import log_diff_exp, safe_log
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import LocationScale, Untransformed
+from cobnut.distributions._base.continuous import Continuous, LocationScale, Untransformed
 from cobnut.distributions._base.family import STORED, on_demand
-from cobnut.distributions._base.tail_forms import LOG_TWO, symmetric_quantile, symmetric_tail, tail_or_rest
+from cobnut.distributions._base.tail_forms import LOG_TWO, magnitude, symmetric_quantile, symmetric_tail, tail_or_rest
 
-ROOT_HALF = math.sqrt(0.5)
+_ROOT_HALF = math.sqrt(0.5)
 
 
-def log_normal_beyond(t: Tensor) -> Tensor:
+def _log_upper_tail(t: Tensor) -> Tensor:
     """log P(Z > t) for t >= 0. The gradient of torch's `log_ndtr` cancels far out."""
-    return (0.5 * torch.special.erfcx(t * ROOT_HALF)).log() - 0.5 * t * t
+    return (0.5 * torch.special.erfcx(t * _ROOT_HALF)).log() - 0.5 * t * t
 
 
-def normal_tail(z: Tensor, upper: bool) -> Tensor:
-    return symmetric_tail(z, log_normal_beyond, upper)
+def _standard_tail(z: Tensor, upper: bool) -> Tensor:
+    return symmetric_tail(z, _log_upper_tail, upper)
 
 
-def _normal_beyond(log_tail: Tensor) -> Tensor:
-    """The inverse of `log_normal_beyond`. Where the tail itself might underflow, by Newton's method."""
+def _upper_quantile(log_tail: Tensor) -> Tensor:
+    """The inverse of `_log_upper_tail`. Where the tail itself might underflow, by Newton's method."""
     far = log_tail < -60
     target = torch.where(far, log_tail, -60.0)
     t = (-2 * target - (-4 * math.pi * target).log()).sqrt()
     for _ in range(2):
-        t = t + (log_normal_beyond(t) - target) * torch.special.erfcx(t * ROOT_HALF) * math.sqrt(math.pi / 2)
+        t = t + (_log_upper_tail(t) - target) * torch.special.erfcx(t * _ROOT_HALF) * math.sqrt(math.pi / 2)
     return torch.where(far, t, -torch.special.ndtri(torch.where(far, -1.0, log_tail).exp()))
 
 
@@ -42,10 +44,10 @@ class Normal(LocationScale, stock.Normal):
         return -0.5 * self._standardised(value) ** 2 - (self.scale.log() + LOG_ROOT_TWO_PI)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        return normal_tail(self._standardised(value), upper)
+        return _standard_tail(self._standardised(value), upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
-        return self.loc + self.scale * symmetric_quantile(log_cdf, log_survival, _normal_beyond)
+        return self.loc + self.scale * symmetric_quantile(log_cdf, log_survival, _upper_quantile)
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.loc + self.scale * self._normal(shape)
@@ -73,13 +75,13 @@ class HalfNormal(Untransformed, stock.HalfNormal):
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         z = value / self.scale
         near = z < 0.7
-        smaller = torch.where(near, safe_log((z * ROOT_HALF).erf()), log_normal_beyond(z) + LOG_TWO)
+        smaller = torch.where(near, safe_log((z * _ROOT_HALF).erf()), _log_upper_tail(z) + LOG_TWO)
         return tail_or_rest(smaller, near != upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         near = log_cdf < log_survival
-        inner = torch.where(near, log_cdf, -1.0).exp().erfinv() / ROOT_HALF
-        return self.scale * torch.where(near, inner, _normal_beyond(log_survival - LOG_TWO))
+        inner = torch.where(near, log_cdf, -1.0).exp().erfinv() / _ROOT_HALF
+        return self.scale * torch.where(near, inner, _upper_quantile(log_survival - LOG_TWO))
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.scale * self._normal(shape).abs()
@@ -99,10 +101,75 @@ class LogNormal(LocationScale, Untransformed, stock.LogNormal):
         return self.base_dist._log_prob(value.log()) - value.log()
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        return normal_tail(self._standardised(value.log()), upper)
+        return _standard_tail(self._standardised(value.log()), upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         return self.base_dist._quantile(log_cdf, log_survival).exp()
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.base_dist._draw(shape).exp()
+
+
+_NODES, _WEIGHTS = (tuple(each.tolist()) for each in leggauss(24))
+_DECAY = 36  # The integrand is followed until it has fallen by exp(-36).
+
+
+def _log_thin_tail(t: Tensor, slant: Tensor) -> Tensor:
+    """log P(Z < -t) for t, alpha = slant >= 0, where the usual Phi(-t) - 2 T(t, alpha) of Owen cancels.
+
+    With y = -z sqrt(1 + alpha^2) the density is exp(-y^2 / 2) times a slow factor, so Gauss-Legendre rules suit it.
+    """
+    stretch = (1 + slant * slant).sqrt()
+    start = t * stretch
+    length = (2 * _DECAY / (start + (start * start + 2 * _DECAY).sqrt())).detach()
+    # Filled in one by one, since a list would be copied to the device, which waits.
+    nodes, weights = (torch.stack([start.new_full((), each) for each in row]) for row in (_NODES, _WEIGHTS))
+    first, step = start.unsqueeze(-1), length.unsqueeze(-1) * (0.5 * nodes + 0.5)
+    slow = torch.special.erfcx((slant / stretch * _ROOT_HALF).unsqueeze(-1) * (first + step))
+    integral = (weights * (-step * (first + 0.5 * step)).exp() * slow).sum(-1)
+    return integral.log() + (0.5 * length / stretch).log() - 0.5 * start * start - LOG_ROOT_TWO_PI
+
+
+class SkewNormal(Continuous):
+    """The density 2 phi(z) Phi(alpha z) / scale, at z = (x - loc) / scale. A positive `alpha` skews it to the right."""
+
+    arg_constraints = {"loc": constraints.real, "scale": constraints.positive, "alpha": constraints.real}  # noqa: RUF012
+    support = constraints.real
+    loc: Tensor
+    scale: Tensor
+    alpha: Tensor
+
+    def __init__(self, loc: Parameter, scale: Parameter, alpha: Parameter, validate_args: bool | None = None) -> None:
+        self._declare({"loc": loc, "scale": scale, "alpha": alpha}, validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc + self.scale * self.alpha.atan().sin() * math.sqrt(2 / math.pi)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale**2 * (1 - self.alpha.atan().sin() ** 2 * (2 / math.pi))
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        z = (value - self.loc) / self.scale
+        return (
+            _standard_tail(self.alpha * z, upper=False) - 0.5 * z * z - (self.scale.log() + (LOG_ROOT_TWO_PI - LOG_TWO))
+        )
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        mirrored = self.alpha < 0
+        z = torch.where(mirrored, self.loc - value, value - self.loc) / self.scale
+        t, slant = magnitude(z), magnitude(self.alpha)
+        reach = torch.finfo(z.dtype).max ** 0.5 / (1 + slant.detach())  # Squares overflow beyond about this.
+        thin = torch.where(t > reach, -math.inf, _log_thin_tail(torch.where(t > reach, 0.0, t), slant))
+        both = _log_upper_tail(t) + LOG_TWO
+        # |Z| is half normal whatever alpha is, which gives the tails at t from the one at -t.
+        central = (z >= 0) & (t < 0.7)
+        below = (torch.where(central, (t * _ROOT_HALF).erf(), 1.0) + thin.exp()).log()
+        above = log_diff_exp(both, thin)
+        nearer = torch.where(z < 0, thin, torch.where(central, below, above))
+        return tail_or_rest(nearer, ((z < 0) | central) == (mirrored == upper))
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        z = (self.alpha * self._normal(shape).abs() + self._normal(shape)) / (1 + self.alpha**2).sqrt()
+        return self.loc + self.scale * z

@@ -14,9 +14,9 @@ from cobnut._operators.checks import require
 from cobnut._special.logarithms import log_sum_exp, log_weighted_sum_exp, safe_log
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._base.arguments import Parameter, as_tensors, exactly_one
+from cobnut.distributions._base.boundary import moved_inside
 from cobnut.distributions._base.chance import Derived
 from cobnut.distributions._base.discrete import Discrete, entropy_terms, mixed_tail, uniform
-from cobnut.distributions._base.edges import moved_inside
 from cobnut.distributions._base.family import on_demand
 
 

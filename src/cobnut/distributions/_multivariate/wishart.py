@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch import distributions as stock
-from torch.distributions import register_kl
 
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.constraints._supports import widest_dtype
@@ -58,15 +57,3 @@ class Wishart(ByCovariance, stock.Wishart):
             wide
         )
         return factor @ factor.mT
-
-
-@register_kl(Wishart, Wishart)
-@register_kl(Wishart, stock.Wishart)
-@register_kl(stock.Wishart, Wishart)
-def _divergence(p: stock.Wishart, q: stock.Wishart) -> Tensor:
-    """torch's rule for exponential families refuses two classes that differ."""
-    ratio = torch.linalg.solve_triangular(q.scale_tril, p.scale_tril, upper=False)
-    rows = torch.arange(p.event_shape[0], dtype=ratio.dtype, device=ratio.device)
-    a, b = (0.5 * (each.df.unsqueeze(-1) - rows) for each in (p, q))
-    by_row = 0.5 * p.df.unsqueeze(-1) * (ratio.square().sum(-1) - 1) + b.lgamma() - a.lgamma() + (a - b) * a.digamma()
-    return by_row.sum(-1) - q.df * ratio.diagonal(dim1=-2, dim2=-1).log().sum(-1)

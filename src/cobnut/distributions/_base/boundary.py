@@ -4,34 +4,15 @@ The formulas pass through the logarithm of zero there, and lose the slope. So th
 gradient from just inside it. Where the value is minus infinity, the slope in that argument is made infinite.
 """
 
-import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
 
 from cobnut._compiler.tracing.readable import known_false
-from cobnut._support.torch_internals import tracer_is_active, transforms_are_active
-
-if TYPE_CHECKING:
-    from cobnut.distributions._base.family import Family
+from cobnut._support.torch_internals import transforms_are_active
 
 
-def with_edge_gradients(family: "Family", evaluate: Callable[[Any], Tensor], observed: Tensor | None = None) -> Tensor:
-    """`evaluate(family)`. `observed` is the value, if that is its log density."""
-    closed = family._closed_arguments()
-    # A sampler never stands at such an end, except by underflow, where the chain rule leaves nothing of the slope.
-    if not closed or tracer_is_active() or not any(_may_need_slope(*each) for each in closed):
-        return evaluate(family)
-    with torch.no_grad():
-        exact = evaluate(family).detach()
-    inside = evaluate(family.expand(exact.shape)._inside(exact == -math.inf, observed))
-    inside = torch.where(inside.isfinite(), inside, 0.0)
-    return exact + (inside - inside.detach())
-
-
-def _may_need_slope(argument: Tensor, ends: tuple[float, ...]) -> bool:
+def needs_boundary_gradient(argument: Tensor, ends: tuple[float, ...]) -> bool:
+    """Whether `argument` is being differentiated, and may equal one of `ends`."""
     is_differentiated = argument.requires_grad and torch.is_grad_enabled()
     if not is_differentiated and (torch.compiler.is_compiling() or not transforms_are_active()):
         return False

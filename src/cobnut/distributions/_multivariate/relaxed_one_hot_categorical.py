@@ -1,4 +1,4 @@
-"""The concrete distributions of Maddison, Mnih and Teh (arXiv:1611.00712), without torch's clamps."""
+"""The concrete distribution of Maddison, Mnih and Teh (arXiv:1611.00712), without torch's clamps."""
 
 import math
 
@@ -6,45 +6,10 @@ import torch
 from torch import Tensor
 from torch import distributions as stock
 from torch.distributions import constraints
-from torch.nn.functional import logsigmoid
 
-from cobnut._special.logarithms import log_add_exp, safe_log, safe_log1p, times_log
 from cobnut.distributions._base.arguments import Parameter, as_tensors, exactly_one
 from cobnut.distributions._base.continuous import Untransformed
 from cobnut.distributions._base.family import STORED
-from cobnut.distributions._base.odds import ByOdds
-
-
-class RelaxedBernoulli(ByOdds, Untransformed, stock.RelaxedBernoulli):
-    """The distribution of sigmoid((logits + L) / temperature), for L from Logistic(0, 1)."""
-
-    temperature = STORED
-    arg_constraints = {"temperature": constraints.positive, **stock.RelaxedBernoulli.arg_constraints}  # noqa: RUF012
-
-    def __init__(
-        self,
-        temperature: Parameter,
-        probs: Parameter | None = None,
-        logits: Parameter | None = None,
-        validate_args: bool | None = None,
-    ) -> None:
-        self._declare_odds(probs, logits, validate_args, temperature=temperature)
-
-    def _log_prob(self, value: Tensor) -> Tensor:
-        heat, log_odds, log_value, log_rest = self.temperature, self._log_odds(), safe_log(value), safe_log1p(-value)
-        total = log_add_exp(log_odds + times_log(heat, log_rest), times_log(heat, log_value))
-        # At temperature 1 an end has a finite density, whose slope its infinite logarithm cannot carry.
-        slope = torch.where(value == 0, value, 0.0) * torch.where(value == 0, -log_odds, 0.0).exp()
-        slope = slope + torch.where(value == 1, 1 - value, 0.0) * torch.where(value == 1, log_odds, 0.0).exp()
-        total = total + torch.where(heat == 1, slope, 0.0)
-        return heat.log() + log_odds + times_log(heat - 1, log_value + log_rest) - 2 * total
-
-    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        z = self.temperature * (value.log() - (-value).log1p()) - self._log_odds()
-        return logsigmoid(-z if upper else z)
-
-    def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
-        return ((log_cdf - log_survival + self._log_odds()) / self.temperature).sigmoid()
 
 
 class RelaxedOneHotCategorical(Untransformed, stock.RelaxedOneHotCategorical):
