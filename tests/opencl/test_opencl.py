@@ -82,6 +82,19 @@ def test_constrain_and_unconstrain():
     assert density.log_density_and_gradient(q[:0])[1].shape == (0, 107)
 
 
+@pytest.mark.parametrize("self_caching", [False, True])
+def test_a_binary_is_kept_unless_the_platform_keeps_its_own(self_caching, monkeypatch, tmp_path):
+    target = opencl.OpenCL(0)
+    monkeypatch.setenv("COBNUT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(opencl, "_SELF_CACHING_PLATFORMS", [target.queue.device.platform.name] if self_caching else [])
+    monkeypatch.setattr(opencl, "_program", opencl._program.__wrapped__)  # Each load is as in a new process.
+    for value in (7, 8):
+        out = target.allocate((1,), torch.int64)
+        target.load("__kernel void put(long value, __global long *out) { *out = value; }", "put", 1)(1, value, out)
+        assert target.download(out).item() == value
+        assert len(list(tmp_path.iterdir())) == (0 if self_caching else 1)
+
+
 def check_sampling(**options):
     fit = cn.sample(blocks, chains=30, warmup=100, draws=100, seed=1, device="opencl", **options)
     assert fit.device == "opencl:0" and fit.engine == "fused" and fit["a"].device.type == "cpu"

@@ -18,6 +18,8 @@ _MAX_LANES = 256
 _LANES_PER_UNIT = 512  # Of a GPU; a CPU's unit is a core.
 _SHARED_BYTES = 24 * 2**10
 _EXCHANGE_BYTES = 6 * (_MAX_LANES + 8) * 8  # The most that opencl.h takes for sums.
+# PoCL has a cache of its own. Asking it for a binary compiles each kernel a second time, for any size of work-group.
+_SELF_CACHING_PLATFORMS = ("Portable Computing Language",)
 _launching = threading.Lock()  # A kernel's arguments are set one by one.
 
 
@@ -155,11 +157,16 @@ def _program(number: int, source: str, options: tuple[str, ...]) -> Any:
     context, card = _queue(number).context, _queue(number).device
     built = []
 
+    def from_source() -> Any:
+        return cl.Program(context, source).build(list(options), cache_dir=False)
+
     def build() -> bytes:
-        built.append(cl.Program(context, source).build(list(options), cache_dir=False))
+        built.append(from_source())
         return bytes(built[0].binaries[0])
 
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        if card.platform.name in _SELF_CACHING_PLATFORMS:
+            return from_source()
         binary = cache.cached((source, *options, card.name, card.platform.version, card.driver_version), build)
         return built[0] if built else cl.Program(context, [card], [binary]).build(list(options))
 
