@@ -1,17 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # pip leaves the modules uncompiled, which saves a minute. Python must then keep the few that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint digests
+.PHONY: demo test test-slow test-all lint digests
 
 demo: $(READY)
 	$(BIN)/cobnut sample examples/eight_schools.py --data examples/eight_schools.csv --target-accept 0.95 --seed 1
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-all: $(READY)
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

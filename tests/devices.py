@@ -19,5 +19,5 @@ RUNNERS = [
     "batched-cpu",
     pytest.param("fused-cuda", marks=needs_cuda),
     pytest.param("batched-cuda", marks=needs_cuda),
-    pytest.param("fused-opencl", marks=needs_opencl),
+    pytest.param("fused-opencl", marks=[needs_opencl, pytest.mark.slow]),  # PoCL takes seconds for each kernel.
 ]

@@ -1,0 +1,31 @@
+"""The two tiers of tests. `make test` leaves out the slow ones; `make test-all` and plain `pytest` run both.
+
+A test is slow if it:
+
+- compares with a reference posterior, checks calibration, kills a process or runs under a sanitizer;
+- starts another Python that imports torch; or
+- takes over 2 seconds of processor time with an empty kernel cache, or over 5 for all its cases together.
+
+Every feature keeps a quick test, its cheapest real one, whatever that takes. So does the planted bug of each check that
+quick tests use. `pytest --durations=10 PATH` shows the times.
+
+Mark a whole test with `@pytest.mark.slow`. For some of its cases, use `@pytest.mark.slow_in("a", "b")` or
+`@pytest.mark.slow_except("a", "b")`, with the names that pytest shows in brackets: `"a"` names `[a]` and `[cpu-a]`.
+"""
+
+import pytest
+
+
+def is_named(case, name):
+    return hasattr(case, "callspec") and f"-{name}-" in f"-{case.callspec.id}-"
+
+
+def mark_slow_cases(cases):
+    """Turns `slow_in` and `slow_except` into `slow`, on the cases of one test."""
+    for kind, named_are_slow in [("slow_in", True), ("slow_except", False)]:
+        for mark in list(cases[0].iter_markers(kind)):
+            if unknown := [name for name in mark.args if not any(is_named(case, name) for case in cases)]:
+                pytest.fail(f"{kind} names {unknown}, but {cases[0].originalname} has no such case.", pytrace=False)
+            for case in cases:
+                if any(is_named(case, name) for name in mark.args) == named_are_slow:
+                    case.add_marker(pytest.mark.slow)
