@@ -38,6 +38,7 @@ def models(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_names_are_printed_as_text(models):
     assert r"[red]\x1b[2J" in cobnut("sample", f"{models}:styled", "--seed", 1).stdout
 
@@ -92,6 +93,7 @@ def test_a_name_is_one_text_cell_whatever_the_separator(tmp_path):
     assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[1:] == ['"a;=1+1",0.5', '"\'=2",2.0']
 
 
+@pytest.mark.slow
 def test_files_as_people_save_them_give_the_same_fit(sales):
     clean = sales("clean.csv").stdout
     assert "level[NA]" in clean and "level[Zürich]" in clean

@@ -83,6 +83,7 @@ def test_the_wheel_holds_the_package_with_its_kernels_and_nothing_else(wheel):
     assert "cobnut/_inference/nuts/nuts.h" in wanted
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_runs_the_readme_and_the_command(programs, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     apart = f"""

@@ -81,6 +81,7 @@ def test_bad_flags_are_refused(flags):
         command.parse(["--posteriors", ".", *flags.split()])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_our_side_keeps_every_seed_and_one_cold_start(tmp_path):
     (tmp_path / "eight_schools").mkdir()

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, settings
@@ -94,6 +95,7 @@ shapes = st.lists(st.sampled_from([1, 2, 3, 5, 9, 9, 34]), min_size=1, max_size=
 steps = st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 2), st.integers(0, 9), st.integers(0, 60))
 
 
+@pytest.mark.slow
 @settings(
     max_examples=EXAMPLES,
     derandomize=True,

@@ -20,7 +20,11 @@ from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from tests.devices import needs_cuda
 from tests.everything import DATA, correlated, everything
 
-pytestmark = [needs_cuda, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")]
+pytestmark = [
+    pytest.mark.slow,
+    needs_cuda,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer"),
+]
 OUR_KERNELS = "^(run|run_chains|run_stage[0-9]+|advance_chains|compute_rows)$"
 SHORT = {"chains": 3, "draws": 3, "max_depth": 3, "seed": 1, "device": "cuda", "progress": False}
 

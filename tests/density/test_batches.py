@@ -105,6 +105,7 @@ NETS = {
 }
 
 
+@pytest.mark.slow_in("attention", "recurrent")
 @pytest.mark.parametrize("kind", NETS)
 def test_networks(kind, device):
     torch.manual_seed(1)

@@ -36,6 +36,7 @@ HIDDEN = {
 }
 
 
+@pytest.mark.slow_except("one of twelve")
 @pytest.mark.parametrize("name", HIDDEN)
 def test_a_quick_signal_is_not_taken_for_noise(name, device, monkeypatch):
     signal, points, inputs, options = HIDDEN[name]
@@ -45,6 +46,7 @@ def test_a_quick_signal_is_not_taken_for_noise(name, device, monkeypatch):
     assert error_of_fit(*data, **options) > 0.4
 
 
+@pytest.mark.slow
 def test_the_signal_is_found_in_any_units_with_gaps_by_the_search_for_many_points(monkeypatch):
     monkeypatch.setattr(_mode, "_PROFILE_FROM", 0)
     x, y, new, truth = sampled(lambda x: waves(40 * x[:, 2]), 80, 5)

@@ -56,6 +56,7 @@ def log_evidence(rows):
     return special.logsumexp([each.logpdf(DATA["y"][rows]) for each in normals] + stats.norm.logpdf(sigmas))
 
 
+@pytest.mark.slow
 def test_loo_and_a_refit_match_the_exact_held_out_densities():
     options = {"chains": 64, "draws": 4000, "target_accept": 0.9, "seed": 1, "device": "cpu"}
     fit = cn.sample(sloped, DATA, **options)
@@ -74,6 +75,7 @@ def test_loo_and_a_refit_match_the_exact_held_out_densities():
     assert math.log(first.exp().mean()) == pytest.approx(exact[0], abs=0.02)
 
 
+@pytest.mark.slow
 def test_compare_prefers_the_true_model(fit):
     assert az.compare({"level": as_arviz(checked(level_only)), "sloped": as_arviz(fit)}).index[0] == "sloped"
 
@@ -84,6 +86,7 @@ def test_summary_has_the_labels_and_a_saved_file_opens(fit, tmp_path):
     assert az.summary(opened).index.tolist() == fit.summary().index.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["trace", "pair", "predictive"])
 @pytest.mark.parametrize("is_prior", [False, True])
 def test_the_command_draws_each_plot(kind, is_prior, fit, tmp_path):
@@ -94,6 +97,7 @@ def test_the_command_draws_each_plot(kind, is_prior, fit, tmp_path):
     assert {"trace": "$a_^$", "pair": "$a_^$", "predictive": "<!-- y"}[kind] in (tmp_path / "a.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path, monkeypatch):
     pytest.importorskip("statsmodels")
     text, names = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(), {}

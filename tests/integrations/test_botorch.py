@@ -155,6 +155,7 @@ def test_bad_arguments():
         model.condition_on_observations(x, y, noise=-torch.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_example_improves_and_plots(device, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["", "--rounds", "4", "--device", device, "--plot", str(tmp_path / "progress.png")])

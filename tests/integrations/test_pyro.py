@@ -146,6 +146,7 @@ def check_against_pyro(density, model, tolerance=1e-10):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
 
+@pytest.mark.slow_in("supports", "plates")
 @pytest.mark.parametrize("name", MODELS)
 def test_density_and_gradient_are_pyros(name, device):
     with torch_settings(torch.float64):
@@ -168,6 +169,7 @@ def test_ways_to_give_data(function, data):
     check_against_pyro(cn.compile(function, data), regression)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_plate", [True, False])
 def test_obs_mask_imputes_and_leaves_nothing_improper(has_plate, device):
     def model(y, seen):
@@ -183,6 +185,7 @@ def test_obs_mask_imputes_and_leaves_nothing_improper(has_plate, device):
     assert fit["y_unobserved"].log().abs().max() < 10
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_unused_masked_element_weighs_on_nothing():
     def model():
@@ -311,6 +314,7 @@ def test_bad_arguments():
         cn.compile(from_pyro(regression), {"y": Y})
 
 
+@pytest.mark.slow
 def test_importing_cobnut_leaves_pyro_alone():
     subprocess.run([sys.executable, "-c", "import sys, cobnut; assert 'pyro' not in sys.modules"], check=True)
 

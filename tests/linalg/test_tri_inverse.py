@@ -229,6 +229,7 @@ def test_derivatives_of_every_kind(device, invert):
     torch.testing.assert_close(by_member, expected)
 
 
+@pytest.mark.slow
 def test_compiles_whole(device):
     def total(a):
         return sum(invert(a).square().sum() for invert in VARIANTS)
@@ -281,6 +282,7 @@ def test_forward_mode_twice_is_refused():
         torch.func.jacfwd(torch.func.jacfwd(tri_inverse))(factors(3))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="no AVX2")
 def test_masked_stores_under_avx2():
     """GCC 12 can drop them, but not where it has AVX-512's masks."""

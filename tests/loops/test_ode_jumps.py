@@ -61,11 +61,13 @@ def doses(p):
     return sum(infused(p[0], start, p[2]) * (start < HOURS[1:]) for start in starts)
 
 
+@pytest.mark.slow_except("where")
 @pytest.mark.parametrize("spelling", SINGLE)
 def test_a_brief_dose_and_the_gradient_of_its_time(spelling):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], None)
 
 
+@pytest.mark.slow_except("where")
 @pytest.mark.parametrize("spelling", ["where", "heaviside", "searchsorted", "nearest", "over abs", "equality"])
 def test_a_brief_dose_in_a_kernel(spelling, device):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], device)
@@ -80,6 +82,7 @@ def test_a_dose_in_float32(device):
         check(dosed(SINGLE["where"]), one_dose, [0.2, 12.1, 0.5], place, dtype=torch.float32, tolerance=1e-3)
 
 
+@pytest.mark.slow_except("floor")
 @pytest.mark.parametrize("spelling", PERIODIC)
 def test_periodic_doses(spelling):
     check(dosed(PERIODIC[spelling]), doses, [0.2, 1.1, 0.01, 8.5], None)
@@ -135,6 +138,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow_except("threshold_on_y")
 @pytest.mark.parametrize("case", OTHERS)
 def test_kinks_ties_and_switches_on_the_state(case, device):
     for place in (None, device):
@@ -152,6 +156,7 @@ def test_many_switches_on_the_state_do_not_drift(device):
 SIGNS = {"over abs": lambda x: x / x.abs(), "copysign": lambda x: torch.copysign(torch.ones(()), x)}
 
 
+@pytest.mark.slow_except("copysign")
 @pytest.mark.parametrize(("spelling", "dtype"), [("copysign", torch.float64), *(("over abs", each) for each in FLOATS)])
 def test_other_spellings_of_the_sign_of_the_state(spelling, dtype, device):
     def solve(p):
@@ -164,6 +169,7 @@ def test_other_spellings_of_the_sign_of_the_state(spelling, dtype, device):
         check(solve, exact, [1.7, 0.6], place, dtype=dtype, tolerance=2e-5 if dtype == torch.float64 else 1e-3)
 
 
+@pytest.mark.slow
 def test_a_switch_on_a_long_state_in_float32(device):
     check(slowing(6), exact_slowing, [0.3, 5, 1], device, dtype=torch.float32, tolerance=1e-3)
 
@@ -177,6 +183,7 @@ def test_a_switch_that_y_cannot_leave_is_a_failure(device):
     assert values.isnan().tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_the_search_for_jumps_does_not_count_towards_the_limit_on_operations(monkeypatch):
     def slope(t, y):
         return sum([y] * 200) * t.cos() / 1e4

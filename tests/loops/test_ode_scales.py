@@ -45,6 +45,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_except("unlike_sizes")
 @pytest.mark.parametrize("case", CASES)
 def test_each_component_is_right_to_its_own_size(case, device):
     for place in (None, device):

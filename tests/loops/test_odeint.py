@@ -69,6 +69,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_in("six_states")
 @pytest.mark.parametrize("case", CASES)
 def test_a_compiled_solution_and_its_gradient_match_the_closed_form(case, device):
     use, solver, exact, shapes = CASES[case]
@@ -205,6 +206,7 @@ def test_what_a_compiled_solver_cannot_do_is_named(message, model):
         cn.sample(lambda m: m.add(model(m.param("x"))), seed=1, device="cpu")
 
 
+@pytest.mark.slow
 def test_a_solver_that_always_fails_is_named():
     with pytest.raises(ValueError, match=r"(?s)no starting point.*cn.odeint failed.*test_odeint.py, line"):
         cn.sample(lambda m: m.add(cn.odeint(lambda t, y: y * y, m.param("x").exp() + 2, [0, 1])), seed=1)

@@ -127,11 +127,13 @@ def assert_own_densities(mean, monkeypatch):
     return len(found[0].groups)
 
 
+@pytest.mark.slow_except("standardised", "extremes")
 @pytest.mark.parametrize("name", PADDED)
 def test_one_trace_serves_all_lengths(name, monkeypatch):
     assert assert_own_densities(PADDED[name], monkeypatch) == 1
 
 
+@pytest.mark.slow_except("cumulative", "sums by group")
 @pytest.mark.parametrize("name", BY_LENGTH)
 def test_one_trace_serves_each_length(name, monkeypatch):
     assert assert_own_densities(BY_LENGTH[name], monkeypatch) == len(set(COUNTS))
@@ -185,6 +187,7 @@ def test_one_row_can_be_squeezed_away(monkeypatch):
     assert len(groups_of(model, {"shop": [0, 0, 1, 1, 1], "x": np.linspace(0, 1, 5)}, monkeypatch)) == 1
 
 
+@pytest.mark.slow_except("a branch on values")
 @pytest.mark.parametrize("name", EITHER)
 def test_values_that_reach_python_part_the_data_sets(name, monkeypatch):
     monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda self, group: True)

@@ -65,6 +65,7 @@ def test_each_fit_has_its_exact_posterior_from_one_launch(device, launches):
     check_exact_posteriors(device, launches)
 
 
+@pytest.mark.slow
 @needs_opencl
 def test_on_opencl(launches):
     check_exact_posteriors("opencl", launches)
@@ -153,6 +154,7 @@ def test_one_table_and_fits_like_any_other(device, tmp_path):
     assert_same_draws(pickle.loads(pickle.dumps(fits))["s001"], fits["s001"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"engine": "batched"}, {"metric": "dense"}, {}])
 def test_other_engines_and_metrics_take_one_fit_at_a_time(options, launches):
     def model(m, y):
@@ -164,6 +166,7 @@ def test_other_engines_and_metrics_take_one_fit_at_a_time(options, launches):
     assert not launches
 
 
+@pytest.mark.slow
 def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeypatch):
     rows, options = table([5, 9, 70]), QUICK | {"by": "shop", "device": device}
     rows.loc[rows.index[rows.shop == "s001"][0], "x"] = np.inf

@@ -156,6 +156,7 @@ def test_no_starting_point_names_the_term(message, model, init, device):
     assert line_of(model) in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_short_loop_over_small_matrices_that_unrolls_too_far_names_its_line():
     def model(m):
         state = x = m.param("x", shape=(4, 4))

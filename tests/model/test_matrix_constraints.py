@@ -57,6 +57,7 @@ def test_the_coordinates_are_torchs(float64):
         torch.testing.assert_close(transform_onto(support).forward(u)[0], expected)
 
 
+@pytest.mark.slow_in("shape2")
 @pytest.mark.parametrize("shape", [(1, 1), (0, 2, 2), (2, 1, 3, 3), (35, 35)])
 def test_the_kernels_agree_with_eager_torch(shape, device, float64):
     weights = normal(*shape)

@@ -43,6 +43,7 @@ def limit(monkeypatch):
     return apply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_lanes", [8, 256])
 def test_the_density_is_the_hosts(most_lanes, limit):
     limit(max_work_group_size=most_lanes, max_compute_units=10**4)
@@ -103,11 +104,13 @@ def check_sampling(**options):
     return fit
 
 
+@pytest.mark.slow
 def test_a_device_with_little_local_memory_and_small_groups(limit):
     limit(local_mem_size=1024, max_work_group_size=24)
     assert check_sampling().choices["team"].startswith("16 lanes")
 
 
+@pytest.mark.slow
 def test_a_device_without_float64(limit):
     limit(double_fp_config=0)
     for call in (cn.sample, cn.compile):
@@ -133,6 +136,7 @@ def test_what_opencl_cannot_do():
         cn.sample(blocks, device="opencl:99")
 
 
+@pytest.mark.slow_except("options0")
 @pytest.mark.parametrize("options", [{}, {"thin": 3}, {"keep": "none"}, {"chains": 1, "warmup": 0}])
 def test_draws_that_leave_in_several_parts_are_the_same(options, monkeypatch):
     options = {"chains": 3, "warmup": 40, "draws": 50, "seed": 1, "device": "opencl"} | options

@@ -17,7 +17,10 @@ from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
 from tests.everything import DATA, correlated, everything
 
-pytestmark = pytest.mark.skipif(not shutil.which("oclgrind") and not REQUIRES_OPENCL, reason="no oclgrind")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("oclgrind") and not REQUIRES_OPENCL, reason="no oclgrind"),
+]
 
 
 def density():

@@ -216,6 +216,7 @@ def test_masked_rows_are_predicted_and_have_no_likelihood(device):
         cn.predict(model, fit, {"x": [1.0]})
 
 
+@pytest.mark.slow
 def test_an_argument_out_of_range_on_new_rows(device):
     def model(m, x, y):
         m.observe("y", torch.distributions.Bernoulli(m.param("p", D.Beta(1, 1)) * x), y)
@@ -239,6 +240,7 @@ LAWS = {
 }
 
 
+@pytest.mark.slow_except("transformed")
 @pytest.mark.parametrize("name", LAWS)
 def test_any_distribution_is_drawn(name, device):
     def model(m, y):
@@ -248,6 +250,7 @@ def test_any_distribution_is_drawn(name, device):
     assert_distributed(cn.predict(model, fit, seed=1)["y"], LAWS[name][1].cdf)
 
 
+@pytest.mark.slow
 def test_loops_networks_and_events(device):
     net = torch.nn.Linear(1, 1, bias=False)
 
@@ -354,6 +357,7 @@ def test_an_absent_outcome_has_the_new_rows():
     assert cn.predict(normal_mean, fit, NEW)["y"].shape == (1, 2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=needs_cuda)])
 def test_the_default_device_changes_nothing(default, tmp_path):
     options = {"seed": 1, "device": "cpu" if default == "meta" else "cuda"}

@@ -94,6 +94,7 @@ def test_the_checks_reject_planted_bugs():
         assert_share((first / (first + second) - 0.5).abs() < 0.1, 4.049e-4)
 
 
+@pytest.mark.slow_except("dtype0", "dtype1")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_draws_stay_inside_the_support(dtype, device):
     limits = torch.finfo(dtype)
@@ -105,6 +106,7 @@ def test_draws_stay_inside_the_support(dtype, device):
     assert (cn.random.dirichlet(a[..., None], key=1) == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_round_the_float32_draw(dtype, device):
     a = repeated(2, 64 * 1000, device, dtype).view(64, -1)

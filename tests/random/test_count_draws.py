@@ -82,6 +82,7 @@ def test_the_ends(dtype, device):
     assert (coins.min(), coins.max()) == (0, 1)
 
 
+@pytest.mark.slow_except("kind0")
 @pytest.mark.parametrize("kind", [torch.int64, torch.int32, torch.uint8, torch.bool])
 def test_counts_may_be_integers(kind, device):
     count = torch.tensor([7, 0], device=device).to(kind)
@@ -100,6 +101,7 @@ def least_cover(reference, mean, p):
     return 1 / (reference.pmf(k) * (a / (0.5 - u) ** 2 + b) / (HAT_HEIGHT + HAT_HEIGHT_TIMES_B / b)).max()
 
 
+@pytest.mark.slow
 def test_the_hat_covers_every_mass():
     means = np.concatenate([np.arange(10, 40, 0.05), np.geomspace(40, 1e9, 100)])
     covers = [least_cover(stats.poisson(mean), mean, 0) for mean in means]

@@ -19,6 +19,7 @@ def draw_and_gradients(name, sampler, parameters):
     return [draws.detach(), *torch.autograd.grad(draws.exp().sum(), leaves)]
 
 
+@pytest.mark.slow_except("gamma")
 @every_sampler
 def test_vmap(name, device):
     sampler, parameters = call_of(name, (30, 4, 5), device)
@@ -38,6 +39,7 @@ def test_vmap(name, device):
         torch.vmap(sampler)(*parameters)
 
 
+@pytest.mark.slow_except("gamma")
 @every_sampler
 def test_compile_with_changing_sizes(name, device):
     torch.compiler.reset()
@@ -49,6 +51,7 @@ def test_compile_with_changing_sizes(name, device):
         torch.testing.assert_close(*(draw_and_gradients(name, each, parameters) for each in (compiled, keyed)))
 
 
+@pytest.mark.slow
 def test_inductor_keeps_identical_calls_apart(device):
     torch.compiler.reset()
     torch.manual_seed(1)

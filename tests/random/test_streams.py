@@ -60,6 +60,7 @@ def test_the_checks_reject_shared_words():
         assert_no_autocorrelation(cn.random.gamma(ones[:512], key=1).repeat(128))
 
 
+@pytest.mark.slow_except("gamma")
 @every_sampler
 def test_layout_does_not_change_a_draw(name, device):
     sampler, parameters = call_of(name, (3, 4, 5, 6, 7), device)
@@ -90,6 +91,7 @@ def test_threads_and_length_do_not_change_a_draw(name):
     torch.testing.assert_close(shared, sampler(*parameters, key=1), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_dtypes_follow_torch():
     half, brain, whole = (torch.ones(2, dtype=dtype) for dtype in (torch.float16, torch.bfloat16, torch.int64))
     scalar = torch.tensor(2.0, dtype=torch.float64)

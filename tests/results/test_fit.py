@@ -121,6 +121,7 @@ def test_inconsistent_parts_are_refused():
         make_fit({"x": x}, stats={"lp": x[0]})
 
 
+@pytest.mark.slow
 def test_importing_results_does_not_import_xarray():
     code = "import sys, cobnut._results; assert 'xarray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -124,6 +124,7 @@ every_kind = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow_except("fused-float32", "batched", "inverses")
 @every_kind
 def test_nvrtc_compiles_every_kernel(sources):
     """Unoptimised, which is seven times as quick."""
@@ -132,6 +133,7 @@ def test_nvrtc_compiles_every_kernel(sources):
         assert _compile(source, ("-arch=sm_90", "-std=c++17", "-Ofc=max")).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_nvrtc_optimises_the_sampler_with_every_operation():
     pytest.importorskip("cuda.core")
     sampler = max(fused_sources(torch.float64, "dense", 40 * 2**10), key=len)
@@ -144,6 +146,7 @@ def test_nvrtc_says_what_it_refused():
         compile_cubin("__global__ void run() { missing(); }", "sm_90")
 
 
+@pytest.mark.slow
 def test_nvrtc_compiles_a_team_of_many_blocks():
     pytest.importorskip("cuda.core")
     sources = batched_sources(100_000)
@@ -182,6 +185,7 @@ def test_what_one_lane_stores_is_loaded_after_the_barrier(lanes):
     assert not loads_after_the_last_barrier(start + BROADCAST.replace("restrict", "__restrict__"))
 
 
+@pytest.mark.slow_except("fused-float32", "batched", "inverses")
 @pytest.mark.skipif(not shutil.which("clang"), reason="no clang to read OpenCL C")
 @every_kind
 def test_every_kernel_is_opencl_c(sources):

@@ -136,6 +136,7 @@ def test_second_derivatives():
     assert torch.autograd.gradgradcheck(everything, (x.requires_grad_(), y.requires_grad_()), fast_mode=True)
 
 
+@pytest.mark.slow
 def test_under_vmap_and_compile():
     x, y = torch.randn(2, 9, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(torch.vmap(everything, out_dims=1)(x, y), everything(x, y))

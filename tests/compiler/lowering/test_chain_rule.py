@@ -111,6 +111,7 @@ def differences(function, point):
     )
 
 
+@pytest.mark.slow_in("rows")
 @pytest.mark.parametrize("cases", [ZEROS, BRANCHES, ROWS, LOOPS], ids=["zeros", "branches", "rows", "loops"])
 def test_the_gradient_is_that_of_the_values(runner, cases):
     def model(m, **data):

@@ -225,6 +225,9 @@ def test_pointwise(name, device):
     assert_matches_eager(lambda a, b: [function(a), function(b)], [(2, 1), (12, 37)], device, tolerance=1e-9)
 
 
+@pytest.mark.slow_in("extremes", "searches", "slices", "joins", "layers", "centring", "norms", "softmax")
+@pytest.mark.slow_in("cumulative", "cumprod", "products", "matrix_products", "batched_products")
+@pytest.mark.slow_in("crossed_gathers", "paired_gathers", "scatters")
 @pytest.mark.parametrize("name", STRUCTURAL)
 def test_structural(name, device):
     assert_matches_eager(lambda *xs: [STRUCTURAL[name](x) for x in xs], SHAPES, device)
@@ -265,6 +268,7 @@ def test_long_rows_use_a_wide_team(device):
     assert_matches_eager(function, [(20_000,), (40,)], device, tolerance=1e-9)
 
 
+@pytest.mark.slow
 def test_a_python_loop_over_elements(device):
     def function(x, rate):
         state, states = x[0], []

@@ -134,6 +134,7 @@ def test_bad_input(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_masked_rows_may_have_nan_predictors(device):
     def model(m, x, y):
         b, size = m.param("b"), m.param("size").exp()

@@ -128,10 +128,12 @@ def test_in_torch(case, device):
     harness.check_never_waits(case, device)
 
 
+@pytest.mark.slow
 def test_torch_compile():
     harness.check_torch_compile(truncated("Exponential", "low high", [(1.5, 1, 3, 2)]), backend="eager")
 
 
+@pytest.mark.slow
 def test_fused(device):
     """The tails of one, and the densities of the rest, at ordinary points and at hard ones."""
     hard = [dataclasses.replace(TWO_SIDED, name=str(place), points=TWO_SIDED.points[place:]) for place in (1, 4)]

@@ -101,6 +101,7 @@ def test_never_waits(case, device):
     harness.check_never_waits(case, device)
 
 
+@pytest.mark.slow_except("Normal", "Gamma")
 @each_case
 def test_torch_compile(case):
     """Each is traced as one graph. The slow step after that sees only operations, so it gets each kernel of ours, the
@@ -113,6 +114,7 @@ def test_fused(device):
     harness.check_fused([*UNIVARIATE, *VECTORS], device)
 
 
+@pytest.mark.slow
 def test_fused_rows_in_float32(device):
     """All but a very narrow log-normal and Weibull, and a concentration whose reciprocal has no square."""
     harness.check_fused_rows(UNIVARIATE, device, beyond=[(10, 1e-3, 22050), (100, 1e4, 100.01), (1e-20, 1, 1)])

@@ -83,12 +83,14 @@ def test_never_waits(case, device):
     harness.check_never_waits(case, device)
 
 
+@pytest.mark.slow_except("NegativeBinomial2")
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 def test_torch_compile(case):
     """Every family's Python is traced. Tracing the backward pass takes seconds, and one family stands for all."""
     harness.check_torch_compile(case, backend="aot_eager" if case.name == "Poisson by log rate" else "eager")
 
 
+@pytest.mark.slow_except("vectors")
 @pytest.mark.parametrize(
     "cases", [UNIVARIATE, VECTORS, MIXTURES + TRUNCATED], ids=["univariate", "vectors", "mixtures"]
 )
@@ -96,6 +98,7 @@ def test_fused(cases, device):
     harness.check_fused(cases, device)
 
 
+@pytest.mark.slow
 def test_as_likelihoods(device):
     """With rows of data, some of them masked, and in float32."""
     torch.manual_seed(1)

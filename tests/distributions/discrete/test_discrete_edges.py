@@ -243,6 +243,7 @@ def test_truncated_and_censored_counts_in_a_model(device):
     assert gradient.item() == pytest.approx((expected(1.10001) - expected(1.09999)) / 2e-5, rel=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("largest", [30, 3e6])
 def test_regression_on_many_rows(largest, device):
     """Small counts share a table, and large ones take the saddle-point form."""

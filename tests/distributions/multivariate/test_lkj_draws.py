@@ -77,6 +77,7 @@ def test_a_large_prior_is_exact_from_every_start(family, size, dtype, device):
     torch.testing.assert_close(gradient, -2 * shape * u.tanh(), rtol=tolerance, atol=size * tolerance)
 
 
+@pytest.mark.slow
 def test_nuts_recovers_the_marginals(device):
     def model(m):
         m.param("L", D.LKJCholesky(4, 0.8))

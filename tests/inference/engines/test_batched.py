@@ -36,6 +36,7 @@ def test_a_linear_network_has_its_conjugate_posterior(device):
     assert_mean(white.square().mean(-1), 1, largest_error=0.015)
 
 
+@pytest.mark.slow
 def test_a_gaussian_process_against_quadrature(device):
     x = torch.linspace(0, 5, 40, dtype=torch.float64)[:, None]
     y = (2 * x).sin() * torch.tensor([1, -0.5]) + torch.randn(40, 2, generator=torch.Generator().manual_seed(1)) / 3

@@ -12,7 +12,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from tests.statistics import THRESHOLD
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 GROUPS, RUNS, KEPT = 6, 200, 39
 GROUP, X = np.repeat(np.arange(GROUPS), 3), np.tile([-1.0, 0.3, 1.2], GROUPS)

@@ -62,6 +62,7 @@ def fit_reference(name, device, model=None, engine="fused", **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=needs_cuda), pytest.param("opencl", marks=on_gpu)]
 )
@@ -70,11 +71,13 @@ def test_fused(name, device):
     assert_matches_reference(fit_reference(name, device), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kidiq", "diamonds", "radon_mn", "garch11", "lotka_volterra", "gp_pois_regr"])
 def test_batched(name, device):
     assert_matches_reference(fit_reference(name, device, engine="batched"), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eight_schools", "earnings", "low_dim_gauss_mix", "radon_mn"])
 def test_float32(name, device):
     assert_matches_reference(fit_reference(name, device, dtype=torch.float32), name)

@@ -132,6 +132,7 @@ def check_invariance(model, runner, dtype):
     assert_distributed(last["p"], stats.beta(2, 5).cdf)
 
 
+@pytest.mark.slow_in("batched-cpu")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_exact_draws_stay_exact(runner, dtype):
     check_invariance(skewed, runner, dtype)
@@ -142,6 +143,7 @@ def test_invariance_rejects_a_missing_jacobian():
         check_invariance(lambda m: skewed(m, jacobian=False), ON_CPU, torch.float64)
 
 
+@pytest.mark.slow_except("batched-cpu-diagonal")
 @pytest.mark.parametrize("metric", ["diagonal", "low_rank"])
 def test_chunks_do_not_change_the_bits(metric, runner):
     starts, options = torch.full((3, 37), torch.nan), {"warmup": 40, "draws": 150, "metric": metric}

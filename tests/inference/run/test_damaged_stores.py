@@ -101,6 +101,7 @@ def damaged(name=""):
     return pytest.raises(ValueError, match=f"is damaged.*{name}")
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_file(copy):
     store, chance = copy("ended"), random.Random(1)
     saved, refused = cn.load(store), 0
@@ -253,6 +254,7 @@ def test_version_2_resumes(copy):
     assert 0 < partial.shape[1] < 12 and fit.complete and torch.equal(fit["b"][:, : partial.shape[1]], partial)
 
 
+@pytest.mark.slow
 def test_a_store_of_many_fits(copy, originals):
     store = copy("many-ended")
     names = ["cobnut-store.json", *(f"launch-0/{name}" for name in ("cobnut-store.json", "0.npy", "checkpoint-0.npz"))]

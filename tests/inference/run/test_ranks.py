@@ -50,6 +50,7 @@ def assert_exact(fit, priors=1):
     assert_mean((fit["b"] - centre).square(), covariance.diagonal().copy(), largest_error=0.002)
 
 
+@pytest.mark.slow
 def test_three_ranks_divide_chains_rows_and_data_sets(device, tmp_path):
     finished = torchrun(3, "everything", tmp_path, device)
     assert finished.returncode == 0, finished.stderr
@@ -79,6 +80,7 @@ def test_three_ranks_divide_chains_rows_and_data_sets(device, tmp_path):
     assert "Rank 1 failed with ValueError: The model takes 'y'" in first[2] and first[3] == [3, 9, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["chains", "rows"])
 def test_a_rank_that_dies_ends_the_job_which_then_resumes(split, device, tmp_path):
     """At first there is no torchrun to stop the others, so they must notice."""

@@ -41,11 +41,13 @@ def test_adaptation_finds_scales_that_differ_by_a_factor_of_a_trillion(device):
     assert fit.stats["acceptance_rate"].mean().item() == pytest.approx(0.8, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_higher_target_takes_shorter_steps():
     low, high = (cn.sample(shops, DATA, seed=1, target_accept=target).stats for target in (0.6, 0.95))
     assert high["step_size"].mean() < 0.7 * low["step_size"].mean() and high["acceptance_rate"].mean() > 0.93
 
 
+@pytest.mark.slow
 def test_until_they_meet_a_chain_depends_only_on_the_seed_and_its_number(device):
     def draws(seed, chains):
         return cn.sample(shops, DATA, chains=chains, warmup=10, draws=20, seed=seed, device=device)["rate"]

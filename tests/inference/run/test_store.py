@@ -58,6 +58,7 @@ def assert_start_of(partial, whole):
         assert torch.equal(partial[name], whole[name][:, : partial[name].shape[1]].cpu())
 
 
+@pytest.mark.slow_except("fused-cpu-options0")
 @pytest.mark.parametrize("options", [{"metric": "dense"}, {"thin": 4, "keep": "best", "chains": 1}])
 def test_a_run_that_is_stopped_again_and_again_has_the_same_bits(options, runner, store, monkeypatch):
     options = SHORT | runner | options
@@ -75,6 +76,7 @@ def test_a_run_that_is_stopped_again_and_again_has_the_same_bits(options, runner
     assert_same_fit(cn.sample(shops, DATA, store=store, resume=True, **options), fit)
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments(store):
     options = {"warmup": 3000, "draws": 6000, "seed": 1, "device": "cpu", "engine": "fused"}
     whole, moments, held = cn.sample(shops, DATA, **options), random.Random(1), [0]
@@ -118,6 +120,7 @@ class FillingFile:
         self.file.close()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_full_disk_at_any_write(store, monkeypatch):
     whole, room, failures = cn.sample(shops, DATA, **ON_CPU), [0], 0
@@ -198,6 +201,7 @@ def test_a_store_of_version_1_goes_on_with_its_data_as_they_were_read_then(store
     assert as_first_read(table, options).coords["month"] == ["Feb", "Jan", "Mar"]
 
 
+@pytest.mark.slow
 def test_bad_folders(store, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match=r"holds other files, such as 'notes\.txt'"):
@@ -246,6 +250,7 @@ def test_mapped_draws_are_diagnosed_as_those_in_memory(device, store, monkeypatc
     assert_same_draws(cn.load(store), whole)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_draws(tmp_path):
     def peak(**options):
         return in_new_process(peak_memory, options)[1].recv()
@@ -263,6 +268,7 @@ def test_memory_does_not_grow_with_the_draws(tmp_path):
     assert resident() < before + 25 and fit["x"].sum().isfinite() and resident() > before + 150
 
 
+@pytest.mark.slow
 def test_a_thousand_fits_do_not_leak(device, tmp_path):
     def model(m, y):
         m.observe("y", D.Normal(m.param("mu"), 1), y)

@@ -88,6 +88,7 @@ def test_both_libraries_fail_alike(convert):
         fisher.spectrum(*convert(np.full((2, 5, 3), np.nan)))
 
 
+@pytest.mark.slow_except("fused-cpu")
 @pytest.mark.parametrize("metric, dim", [("dense", 10), ("low_rank", 45)])
 def test_many_chains_learn_the_correlations_in_a_short_warm_up(metric, dim, runner):
     fit = cn.sample(normal(stretched(dim)), chains=40, warmup=100, draws=100, seed=1, metric=metric, **runner)
@@ -98,6 +99,7 @@ def test_many_chains_learn_the_correlations_in_a_short_warm_up(metric, dim, runn
         assert_mean((1.05 * fit["white"]).square().mean(-1), 1, largest_error=0.02)
 
 
+@pytest.mark.slow
 def test_auto_takes_a_metric_only_where_it_pays():
     fits = {
         "dense": cn.sample(normal(stretched(10)), seed=1),
@@ -120,6 +122,7 @@ def two_modes(weight, scale, dim=3):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fused", "batched"])
 @pytest.mark.parametrize("scale", [1, 1e-3])
 def test_one_chain_of_many_stays_in_its_mode_and_is_named(scale, engine, device):
@@ -149,6 +152,7 @@ def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, d
     assert found == depths
 
 
+@pytest.mark.slow
 def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
     def model(m):
         x, y = m.param("x"), m.param("y")
@@ -166,12 +170,14 @@ def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
     assert_mean((fit["x"][:5] - 100).square(), 1, largest_error=0.3)
 
 
+@pytest.mark.slow
 def test_random_starts_keep_a_minor_mode_that_matters():
     fit = cn.sample(two_modes(1e-3, 1), chains=40, warmup=300, draws=100, seed=1)
     assert 8 < (fit["x"][:, 0, 0] > 0).sum() < 32
     assert any("R-hat" in each for each in fit.warnings) and not any("warm-up," in each for each in fit.warnings)
 
 
+@pytest.mark.slow_except("fused-cpu")
 def test_chains_leave_a_mode_of_no_weight_and_the_fit_says_so(runner):
     fit = cn.sample(two_modes(1e-12, 1), chains=20, warmup=150, draws=100, seed=1, **runner)
     assert (fit["x"][..., 0] < 0).all() and len(fit["x"][:, 0, 0].unique()) == 20
@@ -186,6 +192,7 @@ def test_only_a_region_that_is_both_low_and_light_is_left():
     assert strays.tolist() == [3, 4] and guides.tolist() == [0, 5]
 
 
+@pytest.mark.slow
 def test_starts_come_off_an_explosive_recurrence():
     def model(m, y):
         theta = m.param("theta", D.Normal(0, 2))
@@ -196,6 +203,7 @@ def test_starts_come_off_an_explosive_recurrence():
     assert cn.sample(model, {"y": y}, chains=100, warmup=50, draws=20, seed=1)["theta"].abs().max() < 0.5
 
 
+@pytest.mark.slow
 def test_divergences_under_a_dense_metric_raise_the_target(monkeypatch):
     def curved(m):
         v, x = m.param("v", D.Normal(0, 1.5)), m.param("x", shape=4)

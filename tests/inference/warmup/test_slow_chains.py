@@ -47,6 +47,7 @@ def slow_chains(device):
     return (sizes < 0.55 * sizes.median()).sum()
 
 
+@pytest.mark.slow
 def test_most_chains_that_were_in_a_neck_come_to_the_usual_step(device):
     with planted("repeat_tuning"):
         before = slow_chains(device)
@@ -113,6 +114,7 @@ def ripples(x):
     return (D.Normal(0, 10).log_prob(x) + 2 * torch.cos(3 * x) - torch.tensor(2.0).i0().log()).sum()
 
 
+@pytest.mark.slow
 def test_a_ridge_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(device):
     fit = fit_beside_a_spike(ridge, chains=96, device=device)
     assert chains_outside_the_spike(fit) > 5 and not has_moved_chains(fit)
@@ -120,6 +122,7 @@ def test_a_ridge_with_half_the_mass_keeps_the_chains_that_cannot_cross_it(device
         assert has_moved_chains(fit_beside_a_spike(ridge, chains=96, device=device))
 
 
+@pytest.mark.slow
 def test_ripples_with_half_the_mass_keep_the_chains_that_they_turn_early(device):
     def median_bound_on_their_log_mass():
         with watching_regions() as seen:
@@ -135,6 +138,7 @@ def test_ripples_with_half_the_mass_keep_the_chains_that_they_turn_early(device)
             assert median_bound_on_their_log_mass() < -2.8
 
 
+@pytest.mark.slow
 def test_a_mode_with_half_the_mass_keeps_the_chains_that_diverge_at_its_walls(device):
     def corner(x):
         return torch.where(x.min() > -2, (-(x + 2) / 30 - math.log(30)).sum(), -1e5)
@@ -154,6 +158,7 @@ def test_chains_leave_a_ridge_of_no_mass_in_a_short_warm_up(length, log_weight, 
     assert chains_on_it(200) == 0
 
 
+@pytest.mark.slow
 def test_no_part_of_a_funnel_is_taken_for_a_mode_of_no_mass(device):
     def deep_funnel(m):
         m.param("x", D.Normal(0, m.param("scale", D.LogNormal(0, 1.5))), shape=19)

@@ -324,6 +324,7 @@ def test_entries_without_rows_may_change():
     torch.testing.assert_close(found["feature"][0, 0], (NEW_X - X.mean()) ** 2 / 2 + 7)
 
 
+@pytest.mark.slow
 def test_a_forecast_of_an_ode_goes_on_from_the_fitted_start():
     def model(m, x, y):
         rate = m.param("rate", D.Normal(0, 1))
@@ -367,6 +368,7 @@ SERIES = {
 }
 
 
+@pytest.mark.slow_except("scan")
 @pytest.mark.parametrize("name", SERIES)
 def test_rows_after_a_latent_series_continue_it(name):
     def model(m, x, y):
@@ -448,6 +450,7 @@ def of_levels(effect):
     return fit, lambda: cn.predict(model, fit, {"g": ["d", "a"], "x": X[:2], "y": X[:2]}, new_levels="sample")
 
 
+@pytest.mark.slow
 def test_a_new_level_moves_no_old_one():
     fit, predict = of_levels(lambda z, g, x: (z - z.sum() / len(z))[g] / z.std())
     found, old = predict(), fit["z"]
@@ -472,6 +475,7 @@ def test_a_frames_columns_go_by_name(tmp_path):
         cn.predict(model, fit, {"X": pd.DataFrame({"u": [0.0], "w": [1.0]})})
 
 
+@pytest.mark.slow
 def test_a_changed_closure_is_refused_wherever_it_acts():
     outside = dict.fromkeys(["prior", "mean", "late in a loop", "record"], 1.0)
 

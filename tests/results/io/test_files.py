@@ -114,6 +114,7 @@ def test_dtypes_strides_and_empty_axes(draws, path, device):
     assert_round_trip(make_fit(variables, dims={"empty": ("none", None)}, coords={"none": []}), path)
 
 
+@pytest.mark.slow
 def test_any_string_is_a_name(path):
     x = autoregressive(2, 5, len(NAMES), 2, 2, 2)
     fit = make_fit(

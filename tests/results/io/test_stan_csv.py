@@ -24,6 +24,7 @@ def fit():
     return cn.sample(model, chains=3, warmup=50, draws=40, max_depth=1, seed=1, device="cpu")
 
 
+@pytest.mark.slow
 def test_cmdstanpy_reads_the_same_draws(fit, tmp_path):
     cmdstanpy = pytest.importorskip("cmdstanpy")
     for name, own in {

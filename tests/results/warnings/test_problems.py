@@ -162,6 +162,7 @@ def test_a_chain_that_lingers_in_a_tail_is_in_no_mode(many):
     assert not any("another mode" in text for text in problems({"x": many}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phi", [0, 0.9])
 @pytest.mark.parametrize("shape", [(10_000, 40, 1), (256, 100, 4), (16, 40, 2500)], ids=str)
 def test_no_healthy_chain_sits_apart(shape, phi, device):
