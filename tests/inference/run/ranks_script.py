@@ -38,6 +38,10 @@ def error_of(call):
         return f"{type(error).__name__}: {error}"
 
 
+def one_fit(folder, rank, device):
+    cn.sample(line, DATA, chains=16, warmup=150, seed=1, device=device).save(folder / f"{rank}.nc")
+
+
 def everything(folder, rank, device):
     common = {"warmup": 150, "device": device}
     for split, options in {

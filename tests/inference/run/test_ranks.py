@@ -50,6 +50,15 @@ def assert_exact(fit, priors=1):
     assert_mean((fit["b"] - centre).square(), covariance.diagonal().copy(), largest_error=0.002)
 
 
+def test_two_ranks_divide_the_chains_of_one_fit(tmp_path):
+    finished = torchrun(2, "one_fit", tmp_path, "cpu")
+    assert finished.returncode == 0, finished.stderr
+    fit = cn.load(tmp_path / "0.nc")
+    assert fit.choices["ranks"] == "2 ranks that divide the chains." and fit["b"][:, -1, 0].unique().numel() == 16
+    assert_same_draws(cn.load(tmp_path / "1.nc"), fit)
+    assert_exact(fit)
+
+
 @pytest.mark.slow
 def test_three_ranks_divide_chains_rows_and_data_sets(device, tmp_path):
     finished = torchrun(3, "everything", tmp_path, device)
