@@ -7,8 +7,9 @@ from torch.nn import functional as F
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._compiler.emit.template import Template, hole
 from cobnut._many import batched_values as shadows
-from cobnut._many.merging import merge, skeleton
+from cobnut._many.merging import merge
 from cobnut._many.sample_many import into_groups
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -203,8 +204,15 @@ def test_a_read_that_shadows_miss_is_caught_by_the_trial(monkeypatch):
 
 
 def test_merging_leaves_names_and_equal_numbers():
-    sources = ["v1 = x[7 + i2] * 1e-05 + 2.5 + 0x1F; n < 7;", "v1 = x[9 + i2] * 1e-05 + 3.0 + 0x1F; n < 9;"]
-    source, numbers = merge(sources)
-    assert skeleton(sources[0]) == skeleton(sources[1]) != skeleton(sources[0].replace("v1", "v2"))
+    def template(name, count, shift):
+        return Template.of(f"{name} = x[{hole(count)} + i2] * {hole(1e-5)} + {hole(shift)} + 0x1F; n < {hole(count)};")
+
+    first, second = template("v1", 7, 2.5), template("v1", 9, 3.0)
+    source, numbers = merge([first, second])
+    assert first.structure == second.structure
+    assert all(
+        first.structure != template(*other).structure for other in [("v2", 7, 2.5), ("v1", 7, 2), ("v1", 7, -2.5)]
+    )
+    assert first.source == "v1 = x[7 + i2] * 1e-05 + 2.5 + 0x1F; n < 7;"
     assert source == "v1 = x[indices[-1] + i2] * 1e-05 + scalars[-1] + 0x1F; n < indices[-1];"
     assert numbers[1] == {"scalars": [3.0], "reals": [], "indices": [9]}

@@ -11,6 +11,7 @@ import torch
 from cobnut._compiler.emit.emit import Emitter
 from cobnut._compiler.emit.emit_values import Memory
 from cobnut._compiler.emit.tables import Tables
+from cobnut._compiler.emit.template import Template
 from cobnut._compiler.ir.algebra import as_real
 from cobnut._compiler.ir.expr import Expr, buffer, expression_scope, literal, walk
 from cobnut._compiler.ir.graph import Graph, View
@@ -61,11 +62,15 @@ class Signature:
 
 @dataclass(frozen=True)
 class Program:
-    source: str
+    template: Template
     tables: tuple[torch.Tensor, ...]  # What TABLE_PARAMETERS stands for.
     scratch_size: int
     work: int  # Rough instructions of the first function, with the body of a sequential loop counted once.
     width: int  # Its longest loop over lanes.
+
+    @property
+    def source(self) -> str:
+        return self.template.source
 
 
 def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtype, target: Target) -> Program:
@@ -83,7 +88,7 @@ def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtyp
     check_addressable(scratch_size, packed)
     first = bodies[0][1]
     source = "\n".join([support(emitter for _, emitter in bodies), *(text for text, _ in bodies)])
-    return Program(source, packed, scratch_size, first.work, first.width)
+    return Program(Template.of(source), packed, scratch_size, first.work, first.width)
 
 
 def check_addressable(scratch_size: int, tables: Sequence[torch.Tensor]) -> None:

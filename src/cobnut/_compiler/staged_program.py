@@ -9,6 +9,7 @@ from cobnut._compiler.build.externals import Window, allow_externals, external_o
 from cobnut._compiler.emit.emit import Emitter
 from cobnut._compiler.emit.emit_values import Memory
 from cobnut._compiler.emit.tables import Tables
+from cobnut._compiler.emit.template import Template
 from cobnut._compiler.ir.expr import Expr, contents, expression_scope
 from cobnut._compiler.ir.graph import Graph, map_leaves
 from cobnut._compiler.ir.passes import after_pass
@@ -84,7 +85,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
     names = ("INPUT_SIZE", "OUTPUT_SIZE", "SCRATCH_SIZE", "TOTALS_SIZE")
     start = defines({"WORK": "GLOBAL", **dict(zip(names, sizes, strict=True))}) + support(emitters)
     source = "\n".join([start, kernel_source("cobnut._compiler.emit", "stage.h"), *texts])
-    return StagedProgram(source, calls, tables, team.lanes, *sizes)
+    return StagedProgram(Template.of(source).source, calls, tables, team.lanes, *sizes)
 
 
 def _emit(stage: Stage, memory: Memory, scalars: list[Expr] | None) -> Emitter:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.emit.tables import ALIGNMENT
+from cobnut._compiler.emit.template import Template
 from cobnut._compiler.program import Program
 from cobnut._inference.engines.draw_buffer import KeptValues
 from cobnut._inference.engines.engine import Engine, signed
@@ -38,12 +39,12 @@ class ManyEngine(FusedEngine):
         layout = Layout({"all": dim}, traced.dtype, traced.dtype.itemsize)
         kept = kept_values(groups, names, self._own_chains)
         Engine.__init__(self, target, settings, Nuts(traced, nuts), layout, kept)
-        source, numbers = merge([program.source for program in programs])
+        source, numbers = merge([program.template for program in programs])
         tables, offsets = _joined_tables(groups, numbers)
         fits = torch.cat([torch.tensor(list(map(signed, seeds)), device="cpu")[:, None], offsets], 1)
         largest = (max(getattr(program, name) for program in programs) for name in ("scratch_size", "work", "width"))
         rows = [self._starts(group, dim) for group in groups]
-        self._build(Program(source, (*tables, fits), *largest), torch.cat(rows), self._own_chains)
+        self._build(Program(Template.of(source), (*tables, fits), *largest), torch.cat(rows), self._own_chains)
 
     def _starts(self, group: Group, dim: int) -> Tensor:
         rows = torch.full((self._own_chains, dim), math.inf, dtype=group.traced.dtype, device="cpu")

@@ -175,7 +175,7 @@ class _Grouper:
             alone
             and alone.program
             and group.program
-            and alone.program.source == group.program.source
+            and alone.program.template == group.program.template
             and all(_are_close(ours[-1], its[0]) for ours, its in zip(group.tables, alone.tables, strict=True))
         )
         return self._can_share

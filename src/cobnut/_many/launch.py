@@ -25,7 +25,6 @@ from cobnut._many.batch import Batch
 from cobnut._many.data_sets import DataSets
 from cobnut._many.engine import ManyEngine, kept_values
 from cobnut._many.groups import Group
-from cobnut._many.merging import skeleton
 from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.store import Store
@@ -34,7 +33,7 @@ from cobnut._runtime.ranks import Ranks
 
 
 class Launch:
-    """Groups with one skeleton; or one data set whose model needs another engine or metric."""
+    """Groups whose programs have one structure; or one data set whose model needs another engine or metric."""
 
     def __init__(self, groups: list[Group], rank: int, sets: DataSets, options: Options) -> None:
         self.rank, self._groups, self._sets, self._options = rank, groups, sets, options
@@ -163,7 +162,7 @@ def into_launches(groups: Sequence[Group], sets: DataSets, options: Options, ran
         # Padding a fit's parameters to the largest's at most doubles them.
         traced = group.traced
         kind = (
-            (skeleton(group.program.source), *traced.shapes, ((traced.dim - 1) // 8).bit_length())
+            (group.program.template.structure, *traced.shapes, ((traced.dim - 1) // 8).bit_length())
             if group.program
             else number
         )

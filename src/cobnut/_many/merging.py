@@ -1,31 +1,28 @@
-"""Makes one program of several that differ only in their numbers, which it then reads from its tables."""
+"""Makes one source of several that differ only in their numbers, which the kernel then reads from each fit's tables."""
 
-import re
 from collections.abc import Sequence
 
-# Names are matched too, so that the digits inside them are stepped over.
-_TOKEN = re.compile(
-    r"[A-Za-z_]\w*|(?P<scalars>\d+(?:\.\d*(?:e[-+]?\d+)?|e[-+]?\d+))(?!\w)|(?P<indices>\d+)(?![\w.])|[\w.]+"
-)
+from cobnut._compiler.emit.template import Template
 
 
-def skeleton(source: str) -> str:
-    return _TOKEN.sub(lambda token: f"#{token.lastgroup}" if token.lastgroup else token[0], source)
+def merge(templates: Sequence[Template]) -> tuple[str, list[dict[str, list[float]]]]:
+    """For templates of one structure: the common source, and for each the numbers to put just before each table.
 
-
-def merge(sources: Sequence[str]) -> tuple[str, list[dict[str, list[float]]]]:
-    """For sources with one skeleton: the common source, and for each the numbers to put just before each table."""
-    numbers = ([float(token[0]) for token in _TOKEN.finditer(source) if token.lastgroup] for source in sources)
-    columns = zip(*numbers, strict=True)
+    They lie at negative indices, so that the offsets within a table stay as they are. A number on which all templates
+    agree stays in the source, where the C compiler can use it.
+    """
     slots: dict[str, dict[tuple[float, ...], int]] = {"scalars": {}, "reals": {}, "indices": {}}
 
-    def spelled(token: re.Match[str]) -> str:
-        if not (table := token.lastgroup) or len(set(column := next(columns))) == 1:
-            return token[0]
-        return f"{table}[-{slots[table].setdefault(column, len(slots[table]) + 1)}]"
+    def spelled(values: tuple[float, ...]) -> str:
+        if len(set(values)) == 1:
+            return repr(values[0])
+        table = "indices" if isinstance(values[0], int) else "scalars"
+        slot = slots[table].setdefault(values, len(slots[table]) + 1)
+        return f"{table}[-{slot}]"
 
-    source = _TOKEN.sub(spelled, sources[0])
+    by_hole = zip(*(template.numbers for template in templates), strict=True)
+    source = templates[0].filled(map(spelled, by_hole))
     return source, [
-        {table: [column[number] for column in reversed(own)] for table, own in slots.items()}
-        for number in range(len(sources))
+        {table: [values[place] for values in reversed(own)] for table, own in slots.items()}
+        for place in range(len(templates))
     ]

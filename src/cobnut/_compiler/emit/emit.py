@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 
 from cobnut._compiler.emit.emit_loops import LoopWriter, braced
-from cobnut._compiler.emit.emit_values import Memory, Values, number
+from cobnut._compiler.emit.emit_values import Memory, Values
+from cobnut._compiler.emit.template import hole, holes
 from cobnut._compiler.ir.expr import Expr, in_register, size
 from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, PrefixSum, Repeat, Routine, Step, SumSegments
 
-_SHORT_BODY = 48  # Lines. A longer one has enough to do while its loads arrive.
+_SHORT_BODY = 48  # Lines. Iterations of a longer body need not overlap, since each has work to do while it waits.
 
 
 class Emitter:
@@ -56,7 +57,7 @@ class Emitter:
         """For the kernels that follow this one."""
         for register in self._registers:
             array, offset = self._memory.start(register)
-            self.lines.append(f"if (LANE == 0) {array}[{offset}] = {self._values.name_of(register)};")
+            self.lines.append(f"if (LANE == 0) {array}[{hole(offset)}] = {self._values.name_of(register)};")
 
     def _barrier(self) -> None:
         self.lines.append("TEAM_BARRIER();")
@@ -70,7 +71,8 @@ class Emitter:
         for write, value in zip(step.writes, self.scalars([write.value for write in step.writes]), strict=True):
             if step.declares:
                 self._bind(write.target, self._values.new_name("state"))
-            self.lines.append(f"{'wide ' * step.declares}{self._values.name_of(write.target)} = {value};")
+            assignment = f"{self._values.name_of(write.target)} = {value};"
+            self.lines.append(f"wide {assignment}" if step.declares else assignment)
 
     def _repeat(self, step: Repeat) -> None:
         self.scalars(step.scalars)
@@ -81,22 +83,25 @@ class Emitter:
         with self._values.scope(step.iteration):
             self._values.bind(step.iteration, counter)
             self.emit(step.body)
-        # The next iteration writes the same memory again, unless all that this one wrote is its own items.
+        # The next iteration overwrites what this one read, unless each iteration writes only to places of its own.
         simple = all(
             isinstance(each, Assign) or (isinstance(each, Loop) and not each.order and _keeps_only(each, step))
             for each in step.body
         )
         if not simple:
             self._barrier()
-        going = f"{counter} >= 0" if step.reverse else f"{counter} < {count}"
+        if step.reverse:
+            first, going, advance = hole(count - 1), f"{counter} >= 0", f"{counter}--"
+        else:
+            first, going, advance = "0", f"{counter} < {hole(count)}", f"{counter}++"
         going += f" && {self._values.name_of(step.condition)} != 0" if step.condition else ""
-        head = f"for (int {counter} = {(count - 1) * step.reverse}; {going}; {counter}{'--' if step.reverse else '++'})"
+        head = f"for (int {counter} = {first}; {going}; {advance})"
         overlaps = simple and len(self.lines) <= _SHORT_BODY and not step.condition
         self.lines = [*outside, *braced(f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head}", self.lines)]
         self._registers = registers
 
     def _routine(self, step: Routine) -> None:
-        arguments = [*map(self._memory.pointer, (step.target, *step.operands)), *map(str, step.sizes)]
+        arguments = [*map(self._memory.pointer, (step.target, *step.operands)), *map(hole, step.sizes)]
         self._append([f"{step.name}({', '.join(arguments)});"], {step.target, *step.operands}, {step.target})
         self.work += math.prod(step.target.shape) * step.sizes[1]
 
@@ -108,12 +113,13 @@ class Emitter:
 
     def _fill(self, step: Fill) -> None:
         count, (array, offset) = math.prod(step.target.shape), self._memory.start(step.target)
-        self._append([f"FOR_LANES(i, {count}) {array}[{offset} + i] = {number(step.value)};"], set(), {step.target})
+        loop = f"FOR_LANES(i, {hole(count)}) {array}[{hole(offset)} + i] = {hole(step.value)};"
+        self._append([loop], set(), {step.target})
         self._filled.add(step.target)
 
     def _prefix_sum(self, step: PrefixSum) -> None:
         shape, dim = step.target.shape, step.dim
-        extents = f"{math.prod(shape[:dim])}, {shape[dim]}, {math.prod(shape[dim + 1 :])}"
+        extents = holes([math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
         call = f"scan_in_place({step.operation}, {self._memory.pointer(step.target)}, {extents}, exchange);"
         self._append([call], {step.target}, {step.target})
 
@@ -122,10 +128,10 @@ class Emitter:
         tables = [self._memory.tables.of_buffer(each, "indices") for each in (step.starts, step.long_groups)]
         pointers = [
             *map(self._memory.pointer, (step.target, step.partial)),
-            *(f"{name} + {at}" for name, at in tables),
+            *(f"{name} + {hole(at)}" for name, at in tables),
         ]
-        sizes = [math.prod(rest), groups, step.partial.shape[-1], "part" if self._parts > 1 else 0, self._parts]
-        call = f"sum_segments({', '.join(map(str, [*pointers, *sizes]))}, exchange);"
+        sizes, part = holes([math.prod(rest), groups, step.partial.shape[-1]]), "part" if self._parts > 1 else "0"
+        call = f"sum_segments({', '.join(pointers)}, {sizes}, {part}, {self._parts}, exchange);"
         self._append([call], {step.partial}, {step.target})
 
     def _loop(self, loop: Loop) -> None:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from cobnut._compiler.emit.emit_products import Products
-from cobnut._compiler.emit.emit_values import Values, number
+from cobnut._compiler.emit.emit_values import Values
+from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.expr import Expr, in_register, size
 from cobnut._compiler.schedule.steps import IDENTITY, SHORT_LOOP, Loop, Write
 
@@ -41,7 +42,7 @@ class LoopWriter:
         if write.operation and depth < len(loop.order):
             name = self._values.new_name("sum")
             self._accumulators[depth].append((name, write))
-            name += "[k]" * (depth > 0 and loop.batch > 1)
+            name += "[k]" if depth > 0 and loop.batch > 1 else ""
             self._body.append(
                 self._products.fold(name, value) if argument else _FOLD[write.operation].format(name, value)
             )
@@ -69,10 +70,11 @@ class LoopWriter:
         ending, (outside, of_row, of_element) = self._ending(0), self._values.lines
 
         def each_row(lines: list[str]) -> list[str]:
-            row = ["const int i0 = first + k;", *[f"if (i0 >= {extent}) continue;"] * bool(extent % count), *of_row]
+            past_the_end = [f"if (i0 >= {hole(extent)}) continue;"] if extent % count else []
+            row = ["const int i0 = first + k;", *past_the_end, *of_row]
             return braced(f"UNROLLED for (int k = 0; k < {count}; k++)", row + lines)
 
-        # No store comes between the rows' loads, which the compiler could then not put first.
+        # The stores wait until every row is computed. The C compiler can then issue all the rows' loads at once.
         element = [f"wide {name}[{count}];" for name, _ in self._held] + each_row(of_element + self._body)
         batch = [
             *(f"wide {name}[] = {{{', '.join([_identity(write)] * count)}}};" for name, write in sums),
@@ -80,19 +82,19 @@ class LoopWriter:
             *self._across_lanes([(f"{name}[{k}]", write) for name, write in sums for k in range(count)]),
             *each_row(totals),
         ]
-        rows = braced(f"ROLLED for (int first = 0; first < {extent}; first += {count})", batch)
+        rows = braced(f"ROLLED for (int first = 0; first < {hole(extent)}; first += {count})", batch)
         return [*outside, *self._starts(0), *self._products.around(rows), *ending]
 
     def _level(self, depth: int, body: list[str]) -> list[str]:
         """The loop over one axis."""
         loop, axis = self._loop, self._loop.order[depth]
-        index, extent, shifts, blocks = self._values.index_name(axis), str(axis.extent), [], None
+        index, extent, shifts, blocks = self._values.index_name(axis), hole(axis.extent), [], None
         if loop.is_flat and not self._products.block() and depth < 2:
             both = f"const int i0 = place % {extent}, i1 = place / {extent};"
-            return body if depth else self._over_lanes(1, "place", str(size(loop.order[:2])), [both, *body])
+            return body if depth else self._over_lanes(1, "place", hole(size(loop.order[:2])), [both, *body])
         if loop.split and loop.split[0] == axis:
-            shifts.append(f"part * {loop.split[1]}")
-            extent = f"share_of(part, {loop.split[1]}, {extent})"
+            shifts.append(f"part * {hole(loop.split[1])}")
+            extent = f"share_of(part, {hole(loop.split[1])}, {extent})"
         if axis == loop.lane_axis and (block := self._products.block()):
             shifts.append(f"block * {block}")
             blocks = f"for (int block = 0; block <= ({extent} - 1) / ({block}); block++)"
@@ -102,7 +104,8 @@ class LoopWriter:
             index, body = own, [f"const int {index} = {' + '.join([*shifts, own])};", *body]
         if axis != loop.lane_axis:
             short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
-            return braced(f"{'SHORT_LOOP ' * short}for (int {index} = 0; {index} < {extent}; {index}++)", body)
+            head = f"for (int {index} = 0; {index} < {extent}; {index}++)"
+            return braced(f"SHORT_LOOP {head}" if short else head, body)
         lines = self._over_lanes(depth, index, extent, body)
         return braced(blocks, lines) if blocks else lines
 
@@ -114,7 +117,8 @@ class LoopWriter:
             for operation, names in _by_operation(enclosing).items()
         ]
         small = depth + 1 == len(loop.order) and loop.batch == 1 and self._values.costs[-1] <= _SMALL_BODY
-        head = f"FOR_LANES{'_UNROLLED' * small}({', '.join([index, extent, *clauses, *self._products.clauses()])})"
+        macro = "FOR_LANES_UNROLLED" if small else "FOR_LANES"
+        head = f"{macro}({', '.join([index, extent, *clauses, *self._products.clauses()])})"
         return [*braced(head, body), *self._products.reliefs()]
 
     def _store(self, write: Write, value: str) -> str:
@@ -129,11 +133,10 @@ class LoopWriter:
     def _ending(self, depth: int) -> list[str]:
         """Combines accumulators across lanes if the lanes shared their loop, and puts them in their places."""
         shared, accumulators = self._loop.lane_axis in self._loop.order[depth:], self._accumulators[depth]
-        return self._across_lanes(accumulators if shared else []) + [
-            "if (LANE == 0) " * shared + self._store(write, name)
-            for name, write in accumulators
-            if not in_register(write.target)
-        ]
+        stores = [self._store(write, name) for name, write in accumulators if not in_register(write.target)]
+        if not shared:
+            return stores
+        return [*self._across_lanes(accumulators), *(f"if (LANE == 0) {store}" for store in stores)]
 
     def _across_lanes(self, accumulators: Accumulators) -> list[str]:
         lines = []
@@ -147,7 +150,7 @@ class LoopWriter:
 
 
 def _identity(write: Write) -> str:
-    return number(IDENTITY[str(write.operation)])
+    return hole(IDENTITY[str(write.operation)])
 
 
 def _by_operation(accumulators: Accumulators) -> dict[str, list[str]]:

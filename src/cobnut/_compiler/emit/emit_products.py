@@ -1,10 +1,12 @@
 """Writes a loop's sums of bounded logarithms as products; see `logarithms.py`, and the macros in `team.h`."""
 
+from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.expr import Expr, size
 from cobnut._compiler.rewrites.logarithms import bounded_argument
 from cobnut._compiler.schedule.steps import Loop, Write
 
-# A lane's product gains at most _MOST_BITS between two checks, at which it is relieved if over _LIMIT.
+# A lane's product grows by at most _MOST_BITS between two checks. If a check finds it over _LIMIT, its logarithm moves
+# to the sum and it starts again, so it never overflows.
 _MOST_BITS, _LIMIT = 768, "0x1p200"
 
 
@@ -30,7 +32,7 @@ class Products:
     def block(self) -> str | None:
         """How much of the lanes' axis may pass between two checks, if not all."""
         turns, axis = _MOST_BITS // max(1, self._bits) // 8 * 8 or 1, self._loop.lane_axis
-        return f"{turns} * LANES" if self._sums and axis and axis.extent > turns else None
+        return f"{hole(turns)} * LANES" if self._sums and axis and axis.extent > turns else None
 
     def clauses(self) -> list[str]:
         return [f"reduction(compound: {total}_product)" for total in self._sums]

@@ -1,7 +1,7 @@
 """Writes expressions as C, each in the outermost loop that defines its indices.
 
-Names are counters: nothing that a user typed reaches the source. What is the same for the whole team is `wide`,
-so in float32 only the work on rows has float32's range and rounding.
+Variables are named by a counter, so nothing that a user typed reaches the source. A value that is the same for the
+whole team has the type `wide`, so in float32 only the work on rows has float32's range and rounding.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from cobnut._compiler.emit.tables import Tables
+from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, expression_count, in_register, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
@@ -17,12 +18,6 @@ from cobnut._compiler.ir.positions import flatten, row_major, terms_of, variable
 from cobnut._compiler.schedule.steps import Loop
 
 _LONG_PROGRAM = 4000  # Expressions.
-
-
-def number(value: float) -> str:
-    if math.isfinite(value):
-        return repr(value)
-    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
 
 
 def _is_wide(node: Expr) -> bool:
@@ -35,7 +30,7 @@ class Memory:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.scratch_size = 0
-        self.totals_size = 2  # Wide numbers that pass between kernels: the result, whether it failed, and more.
+        self.totals_size = 2  # Wide numbers that pass between kernels. The result and its failure flag come first.
         self._offsets: dict[Expr, int] = {}
 
     def start(self, node: Expr) -> tuple[str, int]:
@@ -55,7 +50,8 @@ class Memory:
         return "scratch", self._offsets[node]
 
     def pointer(self, node: Expr) -> str:
-        return "{} + {}".format(*self.start(node))
+        array, offset = self.start(node)
+        return f"{array} + {hole(offset)}"
 
 
 class Values:
@@ -147,7 +143,7 @@ class Values:
         args = [self._spelled(arg, narrow=bool(node.axes)) for arg in node.args]
         match node.op:
             case "literal":
-                return str(int(node.attr)) if node.kind is Kind.BOOL else number(node.attr)
+                return hole(int(node.attr) if node.kind is Kind.BOOL else node.attr)
             case "axis":
                 return self.index_name(node.attr)
             case "part":
@@ -155,17 +151,18 @@ class Values:
             case "affine":
                 terms, offset = terms_of(node)
                 parts = [
-                    arg if factor == 1 else f"{factor} * {arg}" for arg, (_, factor) in zip(args, terms, strict=True)
+                    arg if factor == 1 else f"{hole(factor)} * {arg}"
+                    for arg, (_, factor) in zip(args, terms, strict=True)
                 ]
-                return " + ".join([*parts, str(offset)] if offset or not parts else parts)
+                return " + ".join([*parts, hole(offset)] if offset or not parts else parts)
             case "quotient":
-                return f"{args[0]} / {node.attr}"
+                return f"{args[0]} / {hole(node.attr)}"
             case "within":
-                return f"({args[0]} >= {node.attr[0]}) & ({args[0]} <= {node.attr[1]})"
+                return f"({args[0]} >= {hole(node.attr[0])}) & ({args[0]} <= {hole(node.attr[1])})"
             case "from_index":
                 return args[0]
             case "to_index":
-                return f"clamped_index({args[0]}, {node.attr})"
+                return f"clamped_index({args[0]}, {hole(node.attr)})"
             case "select":
                 return "{} ? {} : {}".format(*args)
             case "sub" if all(arg.op == "mul" and arg.varies for arg in node.args):
