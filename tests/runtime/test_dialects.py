@@ -1,5 +1,6 @@
 """Every kind of kernel compiles for CUDA and as OpenCL C. Neither needs a device."""
 
+import functools
 import shutil
 import subprocess
 from unittest import mock
@@ -57,6 +58,7 @@ def nuts(traced, metric):
     return Nuts(traced, NutsSettings(), plan_metric(metric, traced.dim, 1, 0))
 
 
+@functools.cache
 def fused_sources(dtype, metric, shared_bytes):
     traced, target = TracedModel(everything, DATA, dtype), Recorder(shared_bytes)
     FusedEngine(traced, target, SETTINGS, nuts(traced, metric), list(traced.shapes))
@@ -64,6 +66,7 @@ def fused_sources(dtype, metric, shared_bytes):
     return target.sources
 
 
+@functools.cache
 def many_sources():
     """Two lengths, so that the sizes come from tables."""
     target, rows = Recorder(40 * 2**10), {name: torch.cat([each, each[:650]]) for name, each in DATA.items()}
@@ -74,6 +77,7 @@ def many_sources():
     return target.sources
 
 
+@functools.cache
 def batched_sources(size):
     def model(m):
         m.add(m.param("x", shape=size).sin().sum() ** 2)
@@ -84,6 +88,7 @@ def batched_sources(size):
     return target.sources
 
 
+@functools.cache
 def operation_sources(dtype):
     """The kernels that the tensor operations ask for, forward and backward. None of them is run."""
     found = set()
