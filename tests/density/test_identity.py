@@ -15,7 +15,7 @@ def identity(prior_mean, rtol, release):
 
     traced = TracedModel(decay, {"hours": [0.0, 400.0], "level": [9.0, 1.0]}, torch.float64)
     found = model_identity(traced) | {"installation": release}
-    found["sums"]["observation 'level'"][0][0] += rtol  # As if the solver's first step had changed.
+    found["sums"]["observation:level"][0][0] += rtol  # As if the solver's first step had changed.
     return found
 
 

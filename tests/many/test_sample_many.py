@@ -197,9 +197,9 @@ def test_an_interrupted_store_goes_on_to_the_same_bits(device, tmp_path, monkeyp
         cn.load(tmp_path)
 
 
-def stored_fits(store):
+def stored_fits(store, model=line):
     rows = {"shop": list("aabbb"), "x": [0.0, 1, 0, 1, 2], "y": [1.0, 2, 0, -1, -2]}
-    return cn.sample_many(line, rows, by="shop", chains=1, warmup=30, draws=4, max_depth=2, store=store, resume=True)
+    return cn.sample_many(model, rows, by="shop", chains=1, warmup=30, draws=4, max_depth=2, store=store, resume=True)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -207,6 +207,8 @@ def test_a_store_of_every_version_opens(version, tmp_path):
     shutil.copytree(Path(__file__).with_name(f"store-version-{version}"), tmp_path / "store")
     saved, fits = np.load(tmp_path / "store" / "launch-0" / "0.npy"), stored_fits(tmp_path / "store")
     np.testing.assert_array_equal(torch.cat([fits["a"]["b"], fits["b"]["b"]]), saved[..., 1])
+    with pytest.raises(ValueError, match="the model has changed"):
+        stored_fits(tmp_path / "store", lambda m, x, y: line(m, x * 1.001, y))
 
 
 def test_a_gradient_that_is_not_finite_is_explained_in_its_own_fit():

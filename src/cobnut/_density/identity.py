@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from cobnut._compiler.ir.graph import Constant, Graph, View, leaves, views_of
 from cobnut._data.data import as_given, dimension_labels
 from cobnut._density.traced import TracedModel
 from cobnut._model.running import BoundModel
-from cobnut._model.terms import describe_term
+from cobnut._model.terms import term_key
 
 
 def digest(*parts: Any) -> str:
@@ -40,21 +41,33 @@ def data_identity(bound: BoundModel) -> dict[str, str]:
 def model_identity(traced: TracedModel) -> dict[str, Any]:
     """The graph is exact, but another release may trace another. Then the values at one point must serve."""
     sums: dict[str, list[list[float]]] = defaultdict(list)
-    for subject, value in [
-        *((describe_term(term.kind, term.site), term.value) for term in traced.terms),
-        *traced.recorded.items(),
-    ]:
-        sums[subject].append(rough_sums(value))
+    solved = set()
+    for key, value, view in _values_at_probe(traced):
+        sums[key].append(rough_sums(value))
+        if traced.follows_a_solver(view):
+            solved.add(key)
     constants = dict.fromkeys(view.base for call in traced.graph.calls for view in views_of(call))
     coords = {dim: as_given(traced.bound.data, dim, labels) for dim, labels in traced.coords.items()}
     return {
         "shapes": digest(traced.shapes, traced.dims, coords),
         "sums": sums,
-        "solved": traced.solved,
+        "solved": sorted(solved),
         "graph": _graph_digest(traced.graph),
         "constants": [rough_sums(each.tensor) for each in constants if isinstance(each, Constant) and each.from_data],
         "installation": _installation(),
     }
+
+
+def variable_key(name: str) -> str:
+    """A parameter or a recorded quantity as stores name it, beside the terms."""
+    return ":".join(("variable", name))
+
+
+def _values_at_probe(traced: TracedModel) -> Iterator[tuple[str, Tensor, View]]:
+    for term in traced.terms:
+        yield term_key(term.kind, term.site), term.value, term.view
+    for name, value in traced.recorded.items():
+        yield variable_key(name), value, traced.views[name]
 
 
 def rough_sums(values: Tensor) -> list[float]:
@@ -77,7 +90,7 @@ def is_same_model(one: dict[str, Any], other: dict[str, Any], dtype: torch.dtype
         return False
     # A trace holds only an ODE solver's first step, which another release may take differently.
     comparable = one["sums"].keys() - {*one.get("solved", ()), *other.get("solved", ())}
-    return all(are_close(one["sums"][subject], other["sums"][subject]) for subject in comparable)
+    return all(are_close(one["sums"][key], other["sums"][key]) for key in comparable)
 
 
 def is_same_call(calls: list[dict[str, Any]], dtype: torch.dtype) -> bool:

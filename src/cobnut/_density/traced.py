@@ -27,7 +27,7 @@ from cobnut._model.layout import Layout
 from cobnut._model.origins import Origin, data_names
 from cobnut._model.run import Reader, Reading, Run
 from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
-from cobnut._model.terms import Term, TermKind, describe_term
+from cobnut._model.terms import Term, TermKind
 from cobnut._support.source_lines import Line, error_here, located, with_notes
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
@@ -76,10 +76,6 @@ def _outgrown(tracer: Tracer, total: Tensor) -> list[Tensor]:
         return [flag for flag in flags if tracer.view(flag).base not in idle]
 
 
-def _follows_a_solver(graph: Graph, view: View) -> bool:
-    return any(call.name == "loop_end" and call.kwargs["conditional"] for call in needed_calls(graph, [view]))
-
-
 class TermAtProbe(NamedTuple):
     kind: TermKind
     site: str
@@ -105,7 +101,7 @@ class TracedModel(Compilable):
             run = self._run_at(probe((self.dim,), 0.5))
             self._check_repeats(first_graph, run.tracer.graph)
             self.graph = run.tracer.graph
-            self._values = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
+            self.views = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
             self._note_values(run)
             with run.tracer:
                 total = sum((term.value.sum() for term in counted(run)), torch.zeros(()))
@@ -123,16 +119,19 @@ class TracedModel(Compilable):
             )
 
     def _note_values(self, run: Run) -> None:
-        """Stores compare these with those of earlier releases, so the point and the terms' subjects are fixed."""
+        """Stores compare these with those of earlier releases, so the point must never change."""
         self.terms = [
             TermAtProbe(kind, site, line, value.detach(), run.tracer.view(value), data_names(run.tracer, value))
             for kind, site, line, value, *_ in run.terms
             if kind is not TermKind.CONDITION
         ]
         self.recorded = {name: each.value.detach() for name, each in run.variables.items()}
-        views = [*((describe_term(term.kind, term.site), term.view) for term in self.terms), *self._values.items()]
-        has_solver = any(each.is_solver for each in run.tracer.failures)
-        self.solved = sorted({name for name, view in views if has_solver and _follows_a_solver(self.graph, view)})
+        self._has_solver = any(each.is_solver for each in run.tracer.failures)
+
+    def follows_a_solver(self, view: View) -> bool:
+        """Whether `view` is computed from the solution of an ODE."""
+        calls = needed_calls(self.graph, [view]) if self._has_solver else ()
+        return any(call.name == "loop_end" and call.kwargs["conditional"] for call in calls)
 
     def require_parameters(self) -> None:
         if not self.dim:
@@ -161,7 +160,7 @@ class TracedModel(Compilable):
     @functools.cached_property
     def obstacle(self) -> str | None:
         """The first operation that is known, before compiling, to keep the model from fusing."""
-        calls = needed_calls(self.graph, [*self.log_density.views, *self._values.values()])
+        calls = needed_calls(self.graph, [*self.log_density.views, *self.views.values()])
         return next((call.name for call in calls if call.name not in LOWERINGS or call.is_complex), None)
 
     def _gradients(self, tracer: Tracer, total: Tensor) -> list[Tensor]:
@@ -218,7 +217,7 @@ class TracedModel(Compilable):
 
     def values(self, names: Iterable[str], output_space: str = "WORK") -> Signature:
         """The function that writes these parameters and recorded quantities, one after another."""
-        return Signature([self._values[name] for name in names], output_space=output_space)
+        return Signature([self.views[name] for name in names], output_space=output_space)
 
     def split(self, rows: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
         """What the function from `values(names)` wrote in the last axis of `rows`, by name."""

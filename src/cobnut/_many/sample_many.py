@@ -115,9 +115,8 @@ def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> 
     models = [model_identity(group.traced) for group in grouping.groups]
     members = [group.members.tolist() for group in grouping.groups]
     model = models[0] | {
-        "sums": {
-            f"{number}: {subject}": own for number, each in enumerate(models) for subject, own in each["sums"].items()
-        },
+        "sums": {f"{number}: {key}": own for number, each in enumerate(models) for key, own in each["sums"].items()},
+        "solved": [f"{number}: {key}" for number, each in enumerate(models) for key in each["solved"]],
         "constants": [
             *(own for each in models for own in each["constants"]),
             *(rough_sums(table) for group in grouping.groups for table in group.tables),

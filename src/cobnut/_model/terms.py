@@ -41,3 +41,14 @@ _DESCRIPTIONS = {
 def describe_term(kind: TermKind, site: str) -> str:
     """A term as messages name it. Nothing compares or stores these words, so they may be changed."""
     return _DESCRIPTIONS[kind].format(site)
+
+
+def term_key(kind: TermKind, site: str) -> str:
+    """A term as saved fits and stores name it."""
+    return ":".join((kind.value, site))
+
+
+def kind_and_site(key: str) -> tuple[TermKind, str]:
+    """The inverse of `term_key`."""
+    kind, _, site = key.partition(":")
+    return TermKind(kind), site

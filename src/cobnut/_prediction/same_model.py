@@ -14,6 +14,7 @@ from cobnut._model.dimensions import Shape
 from cobnut._model.origins import Origin
 from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
+from cobnut._model.terms import TermKind, describe_term, kind_and_site
 from cobnut._prediction.replay.rehearsal import CANNOT_RUN, Rehearsal
 from cobnut._results.fit import Fit, contents_of
 from cobnut._results.inputs import FIRST_DRAWS, Inputs, sum_of_first_draws
@@ -22,6 +23,7 @@ from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._transforms import Angle, _UnitVector
 
+_DENSITY = None  # Its key among the names of the recorded quantities.
 _ROUGHLY = 1e-3  # What a solver's tolerance or an ill-conditioned matrix may do to a density, as a share of its terms.
 
 
@@ -53,20 +55,25 @@ def _other_values(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
     """The draws show every step of a loop, but roughly. The sums at a fixed point are exact, and name a term."""
     precision = torch.finfo(own.dtype).eps ** 0.5
     gaps = _least_gaps(own, fit, inputs, precision)
-    if gaps.get("density", math.inf) > precision and (sums := _comparable_sums(own, fit, inputs, "density" in gaps)):
-        for subject, (now, before) in sums.items():
+    if gaps.get(_DENSITY, math.inf) > precision and (sums := _comparable_sums(own, fit, inputs, _DENSITY in gaps)):
+        for key, (now, before) in sums.items():
             if not math.isclose(now, before, rel_tol=precision, abs_tol=precision):
-                return f"{'its ' * subject.startswith('observation')}{subject} has another density"
+                kind, site = kind_and_site(key)
+                its = "its " if kind is TermKind.OBSERVATION else ""
+                return f"{its}{describe_term(kind, site)} has another density"
         if inputs.columns is None:  # Before version 4, the same prior may have had other terms.
-            gaps.pop("density", None)
-    return next((f"its {what} differs at the fit's draws" for what, gap in gaps.items() if gap > _ROUGHLY), None)
+            gaps.pop(_DENSITY, None)
+    for name in (name for name, gap in gaps.items() if gap > _ROUGHLY):
+        what = "density" if name is _DENSITY else f"recorded quantity {name!r}"
+        return f"its {what} differs at the fit's draws"
+    return None
 
 
 def _comparable_sums(own: BoundModel, fit: Fit, inputs: Inputs, has_draws: bool) -> dict[str, tuple[float, float]]:
-    """Those of the model and of the fit, by subject, as far as another release would not have changed them."""
+    """Those of the model and of the fit, by term, as far as another release would not have changed them."""
     before, is_older = inputs.sums, inputs.columns is None
     if "ode_failed" in fit.stats and (is_older or has_draws):  # A trace holds only the solver's first step.
-        before = {subject: total for subject, total in before.items() if subject.startswith("the prior")}
+        before = {key: total for key, total in before.items() if kind_and_site(key)[0] is TermKind.PRIOR}
     if not before:
         return {}
     try:
@@ -76,15 +83,15 @@ def _comparable_sums(own: BoundModel, fit: Fit, inputs: Inputs, has_draws: bool)
     if is_older and any(len(free) > len(traced.shapes[name]) for name, free in traced.free_shapes.items()):
         return {}  # An angle had one coordinate, so the fixed point was another.
     now = term_sums(traced)
-    return {subject: (now.get(subject, math.nan), total) for subject, total in before.items()}
+    return {key: (now.get(key, math.nan), total) for key, total in before.items()}
 
 
-def _least_gaps(own: BoundModel, fit: Fit, inputs: Inputs, precision: float) -> dict[str, float]:
+def _least_gaps(own: BoundModel, fit: Fit, inputs: Inputs, precision: float) -> dict[str | None, float]:
     noted = inputs.first_draws  # Draws may have been set by hand, to ask what would happen if.
     is_edited = noted is not None and not math.isclose(sum_of_first_draws(contents_of(fit).draws), noted, rel_tol=1e-9)
     if is_edited or not set(inputs.parameters) <= fit.keys():
         return {}
-    gaps: dict[str, float] = {}
+    gaps: dict[str | None, float] = {}
     for draw in range(min(FIRST_DRAWS, contents_of(fit).length)):
         gaps = {what: min(gap, gaps.get(what, gap)) for what, gap in _gaps(own, fit, draw).items()}
         if max(gaps.values(), default=0) <= precision:
@@ -92,21 +99,21 @@ def _least_gaps(own: BoundModel, fit: Fit, inputs: Inputs, precision: float) -> 
     return gaps
 
 
-def _gaps(own: BoundModel, fit: Fit, draw: int) -> dict[str, float]:
+def _gaps(own: BoundModel, fit: Fit, draw: int) -> dict[str | None, float]:
     """How far the density and each recorded quantity lie from the fit's, as shares of their sizes."""
     try:
         run = _run_at(own, {name: fit[name][0, draw] for name in fit})
     except CANNOT_RUN:
         return {}
-    gaps = {}
+    gaps: dict[str | None, float] = {}
     terms = torch.cat([torch.zeros(0), *(term.value.detach().flatten() for term in run.terms)]).double()
     if "lp" in fit.stats and (total := terms.sum()).isfinite():
-        gaps["density"] = abs(total.item() - fit.stats["lp"][0, draw].item()) / (1 + terms.abs().sum().item())
+        gaps[_DENSITY] = abs(total.item() - fit.stats["lp"][0, draw].item()) / (1 + terms.abs().sum().item())
     for name in (name for name in run.variables if name in fit and name not in run.free_shapes):
         now, before = run.variables[name].value.detach().double(), fit[name][0, draw].cpu().double()
         gap = (now - before).abs().nan_to_num(0, 0).sum().item() if now.shape == before.shape else math.inf
         size = before.abs().nan_to_num(0, 0).sum().item()
-        gaps[f"recorded quantity {name!r}"] = gap / (size + torch.finfo(own.dtype).eps ** 0.5)
+        gaps[name] = gap / (size + torch.finfo(own.dtype).eps ** 0.5)
     return gaps
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from cobnut._density.identity import rough_sums
+from cobnut._density.old_keys import migrate_fit_sums
 from cobnut._results import labels
 
 # A model is compared with a fit at up to this many draws, since one at the edge of its support cannot be unconstrained.
@@ -29,6 +30,10 @@ class Inputs:
     numbers: dict[str, Any]  # Those that were Python numbers.
     columns: dict[str, list[str]] | None = None  # Of the matrices that came as frames. None before version 4.
     first_draws: float | None = None  # Their sum, which tells whether they still go with their `lp`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle has no format version, and one from an earlier release names its terms in words.
+        vars(self).update(state, sums=migrate_fit_sums(state["sums"]))
 
     def as_json(self) -> dict[str, Any]:
         numbers = {name: labels.encode(number) for name, number in self.numbers.items()}

@@ -50,10 +50,10 @@ LABELS = {
 
 
 ADDED_IN = {1: {}, 2: {"metric": "dense", "choices": {"metric": "dense, as asked."}}}
-ADDED_IN[4] = ADDED_IN[3] = ADDED_IN[2] | {"warmup": 7}
+ADDED_IN[5] = ADDED_IN[4] = ADDED_IN[3] = ADDED_IN[2] | {"warmup": 7}
 
 
-def small_fit(version=4):
+def small_fit(version=5):
     """The contents of each version-N.nc, which must load for good."""
     x = torch.arange(24, dtype=torch.float64).view(2, 3, 4) / 8
     return make_fit(
@@ -289,6 +289,6 @@ def test_truncated_files(path):
 def test_a_newer_format(path):
     small_fit().save(path)
     with h5netcdf.File(path, "a") as root:
-        root.attrs["cobnut_format_version"] = 5
-    with pytest.raises(ValueError, match=r"version 5.*Upgrade cobnut"):
+        root.attrs["cobnut_format_version"] = 6
+    with pytest.raises(ValueError, match=r"version 6.*Upgrade cobnut"):
         load(path)

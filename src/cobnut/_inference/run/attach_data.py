@@ -10,7 +10,7 @@ from cobnut._density.identity import rough_sums
 from cobnut._density.traced import TracedModel
 from cobnut._model.data_usage import DataUsage
 from cobnut._model.running import BoundModel
-from cobnut._model.terms import describe_term
+from cobnut._model.terms import term_key
 from cobnut._results.contents import Contents
 from cobnut._results.inputs import Inputs, sum_of_first_draws
 from cobnut._results.posterior import Posterior
@@ -20,7 +20,7 @@ def term_sums(traced: TracedModel) -> dict[str, float]:
     """Enough to tell that another model has been given in the place of this one."""
     sums: dict[str, float] = {}
     for term in traced.terms:
-        key = describe_term(term.kind, term.site)
+        key = term_key(term.kind, term.site)
         sums[key] = sums.get(key, 0.0) + rough_sums(term.value)[0]
     return sums
 

@@ -6,6 +6,7 @@ from typing import Any
 from cobnut._data.data import Data
 from cobnut._data.rereading import has_date_options
 from cobnut._density.identity import is_same_model
+from cobnut._density.old_keys import migrate_model_identity
 from cobnut._inference.run.options import Options
 from cobnut._results.io.store import Store
 from cobnut._runtime.ranks import Ranks
@@ -66,6 +67,9 @@ def _change(found: dict[str, Any], asked: dict[str, Any], options: Options) -> s
     names = sorted(name for name in found["data"] | asked["data"] if found["data"].get(name) != asked["data"].get(name))
     if names:
         return f"the data have changed, in {', '.join(map(repr, names))}"
-    if not is_same_model(found["model"], asked["model"], options.dtype):
+    model = found["model"]
+    if found["format_version"] < 3:
+        model = migrate_model_identity(model, asked["model"], is_many="by" in found)
+    if not is_same_model(model, asked["model"], options.dtype):
         return "the model has changed"
     return None

@@ -13,6 +13,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from cobnut._density.old_keys import migrate_fit_sums
 from cobnut._results import labels
 from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.inputs import Inputs
@@ -23,7 +24,7 @@ from cobnut._results.io.limits import MAX_EXPANSION, parse_json
 from cobnut._results.io.tree import Group
 from cobnut._results.posterior import Posterior
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 VERSION_ATTRIBUTE = "cobnut_format_version"
 MANIFEST_ATTRIBUTE = "cobnut_manifest"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -158,6 +159,8 @@ def read_open_file(file: BinaryIO) -> tuple[Contents, int | None]:
         if checksum is None and "is_sealed" in manifest:
             raise unsealed
         manifest = manifest if version > 2 else _from_version_2(manifest)
+        if version < 5 and manifest["inputs"]:
+            manifest["inputs"]["sums"] = migrate_fit_sums(manifest["inputs"]["sums"])
         _check_sizes(root, manifest, size)
         coords = labels.decode_all(manifest["coords"])
         groups = {
