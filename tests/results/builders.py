@@ -44,7 +44,8 @@ def assert_same_fit(actual, expected):
         for name in right:
             torch.testing.assert_close(left[name].cpu(), right[name].cpu(), rtol=0, atol=0, equal_nan=True)
     # Compared as text, which tells 1 from 1.0 and True, and lets NaN equal NaN.
-    facts = ("_dims", "coords", "seed", "warmup", "engine", "device", "metric", "choices", "complete", "warnings")
+    assert contents_of(actual).dims == contents_of(expected).dims
+    facts = ("coords", "seed", "warmup", "engine", "device", "metric", "choices", "complete", "warnings")
     for fact in (*facts, "timings"):
         assert repr(getattr(actual, fact)) == repr(getattr(expected, fact))
 

@@ -4,12 +4,17 @@ import math
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import cobnut as cn
 from cobnut import diagnostics
+from cobnut import distributions as D
+from cobnut._results.fit import Fit, contents_of
+from cobnut._results.inputs import sum_of_first_draws
 from tests.results.builders import assert_same_fit, autoregressive, make_fit
 
 
@@ -109,6 +114,61 @@ def test_pickle_writes_a_shared_buffer_once():
     buffer = autoregressive(4, 500, 20)
     fit = make_fit({str(i): buffer[..., i] for i in range(20)})
     assert len(pickle.dumps(fit)) < 2 * buffer.nbytes
+
+
+def shops(m, shop, x, y, scale=0.5):
+    level = m.param("level", D.Normal(0, 1), dims="shop")
+    slope = m.param("slope", D.Normal(0, 1))
+    m.observe("y", D.Normal(level[shop] + slope * (x - x.mean()), scale), y)
+
+
+def test_a_pickle_of_the_first_release(tmp_path):
+    """It holds a fit of `shops` to four rows, whose x has the mean 1.5, and its predictions."""
+    saved = pickle.loads((Path(__file__).parent / "release-0.1.0.pickle").read_bytes())
+    fit, predictions = saved["fit"], saved["predictions"]
+    assert repr(fit).startswith("<Fit of 'level', 'slope'; chains=2, draws=5")
+    assert list(fit.summary().index) == ["level[a]", "level[b]", "slope"]
+    assert predictions.to_xarray()["posterior_predictive"]["y"].shape == (2, 5, 4)
+    for each in (fit, predictions):
+        each.save(tmp_path / "fit.nc")
+        assert_same_fit(cn.load(tmp_path / "fit.nc"), each)
+        assert cn.load(tmp_path / "fit.nc").to_xarray().equals(each.to_xarray())
+    found = cn.log_likelihood(shops, fit, {"shop": ["b"], "x": [4.0], "y": [2.0]})["y"][..., 0]
+    mean = fit["level"][..., 1] + fit["slope"] * (4 - 1.5)
+    torch.testing.assert_close(found, torch.distributions.Normal(mean, 0.5).log_prob(torch.tensor(2.0)))
+    with pytest.raises(ValueError, match="its observation 'y' has another density"):
+        cn.predict(lambda m, shop, x, y: shops(m, shop, x, y, scale=0.6), fit)
+
+
+def test_what_users_assign_is_saved(fit, tmp_path):
+    fit.coords["county"], fit.seed, fit.warnings = ["x", "y"], 7, ["Mine."]
+    fit.stats["mine"] = fit["mu"] > 0
+    fit.save(tmp_path / "fit.nc")
+    assert_same_fit(cn.load(tmp_path / "fit.nc"), fit)
+    assert "alpha[y]" in cn.load(tmp_path / "fit.nc").summary().index
+
+
+def test_fits_made_from_the_same_contents_are_edited_apart(fit):
+    other = Fit(contents_of(fit))
+    other.coords["county"][0], other.timings["mine"], other.choices["mine"] = "x", 1.0, "why"
+    other.warnings.append("Mine.")
+    other.stats.clear()
+    assert (fit.coords["county"][0], fit.timings, fit.choices, fit.warnings) == ("Aitkin", {}, {}, [])
+    assert "lp" in fit.stats and other["mu"] is fit["mu"]
+
+
+def test_new_labels_reach_the_observed_data():
+    def model(m, y):
+        m.observe("y", D.Normal(m.param("mu", D.Normal(0, 1), dims="town"), 1), y, dims="town")
+
+    fit = cn.sample_prior(model, cn.Data({"y": [0.5, 1.5]}, coords={"town": ["a", "b"]}), draws=2, seed=1)
+    fit.coords["town"] = ["c", "d"]
+    assert fit.to_xarray()["observed_data"]["town"].values.tolist() == ["c", "d"]
+
+
+def test_the_sum_of_first_draws_is_the_one_that_files_hold(device):
+    draws = {"x": torch.tensor([[1, math.inf, 2, 100], [5, 5, 5, 5]], device=device), "z": torch.tensor([[3 + 4j]])}
+    assert sum_of_first_draws(draws) == pytest.approx(1 + 2 * 1.236068 + 3 + 4 * 1.618034, rel=1e-12)
 
 
 def test_inconsistent_parts_are_refused():

@@ -125,10 +125,11 @@ def sample(
         )
         if not is_first_rank():
             return
+        _, length = sample_shape(fit)
         # A run that was stopped before its first draw must not replace an earlier fit.
         with deferring_interrupt():
             for path, write in ((output, fit.save), (stan_csv, fit.to_csv)):
-                if path and sample_shape(fit)[1]:
+                if path and length:
                     write(path)
                     say(f"Saved {path}", err=True)
         print_summary(fit)
@@ -201,7 +202,7 @@ def plot(
         check_choice("--kind", kind, KINDS)
         check_output(output, [fit])
         notes = write_plot(load(fit), kind, var or [], output)
-        say(" ".join([f"Saved {output}{'.' * bool(notes)}", *notes]), err=True)
+        say(" ".join([f"Saved {output}.", *notes]) if notes else f"Saved {output}", err=True)
 
 
 @app.command()

@@ -102,8 +102,11 @@ def prediction_table(predictions: Fit) -> pd.DataFrame:
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
-    """A spreadsheet would take a cell that starts with one of these signs for a formula. Every name is quoted, since
-    one that splits at semicolons would find such a cell inside a;=1+1."""
-    table = table.rename(index=lambda name: "'" * name.lstrip().startswith(tuple("=+-@")) + name)
+    """Writes a CSV file in which no name can be taken for a spreadsheet's formula.
+
+    A name that starts as a formula does gets an apostrophe. Every name is also quoted, since a spreadsheet that splits
+    at semicolons would find a formula inside a;=1+1.
+    """
+    table = table.rename(index=lambda name: f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name)
     with replacing(path) as file:
         table.to_csv(file, index_label="name", encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)

@@ -63,7 +63,8 @@ def _chosen(kind: str, names: list[str], draws: dict[str, Any], notes: list[str]
     if not names:
         names = [name for name in sizes if kind != "pair" or sizes[name] == 1]
         names = names[: _MOST_PAIRED if kind == "pair" else _MOST_TRACES]
-        notes += [f"It shows {len(names)} of {len(sizes)} variables; --var chooses."] * (len(names) < len(sizes))
+        if len(names) < len(sizes):
+            notes.append(f"It shows {len(names)} of {len(sizes)} variables; --var chooses.")
     if kind == "pair" and not 2 <= (count := sum(sizes[name] for name in names)) <= 2 * _MOST_PAIRED:
         raise ValueError(f"A pair plot takes 2 to {2 * _MOST_PAIRED} elements, not {count:,}. Choose them with --var.")
     return names

@@ -1,12 +1,13 @@
-"""What a fit remembers of its data, so that new rows can be read as the old ones were."""
+"""How a fit's model read its data, so that new rows can be read alike, and the checksums that identify the model."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from cobnut._density.identity import rough_sums
 from cobnut._density.old_keys import migrate_fit_sums
 from cobnut._results import labels
 
@@ -18,18 +19,18 @@ FIRST_DRAWS = 3
 class Inputs:
     """The arrays themselves are the fit's group `constant_data`."""
 
-    entries: list[str]  # That the model took. One that was None has no array.
-    levels: dict[str, list[Any]]  # Of the entries that hold codes.
-    one_based: list[str]
-    outcomes: list[str]  # The entries behind the observed values.
+    entries: list[str]  # The names of those that the model took. One that was None has no array.
+    levels: dict[str, list[Any]]  # The labels of each entry that holds codes.
+    one_based: list[str]  # The indices that count from 1.
+    outcomes: list[str]  # The entries from which the observed values come.
     spelling: dict[str, Any]  # Options for a CSV file.
     parameters: list[str]
     parameter_dims: list[str]
     sums: dict[str, float]  # Of the density's terms at a fixed point, if known.
     constants: dict[str, str]  # For each `m.constant`, the name of its array.
-    numbers: dict[str, Any]  # Those that were Python numbers.
-    columns: dict[str, list[str]] | None = None  # Of the matrices that came as frames. None before version 4.
-    first_draws: float | None = None  # Their sum, which tells whether they still go with their `lp`.
+    numbers: dict[str, Any]  # The value of each `m.constant` that was a Python number.
+    columns: dict[str, list[str]] | None = None  # The column names of each data frame. None before version 4.
+    first_draws: float | None = None  # From `sum_of_first_draws`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle has no format version, and one from an earlier release names its terms in words.
@@ -46,5 +47,16 @@ class Inputs:
 
 
 def sum_of_first_draws(draws: Mapping[str, Tensor]) -> float:
-    """A checksum of the first chain's first draws, which tells later whether the user has edited them."""
-    return sum(rough_sums(values[:1, :FIRST_DRAWS].cpu())[0] for values in draws.values())
+    """A checksum of the first chain's first draws, which tells later whether the user has edited them.
+
+    Each element has a weight of its own, so that order counts. Saved fits hold the sum, so the weights cannot change.
+    """
+    total = 0.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for values in draws.values():
+            first = values[:1, :FIRST_DRAWS]
+            real = torch.view_as_real(first) if first.is_complex() else first
+            flat = real.to("cpu", torch.float64).numpy(force=True).ravel()
+            weights = 1 + np.arange(len(flat)) * 0.618034 % 1
+            total += float(np.where(np.isfinite(flat), flat, 0) @ weights)
+    return total

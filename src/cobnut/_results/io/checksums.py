@@ -44,5 +44,5 @@ def verified_seal(file: BinaryIO) -> int | None:
 
 
 def of_json(contents: Mapping[str, Any]) -> int:
-    """Of all but the key "checksum", which is where it is kept."""
+    """The checksum of all but the key "checksum", which is where it is kept."""
     return zlib.crc32(json.dumps({key: value for key, value in contents.items() if key != "checksum"}).encode())

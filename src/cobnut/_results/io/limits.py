@@ -1,4 +1,4 @@
-"""What a saved fit or a store may ask of its reader."""
+"""Limits on the memory and recursion that reading a saved fit or a store may take."""
 
 import json
 import re

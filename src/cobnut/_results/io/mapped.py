@@ -15,8 +15,9 @@ _SMALLEST_MAPPED = 2**20  # Bytes. A mapping holds a file descriptor, and a proc
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, without which a private mapping must fit in memory.
 _SLAB_VALUES, _BLOCK_BYTES = 2**20, 2**22
 
+# The file behind each mapped tensor, and the device to which each file is being streamed.
 _files: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
-_passing: dict[Path, torch.device] = {}
+_streamed: dict[Path, torch.device] = {}
 
 
 def map_array(path: Path) -> Tensor:
@@ -35,27 +36,27 @@ def map_array(path: Path) -> Tensor:
 def in_passing(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
     """Within this, `slabs` reads those tensors from their files, and leaves none of their pages in the process."""
     paths = [_files[each.untyped_storage()] for each in tensors if each.untyped_storage() in _files]
-    _passing.update(dict.fromkeys(paths, device))
+    _streamed.update(dict.fromkeys(paths, device))
     try:
         yield
     finally:
         for path in paths:
-            _passing.pop(path, None)
+            _streamed.pop(path, None)
 
 
 def working_device(variables: list[Tensor]) -> torch.device:
-    """Where to compute on these."""
-    paths = (_files.get(each.untyped_storage()) for each in variables) if _passing else ()
-    return next((_passing[path] for path in paths if path in _passing), variables[0].device)
+    """The device on which to compute with these: the one that they are streamed to, or else their own."""
+    paths = (_files.get(each.untyped_storage()) for each in variables) if _streamed else ()
+    return next((_streamed[path] for path in paths if path in _streamed), variables[0].device)
 
 
 def slabs(variable: Tensor) -> Iterator[Tensor]:
     """A variable `(chain, draw, ...)`, whole or a few of its elements at a time, in order."""
-    path = _files.get(variable.untyped_storage()) if _passing else None
-    if path is None or path not in _passing or not variable.numel():
+    path = _files.get(variable.untyped_storage()) if _streamed else None
+    if path is None or path not in _streamed or not variable.numel():
         yield variable
     elif variable.numel() <= _SLAB_VALUES or variable.dim() == 2:
-        yield _copy(path, variable, variable.new_empty(variable.shape)).to(_passing[path])
+        yield _copy(path, variable, variable.new_empty(variable.shape)).to(_streamed[path])
     else:
         count = _SLAB_VALUES * variable.shape[2] // variable.numel()
         for part in variable.split(count, 2) if count else variable.unbind(2):

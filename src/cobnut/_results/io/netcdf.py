@@ -19,7 +19,7 @@ from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.inputs import Inputs
 from cobnut._results.io import checksums
 from cobnut._results.io.atomic import replacing
-from cobnut._results.io.deferred_errors import unfailing
+from cobnut._results.io.deferred_errors import deferring_errors
 from cobnut._results.io.limits import MAX_EXPANSION, parse_json
 from cobnut._results.io.tree import Group
 from cobnut._results.posterior import Posterior
@@ -49,11 +49,11 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "groups": {name: _description(group, contents.coords) for name, group in plan.items()},
     }
     with replacing(path) as file:
-        with unfailing(file) as image, h5netcdf.File(image, "w") as root:
+        with deferring_errors(file) as deferred, h5netcdf.File(deferred, "w") as root:
             root.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
             root.attrs[MANIFEST_ATTRIBUTE] = json.dumps(manifest)
             for name, group in plan.items():
-                _write_group(root.create_group(name), group.dataset(labels.as_netcdf), image.check)
+                _write_group(root.create_group(name), group.dataset(labels.as_netcdf), deferred.check)
         checksums.seal(file)
 
 
@@ -134,7 +134,7 @@ def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_open_file(file: BinaryIO) -> tuple[Contents, int | None]:
-    """With the file's checksum, if it has one. That is verified before anything else in it is believed."""
+    """The contents, and the file's checksum if it has one. That is verified before anything else is read."""
     checksum, size = checksums.verified_seal(file), os.fstat(file.fileno()).st_size
     head = file.read(_END_ADDRESS.stop)
     if checksum is None and int.from_bytes(head[_END_ADDRESS], "little") + checksums.SEAL_BYTES == size:

@@ -71,7 +71,8 @@ def write(folder: str | os.PathLike[str], contents: Contents) -> list[Path]:
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     is_nuts = stats.keys() >= set(_STATS.values())
     zeros = torch.zeros(()).expand(chains, draws)
-    leading = {column: stats.get(name, zeros) for column, name in list(_STATS.items())[: None if is_nuts else 2]}
+    stat_columns = list(_STATS) if is_nuts else ["lp__", "accept_stat__"]
+    leading = {column: stats.get(_STATS[column], zeros) for column in stat_columns}
     header = ",".join([*leading, *_columns(posterior)])
     facts = {
         "draws": draws,
@@ -79,10 +80,9 @@ def write(folder: str | os.PathLike[str], contents: Contents) -> list[Path]:
         "algorithm": "hmc" if is_nuts else "fixed_param",
         "max_depth": _depth_limit(stats) if is_nuts else 0,
     }
+    version = "".join(f"# {key} = {value}\n" for key, value in _VERSION.items())
     for chain, path in enumerate(paths):
-        head = "".join(f"# {key} = {value}\n" for key, value in _VERSION.items()) + _HEAD.format(
-            chain=chain + 1, **facts
-        )
+        head = version + _HEAD.format(chain=chain + 1, **facts)
         adaptation = _ADAPTATION.format(stats["step_size"][chain].mean().item()) if is_nuts else ""
         series = [each[chain] for each in (*leading.values(), *posterior.draws.values())]
         step = 1 + _BLOCK_VALUES // header.count(",")

@@ -61,12 +61,12 @@ class Store(StoreFolder):
         return self._lock(part)
 
     def _foreign_files(self) -> list[str]:
-        """All but those that `describe` writes before the description."""
+        """The folder's files, less those that `describe` writes before the description."""
         own = (".cobnut-", _TEMPLATE, *(["checkpoint-"] if self._template.exists() else []))
         return sorted(name for name in os.listdir(self.folder) if not name.startswith(own))
 
     def description(self) -> dict[str, Any] | None:
-        """What `describe` was given, if it has been called."""
+        """The run's description, as `describe` wrote it. None if no run has begun here."""
         # These files come after the description, so with them it must be there.
         has_run = self._template.exists() and self._array(0).exists()
         has_run = has_run or any(self.folder.glob(f"launch-*/{_DESCRIPTION}"))
@@ -201,7 +201,7 @@ class Store(StoreFolder):
         return not (chains and has_draws)
 
     def checksums_of(self, arrays: int, first_chain: int, counts: np.ndarray) -> np.ndarray:
-        """By array and chain, those of so many of each chain's draws, as they are on the disk."""
+        """The checksum of each chain's first `counts` draws as they are on the disk, by array and chain."""
         table = np.zeros((arrays, len(counts)), np.uint32)
         for number in range(arrays) if counts.any() else ():
             with self._reading(self._array(number)), open(self._array(number), "rb") as file:
@@ -209,6 +209,7 @@ class Store(StoreFolder):
         return table
 
     def write_ending(self, facts: RunFacts) -> None:
+        """Marks the run as ended, and saves its warnings, timings and other facts."""
         description = self._described()
         with self._writing():
             self._write_json(self._ending, facts.as_json() | {"id": description.get("id")})
@@ -231,7 +232,7 @@ class Store(StoreFolder):
         return snapshot.length
 
     def load(self, verify: bool = True) -> Contents:
-        """The draws that every chain has, at this moment. Their writer may put off the reading of them all."""
+        """The draws that every chain has, at this moment. Without `verify`, their checksums are left for later."""
         if not (description := self.description()):
             raise ValueError(f"Cannot load {self}: no run has been stored in this folder. Check the path.")
         if "parts" not in description:
@@ -307,7 +308,7 @@ class Store(StoreFolder):
 
 
 def arrays_of(contents: Contents) -> list[Tensor]:
-    """In the order of their files."""
+    """The variables and then the statistics, which is the order of their files."""
     return [*contents.draws.values(), *contents.stats.values()]
 
 

@@ -1,8 +1,9 @@
-"""Find chains that sit apart from the rest, as they do in another mode.
+"""Detects multimodality: a few chains that stay far from the rest, as they do in another mode.
 
 R-hat averages over chains, so a few among a thousand cannot move it. Here each chain is judged alone, by the normal
-scores of its ranks. The hard part is to pass over a chain that lingers in a heavy tail. Such a chain wanders, where one
-in a mode crosses it again and again; and it is not alone, since others go most of the way there and come back.
+scores of its ranks. A chain that lingers in a heavy tail must not be reported, and two things tell it apart. It mixes
+slowly, whereas a chain in a mode crosses that mode again and again. And other chains, the *visitors*, go most of the
+way to it and come back.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from cobnut._results.diagnostics.measures import Chunk
 
-# Fewer cannot show how much chains differ by chance, and R-hat then notices a single one.
+# Fewer chains cannot show how much chains differ by chance, and R-hat then notices a single one.
 MIN_CHAINS = 16
-# In normal scores, which for a normal posterior are its standard deviations.
+# The least distance from the centre, in normal scores. For a normal posterior, those are standard deviations.
 MIN_OFFSET = 0.75
-# In standard deviations of the chains' means.
+# The same, in standard deviations of the chains' means.
 MIN_DEVIATIONS = 7
+# Another chain that covers this share of the distance is a visitor.
 MOST_OF_THE_WAY = 2 / 3
 # A chain that escapes from a mode looks like a visitor, and should not hide those that stay.
 CHAINS_PER_VISITOR = 512
@@ -27,8 +29,8 @@ MIN_MIXING = 20
 _SD_PER_MEDIAN_DEVIATION = 1.4826
 
 
-class ApartChains:
-    """A statistic for `measure`: how far each element's furthest chain sits apart, or 0. It remembers the chains."""
+class MultimodalityCheck:
+    """A statistic for `measure`: the distance of each element's furthest outlying chain, or 0. `chains` lists them."""
 
     def __init__(self, chains: int, ignored: Sequence[int]) -> None:
         self._counted = torch.ones(chains, dtype=torch.bool, device="cpu")
@@ -47,8 +49,9 @@ class ApartChains:
         quarters = scores[..., : 4 * length].unflatten(2, (4, length)).mean(3)
         offsets = _offsets(quarters, self._counted.to(scores.device))
         if offsets.amax().item() > 0:
-            # Not the scores, which leap whenever two wandering chains pass each other.
-            offsets = offsets.where(chunk.draws.diff().square().sum(2) / 2 > MIN_MIXING * chunk.draws.var(2), 0)
+            # Mixing is judged on the draws, since the scores leap whenever two wandering chains pass each other.
+            mixes = chunk.draws.diff().square().sum(2) / 2 > MIN_MIXING * chunk.draws.var(2)
+            offsets = offsets.where(mixes, 0)
             self._found |= offsets.amax(0).cpu() > 0
         return offsets.amax(1)
 

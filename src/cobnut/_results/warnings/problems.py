@@ -9,7 +9,7 @@ import numpy as np
 from cobnut._results.contents import Contents
 from cobnut._results.diagnostics.measures import Chunk, Statistic, measure
 from cobnut._results.io.mapped import slabs
-from cobnut._results.warnings.multimodality import ApartChains
+from cobnut._results.warnings.multimodality import MultimodalityCheck
 from cobnut._results.warnings.stuck import stuck_chains
 
 MAX_RHAT = 1.01
@@ -27,7 +27,7 @@ FAILED_RHAT = 1.2
 FAILED_ESS = 20
 LARGE, HUGE = 1e12, 1e30
 MOST_NAMED = 3
-BOUNDED_DRAWS, BOUNDED_LENGTH = 2**15, 1000  # In all, and in one chain.
+BOUNDED_DRAWS, BOUNDED_LENGTH = 2**15, 1000  # The draws to diagnose in all, and the least for one chain.
 
 
 def find_problems(
@@ -47,11 +47,12 @@ def find_problems(
     """
     if fit.chains * fit.length == 0:
         return list(_too_few_draws(fit))
-    whole, fit = fit, _thinned(fit) if bounded else fit
+    whole = fit  # Divergences and the like are counted among all the draws.
+    fit = _thinned(whole) if bounded else whole
     long_enough = fit.length >= MIN_DRAWS
     stuck = stuck_chains(list(fit.draws.values()), fit.stats.get("lp")) if long_enough else []
-    finder = ApartChains(fit.chains, ignored=stuck)
-    elements = _Elements(fit, {"apart": finder} if long_enough else {})
+    modes = MultimodalityCheck(fit.chains, ignored=stuck)
+    elements = _Elements(fit, {"mode_offset": modes} if long_enough else {})
     problems = [
         *_improper(fit, elements, flat),
         *_not_finite(elements),
@@ -61,11 +62,12 @@ def find_problems(
     ]
     if not long_enough:
         return [*problems, *_too_few_draws(fit)]
-    apart = list(_apart(fit, elements, finder))
-    return [*problems, *_stuck(stuck), *apart, *_high_rhat(fit, elements, bool(apart)), *_low_ess(elements)]
+    multimodal = list(_multimodality(fit, elements, modes))
+    return [*problems, *_stuck(stuck), *multimodal, *_high_rhat(fit, elements, bool(multimodal)), *_low_ess(elements)]
 
 
 def thinning(chains: int, length: int) -> int:
+    """The stride between the draws that are diagnosed when memory is bounded."""
     return -(-length // max(BOUNDED_LENGTH, BOUNDED_DRAWS // chains))
 
 
@@ -210,29 +212,29 @@ def _stuck(chains: list[int]) -> Iterator[str]:
         )
 
 
-def _apart(fit: Contents, elements: _Elements, finder: ApartChains) -> Iterator[str]:
-    bad = elements["apart"] > 0
-    places = [elements.worst(bad, elements["apart"])] if bad.any() else []
+def _multimodality(fit: Contents, elements: _Elements, modes: MultimodalityCheck) -> Iterator[str]:
+    bad = elements["mode_offset"] > 0
+    places = [elements.worst(bad, elements["mode_offset"])] if bad.any() else []
     # The log density still shows a mode when `keep` has dropped the parameters that differ.
-    if "lp" in fit.stats and measure([fit.stats["lp"]], {"apart": finder})["apart"].item() > 0:
+    if "lp" in fit.stats and measure([fit.stats["lp"]], {"mode_offset": modes})["mode_offset"].item() > 0:
         places.append("the log density (lp)")
     if places:
         yield (
-            f"{_chains_are(finder.chains)} apart from the rest for the whole run, in {' and in '.join(places)}, and "
+            f"{_chains_are(modes.chains)} apart from the rest for the whole run, in {' and in '.join(places)}, and "
             "may sit in another mode. The share of chains in a mode is not its probability, so pooled estimates may be "
             "biased. Compare fit.stats['lp'] between chains: if the mode is negligible, start in the main one with "
             "init; if not, separate the modes with a constraint or a tighter prior."
         )
 
 
-def _high_rhat(fit: Contents, elements: _Elements, apart: bool) -> Iterator[str]:
+def _high_rhat(fit: Contents, elements: _Elements, is_multimodal: bool) -> Iterator[str]:
     rhat = elements["rhat"]
     high = rhat > MAX_RHAT
     if not high.any():
         return
     many = fit.chains >= MANY_CHAINS
     serious = high & ((elements["lasting_rhat"] > MAX_RHAT) | (rhat > MAX_SHORT_RHAT)) if many else high
-    if apart or serious.any():
+    if is_multimodal or serious.any():
         yield (
             f"R-hat is above {MAX_RHAT} for {elements.worst(high, rhat, '.3f')}: the chains disagree or are "
             "still drifting, so do not rely on these estimates. Raise warmup and draws"

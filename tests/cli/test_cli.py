@@ -8,7 +8,7 @@ import cobnut as cn
 from cobnut._cli import app
 from cobnut._cli.output import write_table
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL, DATA = EXAMPLES / "eight_schools.py", EXAMPLES / "eight_schools.csv"
 
 
