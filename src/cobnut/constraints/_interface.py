@@ -1,4 +1,4 @@
-"""What every transform offers."""
+"""The interface of a transform from unconstrained coordinates onto a support."""
 
 from torch import Tensor
 
@@ -20,7 +20,10 @@ class Transform:
         return u, None
 
     def logs(self, u: Tensor) -> tuple[Tensor, ...]:
-        """log(value), and under a bound of 1 log(1 - value) too, if the coordinates give either without rounding."""
+        """log(value), and also log(1 - value) if the upper bound is 1, computed from the coordinates.
+
+        They stay accurate where the value itself has rounded to 0 or 1. Empty if the transform has no such formula.
+        """
         return ()
 
     def inverse(self, x: Tensor) -> Tensor:

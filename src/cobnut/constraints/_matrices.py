@@ -1,6 +1,6 @@
 """Transforms onto Cholesky factors, and onto the matrices that they factor.
 
-The coordinates are a lower triangle, row by row. Volume is that of the value's free entries: the lower triangle,
+The coordinates are a lower triangle, row by row. Each Jacobian is that of the value's free entries: its lower triangle,
 without the diagonal if the rest determines it.
 """
 
@@ -31,7 +31,7 @@ def _with_log_diagonal(value: Tensor, log_diagonal: Tensor) -> Tensor:
 
 
 def _log_sech(u: Tensor) -> Tensor:
-    """Finite for any finite u, and its error shrinks with u, which a large concentration needs."""
+    """log(sech(u)), finite for any finite u. Its error shrinks with u, as a large LKJ concentration requires."""
     return u.tanh().abs().log1p() - u.abs()
 
 
@@ -42,7 +42,7 @@ def correlation_from(factor: Tensor) -> Tensor:
 
 
 class _Triangle(Transform):
-    offset = 0  # Of the last diagonal that has coordinates.
+    offset = 0  # 0 if the diagonal has coordinates, and -1 if only the entries below it do.
 
     def free_shape(self, shape: Shape) -> Shape:
         side = shape[-1] + self.offset

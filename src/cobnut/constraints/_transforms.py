@@ -32,7 +32,7 @@ from cobnut.constraints._supports import (
 
 
 def _is_number(bound: Bound, number: float) -> bool:
-    """In every element, whatever the parameters are."""
+    """Whether every element of `bound` equals `number`, and depends on no parameter."""
     if isinstance(bound, Tensor):
         return not bound.requires_grad and bool((bound == number).all())
     return bound == number
@@ -58,7 +58,8 @@ class _Interval(Transform):
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
         width = torch.as_tensor(self.high - self.low, dtype=u.dtype)
-        # Measured from the nearer end, a value keeps its distance from that end and its gradient.
+        # The value is measured from the nearer end, so that its distance from that end, and its gradient, stay
+        # accurate.
         gap = width * torch.sigmoid(torch.where(u < 0, u, -u))
         return torch.where(u < 0, self.low + gap, self.high - gap), width.log() + 2 * logsigmoid(u) - u
 
@@ -187,10 +188,10 @@ class _UnitVector(Transform):
 
 
 class Angle(Transform):
-    """The direction, from -pi to pi, of a point in the plane. Unlike an interval, that has no end to stop a chain.
+    """The angle, from -pi to pi, of a point in the plane. A chain can go right round it, unlike an interval.
 
-    In place of a Jacobian, the point is held to a ring whose mass is one for each radian. That keeps it from the
-    origin, where the direction turns so fast that NUTS diverges.
+    In place of a Jacobian, the point's radius gets a normal density, scaled so that a flat prior has mass one for each
+    radian. That keeps the point on a ring, away from the origin, where the angle turns so fast that NUTS diverges.
     """
 
     _RADIUS = 6.0  # In units of the ring's thickness. A wider ring takes more steps to go round.
@@ -199,8 +200,8 @@ class Angle(Transform):
         return (*shape, 2)
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        stray = u.square().sum(-1).sqrt() - self._RADIUS
-        log_weight = -0.5 * stray.square() - math.log(self._RADIUS * math.sqrt(2 * math.pi))
+        radial_error = u.square().sum(-1).sqrt() - self._RADIUS
+        log_weight = -0.5 * radial_error.square() - math.log(self._RADIUS * math.sqrt(2 * math.pi))
         return torch.atan2(u[..., 1], u[..., 0]), log_weight
 
     def inverse(self, x: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ from torch.distributions.transforms import *  # noqa: F403
 from cobnut.distributions import _kl  # noqa: F401 (registers the divergences)
 from cobnut.distributions._base.foreign import TransformedDistribution, log_cdf, log_survival
 from cobnut.distributions._combinators.censored import Censored
-from cobnut.distributions._combinators.gated import Hurdle, ZeroInflated
 from cobnut.distributions._combinators.mixture import Mixture, MixtureSameFamily
 from cobnut.distributions._combinators.truncated import Truncated
+from cobnut.distributions._combinators.zero_modified import Hurdle, ZeroInflated
 from cobnut.distributions._continuous.bernoulli import ContinuousBernoulli, RelaxedBernoulli
 from cobnut.distributions._continuous.beta import Beta
 from cobnut.distributions._continuous.cauchy import Cauchy, HalfCauchy

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import register_kl
 
 from cobnut._operators.checks import require
@@ -35,16 +34,16 @@ def _register_in_float64(ours: type, theirs: type) -> None:
         first, second = getattr(p, names[0]), getattr(q, names[0])
         wide = widest_dtype(first.device)
         pair = [theirs(*[getattr(each, name).to(wide) for name in names], validate_args=False) for each in (p, q)]
-        return stock.kl_divergence(*pair).to(torch.promote_types(first.dtype, second.dtype))
+        return torch.distributions.kl_divergence(*pair).to(torch.promote_types(first.dtype, second.dtype))
 
     for kinds in itertools.product((ours, theirs), repeat=2):
         if ours in kinds:
             register_kl(*kinds)(divergence)
 
 
-_register_in_float64(Gamma, stock.Gamma)
-_register_in_float64(Beta, stock.Beta)
-_register_in_float64(Dirichlet, stock.Dirichlet)
+_register_in_float64(Gamma, torch.distributions.Gamma)
+_register_in_float64(Beta, torch.distributions.Beta)
+_register_in_float64(Dirichlet, torch.distributions.Dirichlet)
 
 
 def _terms(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -56,7 +55,7 @@ def _terms(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 @register_kl(Bernoulli, Bernoulli)
 def _of_one_trial(p: Any, q: Any) -> Tensor:
-    first, second = p._chance(), q._chance()
+    first, second = p._probability(), q._probability()
     return _terms(first.log_p(), second.log_p()) + _terms(first.log_q(), second.log_q())
 
 
@@ -86,9 +85,9 @@ def _poisson(p: Poisson, q: Poisson) -> Tensor:
 
 
 @register_kl(Wishart, Wishart)
-@register_kl(Wishart, stock.Wishart)
-@register_kl(stock.Wishart, Wishart)
-def _wishart(p: stock.Wishart, q: stock.Wishart) -> Tensor:
+@register_kl(Wishart, torch.distributions.Wishart)
+@register_kl(torch.distributions.Wishart, Wishart)
+def _wishart(p: torch.distributions.Wishart, q: torch.distributions.Wishart) -> Tensor:
     """torch's rule for exponential families refuses two classes that differ."""
     ratio = torch.linalg.solve_triangular(q.scale_tril, p.scale_tril, upper=False)
     rows = torch.arange(p.event_shape[0], dtype=ratio.dtype, device=ratio.device)

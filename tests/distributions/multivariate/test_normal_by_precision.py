@@ -7,7 +7,7 @@ from cobnut.distributions._multivariate import normal_by_precision
 
 @pytest.fixture(autouse=True)
 def at_every_size(monkeypatch):
-    monkeypatch.setattr(normal_by_precision, "_PAYS_FROM", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(normal_by_precision, "_FASTER_FROM", {"cpu": 1, "cuda": 1})
 
 
 def leaves(matrices, locs, values, size, device):

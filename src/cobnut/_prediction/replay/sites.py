@@ -118,7 +118,7 @@ def _obstacle(dist: Distribution | None, narrower: Constraint | None) -> str | N
     try:
         with untraced():
             family = univariate_base("", dist)
-            family.log_cdf(family._stand_in())
+            family.log_cdf(family._feasible_value())
     except NotImplementedError:
         return f"its support cuts a {type(dist).__name__}, which has no tails"
     return None

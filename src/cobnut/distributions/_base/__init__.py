@@ -1,1 +1,1 @@
-"""The base classes of the families, and the formulas that several share."""
+"""The base classes of the families, and the formulas that several share. Start with family.py."""

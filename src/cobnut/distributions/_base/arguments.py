@@ -10,14 +10,17 @@ Parameter = Tensor | float
 
 
 def moved(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A CPU scalar joins `device` as the argument of a kernel, since a copy would wait. Other tensors stay put."""
+    """`value` in `dtype`, and on `device` if it is a CPU scalar. Any other tensor stays where it is.
+
+    The scalar is added to a zero on the device, which passes it as a kernel's argument. A copy would wait for the GPU.
+    """
     if value.device != device and value.device.type == "cpu" and not value.dim():
         return torch.zeros((), dtype=dtype, device=device) + value
     return value if value.dtype == dtype else value.to(dtype)
 
 
-def as_tensors(family: str, arguments: dict[str, Any], beside: Tensor | None = None) -> dict[str, Tensor]:
-    """The arguments other than None, in the widest floating dtype among them and `beside`. Shapes are kept.
+def as_tensors(family: str, arguments: dict[str, Any], other: Tensor | None = None) -> dict[str, Tensor]:
+    """The arguments other than None, in the widest floating dtype among them and `other`. Shapes are kept.
 
     torch gives a number the dtype of the first tensor beside it, so `Gamma(counts, 1.5)` would get rate 1.
     """
@@ -25,7 +28,7 @@ def as_tensors(family: str, arguments: dict[str, Any], beside: Tensor | None = N
     for name, value in given.items():
         if value.is_complex() if isinstance(value, Tensor) else not isinstance(value, numbers.Real):
             raise ValueError(f"{family}: {name} is {value!r:.60}. Give a real tensor or a number.")
-    tensors = [each for each in (*given.values(), beside) if isinstance(each, Tensor)]
+    tensors = [each for each in (*given.values(), other) if isinstance(each, Tensor)]
     dtype, device = _common_dtype(tensors), _common_device(family, tensors)
     return {
         name: moved(value, dtype, device or value.device)
@@ -45,9 +48,9 @@ def _common_dtype(tensors: list[Tensor]) -> torch.dtype:
 
 def _common_device(family: str, tensors: list[Tensor]) -> torch.device | None:
     devices = [each.device for each in tensors if each.dim() or each.device.type != "cpu"]
-    for other in devices[1:]:
-        if other != devices[0]:
-            raise ValueError(f"{family} has tensors on {devices[0]} and on {other}. Move them to one device.")
+    for device in devices[1:]:
+        if device != devices[0]:
+            raise ValueError(f"{family} has tensors on {devices[0]} and on {device}. Move them to one device.")
     return devices[0] if devices else tensors[0].device if tensors else None
 
 
@@ -65,6 +68,6 @@ def broadcast_shape(family: str, shapes: dict[str, torch.Size]) -> torch.Size:
 
 
 def exactly_one(family: str, **arguments: Any) -> None:
-    """For alternatives such as `probs` and `logits`."""
+    """Raises unless exactly one of some alternative arguments, such as `probs` and `logits`, is given."""
     if sum([value is not None for value in arguments.values()]) != 1:
         raise ValueError(f"{family} takes exactly one of {' and '.join(arguments)}. Give one, by name.")

@@ -1,7 +1,8 @@
-"""Gradients at the closed end of an argument's range, such as a rate of 0 or a probability of 1.
+"""Gradients where an argument is on the boundary of its range, such as a rate of 0 or a probability of 1.
 
-The formulas pass through the logarithm of zero there, and lose the slope. So the value is taken at the end, and the
-gradient from just inside it. Where the value is minus infinity, the slope in that argument is made infinite.
+There the formulas take the logarithm of zero, and autograd gives a wrong gradient. So `Family` takes the value on the
+boundary, and the gradient from just inside it. Where the value is minus infinity, the gradient in that argument is made
+infinite.
 """
 
 import torch
@@ -19,11 +20,15 @@ def needs_boundary_gradient(argument: Tensor, ends: tuple[float, ...]) -> bool:
     return not all(known_false(argument == end) for end in ends)
 
 
-def moved_inside(argument: Tensor, ends: tuple[float, ...], is_steep: Tensor) -> Tensor:
-    """`argument`, a rounding error away from the `ends`, 0 or 1. `is_steep` belongs to its leading axes."""
+def moved_off_boundary(argument: Tensor, ends: tuple[float, ...], is_steep: Tensor) -> Tensor:
+    """`argument`, with each element that equals one of `ends`, 0 or 1, moved inside by a rounding error.
+
+    Where `is_steep`, which lines up with the leading axes of `argument`, such an element's gradient is made infinite.
+    """
     limits = torch.finfo(argument.dtype)
     is_steep = is_steep.reshape(is_steep.shape + (1,) * (argument.dim() - is_steep.dim()))
-    # Two finite factors overflow any gradient but zero, which one infinite factor would turn into NaN.
+    # Two huge factors make every gradient infinite but leave zero as zero. One infinite factor would turn zero into
+    # NaN.
     factor = torch.where(is_steep, argument.new_full((), limits.max), 1.0)
     change = (argument - argument.detach()) * factor * factor
     for end in ends:

@@ -1,4 +1,4 @@
-"""What the continuous families add to `Family`: draws, quantiles, and the parts of torch's transformed families."""
+"""The base classes of the continuous families, which add draws and quantiles to `Family`."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Continuous(Family):
             return self.rsample(sample_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._rounded(self._widened()._draw(self._extended_shape(torch.Size(sample_shape))))
+        return self._rounded(self._for_sampling()._draw(self._extended_shape(torch.Size(sample_shape))))
 
     def _draw(self, shape: torch.Size) -> Tensor:
         level = self._uniform(shape)
@@ -37,27 +37,31 @@ class Continuous(Family):
         return torch.randn(shape, dtype=self._dtype, device=self._device)
 
     def _rounded(self, draws: Tensor) -> Tensor:
-        """Draws in the arguments' dtype: finite, and off the ends 0 and 1, where a density may be infinite."""
+        """`draws` in the arguments' dtype, kept finite and away from 0 and 1, where a density may be infinite."""
         limits, (low, high) = torch.finfo(self._dtype), bounds(self.support)
         least = limits.tiny * limits.eps if self._dtype == torch.float16 else limits.tiny
         lowest = least if not isinstance(low, Tensor) and low == 0 else -limits.max
         highest = 1 - limits.eps / 2 if not isinstance(high, Tensor) and high == 1 else limits.max
         if lowest > 0 and not isinstance(high, Tensor) and high == math.inf and not self._validate_args:
-            draws = torch.where(draws < 0, math.nan, draws)  # From a negative scale, which the clamp would hide.
+            # A negative draw comes from a negative scale, an error that the clamp below would hide.
+            draws = torch.where(draws < 0, math.nan, draws)
         return draws.clamp(lowest, highest).to(self._dtype)
 
     def icdf(self, value: Parameter) -> Tensor:
         if self.event_shape:
             raise NotImplementedError(f"{type(self).__name__} is not univariate, so it has no icdf.")
-        ready, level, dtype = self._beside(value)
-        (low, high), inside = ready._ends(), (level > 0) & (level < 1)
+        promoted, level, dtype = self._promoted_with(value)
+        (low, high), inside = promoted._support_bounds(), (level > 0) & (level < 1)
         safe = torch.where(inside, level, 0.5) + torch.zeros(self.batch_shape, dtype=level.dtype, device=level.device)
         ends = torch.where(level == 0, low, torch.where(level == 1, high, torch.full_like(level, math.nan)))
-        return torch.where(inside, ready._quantile(safe_log(safe), safe_log1p(-safe)), ends).to(dtype)
+        return torch.where(inside, promoted._quantile(safe_log(safe), safe_log1p(-safe)), ends).to(dtype)
 
 
-class Untransformed(Continuous):
-    """A family that torch builds from a base and transforms. Those are made on demand, for `kl_divergence`."""
+class TransformedInTorch(Continuous):
+    """A family that torch defines as a `TransformedDistribution`, and cobnut by its own formulas.
+
+    torch's `base_dist` and `transforms` are made on demand, since `kl_divergence` reads them.
+    """
 
     def _as_in_torch(self) -> Any:
         kind = next(each for each in type(self).__mro__ if each.__module__.startswith("torch."))

@@ -1,4 +1,4 @@
-"""What the discrete families add to `Family`: draws, values outside the support, and a number of trials."""
+"""The base classes of the discrete families. They add draws, values outside the support, and a number of trials."""
 
 import math
 from collections.abc import Sequence
@@ -17,8 +17,10 @@ from cobnut.distributions._base.family import Family
 class Discrete(Family):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():
-            ready = self._widened()._copy(lambda _, value: value.detach() if isinstance(value, Tensor) else value)
-            draws = ready._draw(self._extended_shape(torch.Size(sample_shape)))
+            promoted = self._for_sampling()._copy(
+                lambda _, value: value.detach() if isinstance(value, Tensor) else value
+            )
+            draws = promoted._draw(self._extended_shape(torch.Size(sample_shape)))
         return draws.to(self._dtype) if draws.is_floating_point() else draws
 
     def _draw(self, shape: torch.Size) -> Tensor:
@@ -28,7 +30,7 @@ class Discrete(Family):
 class Counts(Discrete):
     """Whole numbers from zero up, one for each element or class. Below zero and above the trials the mass is zero."""
 
-    _cancels = True
+    _needs_float64 = True
 
     def _log_prob(self, value: Tensor) -> Tensor:
         outside = self._is_outside(value)
@@ -44,11 +46,11 @@ class Counts(Discrete):
         raise NotImplementedError
 
     def _log_hazard_of_zero(self) -> Tensor:
-        """log(-log P(X = 0)), which holds the digits of that mass and of the rest, whichever is small."""
+        """log(-log P(X = 0)). Both P(X = 0) and P(X > 0) follow from it at full precision, however small either is."""
         return safe_log(-self._log_mass(torch.zeros((), dtype=self._dtype, device=self._device)).clamp(max=0))
 
     def _draw_nonzero(self, shape: torch.Size) -> Tensor | None:
-        """Draws given that they are not zero, if the family has a quicker way than to search its tails."""
+        """Draws conditional on X > 0. None if the family has no quicker way to them than bisection on its tails."""
         return None
 
 
@@ -56,7 +58,7 @@ class Trials(Counts):
     """Counts out of `total_count` trials. An integer `total_count` keeps every digit, whatever the other dtypes."""
 
     total_count: Any
-    _unbroadcasted_trials: Any = None  # As given, if that was as an integer or a tensor of them.
+    _unbroadcasted_trials: Any = None  # `total_count` as the user gave it, if it was an integer or an integer tensor.
 
     def _keep_trials(self, total_count: Parameter) -> None:
         whole = not total_count.is_floating_point() if isinstance(total_count, Tensor) else total_count % 1 == 0
@@ -70,39 +72,48 @@ class Trials(Counts):
             object.__setattr__(new, "total_count", exact.expand(self.batch_shape))
         return new
 
-    def _beside(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
-        ready, wide, dtype = super()._beside(value)
+    def _promoted_with(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
+        promoted, wide, dtype = super()._promoted_with(value)
         if isinstance(value, Tensor) and value.is_floating_point() and dtype != wide.dtype and not self.event_shape:
             # The value has been rounded, so `total_count` must be too, or a draw of it might exceed it.
-            object.__setattr__(ready, "total_count", ready.total_count.to(dtype).to(wide.dtype))
-        return ready, wide, dtype
+            object.__setattr__(promoted, "total_count", promoted.total_count.to(dtype).to(wide.dtype))
+        return promoted, wide, dtype
 
     def _is_outside(self, value: Tensor) -> Tensor:
         return super()._is_outside(value) if self.event_shape else (value < 0) | (value > self.total_count)
 
-    def _outcomes(self, rank: int) -> Tensor:
-        """0 to the most trials, before `rank` axes of length one. The most of a tensor is read from its device."""
+    def _outcomes(self, batch_ndim: int) -> Tensor:
+        """0, 1, ... up to the largest `total_count`, followed by `batch_ndim` axes of length one.
+
+        If `total_count` is a tensor, finding the largest waits for its device.
+        """
         trials = self._unbroadcasted_trials
         if trials is None or isinstance(trials, Tensor):
             trials = self.total_count.nan_to_num(0.0).max() if self.total_count.numel() else 0
-        return torch.arange(int(trials) + 1, dtype=self._dtype, device=self._device).reshape(-1, *[1] * rank)
+        return torch.arange(int(trials) + 1, dtype=self._dtype, device=self._device).reshape(-1, *[1] * batch_ndim)
 
 
 def uniform(shape: torch.Size, device: torch.device) -> Tensor:
-    """Draws from [0, 1), finer than float32's, under which no event can be rarer than 6e-8."""
+    """Draws from [0, 1) in the widest dtype. With float32 draws, no event could be rarer than 6e-8."""
     return torch.rand(shape, dtype=widest_dtype(device), device=device)
 
 
 def share_after_first_event(hazard: Tensor, shape: torch.Size) -> Tensor:
-    """How much of its time a Poisson process has left at its first event, given that there is one."""
+    """Draws the fraction of a period that remains after the first event of a Poisson process, given that there is one.
+
+    `hazard` is the expected number of events in the whole period.
+    """
     hazard = hazard.clamp(min=1e-30)
     return (1 + (uniform(shape, hazard.device) * (-hazard).expm1()).log1p() / hazard).clamp(min=0).to(hazard.dtype)
 
 
-def mixed_tail(log_sum: Tensor, shortfall: Tensor) -> Tensor:
-    """A mixture's log tail, from the log of its weighted tails and the weighted sum of what each lacks of one."""
-    near = shortfall < 0.5
-    return torch.where(near, safe_log1p(-torch.where(near, shortfall, 0.0)), log_sum)
+def mixed_tail(log_sum: Tensor, complement: Tensor) -> Tensor:
+    """The log of a mixture's tail probability T, from two forms of it: `log_sum` is log T, and `complement` is 1 - T.
+
+    Each is a weighted sum over the components. The second is the more accurate when T is near one.
+    """
+    near = complement < 0.5
+    return torch.where(near, safe_log1p(-torch.where(near, complement, 0.0)), log_sum)
 
 
 def entropy_terms(log_mass: Tensor) -> Tensor:

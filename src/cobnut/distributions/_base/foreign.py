@@ -1,11 +1,10 @@
-"""Gives torch's distributions, and other people's, the tails of a `Family`."""
+"""Wraps any distribution as a `Family`, so that it has tails and can be truncated or censored."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import Distribution, constraints
 
 from cobnut.distributions._base.arguments import Parameter, as_tensors
@@ -39,9 +38,12 @@ def as_family(distribution: Distribution) -> Family:
         for kind in type(distribution).__mro__:
             if kind in REPLACEMENTS and issubclass(kind, owner):
                 return _replaced(distribution, *REPLACEMENTS[kind])
-    if isinstance(distribution, stock.TransformedDistribution) and owner is stock.TransformedDistribution:
+    if (
+        isinstance(distribution, torch.distributions.TransformedDistribution)
+        and owner is torch.distributions.TransformedDistribution
+    ):
         return _Monotone(distribution)
-    # Tails inherited from a class with another density would be that class's.
+    # A class that overrides `log_prob` must override the tails too, since inherited ones belong to another density.
     derived = type(distribution).__mro__[: type(distribution).__mro__.index(owner) + 1]
     if not all(any(name in kind.__dict__ for kind in derived) for name in ("log_cdf", "log_survival")):
         raise NotImplementedError(
@@ -51,8 +53,10 @@ def as_family(distribution: Distribution) -> Family:
 
 
 def _replaced(distribution: Any, family: Any, names: tuple[str, ...]) -> Family:
+    """cobnut's own version of one of torch's distributions."""
     skipped = ["lims"]
-    if "logits" in names and "probs" in names:  # torch works out the other one with clamps.
+    # torch derives one of the two from the other with a clamp, so take the one that the user gave.
+    if "logits" in names and "probs" in names:
         holder = getattr(distribution, "base_dist", distribution)
         skipped.append("probs" if "logits" in holder.__dict__ and holder._param is holder.logits else "logits")
     return family(**{name: getattr(distribution, name) for name in names if name not in skipped}, validate_args=False)
@@ -90,24 +94,27 @@ class _Wrapped(Family):
 class _Monotone(_Wrapped):
     """A continuous distribution under transforms that each rise or fall."""
 
-    def __init__(self, distribution: stock.TransformedDistribution) -> None:
+    def __init__(self, distribution: torch.distributions.TransformedDistribution) -> None:
         base = univariate_base("TransformedDistribution", distribution.base_dist)._unchecked()
-        transform = stock.ComposeTransform(distribution.transforms)
+        transform = torch.distributions.ComposeTransform(distribution.transforms)
         if base.support.is_discrete or not transform.bijective or transform.domain.event_dim:
             raise NotImplementedError(
                 "A TransformedDistribution has tails if its base is continuous and its transforms monotone."
             )
-        plain = stock.TransformedDistribution(base, distribution.transforms, validate_args=False)
-        self._wrap(plain, transform(base._stand_in()))
+        plain = torch.distributions.TransformedDistribution(base, distribution.transforms, validate_args=False)
+        self._wrap(plain, transform(base._feasible_value()))
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        base, transform = self._unbroadcasted.base_dist, stock.ComposeTransform(self._unbroadcasted.transforms)
-        earlier = transform.inv(value)
+        base, transform = (
+            self._unbroadcasted.base_dist,
+            torch.distributions.ComposeTransform(self._unbroadcasted.transforms),
+        )
+        base_value = transform.inv(value)
         rising = self._zeros + transform.sign > 0
-        return torch.where(rising == upper, base.log_survival(earlier), base.log_cdf(earlier))
+        return torch.where(rising == upper, base.log_survival(base_value), base.log_cdf(base_value))
 
 
-class TransformedDistribution(stock.TransformedDistribution):
+class TransformedDistribution(torch.distributions.TransformedDistribution):
     """torch's, with tails, and with validation that never waits for the device."""
 
     _require, _validate_sample = Family._require, Family._validate_sample

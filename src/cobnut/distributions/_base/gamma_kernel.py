@@ -1,4 +1,7 @@
-"""The gamma log density with its large terms cancelled on paper, which beta and Dirichlet densities are sums of."""
+"""The gamma log density, rearranged so that its large terms cancel analytically and not in floating point.
+
+The beta and Dirichlet log densities are sums of these.
+"""
 
 import torch
 from torch import Tensor
@@ -19,7 +22,8 @@ def gamma_kernel(a: Tensor, rate: Tensor, x: Tensor, log_x: Tensor, gap: Tensor)
     row, and none of a product that may have underflowed.
     """
     ratio = rate * x / a
-    plain = (a < 8) | (ratio < 1e-3) | (ratio > 1e3)  # Little cancels, and x may be zero.
+    # In these cases the textbook formula loses few digits, and it also allows x = 0.
+    plain = (a < 8) | (ratio < 1e-3) | (ratio > 1e3)
     log_ratio = torch.where(plain, rate, ratio).log() - torch.where(plain, a.log(), 0.0)
 
     near = ~plain & (gap.abs() < a / 32)

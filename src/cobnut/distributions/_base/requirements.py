@@ -8,7 +8,7 @@ from torch.distributions.constraints import Constraint
 
 from cobnut.constraints._supports import bounds, corr_matrix, innermost, is_real
 
-_WANTED: dict[type, str] = {
+_DESCRIPTIONS: dict[type, str] = {
     type(constraints.simplex): "vectors of values from 0 to 1 that sum to 1",
     type(constraints.positive_definite): "symmetric, positive definite matrices",
     type(constraints.lower_cholesky): "lower triangular matrices with a positive diagonal",
@@ -17,24 +17,30 @@ _WANTED: dict[type, str] = {
 }
 
 
-class Agreement(Constraint):
-    """A condition between arguments. Leave `fails` false at a NaN, so that only the argument that holds it is named."""
+class JointConstraint(Constraint):
+    """A condition on several arguments together, such as low < high.
 
-    def __init__(self, fails: Tensor, wanted: str) -> None:
-        self._fails, self._wanted = fails, wanted
+    Leave `fails` false where an argument is NaN, so that the error names only the argument that holds the NaN.
+    """
+
+    def __init__(self, fails: Tensor, description: str) -> None:
+        self._fails, self._description = fails, description
 
     def check(self, value: Tensor) -> Tensor:
         return ~(self._fails | value.isnan())
 
     def __repr__(self) -> str:
-        return f"the {self._wanted}"
+        return f"the {self._description}"
 
 
 def described(constraint: Constraint) -> str:
-    """In words, without reading a bound that lies on the device. A constraint may bring its own, as `_wanted`."""
+    """`constraint` in words, for an error message. A constraint may supply its own words, as `_description`.
+
+    It never reads a bound that is a tensor, since that would wait for the device.
+    """
     inner, (low, high) = innermost(constraint), bounds(constraint)
-    if wanted := getattr(constraint, "_wanted", None) or _WANTED.get(type(inner)):
-        return wanted
+    if description := getattr(constraint, "_description", None) or _DESCRIPTIONS.get(type(inner)):
+        return description
     if is_real(constraint):
         return "numbers that are not NaN"
     if inner.event_dim or inner is constraints.boolean:

@@ -1,4 +1,4 @@
-"""Where a distribution lives, and a log density that is minus infinity elsewhere.
+"""The support of any distribution, and a log density that is minus infinity outside it.
 
 torch leaves both to validation, which a compiled model cannot run. A `TransformedDistribution` reports only its last
 transform's codomain, so a shifted exponential claims the whole line; and a mixture sums `log_prob` over components
@@ -19,7 +19,7 @@ from cobnut.distributions._base.family import Family
 
 
 def _is_plainly_transformed(distribution: Distribution) -> bool:
-    """Subclasses such as LogNormal state their own support."""
+    """Whether its support is `TransformedDistribution`'s guess. Subclasses such as LogNormal state their own."""
     owner = next(kind for kind in type(distribution).__mro__ if "support" in vars(kind))
     return owner is TransformedDistribution
 
@@ -72,18 +72,18 @@ def _image_of_end(transform: Transform, end: Bound, limit: Tensor) -> Tensor:
 
 
 def _by_event(flags: Tensor, value: Tensor, distribution: Distribution) -> Tensor:
-    rank = max(value.dim() - len(distribution.event_shape), len(distribution.batch_shape))
-    return flags.flatten(rank).all(-1) if flags.dim() > rank else flags
+    batch_ndim = max(value.dim() - len(distribution.event_shape), len(distribution.batch_shape))
+    return flags.flatten(batch_ndim).all(-1) if flags.dim() > batch_ndim else flags
 
 
-def _beside_components(mixture: MixtureSameFamily, value: Tensor) -> Tensor:
+def _with_component_axis(mixture: MixtureSameFamily, value: Tensor) -> Tensor:
     return value.unsqueeze(-1 - len(mixture.event_shape))
 
 
 def in_support(distribution: Distribution, value: Tensor) -> Tensor | None:
     """Whether each event of `value` is possible. None if all are."""
     if isinstance(distribution, MixtureSameFamily):
-        flags = in_support(distribution.component_distribution, _beside_components(distribution, value))
+        flags = in_support(distribution.component_distribution, _with_component_axis(distribution, value))
         return None if flags is None else flags.any(-1)
     if isinstance(distribution, Independent):
         flags = in_support(distribution.base_dist, value)
@@ -96,11 +96,11 @@ def in_support(distribution: Distribution, value: Tensor) -> Tensor | None:
 
 
 def _in_transformed_support(distribution: TransformedDistribution, value: Tensor) -> Tensor | None:
-    conditions, earlier = [], value
+    conditions, base_value = [], value
     for transform in reversed(distribution.transforms):
-        conditions.append(None if is_real(transform.codomain) else contains(transform.codomain, earlier))
-        earlier = transform.inv(earlier)
-    conditions.append(in_support(distribution.base_dist, earlier))
+        conditions.append(None if is_real(transform.codomain) else contains(transform.codomain, base_value))
+        base_value = transform.inv(base_value)
+    conditions.append(in_support(distribution.base_dist, base_value))
     flags = [_by_event(each, value, distribution) for each in conditions if each is not None]
     return functools.reduce(torch.logical_and, flags) if flags else None
 
@@ -117,14 +117,14 @@ def log_density(distribution: Distribution, value: Tensor, logs: tuple[Tensor, .
     """
     method = type(distribution).log_prob
     if logs and isinstance(distribution, Family) and method is Family.log_prob:
-        ready, wide, dtype = distribution._beside(value)
-        return ready._log_prob_with_logs(wide, *(each.to(wide.dtype) for each in logs)).to(dtype)
+        promoted, wide, dtype = distribution._promoted_with(value)
+        return promoted._log_prob_with_logs(wide, *(each.to(wide.dtype) for each in logs)).to(dtype)
     if isinstance(distribution, Independent) and method is Independent.log_prob:
         terms, count = log_density(distribution.base_dist, value, logs), distribution.reinterpreted_batch_ndims
         return terms.sum(tuple(range(-count, 0))) if count else terms
     if isinstance(distribution, MixtureSameFamily) and method is MixtureSameFamily.log_prob:
-        components, beside = distribution.component_distribution, _beside_components(distribution, value)
-        terms = _within(components, beside, log_density(components, beside))
+        components, expanded = distribution.component_distribution, _with_component_axis(distribution, value)
+        terms = _within(components, expanded, log_density(components, expanded))
         return (terms + distribution.mixture_distribution.logits).logsumexp(-1)
     log_prob = distribution.log_prob(value)
     return _within(distribution, value, log_prob) if _is_plainly_transformed(distribution) else log_prob

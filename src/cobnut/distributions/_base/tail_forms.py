@@ -1,4 +1,4 @@
-"""Pieces of densities and tails that several families share. Each keeps its digits, and its gradient, at both ends."""
+"""Pieces of densities and tails that several families share. Each value and gradient is accurate in both tails."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from cobnut._special.logarithms import log1mexp, safe_log, safe_log1p
 LOG_TWO = math.log(2)
 
 
-def attached(value: Tensor, source: Tensor) -> Tensor:
+def with_gradient_of(value: Tensor, source: Tensor) -> Tensor:
     """`value`, with the derivatives of `source` added to its own."""
     return value + (source - source.detach())
 
@@ -21,20 +21,20 @@ def magnitude(x: Tensor) -> Tensor:
     return torch.where(x < 0, -x, x)
 
 
-def tail_or_rest(log_smaller: Tensor, wanted: Tensor) -> Tensor:
-    """The smaller tail where that is the one `wanted`, and elsewhere what it leaves."""
+def tail_or_complement(log_smaller: Tensor, wanted: Tensor) -> Tensor:
+    """`log_smaller`, the log of the smaller tail, where `wanted`. Elsewhere, the log of one minus that tail."""
     return torch.where(wanted, log_smaller, safe_log1p(-log_smaller.exp()))
 
 
-def symmetric_tail(z: Tensor, log_beyond: Callable[[Tensor], Tensor], upper: bool) -> Tensor:
+def symmetric_tail(z: Tensor, log_upper_tail: Callable[[Tensor], Tensor], upper: bool) -> Tensor:
     """A tail of a distribution that is symmetric about zero, from log P(Z > t) for t >= 0."""
-    return tail_or_rest(log_beyond(magnitude(z)), z >= 0 if upper else z < 0)
+    return tail_or_complement(log_upper_tail(magnitude(z)), z >= 0 if upper else z < 0)
 
 
-def symmetric_quantile(log_cdf: Tensor, log_survival: Tensor, beyond: Callable[[Tensor], Tensor]) -> Tensor:
-    """The inverse of `symmetric_tail`, from the inverse of its `log_beyond`."""
+def symmetric_quantile(log_cdf: Tensor, log_survival: Tensor, upper_quantile: Callable[[Tensor], Tensor]) -> Tensor:
+    """The inverse of `symmetric_tail`, from the inverse of its `log_upper_tail`."""
     upper = log_survival < log_cdf
-    distance = beyond(torch.where(upper, log_survival, log_cdf))
+    distance = upper_quantile(torch.where(upper, log_survival, log_cdf))
     return torch.where(upper, distance, -distance)
 
 
@@ -42,7 +42,7 @@ def hazard_tail(log_hazard: Tensor, upper: bool) -> Tensor:
     """A tail from the logarithm of the cumulative hazard, which is -log P(X > x)."""
     if upper:
         return -log_hazard.exp()
-    hazard = log_hazard.clamp(max=7.0).exp()  # Beyond which exp(-hazard) underflows.
+    hazard = log_hazard.clamp(max=7.0).exp()  # Above the clamp, exp(-hazard) underflows anyway.
     small = log_hazard < -20
     return torch.where(small, log_hazard - 0.5 * hazard, log1mexp(-torch.where(small, 1.0, hazard)))
 

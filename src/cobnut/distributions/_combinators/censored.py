@@ -10,13 +10,13 @@ from torch.distributions import Distribution, constraints
 from cobnut.constraints._supports import contains
 from cobnut.distributions._base.family import Family, on_demand
 from cobnut.distributions._base.foreign import univariate_base
-from cobnut.distributions._base.requirements import Agreement
+from cobnut.distributions._base.requirements import JointConstraint
 
 
 class _UnlessCensored(constraints.Constraint):
-    """A censored row records a limit, which need not be a possible outcome."""
+    """The base's support, in rows that are not censored. A censored row holds a limit, which may lie outside it."""
 
-    _wanted = "values in the base's support, wherever they are not censored"
+    _description = "values in the base's support, wherever they are not censored"
 
     def __init__(self, exact: constraints.Constraint, censored: Tensor) -> None:
         self._exact, self._censored, self.is_discrete = exact, censored, exact.is_discrete
@@ -34,7 +34,7 @@ class Censored(Family):
     The masks say what was observed, so draws are the base's, with nothing censored.
     """
 
-    _censors = True
+    _is_censored = True
     base: Family
     left: Any = None
     right: Any = None
@@ -63,7 +63,9 @@ class Censored(Family):
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
         if self.left is None or self.right is None:
             return {}
-        return {"right": Agreement(self.left.logical_and(self.right), "masks that are never both true in one row")}
+        return {
+            "right": JointConstraint(self.left.logical_and(self.right), "masks that are never both true in one row")
+        }
 
     @property
     def support(self) -> Any:
@@ -71,18 +73,22 @@ class Censored(Family):
         return self.base.support if censored is None else _UnlessCensored(self.base.support, censored)
 
     def _censored(self) -> Tensor | None:
-        return self.right if self.left is None else self.left if self.right is None else self.left | self.right
+        if self.left is None or self.right is None:
+            return self.right if self.left is None else self.left
+        return self.left | self.right
 
     @on_demand
-    def _cancels(self) -> bool:
-        return self.base._cancels
+    def _needs_float64(self) -> bool:
+        return self.base._needs_float64
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        censored, spare = self._censored(), self.base._stand_in()
-        terms = self.base._log_prob(value if censored is None else torch.where(censored, spare, value))
+        censored, feasible = self._censored(), self.base._feasible_value()
+        terms = self.base._log_prob(value if censored is None else torch.where(censored, feasible, value))
         for mask, upper in ((self.left, False), (self.right, True)):
             if mask is not None:
-                terms = torch.where(mask, self.base._log_tail_anywhere(torch.where(mask, value, spare), upper), terms)
+                terms = torch.where(
+                    mask, self.base._log_tail_anywhere(torch.where(mask, value, feasible), upper), terms
+                )
         return terms
 
     @on_demand

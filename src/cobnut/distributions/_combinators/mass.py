@@ -1,4 +1,4 @@
-"""The probability of an interval, however far out or narrow it is."""
+"""The probability of an interval, accurate even when the interval is very narrow or far out in a tail."""
 
 import math
 from typing import NamedTuple
@@ -9,12 +9,13 @@ from torch import Tensor
 from cobnut._special.logarithms import log_diff_exp
 from cobnut.distributions._base.family import Family
 
-_GAUSS_TWO, _GAUSS_THREE = 0.5 * math.sqrt(1 / 3), 0.5 * math.sqrt(3 / 5)  # Nodes, in widths from the middle.
+# The outer nodes of the Gauss-Legendre rules of two and three points, in widths of the interval from its middle.
+_GAUSS_TWO, _GAUSS_THREE = 0.5 * math.sqrt(1 / 3), 0.5 * math.sqrt(3 / 5)
 
 
 class Mass(NamedTuple):
     log: Tensor
-    flat: Tensor | None = None  # Where the density is as good as constant over the interval.
+    flat: Tensor | None = None  # Where the density is practically constant over the interval.
 
 
 def interval_mass(base: Family, after: Tensor | None, until: Tensor | None, rounding: float) -> Mass:
@@ -30,7 +31,7 @@ def interval_mass(base: Family, after: Tensor | None, until: Tensor | None, roun
     if base.support.is_discrete:
         return Mass(log_diff_exp(larger, torch.minimum(smaller, larger)))
 
-    # Where the tails are close their difference cancels, and the density is integrated instead, if that does better.
+    # The difference of two close tails loses digits. There the density is integrated, if that has the smaller error.
     separation = (larger - smaller).detach().abs()
     close = (separation < 0.1) & (after < until) & (until - after < math.inf)
     integral, error, variation = _integral(base, after, until, close)
@@ -42,9 +43,12 @@ def interval_mass(base: Family, after: Tensor | None, until: Tensor | None, roun
 
 
 def _integral(base: Family, low: Tensor, high: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """By Gauss's rule of three points: the log integral, its distance from two points', and the log density's range."""
+    """The log of the density's integral, by Gauss-Legendre quadrature with three points.
+
+    It also returns the relative error, estimated from the rule with two points, and how much the density varies.
+    """
     width = torch.where(wanted, high - low, 0.0)
-    middle = torch.where(wanted, low, base._stand_in()) + 0.5 * width
+    middle = torch.where(wanted, low, base._feasible_value()) + 0.5 * width
     offsets = (0.0, -_GAUSS_THREE, _GAUSS_THREE, -_GAUSS_TWO, _GAUSS_TWO)
     centre, *others = base._log_prob(torch.stack([middle + offset * width for offset in offsets])).unbind()
     left, right, inner_left, inner_right = (torch.where(wanted, each - centre, 0.0).expm1() for each in others)

@@ -14,16 +14,16 @@ from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.continuous import Continuous
 from cobnut.distributions._base.family import Family, on_demand
 from cobnut.distributions._base.foreign import univariate_base
-from cobnut.distributions._base.requirements import Agreement
-from cobnut.distributions._base.tail_forms import tail_or_rest
+from cobnut.distributions._base.requirements import JointConstraint
+from cobnut.distributions._base.tail_forms import tail_or_complement
+from cobnut.distributions._combinators.components import has_atom
 from cobnut.distributions._combinators.mass import Mass, interval_mass
-from cobnut.distributions._combinators.parts import has_atom
 
 
 class _Within(constraints.interval):
-    """Includes its bounds, unless one is an end that the base's support leaves out, as a log-normal's does zero."""
+    """A closed interval, less any end that the base's support excludes, as a log-normal's excludes zero."""
 
-    _wanted = "values from low to high, in the base's support"
+    _description = "values from low to high, in the base's support"
 
     def __init__(self, low: Bound, high: Bound, outer: constraints.Constraint) -> None:
         super().__init__(low, high)
@@ -37,7 +37,7 @@ class _Within(constraints.interval):
 
 
 def _onto(support: _Within) -> Transform:
-    """torch's transform onto an interval needs both of its ends."""
+    """The transform onto `support`. torch's own for an interval fails if an end is infinite."""
     low, high = support.lower_bound, support.upper_bound
     if _is_infinite(high):
         return biject_to(constraints.real if _is_infinite(low) else constraints.greater_than(low))
@@ -55,7 +55,7 @@ def _is_infinite(bound: Bound) -> bool:
 class Truncated(Continuous):
     """`base` given that low <= X <= high. A bound may be None or infinite, and both count for a discrete base too."""
 
-    _cancels = True
+    _needs_float64 = True
     base: Family
     low: Any = None
     high: Any = None
@@ -88,60 +88,68 @@ class Truncated(Continuous):
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
         if self.low is None and self.high is None:
             return {}
-        low, high = self._ends()
-        wanted = "bounds with low below high, and some of the base's support between them"
-        return dict.fromkeys(("low", "high"), Agreement(low > high if self._discrete else low >= high, wanted))
+        low, high = self._support_bounds()
+        description = "bounds with low below high, and some of the base's support between them"
+        return dict.fromkeys(
+            ("low", "high"), JointConstraint(low > high if self._discrete else low >= high, description)
+        )
 
     @property
     def support(self) -> constraints.Constraint:
-        low, high = self._ends()
+        low, high = self._support_bounds()
         return constraints.integer_interval(low, high) if self._discrete else _Within(low, high, self.base.support)
 
-    def _ends(self) -> tuple[Any, Any]:
-        low, high = self.base._ends()
+    def _support_bounds(self) -> tuple[Any, Any]:
+        low, high = self.base._support_bounds()
         if self.low is not None:
             low = torch.where(self.low < low, low, self.low.ceil() if self._discrete else self.low)
         if self.high is not None:
             high = torch.where(self.high > high, high, self.high.floor() if self._discrete else self.high)
         return low, high
 
-    def _beside(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
-        """A bound that was given as a number meets a float64 value unrounded, so that it equals itself."""
-        ready, wide, dtype = super()._beside(value)
-        if ready is not self and (not isinstance(value, Tensor) or value.dtype == torch.float64):
-            for name, number in self._numbers:
-                setattr(ready, name, wide.new_full((), number).expand(self.batch_shape))
-        return ready, wide, dtype
+    def _promoted_with(self, value: Parameter) -> tuple[Self, Tensor, torch.dtype]:
+        """Restores bounds that were given as Python numbers to full precision, when the value is float64.
 
-    def _stand_in(self) -> Tensor:
-        (low, high), point = self._ends(), self.base._stand_in()
-        return torch.where((low < point) & (point < high), point, super()._stand_in())
+        Otherwise a value that equals a bound could fall outside the rounded bound.
+        """
+        promoted, wide, dtype = super()._promoted_with(value)
+        if promoted is not self and (not isinstance(value, Tensor) or value.dtype == torch.float64):
+            for name, number in self._numbers:
+                setattr(promoted, name, wide.new_full((), number).expand(self.batch_shape))
+        return promoted, wide, dtype
+
+    def _feasible_value(self) -> Tensor:
+        (low, high), point = self._support_bounds(), self.base._feasible_value()
+        return torch.where((low < point) & (point < high), point, super()._feasible_value())
 
     def _cuts(self) -> tuple[Tensor | None, Tensor | None]:
         """The interval as after < X <= until, with None where nothing is cut."""
-        low, high = self._ends()
-        return None if self.low is None else low - 1 if self._discrete else low, None if self.high is None else high
+        low, high = self._support_bounds()
+        until = None if self.high is None else high
+        if self.low is None:
+            return None, until
+        return low - 1 if self._discrete else low, until
 
     def _mass(self, after: Tensor | None, until: Tensor | None) -> Mass:
         return interval_mass(self.base, after, until, self._rounding)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         outside = ~self.support.check(value) & ~value.isnan()
-        terms = self.base._log_prob(torch.where(outside, self._stand_in(), value)) - self._mass(*self._cuts()).log
+        terms = self.base._log_prob(torch.where(outside, self._feasible_value(), value)) - self._mass(*self._cuts()).log
         return torch.where(outside, -math.inf, terms)
 
-    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_rest: Tensor | None = None) -> Tensor:
-        return self.base._log_prob_with_logs(value, log_value, log_rest) - self._mass(*self._cuts()).log
+    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_complement: Tensor | None = None) -> Tensor:
+        return self.base._log_prob_with_logs(value, log_value, log_complement) - self._mass(*self._cuts()).log
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         after, until = self._cuts()
         value = value + torch.zeros(self.batch_shape, dtype=value.dtype, device=value.device)
         below, above = self._mass(after, value).log, self._mass(value, until).log
         smaller = torch.where(below < above, below, above) - self._mass(after, until).log
-        return tail_or_rest(smaller, (below < above) != upper)
+        return tail_or_complement(smaller, (below < above) != upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
-        (after, until), (low, high) = self._cuts(), self._ends()
+        (after, until), (low, high) = self._cuts(), self._support_bounds()
         mass = self._mass(after, until)
         below, above = log_cdf + mass.log, log_survival + mass.log
         if after is not None:
@@ -150,8 +158,11 @@ class Truncated(Continuous):
             above = log_add_exp(self.base._log_tail_anywhere(until, True), above)
         # The larger tail is remade from the smaller, so that rounding cannot leave it above one.
         smaller = torch.where(below < above, below, above)
-        value = self.base._quantile(tail_or_rest(smaller, below < above), tail_or_rest(smaller, below >= above))
-        if mass.flat is not None:  # So narrow, perhaps, that the tails do not tell its points apart.
+        value = self.base._quantile(
+            tail_or_complement(smaller, below < above), tail_or_complement(smaller, below >= above)
+        )
+        # Interpolate where the interval is so narrow that the tails cannot tell its points apart.
+        if mass.flat is not None:
             value = torch.where(mass.flat, low + torch.where(mass.flat, high - low, 0.0) * log_cdf.exp(), value)
         value = torch.where(value < low, low, torch.where(value > high, high, value))
         return torch.where(mass.log == -math.inf, math.nan, value)
@@ -165,7 +176,7 @@ class Truncated(Continuous):
             raise NotImplementedError("Truncated has no rsample for a discrete base. Use sample.")
         return super().rsample(sample_shape)
 
-    def _widened(self) -> "Truncated":
+    def _for_sampling(self) -> "Truncated":
         return self._widest()
 
     def _rounded(self, draws: Tensor) -> Tensor:

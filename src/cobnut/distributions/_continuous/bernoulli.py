@@ -6,43 +6,42 @@ concrete distribution of Maddison, Mnih and Teh (arXiv:1611.00712).
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 from torch.nn.functional import logsigmoid
 
 from cobnut._special.logarithms import log_add_exp, safe_log, safe_log1p, times_log
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.chance import ByChance
-from cobnut.distributions._base.continuous import Continuous, Untransformed
+from cobnut.distributions._base.continuous import Continuous, TransformedInTorch
 from cobnut.distributions._base.family import STORED
-from cobnut.distributions._base.tail_forms import log1p_over, log_mean_decay, magnitude, tail_or_rest
+from cobnut.distributions._base.probability import ByProbability
+from cobnut.distributions._base.tail_forms import log1p_over, log_mean_decay, magnitude, tail_or_complement
 
 
-class _BernoulliRelative(ByChance, Continuous):
-    """Takes `probs` or `logits`. torch's conversions between them clamp, so these replace them."""
+class _BernoulliRelative(ByProbability, Continuous):
+    """Takes `probs` or `logits`, and stores both, since torch's conversions between them clamp."""
 
-    _cancels = True
-    _closed = ()
+    _needs_float64 = True
+    _boundaries = ()
     probs = logits = STORED
 
     def _declare_both(
         self, probs: Parameter | None, logits: Parameter | None, validate_args: bool | None, **others: Parameter
     ) -> None:
-        self._declare_chance(probs, logits, validate_args, **others)
+        self._declare_probability(probs, logits, validate_args, **others)
         if probs is None:
             self.probs = self.logits.sigmoid()
         else:
             self.logits = self._log_odds()
 
     def _log_odds(self) -> Tensor:
-        """In the precision of the calculation. Probabilities of 0 and 1 have no density, and count as just inside."""
+        """The logits in the present precision. Probabilities of 0 and 1 have no density, and are moved just inside."""
         if "logits" in self._argument_names:
             return self.logits
         limits = torch.finfo(self.probs.dtype)
         return self.probs.clamp(min=limits.tiny).log() - (1 - self.probs).clamp(min=limits.eps / 2).log()
 
 
-class ContinuousBernoulli(_BernoulliRelative, stock.ContinuousBernoulli):
+class ContinuousBernoulli(_BernoulliRelative, torch.distributions.ContinuousBernoulli):
     """The density on [0, 1] in proportion to exp(logits x), where logits is the log odds of `probs`.
 
     `lims` is accepted as in torch, but no formula here needs it.
@@ -98,7 +97,7 @@ class ContinuousBernoulli(_BernoulliRelative, stock.ContinuousBernoulli):
         near, far = torch.where(falls, value, 1 - value), torch.where(falls, 1 - value, value)
         within = near.log() + log_mean_decay(rate * near) - log_mean_decay(rate)
         beyond = far.log() + log_mean_decay(rate * far) - log_mean_decay(rate) - rate * near
-        return tail_or_rest(torch.where(within < beyond, within, beyond), (within < beyond) == (falls != upper))
+        return tail_or_complement(torch.where(within < beyond, within, beyond), (within < beyond) == (falls != upper))
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         falls, rate = self._decay()
@@ -110,11 +109,11 @@ class ContinuousBernoulli(_BernoulliRelative, stock.ContinuousBernoulli):
         return torch.where(falls, distance, 1 - distance)
 
 
-class RelaxedBernoulli(_BernoulliRelative, Untransformed, stock.RelaxedBernoulli):
+class RelaxedBernoulli(_BernoulliRelative, TransformedInTorch, torch.distributions.RelaxedBernoulli):
     """The distribution of sigmoid((logits + L) / temperature), for L from Logistic(0, 1)."""
 
     temperature = STORED
-    arg_constraints = {"temperature": constraints.positive, **stock.RelaxedBernoulli.arg_constraints}  # noqa: RUF012
+    arg_constraints = {"temperature": constraints.positive, **torch.distributions.RelaxedBernoulli.arg_constraints}  # noqa: RUF012
 
     def __init__(
         self,
@@ -126,13 +125,19 @@ class RelaxedBernoulli(_BernoulliRelative, Untransformed, stock.RelaxedBernoulli
         self._declare_both(probs, logits, validate_args, temperature=temperature)
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        heat, log_odds, log_value, log_rest = self.temperature, self._log_odds(), safe_log(value), safe_log1p(-value)
-        total = log_add_exp(log_odds + times_log(heat, log_rest), times_log(heat, log_value))
-        # At temperature 1 an end has a finite density, whose slope its infinite logarithm cannot carry.
+        temperature, log_odds, log_value, log_complement = (
+            self.temperature,
+            self._log_odds(),
+            safe_log(value),
+            safe_log1p(-value),
+        )
+        total = log_add_exp(log_odds + times_log(temperature, log_complement), times_log(temperature, log_value))
+        # At temperature 1 the density is finite at 0 and 1, but its gradient is lost in the infinite logarithms above.
+        # These terms are zero, and restore that gradient.
         slope = torch.where(value == 0, value, 0.0) * torch.where(value == 0, -log_odds, 0.0).exp()
         slope = slope + torch.where(value == 1, 1 - value, 0.0) * torch.where(value == 1, log_odds, 0.0).exp()
-        total = total + torch.where(heat == 1, slope, 0.0)
-        return heat.log() + log_odds + times_log(heat - 1, log_value + log_rest) - 2 * total
+        total = total + torch.where(temperature == 1, slope, 0.0)
+        return temperature.log() + log_odds + times_log(temperature - 1, log_value + log_complement) - 2 * total
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         z = self.temperature * (value.log() - (-value).log1p()) - self._log_odds()

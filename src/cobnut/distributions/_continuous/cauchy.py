@@ -1,21 +1,20 @@
-"""The Cauchy distribution, whole and folded."""
+"""The Cauchy and half-Cauchy distributions."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut._special.logarithms import safe_log
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import LocationScale, Untransformed
+from cobnut.distributions._base.continuous import LocationScale, TransformedInTorch
 from cobnut.distributions._base.family import STORED, on_demand
 from cobnut.distributions._base.tail_forms import (
     LOG_TWO,
     log1p_square,
     symmetric_quantile,
     symmetric_tail,
-    tail_or_rest,
+    tail_or_complement,
 )
 
 
@@ -31,7 +30,7 @@ def _cotangent(log_tail: Tensor) -> Tensor:
     return torch.where(far, (-log_tail).exp() / math.pi, 1 / (math.pi * torch.where(far, -1.0, log_tail).exp()).tan())
 
 
-class Cauchy(LocationScale, stock.Cauchy):
+class Cauchy(LocationScale, torch.distributions.Cauchy):
     """The density 1 / (pi scale (1 + z^2)), at z = (x - loc) / scale."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ class Cauchy(LocationScale, stock.Cauchy):
         return self.loc + self.scale * symmetric_quantile(log_cdf, log_survival, _cotangent)
 
 
-class HalfCauchy(Untransformed, stock.HalfCauchy):
+class HalfCauchy(TransformedInTorch, torch.distributions.HalfCauchy):
     """The distribution of |X| for X from Cauchy(0, scale)."""
 
     scale = STORED
@@ -64,7 +63,7 @@ class HalfCauchy(Untransformed, stock.HalfCauchy):
         near = value < self.scale
         inner, outer = torch.where(near, value / self.scale, 1.0), value / self.scale
         smaller = torch.where(near, safe_log(inner.atan()), _log_angle_beyond(outer)) - math.log(math.pi / 2)
-        return tail_or_rest(smaller, near != upper)
+        return tail_or_complement(smaller, near != upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         near = log_cdf < log_survival

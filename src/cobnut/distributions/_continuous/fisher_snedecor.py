@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.nn.functional import logsigmoid
 
 from cobnut import random
@@ -13,10 +12,10 @@ from cobnut.distributions._base.gamma_kernel import beta_log_density
 from cobnut.distributions._base.tail_forms import finite_exp
 
 
-class FisherSnedecor(Continuous, stock.FisherSnedecor):
+class FisherSnedecor(Continuous, torch.distributions.FisherSnedecor):
     """df1 X / (df1 X + df2) has the distribution Beta(df1 / 2, df2 / 2)."""
 
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(self, df1: Parameter, df2: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"df1": df1, "df2": df2}, validate_args)

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut import random
 from cobnut._special.logarithms import log1mexp, safe_log
 from cobnut._special.tails import log_gamma_tail
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import Continuous, Untransformed
+from cobnut.distributions._base.continuous import Continuous, TransformedInTorch
 from cobnut.distributions._base.family import STORED
 from cobnut.distributions._base.gamma_kernel import gamma_kernel, log_peak
 from cobnut.distributions._base.tail_forms import finite_exp
@@ -19,20 +18,20 @@ from cobnut.random._gamma import gamma_with_rate
 
 class _ByShapeAndRate(Continuous):
     concentration = rate = STORED
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(self, concentration: Parameter, rate: Parameter, validate_args: bool | None = None) -> None:
         given = self._declare({"concentration": concentration, "rate": rate}, validate_args)
         self._unbroadcasted_concentration = given["concentration"]
 
 
-class Gamma(_ByShapeAndRate, stock.Gamma):
+class Gamma(_ByShapeAndRate, torch.distributions.Gamma):
     """The density on x > 0 in proportion to x^(concentration - 1) exp(-rate x). Draws are never zero."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
         return self._log_prob_with_logs(value, safe_log(value))
 
-    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_rest: Tensor | None = None) -> Tensor:
+    def _log_prob_with_logs(self, value: Tensor, log_value: Tensor, log_complement: Tensor | None = None) -> Tensor:
         a = self._unbroadcasted_concentration
         return gamma_kernel(a, self.rate, value, log_value, a - self.rate * value) + log_peak(a)
 
@@ -44,7 +43,7 @@ class Gamma(_ByShapeAndRate, stock.Gamma):
         return gamma_with_rate(self.concentration.expand(shape), self.rate.expand(shape))
 
 
-class Chi2(Gamma, stock.Chi2):
+class Chi2(Gamma, torch.distributions.Chi2):
     """Gamma(df / 2, 1 / 2)."""
 
     df = STORED
@@ -55,7 +54,7 @@ class Chi2(Gamma, stock.Chi2):
         self.rate = self.df.new_full((), 0.5).expand(self.batch_shape)
 
 
-class InverseGamma(_ByShapeAndRate, Untransformed, stock.InverseGamma):
+class InverseGamma(_ByShapeAndRate, TransformedInTorch, torch.distributions.InverseGamma):
     """The distribution of 1 / X for X from Gamma(concentration, rate)."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ class InverseGamma(_ByShapeAndRate, Untransformed, stock.InverseGamma):
         return finite_exp(self.rate.log() - random.log_gamma(self.concentration.expand(shape)))
 
 
-class Exponential(Continuous, stock.Exponential):
+class Exponential(Continuous, torch.distributions.Exponential):
     """The density rate exp(-rate x), for x >= 0."""
 
     def __init__(self, rate: Parameter, validate_args: bool | None = None) -> None:

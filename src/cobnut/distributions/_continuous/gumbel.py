@@ -1,13 +1,13 @@
 """The Gumbel distribution of maxima."""
 
+import torch
 from torch import Tensor
-from torch import distributions as stock
 
-from cobnut.distributions._base.continuous import LocationScale, Untransformed
+from cobnut.distributions._base.continuous import LocationScale, TransformedInTorch
 from cobnut.distributions._base.tail_forms import hazard_tail, log_hazard_of
 
 
-class Gumbel(LocationScale, Untransformed, stock.Gumbel):
+class Gumbel(LocationScale, TransformedInTorch, torch.distributions.Gumbel):
     """The distribution whose CDF is exp(-exp(-(x - loc) / scale))."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ class Gumbel(LocationScale, Untransformed, stock.Gumbel):
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         return hazard_tail(-self._standardised(value), not upper)
 
-    def _stand_in(self) -> Tensor:
+    def _feasible_value(self) -> Tensor:
         return self.loc.detach()
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:

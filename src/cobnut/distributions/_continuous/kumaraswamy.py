@@ -4,18 +4,17 @@ import math
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut._special.logarithms import log1mexp, safe_log, times_log
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import Untransformed
+from cobnut.distributions._base.continuous import TransformedInTorch
 from cobnut.distributions._base.tail_forms import hazard_tail, log_hazard_of
 
 
-class Kumaraswamy(Untransformed, stock.Kumaraswamy):
+class Kumaraswamy(TransformedInTorch, torch.distributions.Kumaraswamy):
     """The distribution on (0, 1) whose CDF is 1 - (1 - x^concentration1)^concentration0."""
 
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(self, concentration1: Parameter, concentration0: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"concentration1": concentration1, "concentration0": concentration0}, validate_args)
@@ -27,9 +26,9 @@ class Kumaraswamy(Untransformed, stock.Kumaraswamy):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         a, b, log_value = self.concentration1, self.concentration0, safe_log(value)
-        # log(1 - x^a), whose slope at zero the logarithm of x cannot carry.
-        log_rest = log1mexp(times_log(a, log_value)) - torch.where((value == 0) & (a == 1), value, 0.0)
-        return a.log() + b.log() + times_log(a - 1, log_value) + times_log(b - 1, log_rest)
+        # This is log(1 - x^a). The second term is zero, and restores the gradient at x = 0 that log(x) loses.
+        log_complement = log1mexp(times_log(a, log_value)) - torch.where((value == 0) & (a == 1), value, 0.0)
+        return a.log() + b.log() + times_log(a - 1, log_value) + times_log(b - 1, log_complement)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         log_power = self.concentration1 * value.log()

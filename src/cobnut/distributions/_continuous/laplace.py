@@ -1,13 +1,13 @@
 """The Laplace distribution."""
 
+import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut.distributions._base.continuous import LocationScale
 from cobnut.distributions._base.tail_forms import LOG_TWO, symmetric_quantile, symmetric_tail
 
 
-class Laplace(LocationScale, stock.Laplace):
+class Laplace(LocationScale, torch.distributions.Laplace):
     """The density exp(-|x - loc| / scale) / (2 scale)."""
 
     def _log_prob(self, value: Tensor) -> Tensor:

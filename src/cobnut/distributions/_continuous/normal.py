@@ -5,21 +5,26 @@ import math
 import torch
 from numpy.polynomial.legendre import leggauss
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut._special.logarithms import log_diff_exp, safe_log
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import Continuous, LocationScale, Untransformed
+from cobnut.distributions._base.continuous import Continuous, LocationScale, TransformedInTorch
 from cobnut.distributions._base.family import STORED, on_demand
-from cobnut.distributions._base.tail_forms import LOG_TWO, magnitude, symmetric_quantile, symmetric_tail, tail_or_rest
+from cobnut.distributions._base.tail_forms import (
+    LOG_TWO,
+    magnitude,
+    symmetric_quantile,
+    symmetric_tail,
+    tail_or_complement,
+)
 
 _ROOT_HALF = math.sqrt(0.5)
 
 
 def _log_upper_tail(t: Tensor) -> Tensor:
-    """log P(Z > t) for t >= 0. The gradient of torch's `log_ndtr` cancels far out."""
+    """log P(Z > t) for t >= 0. torch's `log_ndtr` is not used, since its gradient loses its digits for large t."""
     return (0.5 * torch.special.erfcx(t * _ROOT_HALF)).log() - 0.5 * t * t
 
 
@@ -28,7 +33,7 @@ def _standard_tail(z: Tensor, upper: bool) -> Tensor:
 
 
 def _upper_quantile(log_tail: Tensor) -> Tensor:
-    """The inverse of `_log_upper_tail`. Where the tail itself might underflow, by Newton's method."""
+    """The inverse of `_log_upper_tail`. It uses Newton's method where the tail probability might underflow."""
     far = log_tail < -60
     target = torch.where(far, log_tail, -60.0)
     t = (-2 * target - (-4 * math.pi * target).log()).sqrt()
@@ -37,7 +42,7 @@ def _upper_quantile(log_tail: Tensor) -> Tensor:
     return torch.where(far, t, -torch.special.ndtri(torch.where(far, -1.0, log_tail).exp()))
 
 
-class Normal(LocationScale, stock.Normal):
+class Normal(LocationScale, torch.distributions.Normal):
     """The normal distribution with mean `loc` and standard deviation `scale`."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
@@ -56,7 +61,7 @@ class Normal(LocationScale, stock.Normal):
         return draws.to(self._dtype)
 
 
-class HalfNormal(Untransformed, stock.HalfNormal):
+class HalfNormal(TransformedInTorch, torch.distributions.HalfNormal):
     """The distribution of |X| for X from Normal(0, scale)."""
 
     scale = STORED
@@ -76,7 +81,7 @@ class HalfNormal(Untransformed, stock.HalfNormal):
         z = value / self.scale
         near = z < 0.7
         smaller = torch.where(near, safe_log((z * _ROOT_HALF).erf()), _log_upper_tail(z) + LOG_TWO)
-        return tail_or_rest(smaller, near != upper)
+        return tail_or_complement(smaller, near != upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         near = log_cdf < log_survival
@@ -87,11 +92,11 @@ class HalfNormal(Untransformed, stock.HalfNormal):
         return self.scale * self._normal(shape).abs()
 
 
-class LogNormal(LocationScale, Untransformed, stock.LogNormal):
+class LogNormal(LocationScale, TransformedInTorch, torch.distributions.LogNormal):
     """The distribution of exp(X) for X from Normal(loc, scale)."""
 
     loc = scale = STORED
-    _cancels = True
+    _needs_float64 = True
 
     @on_demand
     def base_dist(self) -> Normal:
@@ -114,15 +119,15 @@ _NODES, _WEIGHTS = (tuple(each.tolist()) for each in leggauss(24))
 _DECAY = 36  # The integrand is followed until it has fallen by exp(-36).
 
 
-def _log_thin_tail(t: Tensor, slant: Tensor) -> Tensor:
-    """log P(Z < -t) for t, alpha = slant >= 0, where the usual Phi(-t) - 2 T(t, alpha) of Owen cancels.
+def _log_light_tail(t: Tensor, slant: Tensor) -> Tensor:
+    """log P(Z < -t) for t, alpha = slant >= 0, where the usual Phi(-t) - 2 T(t, alpha), with Owen's T, cancels.
 
-    With y = -z sqrt(1 + alpha^2) the density is exp(-y^2 / 2) times a slow factor, so Gauss-Legendre rules suit it.
+    With y = -z sqrt(1 + alpha^2) the density is exp(-y^2 / 2) times a smooth factor, which suits Gauss-Legendre.
     """
     stretch = (1 + slant * slant).sqrt()
     start = t * stretch
     length = (2 * _DECAY / (start + (start * start + 2 * _DECAY).sqrt())).detach()
-    # Filled in one by one, since a list would be copied to the device, which waits.
+    # The nodes are filled in one by one, since copying a list to a GPU would wait for it.
     nodes, weights = (torch.stack([start.new_full((), each) for each in row]) for row in (_NODES, _WEIGHTS))
     first, step = start.unsqueeze(-1), length.unsqueeze(-1) * (0.5 * nodes + 0.5)
     slow = torch.special.erfcx((slant / stretch * _ROOT_HALF).unsqueeze(-1) * (first + step))
@@ -161,14 +166,14 @@ class SkewNormal(Continuous):
         z = torch.where(mirrored, self.loc - value, value - self.loc) / self.scale
         t, slant = magnitude(z), magnitude(self.alpha)
         reach = torch.finfo(z.dtype).max ** 0.5 / (1 + slant.detach())  # Squares overflow beyond about this.
-        thin = torch.where(t > reach, -math.inf, _log_thin_tail(torch.where(t > reach, 0.0, t), slant))
+        thin = torch.where(t > reach, -math.inf, _log_light_tail(torch.where(t > reach, 0.0, t), slant))
         both = _log_upper_tail(t) + LOG_TWO
         # |Z| is half normal whatever alpha is, which gives the tails at t from the one at -t.
         central = (z >= 0) & (t < 0.7)
         below = (torch.where(central, (t * _ROOT_HALF).erf(), 1.0) + thin.exp()).log()
         above = log_diff_exp(both, thin)
         nearer = torch.where(z < 0, thin, torch.where(central, below, above))
-        return tail_or_rest(nearer, ((z < 0) | central) == (mirrored == upper))
+        return tail_or_complement(nearer, ((z < 0) | central) == (mirrored == upper))
 
     def _draw(self, shape: torch.Size) -> Tensor:
         z = (self.alpha * self._normal(shape).abs() + self._normal(shape)) / (1 + self.alpha**2).sqrt()

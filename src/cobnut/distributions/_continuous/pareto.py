@@ -4,16 +4,15 @@ import math
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut._special.logarithms import log1mexp, log1p_ratio, times_log
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import Continuous, Untransformed
+from cobnut.distributions._base.continuous import Continuous, TransformedInTorch
 from cobnut.distributions._base.tail_forms import log1p_over, log_mean_decay, magnitude
 
 
-class Pareto(Untransformed, stock.Pareto):
+class Pareto(TransformedInTorch, torch.distributions.Pareto):
     """The distribution with P(X > x) = (scale / x)^alpha, for x >= scale."""
 
     def __init__(self, scale: Parameter, alpha: Parameter, validate_args: bool | None = None) -> None:
@@ -32,13 +31,13 @@ class Pareto(Untransformed, stock.Pareto):
         return self.scale * (-log_survival / self.alpha).exp()
 
 
-class GeneralizedPareto(Continuous, stock.GeneralizedPareto):
+class GeneralizedPareto(Continuous, torch.distributions.GeneralizedPareto):
     """The distribution with P(X > x) = (1 + concentration z)^(-1 / concentration), at z = (x - loc) / scale >= 0.
 
     torch's switches to the exponential near concentration zero, which loses the gradient there.
     """
 
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(
         self, loc: Parameter, scale: Parameter, concentration: Parameter, validate_args: bool | None = None

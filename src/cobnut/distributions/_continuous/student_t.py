@@ -1,10 +1,9 @@
-"""Student's t distribution, whole and folded."""
+"""Student's t distribution, and the half-t."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut import random
@@ -17,7 +16,7 @@ from cobnut.distributions._base.tail_forms import LOG_TWO, finite_exp, log1p_squ
 _NORMAL_DF = 1e18  # Beyond this, infinity included, the distribution is normal to every digit.
 
 
-def _log_height(df: Tensor) -> Tensor:
+def _log_density_at_zero(df: Tensor) -> Tensor:
     """The standard log density at zero."""
     half = 0.5 * df
     remainders = stirling_remainder(half + 0.5) - stirling_remainder(half)
@@ -29,23 +28,23 @@ def _folded_tail(df: Tensor, t: Tensor, upper: bool) -> Tensor:
     return log_beta_tail(torch.full_like(df, 0.5), 0.5 * df, 2 * t.log() - df.log(), upper)
 
 
-class _ByDegrees(Continuous):
+class _StudentTBase(Continuous):
     df: Tensor
     scale: Tensor
     _unbroadcasted_df: Tensor
 
     @property
-    def _degrees(self) -> Tensor:
+    def _clamped_df(self) -> Tensor:
         return self._unbroadcasted_df.clamp(max=_NORMAL_DF)
 
     def _log_prob_of(self, distance: Tensor) -> Tensor:
-        df = self._degrees
+        df = self._clamped_df
         return -0.5 * (df + 1) * log1p_square(distance / (self.scale * df.sqrt())) + (
-            _log_height(df) - self.scale.log()
+            _log_density_at_zero(df) - self.scale.log()
         )
 
     def _draw_distance(self, shape: torch.Size) -> Tensor:
-        half = 0.5 * self._degrees
+        half = 0.5 * self._clamped_df
         return self.scale * self._normal(shape) * finite_exp(0.5 * (half.log() - random.log_gamma(half.expand(shape))))
 
     def _second_moment(self) -> Tensor:
@@ -53,7 +52,7 @@ class _ByDegrees(Continuous):
         return torch.where(self.df > 2, self.scale**2 / (1 - 2 / df), math.inf)
 
 
-class StudentT(_ByDegrees, stock.StudentT):
+class StudentT(_StudentTBase, torch.distributions.StudentT):
     """The distribution of loc + scale T, for Student's T with `df` degrees of freedom, which may be infinite."""
 
     def __init__(
@@ -73,19 +72,20 @@ class StudentT(_ByDegrees, stock.StudentT):
         return self._log_prob_of(value - self.loc)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        return symmetric_tail((value - self.loc) / self.scale, self._log_beyond, upper)
+        return symmetric_tail((value - self.loc) / self.scale, self._log_upper_tail, upper)
 
-    def _log_beyond(self, t: Tensor) -> Tensor:
-        df = self._degrees
-        central = t * t * (1 + 1 / df) < 1e-14  # Where the logarithm of t would lose the slope.
-        linear = (-2 * torch.where(central, t, 0.0) * _log_height(df).exp()).log1p()
+    def _log_upper_tail(self, t: Tensor) -> Tensor:
+        df = self._clamped_df
+        # Near zero the tail is linear in t, and going through log(t) would lose its gradient.
+        central = t * t * (1 + 1 / df) < 1e-14
+        linear = (-2 * torch.where(central, t, 0.0) * _log_density_at_zero(df).exp()).log1p()
         return torch.where(central, linear, _folded_tail(df, torch.where(central, 1.0, t), upper=True)) - LOG_TWO
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.loc + self._draw_distance(shape)
 
 
-class HalfStudentT(_ByDegrees):
+class HalfStudentT(_StudentTBase):
     """The distribution of |X| for X from StudentT(df, 0, scale)."""
 
     arg_constraints = {"df": constraints.positive, "scale": constraints.positive}  # noqa: RUF012
@@ -96,8 +96,8 @@ class HalfStudentT(_ByDegrees):
 
     @property
     def mean(self) -> Tensor:
-        df = torch.where(self.df > 1, self._degrees, 2.0)
-        return torch.where(self.df > 1, 2 * self.scale * _log_height(df).exp() / (1 - 1 / df), math.inf)
+        df = torch.where(self.df > 1, self._clamped_df, 2.0)
+        return torch.where(self.df > 1, 2 * self.scale * _log_density_at_zero(df).exp() / (1 - 1 / df), math.inf)
 
     @property
     def mode(self) -> Tensor:
@@ -114,7 +114,7 @@ class HalfStudentT(_ByDegrees):
         return torch.where(value < 0, -math.inf, self._log_prob_of(value) + LOG_TWO)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        return _folded_tail(self._degrees, value / self.scale, upper)
+        return _folded_tail(self._clamped_df, value / self.scale, upper)
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self._draw_distance(shape).abs()

@@ -4,16 +4,15 @@ import math
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions.constraints import Constraint
 
 from cobnut._special.logarithms import log1p_ratio
 from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.continuous import Continuous
-from cobnut.distributions._base.requirements import Agreement
+from cobnut.distributions._base.requirements import JointConstraint
 
 
-class Uniform(Continuous, stock.Uniform):
+class Uniform(Continuous, torch.distributions.Uniform):
     """The constant density from `low` to `high`, with both ends."""
 
     def __init__(self, low: Parameter, high: Parameter, validate_args: bool | None = None) -> None:
@@ -21,7 +20,7 @@ class Uniform(Continuous, stock.Uniform):
 
     def _require(self, name: str, value: Tensor, constraint: Constraint) -> None:
         if name in self._argument_names:
-            constraint = Agreement(self.low >= self.high, "bounds with low below high")
+            constraint = JointConstraint(self.low >= self.high, "bounds with low below high")
         super()._require(name, value, constraint)
 
     def _log_prob(self, value: Tensor) -> Tensor:

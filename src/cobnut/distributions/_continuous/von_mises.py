@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.constraints._supports import widest_dtype
@@ -16,18 +15,18 @@ _ROUNDS = 32  # Each accepts with probability above 0.65, so all fail for about 
 
 
 def _log_scaled_bessel(x: Tensor) -> Tensor:
-    """log(exp(-x) I_0(x)). Far out, where the gradient of torch's cancels, by its asymptotic series (DLMF 10.40.1)."""
+    """log(exp(-x) I_0(x)). For large x it uses the asymptotic series (DLMF 10.40.1), since torch's gradient cancels."""
     far = x > 500
     inverse = torch.where(far, x, 500.0).reciprocal()
     series = inverse * (1 / 8 + inverse * (1 / 16 + inverse * (25 / 384 + inverse * (13 / 128))))
     return torch.where(far, series + 0.5 * inverse.log() - LOG_ROOT_TWO_PI, torch.special.i0e(x).log())
 
 
-class VonMises(Continuous, stock.VonMises):
+class VonMises(Continuous, torch.distributions.VonMises):
     """The density on the circle in proportion to exp(concentration cos(x - loc)). Draws lie from -pi to pi."""
 
     has_rsample = False
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(self, loc: Parameter, concentration: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"loc": loc, "concentration": concentration}, validate_args)

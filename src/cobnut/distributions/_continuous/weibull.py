@@ -2,19 +2,18 @@
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut._special.logarithms import safe_log, times_log
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.continuous import Untransformed
+from cobnut.distributions._base.continuous import TransformedInTorch
 from cobnut.distributions._base.family import on_demand
 from cobnut.distributions._base.tail_forms import hazard_tail, log_hazard_of
 
 
-class Weibull(Untransformed, stock.Weibull):
+class Weibull(TransformedInTorch, torch.distributions.Weibull):
     """The distribution with P(X > x) = exp(-(x / scale)^concentration), for x > 0."""
 
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(self, scale: Parameter, concentration: Parameter, validate_args: bool | None = None) -> None:
         self._declare({"scale": scale, "concentration": concentration}, validate_args)
@@ -34,8 +33,8 @@ class Weibull(Untransformed, stock.Weibull):
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         return hazard_tail(self.concentration * (safe_log(value) - self.scale.log()), upper)
 
-    def _stand_in(self) -> Tensor:
-        """So small that no power of it overflows."""
+    def _feasible_value(self) -> Tensor:
+        """A value so small that raising it to the concentration cannot overflow."""
         return torch.full((), 1e-30, dtype=self._dtype, device=self._device)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:

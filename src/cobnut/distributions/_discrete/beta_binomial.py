@@ -1,4 +1,4 @@
-"""Successes in trials that share one uncertain probability."""
+"""The beta-binomial distribution."""
 
 import math
 
@@ -9,8 +9,8 @@ from torch.distributions import constraints
 from cobnut import random
 from cobnut._special.logarithms import log_sum_exp
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.chance import FromLogits, FromOdds
 from cobnut.distributions._base.discrete import mixed_tail
+from cobnut.distributions._base.probability import FromLogits, FromOdds
 from cobnut.distributions._discrete.binomial import SuccessCounts
 from cobnut.distributions._discrete.count_draws import draw_binomial
 from cobnut.distributions._discrete.count_masses import log_dirichlet_multinomial
@@ -60,8 +60,8 @@ class BetaBinomial(SuccessCounts):
         outcomes = self._outcomes(len(self.batch_shape))
         masses = self._log_prob(outcomes).movedim(0, -1)
         counted = (outcomes.flatten() > value.unsqueeze(-1)) == upper
-        shortfall = torch.where(counted, 0.0, masses.exp()).sum(-1)
-        tail = mixed_tail(log_sum_exp(torch.where(counted, masses, -math.inf)), shortfall)
+        complement = torch.where(counted, 0.0, masses.exp()).sum(-1)
+        tail = mixed_tail(log_sum_exp(torch.where(counted, masses, -math.inf)), complement)
         return torch.where(value.isnan(), math.nan, tail)
 
     def _draw(self, shape: torch.Size) -> Tensor:

@@ -1,4 +1,4 @@
-"""One of several classes, as its index or as a one-hot vector."""
+"""The categorical distribution, whose value is the index of a class or a one-hot vector."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions.constraints import Constraint
 
 from cobnut._compiler.tracing.readable import is_sampled, known_false
@@ -14,10 +13,10 @@ from cobnut._operators.checks import require
 from cobnut._special.logarithms import log_sum_exp, log_weighted_sum_exp, safe_log
 from cobnut.constraints._supports import widest_dtype
 from cobnut.distributions._base.arguments import Parameter, as_tensors, exactly_one
-from cobnut.distributions._base.boundary import moved_inside
-from cobnut.distributions._base.chance import Derived
+from cobnut.distributions._base.boundary import moved_off_boundary
 from cobnut.distributions._base.discrete import Discrete, entropy_terms, mixed_tail, uniform
 from cobnut.distributions._base.family import on_demand
+from cobnut.distributions._base.probability import Derived
 
 
 def normalised_logits(logits: Tensor) -> Tensor:
@@ -55,7 +54,7 @@ class ByClasses(Discrete):
         weights = given[name]
         if not weights.dim() or not weights.shape[-1]:
             raise ValueError(f"{family}: {name} has shape {tuple(weights.shape)}. Give it a last axis of classes.")
-        self._declare(given, validate_args, ranks={name: 1}, event_shape=weights.shape[-1:] if vectors else ())
+        self._declare(given, validate_args, event_dims={name: 1}, event_shape=weights.shape[-1:] if vectors else ())
         self._unbroadcasted_weights, self._num_events = weights, weights.shape[-1]
         self._store_normalised()
 
@@ -66,22 +65,22 @@ class ByClasses(Discrete):
     def _to(self, dtype: torch.dtype, device: torch.device) -> Self:
         new = super()._to(dtype, device)
         if self._dtype.itemsize == 2 < dtype.itemsize and "_unbroadcasted_weights" in self._attributes:
-            new._store_normalised()  # In half precision, the sum was too coarse to draw from.
+            new._store_normalised()  # Probabilities that were normalised in half precision are too coarse to draw from.
         return new
 
-    def _closed_arguments(self) -> list[tuple[Tensor, tuple[float, ...]]]:
+    def _boundary_arguments(self) -> list[tuple[Tensor, tuple[float, ...]]]:
         return [(self._unbroadcasted_weights, (0.0,))] if "probs" in self._argument_names else []
 
-    def _inside(self, is_impossible: Tensor, observed: Tensor | None = None) -> Self:
+    def _off_boundary(self, is_impossible: Tensor, observed: Tensor | None = None) -> Self:
         if "probs" not in self._argument_names:
             return self
-        if observed is not None:  # Only the classes that were seen are to blame.
+        if observed is not None:  # Only a class that was observed gets an infinite gradient.
             classes = torch.arange(self._num_events, device=self._device)
             seen = observed > 0 if self.event_shape else observed.unsqueeze(-1) == classes
             is_impossible = is_impossible.unsqueeze(-1) & seen
         new = self._copy(lambda _, value: value)
         weights = self._unbroadcasted_weights.expand(self.param_shape)
-        new._unbroadcasted_weights = moved_inside(weights, (0.0,), is_impossible)
+        new._unbroadcasted_weights = moved_off_boundary(weights, (0.0,), is_impossible)
         new._store_normalised()
         return new
 
@@ -109,42 +108,45 @@ class ByClasses(Discrete):
     def param_shape(self) -> torch.Size:
         return torch.Size([*self.batch_shape, self._num_events])
 
-    def _log_mean(self, terms: Tensor) -> Tensor:
+    def _log_mixture(self, terms: Tensor) -> Tensor:
         """log E[exp(terms[..., X])]."""
-        # A weight of exactly zero has a gradient only in this form, which costs more. A sampler never meets one.
+        # Only this costlier form gives a weight of exactly zero its gradient. A sampler never proposes such a weight.
         if "probs" in self._argument_names and not is_sampled(terms):
             return log_weighted_sum_exp(self.probs, terms)
         return log_sum_exp(self.logits + terms)
 
-    def _mean_tail(self, tails: Tensor) -> Tensor:
+    def _mixture_tail(self, tails: Tensor) -> Tensor:
         """The log tail of a mixture with these weights, from the log tails of its components."""
-        return mixed_tail(self._log_mean(tails), -(self.probs * tails.expm1()).sum(-1))
+        return mixed_tail(self._log_mixture(tails), -(self.probs * tails.expm1()).sum(-1))
 
     def _draw_indices(self, shape: torch.Size) -> Tensor:
         """By inverting the CDF. `torch.multinomial` waits for the device, and stops at 2^24 classes."""
-        probs, rank = self.probs, len(shape) - len(self.batch_shape)
-        if not self._validate_args:  # An index cannot be NaN, so nothing else would tell.
+        probs, sample_ndim = self.probs, len(shape) - len(self.batch_shape)
+        if not self._validate_args:  # An index cannot be NaN, so bad probabilities would otherwise go unnoticed.
             require(probs >= 0, probs, f"{type(self).__name__}: a class has probability {{}}. Correct the arguments.")
-        edges = probs.to(widest_dtype(self._device)).cumsum(-1)
-        levels = uniform(torch.Size([*self.batch_shape, math.prod(shape[:rank])]), self._device) * edges[..., -1:]
-        indices = torch.searchsorted(edges.contiguous(), levels.contiguous(), right=True)
+        cumulative = probs.to(widest_dtype(self._device)).cumsum(-1)
+        levels = (
+            uniform(torch.Size([*self.batch_shape, math.prod(shape[:sample_ndim])]), self._device)
+            * cumulative[..., -1:]
+        )
+        indices = torch.searchsorted(cumulative.contiguous(), levels.contiguous(), right=True)
         return indices.clamp(max=self._num_events - 1).movedim(-1, 0).reshape(shape).contiguous()
 
 
-class Categorical(ByClasses, stock.Categorical):
+class Categorical(ByClasses, torch.distributions.Categorical):
     """An index from 0, with probabilities in proportion to `probs`, or to exp(`logits`)."""
 
     def __init__(
         self, probs: Tensor | None = None, logits: Tensor | None = None, validate_args: bool | None = None
     ) -> None:
         self._declare_classes(probs, logits, validate_args, vectors=False)
-        self._cancels = self._num_events > 2**24  # Larger indices would be rounded in float32.
+        self._needs_float64 = self._num_events > 2**24  # Larger indices would be rounded in float32.
 
     def entropy(self) -> Tensor:
-        return entropy_terms(self._widened().logits).sum(-1).to(self._dtype)
+        return entropy_terms(self._for_sampling().logits).sum(-1).to(self._dtype)
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        # An index out of range would stop a GPU, where validation reports only later.
+        # An index out of range would abort a GPU kernel before validation could report it.
         inside = (value >= 0) & (value < self._num_events)
         terms = self._log_mass(torch.where(inside, value, 0.0))
         return terms + torch.where(inside, 0.0, torch.where(value.isnan(), math.nan, -math.inf))
@@ -154,14 +156,14 @@ class Categorical(ByClasses, stock.Categorical):
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         above = torch.arange(self._num_events, device=self._device) > value.unsqueeze(-1)
-        tail = self._mean_tail(torch.where(above == upper, 0.0, -math.inf).to(self._dtype))
+        tail = self._mixture_tail(torch.where(above == upper, 0.0, -math.inf).to(self._dtype))
         return torch.where(value.isnan(), math.nan, tail)
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self._draw_indices(shape)
 
 
-class OneHotCategorical(ByClasses, stock.OneHotCategorical):
+class OneHotCategorical(ByClasses, torch.distributions.OneHotCategorical):
     """A vector that is 1 at the index that `Categorical` would give, and 0 elsewhere."""
 
     def __init__(
@@ -189,7 +191,7 @@ class OneHotCategorical(ByClasses, stock.OneHotCategorical):
         return self._one_hot(self._draw_indices(shape[:-1]))
 
 
-class OneHotCategoricalStraightThrough(OneHotCategorical, stock.OneHotCategoricalStraightThrough):
+class OneHotCategoricalStraightThrough(OneHotCategorical, torch.distributions.OneHotCategoricalStraightThrough):
     """Its `rsample` has the gradient of `probs` (Bengio, Leonard and Courville, arXiv:1308.3432)."""
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:

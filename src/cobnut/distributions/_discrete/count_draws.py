@@ -8,18 +8,19 @@ from torch.nn.functional import pad
 
 from cobnut import random
 from cobnut.constraints._supports import widest_dtype
-from cobnut.distributions._base.chance import Chance, FromOdds
 from cobnut.distributions._base.discrete import uniform
+from cobnut.distributions._base.probability import FromOdds, Probability
 
 
-def draw_boolean(chance: Chance, shape: torch.Size) -> Tensor:
-    p, q = chance.p(), chance.q()
+def draw_boolean(probability: Probability, shape: torch.Size) -> Tensor:
+    """True with `probability`. It draws the rarer outcome, whose probability is the more accurate."""
+    p, q = probability.p(), probability.q()
     return (uniform(shape, p.device) < torch.minimum(p, q)) != (q < p)
 
 
-def draw_binomial(total: Tensor, chance: Chance) -> Tensor:
+def draw_binomial(total: Tensor, probability: Probability) -> Tensor:
     """Counts the rarer outcome, since a probability near one has lost the digits of its complement."""
-    p, q = chance.p(), chance.q()
+    p, q = probability.p(), probability.q()
     likely = (q < p) & (q >= 0)  # A probability above one goes to the sampler as it is, to be reported.
     rarer = random.binomial(total, torch.where(likely, q, p))
     return torch.where(likely, total - rarer, rarer)
@@ -31,7 +32,7 @@ def draw_negative_binomial(size: Tensor, odds: Tensor) -> Tensor:
 
 
 def draw_multinomial(total: Tensor, probs: Tensor) -> Tensor:
-    """Splits each `total` between the halves of the classes, then their halves: one binomial draw a level."""
+    """Splits each `total` between two halves of the classes, and so on down: one binomial draw for each level."""
     classes, wide = probs.shape[-1], widest_dtype(probs.device)
     depth = math.ceil(math.log2(classes))
     weights, levels = pad(probs.to(wide), (0, 2**depth - classes)), []

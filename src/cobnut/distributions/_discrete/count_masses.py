@@ -1,7 +1,7 @@
 """The log masses of counts, each in two forms.
 
-The textbook's subtracts terms of size k log k, so it serves for counts that are known to be small. Loader's
-saddle-point form serves for any, at a higher cost.
+The textbook form subtracts terms of size k log k, so it is used only for counts that are known to be small. Loader's
+saddle-point form is accurate for any count, and costs more.
 """
 
 import math
@@ -13,10 +13,11 @@ from cobnut._compiler.tracing.readable import is_readable, is_sampled
 from cobnut._special.logarithms import log1p_ratio, times_log
 from cobnut._special.stirling import log_rising_factorial
 from cobnut._support.torch_internals import tracer_is_active
-from cobnut.distributions._base.chance import Chance, FromOdds
+from cobnut.distributions._base.probability import FromOdds, Probability
 from cobnut.distributions._discrete.saddle_point import poisson_mass, poisson_peak
 
-# The textbook errs by about k log k units of rounding. A sampler can bear more of that than a caller of `log_prob`.
+# The largest counts for the textbook form, whose error is about k log k units of rounding. A sampler tolerates more
+# error than a caller of `log_prob` expects.
 _SMALL = {torch.float64: 1024, torch.float32: 16}
 _SMALL_IN_MODELS = {torch.float64: 2**20, torch.float32: 128}
 
@@ -39,25 +40,25 @@ def log_poisson(count: Tensor, rate: Tensor, log_rate: Tensor) -> Tensor:
     return poisson_mass(count, rate, log_rate, count - rate)
 
 
-def _poisson_pair(successes: Tensor, failures: Tensor, chance: Chance) -> Tensor:
-    """Two independent Poisson counts, whose means divide their total by `chance`."""
-    total, gap = successes + failures, chance.gap(successes, failures)
+def _poisson_pair(successes: Tensor, failures: Tensor, probability: Probability) -> Tensor:
+    """The log mass of two independent Poisson counts, whose means are p and q times their total."""
+    total, gap = successes + failures, probability.gap(successes, failures)
     log_total = torch.where(total == 0, 1.0, total).log()
-    first = poisson_mass(successes, total * chance.p(), log_total + chance.log_p(), gap)
-    return first + poisson_mass(failures, total * chance.q(), log_total + chance.log_q(), -gap)
+    first = poisson_mass(successes, total * probability.p(), log_total + probability.log_p(), gap)
+    return first + poisson_mass(failures, total * probability.q(), log_total + probability.log_q(), -gap)
 
 
-def log_binomial(successes: Tensor, total: Tensor, chance: Chance) -> Tensor:
+def log_binomial(successes: Tensor, total: Tensor, probability: Probability) -> Tensor:
     failures = total - successes
     if are_small(total) and is_readable(successes):
         ways = log_factorial(total) - log_factorial(successes) - log_factorial(failures)
-        return chance.log_sequence(successes, failures) + ways
-    return _poisson_pair(successes, failures, chance) - poisson_peak(total)
+        return probability.log_sequence(successes, failures) + ways
+    return _poisson_pair(successes, failures, probability) - poisson_peak(total)
 
 
-def _saddle_negative_binomial(count: Tensor, size: Tensor, chance: Chance) -> Tensor:
-    """The binomial mass of `count` in count + size trials, times the chance that the last of them fails."""
-    return _poisson_pair(count, size, chance) - poisson_peak(size + count) - log1p_ratio(count, size)
+def _saddle_negative_binomial(count: Tensor, size: Tensor, probability: Probability) -> Tensor:
+    """The binomial mass of `count` in count + size trials, times the probability that the last of them fails."""
+    return _poisson_pair(count, size, probability) - poisson_peak(size + count) - log1p_ratio(count, size)
 
 
 def _log_multichoose(count: Tensor, size: Tensor) -> Tensor:
@@ -67,7 +68,10 @@ def _log_multichoose(count: Tensor, size: Tensor) -> Tensor:
 
 
 def _tabled_multichoose(count: Tensor, size: Tensor) -> Tensor:
-    """Rows with one size and few distinct counts share the work, which is most of a negative binomial's."""
+    """`_log_multichoose`, looked up in a table if all rows share one size and the counts are small.
+
+    That term is most of the cost of a negative binomial's log mass.
+    """
     if size.numel() == 1 and count.numel() and not count.requires_grad and (count % 1 == 0).all():
         length = 2 ** int(count.max()).bit_length()  # Rounded up, so that new data seldom need a new kernel.
         if length < count.numel():
@@ -76,15 +80,15 @@ def _tabled_multichoose(count: Tensor, size: Tensor) -> Tensor:
     return _log_multichoose(count, size)
 
 
-def log_negative_binomial(count: Tensor, size: Tensor, chance: Chance) -> Tensor:
-    """Of `count` successes before `size` failures, for size > 0."""
+def log_negative_binomial(count: Tensor, size: Tensor, probability: Probability) -> Tensor:
+    """The log mass of `count` successes before `size` failures, for size > 0."""
     if are_small(count):
-        return _tabled_multichoose(count, size) + chance.log_sequence(count, size)
-    return _saddle_negative_binomial(count, size, chance)
+        return _tabled_multichoose(count, size) + probability.log_sequence(count, size)
+    return _saddle_negative_binomial(count, size, probability)
 
 
 def log_multinomial(counts: Tensor, log_probs: Tensor, probs: Tensor) -> Tensor:
-    """Independent Poisson counts, given their total."""
+    """Large counts are treated as independent Poisson counts, conditional on their total."""
     total = counts.sum(-1, keepdim=True)
     if are_small(total):
         ways = log_factorial(total).squeeze(-1) - log_factorial(counts).sum(-1)
@@ -95,11 +99,12 @@ def log_multinomial(counts: Tensor, log_probs: Tensor, probs: Tensor) -> Tensor:
 
 
 def log_dirichlet_multinomial(counts: Tensor, concentration: Tensor) -> Tensor:
-    """Independent negative binomial counts, given their total."""
+    """Large counts are treated as independent negative binomial counts, conditional on their total."""
     total, size = counts.sum(-1, keepdim=True), concentration.sum(-1, keepdim=True)
     if are_small(total):
         return _log_multichoose(counts, concentration).sum(-1) - _log_multichoose(total, size).squeeze(-1)
-    # Their common chance cancels, so it is free to be the one that makes the total equal its mean.
+    # Their shared probability of success cancels in the ratio, so we choose the one that makes the total equal its
+    # mean.
     parts = _saddle_negative_binomial(counts, concentration, FromOdds(total, size))
     whole = poisson_peak(total) + poisson_peak(size) - poisson_peak(size + total) - log1p_ratio(total, size)
     return parts.sum(-1) - whole.squeeze(-1)

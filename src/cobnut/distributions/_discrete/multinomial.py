@@ -1,10 +1,9 @@
-"""How often each class occurs in a number of trials, whose probabilities are fixed or have a Dirichlet distribution."""
+"""The multinomial and Dirichlet-multinomial distributions."""
 
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut import random
@@ -19,9 +18,9 @@ from cobnut.distributions._discrete.count_masses import log_dirichlet_multinomia
 
 
 class _ClassCounts(constraints.multinomial):
-    """torch's, with room for counts that were too large to be exact in their dtype."""
+    """torch's constraint, with an allowance for counts that are too large to be exact in their dtype."""
 
-    _wanted = "whole numbers that are not negative, and sum to total_count or less"
+    _description = "whole numbers that are not negative, and sum to total_count or less"
 
     def check(self, value: Tensor) -> Tensor:
         room = 1 + (torch.finfo(value.dtype).eps if value.is_floating_point() else 0)
@@ -30,23 +29,26 @@ class _ClassCounts(constraints.multinomial):
 
 
 class _ClassTrials(Trials):
-    """As in torch, the mass of a vector is that for as many trials as it sums to."""
+    """As in torch, `log_prob` takes the number of trials from the sum of the value."""
 
     @property
     def support(self) -> constraints.Constraint:
         return _ClassCounts(self.total_count)
 
-    def _widened(self) -> Self:
+    def _for_sampling(self) -> Self:
         return self._widest()
 
     def _trials(self) -> Tensor:
         return torch.zeros(self.batch_shape, dtype=self._dtype, device=self._device) + self.total_count
 
 
-class Multinomial(ByClasses, _ClassTrials, stock.Multinomial):
+class Multinomial(ByClasses, _ClassTrials, torch.distributions.Multinomial):
     """The counts of `total_count` draws from `Categorical`. `total_count` may be a tensor, with one for each row."""
 
-    arg_constraints = {"total_count": constraints.nonnegative_integer, **stock.Multinomial.arg_constraints}  # noqa: RUF012
+    arg_constraints = {  # noqa: RUF012
+        "total_count": constraints.nonnegative_integer,
+        **torch.distributions.Multinomial.arg_constraints,
+    }
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class Multinomial(ByClasses, _ClassTrials, stock.Multinomial):
     ) -> None:
         self._declare_classes(probs, logits, validate_args, vectors=True, total_count=total_count)
         self._keep_trials(total_count)
-        if isinstance(total_count, int):  # Which is what torch's attribute holds.
+        if isinstance(total_count, int):  # torch's class keeps a plain integer here.
             object.__setattr__(self, "total_count", total_count)
 
     @property
@@ -70,7 +72,7 @@ class Multinomial(ByClasses, _ClassTrials, stock.Multinomial):
 
     def entropy(self) -> Tensor:
         """From the binomial distribution of each count."""
-        wide = self._widened()
+        wide = self._for_sampling()
         trials, (log_probs, probs) = wide._trials(), wide._log_probs_and_probs()
         counts = wide._outcomes(len(self.param_shape))
         masses = Binomial(trials.unsqueeze(-1), probs, validate_args=False).log_prob(counts).exp()
@@ -106,7 +108,7 @@ class DirichletMultinomial(_ClassTrials):
         classes = concentration.shape[-1:] if isinstance(concentration, Tensor) else ()
         if classes == (0,):
             raise ValueError("DirichletMultinomial: concentration is empty. Give it a last axis of classes.")
-        self._declare(arguments, validate_args, ranks={"concentration": 1}, event_shape=classes)
+        self._declare(arguments, validate_args, event_dims={"concentration": 1}, event_shape=classes)
         self._keep_trials(total_count)
 
     @property

@@ -1,34 +1,33 @@
-"""Counts that vary more than Poisson's, by their chance of success or by their mean."""
+"""The negative binomial distribution, in terms of its probability of success or of its mean."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut._compiler.tracing.readable import known_false
 from cobnut._special.logarithms import log1mexp, safe_log
 from cobnut._special.tails import log_beta_tail
 from cobnut.distributions._base.arguments import Parameter, exactly_one
-from cobnut.distributions._base.chance import ByChance, Chance, Derived, FromLogits, FromOdds
 from cobnut.distributions._base.discrete import Counts, share_after_first_event, uniform
+from cobnut.distributions._base.probability import ByProbability, Derived, FromLogits, FromOdds, Probability
 from cobnut.distributions._discrete.count_draws import draw_negative_binomial
 from cobnut.distributions._discrete.count_masses import log_negative_binomial
 
 _NEGLIGIBLE = 1e-8  # Below this size, the general formula's gradient cancels at a count of zero.
 
 
-class _Uncertain(constraints.half_open_interval):
-    _wanted = "values of 0 or more, and below 1"
+class _ProbabilityBelowOne(constraints.half_open_interval):
+    _description = "values of 0 or more, and below 1"
 
 
-class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
+class NegativeBinomial(ByProbability, Counts, torch.distributions.NegativeBinomial):
     """The successes before `total_count` failures, where a trial succeeds with `probs`, or sigmoid(`logits`)."""
 
-    arg_constraints = {**stock.NegativeBinomial.arg_constraints, "probs": _Uncertain(0.0, 1.0)}  # noqa: RUF012
-    _closed: Any = (("probs", (0.0,)), ("total_count", (0.0,)), ("_unbroadcasted_size", (0.0,)))
+    arg_constraints = {**torch.distributions.NegativeBinomial.arg_constraints, "probs": _ProbabilityBelowOne(0.0, 1.0)}  # noqa: RUF012
+    _boundaries: Any = (("probs", (0.0,)), ("total_count", (0.0,)), ("_unbroadcasted_size", (0.0,)))
 
     def __init__(
         self,
@@ -37,23 +36,23 @@ class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
         logits: Parameter | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        given = self._declare_chance(probs, logits, validate_args, total_count=total_count)
+        given = self._declare_probability(probs, logits, validate_args, total_count=total_count)
         self._unbroadcasted_size = given["total_count"]
 
     @property
     def mean(self) -> Tensor:
-        return self.total_count * self._chance().odds()
+        return self.total_count * self._probability().odds()
 
     @property
     def variance(self) -> Tensor:
-        return self.mean / self._chance().q()
+        return self.mean / self._probability().q()
 
     def _log_mass(self, count: Tensor) -> Tensor:
-        size, chance = self._unbroadcasted_size, self._chance()
+        size, probability = self._unbroadcasted_size, self._probability()
         if "concentration" in self._argument_names or known_false(size < _NEGLIGIBLE):
-            return log_negative_binomial(count, size, chance)
-        general = log_negative_binomial(count, torch.where(size == 0, 1.0, size), chance)
-        return torch.where(count == 0, size * chance.log_q(), torch.where(size == 0, -math.inf, general))
+            return log_negative_binomial(count, size, probability)
+        general = log_negative_binomial(count, torch.where(size == 0, 1.0, size), probability)
+        return torch.where(count == 0, size * probability.log_q(), torch.where(size == 0, -math.inf, general))
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         none = self.total_count == 0
@@ -61,18 +60,18 @@ class NegativeBinomial(ByChance, Counts, stock.NegativeBinomial):
         return torch.where(none, -math.inf if upper else 0.0, tail)
 
     def _log_hazard_of_zero(self) -> Tensor:
-        return safe_log(self._unbroadcasted_size) + self._chance().log_hazard()
+        return safe_log(self._unbroadcasted_size) + self._probability().log_hazard()
 
     def _draw(self, shape: torch.Size) -> Tensor:
-        return draw_negative_binomial(self.total_count.expand(shape), self._chance().odds())
+        return draw_negative_binomial(self.total_count.expand(shape), self._probability().odds())
 
     def _draw_nonzero(self, shape: torch.Size) -> Tensor:
-        """The count is a Poisson number of logarithmic jumps. The first is drawn by Kemp's method (1981)."""
-        size, log_q = self.total_count, self._chance().log_q()
+        """The count is a Poisson sum of logarithmic variables. The first is drawn by Kemp's method (1981)."""
+        size, log_q = self.total_count, self._probability().log_q()
         ratio = log1mexp(log_q * (1 - uniform(shape, self._device)))
         jump = 1 + ((-uniform(shape, self._device)).log1p() / ratio).floor()
         later = size * share_after_first_event(-size * log_q, shape)
-        return jump.to(self._dtype) + draw_negative_binomial(later, self._chance().odds())
+        return jump.to(self._dtype) + draw_negative_binomial(later, self._probability().odds())
 
 
 class NegativeBinomial2(NegativeBinomial):
@@ -83,7 +82,7 @@ class NegativeBinomial2(NegativeBinomial):
         "log_mean": constraints.real,
         "concentration": constraints.positive,
     }
-    _closed = (("mean", (0.0,)),)
+    _boundaries = (("mean", (0.0,)),)
     concentration: Tensor
     mean: Any = Derived(lambda self: self.log_mean.exp())
     log_mean: Any = Derived(lambda self: safe_log(self.mean))
@@ -101,10 +100,10 @@ class NegativeBinomial2(NegativeBinomial):
         if concentration is None:
             raise ValueError("NegativeBinomial2: concentration is missing. Give positive values, by name.")
         given = self._declare({"mean": mean, "log_mean": log_mean, "concentration": concentration}, validate_args)
-        # An infinite concentration is Poisson's limit, which this one reaches to within rounding.
+        # An infinite concentration gives the Poisson distribution, and the clamped one equals it to within rounding.
         self._unbroadcasted_size = given["concentration"].clamp(max=min(1e30, torch.finfo(self._dtype).max))
 
-    def _chance(self) -> Chance:
+    def _probability(self) -> Probability:
         if "mean" in self._argument_names:
             return FromOdds(self.mean, self._unbroadcasted_size)
         return FromLogits(self.log_mean - self._unbroadcasted_size.log())

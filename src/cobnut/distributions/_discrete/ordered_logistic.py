@@ -1,4 +1,4 @@
-"""Ordered classes, by the interval between cut points in which a logistic variable falls."""
+"""The ordered logistic distribution: the interval between cut points in which a logistic variable falls."""
 
 import math
 from typing import Any
@@ -11,13 +11,13 @@ from torch.nn.functional import logsigmoid, pad
 from cobnut._special.logarithms import log1mexp
 from cobnut.constraints._supports import Ordered
 from cobnut.distributions._base.arguments import Parameter
-from cobnut.distributions._base.chance import Derived
 from cobnut.distributions._base.family import on_demand
+from cobnut.distributions._base.probability import Derived
 from cobnut.distributions._discrete.categorical import Categorical, pick
 
 
 class _Cutpoints(Ordered):
-    _wanted = "numbers that increase along the last axis"
+    _description = "numbers that increase along the last axis"
 
     def check(self, value: Tensor) -> Tensor:
         return super().check(value) & ~value[..., 0].isnan()
@@ -34,7 +34,9 @@ class OrderedLogistic(Categorical):
     def __init__(self, predictor: Parameter, cutpoints: Tensor, validate_args: bool | None = None) -> None:
         if isinstance(cutpoints, Tensor) and cutpoints.shape[-1:] == (0,):
             raise ValueError("OrderedLogistic: cutpoints is empty. Give one fewer than there are classes.")
-        given = self._declare({"predictor": predictor, "cutpoints": cutpoints}, validate_args, ranks={"cutpoints": 1})
+        given = self._declare(
+            {"predictor": predictor, "cutpoints": cutpoints}, validate_args, event_dims={"cutpoints": 1}
+        )
         self._unbroadcasted_cutpoints, self._num_events = given["cutpoints"], cutpoints.shape[-1] + 1
 
     @on_demand
@@ -42,7 +44,10 @@ class OrderedLogistic(Categorical):
         return self.predictor
 
     def _log_mass(self, index: Tensor) -> Tensor:
-        """sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), in which the predictor cancels nothing."""
+        """Uses sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)).
+
+        The predictor drops out of b - a, so a large one costs no accuracy.
+        """
         cuts, last = self._unbroadcasted_cutpoints, self._num_events - 1
         above = logsigmoid(self.predictor - pick(cuts, (index - 1).clamp(min=0)))
         below = logsigmoid(pick(cuts, index.clamp(max=last - 1)) - self.predictor)

@@ -1,27 +1,26 @@
-"""The events of a Poisson process."""
+"""The Poisson distribution."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut import random
 from cobnut._special.logarithms import safe_log
 from cobnut._special.tails import log_gamma_tail
 from cobnut.distributions._base.arguments import Parameter, exactly_one
-from cobnut.distributions._base.chance import Derived
 from cobnut.distributions._base.discrete import Counts, share_after_first_event
 from cobnut.distributions._base.family import REPLACEMENTS
+from cobnut.distributions._base.probability import Derived
 from cobnut.distributions._discrete.count_masses import log_factorial, log_poisson
 
 
-class Poisson(Counts, stock.Poisson):
+class Poisson(Counts, torch.distributions.Poisson):
     """A count whose mean and variance are `rate`, or exp(`log_rate`)."""
 
     arg_constraints = {"rate": constraints.nonnegative, "log_rate": constraints.real}  # noqa: RUF012
-    _closed = (("rate", (0.0,)),)
+    _boundaries = (("rate", (0.0,)),)
     rate: Any = Derived(lambda self: self.log_rate.exp())
     log_rate: Any = Derived(lambda self: safe_log(self.rate))
 
@@ -37,7 +36,7 @@ class Poisson(Counts, stock.Poisson):
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         if not upper:
             return log_gamma_tail(value + 1, self.rate, upper=True)
-        # A rate that may have underflowed leaves one term that matters.
+        # For a tiny rate, which may have underflowed, the upper tail is just the mass of the next count.
         rare = self.log_rate < -40
         next_count = (value + 1) * self.log_rate - log_factorial(value + 1)
         return torch.where(rare, next_count, log_gamma_tail(value + 1, torch.where(rare, 1.0, self.rate), upper=False))
@@ -52,4 +51,4 @@ class Poisson(Counts, stock.Poisson):
         return 1 + random.poisson(self.rate * share_after_first_event(self.rate, shape))
 
 
-REPLACEMENTS[stock.Poisson] = Poisson, ("rate",)  # torch's has no log_rate.
+REPLACEMENTS[torch.distributions.Poisson] = Poisson, ("rate",)  # torch's has no log_rate.

@@ -21,21 +21,21 @@ KERNEL = pointwise_kernel(*_HEADERS, element="poisson_mass_element")
 
 def poisson_mass(count: Tensor, mean: Tensor, log_mean: Tensor, gap: Tensor) -> Tensor:
     """The log mass of any count >= 0, whole or not. `gap` is count - mean, to all the digits that are known."""
-    if _takes_kernel(gap):
+    if _uses_kernel(gap):
         return _poisson_mass(*torch.broadcast_tensors(count, log_mean, gap))
     return poisson_peak(count) - deviance(count, mean, gap, log_mean)
 
 
 def poisson_peak(count: Tensor) -> Tensor:
     """The log mass of a count that equals the mean."""
-    if _takes_kernel(count):
+    if _uses_kernel(count):
         zero = count.new_zeros(()).expand(count.shape)
         return _poisson_mass(count, zero, zero)  # With no gap, the mean's logarithm is not read.
     positive = torch.where(count == 0, 1.0, count)
     return torch.where(count == 0, 0.0, -LOG_ROOT_TWO_PI - 0.5 * positive.log() - stirling_remainder(positive))
 
 
-def _takes_kernel(tensor: Tensor) -> bool:
+def _uses_kernel(tensor: Tensor) -> bool:
     if not has_kernels(tensor.device) or tracer_is_active():
         return False
     # Outside `torch.func`, a kernel would drop a forward tangent.
@@ -43,7 +43,10 @@ def _takes_kernel(tensor: Tensor) -> bool:
 
 
 def _is_near(count: Tensor, gap: Tensor) -> Tensor:
-    """Near the mean the mass is a function of the count and the gap alone, and no derivative cancels."""
+    """Whether the count is near its mean. There the mass is differentiated through the count and the gap alone.
+
+    Going through `log_mean` as well would give large derivatives that cancel.
+    """
     return gap.abs() < 0.5 * count
 
 

@@ -19,7 +19,7 @@ def cholesky(matrix: Tensor) -> Tensor:
 
 class ByCovariance(Continuous):
     _unbroadcasted_scale_tril: Tensor
-    _unbroadcasted_covariance: Tensor | None  # If that is what was given.
+    _unbroadcasted_covariance: Tensor | None  # None unless the user gave `covariance_matrix`.
 
     def _declare_covariance(
         self,
@@ -38,7 +38,7 @@ class ByCovariance(Continuous):
         if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2]:
             raise ValueError(f"{family}: {name} has shape {tuple(matrix.shape)}. Give square matrices.")
         event_shape = matrix.shape[-1:] if "loc" in first else matrix.shape[-2:]
-        given = self._declare(first | choices, validate_args, ranks={"loc": 1, name: 2}, event_shape=event_shape)
+        given = self._declare(first | choices, validate_args, event_dims={"loc": 1, name: 2}, event_shape=event_shape)
         if "loc" in first and given["loc"].shape[-1:] != event_shape:
             raise ValueError(
                 f"{family}: loc has shape {tuple(given['loc'].shape)}, and {name} has size {event_shape[0]}. "
@@ -47,7 +47,7 @@ class ByCovariance(Continuous):
         matrix = given[name]
         self._unbroadcasted_covariance = matrix if name == "covariance_matrix" else None
         if name == "precision_matrix":
-            # With both axes reversed, a precision's factor is the inverse of the one wanted.
+            # With both axes reversed, the Cholesky factor of a precision gives the inverse of the covariance's factor.
             inverse = cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT
             identity = torch.eye(matrix.shape[-1], dtype=inverse.dtype, device=inverse.device)
             matrix = torch.linalg.solve_triangular(inverse, identity, upper=False)

@@ -70,12 +70,12 @@ KERNEL(run, FLAG_PARAMETERS, i64 count, i64 dim, GLOBAL const real *factors, GLO
 
 #else
 
-// Operand 1 is the gradient of the result. A gradient that is not wanted has no memory.
+// Operand 1 is the gradient of the result. The pointer to a gradient that is not wanted is null.
 KERNEL(run, FLAG_PARAMETERS, i64 count, i64 dim, GLOBAL const real *factors, GLOBAL real *factor_gradient,
        GLOBAL real *eta_gradient, OPERAND_PARAMETERS) {
     SHARED_ARRAY(wide, exchange, LANES);
     const int size = (int)dim;
-    // A team clears its share of the factors in step, and then fills their diagonals.
+    // A team zeroes the gradients of its share of the factors, and then fills in their diagonals.
     const i64 share = (count + WORKERS - 1) / WORKERS, first = WORKER * share;
     const i64 lines = !factor_gradient ? 0 : ((first + share < count ? first + share : count) - first) * size;
     for (i64 place = LANE; place < lines * size; place += LANES) factor_gradient[first * size * size + place] = 0;

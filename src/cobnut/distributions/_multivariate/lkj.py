@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut._operators.strided import has_kernels
@@ -56,7 +55,7 @@ class _LKJ(Family):
         raise NotImplementedError
 
 
-class LKJCholesky(_LKJ, stock.LKJCholesky):
+class LKJCholesky(_LKJ, torch.distributions.LKJCholesky):
     """Lower triangles L for which L Lᵀ is `LKJCorr(dim, concentration)`. The density is that of the entries below
     the diagonal."""
 
@@ -73,8 +72,8 @@ class LKJCholesky(_LKJ, stock.LKJCholesky):
     def _from_value(self, value: Tensor) -> Tensor:
         if not has_kernels(value.device) or tracer_is_active():
             return super()._from_value(value)
-        ready, factors, dtype = self._beside(value)
-        batch, eta = value.shape[:-2], ready.concentration
+        promoted, factors, dtype = self._promoted_with(value)
+        batch, eta = value.shape[:-2], promoted.concentration
         if eta.dim():
             batch = broadcast_shape(type(self).__name__, {"the value": batch, "the batch": self.batch_shape})
             factors = factors.expand(batch + self.event_shape)
@@ -101,11 +100,12 @@ class LKJCorr(_LKJ):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws are positive definite as they are stored, however near to singular."""
-        eta = self._widened().concentration.expand((*sample_shape, *self.batch_shape))
+        eta = self._for_sampling().concentration.expand((*sample_shape, *self.batch_shape))
         factor = lkj_cholesky(self.dim, eta).to(widest_dtype(self._device))
         matrix = correlation_from(factor * factor.square().sum(-1, keepdim=True).rsqrt())
         identity = torch.eye(self.dim, dtype=matrix.dtype, device=matrix.device)
-        # Rounding moves no eigenvalue by more than a row's total error. Shrinking by that lifts each clear of zero.
+        # Rounding moves an eigenvalue by at most the total error in a row (Gershgorin). Shrinking towards the identity
+        # by that much keeps every eigenvalue positive.
         largest_row = (matrix.detach() - identity).abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
         margin = largest_row * (torch.finfo(self._dtype).eps / 2) + 4 * self.dim * torch.finfo(matrix.dtype).eps
         return (identity + (matrix - identity) * (1 - margin)).to(self._dtype)
@@ -116,7 +116,8 @@ class LKJCorr(_LKJ):
     def _log_prob(self, value: Tensor) -> Tensor:
         matrix = (value + value.mT) / 2
         factor, exists = factorise(matrix)
-        # A diagonal entry near 1 has rounded away the digits that a large concentration multiplies.
+        # A diagonal entry of the factor near 1 has lost digits, which a large concentration would magnify. So its
+        # logarithm is computed from the rest of its row.
         loss = factor.tril(-1).square().sum(-1) - (_diagonal(matrix) - 1)
         near = loss.abs() < 0.5
         logs = torch.where(near, (-torch.where(near, loss, 0.0)).log1p() / 2, _diagonal(factor).log())

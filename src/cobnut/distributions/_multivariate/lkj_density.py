@@ -2,8 +2,8 @@
 
 The density of a correlation matrix of size d is det^(eta - 1) over the product, for k from 1 to d - 1, of
 pi^(k/2) Gamma(eta + (d - 1 - k) / 2) / Gamma(eta + (d - 1) / 2) (Lewandowski, Kurowicka and Joe, 2009). Those ratios
-are products of half steps, and two half steps in a row multiply to a number: Gamma(x + 1) / Gamma(x) = x. That leaves
-logarithms and a single half step, so nothing cancels however large eta is.
+are products of *half steps*, Gamma(x + 1/2) / Gamma(x), and two consecutive half steps multiply to x. That leaves plain
+logarithms and a power of one half step, so nothing cancels however large eta is.
 """
 
 import math
@@ -15,7 +15,7 @@ from cobnut._special.stirling import log_rising_factorial
 
 
 def _rows(size: int, like: Tensor) -> Tensor:
-    """All but row 0, whose diagonal is 1."""
+    """The numbers of the rows, leaving out row 0, whose diagonal entry is always 1."""
     return torch.arange(1, size, dtype=like.dtype, device=like.device)
 
 
@@ -35,7 +35,7 @@ def log_constant_slope(size: int, eta: Tensor) -> Tensor:
     """The derivative of `log_constant`."""
     rows, last = _rows(size, eta), eta.double() + (size - 1) / 2
     whole_steps = (((rows + 1) / 2).floor() / (eta.unsqueeze(-1) + (rows - 1) / 2)).sum(-1)
-    # Far out, the two digammas cancel, and three terms of their difference's series are exact.
+    # For a large eta the two digammas cancel, and three terms of the series for their difference are exact to rounding.
     inverse = 1 / last
     series = inverse / 2 + inverse**2 / 8 - inverse**4 / 64
     half_step = torch.where(last > 500, series, (last + 0.5).digamma() - last.digamma())

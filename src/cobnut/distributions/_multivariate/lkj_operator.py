@@ -1,4 +1,4 @@
-"""The kernels of lkj.h, as one differentiable operation. In plain torch a GPU waits on a hundred launches."""
+"""The kernels of lkj.h, as one differentiable operation. Plain torch would take about a hundred launches."""
 
 import functools
 from collections.abc import Sequence

@@ -2,20 +2,19 @@
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._base.arguments import as_tensors
 from cobnut.distributions._base.continuous import Continuous
 from cobnut.distributions._multivariate.covariance import ByCovariance, cholesky
-from cobnut.distributions._multivariate.normal_by_precision import log_density, precision_pays
+from cobnut.distributions._multivariate.normal_by_precision import log_density, precision_is_faster
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix @ vector.unsqueeze(-1)).squeeze(-1)
 
 
-class MultivariateNormal(ByCovariance, stock.MultivariateNormal):
+class MultivariateNormal(ByCovariance, torch.distributions.MultivariateNormal):
     """Normal vectors with mean `loc`, (..., n). Give one matrix, (..., n, n): the covariance, its inverse, or its
     lower Cholesky factor."""
 
@@ -31,18 +30,18 @@ class MultivariateNormal(ByCovariance, stock.MultivariateNormal):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         covariance = self._unbroadcasted_covariance
-        if covariance is not None and precision_pays(covariance):
+        if covariance is not None and precision_is_faster(covariance):
             return log_density(covariance, self._unbroadcasted_scale_tril.detach(), value - self.loc)
-        return stock.MultivariateNormal.log_prob(self._unchecked(), value)
+        return torch.distributions.MultivariateNormal.log_prob(self._unchecked(), value)
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.loc + _times(self._unbroadcasted_scale_tril, self._normal(shape))
 
 
-class LowRankMultivariateNormal(Continuous, stock.LowRankMultivariateNormal):
+class LowRankMultivariateNormal(Continuous, torch.distributions.LowRankMultivariateNormal):
     """The covariance is cov_factor cov_factor^T + diag(cov_diag)."""
 
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(self, loc: Tensor, cov_factor: Tensor, cov_diag: Tensor, validate_args: bool | None = None) -> None:
         given = as_tensors(type(self).__name__, {"loc": loc, "cov_factor": cov_factor, "cov_diag": cov_diag})
@@ -52,7 +51,7 @@ class LowRankMultivariateNormal(Continuous, stock.LowRankMultivariateNormal):
             raise ValueError(
                 f"LowRankMultivariateNormal has the shapes {listed}. Give (..., n), (..., n, m), (..., n)."
             )
-        self._declare(given, validate_args, ranks={"loc": 1, "cov_factor": 2, "cov_diag": 1}, event_shape=event)
+        self._declare(given, validate_args, event_dims={"loc": 1, "cov_factor": 2, "cov_diag": 1}, event_shape=event)
         self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag = factor, diagonal
 
     @property
@@ -62,7 +61,10 @@ class LowRankMultivariateNormal(Continuous, stock.LowRankMultivariateNormal):
         return cholesky(identity + factor.mT @ (factor / self._unbroadcasted_cov_diag.unsqueeze(-1)))
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        """The squared distance is that of the likeliest factors plus the residual's. Woodbury's difference cancels."""
+        """The Mahalanobis distance is a sum of squares: those of the likeliest factor scores, and of the residual.
+
+        The usual Woodbury formula is a difference, which can cancel.
+        """
         factor, diagonal, inner = self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag, self._capacitance_tril
         centred = (value - self.loc).unsqueeze(-2)
         half = torch.linalg.solve_triangular(inner, factor.mT / diagonal.unsqueeze(-2), upper=False)

@@ -15,8 +15,8 @@ from cobnut.distributions._base.tail_forms import finite_exp
 from cobnut.distributions._multivariate.covariance import ByCovariance
 
 
-def _log_height(df: Tensor, size: int) -> Tensor:
-    """The standard log density at the origin, with the large terms of its two log gammas cancelled on paper."""
+def _log_density_at_zero(df: Tensor, size: int) -> Tensor:
+    """Of the standard distribution. The large terms of its two log gammas are cancelled analytically."""
     a, b = 0.5 * df, torch.full_like(df, 0.5 * size)
     remainders = stirling_remainder(a + b) - stirling_remainder(a)
     return (a + (b - 0.5)) * log1p_ratio(b, a) - b + remainders - size * LOG_ROOT_TWO_PI
@@ -87,18 +87,18 @@ class MultivariateStudentT(ByCovariance):
         return torch.where(df > 1, torch.where(df > 2, finite, math.inf), math.nan)
 
     @property
-    def _degrees(self) -> Tensor:
-        """Beyond this the distribution is normal to every digit, and a gradient's df^2 would overflow."""
+    def _clamped_df(self) -> Tensor:
+        """Above the clamp the distribution is normal to every digit, and the df^2 in a gradient would overflow."""
         return self._unbroadcasted_df.clamp(max=0.1 * math.sqrt(torch.finfo(self._dtype).max))
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        df, factor, size = self._degrees, self._unbroadcasted_scale_tril, self.event_shape[0]
+        df, factor, size = self._clamped_df, self._unbroadcasted_scale_tril, self.event_shape[0]
         distance = _log1p_square_norm(_solved(factor, value - self.loc) / df.sqrt().unsqueeze(-1))
-        constant = _log_height(df, size) - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        constant = _log_density_at_zero(df, size) - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         return constant - 0.5 * (df + size) * distance
 
     def _draw(self, shape: torch.Size) -> Tensor:
-        half = 0.5 * self._degrees
+        half = 0.5 * self._clamped_df
         stretch = finite_exp(0.5 * (half.log() - random.log_gamma(half.expand(shape[:-1]))))
         normal = (self._unbroadcasted_scale_tril @ self._normal(shape).unsqueeze(-1)).squeeze(-1)
         return self.loc + normal * stretch.unsqueeze(-1)

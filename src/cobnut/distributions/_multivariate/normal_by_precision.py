@@ -15,11 +15,12 @@ from cobnut._support.torch_internals import tracer_is_active, transforms_are_act
 from cobnut.distributions._multivariate.covariance import cholesky
 from cobnut.linalg import cholesky_inverse
 
-_PAYS_FROM = {"cpu": 2**21, "cuda": 2**32}  # Rows cubed, over the batch. Below this the calls cost the most.
+# In rows cubed, summed over the batch. For less work than this, the overhead of the extra calls outweighs the saving.
+_FASTER_FROM = {"cpu": 2**21, "cuda": 2**32}
 
 
-def precision_pays(covariance: Tensor) -> bool:
-    large = covariance.numel() * covariance.shape[-1] >= _PAYS_FROM.get(covariance.device.type, math.inf)
+def precision_is_faster(covariance: Tensor) -> bool:
+    large = covariance.numel() * covariance.shape[-1] >= _FASTER_FROM.get(covariance.device.type, math.inf)
     return large and covariance.requires_grad and torch.is_grad_enabled() and not tracer_is_active()
 
 
@@ -29,7 +30,7 @@ def log_density(covariance: Tensor, factor: Tensor, centred: Tensor) -> Tensor:
     padded = (1,) * (centred.dim() - 1 - len(batch)) + tuple(batch)
     own = [axis for axis, size in enumerate(padded) if size != 1]
     front = list(range(len(own)))
-    vectors = centred.movedim(own, front)  # Those that share a matrix become its rows.
+    vectors = centred.movedim(own, front)  # The vectors that share a covariance become the rows of one matrix.
     count, size = batch.numel(), covariance.shape[-1]
     rows = vectors.reshape(count, vectors.shape[len(own) : -1].numel(), size)
     result = _log_density(covariance.reshape(count, size, size), rows, factor.reshape(count, size, size))
@@ -43,7 +44,7 @@ def _run(_: Tensor, rows: Tensor, factor: Tensor) -> Tensor:
 
 
 def _solved(covariance: Tensor, rows: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """Each a, as a row, and inv(C). For a further derivative they must be functions of the covariance."""
+    """The vectors a, as rows, and inv(C). If a higher derivative may follow, C is factorised again under autograd."""
     if torch.is_grad_enabled() or transforms_are_active():
         factor = cholesky(covariance)
     half = torch.linalg.solve_triangular(factor, rows.mT, upper=False)
@@ -52,8 +53,11 @@ def _solved(covariance: Tensor, rows: Tensor, factor: Tensor) -> tuple[Tensor, T
 
 def _backward(grad: Tensor, _: Sequence[bool], *arguments: Tensor) -> list[Tensor]:
     solutions, precision = _solved(*arguments)
-    pulls = solutions * grad.unsqueeze(-1)
-    return [torch.addcmul((pulls / 2).mT @ solutions, precision, grad.sum(-1)[..., None, None], value=-0.5), -pulls]
+    weighted = solutions * grad.unsqueeze(-1)
+    return [
+        torch.addcmul((weighted / 2).mT @ solutions, precision, grad.sum(-1)[..., None, None], value=-0.5),
+        -weighted,
+    ]
 
 
 def _jvp(tangents: Sequence[Tensor | None], *arguments: Tensor) -> Tensor:

@@ -4,23 +4,25 @@ import math
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 from torch.distributions import constraints
 
 from cobnut.distributions._base.arguments import Parameter, as_tensors, exactly_one
-from cobnut.distributions._base.continuous import Untransformed
+from cobnut.distributions._base.continuous import TransformedInTorch
 from cobnut.distributions._base.family import STORED
 
 
-class RelaxedOneHotCategorical(Untransformed, stock.RelaxedOneHotCategorical):
+class RelaxedOneHotCategorical(TransformedInTorch, torch.distributions.RelaxedOneHotCategorical):
     """The distribution of softmax((logits + G) / temperature), for independent G from Gumbel(0, 1).
 
     `temperature` broadcasts with the batch. As in torch, a last axis of length 1 lines up with the classes.
     """
 
     temperature = probs = logits = STORED
-    arg_constraints = {"temperature": constraints.positive, **stock.RelaxedOneHotCategorical.arg_constraints}  # noqa: RUF012
-    _cancels = True
+    arg_constraints = {  # noqa: RUF012
+        "temperature": constraints.positive,
+        **torch.distributions.RelaxedOneHotCategorical.arg_constraints,
+    }
+    _needs_float64 = True
 
     def __init__(
         self,
@@ -34,11 +36,12 @@ class RelaxedOneHotCategorical(Untransformed, stock.RelaxedOneHotCategorical):
         name = "logits" if probs is None else "probs"
         weights = given[name]
         if probs is not None and (self._validate_args if validate_args is None else validate_args):
-            self._require(name, weights, constraints.nonnegative)  # Before a negative sum hides the signs.
+            # Check before normalising, since dividing by a negative sum would hide the signs.
+            self._require(name, weights, constraints.nonnegative)
         given[name] = weights.log_softmax(-1) if probs is None else weights / weights.sum(-1, keepdim=True)
         if given["temperature"].shape[-1:] == (1,):
             given["temperature"] = given["temperature"].squeeze(-1)
-        self._declare(given, validate_args, ranks={name: 1}, event_shape=weights.shape[-1:])
+        self._declare(given, validate_args, event_dims={name: 1}, event_shape=weights.shape[-1:])
         if probs is None:
             self.probs = self.logits.exp()
         else:

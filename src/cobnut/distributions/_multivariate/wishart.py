@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch import distributions as stock
 
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.constraints._supports import widest_dtype
@@ -13,14 +12,14 @@ from cobnut.distributions._continuous.gamma import Chi2
 from cobnut.distributions._multivariate.covariance import ByCovariance, cholesky
 
 
-class Wishart(ByCovariance, stock.Wishart):
+class Wishart(ByCovariance, torch.distributions.Wishart):
     """Positive definite n by n matrices with mean df S, for df > n - 1. The matrix arguments describe the scale S.
 
     Both density and draws use Bartlett's decomposition: a draw is L M (L M)^T, for the scale's factor L and a lower
     triangle M of independent entries, chi distributed on the diagonal and normal below it.
     """
 
-    _cancels = True
+    _needs_float64 = True
 
     def __init__(
         self,
@@ -52,8 +51,8 @@ class Wishart(ByCovariance, stock.Wishart):
 
     def _draw(self, shape: torch.Size) -> Tensor:
         diagonal = self._squared_diagonal().expand(shape[:-1]).rsample().sqrt()
-        wide = widest_dtype(self._device)  # Autocast leaves it alone, and would otherwise make draws singular.
-        factor = self._unbroadcasted_scale_tril.to(wide) @ (self._normal(shape).tril(-1) + diagonal.diag_embed()).to(
-            wide
-        )
+        # Autocast leaves float64 alone. A product in half precision could make a draw singular.
+        wide = widest_dtype(self._device)
+        triangle = self._normal(shape).tril(-1) + diagonal.diag_embed()
+        factor = self._unbroadcasted_scale_tril.to(wide) @ triangle.to(wide)
         return factor @ factor.mT

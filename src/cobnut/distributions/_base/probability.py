@@ -14,7 +14,9 @@ from cobnut.distributions._base.family import Family, on_demand
 from cobnut.distributions._base.tail_forms import log_hazard_of
 
 
-class Chance(ABC):
+class Probability(ABC):
+    """The probability p of a success, and q = 1 - p. Each subclass computes both from the form that the user gave."""
+
     @abstractmethod
     def p(self) -> Tensor: ...
 
@@ -42,7 +44,7 @@ class Chance(ABC):
         return times_log(successes, self.log_p()) + times_log(failures, self.log_q())
 
     def gap(self, successes: Tensor, failures: Tensor) -> Tensor:
-        """The successes less their expected number."""
+        """The number of successes minus its expectation."""
         return successes * self.q() - failures * self.p()
 
     def log_mix(self, first: Tensor, second: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ class Chance(ABC):
         return log_weighted_sum_exp(torch.stack([self.p(), self.q()], -1), terms)
 
 
-class FromProbs(Chance):
+class FromProbs(Probability):
     def __init__(self, probs: Tensor) -> None:
         self._probs = probs
 
@@ -68,7 +70,7 @@ class FromProbs(Chance):
         return safe_log1p(-self._probs)
 
 
-class FromLogits(Chance):
+class FromLogits(Probability):
     def __init__(self, logits: Tensor) -> None:
         self._logits = logits
 
@@ -91,17 +93,21 @@ class FromLogits(Chance):
         return self._logits.exp()
 
     def log_sequence(self, successes: Tensor, failures: Tensor) -> Tensor:
-        """Every trial pays the likelier outcome's logarithm, and those that went the other way the logit too."""
+        """Takes one logarithm, not two.
+
+        Every trial adds the log probability of the likelier outcome, and each trial with the other outcome also adds
+        -|logit|.
+        """
         x, unlikely = self._logits, self._logits < 0
-        upsets = torch.where(unlikely, successes, -failures)
-        likelier = logsigmoid(torch.where(unlikely, -x, x))
-        return (successes + failures) * likelier + upsets * torch.where(upsets == 0, 0.0, x)
+        signed_rare_count = torch.where(unlikely, successes, -failures)
+        log_likelier = logsigmoid(torch.where(unlikely, -x, x))
+        return (successes + failures) * log_likelier + signed_rare_count * torch.where(signed_rare_count == 0, 0.0, x)
 
     def log_mix(self, first: Tensor, second: Tensor) -> Tensor:
         return log_add_exp(self.log_p() + first, self.log_q() + second)
 
 
-class FromOdds(Chance):
+class FromOdds(Probability):
     """p : q = favour : against, where `against` is positive."""
 
     def __init__(self, favour: Tensor, against: Tensor) -> None:
@@ -124,7 +130,10 @@ class FromOdds(Chance):
 
 
 class Derived:
-    """A property that gives way to an argument of the same name. Unlike torch's `lazy_property`, it keeps nothing."""
+    """A property that an attribute of the same name overrides, as when the user gave that argument.
+
+    Unlike torch's `lazy_property`, it caches nothing.
+    """
 
     def __init__(self, compute: Callable[[Any], Tensor]) -> None:
         self._compute = compute
@@ -133,20 +142,20 @@ class Derived:
         return self if instance is None else self._compute(instance)
 
 
-class ByChance(Family):
+class ByProbability(Family):
     """A family that takes one of `probs` and `logits`, and offers both."""
 
-    probs: Any = Derived(lambda self: self._chance().p())
-    logits: Any = Derived(lambda self: self._chance().logit())
-    _closed: Any = (("probs", (0.0, 1.0)),)
+    probs: Any = Derived(lambda self: self._probability().p())
+    logits: Any = Derived(lambda self: self._probability().logit())
+    _boundaries: Any = (("probs", (0.0, 1.0)),)
 
-    def _declare_chance(
+    def _declare_probability(
         self, probs: Parameter | None, logits: Parameter | None, validate_args: bool | None, **others: Parameter
     ) -> dict[str, Tensor]:
         exactly_one(type(self).__name__, probs=probs, logits=logits)
         return self._declare({**others, "probs": probs, "logits": logits}, validate_args)
 
-    def _chance(self) -> Chance:
+    def _probability(self) -> Probability:
         return FromLogits(self.logits) if "logits" in self._argument_names else FromProbs(self.probs)
 
     @on_demand

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from cobnut.distributions._base.search import _bisect
+from cobnut.distributions._base.bisection import _bisect
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

@@ -1,4 +1,4 @@
-"""The distributions inside a mixture, which may be anyone's, and the union of their supports."""
+"""The components of a mixture or of a zero-modified distribution, and the union of their supports."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from cobnut.distributions._base.foreign import as_family
 from cobnut.distributions._base.support import in_support, log_density, support_of
 
 
-class _Guest(Family):
-    """Someone else's distribution, used through its public methods."""
+class _ForeignComponent(Family):
+    """A component whose `log_prob` is not cobnut's. It is used only through its public methods."""
 
     arg_constraints = {}  # noqa: RUF012
     _zeros: Tensor
@@ -52,74 +52,78 @@ def _first_tensor(distribution: Distribution) -> Tensor | None:
     return None
 
 
-def as_part(family: str, name: str, distribution: Distribution) -> Family:
+def as_component(family: str, name: str, distribution: Distribution) -> Family:
     if not isinstance(distribution, Distribution):
         raise ValueError(f"{family}: {name} is {distribution!r:.60}. Give a distribution.")
     if isinstance(distribution, Family) and type(distribution).log_prob is Family.log_prob:
         return distribution
-    return _Guest(distribution)
+    return _ForeignComponent(distribution)
 
 
-def original(part: Family) -> Distribution:
-    return part.original() if isinstance(part, _Guest) else part
+def original(component: Family) -> Distribution:
+    """The component as the user gave it."""
+    return component.original() if isinstance(component, _ForeignComponent) else component
 
 
-def need_float64(parts: Sequence[Family]) -> bool:
-    """Whether a mixture of these should compute as `Family._cancels` says. A guest may not take another dtype."""
-    return any(part._cancels for part in parts) and not any(isinstance(part, _Guest) for part in parts)
+def any_needs_float64(components: Sequence[Family]) -> bool:
+    """Whether a mixture of these should compute in float64. Never with a foreign component, whose dtype is fixed."""
+    return any(component._needs_float64 for component in components) and not any(
+        isinstance(component, _ForeignComponent) for component in components
+    )
 
 
-def allows(part: Family, value: Tensor) -> Tensor | None:
+def allows(component: Family, value: Tensor) -> Tensor | None:
     """Whether each event of `value` is in the support. None if all are."""
-    if isinstance(part, _Guest):
-        return in_support(part._unbroadcasted, value)
-    return None if is_real(part.support) else contains(part.support, value)
+    if isinstance(component, _ForeignComponent):
+        return in_support(component._unbroadcasted, value)
+    return None if is_real(component.support) else contains(component.support, value)
 
 
-def log_prob_within(part: Family, value: Tensor, wanted: Tensor | None = None) -> Tensor:
+def log_prob_within(component: Family, value: Tensor, wanted: Tensor | None = None) -> Tensor:
     """The log density where it is `wanted` and the value is in the support, and minus infinity elsewhere."""
-    inside = allows(part, value)
-    inside = wanted if inside is None else inside if wanted is None else inside & wanted
+    inside = allows(component, value)
+    if wanted is not None:
+        inside = wanted if inside is None else inside & wanted
     if inside is None:
-        return part._log_prob(value)
-    stand_in = value
-    if not innermost(part.support).event_dim:
-        stand_in = torch.where(inside[(..., *[None] * len(part.event_shape))], value, part._stand_in())
-    unknown = value.isnan().flatten(-len(part.event_shape)).any(-1) if part.event_shape else value.isnan()
-    return torch.where(inside, part._log_prob(stand_in), torch.where(unknown, math.nan, -math.inf))
+        return component._log_prob(value)
+    feasible = value
+    if not innermost(component.support).event_dim:
+        feasible = torch.where(inside[(..., *[None] * len(component.event_shape))], value, component._feasible_value())
+    unknown = value.isnan().flatten(-len(component.event_shape)).any(-1) if component.event_shape else value.isnan()
+    return torch.where(inside, component._log_prob(feasible), torch.where(unknown, math.nan, -math.inf))
 
 
 class Union(Constraint):
     """The values that any of some distributions allows, with zero if `atom`. Its bounds enclose them all."""
 
-    _wanted = "values that the base, or some component, allows"
+    _description = "values that the base, or some component, allows"
 
-    def __init__(self, parts: Sequence[Family], atom: bool) -> None:
-        self._parts, self._atom = parts, atom
-        self.is_discrete, self.event_dim = parts[0].support.is_discrete, len(parts[0].event_shape)
-        ends = [part._ends() for part in parts] + [(0.0, 0.0)] * atom
+    def __init__(self, components: Sequence[Family], atom: bool) -> None:
+        self._component_list, self._atom = components, atom
+        self.is_discrete, self.event_dim = components[0].support.is_discrete, len(components[0].event_shape)
+        ends = [component._support_bounds() for component in components] + ([(0.0, 0.0)] if atom else [])
         self.lower_bound = functools.reduce(_lesser, [low for low, _ in ends])
         self.upper_bound = -functools.reduce(_lesser, [-high for _, high in ends])
 
     def check(self, value: Tensor) -> Tensor:
         holds = (value == 0) & self._atom
         holds = holds.flatten(-self.event_dim).all(-1) if self.event_dim else holds
-        for part in self._parts:
-            inside = allows(part, value)
-            holds = holds | (contains(part.support, value) if inside is None else inside)
+        for component in self._component_list:
+            inside = allows(component, value)
+            holds = holds | (contains(component.support, value) if inside is None else inside)
         return holds
 
     def __repr__(self) -> str:
-        supports = [type(innermost(part.support)).__name__.strip("_") for part in self._parts]
-        return f"Union({', '.join(['zero'] * self._atom + supports)})"
+        supports = [type(innermost(component.support)).__name__.strip("_") for component in self._component_list]
+        return f"Union({', '.join(['zero', *supports] if self._atom else supports)})"
 
 
 class _ContinuousUnion(Union, constraints.interval):
-    """A parameter may range over the whole interval, since the density is zero in its gaps."""
+    """An interval, so that it has a transform. That is safe, since the density is zero in any gap."""
 
 
 class _DiscreteUnion(Union, constraints.integer_interval):
-    """A model takes labels as outcomes only for an integer interval."""
+    """An integer interval, since a model accepts labels as outcomes only for such a support."""
 
 
 def _lesser(first: Bound, second: Bound) -> Any:
@@ -128,16 +132,16 @@ def _lesser(first: Bound, second: Bound) -> Any:
     return _lesser(second, first) if isinstance(second, Tensor) else min(first, second)
 
 
-def has_atom(part: Family) -> bool:
+def has_atom(component: Family) -> bool:
     """Whether a distribution that is not discrete has mass at zero."""
-    inner = innermost(part.support)
+    inner = innermost(component.support)
     return isinstance(inner, Union) and inner._atom and not inner.is_discrete
 
 
-def union(parts: Sequence[Family], atom: bool = False) -> Constraint:
-    first = parts[0].support
-    if not atom and all(part.support is first for part in parts):
+def union(components: Sequence[Family], atom: bool = False) -> Constraint:
+    first = components[0].support
+    if not atom and all(component.support is first for component in components):
         return first
-    if atom or has_atom(parts[0]):
-        return Union(parts, True)
-    return (_DiscreteUnion if first.is_discrete else _ContinuousUnion)(parts, False)
+    if atom or has_atom(components[0]):
+        return Union(components, True)
+    return (_DiscreteUnion if first.is_discrete else _ContinuousUnion)(components, False)

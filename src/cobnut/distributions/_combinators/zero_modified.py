@@ -1,4 +1,4 @@
-"""Distributions with a mass of their own at zero."""
+"""Zero-modified distributions, which have a separate probability of zero: `ZeroInflated` and `Hurdle`."""
 
 import math
 from collections.abc import Sequence
@@ -10,21 +10,28 @@ from torch.distributions import Distribution, constraints
 
 from cobnut._special.logarithms import log1mexp, log_diff_exp, safe_log
 from cobnut.distributions._base.arguments import Parameter, exactly_one
-from cobnut.distributions._base.chance import Chance, Derived, FromLogits, FromProbs
 from cobnut.distributions._base.discrete import Counts, mixed_tail, uniform
 from cobnut.distributions._base.family import Family
+from cobnut.distributions._base.probability import Derived, FromLogits, FromProbs, Probability
 from cobnut.distributions._base.tail_forms import hazard_tail
-from cobnut.distributions._combinators.parts import as_part, has_atom, log_prob_within, need_float64, original, union
+from cobnut.distributions._combinators.components import (
+    any_needs_float64,
+    as_component,
+    has_atom,
+    log_prob_within,
+    original,
+    union,
+)
 from cobnut.distributions._discrete.count_draws import draw_boolean
 
 
-class _Gated(Family):
-    """Zero with probability `gate`, and otherwise the rest, which a subclass makes from the base."""
+class _ZeroModified(Family):
+    """Zero with probability `gate`, and otherwise a draw from the base branch, which each subclass defines."""
 
     arg_constraints = {"gate": constraints.unit_interval, "gate_logits": constraints.real}  # noqa: RUF012
-    _closed = (("gate", (0.0, 1.0)),)
-    gate: Any = Derived(lambda self: self._chance().p())
-    gate_logits: Any = Derived(lambda self: self._chance().logit())
+    _boundaries = (("gate", (0.0, 1.0)),)
+    gate: Any = Derived(lambda self: self._probability().p())
+    gate_logits: Any = Derived(lambda self: self._probability().logit())
     _base: Family
 
     def __init__(
@@ -37,16 +44,19 @@ class _Gated(Family):
     ) -> None:
         family = type(self).__name__
         exactly_one(family, gate=gate, gate_logits=gate_logits)
-        part = as_part(family, "base", base)
-        if part.event_shape:
-            raise ValueError(f"{family}: base has event shape {tuple(part.event_shape)}. Give a univariate one.")
-        if part._censors:
+        component = as_component(family, "base", base)
+        if component.event_shape:
+            raise ValueError(f"{family}: base has event shape {tuple(component.event_shape)}. Give a univariate one.")
+        if component._is_censored:
             raise ValueError(
                 f"{family}: base is censored, and a censored row's probability must count the zeros too. "
                 f"Put Censored outside, as in Censored({family}(...), right=...)."
             )
-        self._declare({"_base": part, "gate": gate, "gate_logits": gate_logits}, validate_args)
-        self._cancels, self._base_has_zeros = need_float64([part]), part.support.is_discrete or has_atom(part)
+        self._declare({"_base": component, "gate": gate, "gate_logits": gate_logits}, validate_args)
+        self._needs_float64, self._base_has_zeros = (
+            any_needs_float64([component]),
+            component.support.is_discrete or has_atom(component),
+        )
 
     @property
     def base(self) -> Distribution:
@@ -56,12 +66,12 @@ class _Gated(Family):
     def support(self) -> constraints.Constraint:
         return union([self._base], atom=True)
 
-    def _chance(self) -> Chance:
+    def _probability(self) -> Probability:
         return FromProbs(self.gate) if "gate" in self._argument_names else FromLogits(self.gate_logits)
 
     def _scale(self) -> Tensor:
-        """The factor from the base's density to this one's, away from zero."""
-        return self._chance().q()
+        """The ratio of this density to the base's, at any value other than zero."""
+        return self._probability().q()
 
     @property
     def mean(self) -> Tensor:
@@ -73,47 +83,47 @@ class _Gated(Family):
         return scale * (self.base.variance + (1 - scale) * self.base.mean.square())
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        chance, zero = self._chance(), value == 0
-        return torch.where(zero, chance.log_p(), chance.log_q() + log_prob_within(self._base, value, ~zero))
+        probability, zero = self._probability(), value == 0
+        return torch.where(zero, probability.log_p(), probability.log_q() + log_prob_within(self._base, value, ~zero))
 
-    def _rest_tail(self, value: Tensor, upper: bool) -> Tensor:
+    def _base_branch_tail(self, value: Tensor, upper: bool) -> Tensor:
         return self._base._log_tail_anywhere(value, upper)
 
     def _log_tail_anywhere(self, value: Tensor, upper: bool) -> Tensor:
-        chance, rest, has_zero = self._chance(), self._rest_tail(value, upper), (value < 0) == upper
-        shortfall = torch.where(has_zero, 0.0, chance.p()) - chance.q() * rest.expm1()
-        return mixed_tail(chance.log_mix(torch.where(has_zero, 0.0, -math.inf).to(rest.dtype), rest), shortfall)
+        probability, rest, has_zero = self._probability(), self._base_branch_tail(value, upper), (value < 0) == upper
+        complement = torch.where(has_zero, 0.0, probability.p()) - probability.q() * rest.expm1()
+        return mixed_tail(probability.log_mix(torch.where(has_zero, 0.0, -math.inf).to(rest.dtype), rest), complement)
 
-    def _draw_rest(self, sample_shape: torch.Size) -> Tensor:
+    def _draw_base_branch(self, sample_shape: torch.Size) -> Tensor:
         return self.base.sample(sample_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():
-            rest, chance = self._draw_rest(torch.Size(sample_shape)), self._widened()._chance()
-            draws = torch.where(draw_boolean(chance, rest.shape), 0.0, rest.to(self._dtype))
-            return torch.where((chance.p() >= 0) & (chance.q() >= 0), draws, math.nan)
+            rest, probability = self._draw_base_branch(torch.Size(sample_shape)), self._for_sampling()._probability()
+            draws = torch.where(draw_boolean(probability, rest.shape), 0.0, rest.to(self._dtype))
+            return torch.where((probability.p() >= 0) & (probability.q() >= 0), draws, math.nan)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.base!r}, gate={self.gate if self.gate.numel() == 1 else self.gate.shape})"
 
 
-class ZeroInflated(_Gated):
+class ZeroInflated(_ZeroModified):
     """Zero with probability `gate`, or sigmoid(`gate_logits`), and otherwise a draw from `base`, which may be zero."""
 
     def _log_prob(self, value: Tensor) -> Tensor:
         if not self._base_has_zeros:
             return super()._log_prob(value)
         extra = torch.where(value == 0, 0.0, -math.inf).to(value.dtype)
-        return self._chance().log_mix(extra, log_prob_within(self._base, value))
+        return self._probability().log_mix(extra, log_prob_within(self._base, value))
 
 
 def _log_nonzero(log_hazard_of_zero: Tensor) -> Tensor:
-    """log P(base != 0). Plus infinity if that is impossible, which leaves no mass away from zero."""
+    """log P(base != 0). Where that probability is zero it gives +inf, so that subtracting it gives -inf and not NaN."""
     nonzero = hazard_tail(log_hazard_of_zero, upper=False)
     return torch.where(nonzero == -math.inf, math.inf, nonzero)
 
 
-class Hurdle(_Gated):
+class Hurdle(_ZeroModified):
     """Zero with probability `gate`, or sigmoid(`gate_logits`), and otherwise `base` given that it is not zero."""
 
     def _log_hazard_of_zero(self) -> Tensor:
@@ -125,8 +135,8 @@ class Hurdle(_Gated):
     def _scale(self) -> Tensor:
         if not self._base_has_zeros:
             return super()._scale()
-        ready = self._precise()
-        return (ready._chance().log_q() - _log_nonzero(ready._log_hazard_of_zero())).exp().to(self._dtype)
+        promoted = self._for_density()
+        return (promoted._probability().log_q() - _log_nonzero(promoted._log_hazard_of_zero())).exp().to(self._dtype)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         terms = super()._log_prob(value)
@@ -134,15 +144,16 @@ class Hurdle(_Gated):
             return terms
         return terms - torch.where(value == 0, 0.0, _log_nonzero(self._log_hazard_of_zero()))
 
-    def _rest_tail(self, value: Tensor, upper: bool) -> Tensor:
+    def _base_branch_tail(self, value: Tensor, upper: bool) -> Tensor:
         if not self._base_has_zeros:
-            return super()._rest_tail(value, upper)
+            return super()._base_branch_tail(value, upper)
         below, above = (self._base._log_tail_anywhere(value, side) for side in (False, True))
         with_zero, without = torch.where(value < 0, above, below), torch.where(value < 0, below, above)
         log_hazard = self._log_hazard_of_zero()
         log_zero, log_nonzero = -log_hazard.exp(), _log_nonzero(log_hazard)
-        # The side that held the zero loses it. Whichever side is the smaller has the digits, and gives the other.
-        only_zero = (value >= 0) & (self._base._ends()[0] >= 0)
+        # Remove the base's mass at zero from the tail that contains it. The smaller of the two tails is the more
+        # accurate, so the other is taken as its complement.
+        only_zero = (value >= 0) & (self._base._support_bounds()[0] >= 0)
         only_zero = only_zero & (value < 1 if self._base.support.is_discrete else value == 0)
         lessened = log_diff_exp(with_zero, torch.minimum(log_zero, with_zero))
         by_zero_side = only_zero | (with_zero < without)
@@ -150,9 +161,9 @@ class Hurdle(_Gated):
         smaller = smaller.clamp(max=0)
         return torch.where(by_zero_side == ((value < 0) == upper), smaller, log1mexp(smaller))
 
-    def _draw_rest(self, sample_shape: torch.Size) -> Tensor:
+    def _draw_base_branch(self, sample_shape: torch.Size) -> Tensor:
         if not self._base_has_zeros:
-            return super()._draw_rest(sample_shape)
+            return super()._draw_base_branch(sample_shape)
         shape, wide = self._extended_shape(sample_shape), self._widest()
         draws = wide._base._draw_nonzero(shape) if isinstance(wide._base, Counts) else None
         if draws is None:
