@@ -43,14 +43,14 @@ def test_value_and_gradient(device, kernel, points, tasks, missing):
     assert_matches_the_twin(*data, *hyperparameters(tasks, device), kernel=kernel)
 
 
-def test_the_comparison_rejects_ignoring_the_gaps_determinant(monkeypatch):
+def test_the_comparison_rejects_ignoring_the_determinant_of_the_missing_entries(monkeypatch):
     exact = _system.System.log_density
 
-    def without_gaps(system, noise):
-        system.gaps = None
+    def without_missing_entries(system, noise):
+        system.missing_entries = None
         return exact(system, noise)
 
-    monkeypatch.setattr(_system.System, "log_density", without_gaps)
+    monkeypatch.setattr(_system.System, "log_density", without_missing_entries)
     with pytest.raises(AssertionError):
         assert_matches_the_twin(*observations(17, 4, missing=0.05), *hyperparameters(4))
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cobnut.gp import KroneckerMultiTaskGP, _mode
-from cobnut.gp._clues import find_clue
 from cobnut.gp._hyperparameters import Raw
+from cobnut.gp._screening import screen_inputs
 from tests.gp.dense import observations
 
 
@@ -38,16 +38,16 @@ HIDDEN = {
 
 @pytest.mark.slow_except("one of twelve")
 @pytest.mark.parametrize("name", HIDDEN)
-def test_a_quick_signal_is_not_taken_for_noise(name, device, monkeypatch):
+def test_a_short_length_scale_is_not_taken_for_noise(name, device, monkeypatch):
     signal, points, inputs, options = HIDDEN[name]
     data = sampled(signal, points, inputs, device=device)
     assert error_of_fit(*data, **options) < 0.15
-    monkeypatch.setattr(_mode, "find_clue", lambda x, values: None)
+    monkeypatch.setattr(_mode, "screen_inputs", lambda x, values: None)
     assert error_of_fit(*data, **options) > 0.4
 
 
 @pytest.mark.slow
-def test_the_signal_is_found_in_any_units_with_gaps_by_the_search_for_many_points(monkeypatch):
+def test_the_signal_is_found_in_any_units_with_missing_outputs_by_the_search_for_many_points(monkeypatch):
     monkeypatch.setattr(_mode, "_PROFILE_FROM", 0)
     x, y, new, truth = sampled(lambda x: waves(40 * x[:, 2]), 80, 5)
     y[::4, 0] = y[1::4, 1] = math.nan
@@ -60,20 +60,21 @@ def test_the_signal_is_found_in_any_units_with_gaps_by_the_search_for_many_point
     [lambda x: x, lambda x: x[:300].repeat(4, 1), lambda x: (12 * x).floor() / 12, lambda x: x * (torch.arange(6) > 0)],
     ids=["scattered", "repeated", "on a grid", "beside a constant"],
 )
-def test_a_clue_names_the_inputs_of_a_signal_and_none_of_noise(arranged, device):
+def test_screening_names_the_inputs_of_a_signal_and_none_of_noise(arranged, device):
     x, noise, _, _ = sampled(lambda x: 0 * x[:, :2], 1200, 6, noise=1)
     x, noise = arranged(x).to(device), noise.to(device)
-    clue = find_clue(x, waves(12 * (x[:, 1] - x[:, 4])) + noise / 4)
-    assert clue.inputs == [1, 4] and clue.is_significant and ((clue.reach > 0.01) & (clue.reach < 0.2)).all()
-    assert not find_clue(x, noise).is_significant
+    signal = screen_inputs(x, waves(12 * (x[:, 1] - x[:, 4])) + noise / 4)
+    assert signal.inputs == [1, 4] and signal.is_significant
+    assert ((signal.distances > 0.01) & (signal.distances < 0.2)).all()
+    assert not screen_inputs(x, noise).is_significant
 
 
-def test_a_sound_fit_climbs_once(monkeypatch):
-    climbs, climb = [], _mode._climb_the_profile
+def test_a_sound_fit_is_optimised_once(monkeypatch):
+    runs, optimise = [], _mode._optimise_profile
     monkeypatch.setattr(_mode, "_PROFILE_FROM", 0)
-    monkeypatch.setattr(_mode, "_climb_the_profile", lambda *given: climbs.append(1) or climb(*given))
+    monkeypatch.setattr(_mode, "_optimise_profile", lambda *given: runs.append(1) or optimise(*given))
     KroneckerMultiTaskGP(*sampled(lambda x: waves(2 * x.sum(1)), 60, 3)[:2]).fit()
-    assert len(climbs) == 1
+    assert len(runs) == 1
 
 
 def meanings(model):

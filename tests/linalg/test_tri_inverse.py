@@ -129,7 +129,7 @@ def test_growth_is_seen_in_the_large_products(device, count, monkeypatch):
     monkeypatch.setitem(_inverses._BLAS_FROM, device, (32, 0))
     lower = smooth_factors(128, [1.0, 1.0, 1e-12][-count:])
     assert error_beside_lapack(lower, tri_inverse(lower.to(device))) < 3
-    monkeypatch.setattr(_inverses.Job, "redo_where_digits_were_lost", lambda job: None)
+    monkeypatch.setattr(_inverses.Job, "redo_inaccurate_inverses", lambda job: None)
     assert error_beside_lapack(lower, tri_inverse(lower.to(device))) > 100
 
 

@@ -1,4 +1,4 @@
-"""What is checked at once, on the host: kinds, devices and shapes."""
+"""The checks of an operation's arguments that need no values: their types, devices and shapes."""
 
 import functools
 import numbers
@@ -55,7 +55,9 @@ def _device(operation: str, tensors: dict[str, Tensor]) -> torch.device | None:
     if any(each != devices[0] for each in devices):
         places = " and ".join(f"{name} is on {each.device}" for name, each in tensors.items())
         raise ValueError(f"{operation}: {places}. Move them to one device.")
-    return devices[0] if devices else torch.device("cpu") if tensors else None
+    if devices:
+        return devices[0]
+    return torch.device("cpu") if tensors else None
 
 
 def _moved(tensor: Tensor, device: torch.device | None) -> Tensor:

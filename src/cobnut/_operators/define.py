@@ -1,4 +1,4 @@
-"""The one wrapping of a kernel: a custom op with fake and vmap rules, inside an `autograd.Function`.
+"""Wraps a kernel as a torch operation: a custom op with fake and vmap rules, inside an `autograd.Function`.
 
 `torch.library.register_autograd` alone fails under `torch.func.grad`, and gives forward derivatives of zero.
 """
@@ -48,7 +48,9 @@ def batch_in_front(operator: Any, size: int, axes: Sequence[int | None], *args: 
         return arg.expand(size, *arg.shape) if axis is None else arg.movedim(axis, 0)
 
     result = operator(*map(in_front, args, axes))
-    return result, None if result is None else (0,) * len(result) if isinstance(result, tuple) else 0
+    if result is None:
+        return None, None
+    return result, (0,) * len(result) if isinstance(result, tuple) else 0
 
 
 def define(
@@ -73,7 +75,7 @@ def define(
     )
 
     def compute(*args: Any) -> Any:
-        """The trip through the dispatcher and back to Python takes as long as a launch."""
+        """Skips torch's dispatcher when nothing is watching it, since going through it takes as long as a launch."""
         return run(*args) if dispatch_is_idle(args) else operator(*args)
 
     if schema.endswith("-> ()"):
@@ -93,7 +95,10 @@ def define(
 
 
 def _for_autograd_alone(function: Any, compute: Callable[..., Any]) -> Any:
-    """`function` without `setup_context`, for which torch reads the signature of `forward` on every call."""
+    """A quicker `function` that `torch.func` cannot use.
+
+    It has no `setup_context`, since with one torch inspects the signature of `forward` on every call.
+    """
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)
@@ -126,7 +131,9 @@ def _autograd_function(name: str, operator: Any, derivatives: Derivatives | None
 
         @staticmethod
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            items = () if derivatives is None else (output, *inputs) if derivatives.keeps_result else inputs
+            items: tuple[Any, ...] = ()
+            if derivatives is not None:
+                items = (output, *inputs) if derivatives.keeps_result else inputs
             tensors = [item for item in items if isinstance(item, Tensor)]
             ctx.items = [Tensor if isinstance(item, Tensor) else item for item in items]
             ctx.dtype = getattr(output, "dtype", None)

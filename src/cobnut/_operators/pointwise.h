@@ -1,4 +1,4 @@
-// One result an element. The headers before this one define `element(FLAGS, option, operands...)`.
+// Computes one result for each element. The headers before this one define `element(FLAGS, option, operands...)`.
 #if OPERANDS == 2
 #define READ_ALL(i) READ(0, i), READ(1, i)
 #elif OPERANDS == 3

@@ -13,15 +13,17 @@ from cobnut._operators.strided import StridedKernel, computing_dtype, on_host_wi
 _TILE = 128
 
 
-def pointwise_kernel(*headers: str, element: str, messages: tuple[str, ...] = ()) -> StridedKernel:
+def pointwise_kernel(*headers: str, element: str, messages: tuple[str, ...] = (), preamble: str = "") -> StridedKernel:
     """`headers` define the C function `element(FLAG_PARAMETERS, int option, operands...)`."""
-    return StridedKernel((*headers, "_operators/pointwise.h"), messages, (("TILE", _TILE), ("element", element)))
+    return StridedKernel(
+        (*headers, "_operators/pointwise.h"), messages, (("TILE", _TILE), ("element", element)), preamble
+    )
 
 
 def define_pointwise(
     schema: str, kernel: StridedKernel, real: torch.dtype | None = None, derivatives: Derivatives | None = None
 ) -> Callable[..., Tensor]:
-    """Its arguments are tensors of one shape and then, if it likes, an integer option.
+    """Defines an operation whose arguments are tensors of one shape, and optionally an integer after them.
 
     The result has their promoted dtype. The arithmetic has dtype `real`, or by default at least float32.
     """

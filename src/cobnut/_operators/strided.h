@@ -34,11 +34,11 @@ FUNCTION bf16 to_bf16(float x) {  // Rounds to the nearest, ties to even.
     i64 step_##k##_0, i64 step_##k##_1, i64 step_##k##_2, i64 step_##k##_3
 
 FUNCTION i64 offset_of(u64 index, SHAPE_PARAMETERS, i64 step_0, i64 step_1, i64 step_2, i64 step_3) {
-    if (RANK == 1) return index * step_0;
+    if (NDIM == 1) return index * step_0;
     const u64 line = index / extent_0, along = (index - line * extent_0) * step_0;
-    if (RANK == 2) return along + line * step_1;
+    if (NDIM == 2) return along + line * step_1;
     const u64 plane = line / extent_1, across = along + (line - plane * extent_1) * step_1;
-    if (RANK == 3) return across + plane * step_2;
+    if (NDIM == 3) return across + plane * step_2;
     return across + plane % extent_2 * step_2 + plane / extent_2 * step_3;
 }
 

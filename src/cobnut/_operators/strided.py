@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cobnut._runtime import Kernel, Target, defines, flags, kernel_source, open_target, prelude
 
-MAX_RANK = 4
+MAX_NDIM = 4
 STORAGE = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -57,8 +57,9 @@ def merged_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[int, .
 
 
 def operands(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor | int]]:
-    """RANK, and the arguments for SHAPE_PARAMETERS and an OPERAND for each tensor. Copies only past MAX_RANK axes."""
-    # Usually each is dense or a single number, and merging would take as long as the launch.
+    """NDIM, and the arguments for SHAPE_PARAMETERS and an OPERAND for each tensor. Copies only past MAX_NDIM axes."""
+    # A shortcut for the usual case, in which each tensor is contiguous or a single number. Merging the axes would take
+    # as long as the launch.
     flat: list[Tensor | int] = [1, 1, 1]
     for each in tensors:
         if not (dense := each.is_contiguous()) and any(each.stride()):
@@ -67,11 +68,11 @@ def operands(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor | int]]:
     else:
         return 1, flat
     extents, strides = merged_axes(tensors)
-    if len(extents) > MAX_RANK:
+    if len(extents) > MAX_NDIM:
         return operands([each.contiguous() for each in tensors])
-    arguments: list[Tensor | int] = [*(extents + [1] * MAX_RANK)[: MAX_RANK - 1]]
+    arguments: list[Tensor | int] = [*(extents + [1] * MAX_NDIM)[: MAX_NDIM - 1]]
     for place, tensor in enumerate(tensors):
-        arguments += [tensor, *(steps[place] for steps in strides), *[0] * (MAX_RANK - len(extents))]
+        arguments += [tensor, *(steps[place] for steps in strides), *[0] * (MAX_NDIM - len(extents))]
     return max(1, len(extents)), arguments
 
 
@@ -81,43 +82,49 @@ class Variant(NamedTuple):
     real: torch.dtype
     result: torch.dtype
     operands: tuple[torch.dtype, ...]
-    rank: int
+    ndim: int
 
 
 class StridedKernel(NamedTuple):
     """A kernel `run(FLAG_PARAMETERS, <its own arguments>, OPERAND_PARAMETERS)`, run by teams of the smallest size."""
 
-    headers: tuple[str, ...]  # Each is "room/file.h".
+    headers: tuple[str, ...]  # Paths within cobnut, such as "random/beta.h".
     messages: tuple[str, ...] = ()  # For `raise_flag`, with {} for the value.
     settings: tuple[tuple[str, int | str], ...] = ()  # Macros.
+    preamble: str = ""  # Declarations that `headers` leave to whoever includes them.
 
     def source(self, variant: Variant, dialect: tuple[str, ...], lanes: int) -> str:
         macros = {f"STORAGE_{place}": STORAGE[dtype] for place, dtype in enumerate(variant.operands)}
-        shape = {"RANK": variant.rank, "OPERANDS": len(variant.operands), "DOUBLE": int(variant.real == torch.float64)}
+        shape = {"NDIM": variant.ndim, "OPERANDS": len(variant.operands), "DOUBLE": int(variant.real == torch.float64)}
         return (
             prelude(dialect, variant.real, lanes)
             + defines({**macros, **shape, "RESULT": STORAGE[variant.result], **dict(self.settings)})
-            + kernel_source("cobnut", "_runtime/flags.h", "_operators/strided.h", *self.headers)
+            + kernel_source("cobnut", "_runtime/flags.h", "_operators/strided.h")
+            + self.preamble
+            + kernel_source("cobnut", *self.headers)
         )
 
     def launch(
         self, real: torch.dtype, result: torch.dtype, tensors: Sequence[Tensor], tiles: int, *own: Tensor | int
     ) -> None:
-        """Runs it on `tiles` pieces of work, each worth a few hundred random draws, and raises what flags are up."""
+        """Runs the kernel on `tiles` pieces of work, each as costly as a few hundred random draws.
+
+        It raises any flagged error: on the CPU this launch's, and on a GPU an earlier one's.
+        """
         device, on_host = tensors[0].device, tensors[0].is_cpu
-        # A lazy negation, as in z.conj().imag, is not in the stored bits.
+        # torch may keep a negation as a flag on the tensor, as in z.conj().imag. The kernel would not see it.
         tensors = [
             each.to(real) if each.dtype not in STORAGE else each.resolve_neg() if each.is_neg() else each
             for each in tensors
         ]
-        rank, arguments = operands(tensors)
-        target, kernel = _loaded(self, Variant(real, result, tuple([each.dtype for each in tensors]), rank), device)
-        board = flags.board(device)
+        ndim, arguments = operands(tensors)
+        target, kernel = _loaded(self, Variant(real, result, tuple([each.dtype for each in tensors]), ndim), device)
+        flag_table = flags.table_for(device)
         if not on_host:
-            board.poll()
-        kernel(target.streaming_workers(tiles), board.address, flags.first_row(self.messages), *own, *arguments)
+            flag_table.poll()
+        kernel(target.streaming_workers(tiles), flag_table.address, flags.first_row(self.messages), *own, *arguments)
         if on_host:
-            board.poll()
+            flag_table.poll()
 
 
 @functools.cache

@@ -12,62 +12,62 @@ _STAGE_BYTES = 2**28
 
 
 class AsyncDownload:
-    """For an array `(rows, length, size)` that fills along its second axis.
+    """Downloads an array of shape `(rows, length, size)` that fills along its second axis.
 
     Between kernels the new part is gathered on the device and copied to pinned memory, each of which is quick; NVIDIA's
-    driver would not copy during a kernel anyway. A thread moves it on from there.
+    driver would not copy during a kernel anyway. A thread then copies it into the result.
     """
 
     def __init__(self, array: Memory) -> None:
         import pyopencl as cl
 
         rows, length, size = array.shape
-        self._array, self._taken = array, 0
-        self._whole = torch.from_numpy(np.empty(array.shape, array.dtype))
-        self._most = max(1, min(length, _STAGE_BYTES * length // max(1, array.nbytes)))
-        if count := rows * self._most * size:
-            self._aside, pinned = (
+        self._array, self._copied = array, 0
+        self._result = torch.from_numpy(np.empty(array.shape, array.dtype))
+        self._chunk_length = max(1, min(length, _STAGE_BYTES * length // max(1, array.nbytes)))
+        if count := rows * self._chunk_length * size:
+            self._device_buffer, pinned = (
                 cl.Buffer(array.context, flags, count * array.dtype.itemsize)
                 for flags in (cl.mem_flags.READ_WRITE, cl.mem_flags.ALLOC_HOST_PTR)
             )
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            self._stage, _ = cl.enqueue_map_buffer(array.queue, pinned, access, 0, (count,), array.dtype)
-        self._helper = ThreadPoolExecutor(1)
+            self._pinned_buffer, _ = cl.enqueue_map_buffer(array.queue, pinned, access, 0, (count,), array.dtype)
+        self._thread = ThreadPoolExecutor(1)
         # The first touch of the host's pages takes longer than the copy, so that is done during warm-up.
-        self._pending: Future[Any] = self._helper.submit(self._whole.zero_)
+        self._pending: Future[Any] = self._thread.submit(self._result.zero_)
 
     def offer(self, count: int) -> None:
         """Says that `array[:, :count]` is final. It never waits for the thread."""
         if self._pending.done():
-            self._take(count)
+            self._copy_chunk(count)
 
     def result(self, count: int) -> torch.Tensor:
         self._pending.result()
-        while self._taken < count:
-            self._take(count)
+        while self._copied < count:
+            self._copy_chunk(count)
             self._pending.result()
-        self._helper.shutdown()
-        return self._whole
+        self._thread.shutdown()
+        return self._result
 
-    def _take(self, count: int) -> None:
+    def _copy_chunk(self, count: int) -> None:
         import pyopencl as cl
 
         self._pending.result()
-        array, first, some = self._array, self._taken, min(count - self._taken, self._most)
-        if array.size and some > 0:
+        array, first, chunk = self._array, self._copied, min(count - self._copied, self._chunk_length)
+        if array.size and chunk > 0:
             item = array.nbytes // (array.shape[0] * array.shape[1])
             cl.enqueue_copy(
                 array.queue,
-                self._aside,
+                self._device_buffer,
                 array.data,
                 src_origin=(first * item, 0),
                 dst_origin=(0, 0),
-                region=(some * item, array.shape[0]),
+                region=(chunk * item, array.shape[0]),
                 src_pitches=(array.shape[1] * item,),
-                dst_pitches=(some * item,),
+                dst_pitches=(chunk * item,),
             )
-            place = self._whole[:, first : first + some]
-            staged = self._stage[: place.numel()]
-            cl.enqueue_copy(array.queue, staged, self._aside)
-            self._pending = self._helper.submit(place.copy_, torch.from_numpy(staged).view(place.shape))
-        self._taken += max(0, some)
+            place = self._result[:, first : first + chunk]
+            staged = self._pinned_buffer[: place.numel()]
+            cl.enqueue_copy(array.queue, staged, self._device_buffer)
+            self._pending = self._thread.submit(place.copy_, torch.from_numpy(staged).view(place.shape))
+        self._copied += max(0, chunk)

@@ -1,7 +1,7 @@
 """A bounded store of compiled binaries on disk, shared by any number of processes.
 
 An entry is a checksum followed by the binary. It appears by an atomic rename, so readers need no lock; two
-processes that miss at once both compile, and either result serves.
+processes that miss at once both compile, and either result is valid.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ def _read(path: Path) -> bytes | None:
     binary = entry[_CHECKSUM_BYTES:]
     if entry[:_CHECKSUM_BYTES] != _checksum(path, binary):
         return None
-    with contextlib.suppress(OSError):  # A read-only cache still serves.
+    with contextlib.suppress(OSError):  # A read-only cache can still be read.
         os.utime(path)
     return binary
 

@@ -16,15 +16,15 @@ typedef long long i64;
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY(type, name, size) __shared__ type name[size]
-// Under __restrict__ the compiler takes it that a barrier leaves the memory alone, and moves loads across it. So it is
-// only for READ_ONLY pointers, to memory that no lane writes while the kernel runs.
+// With __restrict__, the compiler assumes that memory does not change at a barrier, and moves loads across it. So
+// `restrict` means nothing here, and READ_ONLY marks pointers to memory that no lane writes while the kernel runs.
 #define restrict
 #define READ_ONLY __restrict__
 #define WORKER ((i64)blockIdx.x)
 #define WORKERS ((i64)gridDim.x)
 #define LANE ((int)(threadIdx.x % LANES))
-// Unrolling overlaps a lane's loads, but compile time follows the code's size: it is for small, hot bodies.
-// The turns in which every lane has work come first, so that no branch keeps them apart.
+// Unrolling overlaps a lane's loads, but lengthens the compile, so FOR_LANES_UNROLLED is for small, hot bodies. It
+// first runs the iterations in which every lane has work, with no branch between them, and then the remainder.
 #define FOR_LANES(i, n, ...) \
     _Pragma("unroll 1") for (int base = 0, i = LANE; base < (n); base += LANES, i += LANES) if (i < (n))
 #define FOR_LANES_UNROLLED(i, n, ...) \
@@ -117,7 +117,7 @@ FUNCTION double moderate_reciprocal(double x) {
     return fma(rough, fma(error, error, error), rough);
 }
 
-// A division has a branch for subnormal numbers. Here they count as zero.
+// This avoids a division, which has a branch for subnormal numbers. Here they count as zero.
 FUNCTION double reciprocal_of(double x) {
     const double close = moderate_reciprocal(x);
     return close == close ? close : rough_reciprocal(x);

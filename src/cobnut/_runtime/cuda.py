@@ -12,7 +12,8 @@ from cobnut._runtime.target import Argument, Kernel, TorchMemory, as_integers, t
 
 _MAX_LANES = 512  # Leaves 128 registers a lane.
 _LANES_PER_MULTIPROCESSOR = 512  # Enough to hide the latency of float64 arithmetic.
-# In NVRTC 12.6 to 13.1 this pass can give the last store of an unrolled loop another array's offset.
+# These options switch off a pass that, in NVRTC 12.6 to 13.1, can give the last store of an unrolled loop another
+# array's offset.
 _AVOID_WRONG_ADDRESSES = ("-Xnvvm=-Xllc", "-Xnvvm=-do-base-address-strength-reduce=0")
 _thread = threading.local()
 
@@ -65,7 +66,10 @@ def _launch(index: int, kernel: Any, lanes: int, cooperative: bool, workers: int
 
 @functools.lru_cache(maxsize=1024)
 def _launcher(index: int, stream: int, workers: int, lanes: int, cooperative: bool) -> Callable[..., None]:
-    """Kept, since making these objects takes longer than a launch. Stream 0 is another one on each device."""
+    """Cached, since making these objects takes longer than a launch.
+
+    The device's `index` is part of the cache's key, because stream 0 is a different stream on each device.
+    """
     from cuda.core import LaunchConfig, Stream, launch
 
     config = LaunchConfig(grid=workers, block=lanes, is_cooperative=cooperative)
@@ -82,7 +86,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
 
 
 def _compile(source: str, options: tuple[str, ...]) -> bytes:
-    """Through the bindings, since cuda.core passes on only the options that it knows."""
+    """Calls NVRTC's bindings directly, since cuda.core passes on only the options that it knows."""
     from cuda.bindings import nvrtc
 
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel", 0, [], [])

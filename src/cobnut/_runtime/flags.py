@@ -1,7 +1,8 @@
 """Errors about bad values, which a kernel finds and the host raises.
 
-A kernel marks a *board* in host memory (flags.h). A GPU's board is pinned, so the host reads it without a copy or a
-wait. Row 0 says that some flag is up; every other row belongs to one message, and holds a mark and a bad value.
+A kernel sets a flag in a table in host memory (flags.h). A GPU's table is pinned, so the host reads it without a copy
+or a wait. Row 0 says whether any flag is set. Every other row belongs to one message, and holds its flag and the bad
+value.
 """
 
 import functools
@@ -14,10 +15,10 @@ _ROWS = 4096
 _messages: list[str] = [""]
 _lock = threading.RLock()
 _host = threading.local()  # A CPU kernel's errors belong to the thread that launched it.
-_boards: dict[torch.device, "_Board"] = {}
+_tables: dict[torch.device, "_FlagTable"] = {}
 
 
-class _Board:
+class _FlagTable:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         tensor = torch.zeros(_ROWS, 2, dtype=torch.float64, device="cpu", pin_memory=device.type == "cuda")
@@ -49,7 +50,7 @@ def describe(message: str, value: float) -> str:
 
 @functools.cache
 def first_row(messages: tuple[str, ...]) -> int:
-    """Gives `messages` consecutive rows."""
+    """Reserves consecutive rows of the tables for `messages`, and returns the first."""
     with _lock:
         if len(_messages) + len(messages) > _ROWS:
             raise RuntimeError(f"There are more than {_ROWS} kinds of error message. Each must be a fixed string.")
@@ -57,17 +58,17 @@ def first_row(messages: tuple[str, ...]) -> int:
         return len(_messages) - len(messages)
 
 
-def board(device: torch.device) -> _Board:
-    if (known := _boards.get(device)) is not None:
+def table_for(device: torch.device) -> _FlagTable:
+    if (known := _tables.get(device)) is not None:
         return known
     if device.type == "cpu":
-        if not hasattr(_host, "board"):
-            _host.board = _Board(device)
-        return _host.board
+        if not hasattr(_host, "table"):
+            _host.table = _FlagTable(device)
+        return _host.table
     with _lock:
-        if device not in _boards:
-            _boards[device] = _Board(device)
-        return _boards[device]
+        if device not in _tables:
+            _tables[device] = _FlagTable(device)
+        return _tables[device]
 
 
 def check() -> None:
@@ -76,6 +77,6 @@ def check() -> None:
     An operation that meets a bad value on a GPU, such as a negative rate, gives NaN there and goes on. The
     `ValueError` comes from a later operation, or from this function. It is raised once, and the device stays usable.
     """
-    for each in list(_boards.values()):
+    for each in list(_tables.values()):
         torch.cuda.synchronize(each.device)
         each.poll()

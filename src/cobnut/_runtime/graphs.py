@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
-side_stream = functools.cache(torch.cuda.Stream)  # One a device, since cuBLAS keeps a workspace for each stream.
+side_stream = functools.cache(torch.cuda.Stream)  # One for each device, since cuBLAS keeps a workspace for each stream.
 
 
 def waits_for_device(work: Callable[[], Any], device: torch.device) -> bool:
-    """Runs `work` to find out. That is safer than a capture that fails, and lets libraries set themselves up."""
+    """Whether `work` waits for the GPU, and so cannot be captured.
+
+    It runs `work` to find out. That is safer than a capture that fails, and lets libraries set themselves up.
+    """
     side, before = side_stream(device), torch.cuda.get_sync_debug_mode()
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side), warnings.catch_warnings(action="ignore"):

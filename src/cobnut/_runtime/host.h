@@ -34,7 +34,7 @@ typedef int64_t i64;
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define FOR_LANES(i, n, ...) PRAGMA(omp simd __VA_ARGS__) for (int i = 0; i < (n); i++)
 #define FOR_LANES_UNROLLED FOR_LANES
-#define SHORT_LOOP PRAGMA(GCC unroll 16)  // Only when unrolled does it let the loop around it vectorise.
+#define SHORT_LOOP PRAGMA(GCC unroll 16)  // The loop around a short loop vectorises only if the short one is unrolled.
 #define OVERLAPPED
 #define ROLLED
 #define TEAM_BARRIER()
@@ -43,7 +43,7 @@ typedef int64_t i64;
 enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 #define TEAM_REDUCE(operation, values, count, exchange)
 
-#ifdef __clang__  // It vectorises no reduction of our own.
+#ifdef __clang__  // clang does not vectorise a user-defined reduction.
 #define SUMS_LOGARITHMS
 #pragma omp declare reduction(compound: wide: omp_out += omp_in) initializer(omp_priv = 0)
 #else
@@ -84,7 +84,7 @@ FUNCTION wide log_gamma(wide x) {
 }
 
 #define UNROLLED
-#define SIMD_LOOP PRAGMA(omp simd)  // For a loop that is one lane's own.
+#define SIMD_LOOP PRAGMA(omp simd)  // For a loop that a single lane runs by itself.
 
 // SIMD_WIDTH neighbouring numbers in one register, at any address.
 #if defined(__AVX512F__)

@@ -30,7 +30,8 @@ typedef long i64;
 #define FOR_LANES(i, n, ...) ROLLED LANE_LOOP(i, n)
 #define FOR_LANES_UNROLLED(i, n, ...) _Pragma("unroll 4") LANE_LOOP(i, n)
 #define SHORT_LOOP
-// NVIDIA's compiler has the fault that cuda.py describes, and here no switch for it. Unrolled sequential loops meet it.
+// NVIDIA's OpenCL compiler has the addressing bug that cuda.py describes, and no option to switch that pass off.
+// Unrolled sequential loops trigger the bug, so there they stay rolled.
 #ifdef __NV_CL_C_VERSION
 #define OVERLAPPED ROLLED
 #else

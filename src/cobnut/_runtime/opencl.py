@@ -15,7 +15,7 @@ from cobnut._runtime import cache
 from cobnut._runtime.target import Argument, Kernel, Memory, TeamTooLarge, team_size
 
 _MAX_LANES = 256
-_LANES_PER_UNIT = 512  # Of a GPU; a CPU's unit is a core.
+_LANES_PER_UNIT = 512  # For each compute unit of a GPU. On a CPU, a compute unit is one core.
 _SHARED_BYTES = 24 * 2**10
 _EXCHANGE_BYTES = 6 * (_MAX_LANES + 8) * 8  # The most that opencl.h takes for sums.
 # PoCL has a cache of its own. Asking it for a binary compiles each kernel a second time, for any size of work-group.
@@ -25,7 +25,7 @@ _launching = threading.Lock()  # A kernel's arguments are set one by one.
 
 @functools.cache
 def _devices() -> list[Any]:
-    """GPUs first."""
+    """Every OpenCL device, with the GPUs first."""
     if not importlib.util.find_spec("pyopencl"):
         return []
     import pyopencl as cl

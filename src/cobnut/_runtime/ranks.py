@@ -1,4 +1,7 @@
-"""The processes of one `torch.distributed` job. cobnut talks through groups of its own, and leaves the user's alone."""
+"""The processes of one `torch.distributed` job. As in MPI, each is called a *rank*.
+
+cobnut communicates through process groups of its own, and leaves the user's alone.
+"""
 
 import atexit
 import contextlib
@@ -15,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-PATIENCE = 60
+JOIN_TIMEOUT = 60
 """Seconds to wait for the other ranks, unless the user has said that they will come."""
 
 _FOREVER = datetime.timedelta(days=365)  # One rank's chains may take days longer than another's.
@@ -25,15 +28,15 @@ _calls = itertools.count()
 class Ranks:
     """Every rank must call the same methods in the same order. This one class also serves a process by itself."""
 
-    def __init__(self, place: "_Place | None" = None) -> None:
-        self._place = place
-        self.rank, self.size = (place.rank, place.size) if place else (0, 1)
+    def __init__(self, groups: "_ProcessGroups | None" = None) -> None:
+        self._groups = groups
+        self.rank, self.size = (groups.rank, groups.size) if groups else (0, 1)
 
     def describe(self, divided: str | None) -> str:
         return f"{self.size} ranks that divide the {divided}" if self.size > 1 else "one process"
 
     def share(self, count: int) -> range:
-        """This rank's part of `count` things. Earlier ranks get the odd ones."""
+        """This rank's part of `count` things. The parts differ in size by at most one."""
         return range(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
     def gather(self, value: Any) -> list[Any]:
@@ -55,10 +58,10 @@ class Ranks:
 
     def adder(self, device: torch.device) -> Any:
         """A function that sums a tensor over the ranks, in place. NCCL needs a card for each rank."""
-        assert self._place is not None
+        assert self._groups is not None
         cards = self.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         if all(cards) and len(set(cards)) == self.size and dist.is_nccl_available():
-            return lambda tensor, group=self._place.nccl: group.allreduce([tensor]).wait()
+            return lambda tensor, group=self._groups.nccl: group.allreduce([tensor]).wait()
         return lambda tensor: self._wait("allreduce", [tensor])
 
     @contextlib.contextmanager
@@ -81,9 +84,9 @@ class Ranks:
         return torch.cuda.device(int(os.environ.get("LOCAL_RANK", self.rank)) % torch.cuda.device_count())
 
     def _wait(self, collective: str, *arguments: Any) -> None:
-        assert self._place is not None
+        assert self._groups is not None
         try:
-            getattr(self._place.gloo, collective)(*arguments).wait()
+            getattr(self._groups.gloo, collective)(*arguments).wait()
         except RuntimeError as error:
             raise ConnectionError(
                 f"Rank {self.rank} has lost touch with another, which has probably died. If the job has store=, start "
@@ -94,7 +97,7 @@ class Ranks:
 ALONE = Ranks()
 
 
-class _Place:
+class _ProcessGroups:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         # torchrun's store outlives the processes that it restarts.
         self.store = dist.PrefixStore(f"cobnut/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
@@ -102,7 +105,7 @@ class _Place:
         atexit.register(self._close)
 
     def _close(self) -> None:
-        """A group's thread that lets go of a tensor while Python is shutting down would abort the process."""
+        """Drops the groups before Python shuts down. A group's thread that freed a tensor after that would abort."""
         vars(self).pop("gloo", None)
         if group := vars(self).pop("nccl", None):
             group.abort()
@@ -118,36 +121,43 @@ class _Place:
 
 
 @functools.cache
-def _in_group(group: Any) -> _Place:
-    return _Place(group.get_group_store(), group.rank(), group.size())
+def _in_group(group: Any) -> _ProcessGroups:
+    return _ProcessGroups(group.get_group_store(), group.rank(), group.size())
 
 
 @functools.cache
-def _under_torchrun() -> _Place:
-    return _Place(*next(dist.rendezvous("env://")))
+def _under_torchrun() -> _ProcessGroups:
+    return _ProcessGroups(*next(dist.rendezvous("env://")))
 
 
-def join(surely: bool) -> Ranks | None:
-    """The job's ranks, once all have called this. None if some do not come, unless they `surely` will."""
+def join(is_shared: bool) -> Ranks | None:
+    """The job's ranks, once all have called this.
+
+    None if some have not called it within `JOIN_TIMEOUT`. If the user has said that the job `is_shared`, it waits
+    without a limit.
+    """
     if not dist.is_available():
         return ALONE
     if dist.is_initialized() and dist.get_world_size() > 1:
-        place = _in_group(dist.group.WORLD)
-    elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and (surely or dist.is_torchelastic_launched()):
-        place = _under_torchrun()
+        groups = _in_group(dist.group.WORLD)
+    elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and (is_shared or dist.is_torchelastic_launched()):
+        groups = _under_torchrun()
     else:
         return ALONE
-    return Ranks(place) if surely or _all_come(place) else None
+    return Ranks(groups) if is_shared or _all_arrive(groups) else None
 
 
-def _all_come(place: _Place) -> bool:
-    """The first rank to see everyone, or to give up, decides for all. After one failure none waits again."""
-    store, call, deadline = place.store, next(_calls), time.monotonic() + PATIENCE
-    came = store.add(f"came/{call}", 1)
-    while came < place.size and time.monotonic() < deadline and not store.check(["apart"]):
+def _all_arrive(groups: _ProcessGroups) -> bool:
+    """Whether every rank makes this call in time.
+
+    The first rank to see all the others, or to time out, decides for all. After one timeout, no later call waits.
+    """
+    store, call, deadline = groups.store, next(_calls), time.monotonic() + JOIN_TIMEOUT
+    arrived = store.add(f"came/{call}", 1)
+    while arrived < groups.size and time.monotonic() < deadline and not store.check(["timed_out"]):
         time.sleep(0.005)
-        came = store.add(f"came/{call}", 0)
-    together = store.compare_set(f"verdict/{call}", "", "yes" if came == place.size else "no") == b"yes"
+        arrived = store.add(f"came/{call}", 0)
+    together = store.compare_set(f"verdict/{call}", "", "yes" if arrived == groups.size else "no") == b"yes"
     if not together:
-        store.set("apart", "yes")
+        store.set("timed_out", "yes")
     return bool(together)

@@ -51,8 +51,8 @@ FUNCTION num positive_digamma(num a) {
     return log(a + DIGAMMA_SHIFT) - sum;
 }
 
-// digamma(total) - digamma(a), where total = a + gap. The gap is a factor of every term, so a tiny one keeps its
-// digits.
+// digamma(total) - digamma(a), where total = a + gap. Every term has the gap as a factor, so the result is accurate
+// even if the gap is tiny.
 FUNCTION num digamma_rise(num a, num gap, num total) {
     const num u = over(a + DIGAMMA_SHIFT), v = over(total + DIGAMMA_SHIFT);
     num sum = gap * v * u * (NUM(0.5) + (u + v) * digamma_series(u * u, v * v).secant);
@@ -106,7 +106,8 @@ FUNCTION Fraction fraction_start(Dual beta) {
     return f;
 }
 
-// Whether the sum, and the derivative of w / sum, have settled. `score` is the derivative of log w. True of NaN.
+// Whether the sum, and the derivative of w / sum, have converged. `score` is the derivative of log w. It is also true
+// if they are NaN, which ends the loop.
 FUNCTION int has_settled(Fraction f, num score) {
     const num scale = fabs(score * f.sum.value) + fabs(f.sum.slope);
     return !(fabs(f.change.value) > FRACTION_TOLERANCE * fabs(f.sum.value) ||
@@ -164,7 +165,7 @@ FUNCTION Tail gamma_tail(num a, num x, num log_x) {
     return tail_of(0, a, lower_fraction(a, x, 0, 1, 0, score), score);
 }
 
-// y = 1 - x. The upper tail is the lower one of the mirror image.
+// Here y = 1 - x. The upper tail of Beta(a, b) at x is the lower tail of Beta(b, a) at y.
 FUNCTION int is_past_the_middle(num a, num b, num x, num y) { return b * x - a * y > NUM(1.5) * (y - x); }
 
 FUNCTION Tail beta_tail(num a, num b, num x, num y, num log_x) {

@@ -1,7 +1,7 @@
 """Logarithms of products, sums and differences, at the edges where torch's give NaN.
 
 Where a result is infinite its gradient is zero, so that a term which `where` or a mixture discards leaves no NaN.
-Autograd runs through both sides of a `where`, so each side is first handed an argument at which it is harmless.
+Autograd runs through both sides of a `where`, so the side that is not taken gets a harmless argument.
 """
 
 import math
@@ -11,13 +11,13 @@ from torch import Tensor
 
 
 def safe_log(x: Tensor) -> Tensor:
-    """log(x)."""
+    """log(x), with a gradient of zero at x = 0."""
     zero = x == 0
     return torch.where(zero, -math.inf, torch.where(zero, 1.0, x).log())
 
 
 def safe_log1p(x: Tensor) -> Tensor:
-    """log(1 + x)."""
+    """log(1 + x), with a gradient of zero at x = -1."""
     zero = x == -1
     return torch.where(zero, -math.inf, torch.where(zero, 0.0, x).log1p())
 
@@ -65,5 +65,6 @@ def log_weighted_sum_exp(weights: Tensor, x: Tensor) -> Tensor:
     largest = torch.where(weights == 0, -math.inf, x).detach().amax(-1)
     infinite = largest.abs() == math.inf
     shift = torch.where(infinite, 0.0, largest)
-    terms = weights * (x - shift.unsqueeze(-1)).clamp(max=60.0).exp()  # Only a term of no weight is above the shift.
+    # The clamp stops overflow in terms of weight zero, which alone can exceed the shift.
+    terms = weights * (x - shift.unsqueeze(-1)).clamp(max=60.0).exp()
     return largest + torch.where(infinite, 1.0, terms.sum(-1)).log()

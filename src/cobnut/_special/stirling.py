@@ -1,4 +1,4 @@
-"""Differences of log gamma functions, with the large terms cancelled on paper.
+"""Differences of log gamma functions, with the large terms cancelled analytically.
 
 The method is Loader's, "Fast and accurate computation of binomial probabilities" (2000). Nothing here calls lgamma:
 logarithms and polynomials vectorise in a compiled model, and a call to the C library does not.
@@ -33,7 +33,7 @@ def stirling_remainder(x: Tensor) -> Tensor:
     small = x < shift
     inverse = torch.where(small, x + shift, x).reciprocal()
     series = inverse * _polynomial(_STIRLING_SERIES[:terms], inverse * inverse)
-    # Where the series diverges, Gamma(x + 1) = x Gamma(x) carries it down from x + shift.
+    # The series is inaccurate for small x, so it is taken at x + shift and brought down by Gamma(x + 1) = x Gamma(x).
     low, inverse = torch.where(small, x, 1.0), torch.where(small, inverse, 1.0)
     share = low * inverse
     product = share + inverse

@@ -1,6 +1,6 @@
 // Logarithms of the regularised incomplete gamma and beta functions, and their partial derivatives.
 // `option` is 2 * part + upper. Part 0 is the value, and part k the derivative in argument k.
-// At an end of the support a derivative that is not finite is given as 0, so that a masked element spoils nothing.
+// At an end of the support a derivative that is not finite is given as 0, so that a masked element adds no NaN.
 #define HALF_LOG_TWO_PI 0.9189385332046728
 
 // log Gamma(z) less Stirling's approximation (DLMF 5.11.1).
@@ -20,7 +20,7 @@ FUNCTION wide deviance(wide a, wide excess, wide log_ratio) {
     return a * s * (t - series);
 }
 
-// A point of a distribution: the terms of central_slope, and log w.
+// A point of a distribution: the arguments of `central_slope`, and log w. incomplete.h defines both.
 typedef struct {
     wide mu, nu, size, tau, log_w;
 } TailPoint;

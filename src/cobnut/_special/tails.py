@@ -1,6 +1,7 @@
 """Logarithms of the regularised incomplete gamma and beta functions, accurate in both tails. See tails.h.
 
-The one loss of relative accuracy is in a tail that is small because a shape is: about 1e-14 divided by that shape.
+Relative accuracy is lost in one case: a tail that is small because a shape parameter is small. The error is then about
+1e-14 divided by that shape.
 """
 
 import functools
@@ -16,18 +17,25 @@ from cobnut._compiler.lowering.lowerings.pointwise import exp, pointwise
 from cobnut._operators.arguments import Number, broadcast_floating
 from cobnut._operators.define import by_partials
 from cobnut._operators.pointwise import define_pointwise, pointwise_kernel
+from cobnut._operators.strided import StridedKernel
 from cobnut._runtime import kernel_source
 
-_HEADERS = ("_special/double.h", "_special/incomplete.h", "_special/tails.h")
-KERNELS = {
-    family: pointwise_kernel(*_HEADERS, "_special/tail_elements.h", element=f"{family}_tail_element")
-    for family in ("gamma", "beta")
-}
+_HEADERS = ("_special/incomplete.h", "_special/tails.h")
+# incomplete.h computes in the type `num`. For the tails that is float64, whatever the kernel's precision.
+_IN_FLOAT64 = """
+typedef wide num;
+#define NUM_IS_DOUBLE 1
+"""
+
+
+def kernel_with_tails(header: str, element: str) -> StridedKernel:
+    """A pointwise kernel whose `header` may call the functions of tails.h."""
+    return pointwise_kernel(*_HEADERS, header, element=element, preamble=_IN_FLOAT64)
 
 
 def _define(family: str, names: tuple[str, ...]) -> Callable[..., Tensor]:
     """The operation, a second one for its partial derivatives, and their lowerings."""
-    name, kernel = f"log_{family}_tail", KERNELS[family]
+    name, kernel = f"log_{family}_tail", kernel_with_tails("_special/tail_elements.h", f"{family}_tail_element")
     signature = f"({', '.join('Tensor ' + each for each in names)}, int option) -> Tensor"
     derivative = define_pointwise(f"{name}_derivative{signature}", kernel, torch.float64)
 
@@ -40,7 +48,7 @@ def _define(family: str, names: tuple[str, ...]) -> Callable[..., Tensor]:
     def twin(option: int, *args: Tensor) -> Tensor:
         return derivative(*torch.broadcast_tensors(*args), option)
 
-    source = kernel_source("cobnut", *_HEADERS)
+    source = _IN_FLOAT64 + kernel_source("cobnut", *_HEADERS)
     for option in range(2 * len(names) + 2):
         template = f"{name}({'{}, ' * len(names)}{option})"
         FUNCTIONS[f"{name}_{option}"] = Function(template, functools.partial(twin, option), 600, source=source)

@@ -23,7 +23,7 @@ class _Profile(NamedTuple):
 
 
 def _of_root(factor: float, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    # The floor keeps every derivative finite where two points coincide, and their difference of zero multiplies it.
+    # Where two points coincide, the floor keeps the derivative finite. It is then multiplied by their difference, zero.
     return lambda squares: function((factor * squares).clamp(min=torch.finfo(squares.dtype).tiny ** 0.5).sqrt())
 
 
@@ -58,7 +58,8 @@ def covariance(x1: Tensor, x2: Tensor, lengthscale: Tensor | float, *, kernel: s
                 f"Give one length for all inputs, or one for each of the {x1.shape[-1]}."
             )
         lengthscale = lengthscale.unsqueeze(-2)
-    origin = x2.detach()[..., :1, :].sum(-2, keepdim=True)  # Far from zero, dividing first would round the differences.
+    # Centre before dividing. For points far from zero, dividing first would round away their differences.
+    origin = x2.detach()[..., :1, :].sum(-2, keepdim=True)
     first, second = (x1 - origin) / lengthscale, (x2 - origin) / lengthscale
     if tracer_is_active():  # A model's compiler never stores the differences.
         return PROFILES[kernel_name(kernel)].value((first.unsqueeze(-2) - second.unsqueeze(-3)).square().sum(-1))
@@ -86,9 +87,9 @@ def _run(first: Tensor, second: Tensor, kernel: str) -> Tensor:
 def _backward(grad: Tensor, _: Any, first: Tensor, second: Tensor, kernel: str) -> list[Tensor]:
     of_first, of_second = [], torch.zeros_like(second)
     for rows, differences, squares in _differences(first, second):
-        pulls = (grad[..., rows, :] * PROFILES[kernel].slope(squares)).unsqueeze(-1) * differences
-        of_first.append(pulls.sum(-2))
-        of_second = of_second - pulls.sum(-3)
+        weighted = (grad[..., rows, :] * PROFILES[kernel].slope(squares)).unsqueeze(-1) * differences
+        of_first.append(weighted.sum(-2))
+        of_second = of_second - weighted.sum(-3)
     return [torch.cat(of_first, -2), of_second]
 
 

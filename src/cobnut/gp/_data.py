@@ -14,8 +14,8 @@ def _as_array(value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind in "cmM":  # A time would be counted in whatever unit its array has.
         raise TypeError(f"it is of type {array.dtype}")
-    gaps = pd.isna(array) | (value.mask if isinstance(value, np.ma.MaskedArray) else False)
-    return np.where(gaps, np.nan, array).astype(np.float64)
+    missing = pd.isna(array) | (value.mask if isinstance(value, np.ma.MaskedArray) else False)
+    return np.where(missing, np.nan, array).astype(np.float64)
 
 
 def column_names(table: Any) -> list[Any] | None:
@@ -101,7 +101,7 @@ def output_scales(y: Tensor) -> tuple[Tensor, Tensor]:
     return centre, torch.where(spread > 0, spread, 1.0)
 
 
-def check_switch(observation_noise: Any) -> None:
+def check_observation_noise(observation_noise: Any) -> None:
     if not isinstance(observation_noise, bool | np.bool_):
         raise TypeError(
             f"observation_noise is {observation_noise!r:.60}. Give True to add the model's noise, or False."

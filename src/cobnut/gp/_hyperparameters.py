@@ -1,4 +1,4 @@
-"""The hyperparameters on their unconstrained scale, for standardised data: their meaning, prior and first values."""
+"""The hyperparameters on their unconstrained scale, for standardised data: their meaning, prior and start."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from cobnut.distributions._multivariate.covariance import cholesky
 CONCENTRATION = 1.5
 LEAST_NOISE = 1e-6
 LEAST_TASK_SD = 1e-3
-_LARGEST_LOG = 15.0  # A line search may go anywhere. Past this only the prior changes, and it points back.
+_LARGEST_LOG = 15.0  # A line search may go anywhere. Beyond this only the prior changes, and its gradient points back.
 
 
 def _exp(log: Tensor) -> Tensor:
@@ -25,11 +25,13 @@ def _usual_log_lengthscale(inputs: int) -> float:
 
 
 class Raw(NamedTuple):
+    """The unconstrained hyperparameters, which GPyTorch calls raw. B is the task covariance, and K the data's."""
+
     log_lengthscale: Tensor
     mean: Tensor
     log_task_sd: Tensor
     loadings: Tensor
-    """The task correlation is that of R Rᵀ. R is [loadings, I], or if they are square, I plus their lower part."""
+    """The task correlation is that of R Rᵀ. R is [loadings, I] or, for square loadings, I plus their lower part."""
     log_noise: Tensor
     """Empty if the noise is given."""
 
@@ -75,7 +77,7 @@ class Raw(NamedTuple):
         return (CONCENTRATION - 1) * log_determinant - scores.dot(scores) / 2
 
 
-def first_values(inputs: int, y: Tensor, rank: int, estimates_noise: bool) -> Raw:
+def initial_values(inputs: int, y: Tensor, rank: int, estimates_noise: bool) -> Raw:
     """`y` is standardised. The correlation starts at that of its columns, shrunk, since zero loadings are a saddle."""
     y, tasks = y.nan_to_num(), y.shape[1]
     correlation = 0.9 * y.mT @ y / len(y)
@@ -88,5 +90,6 @@ def first_values(inputs: int, y: Tensor, rank: int, estimates_noise: bool) -> Ra
         vectors = torch.where(vectors[0] < 0, -vectors, vectors)  # Devices differ in the signs they choose.
         shared = 0.9 * vectors[:, tasks - rank :] * values[tasks - rank :].sqrt()
         loadings = shared / (1 - shared.square().sum(1, keepdim=True)).sqrt()
-    lengths, noise = y.new_full((inputs,), _usual_log_lengthscale(inputs)), y.new_full((tasks * estimates_noise,), -2.0)
+    lengths = y.new_full((inputs,), _usual_log_lengthscale(inputs))
+    noise = y.new_full((tasks if estimates_noise else 0,), -2.0)
     return Raw(lengths, y.new_zeros(tasks), y.new_zeros(tasks), loadings.contiguous(), noise)

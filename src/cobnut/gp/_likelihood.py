@@ -54,11 +54,13 @@ def _check_shapes(points: Tensor, tasks: Tensor, noise: Tensor, y: Tensor, mean:
 def from_spectrum(points: Spectrum, k: Tensor, b: Tensor, noise: Tensor, residuals: Tensor, missing: Tensor) -> Tensor:
     """For float64 tensors that fit each other, `points` being the spectrum of `k`. Missing residuals are zero."""
     tensors: tuple[Tensor, ...] = k, b, noise, residuals, missing, *points, *task_spectrum(b, noise)
-    ranks = 2, 2, 1, 2, 2, 1, 2, 1, 2
-    batches = [each.shape[:-rank] for each, rank in zip(tensors, ranks, strict=True)]
+    event_dims = 2, 2, 1, 2, 2, 1, 2, 1, 2
+    batches = [each.shape[:-event_dim] for each, event_dim in zip(tensors, event_dims, strict=True)]
     if any(batches):
         batch = torch.broadcast_shapes(*batches)
-        tensors = tuple(each.expand(batch + each.shape[-rank:]) for each, rank in zip(tensors, ranks, strict=True))
+        tensors = tuple(
+            each.expand(batch + each.shape[-event_dim:]) for each, event_dim in zip(tensors, event_dims, strict=True)
+        )
     return _log_likelihood(*tensors)
 
 
@@ -76,7 +78,7 @@ def _by_mask(compute: Callable[..., tuple[Any, ...]], *tensors: Tensor) -> tuple
 
 def _gradients(wanted: Sequence[bool], system: System, _: Tensor) -> tuple[Any, ...]:
     (s, u), (lam, w), precisions = system.points, system.tasks, system.precisions
-    # K's is the costly one, and a fit holds K still for most of its steps.
+    # The gradient in K is the costly one, and most steps of a fit keep K fixed and do not need it.
     of_k = (-(precisions * lam.unsqueeze(-2)).sum(-1)).diag_embed() if wanted[0] else None
     of_b, of_d = (-(precisions * s.unsqueeze(-1)).sum(-2)).diag_embed(), (-precisions.sum(-2)).diag_embed()
     for stack in itertools.chain([system.solution.unsqueeze(-3)], system.corrections()):
@@ -114,8 +116,8 @@ def _backward(grad: Tensor, wanted: Sequence[bool], *tensors: Tensor) -> list[Te
 
 def _jvp(tangents: Sequence[Tensor | None], *tensors: Tensor) -> Tensor:
     pairs = zip(_gradient_operation([tangents[0] is not None], *tensors), tangents, strict=False)
-    rank = tensors[0].dim() - 2
-    terms = [(each * tangent).flatten(rank).sum(-1) for each, tangent in pairs if tangent is not None]
+    batch_ndim = tensors[0].dim() - 2
+    terms = [(each * tangent).flatten(batch_ndim).sum(-1) for each, tangent in pairs if tangent is not None]
     return functools.reduce(torch.add, terms)
 
 

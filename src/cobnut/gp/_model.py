@@ -13,14 +13,15 @@ from cobnut._operators.checks import require
 from cobnut._support.torch_internals import transforms_are_active
 from cobnut.gp import _data
 from cobnut.gp._covariance import PROFILES, kernel_name
-from cobnut.gp._hyperparameters import Raw, first_values
+from cobnut.gp._hyperparameters import Raw, initial_values
 from cobnut.gp._mode import find_mode
 from cobnut.gp._posterior import Posterior, Predictor
 from cobnut.gp._problem import MOST_ROUNDING, Problem
 from cobnut.gp._system import System, task_spectrum
 
 FORMAT_VERSION = 1
-_MEASURED_IN: dict[str, set[str]] = {
+# Each scale of the data, and the raw parameters that are measured in it.
+_PARAMETERS_BY_SCALE: dict[str, set[str]] = {
     "_x_low": set(),
     "_x_range": {"log_lengthscale"},
     "_y_centre": {"mean"},
@@ -29,10 +30,10 @@ _MEASURED_IN: dict[str, set[str]] = {
 
 
 @contextlib.contextmanager
-def lasting_tensors() -> Iterator[None]:
-    """What a model keeps must serve autograd later, which a tensor made under `torch.inference_mode` cannot."""
-    records = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(records):
+def outside_inference_mode() -> Iterator[None]:
+    """For making tensors that a model keeps. Autograd cannot use one that was made under `torch.inference_mode`."""
+    grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         yield
 
 
@@ -52,7 +53,7 @@ class KroneckerMultiTaskGP(nn.Module):
     _y_scale: Tensor
     _given_noise: Tensor | None
 
-    @lasting_tensors()
+    @outside_inference_mode()
     def __init__(
         self, x: Any, y: Any, *, kernel: str | None = None, rank: int | None = None, noise: Any = None
     ) -> None:
@@ -66,9 +67,9 @@ class KroneckerMultiTaskGP(nn.Module):
         # As in GPyTorch the data are no part of the state, so a model with more rows can start from this one's.
         self.register_buffer("_x", x, persistent=False)
         self.register_buffer("_y", y, persistent=False)
-        self._take_scales()
+        self._update_scales()
         self.register_buffer("_given_noise", None if noise is None else _data.noise_variances(noise, y))
-        raw = first_values(
+        raw = initial_values(
             x.shape[1], self._problem().y, tasks if rank is None else operator.index(rank), noise is None
         )
         for name, value in raw._asdict().items():
@@ -104,9 +105,9 @@ class KroneckerMultiTaskGP(nn.Module):
         """Up to a constant. `fit` maximises this plus `log_marginal_likelihood`."""
         return self._raw().log_prior().to(self._y.dtype)
 
-    @lasting_tensors()
+    @outside_inference_mode()
     def fit(self, *, max_steps: int = 1000) -> Self:
-        """Climbs to a posterior mode from the present values, and again if it has missed a signal.
+        """Finds a posterior mode by L-BFGS from the present values, and restarts if it has missed a signal.
 
         A parameter that requires no gradient keeps its value, in the data's units too.
         """
@@ -122,12 +123,12 @@ class KroneckerMultiTaskGP(nn.Module):
                 stacklevel=3,
             )
         self._cache = None
-        self._take_scales(frozen)  # They may have come from fewer rows, by conditioning or with a loaded state.
-        found, settled = find_mode(self._problem()._replace(frozen=frozen), self._raw(), max_steps)
+        self._update_scales(frozen)  # The old scales may come from fewer rows, after conditioning or loading a state.
+        found, converged = find_mode(self._problem()._replace(frozen=frozen), self._raw(), max_steps)
         with torch.no_grad():
             for name, value in zip(Raw._fields, found, strict=True):
                 self.get_parameter(f"_raw_{name}").copy_(value)
-        if not settled:
+        if not converged:
             warnings.warn(
                 f"The fit was still improving after {max_steps} steps. Call fit again to go on.", stacklevel=3
             )
@@ -135,17 +136,17 @@ class KroneckerMultiTaskGP(nn.Module):
 
     def predict(self, x: Any, *, observation_noise: bool = False) -> Posterior:
         """The joint posterior at `x`, of shape (..., q, d). It is differentiable in `x`, but not in the parameters."""
-        _data.check_switch(observation_noise)
+        _data.check_observation_noise(observation_noise)
         return self._posterior(x, observation_noise)
 
     def forward(self, x: Any, *, observation_noise: bool = False) -> Posterior:
         """The same as `predict`."""
         return self.predict(x, observation_noise=observation_noise)
 
-    def _take_scales(self, frozen: frozenset[str] = frozenset()) -> None:
+    def _update_scales(self, frozen: frozenset[str] = frozenset()) -> None:
         """A scale stays as it is if a frozen parameter is measured in it."""
         scales = *_data.input_scales(self._x), *_data.output_scales(self._y)
-        for (name, measured), value in zip(_MEASURED_IN.items(), scales, strict=True):
+        for (name, measured), value in zip(_PARAMETERS_BY_SCALE.items(), scales, strict=True):
             if not any(self.get_parameter(f"_raw_{each}").numel() for each in frozen & measured):
                 self.register_buffer(name, value)
 
@@ -180,9 +181,9 @@ class KroneckerMultiTaskGP(nn.Module):
         if self._cache is not None and self._cache[0].device == state.device and self._cache[0].equal(state):
             return self._cache[1]
         self._cache = None
-        with lasting_tensors(), torch.no_grad():
+        with outside_inference_mode(), torch.no_grad():
             predictor = self._factorise()
-        if not transforms_are_active():  # Their tensors die with them.
+        if not transforms_are_active():  # A tensor made inside a `torch.func` transform is not valid outside it.
             self._cache = state, predictor
         return predictor
 

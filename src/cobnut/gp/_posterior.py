@@ -24,30 +24,38 @@ class Predictor:
 
     def __init__(self, system: System, points: Tensor, kernel: str, mixing: Tensor, mean: Tensor) -> None:
         self.points, self.kernel, self.mixing, self.mean = points, kernel, mixing, mean
-        self.vectors, self.scales, self.gaps = system.points.vectors, system.tasks.values, system.gaps
+        self.vectors, self.scales, self.missing_entries = (
+            system.points.vectors,
+            system.tasks.values,
+            system.missing_entries,
+        )
         self.gains = system.precisions * self.scales
         self.weights = self.vectors @ (system.solution * self.scales) @ mixing.mT
-        if self.gaps is not None:
-            self.whitener = tri_inverse(self.gaps.factor)
+        if self.missing_entries is not None:
+            self.whitener = tri_inverse(self.missing_entries.factor)
 
     def between(self, points: Tensor) -> Tensor:
         """The kernel from `points`, of shape (..., d), to the training points."""
         flat = stationary(points.reshape(-1, points.shape[-1]), self.points, self.kernel)
         return flat.view(*points.shape[:-1], len(self.points))
 
-    def gap_loadings(self, features: Tensor, mixing: Tensor) -> Tensor:
-        """(..., outputs, gaps): how each output moves with each of the independent unknowns that the gaps leave."""
-        assert self.gaps is not None
-        latent = (features.unsqueeze(-2) * self.gains.mT) @ self.gaps.point_vectors.mT * self.gaps.task_vectors.mT
+    def missing_loadings(self, features: Tensor, mixing: Tensor) -> Tensor:
+        """(..., outputs, missing): how each output moves with each independent unknown that missing data add."""
+        assert self.missing_entries is not None
+        latent = (
+            (features.unsqueeze(-2) * self.gains.mT)
+            @ self.missing_entries.point_vectors.mT
+            * self.missing_entries.task_vectors.mT
+        )
         return mixing @ latent @ self.whitener.mT
 
 
-def _kept(compute: Callable[["Posterior"], Tensor]) -> Any:
-    """Computed on first use, with a gradient if the call to `predict` had one."""
+def _lazy(compute: Callable[["Posterior"], Tensor]) -> Any:
+    """A property that is computed on first use, with a gradient if gradients were enabled in the call to `predict`."""
 
     @functools.wraps(compute)
     def first_use(self: "Posterior") -> Tensor:
-        with torch.set_grad_enabled(self._records):
+        with torch.set_grad_enabled(self._grad_enabled):
             return compute(self)
 
     return functools.cached_property(first_use)
@@ -60,7 +68,7 @@ class Posterior:
         self, predictor: Predictor, points: Tensor, noisy: bool, dtype: torch.dtype, tasks: Sequence[int] | None = None
     ) -> None:
         self._predictor, self._points, self._noise, self._dtype = predictor, points, float(noisy), dtype
-        self._records, self._tasks = torch.is_grad_enabled(), slice(None) if tasks is None else list(tasks)
+        self._grad_enabled, self._tasks = torch.is_grad_enabled(), slice(None) if tasks is None else list(tasks)
         self._mixing = predictor.mixing[self._tasks]
 
     def _point_by_point(self, compute: Callable[[Tensor], Tensor], elements_each: int) -> Tensor:
@@ -68,7 +76,7 @@ class Posterior:
         parts = [compute(self._predictor.between(flat[some])) for some in chunks(len(flat), elements_each)]
         return torch.cat(parts).view(*self._points.shape[:-1], len(self._mixing))
 
-    @_kept
+    @_lazy
     def _mean(self) -> Tensor:
         weights, mean = self._predictor.weights[:, self._tasks], self._predictor.mean[self._tasks]
         return self._point_by_point(lambda between: between @ weights + mean, len(weights))
@@ -76,9 +84,9 @@ class Posterior:
     @property
     def mean(self) -> Tensor:
         """(..., q, tasks)."""
-        return self._mean.to(self._dtype, copy=True)  # The draws are made from the original.
+        return self._mean.to(self._dtype, copy=True)  # A copy, since later draws are made from the original.
 
-    @_kept
+    @_lazy
     def variance(self) -> Tensor:
         """(..., q, tasks)."""
         fitted = self._predictor
@@ -87,24 +95,24 @@ class Posterior:
             features = between @ fitted.vectors
             latent = fitted.scales * (1 - features.square() @ fitted.gains).clamp(min=0) + self._noise
             variance = latent @ self._mixing.square().mT
-            if fitted.gaps is None:
+            if fitted.missing_entries is None:
                 return variance
-            return variance + fitted.gap_loadings(features, self._mixing).square().sum(-1)
+            return variance + fitted.missing_loadings(features, self._mixing).square().sum(-1)
 
         width = len(fitted.points)
-        width = width if fitted.gaps is None else len(fitted.scales) * max(width, len(fitted.whitener))
+        width = width if fitted.missing_entries is None else len(fitted.scales) * max(width, len(fitted.whitener))
         return self._point_by_point(compute, width).to(self._dtype)
 
-    @_kept
+    @_lazy
     def _features(self) -> Tensor:
         return self._predictor.between(self._points) @ self._predictor.vectors
 
-    @_kept
-    def _gap_loadings(self) -> Tensor:
-        """(..., q * tasks, gaps)."""
-        return self._predictor.gap_loadings(self._features, self._mixing).flatten(-3, -2)
+    @_lazy
+    def _missing_loadings(self) -> Tensor:
+        """(..., q * tasks, missing)."""
+        return self._predictor.missing_loadings(self._features, self._mixing).flatten(-3, -2)
 
-    @_kept
+    @_lazy
     def _latent_covariances(self) -> Tensor:
         """(..., tasks, q, q)."""
         fitted, features = self._predictor, self._features.unsqueeze(-3)
@@ -113,12 +121,12 @@ class Posterior:
         prior = stationary(self._points, self._points, fitted.kernel).unsqueeze(-3)
         return fitted.scales[:, None, None] * (prior - torch.cat(explained, -3)) + self._noise * _identity_like(prior)
 
-    @_kept
+    @_lazy
     def _covariance(self) -> Tensor:
         pairs = self._mixing.unsqueeze(1) * self._mixing
         joint = torch.einsum("...jpq,abj->...paqb", self._latent_covariances, pairs).flatten(-4, -3).flatten(-2)
-        if self._predictor.gaps is not None:
-            joint = joint + self._gap_loadings @ self._gap_loadings.mT
+        if self._predictor.missing_entries is not None:
+            joint = joint + self._missing_loadings @ self._missing_loadings.mT
         return (joint + joint.mT) / 2
 
     @property
@@ -126,7 +134,7 @@ class Posterior:
         """(..., q * tasks, q * tasks), in the order of `mean.flatten(-2)`. Nothing else needs a matrix this large."""
         return self._covariance.to(self._dtype)
 
-    @_kept
+    @_lazy
     def _latent_roots(self) -> Tensor:
         return jittered_root(self._latent_covariances, self._predictor.scales.unsqueeze(-1))
 
@@ -134,13 +142,13 @@ class Posterior:
         """Joint draws, (*sample_shape, ..., q, tasks), which are differentiable in the points."""
         fitted, batch = self._predictor, (*sample_shape, *self._points.shape[:-2])
         draws = self._from_normals(self._points.new_empty(*batch, self._points.shape[-2], len(fitted.scales)).normal_())
-        if fitted.gaps is not None:
+        if fitted.missing_entries is not None:
             unknowns = self._points.new_empty(*batch, len(fitted.whitener)).normal_()
-            draws = draws + torch.einsum("...im,...m->...i", self._gap_loadings, unknowns).reshape(draws.shape)
+            draws = draws + torch.einsum("...im,...m->...i", self._missing_loadings, unknowns).reshape(draws.shape)
         return draws.to(self._dtype)
 
     def _from_normals(self, normals: Tensor) -> Tensor:
-        """Leaves out the gaps' term. A point's draw depends only on the normals of the points up to it."""
+        """Draws without the missing entries' term. A point's draw depends only on the normals of points up to it."""
         return self._mean + torch.einsum("...jpq,...qj->...pj", self._latent_roots, normals) @ self._mixing.mT
 
 
@@ -149,8 +157,10 @@ def _identity_like(matrices: Tensor) -> Tensor:
 
 
 def jittered_root(covariances: Tensor, scales: Tensor) -> Tensor:
-    """Cholesky factors. Points that coincide make a covariance singular, so each gets the least jitter that serves,
-    as a share of `scales`, the prior variances along its diagonal."""
+    """Cholesky factors, each with the least jitter that lets it factorise. Points that coincide make one necessary.
+
+    The jitter is a fraction of `scales`, the prior variances along the diagonal.
+    """
     unit = _identity_like(covariances) * (scales.unsqueeze(-1) + 1e-30)
     jitter = covariances.new_zeros(*covariances.shape[:-2], 1, 1)
     failed = torch.ones_like(jitter, dtype=torch.bool)

@@ -12,7 +12,9 @@ from cobnut.gp._replay import Replayed, can_replay
 from cobnut.gp._system import Spectrum, System, spectrum, task_spectrum
 
 MOST_ROUNDING = 0.1
-_MOST_REPLAYED = 600  # Points or tasks. Past this, `eigh` takes most of the time, and a graph would hold much memory.
+# The most points, or tasks, for which CUDA graphs are used. Beyond that `eigh` takes most of the time, and a graph
+# would hold much memory.
+_MOST_REPLAYED = 600
 
 
 class Problem(NamedTuple):
@@ -58,8 +60,11 @@ class Problem(NamedTuple):
         return len(self.x) * torch.finfo(torch.float64).eps * (raw.task_sd().square() / self.noise(raw)).sum()
 
     def objective(self, raw: Raw, known: tuple[Spectrum, Tensor] | None = None) -> Tensor:
-        """The log posterior, up to `MOST_ROUNDING`. Past that it is ragged, and a search that strays there would stay,
-        fitting the data with rounding errors. So there it falls, faster than any likelihood can rise."""
+        """The log posterior, less a penalty once `rounding` exceeds `MOST_ROUNDING`.
+
+        Beyond that the log posterior is dominated by rounding errors, and an optimiser would fit the data with them.
+        The penalty grows faster than any likelihood can rise.
+        """
         excess = (self.rounding(raw) / MOST_ROUNDING).log().relu()
         return self.log_likelihood(raw, known) + raw.log_prior() - self.y.numel() * excess.square()
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from cobnut._runtime.graphs import side_stream
 from cobnut._support.torch_internals import dispatch_is_idle, transforms_are_active
 
-_one_at_a_time = threading.Lock()  # Recordings have one set of buffers each, and share a stream while they are made.
+_one_at_a_time = threading.Lock()  # A recording has only one set of buffers, and all are captured on one stream.
 
 
 def can_replay(tensors: tuple[Tensor, ...]) -> bool:

@@ -51,7 +51,7 @@ def check_missing(count: int) -> None:
         )
 
 
-class Gaps:
+class MissingEntries:
     """The missing entries, task by task, and the Cholesky factor of their block of the precision."""
 
     def __init__(self, places: Tensor, points: Spectrum, tasks: Spectrum, precisions: Tensor) -> None:
@@ -77,32 +77,39 @@ class System:
         self.points, self.tasks = points, tasks
         self.precisions = 1 / (points.values.unsqueeze(-1) * tasks.values.unsqueeze(-2) + 1)
         self.rotated = points.vectors.mT @ residuals @ tasks.vectors
-        places = missing.mT.nonzero() if missing.numel() else missing  # Which spares a wait for the device.
-        self.gaps = gaps = Gaps(places, points, tasks, self.precisions) if len(places) else None
-        if gaps is not None:  # With their conditional means in the gaps, the residuals solve as the observed ones do.
-            pulls = (gaps.point_vectors @ (self.precisions * self.rotated) * gaps.task_vectors).sum(-1, keepdim=True)
-            fills = -torch.cholesky_solve(pulls, gaps.factor)
-            self.rotated = self.rotated + gaps.point_vectors.mT @ (fills * gaps.task_vectors)
+        # An empty mask skips `nonzero`, which would wait for the device.
+        places = missing.mT.nonzero() if missing.numel() else missing
+        self.missing_entries = missing_entries = (
+            MissingEntries(places, points, tasks, self.precisions) if len(places) else None
+        )
+        # Filling the missing residuals with their conditional means makes the solution equal that of the observed ones
+        # alone.
+        if missing_entries is not None:
+            weighted = (
+                missing_entries.point_vectors @ (self.precisions * self.rotated) * missing_entries.task_vectors
+            ).sum(-1, keepdim=True)
+            fills = -torch.cholesky_solve(weighted, missing_entries.factor)
+            self.rotated = self.rotated + missing_entries.point_vectors.mT @ (fills * missing_entries.task_vectors)
         self.solution = self.precisions * self.rotated
 
     def log_density(self, noise: Tensor) -> Tensor:
         points, tasks = self.precisions.shape[-2:]
         twice = (self.precisions.log() - self.solution * self.rotated).sum((-2, -1)) - points * noise.log().sum(-1)
         total = twice / 2 - points * tasks * math.log(2 * math.pi) / 2
-        if self.gaps is None:
+        if self.missing_entries is None:
             return total
-        return total - (self.gaps.factor.diagonal(dim1=-2, dim2=-1) / math.sqrt(2 * math.pi)).log().sum(-1)
+        return total - (self.missing_entries.factor.diagonal(dim1=-2, dim2=-1) / math.sqrt(2 * math.pi)).log().sum(-1)
 
     def corrections(self) -> Iterator[Tensor]:
         """Stacks of rotated z, along axis -3. The observed entries' precision is P minus the sum of every z zᵀ."""
-        if self.gaps is None:
+        if self.missing_entries is None:
             return
-        whitener, tasks = tri_inverse(self.gaps.factor), self.precisions.shape[-1]
-        rows, places = self.gaps.rows.unique(return_inverse=True)
+        whitener, tasks = tri_inverse(self.missing_entries.factor), self.precisions.shape[-1]
+        rows, places = self.missing_entries.rows.unique(return_inverse=True)
         vectors = self.points.vectors[..., rows, :]
         for some in chunks(whitener.shape[-1], self.precisions.numel()):
             weights = whitener[..., some, :]
             spread = weights.new_zeros(*weights.shape[:-1], len(rows), tasks)
-            spread[..., places, self.gaps.tasks] = weights
+            spread[..., places, self.missing_entries.tasks] = weights
             rotated = torch.einsum("...rn,...crt->...cnt", vectors, spread @ self.tasks.vectors.unsqueeze(-3))
             yield rotated * self.precisions.unsqueeze(-3)

@@ -1,8 +1,8 @@
 """Coordinates around a point in which the log posterior curves about equally in every direction.
 
 B's eigenvalues span many orders of magnitude, and on the raw scale L-BFGS needs thousands of steps for 30 tasks. After
-the rotation of _system.py the Fisher information is nearly diagonal, so each coordinate is divided by the root of its
-own, plus the prior's curvature. These scales change the number of steps, and never the mode.
+the rotation of _system.py the Fisher information is nearly diagonal, so each coordinate is divided by the square root
+of its own information plus the prior's curvature. These scales change the number of steps, and never the mode.
 """
 
 import torch
@@ -14,8 +14,8 @@ from cobnut.gp._system import Spectrum
 _LENGTHSCALE_INFORMATION = 10  # For each degree of freedom of the fit; found by trial.
 
 
-class Chart:
-    """Called with a step of the same shapes as `centre`, it gives the point reached. Zeros give `centre`."""
+class Whitening:
+    """Maps a step in whitened coordinates, with the shapes of `centre`, to hyperparameters. Zeros give `centre`."""
 
     def __init__(self, centre: Raw, points: Spectrum, noise: Tensor) -> None:
         (root, self._own), rank = centre.root(), centre.loadings.shape[1]
@@ -40,7 +40,8 @@ class Chart:
     def __call__(self, *coordinates: Tensor) -> Raw:
         step, centre = Raw(*coordinates), self._centre
         moves = step.loadings * self._units
-        if centre.is_full_rank():  # A long axis leans towards the shorter ones, which leaves the determinant alone.
+        # A lower triangular step tilts each long axis towards shorter ones, which keeps the determinant.
+        if centre.is_full_rank():
             shared = torch.linalg.qr((self._axes @ (moves.tril(-1) + moves.diagonal().exp().diag())).mT).R.mT
             loadings, own = (shared * shared.diagonal().sign()).tril(-1), shared.diagonal().abs()
         else:

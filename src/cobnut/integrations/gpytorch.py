@@ -149,7 +149,8 @@ class LKJCovariancePrior(_MatrixPrior):
 
     def _apply(self, *arguments: Any, **options: Any) -> Self:
         super()._apply(*arguments, **options)
-        # A log-normal or half-normal prior reads an inner distribution, which only an assignment brings up to date.
+        # A log-normal or half-normal prior computes with an inner distribution, which is updated only when a buffer is
+        # assigned.
         for name, buffer in list(self.sd_prior.named_buffers(recurse=False)):
             setattr(self.sd_prior, name, buffer)
         return self
@@ -166,7 +167,8 @@ def _set_task_covariance(kernel: IndexKernel, covariance: Tensor) -> None:
     sds = variances.double().sqrt().unsqueeze(-1)
     values, vectors = torch.linalg.eigh(covariance / (sds * sds.mT))
     floor = (values[..., :1] / (2 if rank == n else 1)).clamp(min=0)  # A column of zeros would have no gradient.
-    shared, unshared = (values - floor).clamp(min=0).unsqueeze(-2).sqrt().mul(vectors).split([n - rank, rank], -1)[::-1]
+    components = (values - floor).clamp(min=0).unsqueeze(-2).sqrt() * vectors
+    unshared, shared = components.split([n - rank, rank], -1)
     own = variances * (floor + unshared.square().sum(-1)).clamp(min=torch.finfo(variances.dtype).eps)
     kernel.var = own.to(variances.dtype).expand_as(kernel.raw_var)
     kernel.initialize(covar_factor=(sds * shared).to(variances.dtype).expand_as(kernel.covar_factor))

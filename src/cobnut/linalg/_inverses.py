@@ -19,7 +19,8 @@ from cobnut._support.torch_internals import tracer_is_active
 from cobnut.linalg._kernels import BLOCK, Job
 from cobnut.linalg._products import gram, join_by_blas, products_are_rounded
 
-# Calling BLAS costs more than it saves for a block with fewer rows, or a doubling with fewer multiplications.
+# BLAS is used from this many rows in a block, and this many multiplications in a doubling. Below either, the call costs
+# more than it saves.
 _BLAS_FROM = {"cpu": (256, 0), "cuda": (256, 2**30)}
 
 
@@ -42,7 +43,7 @@ def cholesky_inverse(L: Tensor, *, upper: bool = False) -> Tensor:
 
 
 def _inverse_of_lower(lower: Tensor, unit_diagonal: bool, operation: str) -> Tensor:
-    """In a model a singular matrix must not raise: it is a rejected proposal."""
+    """In a model this uses torch's solver, since a singular matrix must reject the proposal and not raise."""
     return (_by_substitution if tracer_is_active() else _lower_inverse)(lower, unit_diagonal, operation)
 
 
@@ -74,10 +75,13 @@ def _invert(lower: Tensor, unit_diagonal: bool, operation: str) -> Tensor:
     if size > BLOCK:
         width, (least_width, least_work) = BLOCK, _BLAS_FROM[lower.device.type]
         while width < size:
-            pays = width >= least_width and job.count * size * width**2 >= least_work
-            (join_by_blas if pays and not products_are_rounded(lower) else Job.join)(job, width)
+            blas_is_faster = width >= least_width and job.count * size * width**2 >= least_work
+            if blas_is_faster and not products_are_rounded(lower):
+                join_by_blas(job, width)
+            else:
+                job.join(width)
             width *= 2
-        job.redo_where_digits_were_lost()
+        job.redo_inaccurate_inverses()
     return result
 
 

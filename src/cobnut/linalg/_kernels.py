@@ -33,7 +33,7 @@ def _loaded(name: str, block: int, dtype: torch.dtype, device: torch.device) -> 
 
 
 class Job:
-    """Lower triangular `matrices` of shape (count, size, size), on their way to dense `inverses`."""
+    """The work of inverting lower triangular `matrices`, of shape (count, size, size), into contiguous `inverses`."""
 
     def __init__(self, matrices: Tensor, inverses: Tensor, unit_diagonal: bool) -> None:
         self.matrices, self.inverses, self._unit_diagonal = matrices, inverses, unit_diagonal
@@ -41,7 +41,8 @@ class Job:
         self._kind, growth = (matrices.dtype, matrices.device), 0
         if self.size > BLOCK:
             self.products = inverses.new_empty(inverses.numel() // 4)
-            self.growth = inverses.new_empty(self.count)  # Past SAFE_GROWTH if any entry of a matrix's T's is.
+            # For each matrix, this exceeds SAFE_GROWTH if any entry of any of its products T does.
+            self.growth = inverses.new_empty(self.count)
             growth = self.growth.data_ptr()
         self._arguments = self.count, self.size, matrices.data_ptr(), *matrices.stride(), inverses.data_ptr(), growth
 
@@ -51,14 +52,14 @@ class Job:
 
     def invert_diagonal_blocks(self, operation: str) -> None:
         message = f"{operation}: a matrix has a zero on its diagonal, so it has no inverse. Give a non-zero diagonal."
-        board, on_host = flags.board(self.matrices.device), self.matrices.is_cpu
+        flag_table, on_host = flags.table_for(self.matrices.device), self.matrices.is_cpu
         if not on_host:
-            board.poll()
+            flag_table.poll()
         block = min(BLOCK, 1 << (self.size - 1).bit_length())
         tiles = -(-self.count * -(-self.size // block) * block // GPU_LANES)
-        self._launch("diagonal", block, tiles, self._unit_diagonal, board.address, flags.first_row((message,)))
+        self._launch("diagonal", block, tiles, self._unit_diagonal, flag_table.address, flags.first_row((message,)))
         if on_host:
-            board.poll()
+            flag_table.poll()
 
     def join(self, width: int) -> None:
         """Turns inverted blocks of `width` rows into ones of twice that."""
@@ -68,8 +69,11 @@ class Job:
         for finishing in (0, 1):
             self._launch("products", BLOCK, tiles, self.products.data_ptr(), height, width, finishing)
 
-    def redo_where_digits_were_lost(self) -> None:
-        """A GPU decides for itself, so that the host need not wait."""
+    def redo_inaccurate_inverses(self) -> None:
+        """Inverts again, by substitution, each matrix whose `growth` is too large.
+
+        On a GPU the kernel is always launched and checks `growth` itself, so that the host need not wait.
+        """
         strips = (self.size - 1) // BLOCK
         if not self.matrices.is_cpu:
             self._launch("substitution", BLOCK, self.count * strips, self._unit_diagonal)

@@ -38,8 +38,12 @@ class _Blocks(NamedTuple):
 
 
 def _pairs(matrices: Tensor, width: int) -> Iterator[tuple[_Blocks, int, int | None]]:
-    """Batches of pairs of diagonal blocks, with a pair's rows. A batch has one step, so it runs along the diagonal of
-    the matrix whose number comes third, or else across all the matrices."""
+    """The pairs of neighbouring diagonal blocks, in batches. Yields the batch, the rows of a pair, and a matrix's
+    number.
+
+    A batch has a single stride. So it runs either along the diagonal of the one matrix whose number is given, or across
+    all the matrices, and then the number is None.
+    """
     (count, size, _), (step, down, across) = matrices.shape, matrices.stride()
     offset, pair_step, whole = int(matrices.storage_offset()), 2 * width * (down + across), size // (2 * width)
     along = whole if count < whole else 0
@@ -51,7 +55,7 @@ def _pairs(matrices: Tensor, width: int) -> Iterator[tuple[_Blocks, int, int | N
 
 
 def join_by_blas(job: Job, width: int) -> None:
-    """The same as `Job.join`."""
+    """Does what `Job.join` does, with torch's matrix products."""
     batches = zip(_pairs(job.matrices, width), _pairs(job.inverses, width), strict=True)
     for (matrix, rows, member), (inverse, _, _) in batches:
         height = rows - width

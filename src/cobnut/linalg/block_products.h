@@ -1,6 +1,6 @@
 // Joins every pair of inverted blocks of `width` rows. For [[A1, 0], [A3, A2]], one launch forms T = inv(A2) A3, and a
 // second, with `finishing` set, forms -T inv(A1) and the zeros across the diagonal. Tiles of zeros are skipped.
-// `products` holds each matrix's T's one below another, in `height` rows.
+// `products` holds each matrix's products T, one below another, in `height` rows.
 KERNEL(run, MATRIX_PARAMETERS, GLOBAL real *products, i64 height, i64 width, i64 finishing) {
     SHARED_ARRAY(real, left, TILE * PITCH);
     SHARED_ARRAY(real, right, TILE * PITCH);

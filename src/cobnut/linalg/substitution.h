@@ -1,5 +1,5 @@
-// Inverts again, by forward substitution, each matrix whose T's have grown past SAFE_GROWTH. A team owns a strip of
-// columns and works down it, from the diagonal block, which is already right.
+// Inverts again, by forward substitution, each matrix in which a product T has grown past SAFE_GROWTH. A team owns a
+// strip of columns and works down it, from the diagonal block, which is already right.
 
 // Lane c owns column c of the tile, so this needs no barrier.
 FUNCTION void solve_tile(SHARED real *tile, GLOBAL const real *corner, i64 row_step, i64 column_step, int rows,

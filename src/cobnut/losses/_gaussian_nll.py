@@ -1,4 +1,4 @@
-"""The Gaussian negative log likelihood: torch's rules for its arguments."""
+"""The Gaussian negative log likelihood. This module applies torch's rules to the arguments."""
 
 import numbers
 from typing import Any
@@ -31,7 +31,7 @@ def gaussian_nll_loss(
     if not isinstance(input, Tensor):
         raise TypeError(f"gaussian_nll_loss: input is a {type(input).__name__}. Give a tensor.")
     device = input.device
-    target, var = _beside("target", target, device), _beside("var", var, device)
+    target, var = _on_device("target", target, device), _on_device("var", var, device)
     if not isinstance(var, Tensor):
         if var < 0:
             raise ValueError(NEGATIVE.format(var))
@@ -53,14 +53,14 @@ class GaussianNLLLoss(torch.nn.GaussianNLLLoss):
         return gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)
 
 
-def _beside(name: str, value: Any, device: torch.device) -> Tensor | float:
+def _on_device(name: str, value: Any, device: torch.device) -> Tensor | float:
     if not isinstance(value, Tensor):
         if not isinstance(value, numbers.Real):
             raise TypeError(f"gaussian_nll_loss: {name} is a {type(value).__name__}. Give a tensor or a number.")
         return float(value)
     if value.device == device:
         return value
-    if value.is_cpu and not value.dim():  # It travels as the argument of a kernel, since a copy would wait.
+    if value.is_cpu and not value.dim():  # Adding it passes it as a kernel's argument. A copy would wait for the GPU.
         return torch.zeros((), dtype=value.dtype, device=device) + value
     raise ValueError(f"gaussian_nll_loss: input is on {device} and {name} on {value.device}. Move them to one device.")
 
@@ -83,14 +83,14 @@ def _result_dtype(*arguments: Tensor | float) -> torch.dtype:
 
 def _check_shapes(input: torch.Size, target: torch.Size, var: torch.Size) -> None:
     """`var` may not widen the loss: (N, 1) against (N,) would pair every residual with every variance."""
-    rank = max(len(input), len(target))
-    padded = [(*[1] * (rank - len(shape)), *shape) for shape in (input, target, var)]
+    ndim = max(len(input), len(target))
+    padded = [(*[1] * (ndim - len(shape)), *shape) for shape in (input, target, var)]
     if any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in zip(*padded[:2], strict=True)):
         raise ValueError(
             f"gaussian_nll_loss: input has shape {tuple(input)} and target {tuple(target)}, which do not broadcast. "
             "Make them agree."
         )
-    if len(var) > rank or any(own != 1 and own != a and own != b for a, b, own in zip(*padded, strict=True)):
+    if len(var) > ndim or any(own != 1 and own != a and own != b for a, b, own in zip(*padded, strict=True)):
         raise ValueError(
             f"gaussian_nll_loss: var is of incorrect size, {tuple(var)}, for input {tuple(input)} and target "
             f"{tuple(target)}. Give one that broadcasts to them, or has the input's shape less its last axis."

@@ -14,7 +14,9 @@ def _clamped(var: Tensor, eps: float) -> Tensor:
 
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
-    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 def losses(input: Tensor, target: Tensor, var: Tensor, dtype: torch.dtype, eps: float, full: bool) -> Tensor:

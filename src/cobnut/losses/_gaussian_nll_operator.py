@@ -72,8 +72,8 @@ def _batched_loss(operator: Any, size: int, axes: Sequence[int | None], *args: A
     tensors = [
         each[None] if axis is None else each.movedim(axis, 0) for each, axis in zip(args[:3], axes, strict=False)
     ]
-    rank, reduction = max(each.dim() for each in tensors), args[-1]
-    aligned = [each[(slice(None), *[None] * (rank - each.dim()))] for each in tensors]
+    ndim, reduction = max(each.dim() for each in tensors), args[-1]
+    aligned = [each[(slice(None), *[None] * (ndim - each.dim()))] for each in tensors]
     losses = operator(*aligned, *args[3:-1], "none")
     if reduction == "none":
         return losses, 0
@@ -81,10 +81,15 @@ def _batched_loss(operator: Any, size: int, axes: Sequence[int | None], *args: A
     return rows.mean(1) if reduction == "mean" else rows.sum(1), 0
 
 
-def _allocated(leader: Tensor, given: Sequence[Tensor], wanted: Sequence[bool], dtype: torch.dtype) -> tuple[Any, ...]:
-    """Gradients with one element for each loss. One that has yet to be summed has the loss's own `dtype`."""
+def _allocated(
+    reference: Tensor, given: Sequence[Tensor], wanted: Sequence[bool], dtype: torch.dtype
+) -> tuple[Any, ...]:
+    """Empty gradients, with one element for each loss.
+
+    That of a broadcast argument will be summed afterwards, so it has the loss's `dtype` and not the argument's.
+    """
     return tuple(
-        empty_in_order(leader, each.dtype if each.shape == leader.shape else dtype) if wants else None
+        empty_in_order(reference, each.dtype if each.shape == reference.shape else dtype) if wants else None
         for each, wants in zip(given, wanted, strict=True)
     )
 

@@ -9,18 +9,18 @@ from torch import Tensor
 _PACK = 4
 
 
-def _axis_order(leader: Tensor) -> list[int] | None:
-    """`leader`'s axes as they lie in memory, slowest first. None if row-major order serves."""
-    if leader.is_contiguous() or 0 in leader.stride():
+def _axis_order(reference: Tensor) -> list[int] | None:
+    """`reference`'s axes as they lie in memory, slowest first. None if row-major order serves."""
+    if reference.is_contiguous() or 0 in reference.stride():
         return None
-    return sorted(range(leader.dim()), key=lambda axis: -leader.stride()[axis])
+    return sorted(range(reference.dim()), key=lambda axis: -reference.stride()[axis])
 
 
-def empty_in_order(leader: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_in_order(reference: Tensor, dtype: torch.dtype) -> Tensor:
     """A dense tensor whose elements lie in the order that `in_order` visits them."""
-    if order := _axis_order(leader):
-        return torch.empty_permuted(leader.shape, order, dtype=dtype, device=leader.device)
-    return torch.empty_like(leader, dtype=dtype, memory_format=torch.contiguous_format)
+    if order := _axis_order(reference):
+        return torch.empty_permuted(reference.shape, order, dtype=dtype, device=reference.device)
+    return torch.empty_like(reference, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def in_order(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -37,5 +37,5 @@ def loader(tensor: Tensor) -> str:
 
 
 def bits_of(number: float) -> int:
-    """For `wide_of_bits`."""
+    """The bits of a float64 as an integer, since kernels take no floats. `wide_of_bits` in tiles.h undoes it."""
     return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -1,6 +1,6 @@
 // The Gaussian negative log likelihood, and its gradients. Operands 0, 1 and 2 are the input, target and variance.
 
-// A negative variance becomes NaN, and NaN stays so.
+// A negative variance becomes NaN, and a NaN is passed through.
 FUNCTION real clamped(real variance, real eps) { return variance < 0 ? NAN : variance < eps ? eps : variance; }
 
 // x / v without the branches of a GPU's exact division. The scale keeps the reciprocal of a subnormal v finite.
@@ -58,7 +58,7 @@ KERNEL(run, FLAG_PARAMETERS, i64 count, i64 chunk_size, i64 eps_bits, i64 diviso
     FOR_CHUNKS(chunk) FOR_TILES(start, chunk) {
         const int filled = FILLED(start);
         LOAD_OPERANDS(start, filled)
-        FOR_OWNED(k, OWNED) {  // Each gradient takes its operand's place.
+        FOR_OWNED(k, OWNED) {  // Each gradient overwrites its operand.
             const real v = clamped(variance[k], eps), residual = input[k] - target[k];
             const real slope = over(residual, v), weight = upstream[k] * share;
             input[k] = weight * slope;

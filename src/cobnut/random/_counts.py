@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from cobnut._operators.arguments import Number
-from cobnut.random._sampler import Key, define_sampler, negative, prepare, sampler_kernel
+from cobnut.random._sampler import Key, define_sampler, negative_message, prepare, sampler_kernel
 
-HAT_HEIGHT, HAT_HEIGHT_TIMES_B = 1.127, 1.8  # The hat's area is the first plus the second over its width b.
+# The rejection sampler's hat has the area HAT_HEIGHT + HAT_HEIGHT_TIMES_B / b, where b is its width.
+HAT_HEIGHT, HAT_HEIGHT_TIMES_B = 1.127, 1.8
 _STIRLING_ERRORS = {z: math.lgamma(z) - (z - 0.5) * math.log(z) + z - math.log(2 * math.pi) / 2 for z in range(1, 16)}
 _MESSAGES = {
-    "poisson": (negative("poisson", "rate"),),
+    "poisson": (negative_message("poisson", "rate"),),
     "binomial": (
         "cobnut.random.binomial: count holds {}. Give whole numbers that are not negative.",
         "cobnut.random.binomial: prob holds {}. Give values from 0 to 1.",

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import computing_dtype, on_host_without_kernels
-from cobnut.random import _gamma
+from cobnut.random._gamma_and_beta import GAMMA_KERNELS, redrawn
+from cobnut.random._implicit_gradients import capped, logit_beta_slope
 from cobnut.random._sampler import (
     Key,
     allocate,
     draw,
-    negative,
+    negative_message,
     open_unit_interval,
     prepare,
     sampler_kernel,
     tile_size,
 )
-from cobnut.random._slopes import logit_beta_slope, saturated
 
-KERNEL = sampler_kernel("gamma.h", "dirichlet.h", messages=(negative("dirichlet", "concentration"),))
+KERNEL = sampler_kernel("marsaglia_tsang.h", "dirichlet.h", messages=(negative_message("dirichlet", "concentration"),))
 
 
 @on_host_without_kernels
@@ -33,31 +33,35 @@ def _run(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
     if parts <= tile_size(dtype):
         span = tile_size(dtype) // max(parts, 1) * parts
         return draw(KERNEL, allocate(a, dtype), [a], key, span, parts)
-    # A row that spans tiles is normalised here, from the same draws.
+    # A row that is longer than a tile is normalised here in torch, from the same gamma draws as the kernel would use.
     real = computing_dtype(dtype)
-    core = draw(_gamma.KERNELS["core"], allocate(a, real), [a], key)
-    shift = draw(_gamma.KERNELS["shift"], allocate(a, real), [a.abs()], key)
+    core = draw(GAMMA_KERNELS["core"], allocate(a, real), [a], key)
+    shift = draw(GAMMA_KERNELS["shift"], allocate(a, real), [a.abs()], key)
     core *= shift.sub_(shift.amax(-1, keepdim=True)).exp_().div_(parts)
     return core.div_(core.sum(-1, keepdim=True)).clamp_(*open_unit_interval(dtype)).to(dtype)
 
 
-def _marks_largest(values: Tensor) -> Tensor:
+def _is_largest(values: Tensor) -> Tensor:
     return torch.arange(values.shape[-1], device=values.device) == values.argmax(-1, keepdim=True)
 
 
 def _slopes(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-    """Only the largest part can cancel against a total, so its complement is summed directly."""
-    a, logs = _gamma.redrawn(a, key, dtype)
-    largest = _marks_largest(a)
+    """The s_j of this module's docstring.
+
+    Each needs the sum of the other parts. Subtracting from the total gives that, except for the largest part, where it
+    could cancel. So for that part the others are summed directly.
+    """
+    a, logs = redrawn(a, key, dtype)
+    largest = _is_largest(a)
     rest = torch.where(largest, a.masked_fill(largest, 0).sum(-1, keepdim=True), a.sum(-1, keepdim=True) - a)
     logs = logs - logs.amax(-1, keepdim=True)
-    largest, sizes = _marks_largest(logs), logs.exp()
+    largest, sizes = _is_largest(logs), logs.exp()
     log_rest = torch.where(
         largest,
         logs.masked_fill(largest, -torch.inf).logsumexp(-1, keepdim=True),
         (sizes.sum(-1, keepdim=True) - sizes).log(),
     )
-    return saturated(logit_beta_slope(a, rest, logs - log_rest))
+    return capped(logit_beta_slope(a, rest, logs - log_rest))
 
 
 def _backward(
@@ -65,9 +69,10 @@ def _backward(
 ) -> list[Tensor]:
     if not x.shape[-1]:
         return [grad]
-    slopes, largest = _slopes(a, key, dtype), _marks_largest(x)
+    slopes, largest = _slopes(a, key, dtype), _is_largest(x)
     x, grad = x.to(slopes.dtype), grad.to(slopes.dtype)
-    # Parts sum to 1, so a constant may be taken from `grad`. Taking the largest part's avoids forming 1 - x.
+    # The parts sum to 1, so subtracting a constant from `grad` changes nothing. Subtracting the largest part's gradient
+    # avoids computing 1 - x, which could cancel.
     weighted = x * (grad - torch.where(largest, grad, 0).sum(-1, keepdim=True))
     return [(weighted - x * weighted.sum(-1, keepdim=True)) * slopes]
 
@@ -76,7 +81,7 @@ def _jvp(tangents: Sequence[Tensor], x: Tensor, a: Tensor, key: Tensor, dtype: t
     if not x.shape[-1]:
         return tangents[0]
     moves = _slopes(a, key, dtype) * tangents[0]
-    moves = moves - torch.where(_marks_largest(x), moves, 0).sum(-1, keepdim=True)
+    moves = moves - torch.where(_is_largest(x), moves, 0).sum(-1, keepdim=True)
     return x * (moves - (x * moves).sum(-1, keepdim=True))
 
 

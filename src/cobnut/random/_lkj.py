@@ -9,12 +9,12 @@ from torch import Tensor
 from cobnut._operators.arguments import Number
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import computing_dtype, on_host_without_kernels
-from cobnut.random._gamma import redrawn
-from cobnut.random._sampler import Key, draw, negative, open_unit_interval, prepare, sampler_kernel
-from cobnut.random._slopes import log_gamma_slope, saturated
+from cobnut.random._gamma_and_beta import redrawn
+from cobnut.random._implicit_gradients import capped, log_gamma_slope
+from cobnut.random._sampler import Key, draw, negative_message, open_unit_interval, prepare, sampler_kernel
 
 MAX_DIM = 2**20
-KERNEL = sampler_kernel("gamma.h", "lkj.h", messages=(negative("lkj_cholesky", "concentration"),))
+KERNEL = sampler_kernel("marsaglia_tsang.h", "lkj.h", messages=(negative_message("lkj_cholesky", "concentration"),))
 
 
 def _allocate(eta: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
@@ -36,7 +36,7 @@ def _sensitivity(factors: Tensor, eta: Tensor, key: Tensor, dtype: torch.dtype) 
     """Each row's derivative in the logarithm of its gamma draw, and that logarithm's in eta."""
     dim, real = eta.shape[-1], computing_dtype(dtype)
     places = torch.arange(dim, device=eta.device)
-    slopes = saturated(log_gamma_slope(*redrawn(eta.to(real) + (dim - 1 - places).to(real) / 2, key, dtype)))
+    slopes = capped(log_gamma_slope(*redrawn(eta.to(real) + (dim - 1 - places).to(real) / 2, key, dtype)))
     factors = factors.to(real)
     off_diagonal = factors.tril(-1).square().sum(-1, keepdim=True)
     diagonal = factors.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)

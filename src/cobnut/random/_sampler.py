@@ -1,4 +1,4 @@
-"""What every sampler shares: its key, and its launch. The kernels' side is tiles.h.
+"""What every sampler shares: its key, and its launch. The kernels' side is sampler.h.
 
 A sampler's operation takes its parameters, of one shape, then a key and the result's dtype. The key is a scalar or,
 under vmap, has the parameters' leading axes.
@@ -19,7 +19,7 @@ from cobnut._operators.strided import StridedKernel, computing_dtype, on_host_wi
 Key = int | Tensor | None
 
 
-def negative(operation: str, argument: str) -> str:
+def negative_message(operation: str, argument: str) -> str:
     return f"cobnut.random.{operation}: {argument} holds {{}}. Give values that are not negative."
 
 
@@ -29,7 +29,7 @@ def tile_size(dtype: torch.dtype) -> int:
 
 
 def open_unit_interval(dtype: torch.dtype) -> tuple[float, float]:
-    """The nearest results to 0 and 1. Only float16, whose range is short, uses its subnormal numbers."""
+    """The results nearest to 0 and to 1 that a sampler gives. Only float16, whose range is short, uses subnormals."""
     limits = torch.finfo(dtype)
     return 2**-24 if dtype == torch.float16 else limits.tiny, 1 - limits.eps / 2
 
@@ -37,7 +37,7 @@ def open_unit_interval(dtype: torch.dtype) -> tuple[float, float]:
 def prepare(
     operation: str, arguments: dict[str, Number], generator: torch.Generator | None, key: Key
 ) -> tuple[list[Tensor], Tensor, torch.dtype]:
-    """The arguments of a sampler's operation."""
+    """Checks and broadcasts a user's arguments. Returns the parameters, the key and the result's dtype."""
     operation = f"cobnut.random.{operation}"
     dtype, parameters = broadcast(operation, arguments)
     return parameters, _key(operation, parameters[0].device, generator, key), dtype
@@ -69,7 +69,7 @@ def _key(operation: str, device: torch.device, generator: torch.Generator | None
 
 
 def sampler_kernel(*headers: str, messages: tuple[str, ...], **settings: int | str) -> StridedKernel:
-    paths = tuple(f"random/{name}" for name in ("philox.h", "variates.h", "tiles.h", *headers))
+    paths = tuple(f"random/{name}" for name in ("philox.h", "sampler.h", *headers))
     return StridedKernel(paths, messages, tuple(settings.items()))
 
 

@@ -17,7 +17,7 @@ FUNCTION real stirling_series(real z) {
     return r * (R(1.0 / 12) - u * (R(1.0 / 360) - high));
 }
 
-// Selects rather than a table, since not every host compiler vectorises a lookup.
+// This is a chain of selects, since not every host compiler vectorises a look-up in a table.
 #define LISTED(k, value) error = z == k ? R(value) : error;
 FUNCTION real stirling_error(real z) {
     real error = stirling_series(z);
@@ -46,9 +46,9 @@ FUNCTION real mass(real n, real p, real mean, real k, real others, real excess) 
     return quick_exp(-exponent) * (quick_sqrt(square) * quick_reciprocal((mean + p) * (1 - p)));
 }
 
-// Transformed rejection, with the hat of Hormann's BTRS ("The generation of binomial random variates", 1993). Its
-// height is ours, since we compare with the mass itself; a test checks that it covers every distribution. The proposal
-// is a step from the mean's whole part, so it keeps its digits when the mean is huge.
+// Transformed rejection, with the hat function of Hormann's BTRS ("The generation of binomial random variates", 1993).
+// We compare with the mass itself, so the hat's height differs from the paper's; a test checks that it covers every
+// distribution. The proposal is an offset from the mean's whole part, so it is accurate when the mean is huge.
 FUNCTION real large_mean_attempt(real n, real p, int mirrored, Uniforms v) {
     const real mean = IS_BINOMIAL ? n * p : n, whole = floor(mean);
     const real fraction = IS_BINOMIAL ? fma(n, p, -whole) : mean - whole, carry = floor(fraction);
@@ -62,9 +62,10 @@ FUNCTION real large_mean_attempt(real n, real p, int mirrored, Uniforms v) {
     return accepted ? (mirrored ? others : k) : REJECTED;
 }
 
-// Zero is decided by an exponential variate, which resolves both a rare zero and a rare success. A positive count, up
-// to `steps`, is found by inversion from the upper tail, where the uniform has most digits. The search spans a little
-// more than the mass, so rounding can only cause another attempt, and never cuts the tail.
+// Whether the count is zero is decided by an exponential variate, which is accurate whether zero is very rare or almost
+// certain. A positive count, up to `steps`, is found by inversion from the upper tail, where the uniform has most
+// digits. The search spans a little more than the mass, so rounding can only cause another attempt, and never cuts off
+// the tail.
 #define MARGIN R(DOUBLE ? 0x1p-44 : 0x1p-17)
 #define SEARCH_STEP(k) \
     left -= term, count += level < left ? R(1) : R(0), \
@@ -84,22 +85,22 @@ FUNCTION real small_mean_attempt(real n, real p, int mirrored, int may_be_zero, 
     return count > steps ? UNFINISHED : mirrored ? n - count : count;
 }
 
-FUNCTION real lesser_chance(real p) { return !IS_BINOMIAL ? 0 : p > R(0.5) ? 1 - p : p; }
+FUNCTION real rarer_probability(real p) { return !IS_BINOMIAL ? 0 : p > R(0.5) ? 1 - p : p; }
 
-// The mark of the method that an element needs.
+// Which method an element needs: REJECTED for `try_large`, SMALL_MEAN for `try_small`, and UNFINISHED for `finish`.
 FUNCTION real method_for(real n, real p) {
-    const real mean = IS_BINOMIAL ? n * lesser_chance(p) : n;
+    const real mean = IS_BINOMIAL ? n * rarer_probability(p) : n;
     const int is_valid = (n >= 0) & (!IS_BINOMIAL | ((n == floor(n)) & (p >= 0) & (p <= 1)));
     return !(is_valid & (mean < SHARP_MEAN)) ? UNFINISHED : mean < LEAST_LARGE_MEAN ? SMALL_MEAN : REJECTED;
 }
 
 FUNCTION real try_large(real n, real p, u64 key, i64 index, int attempt) {
-    return large_mean_attempt(n, lesser_chance(p), p > R(0.5), uniforms(key, index, attempt, STREAM));
+    return large_mean_attempt(n, rarer_probability(p), p > R(0.5), uniforms(key, index, attempt, STREAM));
 }
 
 FUNCTION real try_small(real n, real p, u64 key, i64 index, int attempt, int steps) {
     const Uniforms v = uniforms(key, index, attempt, STREAM);
-    return small_mean_attempt(n, lesser_chance(p), p > R(0.5), attempt == 0, steps, v);
+    return small_mean_attempt(n, rarer_probability(p), p > R(0.5), attempt == 0, steps, v);
 }
 
 // The rare cases: bad, infinite and NaN parameters, and a search that did not end within the usual steps.
@@ -127,16 +128,16 @@ FUNCTION int store_round(SHARED Place *queue, int length, SHARED const real *out
     return kept;
 }
 
-// A round copies the queue's parameters side by side, and each outcome replaces its count.
-#define CHANCE(array, i) (IS_BINOMIAL ? array[IS_BINOMIAL * (i)] : 0)
+// A round packs the parameters of the queued elements together, and then overwrites each one's `n` with its outcome.
+#define PROBABILITY(array, i) (IS_BINOMIAL ? array[IS_BINOMIAL * (i)] : 0)
 #define ROUND(method, ...) \
     for (int place = LANE; place < length; place += LANES) { \
         outcomes[place] = n[queue[place]]; \
-        if (IS_BINOMIAL) chances[place] = p[queue[place]]; \
+        if (IS_BINOMIAL) probabilities[place] = p[queue[place]]; \
     } \
     FOR_LANES(place, length) \
     outcomes[place] = \
-        method(outcomes[place], CHANCE(chances, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
+        method(outcomes[place], PROBABILITY(probabilities, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
     length = store_round(queue, length, outcomes, drawn)
 
 SAMPLER {
@@ -144,7 +145,7 @@ SAMPLER {
     SHARED_ARRAY(real, p, IS_BINOMIAL ? TILE : 1);
     SHARED_ARRAY(real, drawn, TILE);
     SHARED_ARRAY(real, outcomes, TILE);
-    SHARED_ARRAY(real, chances, IS_BINOMIAL ? TILE : 1);
+    SHARED_ARRAY(real, probabilities, IS_BINOMIAL ? TILE : 1);
     SHARED_ARRAY(Place, queue, TILE);
     FOR_TILES(number) {
         const Tile tile = TILE_AT(number);
@@ -152,7 +153,7 @@ SAMPLER {
 #if OPERANDS == 2
         FOR_LANES_UNROLLED(i, tile.size) p[i] = READ(1, tile.first + i);
 #endif
-        FOR_LANES_UNROLLED(i, tile.size) drawn[i] = method_for(n[i], CHANCE(p, i));
+        FOR_LANES_UNROLLED(i, tile.size) drawn[i] = method_for(n[i], PROBABILITY(p, i));
         int length = queue_marked(queue, drawn, tile.size, REJECTED);
         for (int attempt = 0; length && attempt < ATTEMPTS; attempt++) {
             ROUND(try_large, attempt);
@@ -160,7 +161,7 @@ SAMPLER {
         length = queue_marked(queue, drawn, tile.size, SMALL_MEAN);
         ROUND(try_small, 0, USUAL_STEPS);
         for (int i = LANE; i < tile.size; i += LANES) {
-            const real value = drawn[i] >= 0 ? drawn[i] : finish(FLAGS, n[i], CHANCE(p, i), tile.key, tile.counter + i);
+            const real value = drawn[i] >= 0 ? drawn[i] : finish(FLAGS, n[i], PROBABILITY(p, i), tile.key, tile.counter + i);
             out[tile.first + i] = TO(RESULT, value);
         }
     }

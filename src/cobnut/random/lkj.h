@@ -1,7 +1,9 @@
-// Cholesky factors of LKJ matrices, by the onion method (Lewandowski, Kurowicka and Joe, 2009). Rows are independent:
-// row i is the direction of i normals and, on the diagonal, the root of twice a Gamma(eta + (width - 1 - i) / 2) draw.
-// An "element" of a tile is a row, whose eta is operand 0. `out` has the kernel's precision, and holds the normals
-// first.
+// Cholesky factors of LKJ matrices, by the onion method (Lewandowski, Kurowicka and Joe, 2009). Rows are independent.
+// Row i holds i standard normals and, on the diagonal, the square root of twice a Gamma(eta + (width - 1 - i) / 2)
+// draw. It is then scaled to length one.
+//
+// Each element of a tile is a whole row, whose eta is operand 0. `out` has the kernel's precision, and holds the
+// normals until their row is finished.
 FUNCTION real normal_at(u64 key, i64 index) {
     const Uniforms v = uniforms(key, index, 0, NORMAL_STREAM);
     return normal_of(v.x, v.y);

@@ -59,7 +59,7 @@ def everything(folder, rank, device):
         error_of(lambda: cn.sample(line, DATA | {"y": DATA["y"] + rank}, split="chains", **common)),
         error_of(lambda: cn.sample(line, {"x": DATA["x"]} if rank else DATA, **common)),
     ]
-    ranks.PATIENCE = 1
+    ranks.JOIN_TIMEOUT = 1
     if not rank:
         errors.append(cn.sample(line, DATA, chains=3, draws=9, **common)["b"].shape)
     (folder / f"errors-{rank}.json").write_text(json.dumps(errors))

@@ -113,6 +113,6 @@ def test_a_rank_that_dies_ends_the_job_which_then_resumes(split, device, tmp_pat
 @needs_cuda
 def test_a_rank_with_a_card_of_its_own_adds_through_nccl(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    place, ones = ranks._Place(torch.distributed.HashStore(), 0, 1), torch.ones(3, device="cuda")
+    place, ones = ranks._ProcessGroups(torch.distributed.HashStore(), 0, 1), torch.ones(3, device="cuda")
     ranks.Ranks(place).adder(ones.device)(ones)
     assert ones.tolist() == [1, 1, 1] and "nccl" in vars(place)

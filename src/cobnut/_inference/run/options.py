@@ -16,7 +16,7 @@ from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import METRICS
 from cobnut._model.running import check_dtype
 from cobnut._runtime import open_target, parse_device
-from cobnut._runtime.ranks import ALONE, PATIENCE, Ranks, join
+from cobnut._runtime.ranks import ALONE, JOIN_TIMEOUT, Ranks, join
 from cobnut._support.source_lines import warn_here
 
 
@@ -73,8 +73,8 @@ class Options:
         return [name for name in traced.shapes if self.keep is None or name in self.keep]
 
     def ranks(self) -> Ranks:
-        found = ALONE if self.split == "none" else join(surely=self.split != "auto")
-        return found or self._apart(f"Not every rank made this call within {PATIENCE} seconds")
+        found = ALONE if self.split == "none" else join(is_shared=self.split != "auto")
+        return found or self._apart(f"Not every rank made this call within {JOIN_TIMEOUT} seconds")
 
     def if_agreed(self, ranks: Ranks, asked: dict[str, Any]) -> Ranks:
         """A program whose ranks each fit something of their own goes on doing so."""

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from cobnut._operators.define import by_partials
-from cobnut._operators.pointwise import define_pointwise, pointwise_kernel
+from cobnut._operators.pointwise import define_pointwise
 from cobnut._operators.strided import has_kernels
 from cobnut._special.stirling import LOG_ROOT_TWO_PI, deviance, stirling_remainder
+from cobnut._special.tails import kernel_with_tails
 from cobnut._support.torch_internals import tracer_is_active, transforms_are_active
 
-_HEADERS = ("_special/double.h", "_special/incomplete.h", "_special/tails.h", "distributions/_discrete/saddle_point.h")
-KERNEL = pointwise_kernel(*_HEADERS, element="poisson_mass_element")
+KERNEL = kernel_with_tails("distributions/_discrete/saddle_point.h", "poisson_mass_element")
 
 
 def poisson_mass(count: Tensor, mean: Tensor, log_mean: Tensor, gap: Tensor) -> Tensor:

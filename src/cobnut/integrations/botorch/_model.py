@@ -14,7 +14,7 @@ from torch import Tensor
 from cobnut import gp
 from cobnut._operators.checks import require
 from cobnut.gp import _data
-from cobnut.gp._model import lasting_tensors
+from cobnut.gp._model import outside_inference_mode
 from cobnut.gp._posterior import jittered_root
 from cobnut.integrations.botorch._posterior import DensePosterior, KroneckerPosterior
 
@@ -37,7 +37,7 @@ class _Multitask(Model, FantasizeMixin):
             shape = (*torch.broadcast_shapes(self.batch_shape, X.shape[:-2]), X.shape[-2], len(outputs))
             observation_noise = _variances("observation_noise", observation_noise, shape)
         else:
-            _data.check_switch(observation_noise)
+            _data.check_observation_noise(observation_noise)
         posterior = self._untransformed(X, outputs, observation_noise)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
@@ -90,7 +90,7 @@ class KroneckerMultiTaskGP(gp.KroneckerMultiTaskGP, _Multitask):
             return KroneckerPosterior(self._posterior(X, False, outputs), noise)
         return KroneckerPosterior(self._posterior(X, noise, outputs), None)
 
-    @lasting_tensors()
+    @outside_inference_mode()
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Model:
         """A new model with these hyperparameters and scales, that has also seen `Y`, (..., m, tasks), at `X`.
 
@@ -98,17 +98,17 @@ class KroneckerMultiTaskGP(gp.KroneckerMultiTaskGP, _Multitask):
         """
         X, Y, variances = self._checked_observations(X, Y, noise)
         if max(X.dim(), Y.dim()) > 2 or X.requires_grad or Y.requires_grad or noise is not None:
-            return _Conditioned(self._twin(), X, Y, variances)
-        new, (x, y) = self._twin(), _data.observations(X, Y)
+            return _Conditioned(self._copy(), X, Y, variances)
+        new, (x, y) = self._copy(), _data.observations(X, Y)
         new._x, new._y = torch.cat([self._x, x.to(self._x)]), torch.cat([self._y, y.to(self._y)])
         _data.check_outputs(new._y)
         return new
 
-    def _twin(self) -> "KroneckerMultiTaskGP":
-        """A copy that shares the factorisation, so that a later fit of either leaves the other alone."""
-        twin = copy.deepcopy(self)
-        twin._cache = self._cache
-        return twin
+    def _copy(self) -> "KroneckerMultiTaskGP":
+        """A copy, so that a later fit of either leaves the other alone. It shares the cached factorisation."""
+        new = copy.deepcopy(self)
+        new._cache = self._cache
+        return new
 
     def _checked_observations(self, X: Any, Y: Any, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         X, Y = _data.in_order("X", X, self._x_columns), _data.in_order("Y", Y, self._y_columns)
@@ -141,7 +141,7 @@ class _Conditioned(_Multitask):
     def batch_shape(self) -> torch.Size:
         return torch.broadcast_shapes(self._X.shape[:-2], self._Y.shape[:-2])
 
-    @lasting_tensors()
+    @outside_inference_mode()
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Model:
         pairs = zip((self._X, self._Y, self._noise), self._model._checked_observations(X, Y, noise), strict=True)
         return _Conditioned(self._model, *(_stacked(old, new) for old, new in pairs))

@@ -31,7 +31,10 @@ def _draws(mean: Tensor, root: Tensor, normals: Tensor) -> Tensor:
 
 
 class DensePosterior(GPyTorchPosterior):
-    """GPyTorch's own floors the variances and jitters the draws by fixed amounts, which swamp data of a small scale."""
+    """A posterior from a mean and a dense covariance.
+
+    GPyTorch's own floors the variances and jitters the draws by fixed amounts, which swamp data of a small scale.
+    """
 
     def __init__(self, mean: Tensor, covariance: Tensor, prior_variances: Tensor, dtype: torch.dtype) -> None:
         super().__init__(_normal(mean.to(dtype), covariance.to(dtype).expand(*mean.shape[:-2], -1, -1)))
@@ -61,9 +64,10 @@ class KroneckerPosterior(GPyTorchPosterior):
         self._joint, self._noise, self._dtype, self._device = joint, noise, joint._dtype, joint._points.device
         self._shape = joint._points.shape[:-1] + joint._mixing.shape[:1]
         self._is_mt = self._shape[-1] > 1
-        # BoTorch gives one normal for each output. That is enough for the latent processes only if they are as many.
+        # BoTorch supplies one normal for each output. Drawing the latent processes separately needs one for each of
+        # those, so it works only if every task is asked for.
         fitted = joint._predictor
-        self._is_structured = noise is None and fitted.gaps is None and self._shape[-1] == len(fitted.scales)
+        self._is_structured = noise is None and fitted.missing_entries is None and self._shape[-1] == len(fitted.scales)
 
     @property
     def mean(self) -> Tensor:

@@ -1,7 +1,7 @@
-"""Finds the inputs in which outputs, or a fit's residuals, hold a signal, with no model and no decomposition.
+"""Variable screening: finds the inputs on which the outputs, or a fit's residuals, depend. It needs no model.
 
-If a signal depends on a few inputs, points that are neighbours in those inputs have like values, however quick it is.
-Moran's statistic measures that. Subsets of the inputs grow one input at a time, in a beam search.
+If a signal depends on a few inputs, points that are neighbours in those inputs have similar values, even if its length
+scale is short. Moran's I measures that. Subsets of the inputs grow one input at a time, in a beam search.
 """
 
 import math
@@ -12,24 +12,24 @@ from torch import Tensor
 
 from cobnut.gp._chunks import chunks
 
-_NEIGHBOURS = (1, 4, 16)  # A quick signal shows in the nearest, and a faint one in many.
-_MOST_INPUTS = 4  # In a subset.
-_POINTS_ALONG = 4  # The fewest along each input of a subset that can show a signal.
-_BEAM = 32  # Subsets that go on to the next size. Trying one costs about what one input adds to a kernel matrix.
-_MOST_CENTRES = 512  # Points whose neighbours are found.
-_FALSE_ALARMS = 0.05  # About the share of sound fits that pay for another climb.
+_NEIGHBOURS = (1, 4, 16)  # A short length scale shows in the nearest neighbour, and a faint signal in many.
+_MOST_INPUTS = 4  # The largest subset that is tried.
+_POINTS_ALONG = 4  # A subset of k inputs is tried only if there are this many points to the power k.
+_BEAM = 32  # How many subsets grow to the next size. Scoring one costs about what one input adds to a kernel matrix.
+_MOST_CENTRES = 512  # The most points whose neighbours are looked up.
+_SIGNIFICANCE_LEVEL = 0.05  # About this share of fits that missed nothing are optimised again needlessly.
 
 
-class Clue(NamedTuple):
-    """The inputs in which a signal shows most, and the length in each over which it does."""
+class Signal(NamedTuple):
+    """The inputs in which a signal shows most clearly, and the distance along each over which it does."""
 
     inputs: list[int]
-    reach: Tensor
+    distances: Tensor
     is_significant: bool
 
     def lengthscale(self, others: Tensor, stretch: float = 1) -> Tensor:
         lengths = others.clone()
-        lengths[self.inputs] = stretch * self.reach
+        lengths[self.inputs] = stretch * self.distances
         return lengths
 
 
@@ -39,23 +39,30 @@ class _Trial(NamedTuple):
     radius: float  # The usual distance to the farthest of the neighbours that gave the score.
 
 
-def find_clue(x: Tensor, values: Tensor) -> Clue | None:
-    """`values` has a centred column for each task, with zero in its gaps. None if there are too few points."""
-    # Repeats of a point are neighbours in every subset, and so say nothing of any.
+def screen_inputs(x: Tensor, values: Tensor) -> Signal | None:
+    """The subset of inputs with the clearest signal, or None if there are too few points.
+
+    `values` has a centred column for each task, with zero where an output is missing.
+    """
+    # Repeats of a point are neighbours in every subset, so they cannot tell subsets apart. They are merged.
     x, places = x.unique(dim=0, return_inverse=True)
     if len(x) < _POINTS_ALONG:
         return None
     columns = _standardised(values.new_zeros(len(x), values.shape[1]).index_put_((places,), values, accumulate=True))
-    trials = _search(x, columns)
+    trials = _beam_search(x, columns)
     best, tests = max(trials), len(trials) * columns.shape[1]
-    chance = tests * math.erfc(best.score / math.sqrt(2)) / 2
+    # With Bonferroni's correction.
+    p_value = tests * math.erfc(best.score / math.sqrt(2)) / 2
     # On a grid, neighbours may be no distance apart.
     spacings = torch.stack([x[:, each].unique().diff().median() for each in best.inputs])
-    return Clue(list(best.inputs), spacings.clamp(min=best.radius), chance < _FALSE_ALARMS)
+    return Signal(list(best.inputs), spacings.clamp(min=best.radius), p_value < _SIGNIFICANCE_LEVEL)
 
 
 def _standardised(values: Tensor) -> Tensor:
-    """Each task, then what the tasks most share. Outliers are clipped: two side by side would look like signal."""
+    """A column of unit variance for each task, and one for the tasks' first principal component.
+
+    Outliers are clipped, since two side by side would look like a signal.
+    """
 
     def scaled(columns: Tensor) -> Tensor:
         return (columns / columns.square().mean(0).sqrt()).nan_to_num()
@@ -67,21 +74,21 @@ def _standardised(values: Tensor) -> Tensor:
     return scaled(columns.clamp(-2, 2))
 
 
-def _search(x: Tensor, columns: Tensor) -> list[_Trial]:
-    """Tries the small subsets that promise most, and all the inputs together."""
+def _beam_search(x: Tensor, columns: Tensor) -> list[_Trial]:
+    """Scores all the inputs together, and the most promising small subsets."""
     varying = (x != x[:1]).any(0).nonzero().flatten().tolist()
-    trials = _try(x, columns, [tuple(varying)])
+    trials = _score_subsets(x, columns, [tuple(varying)])
     beam: list[tuple[int, ...]] = [()]
     for _ in range(min(_MOST_INPUTS, len(varying) - 1, int(math.log(len(x), _POINTS_ALONG)))):
         subsets = sorted({tuple(sorted((*inputs, new))) for inputs in beam for new in varying if new not in inputs})
         pieces = chunks(len(subsets), len(x) * min(len(x), _MOST_CENTRES))
-        found = [trial for some in pieces for trial in _try(x, columns, subsets[some])]
+        found = [trial for some in pieces for trial in _score_subsets(x, columns, subsets[some])]
         trials += found
         beam = [trial.inputs for trial in sorted(found, reverse=True)[:_BEAM]]
     return trials
 
 
-def _try(x: Tensor, columns: Tensor, subsets: list[tuple[int, ...]]) -> list[_Trial]:
+def _score_subsets(x: Tensor, columns: Tensor, subsets: list[tuple[int, ...]]) -> list[_Trial]:
     counts = [count for count in _NEIGHBOURS if _POINTS_ALONG * count <= len(x)]
     centres = torch.arange(0, len(x), math.ceil(len(x) / _MOST_CENTRES), device=x.device)
     points = x[:, torch.tensor(subsets, device=x.device)].movedim(1, 0)

@@ -1,26 +1,34 @@
-"""Implicit reparameterisation gradients: how a draw moves with its parameter, at a fixed quantile."""
+"""Implicit reparameterisation gradients: how a draw moves with its parameter, at a fixed quantile.
+
+A *slope* is that derivative for the logarithm of a gamma draw, or for the logit of a beta draw. On those scales it
+stays accurate where the draw itself rounds to 0 or 1.
+"""
 
 import torch
 from torch import Tensor
 
 from cobnut._operators.arguments import Number, broadcast_floating
 from cobnut._operators.pointwise import define_pointwise, pointwise_kernel
-from cobnut.random._sampler import negative
+from cobnut.random._sampler import negative_message
 
 _MESSAGES = {
     "log_gamma_slope": (),
     "logit_beta_slope": (),
-    "gamma_grad": (negative("gamma_grad", "a"), negative("gamma_grad", "x")),
+    "gamma_grad": (negative_message("gamma_grad", "a"), negative_message("gamma_grad", "x")),
     "beta_grad": (
-        negative("beta_grad", "a"),
-        negative("beta_grad", "b"),
+        negative_message("beta_grad", "a"),
+        negative_message("beta_grad", "b"),
         "cobnut.random.beta_grad: x holds {}. Give values from 0 to 1.",
     ),
 }
+_HEADERS = ("_special/incomplete.h", "random/implicit_gradients.h")
+# incomplete.h computes in the type `num`. For the gradients that is the kernel's own precision.
+_IN_OWN_PRECISION = """
+typedef real num;
+#define NUM_IS_DOUBLE DOUBLE
+"""
 KERNELS = {
-    name: pointwise_kernel(
-        "random/native.h", "_special/incomplete.h", "random/slopes.h", element=f"{name}_element", messages=messages
-    )
+    name: pointwise_kernel(*_HEADERS, element=f"{name}_element", messages=messages, preamble=_IN_OWN_PRECISION)
     for name, messages in _MESSAGES.items()
 }
 
@@ -32,8 +40,11 @@ _gamma_grad = define_pointwise("gamma_grad(Tensor a, Tensor x) -> Tensor", KERNE
 _beta_grad = define_pointwise("beta_grad(Tensor a, Tensor b, Tensor x) -> Tensor", KERNELS["beta_grad"])
 
 
-def saturated(slope: Tensor) -> Tensor:
-    """A slope grows as 1 / a^2. Capped, its product with a draw held at the smallest number stays negligible."""
+def capped(slope: Tensor) -> Tensor:
+    """`slope`, which grows as 1 / a^2, kept finite.
+
+    Its product with a draw that was clamped to the smallest positive number then stays negligible.
+    """
     return slope.clamp(max=1e290 if slope.dtype == torch.float64 else 1e30)
 
 
