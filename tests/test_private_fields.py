@@ -25,7 +25,8 @@ def private_uses(source, cls):
             if ast.unparse(node.value) != "self" or node in in_heirs:
                 yield f"{node.lineno}: {ast.unparse(node)}"
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
-            if getattr(node.args[1], "value", None) in private:
+            name = getattr(node.args[1], "value", None)
+            if name in private:
                 yield f"{node.lineno}: {ast.unparse(node)}"
 
 

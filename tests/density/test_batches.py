@@ -8,7 +8,7 @@ from torch import nn
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._density.torch_calls import _in_pieces
+from cobnut._density.torch_calls import _split_k
 from tests.compiler.checks import assert_matches_eager
 
 
@@ -59,7 +59,7 @@ def test_large_loops_and_products(case, device):
 @pytest.mark.parametrize("pieces", [7, 10])
 def test_a_product_in_pieces(pieces):
     rows, matrix, out = noise(3, 120)[:, 10:110], noise(5, 100).T, noise(3, 8)[:, 2:7]
-    _in_pieces(rows, matrix, out, pieces)()
+    _split_k(rows, matrix, out, pieces)()
     torch.testing.assert_close(out, rows @ matrix)
 
 

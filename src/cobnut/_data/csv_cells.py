@@ -13,24 +13,24 @@ from cobnut._data.data_values import MAX_DIGITS, MISSING, Unparsed, clean_label,
 from cobnut._support.source_lines import warn_here
 
 _NUMBER = re.compile(r"[-+]?(([0-9]++\.?+[0-9]*+|\.[0-9]++)(e[-+]?[0-9]++)?|inf|infinity)", re.IGNORECASE)
-# Numbers dressed for reading: 1,200.50, 12%, $3, (4). They must not pass for labels.
-_DRESSED = re.compile(r"[-+(\u2212]?[$€£]?\s?-?\d++([.,'\u2019\s]\d{3})*([.,]\d++)?([eE][-+]?\d++)?\s?[%$€£)]?")
+# Numbers formatted for reading: 1,200.50, 12%, $3, (4). They must not pass for labels.
+_FORMATTED = re.compile(r"[-+(\u2212]?[$€£]?\s?-?\d++([.,'\u2019\s]\d{3})*([.,]\d++)?([eE][-+]?\d++)?\s?[%$€£)]?")
 # The mark in 1.200 or 1,200 may be a decimal mark or may group thousands.
-_TWO_READINGS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _FRACTION = re.compile(r"[-+\u2212]?[0-9]*+([.,])[0-9]++([eE][-+]?[0-9]++)?")
 _TOO_LONG = re.compile(rf"[-+.,0-9]{{{MAX_DIGITS + 1}}}")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
-_ALSO_NAMES = {"NO", "N", "F"}  # Beside these alone, NA may be Namibia or sodium.
+_ALSO_NAMES = {"NO", "N", "F"}  # If these are the only answers, they may be codes, and NA Namibia or sodium.
 
 
 def looks_numeric(cell: str) -> bool:
     """Whether a person would read the cell as a number, in any convention."""
-    return bool(_NUMBER.fullmatch(cell) or _DRESSED.fullmatch(cell) or _TOO_LONG.match(cell))
+    return bool(_NUMBER.fullmatch(cell) or _FORMATTED.fullmatch(cell) or _TOO_LONG.match(cell))
 
 
 def _decimal_marks(cells: Iterable[str]) -> Iterable[str]:
-    """The marks that these cells use in a way that only a decimal mark is used."""
-    return (m[1] for cell in cells if (m := _FRACTION.fullmatch(cell)) and not _TWO_READINGS.fullmatch(cell))
+    """The decimal mark of each cell in which it cannot be a thousands separator."""
+    return (m[1] for cell in cells if (m := _FRACTION.fullmatch(cell)) and not _AMBIGUOUS.fullmatch(cell))
 
 
 class Spelling:
@@ -55,10 +55,10 @@ class Spelling:
         """The value of `words[rows]`. NA is a blank among numbers and among yes and no, but else a label."""
         present = np.array([*map(self.is_filled, words)], dtype=bool)
         filled = list(compress(words, present))
-        some = filled[:: len(filled) // 1000 + 1]
+        sample = filled[:: len(filled) // 1000 + 1]
         if filled and all(word.lower() in self.truth for word in filled):
             return _with_blanks([self.truth[word.lower()] for word in filled], present, factor)[rows]
-        if 2 * sum(map(looks_numeric, some)) >= len(some):
+        if 2 * sum(map(looks_numeric, sample)) >= len(sample):
             if isinstance(found := self._numbers(filled), str) and not factor:
                 _, place = locate(np.array([word == found for word in words])[rows])
                 raise ValueError(f"Column {name!r} has {found[:40]!r}{place}, {_advice(name, found)}")
@@ -66,10 +66,10 @@ class Spelling:
                 return _with_blanks(found, present, factor)[rows]
             if not isinstance(found, str):  # Codes such as 007 keep their spelling.
                 return encode(rows, [word if self.is_filled(word) else "" for word in words])
-        if {word.lower() for word in some} <= _ANSWERS and not set(some) <= _ALSO_NAMES:
+        if {word.lower() for word in sample} <= _ANSWERS and not set(sample) <= _ALSO_NAMES:
             words = [word if self.is_filled(word) or word.lower() == "none" else "" for word in words]
         if not factor:
-            _warn_of_twins(name, words)
+            _warn_of_near_duplicates(name, words)
         return encode(rows, words)
 
     def _numbers(self, words: list[str]) -> np.ndarray | str:
@@ -121,13 +121,13 @@ class TextColumn(Unparsed):
         return f'"{word}"'.encode() in self.file.text
 
 
-def _warn_of_twins(name: str, labels: list[str]) -> None:
+def _warn_of_near_duplicates(name: str, labels: list[str]) -> None:
     """Bern and BERN are probably one group, but the genotypes AA and Aa are two, so neither is merged."""
     seen: dict[str, str] = {}
     for label in filter(None, labels):
-        if (twin := seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+        if (earlier := seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:
             remedy = f"Spell them alike, or pass factors=[{name!r}] if they do differ."
-            return warn_here(f"Column {name!r} has both {twin!r} and {label!r}, which are separate levels. {remedy}")
+            return warn_here(f"Column {name!r} has both {earlier!r} and {label!r}, which are separate levels. {remedy}")
 
 
 def _with_blanks(values: Any, present: np.ndarray, factor: bool) -> np.ndarray:
@@ -147,7 +147,7 @@ def _advice(name: str, word: str) -> str:
     as_labels = f"pass factors=[{name!r}] if the column holds labels."
     if len(word) > MAX_DIGITS:
         return f"which runs to {len(word):,} characters. A number has at most {MAX_DIGITS}. Correct it, or {as_labels}"
-    if _TWO_READINGS.fullmatch(word):
+    if _AMBIGUOUS.fullmatch(word):
         mark, other = (".", ",") if "." in word else (",", ".")
         return (
             f"which has two readings. Pass decimal={mark!r} if it is a fraction, or "

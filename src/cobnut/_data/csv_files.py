@@ -14,22 +14,24 @@ from cobnut._data import csv_layout as layout
 from cobnut._data.csv_cells import Spelling, TextColumn, looks_numeric
 from cobnut._data.data_frames import by_name
 from cobnut._data.data_values import Repeated
-from cobnut._data.total_rows import observed_rows
+from cobnut._data.total_rows import rows_without_totals
 
 _QUOTING_OPTIONS = {"quotechar", "quoting", "escapechar", "doublequote", "dialect", "lineterminator"}
 _EXACT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}  # Later, the default.
 
 
 class CsvFile:
-    """`options` override whatever is inferred. The text is kept, as numbers may yet be wanted in their spelling."""
+    """`options` override whatever is inferred. The text is kept, since a numeric column may be asked for as labels."""
 
     def __init__(self, path: str, text: bytes, options: dict[str, Any], totals: str) -> None:
         if unsupported := sorted({"chunksize", "iterator", "compression"} & options.keys()):
             raise TypeError(f"Data does not take {unsupported[0]}=. Read {path} with pandas and pass the frame.")
         self.path, self.totals = path, "keep" if options.get("skipfooter") == 0 else totals
         self.options = {("sep" if key == "delimiter" else key): value for key, value in options.items()}
-        text = (text if b"\n" in text else text.replace(b"\r", b"\n")) + (b"" if text.endswith(b"\n") else b"\n")
-        self.text = text.rsplit(b"\n", n + 1)[0] + b"\n" if (n := self.options.pop("skipfooter", 0)) else text
+        last_newline = b"" if text.endswith(b"\n") else b"\n"
+        text = (text if b"\n" in text else text.replace(b"\r", b"\n")) + last_newline
+        footer_lines = self.options.pop("skipfooter", 0)
+        self.text = text.rsplit(b"\n", footer_lines + 1)[0] + b"\n" if footer_lines else text
         self._header, self._first_cells = self._find_layout()
         self.spelling = Spelling(self.options, self._first_cells)
         if callable(options.get("on_bad_lines")) or len((self.options["sep"] or "").encode()) != 1:
@@ -62,7 +64,10 @@ class CsvFile:
         return header, {cell for _, _, cells in sample for cell in cells}
 
     def columns(self, on_disk: bytes | None = None) -> dict[str, Any]:
-        """By name, and not yet interpreted. If the text is just what is `on_disk`, pandas reads it on several cores."""
+        """The columns by name, not yet interpreted.
+
+        If the text is unchanged from `on_disk`, pandas is given the path, which it can read on several cores.
+        """
         frame = self.split(self.path if self.text is on_disk else self.text)
         blank = np.ones(len(frame), dtype=bool)  # Such a row may be bare separators, which `is_regular` lets pass.
         if self._header and all((blank := blank & column.isna().to_numpy()).any() for _, column in frame.items()):
@@ -70,7 +75,7 @@ class CsvFile:
             frame = self.split(self.text)
         if not len(frame):
             raise ValueError(f"{self.path} has a header, {list(frame)!r:.80}, but no rows. Check the file.")
-        self.rows = observed_rows(self.path, frame, self.totals)
+        self.rows = rows_without_totals(self.path, frame, self.totals)
         columns: dict[str, Any] = {
             str(name): column if self._is_typed(name, place) else TextColumn(self, column)
             for place, (name, column) in enumerate(frame.iloc[self.rows].items())
@@ -88,7 +93,7 @@ class CsvFile:
         return not isinstance(dtype, Mapping) or bool({name, place} & {*dtype, *(self.options.get("converters") or ())})
 
     def split(self, text: bytes | str, as_text: Any = None) -> pd.DataFrame:
-        """Only in a column that starts with numbers does pandas take NA and the like for blanks."""
+        """Splits the text into cells. NA and the like count as blanks only in a column that starts with numbers."""
         markers, dtype, blanks = self.options.get("na_values", []), self.options.get("dtype") or {}, {}
         words = [form for word in self.spelling.missing for form in (word, word.upper(), word.replace("nan", "NaN"))]
         for place, (name, is_text) in enumerate(self.is_text.items()):

@@ -14,7 +14,7 @@ Row = tuple[int, int, list[str]]  # Its position in the file, from 0; the offset
 
 
 def _patterns(sep: str) -> tuple[bytes, bytes]:
-    """Of the separator and of a cell. As for pandas, a quote counts only at the start."""
+    """Patterns for the separator and for a cell. As in pandas, a quote counts only at the start of a cell."""
     mark = re.escape(sep.encode())
     return mark, rb"%s(?:%s)?+[^%s\n]*+" % (b"" if sep == " " else b" *+", QUOTED, mark)
 
@@ -28,7 +28,7 @@ def _rows(text: bytes, sep: str, start: int = 0) -> Iterator[Row]:
 
 
 def first_rows(text: bytes, sep: str, skip: int) -> list[Row]:
-    """Up to 200 that have any content; fewer if they are very long."""
+    """Up to 200 rows that have any content; fewer if they are very long."""
     rows = islice((row for row in islice(_rows(text, sep), skip, None) if any(row[2])), 200)
     return [*islice(rows, 10), *takewhile(lambda row: row[1] < 2**20, rows)]
 
@@ -75,8 +75,10 @@ def is_regular(text: bytes, sep: str, header: Row) -> bool:
 
 
 def checked_rows(path: str, text: bytes, sep: str, header: Row | None) -> bytes:
-    """Refuses rows that do not fit the header: pandas would pad a short one, though any of its cells may be the lost
-    one. Rows of bare separators become blank lines, which pandas skips."""
+    """Refuses rows that do not fit the header, and turns rows of bare separators into blank lines, which pandas skips.
+
+    pandas would pad a short row at its end, though any of its cells may be the one that is missing.
+    """
     (mark, cell), (_, start, names) = _patterns(sep), header or (0, 0, [])
     least, most = (_extent(names), len(names)) if header else (1, 2**31)
     empty = rb'(?:[ \t\r]|"")*?%s(?:[ \t\r%s]|"")*+\n' % (mark, mark)

@@ -80,7 +80,9 @@ class Data:
         self._dates: dict[str, Any] = self._date_options(parse_dates, dayfirst, date_format)
         self._last_dates: dict[str, tuple[Values, Values]] = {}
         self._orders_used: set[bool] = set()  # The values of `dayfirst` with which entries have been read.
-        self._is_new_rows: bool = isinstance(source, Data) and source._is_new_rows  # Then the fit knows its indices.
+        self._is_new_rows: bool = (
+            isinstance(source, Data) and source._is_new_rows
+        )  # Their indices count as the fit's did.
         self._coords: dict[str, list[Any]] = {}
         self._coords_as_given: dict[str, dict[Any, Any]] = {}
         if isinstance(source, Data):
@@ -124,7 +126,7 @@ class Data:
         return f"Data({brief(list(self._entries))}{options})"
 
     def _date_options(self, parse_dates: Any, dayfirst: bool | None, date_format: Any) -> dict[str, Any]:
-        """Those that were given, as JSON."""
+        """The options for dates that the user gave, as JSON."""
         if not isinstance(parse_dates, bool | None):
             names = dict(enumerate(self._entries))  # pandas also takes a column's position.
             listed = [parse_dates] if isinstance(parse_dates, str) else [names.get(x, x) for x in parse_dates]
@@ -165,7 +167,10 @@ class Data:
         return values
 
     def _own_values(self, name: str, levels: list[Any] | None = None) -> Values:
-        """With the entry's own labels. Those that are all spelled as among `levels` need no reading as dates."""
+        """The entry with its own labels, before `coords` reorders them.
+
+        Labels that all match `levels` as they are spelled are not parsed as dates.
+        """
         named = self._dates.get("parse_dates", True)
         required = isinstance(named, list) and name in named
         values = convert(name, self._entries[name], required or name in self._factors)
@@ -177,7 +182,7 @@ class Data:
         return values
 
     def _as_dates(self, name: str, values: Values, required: bool) -> Values:
-        """An entry is asked for several times, and many dates take long to read."""
+        """The factor in the order of time. This is cached, since it is asked for often and dates are slow to parse."""
         text, dates = self._last_dates.get(name, (None, values))
         if text is None or text.labels != values.labels or not np.array_equal(text.array, values.array):
             formats = self._dates.get("date_format")
@@ -188,13 +193,15 @@ class Data:
         return dates
 
     def _usually_dayfirst(self) -> bool | None:
-        """As the other entries show, or else as the fitted data did."""
+        """Whether the day comes first in the other entries; or, if none shows that, in the data that were fitted."""
         shown: set[bool] = set()
         for name, raw in self._entries.items():
             with contextlib.suppress(ValueError):
                 if not isinstance(raw, torch.Tensor | None):
                     shown |= orders_shown(convert(name, raw, name in self._factors).labels or []).keys()
-        return shown.pop() if len(shown) == 1 else None if shown else self._dates.get("usually_dayfirst")
+        if not shown:
+            return self._dates.get("usually_dayfirst")
+        return shown.pop() if len(shown) == 1 else None
 
     def _factor(self, name: str) -> Values | None:
         """The entry, if it holds codes."""
@@ -207,7 +214,9 @@ class Data:
 
     def _labels(self, name: str) -> list[Any] | None:
         factor = self._factor(name)
-        return list(self._coords[name]) if name in self._coords else factor.labels if factor else None
+        if name in self._coords:
+            return list(self._coords[name])
+        return factor.labels if factor else None
 
 
 def entry_names(data: Data) -> list[str]:
@@ -292,7 +301,7 @@ def row_labels(data: Data, dim: str, rows: int) -> list[Any] | None:
 
 
 def unknown_labels(data: Data, dim: str, levels: list[Any]) -> list[Any] | None:
-    """Those that some row of the factor `dim` has, and `levels` lack. `None` if there is no such factor."""
+    """The labels that occur in the factor `dim` but not in `levels`. `None` if there is no such factor."""
     if (name := data._match(dim, data._entries)) is None or data._entries[name] is None:
         return None
     values = data._values(name) if name in data._coords else data._own_values(name, levels)
@@ -303,7 +312,7 @@ def unknown_labels(data: Data, dim: str, levels: list[Any]) -> list[Any] | None:
 
 
 def as_given(data: Data, dim: str, labels: list[Any]) -> list[Any]:
-    """Labels of the dimension `dim` as the source spelled them, which is how a store knows its data."""
+    """Labels of dimension `dim` as the source spelled them. A store's digest of its data uses these."""
     name = data._match(dim.removesuffix(ROWS), data._entries | data._coords) or dim
     factor = None if name in data._coords else data._factor(name)
     given = factor.given if factor else data._coords_as_given.get(name, {})

@@ -63,16 +63,16 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise ValueError(f"{path} is not a sound Parquet file ({error}). Save or copy it again.") from None
 
 
-def _room(packed: bytes) -> int:
+def _size_limit(packed: bytes) -> int:
     """How large the content of a packed file may be."""
     return min(max(100 * len(packed), 64 * _MIB), 1024 * _MIB)
 
 
-def _check_room(path: Path, size: int, room: int) -> None:
-    if size > room:
+def _check_size(path: Path, size: int, limit: int) -> None:
+    if size > limit:
         raise ValueError(
-            f"{path} unpacks to more than {room // _MIB} MiB. The limit is 100 times its own size, at least 64 MiB and "
-            "at most 1 GiB. If it is sound, save it as a plain CSV or JSON file."
+            f"{path} unpacks to more than {limit // _MIB} MiB. The limit is 100 times its own size, at least 64 MiB "
+            "and at most 1 GiB. If it is sound, save it as a plain CSV or JSON file."
         )
 
 
@@ -90,10 +90,10 @@ def _unpack(path: Path) -> tuple[bytes, str]:
                 raise ValueError(f"{path} holds the files {brief(names)}. Unpack it, and give one of them.")
             name = names[0]
         with archive.open(name) if suffix == ".zip" else openers[suffix](io.BytesIO(raw)) as file:
-            content = file.read(_room(raw) + 1)
+            content = file.read(_size_limit(raw) + 1)
     except _DAMAGE as error:
         raise ValueError(f"Cannot unpack {path}: {error}. Save or copy it again.") from None
-    _check_room(path, len(content), _room(raw))
+    _check_size(path, len(content), _size_limit(raw))
     return content, Path(name).suffix.lower()
 
 
@@ -122,10 +122,10 @@ def _sheet_as_csv(path: Path, sheet_name: str | int | None) -> bytes:
 
     raw = path.read_bytes()
     try:
-        _check_room(path, sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(raw)).infolist()), _room(raw))
+        _check_size(path, sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(raw)).infolist()), _size_limit(raw))
         with warnings.catch_warnings(action="ignore"):  # Of styles and extensions, which are no data.
             book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True, keep_links=False)
-            rows = _filled_rows(path, _choose_sheet(path, book.worksheets, sheet_name), _room(raw))
+            rows = _filled_rows(path, _choose_sheet(path, book.worksheets, sheet_name), _size_limit(raw))
     except (*_DAMAGE, KeyError, SyntaxError) as error:
         raise ValueError(f"{path} is not a sound workbook ({error}). Save or copy it again.") from None
     width, text = max(map(len, rows), default=0), io.StringIO()
@@ -152,12 +152,12 @@ def _choose_sheet(path: Path, sheets: list[Any], wanted: str | int | None) -> An
     return chosen[0]
 
 
-def _filled_rows(path: Path, sheet: Any, room: int) -> list[list[Any]]:
+def _filled_rows(path: Path, sheet: Any, limit: int) -> list[list[Any]]:
     rows: list[list[Any]] = []
     characters = width = 0
     for row in sheet.iter_rows(values_only=True):
         rows.append(list(row))
         characters, width = characters + sum(len(cell) for cell in row if isinstance(cell, str)), max(width, len(row))
         # An empty cell takes no room in the file, but a pointer in memory.
-        _check_room(path, characters + 8 * len(rows) * (width + 8), room)
+        _check_size(path, characters + 8 * len(rows) * (width + 8), limit)
     return rows

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from cobnut._data.data_values import Repeated, clean_label, plain_labels
-from cobnut._data.total_rows import observed_rows
+from cobnut._data.total_rows import rows_without_totals
 
 
 def by_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def frame_entries(source: str, frame: pd.DataFrame, totals: str) -> dict[str, An
     """Its columns, and the levels of its index that have names of their own."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
-    return by_name(frame.iloc[observed_rows(source, frame, totals)].items())
+    return by_name(frame.iloc[rows_without_totals(source, frame, totals)].items())
 
 
 def dataset_entries(dataset: Any) -> tuple[dict[str, Any], dict[str, list[Any]]]:

@@ -40,7 +40,7 @@ _SPELLINGS = [
     )
 ]
 _DIGITS_ONLY = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)")
-_CODE = re.compile(r"\d\d?([-.])\d\d?\1\d")  # Beside 1.2.9, the label 1.2.10 is a version or a plot too.
+_CODE = re.compile(r"\d\d?([-.])\d\d?\1\d")  # If one label is like 1.2.9, then 1.2.10 is a code and no date.
 _AS_TEXT = "or pass parse_dates=False to keep the labels as text."
 
 
@@ -78,7 +78,8 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     elif readings := numbered_day_keys(labels, spelling.dayfirst is not None):
         keys, dayfirst = _chosen_reading(name, readings, spelling)
     elif not (keys := period_keys(labels)):
-        if 2 * sum(map(is_month_of_a_year, some := _some(labels))) > len(some):
+        sample = _sample(labels)
+        if 2 * sum(map(is_month_of_a_year, sample)) > len(sample):
             _refuse_words(name, values, [*map(is_month_of_a_year, labels)])
         return values
     kept = {key: code for code, key in enumerate(keys) if key is not None}
@@ -90,7 +91,10 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
 
 
 def _chosen_reading(name: str, readings: dict[bool, Keys], spelling: DateSpelling) -> tuple[Keys, bool | None]:
-    """Days without a year keep their spelling, so two readings that give one order need no choice."""
+    """Chooses between day first and month first, for days without a year.
+
+    Such labels keep their spelling, so no choice is needed if both readings put them in the same order.
+    """
     if len(readings) == 1:
         return next((keys, dayfirst) for dayfirst, keys in readings.items())
     orders = [[label for _, label in sorted(filter(None, keys))] for keys in readings.values()]
@@ -109,6 +113,7 @@ def _day_or_month(name: str, label: Any) -> ValueError:
 
 
 def _refuse_words(name: str, values: Values, times: Sequence[Any]) -> None:
+    """Raises for the first label that is neither a time nor a blank."""
     for code, label in enumerate(values.labels or []):
         if not times[code] and not is_blank(label):
             raise ValueError(
@@ -120,14 +125,14 @@ def _refuse_words(name: str, values: Values, times: Sequence[Any]) -> None:
 def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[list[Moment | None] | None, bool | None]:
     """Each label's moment, or `None` unless at least half are dates; and whether the day came first, if that arose."""
     date_format = None if spelling.date_format in ("mixed", "ISO8601") else spelling.date_format
-    if date_format and any(_in_format(label, date_format) for label in _some(labels)):
+    if date_format and any(_in_format(label, date_format) for label in _sample(labels)):
         return [_in_format(label, date_format) or _moment(_fields(label)) for label in labels], None
     if not (spelling.required or _are_mostly_dates(labels)):
         return None, None
     fields = [_fields(label, spelling.required) for label in labels]
     _check_years(name, labels, fields, spelling)
     dayfirst = spelling.dayfirst
-    open_ones = [label for label, each in zip(labels, fields, strict=True) if each and _has_two_readings(each)]
+    ambiguous = [label for label, each in zip(labels, fields, strict=True) if each and _is_ambiguous(each)]
     if dayfirst is None and (shown := orders_shown(labels)):
         if len(shown) > 1:
             raise ValueError(
@@ -135,8 +140,8 @@ def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[li
                 f"Spell them alike, {_AS_TEXT}"
             )
         dayfirst = next(iter(shown))
-    if dayfirst is None and open_ones and (dayfirst := spelling.usually_dayfirst()) is None:
-        raise _day_or_month(name, open_ones[0])
+    if dayfirst is None and ambiguous and (dayfirst := spelling.usually_dayfirst()) is None:
+        raise _day_or_month(name, ambiguous[0])
     return [_moment(each, dayfirst) for each in fields], dayfirst
 
 
@@ -163,18 +168,18 @@ def iso_labels(moments: list[Moment | None]) -> list[Any]:
     return [each and spelled(each) for each in moments]
 
 
-def _some(labels: list[Any]) -> list[Any]:
-    """A hundred tell whether they are dates, so that a million identifiers cost nothing."""
+def _sample(labels: list[Any]) -> list[Any]:
+    """About a hundred labels. They are enough to recognise dates, so a million identifiers cost nothing."""
     return [label for label in labels[:: len(labels) // 100 + 1] if not is_blank(label)]
 
 
 def _are_mostly_dates(labels: list[Any]) -> bool:
-    some = _some(labels)
-    if any(_CODE.fullmatch(str(label)) for label in some):
+    sample = _sample(labels)
+    if any(_CODE.fullmatch(str(label)) for label in sample):
         return False
-    could_be = [_moment(fields, True) or _moment(fields, False) for fields in map(_fields, some)]
+    could_be = [_moment(fields, True) or _moment(fields, False) for fields in map(_fields, sample)]
     # An identifier such as 1001-01-15 is no date.
-    return 2 * sum(1500 <= each.time.year < 2300 for each in could_be if each) >= len(some) > 0
+    return 2 * sum(1500 <= each.time.year < 2300 for each in could_be if each) >= len(sample) > 0
 
 
 def _fields(label: Any, digits_only: bool = False) -> dict[str, str] | None:
@@ -186,7 +191,7 @@ def _fields(label: Any, digits_only: bool = False) -> dict[str, str] | None:
     return None
 
 
-def _has_two_readings(fields: dict[str, str]) -> bool:
+def _is_ambiguous(fields: dict[str, str]) -> bool:
     return "first" in fields and int(fields["first"]) != int(fields["middle"])
 
 

@@ -14,7 +14,7 @@ def find_labels(labels: list[Any], levels: list[Any], dayfirst: bool | None = No
     """The position of each label in `levels`, or `None`. `dayfirst` is for dates that do not show their own order."""
     found = find_by_spelling(labels, levels)
     if None in found and (days := _moments(levels, dayfirst)) and (moments := _moments(labels, dayfirst)):
-        # Midnight in a zone is that day, where the other side names no zone.
+        # Midnight in a time zone matches the plain date, if the other list has no time zones.
         position = {_local_day(day): place for place, day in enumerate(days) if day}
         position |= {day: place for place, day in enumerate(days) if day}
         has_zones = any(day.time.tzinfo for day in days if day)

@@ -1,4 +1,4 @@
-"""Labels that name a time and no one day: months, quarters, weeks, weekdays, days of any year, and times of day.
+"""Labels that name a time but not a date: months, quarters, weeks, weekdays, days with no year, and times of day.
 
 They are put in order and keep their spelling, since 2010-11 may also be a season.
 """
@@ -35,20 +35,20 @@ def period_keys(labels: list[Any]) -> Keys:
 
 
 def numbered_day_keys(labels: list[Any], are_expected: bool) -> dict[bool, Keys]:
-    """The keys of labels such as 9/30, for each value of `dayfirst` that they allow. Nothing for usual fractions, nor,
-    unless dates `are_expected`, for single digits, as in the genotypes 3/3 and 3/4."""
+    """Sort keys for labels such as 9/30, for each value of `dayfirst` that they allow.
+
+    Common fractions get none. Nor do single digits, as in the genotypes 3/3 and 3/4, unless dates `are_expected`.
+    """
     found = _matched(labels, _IN_NUMBERS)
     pairs = {label: (int(each["first"]), int(each["second"])) for label, each in found.items()}
     has_stops = any("stop" in each for each in found.values())  # As in 30.9., where the day always comes first.
     are_digits = all(len(each["first"] + each["second"]) == 2 for each in found.values())
-    if not found or (not has_stops and (all(map(_is_a_fraction, found.values())) or (are_digits and not are_expected))):
+    may_be_no_dates = all(map(_is_a_fraction, found.values())) or (are_digits and not are_expected)
+    if not found or (may_be_no_dates and not has_stops):
         return {}
     seconds = {second for _, second in pairs.values()}
-    if (
-        all(1 <= first <= 12 < second for first, second in pairs.values())
-        and max(seconds) <= 31
-        and _are_years(seconds)
-    ):
+    months_come_first = all(1 <= first <= 12 < second for first, second in pairs.values())
+    if months_come_first and max(seconds) <= 31 and _are_years(seconds):
         return {False: _keys(labels, {label: (year, month) for label, (month, year) in pairs.items()})}
     readings = {}
     for dayfirst in (True,) if has_stops else (True, False):
@@ -70,7 +70,10 @@ def _keys(labels: list[Any], found: dict[Any, Any]) -> Keys:
 
 
 def _are_years(numbers: set[int]) -> bool:
-    """The numbers in Jan 24 and Feb 24 are days, unless they are a few years in a row. 28 to 31 end months."""
+    """Whether the numbers in labels such as Jan 24 and Feb 24 are years and not days.
+
+    They are if one is above 31, or if they are a few consecutive numbers other than the ends of months, 28 to 31.
+    """
     return max(numbers) > 31 or (max(numbers) - min(numbers) < len(numbers) <= 12 and min(numbers) < 28)
 
 

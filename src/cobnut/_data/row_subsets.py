@@ -1,4 +1,4 @@
-"""Some of the data's rows, with the codes of the whole."""
+"""Subsets of the data's rows, in which factors keep the codes that they have in the whole table."""
 
 import dataclasses
 from typing import Any
@@ -11,9 +11,11 @@ from cobnut._data.data_values import Unparsed, Values
 
 
 class Table:
-    """An entry or a dimension has rows if its length is `rows`. The others are shared by every part.
+    """Data that can be divided into parts by row.
 
-    With `groups`, which numbers each row's part, a factor whose every label lies within one part is coded anew in each.
+    An entry or a dimension is divided if its length is `rows`. The others are shared by every part. `groups` numbers
+    the part of each row. With it, a factor is *nested* if each of its labels occurs in one part only, and each part
+    then codes it anew.
     """
 
     def __init__(self, data: Data, rows: int, groups: np.ndarray | None = None) -> None:
@@ -33,7 +35,7 @@ class Table:
         return self._local_codes(name) is not None
 
     def keep_codes(self, name: str) -> None:
-        """From now on the factor is not taken for nested."""
+        """From now on the factor keeps the codes of the whole table, even if it is nested."""
         self._local[name] = None
 
     def own_codes(self, name: str) -> np.ndarray:
@@ -43,7 +45,7 @@ class Table:
         return local[self.values(name).array]
 
     def _local_codes(self, name: str) -> np.ndarray | None:
-        """By code, and last for a blank."""
+        """For each code of a nested factor, its code within its part, and then -1 for a blank. None if not nested."""
         values, groups = self.values(name), self._groups
         if groups is None or values.labels is None or values.array.shape != (self._rows,):
             return None

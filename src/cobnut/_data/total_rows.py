@@ -24,12 +24,12 @@ _SMALL = 20_000  # In a longer table, subtotals with no telling name are sought 
 _BEYOND_CHANCE = 500  # A whole number n is a sum by chance about once in n times.
 
 
-def observed_rows(source: str, frame: pd.DataFrame, totals: str) -> np.ndarray | slice:
+def rows_without_totals(source: str, frame: pd.DataFrame, totals: str) -> np.ndarray | slice:
     """Selects the rows to read. `totals` is "error", "drop" or "keep"."""
     if totals not in ("error", "drop", "keep"):
         raise ValueError(f"totals={totals!r} is not available. Choose 'error', 'drop' or 'keep'.")
     rows: np.ndarray | slice = slice(None)
-    # A total of subtotals shows once those are gone.
+    # A grand total is found only once the subtotals are gone, so the search repeats.
     while totals != "keep" and (found := _total_rows(left := frame.iloc[rows])).any():
         if totals == "error":
             row, others = int(found.argmax()), int(found.sum()) - 1
@@ -45,7 +45,7 @@ def observed_rows(source: str, frame: pd.DataFrame, totals: str) -> np.ndarray |
 
 
 def _total_rows(frame: pd.DataFrame) -> np.ndarray:
-    """The less that a row's label says, the more its numbers must show."""
+    """Flags the totals. The less a row's label suggests one, the more evidence its numbers must give."""
     found = np.zeros(len(frame), dtype=bool)
     numeric = [column for _, column in frame.items() if column.dtype.kind in "iuf"]
     if len(frame) < 3 or not numeric:
@@ -87,8 +87,11 @@ def _named_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray:
 
 
 def _closing_rows(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | bool:
-    """A row called just Total that closes the table, or each of its equal blocks, needs no proof: it may be a mean with
-    weights that are not shown. A closing row called Mean must be one, and takes the statistics below it along."""
+    """Flags the summary rows at the end of the table.
+
+    A row called just Total that ends the table, or each of its equal blocks, needs no proof: it may be a mean with
+    weights that are not shown. A row called Mean must equal the mean, and then any statistics below it are flagged too.
+    """
     tail = [str(label)[:40] for label in labels.iloc[-10:]]
     if _ONLY_TOTAL.fullmatch(tail[-1]):
         marked = (labels.astype(str) == str(labels.iloc[-1])).to_numpy(bool)
@@ -112,8 +115,8 @@ def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | b
     for end in (rows[20] + 1, len(marked)) if len(rows) > 40 else (len(marked),):
         runs = [_sums_of_runs(values, marked[:end], _EXACT) for values in _amounts([x.iloc[:end] for x in numeric])]
         enough = marked.sum() if end == len(marked) else 10
-        borne_out = [parts for matches, parts in runs if matches.sum() >= enough]
-        if 2 * len(borne_out) < len(numeric) or sum(borne_out) < 3:
+        confirmed = [parts for matches, parts in runs if matches.sum() >= enough]
+        if 2 * len(confirmed) < len(numeric) or sum(confirmed) < 3:
             return False
     return marked
 
@@ -137,7 +140,7 @@ def _unnamed_subtotals(texts: list[pd.Series], numeric: list[pd.Series]) -> np.n
 
 
 def _start_with_subtotals(labels: pd.Series, heads: list[np.ndarray]) -> Iterator[bool]:
-    """A quick sieve, on the first rows of each column. A block at either end may be cut short."""
+    """A quick filter: whether the first rows of each column have subtotals. A block at either end may be cut."""
     codes = pd.factorize(labels.iloc[:_ENDS], use_na_sentinel=False)[0]
     for values in heads:
         marked = codes == codes[values.argmax()]
@@ -148,7 +151,7 @@ def _start_with_subtotals(labels: pd.Series, heads: list[np.ndarray]) -> Iterato
 def _are_sums_of_blocks(values: np.ndarray, marked: np.ndarray, blocks: np.ndarray) -> bool:
     totals, own = values[marked], blocks[marked]
     sums, parts = np.bincount(blocks, values * ~marked)[own], np.bincount(blocks, (values != 0) & ~marked)[own]
-    # Doses that add up by design do so alike in every block, so a sum counts once.
+    # Doses may add up by design, to the same sum in every block, so each distinct sum counts as evidence once.
     distinct = np.unique(totals[parts > 1])
     odds = np.where(distinct % 1, 100, distinct).prod()
     return bool(

@@ -19,7 +19,7 @@ from cobnut._runtime import Target, prelude
 _MAX_SCRATCH_BYTES = 2**32
 
 
-class Bound(NamedTuple):
+class BoundCalls(NamedTuple):
     """The function on fixed buffers, so that a CUDA graph can replay it."""
 
     calls: list[Callable[[], Any]]
@@ -48,8 +48,8 @@ class BatchFunction:
         on_device = functools.cache(lambda source, dtype: source.to(target.device, dtype.to_real()).contiguous())
         self._constants = {each: on_device(each.source, each.dtype) for each in constants}
 
-    def bind(self, inputs: Tensor, outputs: Tensor) -> Bound:
-        """For contiguous `(rows, size)`. Call the result under `exact_arithmetic`."""
+    def bind(self, inputs: Tensor, outputs: Tensor) -> BoundCalls:
+        """Binds the stages to contiguous buffers of shape `(rows, size)`. Call the result under `exact_arithmetic`."""
         program, rows = self._program, len(inputs)
         scratch = inputs.new_empty(rows, program.scratch_size)
         totals = inputs.new_empty(rows, program.totals_size, dtype=torch.float64)
@@ -65,7 +65,7 @@ class BatchFunction:
             strides, start = (memory.stride(0), *operand.strides), int(memory.storage_offset()) + operand.offset
             return Rows(memory.as_strided((rows, *operand.shape), strides, start), operand.dtype, False)
 
-        bound = Bound([], [], totals)
+        bound = BoundCalls([], [], totals)
         for call in program.calls:
             if isinstance(call, KernelCall):
                 kernel, workers = self._kernels[call.name], self._workers(rows, call)

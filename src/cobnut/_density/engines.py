@@ -21,7 +21,7 @@ def check_engine(engine: str, device: Device | None) -> None:
 
 
 def check_precision(target: Target, dtype: torch.dtype) -> None:
-    if dtype == torch.float64 != target.wide:
+    if dtype == torch.float64 and target.wide != torch.float64:
         raise ValueError(
             f"device={target.name!r} has no float64. Pass dtype=torch.float32 (sums are then float32 too, so centre "
             "and scale the data), or use device='cpu'."
@@ -31,7 +31,9 @@ def check_precision(target: Target, dtype: torch.dtype) -> None:
 def candidates(traced: TracedModel, engine: str, device: Device) -> list[str]:
     if engine != "auto":
         return [engine]
-    return ["fused"] if device.type == "opencl" else ["batched"] if traced.obstacle else ["fused", "batched"]
+    if device.type == "opencl":
+        return ["fused"]
+    return ["batched"] if traced.obstacle else ["fused", "batched"]
 
 
 def quickest(traced: TracedModel, engine: str, device: Device, chains: int) -> str:

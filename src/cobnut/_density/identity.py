@@ -1,4 +1,4 @@
-"""Tells whether two processes have the same model and data."""
+"""Fingerprints of a model and its data, which tell whether a store or another process has the same ones."""
 
 import functools
 import hashlib
@@ -39,7 +39,7 @@ def data_identity(bound: BoundModel) -> dict[str, str]:
 
 
 def model_identity(traced: TracedModel) -> dict[str, Any]:
-    """The graph is exact, but another release may trace another. Then the values at one point must serve."""
+    """The graph's digest is exact, but another release may trace another graph. Then the sums are compared."""
     sums: dict[str, list[list[float]]] = defaultdict(list)
     solved = set()
     for key, value, view in _values_at_probe(traced):
@@ -71,7 +71,10 @@ def _values_at_probe(traced: TracedModel) -> Iterator[tuple[str, Tensor, View]]:
 
 
 def rough_sums(values: Tensor) -> list[float]:
-    """A sum in which order counts, and the scale of its rounding. Another processor may not repeat its last digits."""
+    """A weighted sum, which changes if the values are reordered, and the sum of their magnitudes.
+
+    Another processor may round the first differently. The second gives the scale of that error.
+    """
     finite = (torch.view_as_real(values) if values.is_complex() else values).flatten().double().nan_to_num(0, 0, 0)
     weights = 1 + torch.arange(len(finite), dtype=torch.float64, device="cpu") * 0.618034 % 1
     return [(finite @ weights).item(), finite.abs().sum().item()]

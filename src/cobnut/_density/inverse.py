@@ -53,11 +53,8 @@ class Inverse:
         q = self._kernel(rows)[1]
         for name, view in Layout(self._traced.free_shapes, dtype, dtype.itemsize).views(q).items():
             if name in given and (bad := ~view.isfinite()).any():
-                others = (
-                    " If its bounds depend on other parameters, give those too."
-                    if len(given) < len(self._shapes)
-                    else ""
-                )
+                is_partial = len(given) < len(self._shapes)
+                others = " If its bounds depend on other parameters, give those too." if is_partial else ""
                 raise ValueError(
                     f"{argument}[{name!r}] is not strictly inside the parameter's support{where_in(bad)}. "
                     f"Give finite values that meet its constraint.{others}"

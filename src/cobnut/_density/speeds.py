@@ -1,6 +1,6 @@
-"""Predicts how long a step takes on each device and engine. docs/engines.md explains the terms.
+"""The cost model: how long a step takes on each device and engine. docs/engines.md explains the terms.
 
-Choices are made from these and never from a timing, so the same call gives the same bits.
+Choices are made from these predictions and never from a timing, so the same call gives the same bits.
 """
 
 import math
@@ -46,7 +46,7 @@ def _on_cores(work: Work, dim: int, chains: int, engine: str) -> Speed:
     products = max(reading, max(chains, _BLAS_ROWS) * work.products / _CORE_BLAS_RATE)
     # Each stage writes its results to memory, and starts its threads anew.
     shared = products + chains * (2 * own + 1e-6 * work.calls + 4 * work.factorisations / _CORE_BLAS_RATE)
-    launches = 1e-5 + 3e-5 * work.calls + 1e-4 * bool(work.longest > 2**16)
+    launches = 1e-5 + 3e-5 * work.calls + (1e-4 if work.longest > 2**16 else 0.0)
     return Speed(launches + max(shared / math.sqrt(threads), min(shared, 5e-4)), chains * row)
 
 

@@ -19,10 +19,10 @@ _LONG_SUM, _SMALL_RESULT = 2**15, 2**14
 
 @dataclass(eq=False)
 class Rows:
-    """Real numbers in memory. The first axis is the batch, unless all rows share the tensor."""
+    """An operand of torch, stored as real numbers. Its first axis is the batch, unless all rows share it."""
 
     memory: Tensor
-    dtype: torch.dtype  # What the operation takes them for.
+    dtype: torch.dtype  # What the operation expects, which may be complex or an integer.
     shared: bool
 
     def read(self) -> Tensor:
@@ -63,14 +63,14 @@ def _rows_times_matrix(rows: Tensor, matrix: Tensor, out: Tensor) -> Callable[[]
     if not out.is_cuda or length < _LONG_SUM or out.numel() > _SMALL_RESULT:
         return functools.partial(torch.mm, rows, matrix, out=out)
     most = torch.cuda.get_device_properties(out.device).multi_processor_count
-    return _in_pieces(rows, matrix, out, min(range(most, 3 * most // 4, -1), key=lambda pieces: length % pieces))
+    return _split_k(rows, matrix, out, min(range(most, 3 * most // 4, -1), key=lambda pieces: length % pieces))
 
 
-def _in_pieces(rows: Tensor, matrix: Tensor, out: Tensor, pieces: int) -> Callable[[], None]:
-    """Each piece of the sums is a product of its own."""
+def _split_k(rows: Tensor, matrix: Tensor, out: Tensor, pieces: int) -> Callable[[], None]:
+    """Split-K: cuts the summed axis into pieces, multiplies them as one batch, and adds up the results."""
     even = len(matrix) - len(matrix) % pieces
     left, right = rows[:, :even].unflatten(1, (pieces, -1)).transpose(0, 1), matrix[:even].unflatten(0, (pieces, -1))
-    parts = out.new_empty(pieces + (even < len(matrix)), *out.shape)
+    parts = out.new_empty(pieces + 1 if even < len(matrix) else pieces, *out.shape)
 
     def run() -> None:
         torch.bmm(left, right, out=parts[:pieces])
@@ -92,7 +92,7 @@ def any_operation(name: str, args: Any, kwargs: dict[str, Any], results: Sequenc
         given = dict(zip(varying, tensors, strict=True))
         positional, named = map_leaves(Rows, lambda each: each.read() if each.shared else given[each], (args, kwargs))
         found = tensors_in(operator(*positional, **named))
-        if name == "linalg_cholesky_ex":  # It leaves a finite factor behind.
+        if name == "linalg_cholesky_ex":  # On failure it still returns a finite factor.
             found[0] = torch.where((found[1] == 0)[..., None, None], found[0], math.nan)
         return [torch.stack([each.real, each.imag], -1) if each.is_complex() else each for each in found]
 
@@ -112,9 +112,8 @@ def any_operation(name: str, args: Any, kwargs: dict[str, Any], results: Sequenc
             try:
                 store(one_row(*(each[row] for each in tensors)), row)
             except RuntimeError as error:
-                if not isinstance(error, torch.linalg.LinAlgError) and all(
-                    each[row].isfinite().all() for each in tensors
-                ):
+                is_numerical = isinstance(error, torch.linalg.LinAlgError)
+                if not is_numerical and all(each[row].isfinite().all() for each in tensors):
                     raise
                 store([torch.tensor(math.nan)] * len(results), row)
 

@@ -19,8 +19,8 @@ from cobnut._compiler.program import Blocks, Signature, shortened_lengths
 from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._density.compilable import Compilable
-from cobnut._model.checks.shares import check_shares
 from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors, explain
+from cobnut._model.checks.truncation import check_truncations
 from cobnut._model.data_usage import data_usage
 from cobnut._model.dimensions import Shape
 from cobnut._model.layout import Layout
@@ -33,7 +33,7 @@ from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
 
 MAX_PARAMETERS = MAX_ELEMENTS // 128  # A chain keeps about a hundred vectors in one array.
-_MANY_SQUARES = 2000  # Fewer change no choice enough to repay lowering the model twice.
+_MANY_SQUARES = 2000  # With fewer, condensing least squares saves too little to be worth estimating.
 
 
 def probe(shape: Shape, phase: float) -> Tensor:
@@ -64,8 +64,11 @@ def _solver_failed(tracer: Tracer, total: Tensor) -> Tensor | None:
     return functools.reduce(torch.logical_or, flags) if flags else None
 
 
-def _outgrown(tracer: Tracer, total: Tensor) -> list[Tensor]:
-    """Flags of the integers that may be too large, but for those outside loops that the density has no use for."""
+def _overflow_flags(tracer: Tracer, total: Tensor) -> list[Tensor]:
+    """Flags that say that an integer is too large for the dtype.
+
+    Outside loops, an integer that the density does not use is exempt.
+    """
     flags = [each.happened for each in tracer.failures if not each.is_solver]
     if not flags:
         return []
@@ -77,6 +80,8 @@ def _outgrown(tracer: Tracer, total: Tensor) -> list[Tensor]:
 
 
 class TermAtProbe(NamedTuple):
+    """A term with its value at the fixed point `probe(dim, 0.5)`, and its place in the graph."""
+
     kind: TermKind
     site: str
     line: Line | None
@@ -108,7 +113,7 @@ class TracedModel(Compilable):
                 gradients = self._gradients(run.tracer, total)
                 total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
                 failed = _solver_failed(run.tracer, total)
-                outgrown = _outgrown(run.tracer, total)
+                outgrown = _overflow_flags(run.tracer, total)
                 for flag in outgrown if failed is None else [failed, *outgrown]:
                     total = torch.where(flag, math.nan, total)
             self.integers_may_outgrow = bool(outgrown)
@@ -119,7 +124,7 @@ class TracedModel(Compilable):
             )
 
     def _note_values(self, run: Run) -> None:
-        """Stores compare these with those of earlier releases, so the point must never change."""
+        """Keeps the terms and variables at the fixed point. Saved files hold their sums, so it must never move."""
         self.terms = [
             TermAtProbe(kind, site, line, value.detach(), run.tracer.view(value), data_names(run.tracer, value))
             for kind, site, line, value, *_ in run.terms
@@ -142,11 +147,11 @@ class TracedModel(Compilable):
 
     @functools.cached_property
     def work(self) -> Work:
-        """With every row visited."""
+        """The cost of the density and its gradient, if every row of the data is visited."""
         return measure(needed_calls(self.graph, self.log_density.views), {})
 
     def work_for(self, engine: str) -> Work:
-        """With least squares condensed, which a product that goes to BLAS prevents."""
+        """The cost on that engine. Least squares are condensed, unless the batched engine gives a product to BLAS."""
         return self.work if engine == "batched" and self.work.products else self._condensed_work
 
     @functools.cached_property
@@ -189,7 +194,7 @@ class TracedModel(Compilable):
             raise ValueError(run.faults[0])
         check_crossed_rows(run.tracer, run.terms, self.bound.entries)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
-        check_shares(run.cuts, total, lambda q: self._run_at(q).cuts)
+        check_truncations(run.truncations, total, lambda q: self._run_at(q).truncations)
         self.coords = run.dimensions.coords
         self.factored, self.usage = run.factored, data_usage(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares

@@ -1,1 +1,1 @@
-"""`Model`, which a model function speaks to, and how that function is run."""
+"""`Model`, whose methods a model function calls, and how that function is run."""

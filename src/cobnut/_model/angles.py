@@ -1,4 +1,4 @@
-"""Finds the priors of angles. They give the whole line as their support, on which their density repeats for ever."""
+"""Recognises the priors of angles. Their support is the whole line, on which a periodic density is improper."""
 
 import math
 
@@ -27,12 +27,14 @@ def _is_unbounded(support: Constraint | None) -> bool:
 
 
 def _is_within_the_turn(dist: Distribution) -> bool:
-    ends = [torch.as_tensor(end) for end in bounds(support)] if (support := support_of(dist)) else None
-    return bool(ends) and all(not end.requires_grad and (end.abs() < math.pi + _ROUNDING).all() for end in ends or ())
+    if not (support := support_of(dist)):
+        return False
+    ends = map(torch.as_tensor, bounds(support))
+    return all(not end.requires_grad and (end.abs() < math.pi + _ROUNDING).all() for end in ends)
 
 
 def _is_circular(prior: Distribution) -> bool:
-    """Whether it is periodic, or mixes what is with what lies between -pi and pi."""
+    """Whether it is periodic, or a mixture of periodic distributions and ones that lie between -pi and pi."""
     every = [each for each in parts(prior) if not isinstance(each, Categorical)]
     innermost_parts = [each for each in every if len(list(parts(each))) == 1]
     return not any(isinstance(each, TransformedDistribution) for each in every) and all(

@@ -55,7 +55,7 @@ class Dimensions:
     def _batch_shape(self, subject: str, names: Sequence[str | None], batch: Shape, event: Shape) -> Shape:
         extents = [self._extent(name) for name in names]
         if event and len(extents) >= len(event):
-            # Names run on into the prior's event dimensions if their lengths allow it.
+            # The last names belong to the prior's event axes, if their lengths allow that.
             trailing = extents[-len(event) :]
             if all(extent in (None, wanted) for extent, wanted in zip(trailing, event, strict=True)):
                 extents = extents[: -len(event)]
@@ -69,17 +69,19 @@ class Dimensions:
         return tuple(extent for extent in resolved if extent is not None)
 
     def _extent(self, name: str | None) -> int | None:
-        if (
-            name is not None
-            and name not in self._extents
-            and (labels := dimension_labels(self._data, name)) is not None
-        ):
+        """The length of a dimension, if it is known. One that the data label joins `coords` when first asked for."""
+        if name is None:
+            return None
+        if name not in self._extents and (labels := dimension_labels(self._data, name)) is not None:
             self.coords[name], self._extents[name] = labels, len(labels)
-        return None if name is None else self._extents.get(name)
+        return self._extents.get(name)
 
     def label_rows(self, subject: str, dims: Dims, shape: Shape) -> tuple[str | None, ...]:
-        """`label`, for an observation. Its rows lie in the data's order, so if they are named for a column of labels
-        that is in another order than its levels, they get a dimension of their own."""
+        """Like `label`, for an observation.
+
+        Its rows are in the data's order. If `dims` names a factor whose rows are not just its levels in order, the axis
+        gets a dimension of its own, with each row's label.
+        """
         names = list(_names(subject, dims))
         for place, (name, extent) in enumerate(zip(names, shape, strict=False)):
             labels = None if name is None else row_labels(self._data, name, extent)

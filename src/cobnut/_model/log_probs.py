@@ -32,14 +32,14 @@ from cobnut.distributions._base import foreign
 from cobnut.distributions._base.support import in_support, log_density, support_of
 
 _METHODS = frozenset({"log_prob", "log_cdf", "log_survival", "cdf"})
-_STAND_FOR_THE_USER = (foreign.log_cdf.__code__, foreign.log_survival.__code__)
+_CALL_ON_BEHALF_OF_USER = (foreign.log_cdf.__code__, foreign.log_survival.__code__)
 _MASKED = "MaskedDistribution"  # Pyro's. Its rows are checked when it asks its base for them, before it masks them.
-_KEEPS_A_FAULT = {"add", "sub", "rsub", "mul", "neg", "sum", "mean", "dot", "clone", "_to_copy", "cat", "stack"}
+_PROPAGATE_NON_FINITE = {"add", "sub", "rsub", "mul", "neg", "sum", "mean", "dot", "clone", "_to_copy", "cat", "stack"}
 
 
 @contextlib.contextmanager
 def checking_log_probs(run: Run) -> Iterator[None]:
-    """Every class has a method of its own, and a model may define more, so it is the look-up that is replaced."""
+    """Every distribution has its own `log_prob`, and a model may define more, so this patches attribute look-up."""
     thread, before = threading.get_ident(), vars(Distribution).get("__getattribute__")
 
     def look_up(dist: Distribution, name: str) -> Any:
@@ -59,7 +59,7 @@ def checking_log_probs(run: Run) -> Iterator[None]:
 
 def _is_checked(dist: Distribution, caller: FrameType) -> bool:
     code = caller.f_code
-    if not (is_users(code.co_filename) or code in _STAND_FOR_THE_USER or code.co_qualname.startswith(_MASKED)):
+    if not (is_users(code.co_filename) or code in _CALL_ON_BEHALF_OF_USER or code.co_qualname.startswith(_MASKED)):
         return False
     return hasattr(dist, "_event_shape") and not any(type(each).__name__ == _MASKED for each in parts(dist))
 
@@ -79,9 +79,10 @@ class _Call:
             return result
         for name, argument, constraint in ranges:
             if not is_real(constraint) and (holds := self._in_range(name, argument, constraint, result)) is not None:
-                result = result + torch.where(holds, 0.0, math.nan)  # A sum leaves least squares to be condensed.
+                # Unlike a `where` around the result, a sum still lets the compiler condense least squares.
+                result = result + torch.where(holds, 0.0, math.nan)
                 self._run.marks_with_nan = True
-        # A tail at one bound may as well normalise a prior.
+        # A tail at a single bound may only normalise a prior, so it does not count as scoring data.
         is_score = is_density or (len(given) == 1 and isinstance(given[0], Tensor) and given[0].dim() > 0)
         if is_score and not transforms_are_active() and self._tracer.is_traced(result):
             self._run.scored.append(self._scored(torch.as_tensor(given[0]), result))
@@ -106,7 +107,9 @@ class _Call:
         blank = ~by_row(~value.isnan(), value.dim() - len(dist.event_shape))
         self._note(holds | blank, "the value", value, "is outside the support,", support_of(dist))
         return torch.where(
-            _fitted(holds, result), result, torch.where(_fitted(blank, result), math.nan, -math.inf).to(result.dtype)
+            _broadcastable(holds, result),
+            result,
+            torch.where(_broadcastable(blank, result), math.nan, -math.inf).to(result.dtype),
         )
 
     def _in_range(self, name: str, argument: Tensor, constraint: Constraint, result: Tensor) -> Tensor | None:
@@ -115,7 +118,7 @@ class _Call:
         if self._always(holds):
             return None
         # A class that gives no batch shape to `Distribution.__init__` may have one all the same.
-        holds = _fitted(by_row(holds, len(batch)) if batch or self._dist.event_shape else holds, result)
+        holds = _broadcastable(by_row(holds, len(batch)) if batch or self._dist.event_shape else holds, result)
         self._note(holds, f"the argument {name!r}", argument, "is NaN or outside", constraint)
         return holds
 
@@ -126,7 +129,7 @@ class _Call:
         return self._is_fixed(holds) and bool(holds.all())
 
     def _note(self, holds: Tensor, noun: str, tensor: Tensor, failure: str, constraint: Constraint | None) -> None:
-        """A condition on parameters is read only in a run that is to explain a point."""
+        """Records a failed check. One that depends on parameters is evaluated only in a run that explains a point."""
         is_fixed = self._is_fixed(holds)
         if transforms_are_active() or not (is_fixed or self._tracer.exact):
             return
@@ -137,7 +140,8 @@ class _Call:
                 self._fault = self._run.failed_checks[-1] if is_fixed else self._fault
 
 
-def _fitted(holds: Tensor, result: Tensor) -> Tensor:
+def _broadcastable(holds: Tensor, result: Tensor) -> Tensor:
+    """`holds` by row if it broadcasts to `result`, and otherwise whether it holds in every row."""
     return holds if expands_to(holds.shape, result.shape) else holds.all()
 
 
@@ -151,7 +155,7 @@ def fault_in(run: Run, term: Tensor) -> str | None:
         return next((faults[view.base] for view in views if view.base in faults and _is_whole(view)), None)
 
     for call in run.tracer.graph.calls:
-        if call.name in _KEEPS_A_FAULT and (fault := carried(views_of(call))):
+        if call.name in _PROPAGATE_NON_FINITE and (fault := carried(views_of(call))):
             faults[call.results[0]] = fault
     return carried([run.tracer.view(term)])
 

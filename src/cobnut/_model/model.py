@@ -1,4 +1,4 @@
-"""The object that a model function speaks to."""
+"""`Model`: the statements `param`, `observe`, `add`, `record`, `constant` and `module`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
 from cobnut._model.angles import is_one_turn, lives_on_circle
-from cobnut._model.checks.shares import Cut
+from cobnut._model.checks.truncation import Truncation
 from cobnut._model.checks.validity import Validity, along
 from cobnut._model.dimensions import Dims, Shape, expands_to
 from cobnut._model.log_probs import fault_in
@@ -55,8 +55,10 @@ class Model:
         validity = Validity(run.tracer, subject)
         validity.check_bounds(chosen)
         run.free_shapes[name] = transform.free_shape(whole)
-        run.auxiliary |= {name} if isinstance(transform, Angle) or innermost(chosen) is unit_vector else set()
-        run.factored |= {name} if transform.factored else set()
+        if isinstance(transform, Angle) or innermost(chosen) is unit_vector:
+            run.auxiliary.add(name)
+        if transform.factored:
+            run.factored.add(name)
         value, log_jacobian, logs = run.read(run.tracer, name, run.free_shapes[name], transform)
         self._keep(subject, name, value, dims)
         if log_jacobian is not None:
@@ -64,11 +66,11 @@ class Model:
         if prior:
             validity.check_arguments(prior)
             log_prior = log_density(prior, value, logs) if value.numel() else torch.zeros(())
-            narrowed = support and validity.check_narrowing(support, prior, value)
-            run.narrowed |= {name} if narrowed else set()
-            is_cut = narrowed and not is_one_turn(run.tracer, prior, chosen)
-            if is_cut and validity.depends_on_parameters(prior, chosen, value, log_prior):
-                run.cuts[name] = Cut(prior, chosen, value, current_line())
+            if support and validity.check_narrowing(support, prior, value):
+                run.narrowed.add(name)
+                loses_mass = not is_one_turn(run.tracer, prior, chosen)
+                if loses_mass and validity.depends_on_parameters(prior, chosen, value, log_prior):
+                    run.truncations[name] = Truncation(prior, chosen, value, current_line())
             run.add_term(TermKind.PRIOR, name, log_prior)
         elif any(isinstance(bound, float) and abs(bound) == torch.inf for bound in bounds(chosen)):
             run.flat.append(name)
@@ -84,7 +86,7 @@ class Model:
         check_distribution(subject, dist)
         value = as_outcome(run, subject, dist, as_tensor(subject, value))
         observed = value.clone()
-        rows, event, first = observed_rows(subject, dist, value), dist.event_shape, len(run.terms)
+        rows, first = observed_rows(subject, dist, value), len(run.terms)
         axes = run.dimensions.label_rows(subject, dims, tuple(value.shape))
         mask = None if mask is None else as_mask(run, subject, mask, rows)
         validity = Validity(run.tracer, subject, mask)
@@ -92,8 +94,8 @@ class Model:
         validity.check_value(dist, value)
         if mask is not None and not any(map(run.tracer.is_traced, (value, mask))):
             # Some log_prob methods index with the value, so masked rows borrow one that is valid.
-            spare = 0.0 if not mask.any() else value[mask][0] if event else value.where(mask, -torch.inf).amax()
-            value = torch.where(along(mask, value), value, run.spares.setdefault(name, spare))
+            spare = run.spares.setdefault(name, _valid_value(dist, value, mask))
+            value = torch.where(along(mask, value), value, spare)
         terms = log_density(dist, value) if value.numel() else torch.zeros(rows)
         run.add_term(TermKind.OBSERVATION, name, terms if mask is None else torch.where(mask, terms, 0.0))
         self._add_conditions(name, validity)
@@ -160,6 +162,7 @@ def run_of(model: Model) -> Run:
 
 
 def as_mask(run: Run, subject: str, mask: Any, rows: Shape) -> Tensor:
+    """The `mask=` of an observation, as booleans of shape `rows`."""
     mask = as_tensor(f"The mask of {subject.lower()}", mask)
     if labelled := run.codes.find(mask):
         mask = (as_successes(run, f"The mask of {subject.lower()}", labelled, mask) == 1) & (mask >= 0)
@@ -172,6 +175,13 @@ def as_mask(run: Run, subject: str, mask: Any, rows: Shape) -> Tensor:
     return mask.bool().expand(rows)
 
 
+def _valid_value(dist: Distribution, value: Tensor, mask: Tensor) -> Tensor | float:
+    """The value of some row that `mask` keeps."""
+    if not mask.any():
+        return 0.0
+    return value[mask][0] if dist.event_shape else value.where(mask, -torch.inf).amax()
+
+
 def as_tensor(subject: str, value: Any) -> Tensor:
     try:
         return torch.as_tensor(value)
@@ -180,6 +190,7 @@ def as_tensor(subject: str, value: Any) -> Tensor:
 
 
 def observed_rows(subject: str, dist: Distribution, value: Tensor) -> Shape:
+    """The shape of `value` without the event's axes. Raises unless `dist` broadcasts to `value`."""
     wanted, event = (*dist.batch_shape, *dist.event_shape), tuple(dist.event_shape)
     rows = tuple(value.shape[: value.dim() - len(event)])
     if not expands_to(wanted, value.shape) or value.shape[len(rows) :] != event:

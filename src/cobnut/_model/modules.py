@@ -72,19 +72,20 @@ def _batch_shape(subject: str, name: str, shape: Shape, prior: Any) -> Shape:
             "fixed, set its requires_grad to False."
         )
     batch, event = tuple(prior.batch_shape), tuple(prior.event_shape)
-    rank = len(shape) - len(event)
-    if not expands_to(batch + event, shape) or shape[rank:] != event:
+    batch_ndim = len(shape) - len(event)
+    if not expands_to(batch + event, shape) or shape[batch_ndim:] != event:
         raise error_here(
             f"{subject}: {name!r} has shape {shape}, but its prior has shape {batch + event}, which does not expand to "
             "that. Give a univariate prior, or a function that returns one to fit each weight."
         )
-    return shape[:rank]
+    return shape[:batch_ndim]
 
 
 @contextlib.contextmanager
 def _restored(net: nn.Module) -> Iterator[None]:
-    """Puts back what `functional_call` leaves behind: the weights of a layer that has two names, and attributes such as
-    an RNN's list of its weights."""
+    """Undoes what `functional_call` leaves changed: the weights of a layer that has two names, and attributes such as
+    an RNN's list of its weights.
+    """
     tables: list[Any] = [table for each in net.modules() for table in (vars(each), each._parameters, each._buffers)]
     before = [dict(table) for table in tables]
     try:

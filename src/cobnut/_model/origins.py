@@ -30,7 +30,7 @@ def first_place(bad: torch.Tensor) -> tuple[int, ...]:
 
 
 def where_in(bad: torch.Tensor) -> str:
-    """Words for the first true element of `bad`, and for how many more there are."""
+    """Words that locate the first true element of `bad`, and count the others: " at row 3 (counting from 0)"."""
     if not bad.dim():
         return ""
     place, others = first_place(bad), int(bad.sum()) - 1

@@ -55,7 +55,7 @@ def as_outcome(run: Run, subject: str, dist: Distribution, value: Tensor) -> Ten
 
 def as_successes(run: Run, subject: str, labelled: Labelled, codes: Tensor) -> Tensor:
     """1 for a success and 0 for a failure: by the order that the labels were given, or else by what they say."""
-    name, labels, key = labelled.name, labelled.labels, _read_by_meaning(labelled.name)
+    name, labels, key = labelled.name, labelled.labels, _yes_no_key(labelled.name)
     if labelled.alphabetical or len(labels) == 1 or key in (run.frozen or {}):
         if (meanings := _meanings(labels)) is None:
             raise error_here(
@@ -64,7 +64,8 @@ def as_successes(run: Run, subject: str, labelled: Labelled, codes: Tensor) -> T
                 f"the success, as in {name} == {labels[-1]!r}."
             )
         if meanings != [0, 1]:
-            run.constants[key] = True  # A fit hands its labels back as an order, which must not pass for the user's.
+            # When predicting, the fit supplies these labels as coords. That must not count as the user's order.
+            run.constants[key] = True
             return _recoded(codes, meanings)
     elif _meanings(labels) == [1, 0] and not run.dimensions.has_coords(name):
         # A frame's categories may be in the order of their first appearance, or of a questionnaire.
@@ -78,7 +79,7 @@ def as_successes(run: Run, subject: str, labelled: Labelled, codes: Tensor) -> T
 
 def class_labels(name: str, labels: list[Any], constants: Mapping[str, Any] | None) -> list[Any]:
     """The labels of the numbers that are drawn for the outcome in data `name`, given the constants of its model."""
-    if _read_by_meaning(name) not in (constants or {}):
+    if _yes_no_key(name) not in (constants or {}):
         return labels
     known = {_word(label): label for label in reversed(labels)}
     pair = next((pair for pair in _ANSWERS if _word(labels[0]) in pair), _ANSWERS[0])
@@ -88,7 +89,8 @@ def class_labels(name: str, labels: list[Any], constants: Mapping[str, Any] | No
     ]
 
 
-def _read_by_meaning(name: str) -> str:
+def _yes_no_key(name: str) -> str:
+    """The name of the constant which says that these labels mean yes and no. Saved fits hold it, so it is fixed."""
     return f"the labels of {name!r} are read by their meaning"
 
 

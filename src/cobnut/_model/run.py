@@ -11,7 +11,7 @@ from cobnut._compiler.ir.graph import View
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.json_arrays import JsonIndices
 from cobnut._model.checks.label_codes import LabelCodes
-from cobnut._model.checks.shares import Cut
+from cobnut._model.checks.truncation import Truncation
 from cobnut._model.dimensions import Dimensions, Shape
 from cobnut._model.origins import Origin
 from cobnut._model.terms import Term, TermKind
@@ -20,6 +20,8 @@ from cobnut.constraints._interface import Transform
 
 
 class Reading(NamedTuple):
+    """A parameter's constrained value, with the log Jacobian of its transform."""
+
     value: Tensor
     log_jacobian: Tensor | None = None
     logs: tuple[Tensor, ...] = ()  # As from `Transform.logs`.
@@ -57,17 +59,17 @@ class Scored(NamedTuple):
 
 @dataclass
 class Run:
-    """What one run of a model function declared."""
+    """The state that the statements of a `Model` build up."""
 
     tracer: Tracer
     read: Reader
     dimensions: Dimensions
     codes: LabelCodes
     frozen: Mapping[str, Any] | None = None  # The constants of the fit that is being replayed.
-    spares: dict[str, Any] = field(default_factory=dict)  # What stands in the masked rows of each observation.
-    known_outcomes: Mapping[str, Shape] = field(default_factory=dict)  # While predicting, those that the fit had.
-    lines: dict[str, Line | None] = field(default_factory=dict)  # Of every named statement.
-    free_shapes: dict[str, Shape] = field(default_factory=dict)
+    spares: dict[str, Any] = field(default_factory=dict)  # The value that fills each observation's masked rows.
+    known_outcomes: Mapping[str, Shape] = field(default_factory=dict)  # While predicting: the fit's observations.
+    lines: dict[str, Line | None] = field(default_factory=dict)  # Where each named statement was made.
+    free_shapes: dict[str, Shape] = field(default_factory=dict)  # Of each parameter's unconstrained coordinates.
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
     narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
     factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
@@ -76,11 +78,11 @@ class Run:
     observations: dict[str, Observation] = field(default_factory=dict)
     constants: dict[str, Tensor | float] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
-    cuts: dict[str, Cut] = field(default_factory=dict)  # The narrowed priors whose share may depend on parameters.
+    truncations: dict[str, Truncation] = field(default_factory=dict)  # Those whose mass may depend on parameters.
     observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
     json_indices: JsonIndices = field(default_factory=JsonIndices)
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
-    failed_checks: list[str] = field(default_factory=list)  # Of those calls, as far as they can be read.
+    failed_checks: list[str] = field(default_factory=list)  # Messages for the checks that those calls failed.
     marks_with_nan: bool = False  # Whether one of those calls may give NaN for an argument out of range.
     faults: list[str] = field(default_factory=list)  # Why these data cannot be fitted. They may still be predicted.
 

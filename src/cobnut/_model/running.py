@@ -60,7 +60,7 @@ def check_dtype(dtype: torch.dtype) -> torch.dtype:
 class BoundModel:
     """A model function with the data that it names."""
 
-    spares: Mapping[str, Any] = {}  # Of another run, to use again.
+    spares: Mapping[str, Any] = {}  # `Run.spares` of another run, so that both fill their masked rows alike.
 
     def __init__(
         self, function: ModelFunction, data: Any, dtype: torch.dtype, frozen: Mapping[str, Any] | None = None
@@ -109,7 +109,9 @@ class BoundModel:
         return f"The model takes {name!r}, but {have}. Add that column, or rename the argument."
 
     def run(self, read: Reader, exact: bool = False, speaker: Callable[[Run], Model] = Model) -> Run:
-        """Call inside `torch_settings`."""
+        """Runs the function once. `read` supplies the parameters, and `speaker` makes its `m`. Call inside
+        `torch_settings`.
+        """
         codes = LabelCodes()
         tracer = BlankTracer(codes, exact)
         run = Run(tracer, read, Dimensions(self.data), codes, self.frozen, dict(self.spares))

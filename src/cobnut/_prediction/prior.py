@@ -102,9 +102,11 @@ def _added_priors(run: Run, bound: WithoutOutcomes, observes: bool) -> dict[int,
 
 def _tangled(simulation: Simulation, added: Mapping[int, set[str]]) -> set[str]:
     """The parameters whose joint prior is not a product of laws that can be drawn from, with those that they need."""
-    cuts, sites = simulation.replay.run.cuts, simulation.sites
+    truncations, sites = simulation.replay.run.truncations, simulation.sites
     # Only a run on unconstrained coordinates can check that a cut keeps a constant share.
-    found = {name for name in simulation.parameters if sites[name].obstacle or name in cuts}.union(*added.values())
+    found = {name for name in simulation.parameters if sites[name].obstacle or name in truncations}.union(
+        *added.values()
+    )
     for name in reversed(simulation.parameters):
         found |= simulation.needs(name) if name in found else set()
     return found

@@ -1,4 +1,4 @@
-"""Follows blanks through a running model, element by element.
+"""Taint tracking for blanks (missing values): follows them through a running model, element by element.
 
 Each element has a *mark*: 0 if no blank affects it, `BLANK` if it is a blank from the data, and a higher number, which
 names a comparison, if it depends on how that comparison happened to treat a blank. Marks come from the data alone,
@@ -38,7 +38,10 @@ _WRITES = {
 
 
 class ByStep:
-    """Something for each element of some tensors, at each step. A view of a tensor has the same view of that."""
+    """A side table with a value for each element of some tensors, at each step of a loop.
+
+    It is keyed by storage, so a view of a tensor sees the same view of the table.
+    """
 
     def __init__(self) -> None:
         self._memories = weakref.WeakKeyDictionary[Any, tuple[Tensor, int | None]]()
@@ -79,12 +82,12 @@ def anywhere(marks: Tensor) -> Tensor:
 
 
 def decided(marks: Tensor) -> Tensor:
-    """Without the marks of blanks that no comparison has met."""
+    """Only the marks that name a comparison. Those of blanks that have not been compared become 0."""
     return marks * (marks > BLANK)
 
 
 class Marks:
-    """Call its methods beneath the tracer."""
+    """The marks of every tensor in a run. Call its methods with tracing switched off."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._marks = tracer, ByStep()
@@ -98,7 +101,7 @@ class Marks:
         return any(each in self._marks for each in tensors_in(tree))
 
     def of(self, item: Any, loop: int | None = None) -> Tensor:
-        """Of shape `(*item.shape, steps)`, for the steps of `loop`, or else of the innermost open one."""
+        """The marks of `item`, of shape `(*item.shape, steps)`. The loop is by default the innermost open one."""
         if item not in self._marks:
             return highest([]).expand(*getattr(item, "shape", ()), 1)
         marks, own = self._marks.get(item)
@@ -109,7 +112,10 @@ class Marks:
         self._marks.put(tensor, marks.amax(-1, keepdim=True) if is_large else marks, self.loop)
 
     def value(self, item: Any) -> Any:
-        """Likewise for what `item` holds; None if that depends on a parameter. A number stays one."""
+        """What `item` holds at each step, shaped as its marks are; None if that depends on a parameter.
+
+        A Python number is returned as it is.
+        """
         if not self._tracer.is_traced(item):
             return item.unsqueeze(-1) if isinstance(item, Tensor) else item
         if item in self._values:
@@ -162,7 +168,7 @@ class Marks:
             return marks.amax(dim) * ~settles.any(dim) if args[0].dim() and args[0].numel() else None
         if name == "nonzero" and not self._tracer.is_traced(args[0]):
             return anywhere(self.of(args[0]) * (self.value(args[0]) != 0))
-        return None if name in _REORDERS else self._probed("amax" if name in _LIKE_AMAX else name, args)
+        return None if name in _REORDERS else self._by_nan_propagation("amax" if name in _LIKE_AMAX else name, args)
 
     def _elementwise(self, name: str, args: tuple[Any, ...]) -> Tensor:
         if name in ("where", "masked_fill"):
@@ -183,13 +189,13 @@ class Marks:
         return marks
 
     def _read(self, name: str, args: tuple[Any, ...]) -> Tensor | None:
-        """A mask leaves a row out where it is false, for whatever reason, and that puts the row in no class."""
+        """The marks of an indexed read. A row that a mask drops is put in no class, whatever made the mask false."""
         source, selectors = self.of(args[0]), _selectors(name, args, _READS[name])
         if name == "index" and (picked := self._picked_by_step(source, args[1])) is not None:
             return torch.maximum(picked, self._of_indices(args[0], selectors))
         masks = [(dim, each) for dim, each in selectors if each.dtype == torch.bool]
         source = highest([source, *(_along(self.of(each), dim, args[0].dim()) for dim, each in masks)])
-        if (marks := self._probed(name, args, source)) is None:
+        if (marks := self._by_nan_propagation(name, args, source)) is None:
             return None
         indices = [(dim, each) for dim, each in selectors if each.dtype != torch.bool]
         if not self.any_on(indices):
@@ -207,7 +213,7 @@ class Marks:
         return marks.reshape(*marks.shape[:-1], *[1] * (source.dim() - 1 - indices[-1][0]), marks.shape[-1])
 
     def _written(self, name: str, args: tuple[Any, ...]) -> Tensor | None:
-        if (marks := self._probed(name, args)) is None:
+        if (marks := self._by_nan_propagation(name, args)) is None:
             return None
         for dim, each in _selectors(name, args, _WRITES[name]):
             own = self.of(each)
@@ -231,7 +237,7 @@ class Marks:
         picked = source[..., 0][(*[slice(None)] * dim, index % source.shape[dim])]
         return picked.movedim(dim + index.dim() - 1, -1)
 
-    def _probed(self, name: str, args: tuple[Any, ...], first: Tensor | None = None) -> Tensor | None:
+    def _by_nan_propagation(self, name: str, args: tuple[Any, ...], first: Tensor | None = None) -> Tensor | None:
         """Repeats the operation on ones, with NaN for each marked element, and sees where the NaN goes.
 
         `first` replaces the marks of the first operand.
@@ -278,9 +284,9 @@ def _selectors(name: str, args: tuple[Any, ...], place: int) -> list[tuple[int, 
     return found
 
 
-def _along(marks: Tensor, dim: int, rank: int) -> Tensor:
-    """The marks of a mask that starts at axis `dim`, placed to broadcast with a tensor of that rank."""
-    return marks.reshape(*marks.shape[:-1], *[1] * (rank - dim - marks.dim() + 1), marks.shape[-1])
+def _along(marks: Tensor, dim: int, ndim: int) -> Tensor:
+    """The marks of a mask that starts at axis `dim`, placed to broadcast with a tensor of `ndim` axes."""
+    return marks.reshape(*marks.shape[:-1], *[1] * (ndim - dim - marks.dim() + 1), marks.shape[-1])
 
 
 def _agree_but_along(dim: int, one: Tensor, other: Tensor) -> bool:

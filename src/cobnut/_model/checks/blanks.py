@@ -1,4 +1,4 @@
-"""Keeps a blank from silently joining a class.
+"""Keeps a blank (a missing value) from silently joining a class.
 
 `sex == "f"` is false for a blank label, and `x > 0` for a NaN, so the row would count with the others that are false.
 Such a comparison is harmless until its answer is used, so the model is refused only where the answer reaches a term of
@@ -66,7 +66,7 @@ class BlankTracer(Tracer):
             yield
 
     def _find_other_nans(self, operands: Any) -> None:
-        """Marks those that came from no blank entry: from a closure, say, or from 0 / 0."""
+        """Marks the NaNs that came from no entry of the data: from a closure, say, or from 0 / 0."""
         for each in tensors_in(operands):
             is_unknown = each.is_floating_point() and not self.is_traced(each) and not self._marks.any_on(each)
             if is_unknown and (blank := each.isnan()).any():
@@ -141,6 +141,7 @@ class BlankTracer(Tracer):
         raise ValueError(located(message, line))
 
     def _follow(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        """Runs one operation, and gives its results their marks."""
         if (name in _CLASSIFIERS or name in _TESTS) and is_users(caller().f_code.co_filename):
             self._find_other_nans(args)
         if not self._blank_tests:
@@ -161,15 +162,18 @@ class BlankTracer(Tracer):
             marks.put_value(output, values)
             if is_marked and output.numel():
                 own = _shaped(spread, output)
-                marks.put(output, self._judged(name, args, output, everywhere if own is None else own, is_test))
+                marks.put(output, self._output_marks(name, args, output, everywhere if own is None else own, is_test))
                 if is_test is not False and own is not None and (answers := marks.value(output)) is not None:
                     indicators |= dict.fromkeys(self._names_behind(args), ((own == BLANK) & answers & is_test).byte())
             for entry, reached in indicators.items():
-                self._indicate(entry, name, output, _shaped(reached, output))
+                self._track_indicator(entry, name, output, _shaped(reached, output))
         return result
 
-    def _indicate(self, entry: str, name: str, output: Tensor, reached: Tensor | None) -> None:
-        """In `b * (sex == "f") + c * (sex < 0)` the blanks have a term, and so a class, of their own."""
+    def _track_indicator(self, entry: str, name: str, output: Tensor, reached: Tensor | None) -> None:
+        """Follows a missingness indicator, which makes a comparison with a blank harmless once the two are summed.
+
+        In `b * (sex == "f") + c * (sex < 0)` the blanks have a coefficient, and so a class, of their own.
+        """
         indicators = self._indicators.setdefault(entry, Marks(self))
         if reached is not None or indicators.any_on(output):
             indicators.put(output, highest([]) if reached is None else reached)
@@ -178,7 +182,7 @@ class BlankTracer(Tracer):
             own = [place + BLANK + 1 for place, each in enumerate(self._comparisons) if each.names == (entry,)]
             self._marks.put(output, marks * ~(torch.isin(marks, torch.tensor(own)) & (reached > 0)))
 
-    def _judged(self, name: str, args: tuple[Any, ...], output: Tensor, marks: Tensor, is_test: Any) -> Tensor:
+    def _output_marks(self, name: str, args: tuple[Any, ...], output: Tensor, marks: Tensor, is_test: Any) -> Tensor:
         """The marks of `output`, given what blanks have reached it. Only NaN and the code -1 can remain blank."""
         is_codes = output.dtype != torch.bool and (self._codes.find(output) or _only_integers((*args, output)))
         if (is_codes or output.is_floating_point()) and name not in _CLASSIFIERS:
@@ -186,7 +190,7 @@ class BlankTracer(Tracer):
                 return decided(marks) if is_codes and name.startswith("clamp") else marks
             blank = (output < 0).unsqueeze(-1) & (marks > 0) if is_codes else output.isnan().unsqueeze(-1)
             return torch.maximum(decided(marks), blank.to(torch.uint8))
-        # The library's own comparisons are parts of formulas and checks, which answer for a NaN themselves.
+        # Comparisons in library code are parts of formulas and checks, which handle a NaN themselves.
         compared = [each for each in tensors_in(args) if each.dtype != torch.bool and self._marks.any_on(each)]
         if is_test is True or not compared or not is_users(caller().f_code.co_filename):
             return decided(marks)
@@ -290,7 +294,7 @@ def settled_rows(tracer: Tracer, site: str, dist: Distribution, mask: Tensor | N
 
 
 class _PythonReads(TorchFunctionMode):
-    """What Python does with a value cannot be followed."""
+    """Checks a value as the model reads it into Python, beyond which its marks cannot be followed."""
 
     def __init__(self, tracer: BlankTracer) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _TAKES_DIM_AND_INDEX = {
 
 
 def _name_the_same_things(one: list[Any], other: list[Any]) -> bool:
-    """Unrelated factors may well have some numbers in common."""
+    """Whether two lists of labels seem to be of one factor. Unrelated factors may share a few numeric labels."""
     common = set(one) & set(other)
     return bool(common) and (
         any(isinstance(each, str) for each in common) or common == set(other) or one[0] == other[0]

@@ -1,4 +1,7 @@
-"""What Stan's JSON cannot say of an array, and a running model shows: that it is an index, or its shape if empty."""
+"""Handles two things that Stan's JSON leaves open, and that only the model's use of an array shows.
+
+An array that is used as an index may count from 1. An empty array has lost its dtype and its further axes.
+"""
 
 import contextlib
 import weakref
@@ -56,7 +59,7 @@ class JsonIndices:
 def json_arrays(
     tracer: Tracer, indices: JsonIndices, arguments: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Any]:
-    """Watches the model's arguments, if any needs it."""
+    """A mode that watches the model's arguments, if any may count from 1 or is empty."""
     is_needed = indices or any(map(_is_empty, arguments.values()))
     return _JsonArrays(tracer, indices) if is_needed else contextlib.nullcontext()
 
@@ -65,7 +68,7 @@ class _JsonArrays(TorchFunctionMode):
     def __init__(self, tracer: Tracer, indices: JsonIndices) -> None:
         super().__init__()
         self._tracer, self._indices = tracer, indices
-        self._ranges = weakref.WeakSet[Any]()  # The storages of what counts up from 0.
+        self._ranges = weakref.WeakSet[Any]()  # The storages of the results of `torch.arange(n)`.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = getattr(func, "__name__", "").strip("_"), list(args), kwargs or {}
@@ -98,7 +101,7 @@ def _storage(tensor: Tensor) -> Any:
 
 
 def _is_empty(item: Any) -> bool:
-    """As `[]` arrives, whatever it stands for."""
+    """Whether it is what JSON's `[]` becomes, whatever array that stood for."""
     return isinstance(item, Tensor) and item.shape == (0,) and item.is_floating_point()
 
 

@@ -1,4 +1,4 @@
-"""Keeps a running model from taking the codes of labels for amounts."""
+"""Refuses arithmetic on a factor's integer codes, and lets a model compare a factor with a label."""
 
 import contextlib
 import datetime

@@ -1,8 +1,8 @@
-"""Holds distributions to their supports and argument ranges.
+"""Checks values against the supports of distributions, and arguments against their ranges.
 
-torch's own validation is off in a model, since it branches on values. A condition on data alone is checked here,
-at once, and raises. A condition on parameters becomes part of the density, which is zero where it fails:
-many `log_prob` methods return a finite number there.
+torch's own validation is off in a model, since it branches on values. A condition on data alone is checked here, at
+once, and raises. A condition on parameters becomes part of the density, which is zero where it fails: many `log_prob`
+methods return a finite number there.
 """
 
 from collections.abc import Iterator
@@ -40,9 +40,9 @@ def arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constra
             yield name, value, ranges[name]
 
 
-def by_row(flags: Tensor, rank: int) -> Tensor:
-    """Whether all are set, over the axes after the first `rank`."""
-    return flags.flatten(rank).all(-1) if flags.dim() > rank else flags
+def by_row(flags: Tensor, ndim: int) -> Tensor:
+    """Whether all are set, over the axes after the first `ndim`."""
+    return flags.flatten(ndim).all(-1) if flags.dim() > ndim else flags
 
 
 def along(flags: Tensor, tensor: Tensor) -> Tensor:
@@ -81,10 +81,10 @@ class Validity:
             )
 
     def check_value(self, distribution: Distribution, value: Tensor) -> None:
-        """That an observed value is a number in the distribution's support."""
+        """Checks that an observed value is finite and in the distribution's support."""
         subject = f"{self._subject}: the value{from_data(self._tracer, value)}"
-        fixed, rank = not self._tracer.is_traced(value), value.dim() - len(distribution.event_shape)
-        if fixed and (bad := self._violations(by_row(value.isfinite(), rank), "the value is not finite")) is not None:
+        fixed, ndim = not self._tracer.is_traced(value), value.dim() - len(distribution.event_shape)
+        if fixed and (bad := self._violations(by_row(value.isfinite(), ndim), "the value is not finite")) is not None:
             raise error_here(
                 f"{subject} is {_show(value, bad)}{where_in(bad)}. Correct the data, or leave such rows out with "
                 "mask=, as in mask=~y.isnan()."
@@ -101,7 +101,7 @@ class Validity:
         self._require(low < high, "the support is empty", "The lower bound must lie below the upper one.")
 
     def check_narrowing(self, support: Constraint, prior: Distribution, value: Tensor) -> bool:
-        """That `support` lies within the prior's. Returns whether it may be smaller."""
+        """Checks that `support` lies within the prior's. Returns whether it may be smaller."""
         own = support_of(prior)
         if own is None:
             return False
@@ -121,7 +121,7 @@ class Validity:
         return not same or innermost(support).event_dim > innermost(own).event_dim
 
     def depends_on_parameters(self, prior: Distribution, support: Constraint, value: Tensor, log_prior: Tensor) -> bool:
-        """Whether the prior or the support does."""
+        """Whether the prior or the support depends on other parameters."""
         others = self._tracer.origins(log_prior) - self._tracer.origins(value)
         given = [*bounds(support), *(argument for _, argument, _ in arguments(prior))]
         return any(map(self._tracer.is_traced, given)) or any(origin.kind == "parameter" for origin in others)

@@ -1,4 +1,4 @@
-"""Makes integers and booleans in a running model give what the same values as floats would.
+"""Type promotion for a running model: integers and booleans give what the same values as floats would.
 
 A column's dtype is an accident of its values: ages are whole until one is 37.5. So an operation keeps torch's integer
 result while that is exact, and it can still serve as an index. Where torch would refuse, wrap round, truncate, or take
@@ -23,7 +23,7 @@ from cobnut._support.torch_internals import transforms_are_active, untraced, unw
 
 _LARGEST = 9.2e18  # Of int64, less a margin for the rounding of a result that is judged in floats.
 
-# Functions go by their names without the underscores of an operator or of an in-place form.
+# Functions are listed by name, less the underscores of an operator or of an in-place form.
 _RIGHT_FOR_BOOLEANS = {"mul", "multiply", "rmul", "imul", "outer", "kron", "sum", "cumsum", "prod", "cumprod"}
 _ARITHMETIC = _RIGHT_FOR_BOOLEANS | {
     "add", "radd", "iadd", "sub", "subtract", "rsub", "isub", "neg", "negative", "abs", "pow", "rpow", "ipow", "square",
@@ -49,7 +49,7 @@ _GRIDS = {"arange", "linspace", "logspace"}
 # These take the dtype in which to compute.
 _REDUCTIONS = {"sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm"}
 
-# The place of an index or a mask, which is no amount and is never converted.
+# The place of an index or a mask, which is not an operand of the arithmetic, and is never converted.
 _SELECTORS = {
     "getitem": 1, "setitem": 1, "masked_fill": 1, "masked_scatter": 1, "index_put": 1, "put": 1, "index_fill": 2,
     "index_copy": 2, "index_add": 2, "index_reduce": 2, "scatter": 2, "scatter_add": 2, "scatter_reduce": 2,
@@ -73,7 +73,7 @@ class _Call(NamedTuple):
         spelled = getattr(self.function, "__name__", "")
         return self.name in _IN_PLACE_OPERATORS or spelled == f"{self.name}_"
 
-    def amounts(self) -> list[Tensor]:
+    def operands(self) -> list[Tensor]:
         found: list[Tensor] = []
         self.mapped(found.append)
         return found
@@ -103,7 +103,7 @@ class WholeNumbers(TorchFunctionMode):
         self._tracer, self._codes = tracer, codes
         self._alive = weakref.WeakValueDictionary[int, Tensor]()  # Every integer or boolean tensor in use.
         self._sums_of_booleans = weakref.WeakSet[Any]()  # Their storages.
-        self._dtype_read: tuple[FrameType, int] | None = None  # Where the last call, as in `x.dtype`, read a whole one.
+        self._dtype_read: tuple[FrameType, int] | None = None  # Where `x.dtype` has just given an integer dtype.
         self._model_read_a_dtype = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,7 +120,7 @@ class WholeNumbers(TorchFunctionMode):
             kwargs = {key: each for key, each in kwargs.items() if key != "dtype"}
         is_cast = name in _CASTS or name in _GRIDS
         if is_cast or any(each.dtype != real for each in tensors_in([args, kwargs])):
-            result = self._exactly(_Call(func, name, tuple(args), kwargs))
+            result = self._run_exactly(_Call(func, name, tuple(args), kwargs))
             self._note_aliases([args, result])
         else:
             result = func(*args, **kwargs)
@@ -132,27 +132,27 @@ class WholeNumbers(TorchFunctionMode):
             if _is_whole(each.dtype):
                 self._alive[id(each)] = each
 
-    def _exactly(self, call: _Call) -> Any:
+    def _run_exactly(self, call: _Call) -> Any:
         self._check_sums_of_booleans(call)
         if (call.name in _CASTS or call.name in _GRIDS) and (dtype := self._borrowed_dtype(call)):
             return self._cast(call, dtype)
-        amounts, real = call.amounts(), torch.get_default_dtype()
-        are_real = all(each.dtype == real for each in amounts)
-        if are_real or call.kwargs.get("out") is not None or any(each.is_complex() for each in amounts):
+        operands, real = call.operands(), torch.get_default_dtype()
+        are_real = all(each.dtype == real for each in operands)
+        if are_real or call.kwargs.get("out") is not None or any(each.is_complex() for each in operands):
             return call.run()
         if call.name in ("broadcast_tensors", "expand") and _builds_a_distribution(caller()):
             return call.mapped(lambda each: each.to(real) if _is_whole(each.dtype) else each).run()
-        is_sum_of_booleans = self._is_sum_of_booleans(call, amounts)
-        if dtype := self._dtype_needed(call, amounts):
+        is_sum_of_booleans = self._is_sum_of_booleans(call, operands)
+        if dtype := self._dtype_needed(call, operands):
             result = self._converted(call, dtype).run()
         else:
-            result = self._or_as_floats(call, amounts)
+            result = self._run_or_retry_as_floats(call, operands)
         if is_sum_of_booleans:
             self._sums_of_booleans.add(result.untyped_storage())
         return result
 
-    def _or_as_floats(self, call: _Call, amounts: list[Tensor]) -> Any:
-        """torch alone knows which of its functions take integers, or two dtypes at once."""
+    def _run_or_retry_as_floats(self, call: _Call, operands: list[Tensor]) -> Any:
+        """Only torch knows which of its functions accept integers, or mixed dtypes, so the call is simply tried."""
         try:
             return call.run()
         except RuntimeError as error:
@@ -163,22 +163,22 @@ class WholeNumbers(TorchFunctionMode):
                     error.add_note(f"  With every tensor as floats: {second}")
                 raise error from None
         if not transforms_are_active():
-            self._codes.refuse_arithmetic(call.name, amounts)
+            self._codes.refuse_arithmetic(call.name, operands)
         return result
 
-    def _dtype_needed(self, call: _Call, amounts: list[Tensor]) -> torch.dtype | None:
+    def _dtype_needed(self, call: _Call, operands: list[Tensor]) -> torch.dtype | None:
         """The dtype in which the call is exact, if torch would give a wrong result in its own."""
-        if call.kwargs.get("dtype") or not amounts:
+        if call.kwargs.get("dtype") or not operands:
             return None
         if call.name in _ARITHMETIC or call.kwargs.get("accumulate"):
-            return self._dtype_of_arithmetic(call, amounts)
-        if call.name in _STORES and _is_whole(own := amounts[0].dtype):
+            return self._dtype_of_arithmetic(call, operands)
+        if call.name in _STORES and _is_whole(own := operands[0].dtype):
             needed = self._dtype_that_holds(call.value(_STORES[call.name]), own)
             return None if needed == own else needed
         return None
 
-    def _dtype_of_arithmetic(self, call: _Call, amounts: list[Tensor]) -> torch.dtype | None:
-        dtypes = {each.dtype for each in amounts}
+    def _dtype_of_arithmetic(self, call: _Call, operands: list[Tensor]) -> torch.dtype | None:
+        dtypes = {each.dtype for each in operands}
         with_a_float = len(call.args) == 2 and any(isinstance(each, float) for each in call.args)
         if with_a_float or not all(map(_is_whole, dtypes)):
             return None
@@ -187,11 +187,11 @@ class WholeNumbers(TorchFunctionMode):
         narrowest = min(dtypes - {torch.bool} or {torch.int64}, key=lambda dtype: dtype.itemsize)
         if all(map(self._is_known, tensors_in([call.args, call.kwargs]))):
             needed = self._dtype_that_holds(_in_float64(call), narrowest)
-        elif call.name in ("pow", "rpow", "ipow") and self._may_be_negative(call.args[call.name != "rpow" :][:1]):
+        elif call.name in ("pow", "rpow", "ipow") and self._may_be_negative(_exponent(call)):
             needed = torch.get_default_dtype()
         else:
             needed = narrowest  # A kernel holds integers as floats, so they do not wrap.
-        stays_boolean = call.name in _RIGHT_FOR_BOOLEANS and dtypes == {torch.bool} and len(amounts) > 1
+        stays_boolean = call.name in _RIGHT_FOR_BOOLEANS and dtypes == {torch.bool} and len(operands) > 1
         return needed if needed != narrowest or (torch.bool in dtypes and not stays_boolean) else None
 
     def _is_known(self, tensor: Tensor) -> bool:
@@ -280,25 +280,31 @@ class WholeNumbers(TorchFunctionMode):
             return call.args[0].to(needed)
         return call._replace(kwargs=call.kwargs | {"dtype": needed}).run()
 
-    def _is_sum_of_booleans(self, call: _Call, amounts: list[Tensor]) -> bool:
+    def _is_sum_of_booleans(self, call: _Call, operands: list[Tensor]) -> bool:
         """Whether torch would have given booleans, and we give counts."""
-        if call.name not in ("add", "iadd", "mul", "imul") or len(amounts) != 2 or transforms_are_active():
+        if call.name not in ("add", "iadd", "mul", "imul") or len(operands) != 2 or transforms_are_active():
             return False
-        sums = [each.untyped_storage() in self._sums_of_booleans for each in amounts]
-        are_booleans = all(is_sum or each.dtype == torch.bool for each, is_sum in zip(amounts, sums, strict=True))
-        return are_booleans and (any(sums) or "add" in call.name) and all(_is_whole(each.dtype) for each in amounts)
+        sums = [each.untyped_storage() in self._sums_of_booleans for each in operands]
+        are_booleans = all(is_sum or each.dtype == torch.bool for each, is_sum in zip(operands, sums, strict=True))
+        return are_booleans and (any(sums) or "add" in call.name) and all(_is_whole(each.dtype) for each in operands)
 
     def _check_sums_of_booleans(self, call: _Call) -> None:
         if not self._sums_of_booleans or transforms_are_active():
             return
         if call.name in ("long", "to"):
             self._sums_of_booleans.discard(call.args[0].untyped_storage())
-        used = call.args if call.name in _LOGIC else call.args[1] if call.name in ("getitem", "setitem") else ()
-        if any(each.untyped_storage() in self._sums_of_booleans for each in tensors_in(used)):
+        index = call.args[1] if call.name in ("getitem", "setitem") else ()
+        used_as_booleans = call.args if call.name in _LOGIC else index
+        if any(each.untyped_storage() in self._sums_of_booleans for each in tensors_in(used_as_booleans)):
             raise error_here(
                 "The model selects with a sum of booleans, which counts them: True + True is 2. For a mask of the "
                 "rows where either holds, write a | b. To index by the count, write (a + b).long()."
             )
+
+
+def _exponent(call: _Call) -> tuple[Any, ...]:
+    """The exponent of a power, in a tuple that is empty if it was passed by keyword."""
+    return call.args[:1] if call.name == "rpow" else call.args[1:2]
 
 
 def _in_float64(call: _Call) -> Any:
@@ -311,7 +317,10 @@ def _in_float64(call: _Call) -> Any:
 
 
 def _builds_a_distribution(frame: FrameType) -> bool:
-    """torch's families give every argument the dtype of the first, and most cannot draw with integers."""
+    """Whether `frame` is constructing a distribution of torch's.
+
+    Those give every argument the dtype of the first, and most cannot draw with integers.
+    """
     while frame.f_back and frame.f_code.co_name == "<listcomp>":
         frame = frame.f_back
     if frame.f_code.co_name == "broadcast_all":

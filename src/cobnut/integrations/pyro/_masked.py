@@ -34,7 +34,7 @@ def pin_unused(run: Run, site: MaskedSite) -> None:
     if not unused.any():
         return
     if site.jacobian:
-        # Its bounds may depend on other parameters, which the volume of an unused element must not weigh on.
+        # The bounds may depend on other parameters, whose density an unused element's Jacobian must not change.
         kept = site.jacobian._replace(value=torch.where(along(unused, site.jacobian.value), 0.0, site.jacobian.value))
         run.terms[:] = [kept if term is site.jacobian else term for term in run.terms]
     normal = -0.5 * (site.coordinates.square() + math.log(2 * math.pi))

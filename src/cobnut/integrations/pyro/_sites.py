@@ -23,7 +23,7 @@ from cobnut.integrations.pyro._weighted import Mask, Weighted, by_row, renamed_s
 
 
 class Sites(Messenger):
-    """The outermost handler, so a message reaches it after plates, scales, masks and conditions have had their say."""
+    """The outermost handler, so a message reaches it after plates, scales, masks and conditions have been applied."""
 
     def __init__(self, m: Model) -> None:
         super().__init__()
@@ -79,19 +79,15 @@ class Sites(Messenger):
         else:
             plain = mask is True and _is_one(scale) and not renamed
             value = self._m.param(name, fn if plain else Weighted(fn, scale, mask))
-        if (
-            mask is not True
-            and value.numel()
-            and not run.tracer.is_traced(mask)
-            and not self._has_fixed_volume(name, fn)
-        ):
+        has_masked_elements = mask is not True and value.numel() and not run.tracer.is_traced(mask)
+        if has_masked_elements and not self._has_fixed_volume(name, fn):
             jacobian = next((term for term in run.terms if term.kind is TermKind.JACOBIAN and term.site == name), None)
             masked = _masked_rows(mask, fn.batch_shape)
             self.masked.append(MaskedSite(name, value, run.tracer.inputs[-1], jacobian, masked, is_imputed))
         return value
 
     def _has_fixed_volume(self, name: str, fn: Distribution) -> bool:
-        """Whether a flat prior on the site is proper, and weighs on no other."""
+        """Whether a flat prior on the site is proper, with a volume that depends on no other parameter."""
         run, ends = self._run, bounds(renamed_support(fn) or support_of(fn) or constraints.real)
         is_bounded = not any(run.tracer.is_traced(end) or torch.as_tensor(end).isinf().any() for end in ends)
         return is_bounded or name in run.auxiliary
