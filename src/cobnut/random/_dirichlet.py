@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import computing_dtype, on_host_without_kernels
-from cobnut.random._gamma_and_beta import GAMMA_KERNELS, redrawn
+from cobnut.random import _gamma
 from cobnut.random._implicit_gradients import capped, logit_beta_slope
 from cobnut.random._sampler import (
     Key,
@@ -35,8 +35,8 @@ def _run(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
         return draw(KERNEL, allocate(a, dtype), [a], key, span, parts)
     # A row that is longer than a tile is normalised here in torch, from the same gamma draws as the kernel would use.
     real = computing_dtype(dtype)
-    core = draw(GAMMA_KERNELS["core"], allocate(a, real), [a], key)
-    shift = draw(GAMMA_KERNELS["shift"], allocate(a, real), [a.abs()], key)
+    core = draw(_gamma.KERNELS["core"], allocate(a, real), [a], key)
+    shift = draw(_gamma.KERNELS["shift"], allocate(a, real), [a.abs()], key)
     core *= shift.sub_(shift.amax(-1, keepdim=True)).exp_().div_(parts)
     return core.div_(core.sum(-1, keepdim=True)).clamp_(*open_unit_interval(dtype)).to(dtype)
 
@@ -51,7 +51,7 @@ def _slopes(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
     Each needs the sum of the other parts. Subtracting from the total gives that, except for the largest part, where it
     could cancel. So for that part the others are summed directly.
     """
-    a, logs = redrawn(a, key, dtype)
+    a, logs = _gamma.redrawn(a, key, dtype)
     largest = _is_largest(a)
     rest = torch.where(largest, a.masked_fill(largest, 0).sum(-1, keepdim=True), a.sum(-1, keepdim=True) - a)
     logs = logs - logs.amax(-1, keepdim=True)

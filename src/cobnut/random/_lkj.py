@@ -9,7 +9,7 @@ from torch import Tensor
 from cobnut._operators.arguments import Number
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import computing_dtype, on_host_without_kernels
-from cobnut.random._gamma_and_beta import redrawn
+from cobnut.random._gamma import redrawn
 from cobnut.random._implicit_gradients import capped, log_gamma_slope
 from cobnut.random._sampler import Key, draw, negative_message, open_unit_interval, prepare, sampler_kernel
 

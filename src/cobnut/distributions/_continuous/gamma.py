@@ -13,7 +13,7 @@ from cobnut.distributions._base.continuous import Continuous, TransformedInTorch
 from cobnut.distributions._base.family import STORED
 from cobnut.distributions._base.gamma_kernel import gamma_kernel, log_peak
 from cobnut.distributions._base.tail_forms import finite_exp
-from cobnut.random._gamma_and_beta import gamma_with_rate
+from cobnut.random._gamma import gamma_with_rate
 
 
 class _ByShapeAndRate(Continuous):

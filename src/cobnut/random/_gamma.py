@@ -1,8 +1,7 @@
-"""Gamma draws, their logarithms, and beta draws, which are made from two gamma draws.
+"""Gamma draws and their logarithms.
 
-A gradient does not start from the result, which may have been rounded or clamped away from 0 or 1. It draws the
-logarithm (for a beta, the logit) again from the same key, so the gradient of log(x) is right however small the
-concentration.
+A gradient does not start from the result, which may have been rounded or clamped above zero. It draws the logarithm
+again from the same key, so the gradient of log(x) is right however small the concentration.
 """
 
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 from cobnut._operators.arguments import Number
 from cobnut._operators.define import by_partials
 from cobnut._operators.strided import computing_dtype
-from cobnut.random._implicit_gradients import capped, log_gamma_slope, logit_beta_slope
-from cobnut.random._sampler import Key, define_sampler, negative_message, open_unit_interval, prepare, sampler_kernel
+from cobnut.random._implicit_gradients import capped, log_gamma_slope
+from cobnut.random._sampler import Key, define_sampler, negative_message, prepare, sampler_kernel
 
-GAMMA_KERNELS = {
+KERNELS = {
     name: sampler_kernel(
         "marsaglia_tsang.h",
         "gamma.h",
@@ -45,12 +44,12 @@ def _in_concentration(x: Tensor, a: Tensor, *rest: Tensor) -> Tensor:
     return x * capped(_slope(a, rest[-2], x.dtype))
 
 
-_log_gamma = define_sampler("log_gamma", "a", GAMMA_KERNELS["log_gamma"], by_partials(_slope))
-_gamma = define_sampler("gamma", "a", GAMMA_KERNELS["gamma"], by_partials(_in_concentration, keeps_result=True))
+_log_gamma = define_sampler("log_gamma", "a", KERNELS["log_gamma"], by_partials(_slope))
+_gamma = define_sampler("gamma", "a", KERNELS["gamma"], by_partials(_in_concentration, keeps_result=True))
 _gamma_with_rate = define_sampler(
     "gamma_with_rate",
     "a rate",
-    GAMMA_KERNELS["gamma"],
+    KERNELS["gamma"],
     by_partials(_in_concentration, lambda x, a, rate, *_: -x / rate, keeps_result=True),
 )
 
@@ -71,41 +70,3 @@ def gamma_with_rate(concentration: Number, rate: Number) -> Tensor:
     """`gamma(concentration) / rate`, clamped above zero after the division."""
     parameters, key, dtype = prepare("gamma", {"concentration": concentration, "rate": rate}, None, None)
     return _gamma_with_rate(*parameters, key, dtype)
-
-
-_BETA_KERNELS = {
-    name: sampler_kernel(
-        "marsaglia_tsang.h",
-        "beta.h",
-        messages=(negative_message("beta", "a"), negative_message("beta", "b")),
-        FORM=form,
-    )
-    for form, name in enumerate(("beta", "logit"))
-}
-
-
-def _beta_partial(in_b: bool, a: Tensor, b: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-    real = computing_dtype(dtype)
-    # The draw has already reported a negative value.
-    a, b = (torch.where(each < 0, torch.nan, each.to(real)) for each in (a, b))
-    logit = _logit(a, b, key, real)
-    slope = -capped(logit_beta_slope(b, a, -logit)) if in_b else capped(logit_beta_slope(a, b, logit))
-    # The chain rule from the logit to x multiplies by x (1 - x). That x is clamped as the draw was, so that log(x) and
-    # log(1 - x) get their true gradients.
-    lowest, below_one = open_unit_interval(dtype)
-    return torch.sigmoid(logit).clamp(min=lowest) * slope * torch.sigmoid(-logit).clamp(min=1 - below_one)
-
-
-_logit = define_sampler("logit_beta", "a b", _BETA_KERNELS["logit"])
-_beta = define_sampler(
-    "beta",
-    "a b",
-    _BETA_KERNELS["beta"],
-    by_partials(lambda *args: _beta_partial(False, *args), lambda *args: _beta_partial(True, *args)),
-)
-
-
-def beta(a: Number, b: Number, *, generator: torch.Generator | None = None, key: Key = None) -> Tensor:
-    """One draw of Beta(a, b) for each element of the broadcast parameters. Inside (0, 1); differentiable."""
-    parameters, key, dtype = prepare("beta", {"a": a, "b": b}, generator, key)
-    return _beta(*parameters, key, dtype)
