@@ -38,6 +38,14 @@ class Recurrence(NamedTuple):
     def length(self) -> int:
         return self.iteration.attr[1]
 
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return (
+            *(value for each in self.carried for value in (each.first, each.next)),
+            *(value for _, value in self.restored),
+            *(each.element for each in self.series),
+        )
+
     def finals(self, node: Expr) -> list[Expr]:
         return [outcome(node, place, each.cell.shape, register=True) for place, each in enumerate(self.carried)]
 
@@ -93,11 +101,7 @@ def _looking_ahead(recurrence: Recurrence) -> Recurrence:
 def close(recurrence: Recurrence) -> tuple[list[Expr], list[Array]]:
     """The cells' last values, and each series with the iterations along its first axis."""
     recurrence = _looking_ahead(recurrence)
-    values = (
-        *(value for each in recurrence.carried for value in (each.first, each.next)),
-        *(value for _, value in recurrence.restored),
-        *(each.element for each in recurrence.series),
-    )
+    values = recurrence.values
     outer = frozenset().union(*(value.loops for value in values)) - recurrence.iteration.loops
     node, series = buffer("recurrence", values, recurrence, (), loops=outer), []
     note_closed(node, recurrence.iteration)

@@ -46,7 +46,7 @@ def lower(graph: Graph, offsets: Sequence[int], outputs: Sequence[View]) -> list
             {lowering.arrays[value].element: None for value in call.results if value.is_parameter}
         )
     arrays = [lowering.read(view) for view in outputs]
-    after_pass("lower", arrays, calls, lowering.arrays)
+    after_pass("lower", arrays)
     return arrays
 
 
@@ -83,7 +83,9 @@ class _Lowering:
                 raise CannotFuse(str(error), call.line, bool(call.loops)) from None
             args, kwargs = self._operands(call, _window)
             results = external(call.name, args, kwargs, [value.shape for value in call.results])
-        for value, array in zip(call.results, [results] if isinstance(results, Array) else results, strict=True):
+        arrays = [results] if isinstance(results, Array) else results
+        after_pass("call", call, arrays)
+        for value, array in zip(call.results, arrays, strict=True):
             self.arrays[value] = _typed(array, value.dtype)
             if may_outgrow(call):
                 self.arrays[value] = Array(
