@@ -51,7 +51,7 @@ def broken_links(page, text):
     return [link for link in links if "://" not in link and not resolves(link)]
 
 
-@pytest.mark.slow_except("README.md", "docs/architecture.md", "docs/engines.md", "docs/gp.md")
+@pytest.mark.slow_except("README.md", "docs/architecture.md", "docs/engines.md")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("blocks", list(programs()))
 def test_examples_run(blocks, tmp_path, monkeypatch):

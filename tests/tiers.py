@@ -4,7 +4,7 @@ A test is slow if it:
 
 - compares with a reference posterior, checks calibration, kills a process or runs under a sanitizer;
 - starts another Python that imports torch; or
-- takes over 2 seconds of processor time with an empty kernel cache, or over 5 for all its cases together.
+- takes over 1.5 seconds of processor time with an empty kernel cache, or over 3 for all its cases together.
 
 Every feature keeps a quick test, its cheapest real one, whatever that takes. So does the planted bug of each check that
 quick tests use. `pytest --durations=10 PATH` shows the times.

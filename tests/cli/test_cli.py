@@ -81,6 +81,7 @@ def sales(tmp_path, monkeypatch):
     return lambda *more: cobnut("sample", "model.py", "--seed", 1, "--draws", 50, "--device", "cpu", "--data", *more)
 
 
+@pytest.mark.slow
 def test_every_option_that_an_error_advises_is_a_flag(sales):
     Path("days.csv").write_text("shop,x,net sales\n1/2/2024,1,10\n3/2/2024,1,20\nTotal,2,30\n")
     assert "Pass --totals 'drop' to leave" in sales("days.csv").stderr

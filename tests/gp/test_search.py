@@ -110,6 +110,7 @@ def test_frozen_parameters_stay_and_the_rest_reach_their_mode(frozen, rank, prof
         assert max(each.abs().max() for each in slopes) < 0.05
 
 
+@pytest.mark.slow
 def test_a_frozen_noise_stays_through_the_search_for_other_modes():
     x, y, new, truth = sampled(lambda x: waves(40 * x[:, 2]), 80, 8)
     model = KroneckerMultiTaskGP(x, y)

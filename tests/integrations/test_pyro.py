@@ -146,7 +146,7 @@ def check_against_pyro(density, model, tolerance=1e-10):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
 
-@pytest.mark.slow_in("supports", "plates")
+@pytest.mark.slow_in("supports", "plates", "hidden Markov", "scales and masks")
 @pytest.mark.parametrize("name", MODELS)
 def test_density_and_gradient_are_pyros(name, device):
     with torch_settings(torch.float64):
@@ -319,6 +319,7 @@ def test_importing_cobnut_leaves_pyro_alone():
     subprocess.run([sys.executable, "-c", "import sys, cobnut; assert 'pyro' not in sys.modules"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_outcome_that_is_none_is_predicted():
     def counts(x, y=None):

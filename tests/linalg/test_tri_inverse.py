@@ -43,6 +43,7 @@ def assert_inverts(lower, inverse):
     assert residual(lower, inverse) < 1
 
 
+@pytest.mark.slow_except("dtype1")
 @dtypes
 def test_agrees_with_lapack_on_both_sides_of_every_boundary(device, dtype):
     for size in EDGES:

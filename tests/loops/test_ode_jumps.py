@@ -73,10 +73,12 @@ def test_a_brief_dose_in_a_kernel(spelling, device):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], device)
 
 
+@pytest.mark.slow
 def test_a_dose_of_a_millisecond_in_every_engine(runner):
     check(dosed(SINGLE["where"]), one_dose, [0.2, 12.1, 3e-7], **runner, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_dose_in_float32(device):
     for place in (None, device):
         check(dosed(SINGLE["where"]), one_dose, [0.2, 12.1, 0.5], place, dtype=torch.float32, tolerance=1e-3)
@@ -88,6 +90,7 @@ def test_periodic_doses(spelling):
     check(dosed(PERIODIC[spelling]), doses, [0.2, 1.1, 0.01, 8.5], None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["remainder", "vector"])
 def test_periodic_doses_in_a_kernel(spelling, device):
     check(dosed(PERIODIC[spelling]), doses, [0.2, 1.1, 0.01, 8.5], device)

@@ -52,6 +52,7 @@ def test_each_component_is_right_to_its_own_size(case, device):
         check(*CASES[case], place, tolerance=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["small_and_slow", "unlike_sizes"])
 def test_in_float32(case, device):
     for place in (None, device):
@@ -83,6 +84,7 @@ def bump(t, centre):
     return 1 / (math.pi * 0.03 * ((t - centre) / 0.03).cosh().clamp(max=1e30))
 
 
+@pytest.mark.slow
 def test_a_smooth_pulse_is_seen_wherever_it_comes(device):
     def timed(p):
         return cn.odeint(lambda t, y: p[0] * bump(t, p[1].detach()), 1.0, HOURS)[-1]
@@ -97,6 +99,7 @@ def test_a_smooth_pulse_is_seen_wherever_it_comes(device):
         check(solve, lambda p: 1 + p[0], [2, 15], device)
 
 
+@pytest.mark.slow
 def test_a_root_of_a_component_that_is_zero_has_finite_sensitivities(device):
     def solve(p):
         def slope(t, y):

@@ -69,7 +69,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow_in("six_states")
+@pytest.mark.slow_except("two_states", "free_times", "scalar")
 @pytest.mark.parametrize("case", CASES)
 def test_a_compiled_solution_and_its_gradient_match_the_closed_form(case, device):
     use, solver, exact, shapes = CASES[case]
@@ -80,6 +80,7 @@ def test_in_the_batched_engine(device):
     assert_matches_eager(linear, [(2, 2), (2,)], device, tolerance=1e-7, twin=exact_linear, engine="batched")
 
 
+@pytest.mark.slow_except("two_states", "free_times", "scalar")
 @pytest.mark.parametrize("case", CASES)
 def test_the_plain_function_matches_the_closed_form(case):
     use, solver, exact, shapes = CASES[case]
@@ -169,6 +170,7 @@ def test_more_times_than_steps():
     torch.testing.assert_close(cn.odeint(lambda t, y: -y, times[-1], times, max_steps=10), (-times).exp())
 
 
+@pytest.mark.slow_except("fused")
 @pytest.mark.parametrize("engine", ["fused", "batched"])
 def test_the_fit_counts_and_reports_failures(engine, device):
     with pytest.warns(UserWarning) as caught:

@@ -148,11 +148,13 @@ CASES = {
 }
 
 
+@pytest.mark.slow_in("kalman", "eleven_states")
 @pytest.mark.parametrize("case", CASES)
 def test_a_compiled_scan_matches_the_plain_one(case, device):
     assert_matches_eager(*CASES[case], device)
 
 
+@pytest.mark.slow_in("kalman", "eleven_states")
 @pytest.mark.parametrize("case", ["scalar", "eleven_states", "kalman", "two_states_for_long"])
 def test_in_the_batched_engine(case, device):
     assert_matches_eager(*CASES[case], device, engine="batched")

@@ -161,6 +161,7 @@ def test_a_sum_does_not_depend_on_the_threads():
     assert len(sums) == 1 and sums.pop() == pytest.approx(formula(*tensors).item(), rel=3e-7)
 
 
+@pytest.mark.slow
 def test_a_mean_of_more_than_two_billion_elements(device):
     input = torch.zeros((), device=device).expand(2**31 + 5)
     assert gaussian_nll_loss(input, 1.0, 2.0).item() == pytest.approx(AT_ONE_WITH_VARIANCE_TWO, rel=2e-6)

@@ -62,6 +62,7 @@ def test_a_device_with_no_kernel():
     assert (loss.shape, loss.dtype, gradients[2].shape) == ((), torch.float32, (5, 3))
 
 
+@pytest.mark.slow_except("mean")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compile_with_changing_sizes(reduction, device):
     torch.compiler.reset()

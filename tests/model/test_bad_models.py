@@ -129,6 +129,7 @@ def test_torchs_own_errors_gain_the_line():
     assert "vector(m) + torch.ones(4)" in caught.value.__notes__[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "message, model, init",
     [

@@ -78,6 +78,7 @@ def cut_by(case):
     return model
 
 
+@pytest.mark.slow_in("dtype1")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("name", CONSTANT)
 def test_a_constant_share_is_legal(name, dtype):

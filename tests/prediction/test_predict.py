@@ -81,6 +81,7 @@ def test_the_normal_predictive_has_its_closed_form(device):
     assert held_out == pytest.approx(stats.norm(centre, scale).pdf(1.0), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_poisson_predictive_is_negative_binomial(device):
     def counts(m, y):
         m.observe("y", D.Poisson(m.param("rate", D.Gamma(2, 1))), y)
@@ -118,6 +119,7 @@ def test_a_new_group_is_drawn_from_its_prior_given_each_draw(fit):
         assert_distributed(predicted["level"][..., 3], stats.norm.cdf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("declare", "cause"),
     [
@@ -134,6 +136,7 @@ def test_a_group_that_has_no_prior_of_its_own(declare, cause):
         cn.predict(model, fit, {"shop": ["q"]}, new_levels="sample")
 
 
+@pytest.mark.slow
 def test_indices_from_one_and_numbers_as_labels_are_remembered(tmp_path):
     def model(m, level, code, y):
         a, b = m.param("a", D.Normal(0, 1), shape=m.constant("n", int(level.max()) + 1)), m.param("b", dims="code")
@@ -187,6 +190,7 @@ def test_a_fit_from_before_data_were_kept():
         cn.predict(model, fit)
 
 
+@pytest.mark.slow
 def test_rows_are_labelled_in_their_own_order():
     def model(m, shop, y):
         m.observe("y", D.Normal(m.param("a", D.Normal(0, 1), dims="shop")[shop], 1), y, dims="shop")
@@ -279,6 +283,7 @@ def test_chunks_seeds_and_torchs_generator(fit, monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_two_factors_that_index_one_parameter():
     def teams(m, home, away, y):
         strength = m.param("strength", D.Normal(0, 10), dims="home")
@@ -305,6 +310,7 @@ def test_a_parameter_of_the_fitted_rows_is_not_lent_to_new_ones():
     assert (cn.predict(imputing, fit, {"x": [7, 8]})["filled"] == torch.tensor([7, 8])).all()
 
 
+@pytest.mark.slow
 def test_new_rows_are_read_as_the_old_ones_were(tmp_path):
     def model(m, land, code, on, size, y, extra=0.0):
         a, b = m.param("a", dims="land"), m.param("b", dims="code")
@@ -339,6 +345,7 @@ def test_warnings_of_likely_mistakes(small):
         cn.predict(shops, fit, NEW.assign(shop="A"), new_levels="sample")
 
 
+@pytest.mark.slow
 def test_an_array_by_level_may_list_new_ones_last_or_sorted():
     def model(m, shop, size, y):
         m.observe("y", D.Normal(m.param("a", D.Normal(0, 1), dims="shop")[shop] + m.record("own", size[shop]), 1), y)

@@ -73,6 +73,7 @@ def with_term(term):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This m.add")
 @pytest.mark.parametrize(
     "term, variance",
@@ -144,6 +145,7 @@ def test_a_bound_from_the_outcome_does_not_make_a_prior_a_likelihood():
         assert_distributed(cn.sample_prior(model, {"y": [1.0, 2.0]}, seed=1)["top"], stats.expon(2).cdf)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_flat_parameter_has_draws_if_its_added_prior_is_proper():
     def icar(support):

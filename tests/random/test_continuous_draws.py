@@ -63,6 +63,7 @@ def test_a_tiny_beta_goes_to_the_ends(a, dtype, device):
     assert_share(draws > 0.5, stats.beta(a, 2 * a).sf(0.5))
 
 
+@pytest.mark.slow_in("600")
 @both_precisions
 @pytest.mark.parametrize("parts", [2, 3, 16, 255, 600])
 def test_dirichlet_marginals(parts, dtype, device):
@@ -94,7 +95,7 @@ def test_the_checks_reject_planted_bugs():
         assert_share((first / (first + second) - 0.5).abs() < 0.1, 4.049e-4)
 
 
-@pytest.mark.slow_except("dtype0", "dtype1")
+@pytest.mark.slow_except("dtype0")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_draws_stay_inside_the_support(dtype, device):
     limits = torch.finfo(dtype)

@@ -71,6 +71,7 @@ def test_huge_counts_keep_their_variance(n, dtype, device):
     assert_distributed((cn.random.binomial(n, p, key=1) - mean) / (0.7 * mean).sqrt(), stats.norm.cdf)
 
 
+@pytest.mark.slow_except("f64")
 @both_precisions
 def test_the_ends(dtype, device):
     def tensor(*values):
@@ -82,7 +83,7 @@ def test_the_ends(dtype, device):
     assert (coins.min(), coins.max()) == (0, 1)
 
 
-@pytest.mark.slow_except("kind0")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.int64, torch.int32, torch.uint8, torch.bool])
 def test_counts_may_be_integers(kind, device):
     count = torch.tensor([7, 0], device=device).to(kind)

@@ -59,7 +59,7 @@ def references(family):
         return points, [float(reference(*point)) for point in points]
 
 
-@pytest.mark.slow_except("gamma")
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gamma", "beta"])
 def test_against_quadrature(family, device):
     points, expected = references(family)

@@ -190,7 +190,7 @@ def test_what_one_lane_stores_is_loaded_after_the_barrier(lanes):
     assert not loads_after_the_last_barrier(start + BROADCAST.replace("restrict", "__restrict__"))
 
 
-@pytest.mark.slow_except("fused-float32", "batched", "inverses")
+@pytest.mark.slow_except("batched", "inverses")
 @pytest.mark.skipif(not shutil.which("clang"), reason="no clang to read OpenCL C")
 @every_kind
 def test_every_kernel_is_opencl_c(sources):

@@ -85,6 +85,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow_in("erfinv", "ndtri", "trigamma", "i0e")
 @pytest.mark.parametrize("name, first, exact, x, tolerance", CASES, ids=[case[0] for case in CASES])
 def test_relative_error(name, first, exact, x, tolerance, device):
     got = compute(device, name, x, first)

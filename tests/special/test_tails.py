@@ -91,6 +91,7 @@ def test_the_ends_and_bad_arguments(device):
     torch.testing.assert_close(log_beta_tail(2, 3, -x.log(), True), expected, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function, a, upper", [(torch.igamma, 7.5, False), (torch.igammac, 0.3, True)])
 def test_torchs_incomplete_gamma_compiles(function, a, upper, device):
     x = torch.logspace(-5, 2.7, 150, dtype=torch.float64, device=device)

@@ -35,6 +35,9 @@ CASES = {
 }
 
 
+@pytest.mark.slow_except(
+    "fused-cpu-whole batches", "fused-cpu-a product", "fused-cpu-a factor", "batched-cpu-a kept matrix"
+)
 @pytest.mark.parametrize("case", CASES)
 def test_matches_eager(case, runner):
     assert_matches_eager(*CASES[case][:2], **runner)

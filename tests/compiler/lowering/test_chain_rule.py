@@ -111,7 +111,7 @@ def differences(function, point):
     )
 
 
-@pytest.mark.slow_in("rows")
+@pytest.mark.slow_except("fused-cpu-zeros", "fused-cpu-branches", "fused-cpu-loops")
 @pytest.mark.parametrize("cases", [ZEROS, BRANCHES, ROWS, LOOPS], ids=["zeros", "branches", "rows", "loops"])
 def test_the_gradient_is_that_of_the_values(runner, cases):
     def model(m, **data):
@@ -146,6 +146,7 @@ def test_a_slope_that_really_is_infinite_stays_so():
     assert density.log_density_and_gradient(torch.ones(1).double())[1].item() == math.inf
 
 
+@pytest.mark.slow
 def test_an_exponent_below_one_is_reached_with_a_dose_of_zero(runner):
     def model(m, dose, y):
         m.observe(
@@ -176,6 +177,7 @@ def partly_broken(m):
     m.add(-b * b / 2)
 
 
+@pytest.mark.slow_except("fused-cpu")
 def test_a_gradient_that_is_not_finite_is_traced_to_its_operation(runner):
     with warnings.catch_warnings(action="ignore"):
         fit = cn.sample(partly_broken, seed=1, **runner)

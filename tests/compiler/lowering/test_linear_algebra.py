@@ -80,7 +80,7 @@ FUNCTIONS = [factors, triangular_solves, inverses, general, determinants, densit
 SHAPES = {"tiny": [(3, 3), (3, 7)], "batch": [(2, 5, 5), (2, 5, 3)], "many_tiny": [(9, 2, 2), (9, 2, 2)]}
 
 
-@pytest.mark.slow_in("other_densities", "densities-batch", "densities-many_tiny")
+@pytest.mark.slow_in("other_densities", "densities", "batch", "many_tiny")
 @pytest.mark.parametrize("shapes", SHAPES)
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_fused(function, shapes, device):
@@ -116,7 +116,7 @@ def test_a_matrix_that_is_never_positive_definite_is_named():
         cn.sample(lambda m: m.add(linalg.cholesky(-m.param("x").exp() * torch.eye(2))), seed=1)
 
 
-@pytest.mark.slow_except("rbf")
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["rbf", "matern12", "matern52"])
 def test_a_small_gaussian_process_fuses(kernel, device):
     def likelihood(scales, y, x):

@@ -219,20 +219,22 @@ STRUCTURAL = {
 }
 
 
+@pytest.mark.slow_in("pairs", "activations", "powers", "logistic", "more_special", "angles")
 @pytest.mark.parametrize("name", POINTWISE)
 def test_pointwise(name, device):
     function = POINTWISE[name]
     assert_matches_eager(lambda a, b: [function(a), function(b)], [(2, 1), (12, 37)], device, tolerance=1e-9)
 
 
-@pytest.mark.slow_in("extremes", "searches", "slices", "joins", "layers", "centring", "norms", "softmax")
-@pytest.mark.slow_in("cumulative", "cumprod", "products", "matrix_products", "batched_products")
-@pytest.mark.slow_in("crossed_gathers", "paired_gathers", "scatters")
+@pytest.mark.slow_except(
+    "sums", "gathers", "reshapes", "any_all", "old_view", "masks", "assignment", "masked_copies", "turns"
+)
 @pytest.mark.parametrize("name", STRUCTURAL)
 def test_structural(name, device):
     assert_matches_eager(lambda *xs: [STRUCTURAL[name](x) for x in xs], SHAPES, device)
 
 
+@pytest.mark.slow_in("extremes")
 @pytest.mark.parametrize("name", ["sums", "extremes", "softmax", "cumulative", "matrix_products", "gathers"])
 def test_float32(name, device):
     shapes = [(3, 2), (70, 5), (35, 35)]

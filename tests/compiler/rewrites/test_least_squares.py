@@ -88,6 +88,7 @@ def test_matches_eager_in_every_engine_and_in_float32(case, runner):
     assert_matches_eager(CONDENSED[case], SHAPES, data=table(), dtype=torch.float32, tolerance=2e-5, **runner)
 
 
+@pytest.mark.slow_except("slopes", "matrix", "a table of effects", "another use of the residual")
 @pytest.mark.parametrize("case", CONDENSED | KEPT)
 def test_work_grows_with_the_rows_only_where_it_must(case):
     small, large = (program((CONDENSED | KEPT)[case], table(rows)).work for rows in (300, 3000))

@@ -33,6 +33,7 @@ def model_of(function, size):
     return lambda m, x, g: m.add(function(m.param("a", shape=size), x, g))
 
 
+@pytest.mark.slow_except("fused-cpu")
 @pytest.mark.parametrize("case", CASES)
 def test_matches_eager(case, runner):
     assert_matches_eager(CASES[case], [(11,)], data={"x": X, "g": GROUP}, **runner)

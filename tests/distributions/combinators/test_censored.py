@@ -69,6 +69,7 @@ def test_draws_are_the_bases(device):
         assert_distributed(draws, stats.weibull_min(1.5, scale=2).cdf)
 
 
+@pytest.mark.slow
 def test_in_torch(device):
     case = censored("Weibull", "right")
     harness.check_protocol(case)
@@ -82,6 +83,7 @@ def test_fused(device):
     harness.check_fused([*CASES, *far], device)
 
 
+@pytest.mark.slow
 def test_posteriors(device):
     """Exponential lifetimes are conjugate: each failure adds to the shape, and all of the time to the rate."""
     random = np.random.default_rng(1)

@@ -36,6 +36,7 @@ def masses_of(distribution, counts):
     return masses
 
 
+@pytest.mark.slow_except("Poisson")
 @pytest.mark.parametrize("name", BASES)
 @pytest.mark.parametrize("family", [D.ZeroInflated, D.Hurdle])
 def test_gated_counts(family, name):

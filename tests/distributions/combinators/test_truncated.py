@@ -47,6 +47,7 @@ def test_pathwise_gradients(case, device):
     harness.check_pathwise_gradients(case, device, count=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", BASES.values(), ids=str)
 def test_every_base_under_bounds_of_every_kind(case):
     """In one batch: none, one or both, and at or beyond the ends of the base's support."""
@@ -121,6 +122,7 @@ def test_torch_has_a_transform_onto_the_support(low, high):
         assert distribution.log_prob(registry(distribution.support)(torch.tensor([-3.0, 3.0]))).isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [TWO_SIDED, SEARCHED], ids=str)
 def test_in_torch(case, device):
     harness.check_protocol(case)
@@ -159,6 +161,7 @@ def test_a_prior_keeps_its_density_where_the_value_rounds_to_an_end(device):
     assert gradient.tolist() == pytest.approx([1e-3, -0.01], rel=1e-10)
 
 
+@pytest.mark.slow
 def test_posteriors(device):
     """Under a truncated prior its mean keeps its own prior, but only if the mass is divided out."""
     amounts = stats.truncnorm(0.5, 3, loc=0.5).rvs(60, random_state=1)

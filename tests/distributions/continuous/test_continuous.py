@@ -13,6 +13,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=str)
 each_with_tails = pytest.mark.parametrize("case", [case for case in CASES if case.tails], ids=str)
 
 
+@pytest.mark.slow_in("SkewNormal")
 @each_case
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["float64", "float32"])
 def test_accuracy(case, dtype, device):
@@ -86,11 +87,13 @@ def test_the_check_of_pathwise_gradients_rejects_draws_that_carry_none(monkeypat
         harness.check_pathwise_gradients(case)
 
 
+@pytest.mark.slow_in("Beta", "FisherSnedecor")
 @each_case
 def test_protocol(case):
     harness.check_protocol(case)
 
 
+@pytest.mark.slow_in("Beta", "Wishart", "Dirichlet")
 @each_case
 def test_transforms(case):
     harness.check_transforms(case)
@@ -101,7 +104,7 @@ def test_never_waits(case, device):
     harness.check_never_waits(case, device)
 
 
-@pytest.mark.slow_except("Normal", "Gamma")
+@pytest.mark.slow_except("Normal")
 @each_case
 def test_torch_compile(case):
     """Each is traced as one graph. The slow step after that sees only operations, so it gets each kernel of ours, the
@@ -110,6 +113,7 @@ def test_torch_compile(case):
     harness.check_torch_compile(case, backend="aot_eager" if case.name in whole else "eager")
 
 
+@pytest.mark.slow
 def test_fused(device):
     harness.check_fused([*UNIVARIATE, *VECTORS], device)
 

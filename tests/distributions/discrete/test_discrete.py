@@ -39,6 +39,7 @@ def test_draws(case, device):
     harness.check_draws(case, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, point",
     [
@@ -73,17 +74,19 @@ def test_protocol(case):
     harness.check_protocol(case)
 
 
+@pytest.mark.slow_in("Multinomial", "DirichletMultinomial", "Truncated Poisson")
 @each_case
 def test_transforms(case):
     harness.check_transforms(case)
 
 
+@pytest.mark.slow_except("NegativeBinomial2", "Binomial", "OneHotCategorical")
 @each_case
 def test_never_waits(case, device):
     harness.check_never_waits(case, device)
 
 
-@pytest.mark.slow_except("NegativeBinomial2")
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 def test_torch_compile(case):
     """Every family's Python is traced. Tracing the backward pass takes seconds, and one family stands for all."""

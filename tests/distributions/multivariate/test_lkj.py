@@ -101,6 +101,7 @@ def test_a_number_takes_the_values_device(place):
     assert got.device.type == place and got.item() == pytest.approx(40.328427411885194, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_second_and_forward_derivatives(place):
     eta = torch.tensor([0.7, 900], dtype=torch.float64, device=place).requires_grad_()
     value = factors(3, 50.0, (2,), place).requires_grad_()
@@ -175,11 +176,13 @@ def test_the_protocol(case, device):
     checks.check_never_waits(case, device)
 
 
+@pytest.mark.slow_except("kernel")
 def test_the_factor_under_transforms_and_compile(place):
     checks.check_transforms(CHOLESKY, place)
     checks.check_torch_compile(CHOLESKY, place)
 
 
+@pytest.mark.slow
 def test_the_matrix_under_transforms_and_compile(device):
     checks.check_transforms(CORR, device)
     checks.check_torch_compile(CORR, device)

@@ -51,6 +51,7 @@ def test_the_pathwise_gradient_is_that_of_the_variance(family, device):
     assert_mean(torch.autograd.grad(squares.sum(), eta)[0], -2 / 36, 0.001)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_accepts_its_own_draws(family, dtype, device):

@@ -12,6 +12,7 @@ from tests.statistics import assert_mean
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+@pytest.mark.slow
 def test_order_statistics(device):
     def model(m):
         x = m.record("sorted", m.param("x", D.Uniform(0, 1), shape=5).sort().values)

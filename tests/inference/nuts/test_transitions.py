@@ -77,6 +77,7 @@ def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, **pla
     return statistics
 
 
+@pytest.mark.slow_in("5000")
 @pytest.mark.parametrize("dim", [2, 37, 5000])  # The last leaves shared memory, for a wide team or several blocks.
 def test_u_turns(dim, runner):
     statistics = compare_with_twin(runner, dim, 0.15, 10, spread=0.5, chains=60 if dim < 100 else 4)
@@ -91,6 +92,7 @@ def test_divergences(runner):
     assert compare_with_twin(runner, 2, 0.7, 10)["diverging"].sum() > 10
 
 
+@pytest.mark.slow
 def test_weights_survive_a_huge_fall_in_energy(runner):
     statistics = compare_with_twin(runner, 37, 0.3, 5, spread=4.0)
     assert not statistics["diverging"].all()
@@ -132,7 +134,7 @@ def check_invariance(model, runner, dtype):
     assert_distributed(last["p"], stats.beta(2, 5).cdf)
 
 
-@pytest.mark.slow_in("batched-cpu")
+@pytest.mark.slow_except("fused-cpu-dtype0")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_exact_draws_stay_exact(runner, dtype):
     check_invariance(skewed, runner, dtype)

@@ -204,6 +204,7 @@ def test_a_lost_checkpoint(name, copy):
             attempt(store)
 
 
+@pytest.mark.slow_except("True-write_checkpoint")
 @pytest.mark.parametrize("step", ["_write_json", "make_room", "write_checkpoint"])
 @pytest.mark.parametrize("is_many", [False, True])
 def test_a_run_that_died_before_its_first_checkpoint(step, is_many, tmp_path, monkeypatch):

@@ -33,6 +33,7 @@ def test_a_conjugate_posterior(dtype, device):
         assert_mean(1.05 * fit["rate"], shape / rate, largest_error=0.02)
 
 
+@pytest.mark.slow
 def test_adaptation_finds_scales_that_differ_by_a_factor_of_a_trillion(device):
     scales = torch.logspace(-6, 6, 13, dtype=torch.float64)
     fit = cn.sample(lambda m: m.param("x", D.Normal(5 * scales, scales)), chains=40, warmup=300, seed=1, device=device)
@@ -62,6 +63,7 @@ def test_the_seed_repeats_a_run(runner):
     assert torch.equal(cn.sample(shops, DATA, warmup=100, draws=20, seed=first.seed, **runner)["rate"], first["rate"])
 
 
+@pytest.mark.slow_except("fused-cpu")
 def test_thin_and_keep_select_from_the_same_run(runner):
     whole = cn.sample(shops, DATA, warmup=100, draws=600, seed=1, **runner)
     part = cn.sample(shops, DATA, warmup=100, draws=600, seed=1, thin=7, keep=["rate"], **runner)
@@ -97,6 +99,7 @@ def test_divergences_are_data_and_survive_thinning(device):
     assert torch.equal(thinned.stats["diverging"], whole.stats["diverging"].view(4, -1, 10).any(-1))
 
 
+@pytest.mark.slow_except("support0")
 @pytest.mark.parametrize("support", [cn.constraints.real, cn.constraints.positive])
 def test_an_improper_posterior_ends_with_a_warning(support, device):
     with pytest.warns(UserWarning, match="improper"):

@@ -237,6 +237,7 @@ def test_a_newer_store(store):
         cn.load(store)
 
 
+@pytest.mark.slow
 def test_mapped_draws_are_diagnosed_as_those_in_memory(device, store, monkeypatch):
     def model(m):
         m.param("x", D.Normal(0, 1), shape=(7, 3))

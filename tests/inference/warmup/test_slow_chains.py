@@ -67,6 +67,7 @@ def test_a_chain_in_a_narrow_mode_keeps_its_own(runner):
     assert fit["x"][14:].std().item() == pytest.approx(0.2, rel=0.1)
 
 
+@pytest.mark.slow
 def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device, monkeypatch):
     def far_and_narrow(m):
         m.param("x", D.Normal(torch.tensor([1.0, -3, 5]), m.param("scale", D.LogNormal(-7, 0.1))), shape=3)
@@ -148,6 +149,7 @@ def test_a_mode_with_half_the_mass_keeps_the_chains_that_diverge_at_its_walls(de
         assert chains_outside_the_spike(fit_beside_a_spike(corner, size=30, device=device)) < 16
 
 
+@pytest.mark.slow_except("100")
 @pytest.mark.parametrize("length, log_weight", [(0.3, -40), (100, -200)])
 def test_chains_leave_a_ridge_of_no_mass_in_a_short_warm_up(length, log_weight, device):
     def chains_on_it(warmup):

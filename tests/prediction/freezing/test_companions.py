@@ -250,6 +250,7 @@ def test_a_setting_that_changes_in_step_with_the_rows_is_no_count():
     torch.testing.assert_close(cn.predict(model, fit, {"dose": 1, "x": NEW_X})["feature"][0, 0], NEW_X)
 
 
+@pytest.mark.slow
 def test_a_prior_that_needs_an_absent_outcome_says_so():
     def model(m, x, y):
         m.observe("y", D.Normal(m.record("mean", m.param("a", D.Normal(y.mean(), 1)) + x), 1), y)
@@ -282,6 +283,7 @@ def test_summaries_of_parameters_are_those_of_each_draw(device):
     torch.testing.assert_close(rows, torch.distributions.Normal(mean, X.std()).log_prob(NEW_X))
 
 
+@pytest.mark.slow
 def test_a_total_that_feeds_no_row_is_of_the_new_rows():
     def model(m, x, y):
         b = m.param("b", D.Normal(0, 1))
@@ -341,6 +343,7 @@ def test_a_forecast_of_an_ode_goes_on_from_the_fitted_start():
     torch.testing.assert_close(found[0, 0], expected.double(), rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [12, 3])
 def test_a_count_of_rows_ties_a_parameter_to_them_and_one_of_groups_does_not(rows):
     def model(m, N, J, x, g, y):
@@ -384,6 +387,7 @@ def test_rows_after_a_latent_series_continue_it(name):
         cn.predict(model, fit, {"x": later}, new_levels="sample")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["walk", "scan"])
 def test_a_series_that_is_sized_by_its_last_time_goes_on(name):
     def model(m, t, y):
@@ -399,6 +403,7 @@ def test_a_series_that_is_sized_by_its_last_time_goes_on(name):
         cn.predict(model, fit, {"t": [8]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["walk", "scan", "no series"])
 def test_a_series_over_dates_takes_only_the_next_ones(name):
     def model(m, day, y):
@@ -417,6 +422,7 @@ def test_a_series_over_dates_takes_only_the_next_ones(name):
             cn.predict(model, fit, {"day": days[[stray]]}, new_levels="sample")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "cause"),
     [
@@ -463,6 +469,7 @@ def test_a_new_level_moves_no_old_one():
         of_levels(lambda z, g, x: (z + torch.zeros(len(z)).index_add(0, g, x))[g])[1]()
 
 
+@pytest.mark.slow
 def test_a_frames_columns_go_by_name(tmp_path):
     def model(m, X, y):
         m.observe("y", D.Normal(m.record("mean", X @ m.param("b", D.Normal(0, 1), shape=2)), 1), y)

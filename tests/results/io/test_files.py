@@ -126,6 +126,7 @@ def test_any_string_is_a_name(path):
     assert_round_trip(fit, path)
 
 
+@pytest.mark.slow
 def test_any_string_is_a_dimension(path):
     x = autoregressive(2, 5, 2)
     dims = {f"v{i}": (name,) for i, name in enumerate(NAMES)}
@@ -137,6 +138,7 @@ def test_an_unlabelled_dimension_may_have_two_sizes(path):
     assert_round_trip(make_fit({"a": x, "b": x[..., :2]}, dims={"a": ("k",), "b": ("k",)}), path)
 
 
+@pytest.mark.slow_except("dates", "mixed", "others")
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
 def test_labels_keep_their_types(labels, path):
     coords = {"unused": labels, "k": labels}
