@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._compiler.emit.template import Template, hole
-from cobnut._many import batched_values as shadows
+from cobnut._many.batched_values import BatchedValues
 from cobnut._many.merging import merge
 from cobnut._many.sample_many import into_groups
 
@@ -36,21 +36,42 @@ PADDED = {
     "a product over rows": lambda a, x, day: x @ (a[day] * x) / 50,
     "a mixture in each row": lambda a, x, day: (x[:, None] * a).logsumexp(-1) + (x[:, None] * a).softmax(1)[:, 0],
     "shapes handed back": lambda a, x, day: a[0].expand(x.shape) + torch.ones(x.shape + (2,)).sum(1).view(day.shape),  # noqa: RUF005
+    "an extent handed back": lambda a, x, day: a[0] * x / torch.ones(x.shape[0], 2).sum() + x.view(x.size(0), 1)[:, 0],
+    "axes as long as the rows or the capacity": lambda a, x, day: sum(
+        (a[0] * x[:, None] * torch.linspace(0, 1, n)).tanh().mean(1) + torch.ones(n).sum() / 200
+        for n in (35, 50, 64, 65)
+    ),
+    "an axis that no parameter meets": lambda a, x, day: torch.where(
+        a[0] < 0, a[1] * torch.ones(64).sum().item() / 64, 0
+    ),
     "the rest of a shape": lambda a, x, day: a[x[:, None].shape[1:].numel()] * x.ndim * (x.shape == day.shape),
 }
 BY_LENGTH = {
     "len": lambda a, x, day: a[0] * x.sum() / len(x),
-    "a branch on the length": lambda a, x, day: a[0] * x if x.shape[0] != 36 else a[1] * x,
-    "unpacking a shape": lambda a, x, day: a[0] * x * (lambda n, k: n == 50)(*x[:, None].shape),
-    "numel": lambda a, x, day: a[0] * x * (x.numel() > 70 or x.numel() < 40),
+    "a branch on len": lambda a, x, day: a[0] * x if len(x) > 40 else a[1] * x,
+    "a range": lambda a, x, day: a[0] * torch.arange(x.shape[0]) / 50 + a[1] * torch.arange(len(x)) / 50,
+    "a slice": lambda a, x, day: a[0] * torch.linspace(0, 1, 100)[: x.shape[0]],
+    "a filling": lambda a, x, day: torch.where(a[0] < 0, a[1] * torch.full(x.shape, x.shape[0]) / 50, a[1]),
+    "arithmetic": lambda a, x, day: torch.where(a[0] < 0, a[1] * (x.shape[0] - 40) / 9, a[1]),
     "lags": lambda a, x, day: a[0] * x.roll(1) + x[-2] + (a[1] * x[1:] * x[:-1]).mean(),
     "order": lambda a, x, day: a[0] * (x - x.median()) + x.sort().values * a[1],
     "cumulative": lambda a, x, day: (a[day] * x).cumsum(0) / 9 + x.logsumexp(0),
     "sums by group": lambda a, x, day: torch.zeros(3).index_add(0, day, a[0] * x)[day],
     "a loss": lambda a, x, day: F.mse_loss(a[day], x),
     "scan": lambda a, x, day: cn.scan(lambda carry, x: (carry * a[0].tanh() + x, carry), torch.zeros(()), x)[1],
-    "a length in a scan": lambda a, x, day: cn.scan(lambda last, _: (last + (x.shape == (50,)), last), a[0], a)[0],
     "every pair": lambda a, x, day: (x[:, None] - x * a[0]).square().mean(1),
+}
+# Each with the lengths that are traced together.
+COMPARED = {
+    "a branch on the length": (lambda a, x, day: a[0] * x if x.shape[0] != 36 else a[1] * x, [{35, 50}, {36}]),
+    "unpacking a shape": (lambda a, x, day: a[0] * x * (lambda n, k: n == 50)(*x[:, None].shape), [{35, 36}, {50}]),
+    "numel": (lambda a, x, day: a[0] * x * (x.numel() > 70 or x.numel() < 40), [{50}, {35}, {36}]),
+    "a multiple": (lambda a, x, day: a[0] * x * (x.expand(2, -1).numel() > 71), [{36, 50}, {35}]),
+    "a length in a scan": (
+        lambda a, x, day: cn.scan(lambda last, _: (last + (x.shape == (50,)), last), a[0], a)[0],
+        [{35, 36}, {50}],
+    ),
+    "the capacity": (lambda a, x, day: a[0] * x * (x.shape[0] < 64), [{35}, {36}, {50}]),
 }
 EITHER = {
     "item": lambda a, x, day: a[0] * (x - x.mean().item()),
@@ -70,6 +91,13 @@ def broadcasts_with(x, length):
         return (x + torch.zeros(length)) is not None
     except RuntimeError:
         return False
+
+
+class Counting(torch.distributions.Distribution):
+    support = torch.distributions.constraints.real
+
+    def log_prob(self, value):
+        return torch.full_like(value, len(value))
 
 
 def despite_errors(ask):
@@ -98,12 +126,23 @@ IS_50_LONG = {
     "a batch shape": lambda x: D.Normal(x, 1).batch_shape == (50,),
     "an event shape": lambda x: D.Independent(D.Normal(x, 1), 1).event_shape[0] == 50,
     "a tensor of the shape": lambda x: torch.tensor(x.shape)[0] == 50,
+    "a remainder": lambda x: x.shape[0] % 25 == 0,
+    "a float": lambda x: 100.0 / x.size(0) == 2,
+    "a method": lambda x: despite_errors(lambda: x.shape[0].to_bytes() == b"2"),
+    "an attribute": lambda x: despite_errors(lambda: x.shape[0].real == 50),
+    "an integer's type": lambda x: isinstance(x.shape[0], int) and x.shape[0] == 50,
+    "a list": lambda x: len([0] * x.shape[0]) == 50,
+    "numpy's integer": lambda x: x.shape[0] == np.int64(50),
+    "an array of the shape": lambda x: np.array(x.shape).sum() == 50,
+    "a tensor": lambda x: bool(x.shape[0] == torch.tensor(50)),
+    "a stride": lambda x: torch.stack([x, x]).stride(0) == 50,
+    "a distribution of its own": lambda x: Counting().log_prob(x).max() == 50,
     "an error that is caught": lambda x: broadcasts_with(x, 50),
 }
 
 
 def assert_own_densities(mean, monkeypatch):
-    """Returns the number of traces."""
+    """Returns the lengths in each trace."""
 
     def model(m, x, day, y):
         a = m.param("a", shape=3)
@@ -125,19 +164,26 @@ def assert_own_densities(mean, monkeypatch):
             torch.set_default_dtype(torch.float32)
         torch.testing.assert_close(fit.stats["lp"][0], torch.stack(own), rtol=1e-10, atol=0)
         assert fit["a"].std(1).min() > 0  # A wrong gradient would leave it still.
-    return len(found[0].groups)
+    return [{COUNTS[member] for member in group.members} for group in found[0].groups]
 
 
 @pytest.mark.slow_except("standardised", "extremes")
 @pytest.mark.parametrize("name", PADDED)
 def test_one_trace_serves_all_lengths(name, monkeypatch):
-    assert assert_own_densities(PADDED[name], monkeypatch) == 1
+    assert assert_own_densities(PADDED[name], monkeypatch) == [set(COUNTS)]
 
 
 @pytest.mark.slow_except("cumulative", "sums by group")
 @pytest.mark.parametrize("name", BY_LENGTH)
 def test_one_trace_serves_each_length(name, monkeypatch):
-    assert assert_own_densities(BY_LENGTH[name], monkeypatch) == len(set(COUNTS))
+    assert assert_own_densities(BY_LENGTH[name], monkeypatch) == [{35}, {36}, {50}]
+
+
+@pytest.mark.slow_except("a branch on the length")
+@pytest.mark.parametrize("name", COMPARED)
+def test_a_comparison_parts_the_lengths_that_answer_otherwise(name, monkeypatch):
+    mean, traces = COMPARED[name]
+    assert assert_own_densities(mean, monkeypatch) == traces
 
 
 def groups_of(model, data, monkeypatch):
@@ -153,7 +199,7 @@ def groups_of(model, data, monkeypatch):
     with pytest.raises(Grouped) as caught:
         cn.sample_many(model, data, by="shop", seed=1, device="cpu")
     assert not caught.value.args[0].failures
-    return caught.value.args[0].groups
+    return sorted(caught.value.args[0].groups, key=lambda group: group.members[0])
 
 
 @pytest.mark.parametrize("name", IS_50_LONG)
@@ -165,6 +211,38 @@ def test_the_model_sees_each_data_sets_own_length(name, monkeypatch):
 
     groups = groups_of(model, {"shop": [0] * 35 + [1] * 50, "x": np.linspace(0, 1, 85)}, monkeypatch)
     assert [list(group.traced.shapes) for group in groups] == [["short"], ["long"]]
+
+
+def observing(family, *arguments):
+    return lambda m, a, x, y: m.observe("y", family(*arguments, (a * x).exp()), y)
+
+
+T = torch.distributions
+ROW_BY_ROW = {
+    "cobnut's": observing(D.StudentT, 4, 0),
+    "torch's": observing(T.StudentT, 4.0, 0.0),
+    "a mixture": lambda m, a, x, y: m.observe(
+        "y", D.MixtureSameFamily(D.Categorical(logits=torch.zeros(2)), D.Normal(torch.stack([a * x, x], 1), 1)), y
+    ),
+    "truncated": lambda m, a, x, y: m.observe("y", D.Truncated(D.Normal(a * x, 1), low=0), y),
+    "masked": lambda m, a, x, y: m.observe("y", D.Normal(a, 1), y, mask=x > 0),
+    "log_prob": lambda m, a, x, y: m.add(T.Normal(a, 1.0).log_prob(y) + D.Normal(a * x, 1).log_cdf(y)),
+    "named rows": lambda m, a, x, y: m.observe("y", D.Normal(m.record("mean", a * x, dims="row"), 1), y, dims="row"),
+    "vmap": lambda m, a, x, y: m.observe("y", D.Normal(torch.vmap(lambda row: a * row)(x), 1), y),
+    "a constant": lambda m, a, x, y: m.observe("y", D.Normal(a * m.constant("twice", 2 * x), 1), y),
+}
+
+
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_the_library_reads_no_number_of_rows(name, monkeypatch):
+    """A `len` in cobnut's own code would be sound, but would cost a trace for each length."""
+
+    def model(m, x, y):
+        ROW_BY_ROW[name](m, m.param("a", D.Normal(0, 1)), x, y)
+
+    values = np.linspace(1, 2, 10)
+    data = cn.Data({"shop": [0] + [1] * 4 + [2] * 5, "x": values, "y": values}, coords={"row": range(10)})
+    assert len(groups_of(model, data, monkeypatch)) == 1
 
 
 def test_the_mean_of_booleans_is_their_share(monkeypatch):
@@ -191,14 +269,14 @@ def test_one_row_can_be_squeezed_away(monkeypatch):
 @pytest.mark.slow_except("a branch on values")
 @pytest.mark.parametrize("name", EITHER)
 def test_values_that_reach_python_part_the_data_sets(name, monkeypatch):
-    monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda self, group: True)
+    monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda *_: True)
     assert_own_densities(EITHER[name], monkeypatch)
 
 
-def test_a_read_that_shadows_miss_is_caught_by_the_trial(monkeypatch):
-    monkeypatch.setattr(shadows.Shadows, "read", lambda self, tensor: None)
-    assert assert_own_densities(EITHER["item"], monkeypatch) == len(COUNTS)
-    monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda self, group: True)
+def test_a_read_that_batching_misses_is_caught_by_the_trial(monkeypatch):
+    monkeypatch.setattr(BatchedValues, "read", lambda self, tensor: None)
+    assert len(assert_own_densities(EITHER["item"], monkeypatch)) == len(COUNTS)
+    monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda *_: True)
     with pytest.raises(AssertionError, match="not close"):
         assert_own_densities(EITHER["item"], monkeypatch)
 

@@ -50,7 +50,7 @@ class Batch:
         row_dims = [dim for dim, labels in group.traced.coords.items() if len(labels) == sets.counts[group.members[0]]]
         nested = any(sets.level_counts(dim) is not None for dim in group.traced.coords)
         self._are_labelled_alike = not (
-            row_dims or nested or any(group.padding in shape for shape in self._shapes.values())
+            row_dims or nested or any(group.capacity in shape for shape in self._shapes.values())
         )
         self._names: list[str] | None = None
 
@@ -94,9 +94,9 @@ class Batch:
         return found
 
     def _unpadded(self, tensor: Tensor, place: int, lead: int = 0) -> Tensor:
-        if self._group.padding not in tensor.shape[lead:]:
+        if self._group.capacity not in tensor.shape[lead:]:
             return tensor
-        axis = lead + tensor.shape[lead:].index(self._group.padding)
+        axis = lead + tensor.shape[lead:].index(self._group.capacity)
         return tensor.narrow(axis, 0, self._sets.counts[self.members[place]])
 
     def _posterior(self, place: int, dimensions: Dimensions) -> Posterior:

@@ -1,8 +1,8 @@
 """Traces and compiles a model once for many data sets of one shape.
 
-The model and the compiler run on the first data set. Beneath them, each tensor that comes from the data has a
-*shadow*: its values in every data set, computed by the same operation under `vmap`. The kernel's tables are such
-tensors, so their shadows are every data set's tables. Whenever a value reaches Python, a data set whose own value
+The model and the compiler run on the first data set. Beneath them, each tensor that comes from the data has
+*batched values*: its values in every data set, computed by the same operation under `vmap`. The kernel's tables are
+such tensors, so this gives every data set's tables. Whenever a value reaches Python, a data set whose own value
 differs might have taken another path, and drops out. The checks of the data read values too, so a bad one drops out.
 """
 
@@ -28,7 +28,9 @@ from cobnut._support.torch_internals import (
 )
 
 
-class Shadows(LastingMode):
+class BatchedValues(LastingMode):
+    """They are kept by storage, so a view or a write in place needs no rule of its own."""
+
     def __init__(self, count: int) -> None:
         super().__init__()
         self._count, self._storages = count, weakref.WeakKeyDictionary[Any, Tensor]()
@@ -53,7 +55,7 @@ class Shadows(LastingMode):
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._storages
 
     def of(self, tensor: Tensor) -> Tensor:
-        """Shape `(count, *tensor.shape)`. A view of a tensor is the same view of its shadow."""
+        """Shape `(count, *tensor.shape)`. A view of a tensor is the same view of its batched values."""
         if not self.has(tensor):
             return tensor.detach().expand(self._count, *tensor.shape)
         memory = self._storages[tensor.untyped_storage()].view(tensor.dtype)
@@ -63,7 +65,7 @@ class Shadows(LastingMode):
         return stack.conj() if tensor.is_conj() else -stack if tensor.is_neg() else stack
 
     def read(self, tensor: Tensor) -> None:
-        """Python has seen these values."""
+        """Notes that Python has seen these values, so the data sets that have others drop out."""
         with unwatched():
             if self.has(tensor):
                 stack = self.of(tensor).reshape(self._count, tensor.numel())
@@ -95,14 +97,14 @@ class Shadows(LastingMode):
         return result
 
     def _for_all(self, func: Operator, arguments: Any, result: Any, written: list[Tensor]) -> list[Tensor]:
-        shadowed = list(filter(self.has, tensors_in(arguments)))
+        batched = list(filter(self.has, tensors_in(arguments)))
 
         def call(*tensors: Tensor) -> Any:
             own = iter(tensors)
             args, kwargs = map_leaves(Tensor, lambda each: next(own) if self.has(each) else each, arguments)
             return func(*args, **kwargs)
 
-        stacks, expected = list(map(self.of, shadowed)), leaves(result)
+        stacks, expected = list(map(self.of, batched)), leaves(result)
         if any(isinstance(each, Tensor) and each.is_sparse for each in expected):
             self.alike[1:] = False
             return []
@@ -135,14 +137,14 @@ class Shadows(LastingMode):
 class _Readers(TorchFunctionMode):
     """The ways of reading a tensor that pass through no operation."""
 
-    def __init__(self, shadows: Shadows) -> None:
+    def __init__(self, batched: BatchedValues) -> None:
         super().__init__()
-        self._shadows = shadows
+        self._batched = batched
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         listed = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
         is_reader = name in READERS or name in ("__format__", "__reduce_ex__", "tensor_split")
         for tensor in tensors_in(args if is_reader else listed if name in CONSTRUCTORS else ()):
-            self._shadows.read(tensor)
+            self._batched.read(tensor)
         return func(*args, **kwargs)

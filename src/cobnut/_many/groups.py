@@ -14,9 +14,10 @@ from cobnut._compiler.ir.graph import Constant, map_leaves, needed_calls, views_
 from cobnut._compiler.program import Program
 from cobnut._density.traced import TracedModel
 from cobnut._inference.run.options import Options, starts_of
-from cobnut._many.batched_values import Shadows
+from cobnut._many.batched_values import BatchedValues
 from cobnut._many.data_sets import DataSets
-from cobnut._many.padding import Unpaddable, padded_length, with_padding
+from cobnut._many.padding import PaddingRule, length_class, noting_extents, with_padding
+from cobnut._many.row_count import Lengths, Unpaddable
 from cobnut._model.data_usage import DataUsage
 from cobnut._model.running import torch_settings
 
@@ -33,15 +34,16 @@ _FAULTS_OF_THE_DATA = (
 )
 
 Compile = Callable[[TracedModel], Program | None]
+PADDING = PaddingRule()
 
 
 @dataclasses.dataclass
 class Group:
     """Each tensor of `tables` and `usage` starts with an axis for the members."""
 
-    traced: TracedModel  # Of the first.
+    traced: TracedModel  # Of the first member, the leader.
     members: np.ndarray
-    padding: int | None  # The length of the rows, if they are padded.
+    capacity: int | None  # The extent to which the rows are padded, if they are.
     program: Program | None
     tables: list[Tensor]
     usage: DataUsage
@@ -60,11 +62,13 @@ class Grouping(NamedTuple):
     failures: dict[int, Exception]
 
 
-def into_groups(sets: DataSets, compile: Compile | None, options: Options) -> Grouping:
-    """Without `compile`, each data set is a group."""
+def into_groups(
+    sets: DataSets, compile: Compile | None, options: Options, rule: PaddingRule | None = PADDING
+) -> Grouping:
+    """Without `compile`, each data set is a group. Without `rule`, none is padded."""
     while True:
         try:
-            return _into_groups(sets, compile, options)
+            return _Grouper(sets, compile, options).run(rule if compile and sets.columns else None)
         except _SharedLevels as error:
             sets.table.keep_codes(error.args[0])
 
@@ -73,37 +77,42 @@ class _SharedLevels(Exception):
     """A factor that each data set would code for itself indexes something that has the levels of all."""
 
 
-def _into_groups(sets: DataSets, compile: Compile | None, options: Options) -> Grouping:
-    """First those that can share a padded length, and then the rest by their own."""
-    grouper, distinct = _Grouper(sets, compile, options), np.unique(sets.counts)
-    for pads in (True, False) if compile else (False,):
-        lengths = np.vectorize(padded_length, [int])(distinct) if pads else distinct
-        for length in np.unique(lengths).tolist():
-            grouper.take(np.flatnonzero(np.isin(sets.counts, distinct[lengths == length])), length, pads)
-    return Grouping(grouper.groups, grouper.failures)
-
-
 class _Grouper:
+    """Traces a leader with the others batched beneath it. Those that drop out wait for another leader."""
+
     def __init__(self, sets: DataSets, compile: Compile | None, options: Options) -> None:
         self._sets, self._compile, self._options = sets, compile, options
-        self.groups: list[Group] = []
-        self.failures: dict[int, Exception] = {}
+        self._groups: list[Group] = []
+        self._failures: dict[int, Exception] = {}
         self._is_left = np.ones(len(sets.labels), bool)
-        self._can_pad, self._can_share, self._is_proven = bool(sets.columns), compile is not None, False
-        self._most = len(sets.labels)
+        self._may_pad = np.ones(len(sets.labels), bool)
+        self._can_share, self._is_proven = compile is not None, False
+        self._most = len(sets.labels)  # Data sets in the next trace.
 
-    def take(self, numbers: np.ndarray, length: int, pads: bool) -> None:
+    def run(self, rule: PaddingRule | None) -> Grouping:
+        """First those that can share a capacity, and then the rest by their own lengths."""
+        counts = self._sets.counts
+        distinct = np.unique(counts)
+        classes = np.array([length_class(rows) for rows in distinct.tolist()])
+        for longest in np.unique(classes).tolist() if rule else ():
+            self._take(np.flatnonzero(np.isin(counts, distinct[classes == longest])), longest, rule)
+        for rows in distinct.tolist():
+            self._take(np.flatnonzero(counts == rows), rows, None)
+        return Grouping(self._groups, self._failures)
+
+    def _take(self, numbers: np.ndarray, longest: int, rule: PaddingRule | None) -> None:
         # The shortest leads, since it has the most padding with which to test the rewriting.
         numbers = numbers[self._sets.counts[numbers].argsort(kind="stable")]
-        while len(numbers := numbers[self._is_left[numbers]]) and (self._can_pad or not pads):
-            some = numbers[: max(1, min(self._most, _MOST_ROWS // length)) if self._can_share else 1]
+        rows = (rule and rule.capacity(longest, ())) or longest
+        while len(numbers := numbers[self._is_left[numbers] & (self._may_pad[numbers] | (rule is None))]):
+            some = numbers[: max(1, min(self._most, _MOST_ROWS // rows)) if self._can_share else 1]
             try:
-                group = self._padded(some, length) if pads else self._unpadded(some)
+                group = self._padded(some, rule) if rule else self._unpadded(some)
             except _FAULTS_OF_THE_DATA as error:
-                self.failures[int(some[0])], self._is_left[some[0]] = error.with_traceback(None), False
+                self._failures[int(some[0])], self._is_left[some[0]] = error.with_traceback(None), False
                 continue
-            if group and self._passes_trial(group):
-                self.groups.append(group)
+            if group and self._passes_trial(group, rule):
+                self._groups.append(group)
                 self._is_left[group.members] = False
                 # Where each goes its own way, following them all would take quadratic time.
                 self._most = 4 * len(group.members) if 4 * len(group.members) < len(some) else 4 * self._most
@@ -112,49 +121,53 @@ class _Grouper:
         try:
             return self._group(numbers, None)
         except _FAULTS_OF_THE_DATA:
-            alone = self._group(numbers[:1], None)  # Raises if the fault is that data set's, and not the shadows'.
+            alone = self._group(numbers[:1], None)  # Raises if the fault is that data set's, and not the batch's.
         self._can_share = False
         return alone
 
-    def _padded(self, numbers: np.ndarray, length: int) -> Group | None:
-        plain = TracedModel(self._sets.bound(numbers[0]), None, self._sets.dtype)
+    def _padded(self, numbers: np.ndarray, rule: PaddingRule) -> Group | None:
+        """None if the leader cannot be padded. Those that cannot are noted in `_may_pad`."""
+        sets, extents = self._sets, set[int]()
+        plain = TracedModel(sets.bound(numbers[0], function=noting_extents(sets.function, extents)), None, sets.dtype)
         starts_of(plain, self._options.settings.chains, self._options.init)
-        shapes = [*plain.shapes.values(), *(view.shape for call in plain.graph.calls for view in views_of(call))]
-        shapes += [getattr(entry.value, "shape", ()) for entry in plain.bound.entries.values()]
-        # A fault of the data would have shown without padding.
-        with (
-            contextlib.suppress(Unpaddable, *_FAULTS_OF_THE_DATA),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            if not any(length in shape for shape in shapes):
-                group = self._group(numbers, length)
+        if capacity := rule.capacity(int(sets.counts[numbers[0]]), extents):
+            lengths = rule.lengths(sets.counts[numbers], capacity)
+            # A fault of the data would have shown without padding.
+            with contextlib.suppress(Unpaddable, *_FAULTS_OF_THE_DATA), warnings.catch_warnings(action="ignore"):
+                group = self._group(numbers, lengths)
+                self._may_pad[numbers[~lengths.alike]] = False
+                if not lengths.alike[0]:
+                    return None
                 if group.program and _is_same_density(plain, group.traced):
                     return group
-        self._can_pad = False
+        self._may_pad[:] = False
         return None
 
-    def _group(self, numbers: np.ndarray, padding: int | None) -> Group:
-        sets, shadows = self._sets, Shadows(len(numbers))
-        real = torch.arange(padding or 0) < torch.from_numpy(sets.counts[numbers, None])
-        own = real[0].clone()
-        bound = sets.bound(numbers[0], padding, with_padding(sets.function, own) if padding else None)
-        shadows.attach(own, real)
-        rows = sets.rows(numbers, padding)
+    def _group(self, numbers: np.ndarray, lengths: Lengths | None) -> Group:
+        """Of those that go the way of the first. Given `lengths`, they are padded."""
+        sets, batched, function = self._sets, BatchedValues(len(numbers)), self._sets.function
+        capacity = lengths.capacity if lengths else None
+        if lengths:
+            real = torch.arange(lengths.capacity) < torch.from_numpy(sets.counts[numbers, None])
+            batched.attach(own := real[0].clone(), real)
+            function = with_padding(function, own, lengths)
+        bound, rows = sets.bound(numbers[0], capacity, function), sets.rows(numbers, capacity)
         for name in sets.columns:
-            shadows.attach(torch.as_tensor(bound.entries[name].value), sets.stack(name, rows))
-        with torch_settings(sets.dtype), shadows.following() if len(numbers) > 1 else contextlib.nullcontext():
+            batched.attach(torch.as_tensor(bound.entries[name].value), sets.stack(name, rows))
+        with torch_settings(sets.dtype), batched.following() if len(numbers) > 1 else contextlib.nullcontext():
             traced = TracedModel(bound, None, sets.dtype)
             traced.require_parameters()
             program = self._compile(traced) if self._compile else None
-        alike = shadows.alike.numpy() & self._have_same_levels(numbers, traced)
+        alike = batched.alike.numpy() & self._have_same_levels(numbers, traced)
         starts = starts_of(traced, self._options.settings.chains, self._options.init)
         alike[1:] &= program is not None and (starts is None or not _bounds_use_data(traced))
+        alike &= lengths.alike if lengths else True
         self._can_share &= program is not None
-        tables = list(map(shadows.of, program.tables if program else ()))
-        return Group(traced, numbers, padding, program, tables, _mapped(shadows.of, traced.usage), starts).only(alike)
+        tables, usage = list(map(batched.of, program.tables if program else ())), _mapped(batched.of, traced.usage)
+        return Group(traced, numbers, capacity, program, tables, usage, starts).only(alike)
 
     def _have_same_levels(self, numbers: np.ndarray, traced: TracedModel) -> np.ndarray:
-        """Labels reach a model through no tensor."""
+        """Which have as many levels as the first. Batching cannot tell, since labels are in no tensor."""
         alike = np.ones(len(numbers), bool)
         for name, extent in traced.indexed:
             if (counts := self._sets.level_counts(name)) is not None and counts[numbers[0]] != extent:
@@ -164,13 +177,14 @@ class _Grouper:
                 alike &= (numbers == numbers[0]) if dim in traced.compared else counts[numbers] == counts[numbers[0]]
         return alike
 
-    def _passes_trial(self, group: Group) -> bool:
-        """Once, a follower is traced by itself, in case the model reads its data in some way that shadows miss."""
+    def _passes_trial(self, group: Group, rule: PaddingRule | None) -> bool:
+        """Once, a follower is traced by itself, in case the model reads its data in some way that batching misses."""
         if self._is_proven or len(group.members) == 1:
             return True
-        self._is_proven, alone = True, None
+        self._is_proven, alone, last = True, None, group.members[-1:]
+        lengths = rule.lengths(self._sets.counts[last], group.capacity) if rule and group.capacity else None
         with contextlib.suppress(Unpaddable, *_FAULTS_OF_THE_DATA), warnings.catch_warnings(action="ignore"):
-            alone = self._group(group.members[-1:], group.padding)
+            alone = self._group(last, lengths)
         self._can_share = bool(
             alone
             and alone.program

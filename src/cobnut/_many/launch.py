@@ -52,7 +52,7 @@ class Launch:
     def run(self, target: Target, store: Store | None, owner: str | None, shown: bool | None) -> None:
         """`owner` ties `store` to the whole call's. After Ctrl-C it keeps what it has, and raises."""
         started = time.perf_counter()
-        held = store.verify() if store and store.has_run_of(owner) else 0
+        held = self._draws_held(store) if store and store.has_run_of(owner) else 0
         engine, choices = self._start(target, store)
         checkpoints, self.compile_seconds = None, time.perf_counter() - started
         if store:
@@ -74,6 +74,17 @@ class Launch:
                     "target_accept": warm_up_of(engine).pool.broadcast.target_accept,
                     "strays": len(warm_up_of(engine).strays),
                 }
+
+    def _draws_held(self, store: Store) -> int:
+        """Launches are known by their numbers, which another release's compiler might give to other data sets."""
+        held, found = store.verify(), store.description() or {}
+        chains = len(self.members) * self._options.settings.chains
+        if found["parts"] != [chains] or found.get("members", self.members) != self.members:
+            raise ValueError(
+                f"Cannot resume store={store}: it holds other data sets than this version of cobnut would put there. "
+                "Use the version that began it, or delete the folders named launch-* to fit the data sets again."
+            )
+        return held
 
     def _start(self, target: Target, store: Store | None) -> tuple[Engine, Choices]:
         options, groups = self._options, self._groups
@@ -109,7 +120,8 @@ class Launch:
         facts = RunFacts(seed=self._options.settings.seed, engine=choices.engine, device=choices.device, complete=False)
         template = Contents(draws=values, stats=stats, facts=facts)
         if not store.description():
-            store.describe({"owner": owner, "options": self._options.recorded(), "parts": [template.chains]}, template)
+            own = {"owner": owner, "members": self.members, "parts": [template.chains]}
+            store.describe(own | {"options": self._options.recorded()}, template)
         store.make_room(template, self._options.settings.kept)
 
     @staticmethod

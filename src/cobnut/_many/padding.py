@@ -1,30 +1,32 @@
 """Lets data sets of different lengths share one trace.
 
-Each is padded with copies of its last row, to a prime length that no other axis has, so an axis of that length is known
-to be the rows. Sums, means, variances and products over the rows are rewritten to leave the copies out, and so are the
-density's terms. Maxima and the like are right as they are. Anything else that mixes rows, or reads their number
-(hidden_length.py), raises `Unpaddable`, and the model is then traced for each length.
+Each is padded with copies of its last row, up to a *capacity*. The model first runs at a data set's own length,
+and the capacity is the extent of no axis in that run. So in the padded run an axis of that extent is the rows.
+
+Sums, means, variances and products over the rows are rewritten to leave the copies out, and so are the density's terms.
+Maxima and the like are right as they are. Anything else that mixes rows, or needs their number (`row_count.py`), raises
+`Unpaddable`, and the model is then traced for each length.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import leaves, tensors_in, views_of
-from cobnut._compiler.tracing.escapes import READERS
-from cobnut._many.hidden_length import HiddenLength
+from cobnut._many.row_count import Lengths, SymbolicRows
 from cobnut._model.model import Model, run_of
 from cobnut._model.origins import Origin
 from cobnut._model.running import ModelFunction
-from cobnut._support.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded, unwatched
+from cobnut._support.torch_internals import DispatchMode, Operator, name_of, named_arguments, unguarded
 
-_SHORTEST = 64
+_SHORTEST = 64  # The compiler unrolls a much shorter axis, and could then share no loop among the lengths.
 _UNIFORM = {
     "expand", "zeros", "ones", "full", "empty", "empty_strided", "new_zeros", "new_ones", "new_full", "new_empty",
     "zeros_like", "ones_like", "full_like", "empty_like",
@@ -38,41 +40,61 @@ _UNMOVED_BY_COPIES = {"any", "all", "amax", "amin", "max", "min", "aminmax"}
 _PRODUCTS = {"mm": 0, "mv": 0, "bmm": 0, "dot": 0, "addmm": 1, "addmv": 1}  # The place of the left factor.
 
 
-class Unpaddable(Exception):
-    pass
+def length_class(rows: int) -> int:
+    """The power of two up to which lengths share a trace. A fit's kernel then depends on no other data set."""
+    return max(_SHORTEST, 1 << (rows - 1).bit_length())
 
 
-def padded_length(rows: int) -> int:
-    """The first prime after a power of two."""
-    start = max(_SHORTEST, 2 ** (rows - 1).bit_length()) + 1
-    return next(n for n in itertools.count(start) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+def _first_free(rows: int, taken: Collection[int]) -> int:
+    return next(extent for extent in itertools.count(length_class(rows)) if extent not in taken)
 
 
-def with_padding(function: ModelFunction, real: Tensor) -> ModelFunction:
+class PaddingRule(NamedTuple):
+    """`capacity` takes a number of rows and the extents of the model's axes. It gives None if there is no capacity."""
+
+    capacity: Callable[[int, Collection[int]], int | None] = _first_free
+    lengths: Callable[[np.ndarray, int], Lengths] = Lengths
+
+
+def noting_extents(function: ModelFunction, extents: set[int]) -> ModelFunction:
+    """The same model, which adds to `extents` that of every axis of every tensor that it is given, uses or makes."""
+
+    def note(*groups: list[Tensor]) -> None:
+        extents.update(extent for tensors in groups for tensor in tensors for extent in tensor.shape)
+
+    @functools.wraps(function)
+    def noted(m: Model, /, **data: Any) -> None:
+        note(tensors_in(data))
+        with run_of(m).tracer.watched_by(note):
+            function(m, **data)
+
+    return noted
+
+
+def with_padding(function: ModelFunction, real: Tensor, lengths: Lengths) -> ModelFunction:
     """The model on padded data. `real` is true in the rows that are no copies."""
 
     @functools.wraps(function)
     def padded(m: Model, /, **data: Any) -> None:
-        run, checks = run_of(m), _RowChecks(len(real))
-        rows = _Reductions(run.tracer.data(real, Origin("padding", "")), checks)
-        with checks, rows, HiddenLength(len(real), checks.refuse).hiding():
+        run, checks = run_of(m), _RowChecks(lengths)
+        reductions = _Reductions(run.tracer.data(real, Origin("padding", "")), checks)
+        with checks, reductions, SymbolicRows(lengths):
             function(m, **data)
         loops = (call for call in run.tracer.graph.calls if call.name.startswith("loop"))
-        if checks.refused or any(len(real) in view.shape for call in loops for view in views_of(call)):
-            raise Unpaddable
-        run.terms[:] = [term._replace(value=rows.without_copies(term.value)) for term in run.terms]
+        loops_have_rows = any(lengths.capacity in view.shape for call in loops for view in views_of(call))
+        if loops_have_rows or not lengths.alike.any():
+            raise lengths.refuse()
+        run.terms[:] = [term._replace(value=reductions.without_copies(term.value)) for term in run.terms]
 
     return padded
 
 
 class _RowChecks(DispatchMode):
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self.length, self.are_on, self.refused = length, True, False
+    """Refuses each operation in which a row of the result depends on its place, or on other rows."""
 
-    def refuse(self) -> Unpaddable:
-        self.refused = True  # The model may swallow the exception.
-        return Unpaddable()
+    def __init__(self, lengths: Lengths) -> None:
+        super().__init__()
+        self.length, self.refuse, self.are_on = lengths.capacity, lengths.refuse, True
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with unguarded():
@@ -111,7 +133,7 @@ class _RowChecks(DispatchMode):
 
 
 class _Reductions(TorchFunctionMode):
-    """Works above autograd, so that the gradients leave the copies out too."""
+    """Rewrites reductions over the rows. It works above autograd, so that the gradients leave the copies out too."""
 
     def __init__(self, real: Tensor, checks: _RowChecks) -> None:
         super().__init__()
@@ -132,23 +154,13 @@ class _Reductions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not (args and isinstance(args[0], Tensor) and self._length in args[0].shape):
-            return func(*args, **kwargs)
-        if name in READERS or (name in ("squeeze", "squeeze_") and self._could_squeeze_rows(*args, **kwargs)):
-            raise self._checks.refuse()
-        if name not in self._rewrites:
+        if not (name in self._rewrites and args and isinstance(args[0], Tensor) and self._length in args[0].shape):
             return func(*args, **kwargs)
         self._checks.are_on = False
         try:
             return self._rewrites[name](*args, **kwargs)
         finally:
             self._checks.are_on = True
-
-    def _could_squeeze_rows(self, tensor: Tensor, dim: Any = None) -> bool:
-        """A data set of one row would lose that axis. If there is one it is the first, since the shortest leads."""
-        with unwatched():
-            is_single = not self._real[1]
-        return is_single and (dim is None or any(tensor.shape[each] == self._length for each in leaves(dim)))
 
     def _count(self, tensor: Tensor, dim: Any) -> Tensor:
         extents = [tensor.shape[each] for each in (range(tensor.dim()) if dim in (None, (), []) else leaves(dim))]

@@ -6,6 +6,7 @@ import inspect
 import time
 from typing import Any
 
+import numpy as np
 import torch
 
 from cobnut._compiler.lowering.lower import CannotFuse
@@ -17,12 +18,14 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.fused import sampler_program
 from cobnut._inference.run.choices import quickest_device
 from cobnut._inference.run.options import Options, options_of
-from cobnut._inference.run.resuming import as_first_read, claim
+from cobnut._inference.run.resuming import as_first_read, claim, has_model
 from cobnut._inference.run.sample import sample
 from cobnut._many.data_sets import DataSets
+from cobnut._many.earlier_stores import EARLIER_RULES
 from cobnut._many.fits import Fits
-from cobnut._many.groups import Grouping, into_groups
+from cobnut._many.groups import PADDING, Grouping, into_groups
 from cobnut._many.launch import Launch, into_launches
+from cobnut._many.padding import PaddingRule
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._results.io.store import Store
 from cobnut._runtime import Target, open_target, parse_device
@@ -42,8 +45,12 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
         store = None if checked.store is None else Store(checked.store)
         with ranks.together():
             sets = DataSets(model, as_first_read(data, checked), by, checked.dtype)
-            compiler = _Compiler(checked, len(sets.labels), store)
-            grouping = _grouped(sets, compiler, checked)
+            earlier = store.description() if store and checked.resume else None
+            compiler = _Compiler(checked, len(sets.labels), earlier)
+            if earlier and "by" in earlier and "capacities" not in earlier:
+                grouping = _grouped_as_before(sets, compiler, checked, earlier)
+            else:
+                grouping = _grouped(sets, compiler, checked, PADDING)
         target = compiler.target(grouping.groups[0].traced)
         asked = _identity(sets, grouping, checked, by) if store or ranks.size > 1 else {}
         ranks = _opened(stack, store, ranks, checked, asked, target)
@@ -79,12 +86,11 @@ def _checked(options: dict[str, Any]) -> Options:
 
 
 class _Compiler:
-    """The device is chosen by the first model that is traced."""
+    """The device is that of the `earlier` run in a store, or else is chosen for the first model that is traced."""
 
-    def __init__(self, options: Options, fits: int, store: Store | None) -> None:
+    def __init__(self, options: Options, fits: int, earlier: dict[str, Any] | None) -> None:
         self._options, self._fits = options, fits
         self._target: Target | None = None
-        earlier = store.description() if store and options.resume else None
         self._device = parse_device(options.device) or parse_device((earlier or {}).get("device", "auto"))
 
     def target(self, traced: TracedModel) -> Target:
@@ -99,9 +105,9 @@ class _Compiler:
         return None
 
 
-def _grouped(sets: DataSets, compiler: _Compiler, options: Options) -> Grouping:
+def _grouped(sets: DataSets, compiler: _Compiler, options: Options, rule: PaddingRule | None) -> Grouping:
     fuses = options.engine != "batched" and options.metric in ("auto", "diagonal")
-    grouping = into_groups(sets, compiler if fuses else None, options)
+    grouping = into_groups(sets, compiler if fuses else None, options, rule)
     if not grouping.groups:
         number, error = min(grouping.failures.items())
         error.add_note(f"This is the error of {sets.labels[number]!r}. No other data set could be fitted either.")
@@ -111,10 +117,25 @@ def _grouped(sets: DataSets, compiler: _Compiler, options: Options) -> Grouping:
     return grouping
 
 
-def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> dict[str, Any]:
+def _grouped_as_before(sets: DataSets, compiler: _Compiler, options: Options, earlier: dict[str, Any]) -> Grouping:
+    """The grouping with which the `earlier` run was begun. If there is none, its store will refuse the call."""
+    best = None
+    for rule in EARLIER_RULES:
+        grouping = _grouped(sets, compiler, options, rule)
+        identity = _model_identity(grouping)
+        if has_model(earlier, identity, options):
+            # Only if each group has one length can another rule give the same groups. The graph then tells them apart.
+            mixes_lengths = any(np.ptp(sets.counts[group.members]) for group in grouping.groups)
+            if mixes_lengths or identity["graph"] == earlier["model"]["graph"]:
+                return grouping
+            best = best or grouping
+    return best or grouping
+
+
+def _model_identity(grouping: Grouping) -> dict[str, Any]:
     models = [model_identity(group.traced) for group in grouping.groups]
     members = [group.members.tolist() for group in grouping.groups]
-    model = models[0] | {
+    return models[0] | {
         "sums": {f"{number}: {key}": own for number, each in enumerate(models) for key, own in each["sums"].items()},
         "solved": [f"{number}: {key}" for number, each in enumerate(models) for key in each["solved"]],
         "constants": [
@@ -124,8 +145,17 @@ def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> 
         "graph": digest(*(each["graph"] for each in models)),
         "shapes": digest(members, *(each["shapes"] for each in models)),
     }
+
+
+def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> dict[str, Any]:
     division = digest(sets.labels_as_given, torch.from_numpy(sets.owners))
-    return {"by": by, "options": options.recorded(), "data": data_identity(sets.whole) | {by: division}, "model": model}
+    return {
+        "by": by,
+        "options": options.recorded(),
+        "data": data_identity(sets.whole) | {by: division},
+        "model": _model_identity(grouping),
+        "capacities": [group.capacity for group in grouping.groups],
+    }
 
 
 def _opened(

@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 def expands_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(extent in (1, wanted) for extent, wanted in pairs)
+    return len(shape) <= len(target) and all(extent in (wanted, 1) for extent, wanted in pairs)
 
 
 def _names(subject: str, dims: Dims) -> tuple[str | None, ...]:

@@ -19,6 +19,7 @@ from cobnut._model.outcomes import as_outcome, as_successes
 from cobnut._model.run import Observation, Run, Variable
 from cobnut._model.terms import Term, TermKind, describe_term
 from cobnut._support.source_lines import current_line, error_here, located
+from cobnut._support.torch_internals import extents_of
 from cobnut.constraints._interface import Transform
 from cobnut.constraints._supports import bounds, innermost, unit_vector
 from cobnut.constraints._transforms import Angle, transform_onto
@@ -87,7 +88,7 @@ class Model:
         value = as_outcome(run, subject, dist, as_tensor(subject, value))
         observed = value.clone()
         rows, first = observed_rows(subject, dist, value), len(run.terms)
-        axes = run.dimensions.label_rows(subject, dims, tuple(value.shape))
+        axes = run.dimensions.label_rows(subject, dims, extents_of(value))
         mask = None if mask is None else as_mask(run, subject, mask, rows)
         validity = Validity(run.tracer, subject, mask)
         validity.check_arguments(dist)
@@ -148,7 +149,7 @@ class Model:
         return with_parameters(self._run.declare("Module", name), net, prior, declare)
 
     def _keep(self, subject: str, name: str, value: Tensor, dims: Dims) -> None:
-        self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, tuple(value.shape)))
+        self._run.variables[name] = Variable(value, self._run.dimensions.label(subject, dims, extents_of(value)))
 
     def _add_conditions(self, name: str, validity: Validity) -> None:
         for failure, holds in validity.conditions:

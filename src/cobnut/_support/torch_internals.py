@@ -55,6 +55,18 @@ def unguarded() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """For use as a key. No mode sees the call, and so none takes it for a model reading its data's size."""
+    with unguarded():
+        return tensor.untyped_storage()
+
+
+def extents_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The shape as it lies in memory, where a mode would show a model a symbolic number of rows."""
+    with unguarded():
+        return tuple(tensor.shape)
+
+
 def guarded() -> Any:
     """Resumes `__torch_function__` where `untraced` has suspended it."""
     return torch._C._EnableTorchFunction()

@@ -126,7 +126,7 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether shapes, dtypes and values are equal. NaN equals NaN."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    # `torch.equal` has no vmap rule, so the shadows of `cn.sample_many` would repeat it for each data set.
+    # `torch.equal` has no vmap rule, so `cn.sample_many` would repeat it for each data set.
     if not dispatch_modes() and torch.equal(a, b):
         return True
     pieces = zip(a.flatten().split(_COMPARED_AT_ONCE), b.flatten().split(_COMPARED_AT_ONCE), strict=True)

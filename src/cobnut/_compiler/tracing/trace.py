@@ -28,6 +28,7 @@ from cobnut._support.torch_internals import (
     Operator,
     decomposition,
     name_of,
+    storage_of,
     unguarded,
     untraced,
     unwatched,
@@ -125,7 +126,8 @@ class Tracer(DispatchMode):
     def data(self, tensor: torch.Tensor, origin: Any) -> torch.Tensor:
         """A copy of `tensor` that the function may overwrite. What is computed from it lists `origin`."""
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self._storages[copy.untyped_storage()] = _Storage(_layout(copy), origins=frozenset([origin]))
+        with unguarded():
+            self._storages[copy.untyped_storage()] = _Storage(_layout(copy), origins=frozenset([origin]))
         return copy
 
     @contextlib.contextmanager
@@ -225,6 +227,10 @@ class Tracer(DispatchMode):
 
     def view(self, tensor: torch.Tensor) -> View:
         """What `tensor` holds now."""
+        with unguarded():
+            return self._view(tensor)
+
+    def _view(self, tensor: torch.Tensor) -> View:
         if (stored := _as_stored(tensor)) is not tensor:
             return replace(
                 self.view(stored),
@@ -249,7 +255,7 @@ class Tracer(DispatchMode):
     def _storage(self, tensor: torch.Tensor) -> _Storage:
         if tensor.layout != torch.strided:
             raise error_here(f"A tensor with layout {tensor.layout} cannot be compiled; use .to_dense().")
-        return self._storages.setdefault(tensor.untyped_storage(), _Storage())
+        return self._storages.setdefault(storage_of(tensor), _Storage())
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with unguarded():

@@ -67,9 +67,12 @@ def _change(found: dict[str, Any], asked: dict[str, Any], options: Options) -> s
     names = sorted(name for name in found["data"] | asked["data"] if found["data"].get(name) != asked["data"].get(name))
     if names:
         return f"the data have changed, in {', '.join(map(repr, names))}"
+    return None if has_model(found, asked["model"], options) else "the model has changed"
+
+
+def has_model(found: dict[str, Any], identity: dict[str, Any], options: Options) -> bool:
+    """Whether the store that `found` describes was begun with the model of this identity."""
     model = found["model"]
     if found["format_version"] < 3:
-        model = migrate_model_identity(model, asked["model"], is_many="by" in found)
-    if not is_same_model(model, asked["model"], options.dtype):
-        return "the model has changed"
-    return None
+        model = migrate_model_identity(model, identity, is_many="by" in found)
+    return is_same_model(model, identity, options.dtype)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from cobnut._compiler.ir.graph import tensors_in
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import storage_of
 
 # Functions go by their names without the underscores of an operator or of an in-place form.
 _PLACE_OF_INDEX = {
@@ -46,7 +47,7 @@ class JsonIndices:
 
     def find(self, tracer: Tracer, tree: Any) -> str | None:
         whole = (tracer.whole_series(torch.func.debug_unwrap(x)) for x in tensors_in(tree) if x.dtype != torch.bool)
-        return next(filter(None, (self._names.get(each.untyped_storage()) for each in whole)), None)
+        return next(filter(None, (self._names.get(storage_of(each)) for each in whole)), None)
 
     def refuse(self, tracer: Tracer, indices: Any) -> None:
         if self and (name := self.find(tracer, indices)):
@@ -97,7 +98,7 @@ class _JsonArrays(TorchFunctionMode):
 
 
 def _storage(tensor: Tensor) -> Any:
-    return torch.func.debug_unwrap(tensor).untyped_storage()
+    return storage_of(torch.func.debug_unwrap(tensor))
 
 
 def _is_empty(item: Any) -> bool:

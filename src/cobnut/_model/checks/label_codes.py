@@ -13,6 +13,7 @@ import torch
 from cobnut._compiler.ir.graph import tensors_in
 from cobnut._data.label_matching import find_labels
 from cobnut._support.source_lines import error_here
+from cobnut._support.torch_internals import storage_of
 
 _KEEPS_CODES = {
     "index", "index_select", "gather", "masked_select", "clone", "_to_copy", "flip", "repeat", "cat", "stack",
@@ -47,11 +48,11 @@ class LabelCodes:
         self.indexed: set[tuple[str, int]] = set()  # Each entry that is an index, with the length of its axis.
 
     def mark(self, tensor: torch.Tensor, labelled: Labelled) -> None:
-        self._codes[tensor.untyped_storage()] = labelled
+        self._codes[storage_of(tensor)] = labelled
 
     def find(self, tree: Any) -> Labelled | None:
         """The labelled data, if a tensor in `tree` holds their codes."""
-        storages = [leaf.untyped_storage() for leaf in tensors_in(tree)]
+        storages = [storage_of(leaf) for leaf in tensors_in(tree)]
         return next((self._codes[storage] for storage in storages if storage in self._codes), None)
 
     def refuse_arithmetic(self, name: str, operands: Any) -> None:

@@ -56,12 +56,13 @@ def _common_device(family: str, tensors: list[Tensor]) -> torch.device | None:
 
 def broadcast_shape(family: str, shapes: dict[str, torch.Size]) -> torch.Size:
     """`torch.broadcast_shapes`, with an error that names the arguments, and without importing sympy."""
-    sizes = [1] * max([0, *(len(shape) for shape in shapes.values())])
+    sizes: list[Any] = [None] * max([0, *(len(shape) for shape in shapes.values())])
     for shape in shapes.values():
         for axis, size in enumerate(shape, len(sizes) - len(shape)):
-            if sizes[axis] == 1:
+            # Equal sizes are never compared with 1, which would tell `cn.sample_many`'s data sets apart.
+            if sizes[axis] is None or (size != sizes[axis] and sizes[axis] == 1):
                 sizes[axis] = size
-            elif size != 1 and size != sizes[axis]:
+            elif size != sizes[axis] and size != 1:
                 listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
                 raise ValueError(f"{family}: these shapes do not broadcast: {listed}. Make them agree.")
     return torch.Size(sizes)
