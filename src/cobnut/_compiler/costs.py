@@ -21,18 +21,18 @@ _LIKE_EXP = {
     "binary_cross_entropy_with_logits", "gelu", "elu", "logit", "special_xlog1py",
 }  # fmt: skip
 _FUSED_AWAY = 0.3  # What an operation without a function of its own costs on average, after simplification.
-_TYPICAL_ROUNDS = 4  # Of a loop that stops by itself.
+_TYPICAL_ROUNDS = 4  # Iterations of a loop that stops on a condition, as an ODE's steps do.
 
 
 def pays_for_blas(a: Sequence[int], b: Sequence[int]) -> bool:
-    """A product with two short sides is better written out inside each row."""
+    """Whether to give BLAS a product of these shapes. One with two short sides is better written out in each row."""
     sides = sorted([a[-2] if a[1:] else 1, a[-1], b[-1] if b[1:] else 1])
     return sides[1] > 8 and math.prod(sides) >= 2**14
 
 
 @dataclass
 class Work:
-    """Of one evaluation for one chain."""
+    """The cost of one evaluation for one chain."""
 
     pointwise: float = 0  # Rough instructions that lanes share.
     serial: float = 0  # Rough instructions that follow one another.
@@ -44,7 +44,7 @@ class Work:
 
 
 def measure(calls: Sequence[Call], lengths: Mapping[int, int]) -> Work:
-    """`lengths` has those that the compiler replaces with shorter ones."""
+    """The work of `calls`. `lengths` maps each number of rows that least squares condenses to the number left."""
     work, rounds = Work(), {}
     for call in calls:
         if call.name == "loop_end":
@@ -70,7 +70,7 @@ def _add(work: Work, call: Call, repeats: int, lengths: Mapping[int, int]) -> No
         else:
             work.pointwise += repeats * made * a[-1]
     elif call.name in _CUBIC:
-        n = shapes[call.name == "cholesky_solve"][-1]
+        n = shapes[1 if call.name == "cholesky_solve" else 0][-1]
         work.factorisations += repeats * _CUBIC[call.name] * max(map(math.prod, shapes)) * n
         work.serial += repeats * n * n
         work.calls += 1

@@ -29,20 +29,20 @@ _WEIGHTS = (
 )
 _ERROR_WEIGHTS = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 
-# Steps that end on a jump, or follow a decay far below its peak, are no sign of trouble. This many count as one.
+# A step that ends on a jump, or follows a decay far below its peak, is routine. This many count as one of `max_steps`.
 _ROUTINE_STEPS = 16
 _CAPPED_STEPS = 100  # The fewest steps over the span, if f depends on t.
-# A switch on y whose two sides each push y into the other holds time still. This many steps show it.
-_MOST_BOUNCES = 500
+# Chattering: each side of a switch pushes y into the other, so time stands still. This many such steps are a failure.
+_MOST_CHATTER = 500
 
 
 class _State(NamedTuple):
-    going: Tensor
+    running: Tensor
     time: Tensor
     size: Tensor  # Of the next step.
-    spent: Tensor  # Of `max_steps`.
+    steps_used: Tensor  # Towards `max_steps`.
     rough_until: Tensor  # The end of the last step that was rejected.
-    bounces: Tensor  # How many steps in a row have moved the time by no more than rounding.
+    chatter: Tensor  # How many steps in a row have moved the time by no more than rounding.
     peak: Tensor  # The largest size that each component has had.
     values: Parts
     slopes: Parts
@@ -53,9 +53,9 @@ class _State(NamedTuple):
 
     @staticmethod
     def of(flat: Parts, parts: int) -> "_State":
-        going, time, size, spent, rough_until, bounces, peak, *rest = flat
+        running, time, size, steps_used, rough_until, chatter, peak, *rest = flat
         values, slopes, cells = rest[:parts], rest[parts : 2 * parts], rest[2 * parts :]
-        return _State(going, time, size, spent, rough_until, bounces, peak, values, slopes, cells)
+        return _State(running, time, size, steps_used, rough_until, chatter, peak, values, slopes, cells)
 
 
 def _combination(weights: Sequence[float], stages: Sequence[Parts]) -> list[Tensor]:
@@ -71,10 +71,10 @@ class Solver:
     def __init__(self, problem: Problem, system: System, control: Control, first: Parts) -> None:
         self._problem, self._system, self._control, self._first = problem, system, control, first
         self._tolerance = Tolerance(problem, system)
-        self._jumps = Jumps(problem, system, control) if system.sight.switches else None
+        self._jumps = Jumps(problem, system, control) if system.at_start.switches else None
         self._span = problem.times[-1]
         # Stages are at most half a step apart, so even a pulse that is timed by a component of y is sampled.
-        self._longest = self._span / (_CAPPED_STEPS if system.sight.reads_time else _CAPPED_STEPS / 2)
+        self._longest = self._span / (_CAPPED_STEPS if system.at_start.reads_time else _CAPPED_STEPS / 2)
 
     def solve(self) -> tuple[Tensor, list[Tensor], Tensor]:
         """Whether it succeeded; each part at every time; and the first part's slope at every time."""
@@ -83,7 +83,7 @@ class Solver:
         slopes = [slope, *map(finite_or_zero, others)]
         rate = finite_or_zero(slope.detach() / y).abs().amax()
         size = torch.clamp(0.01 / rate.to(zero.dtype), 1e-6 * self._span, 0.01 * self._span)
-        cells = self._system.sight.cells
+        cells = self._system.at_start.cells
         state = _State(self._span >= 0, zero, size, zero, zero, zero, y.abs(), self._first, slopes, cells)
         (succeeded, *_), (*parts, slope) = self._control.each(self._interval, state.flat(), self._problem.times)
         return succeeded, parts, slope
@@ -92,10 +92,12 @@ class Solver:
         def attempt(flat: Parts) -> Parts:
             return self._attempt(_State.of(flat, len(self._first)), end).flat()
 
-        sound, time, *rest = flat
+        succeeded, time, *rest = flat
         most = _ROUTINE_STEPS * self._problem.limits.max_steps + 2 * _CAPPED_STEPS
-        state = _State.of(self._control.repeat(attempt, [sound & (end > time), time, *rest], most), len(self._first))
-        return state._replace(going=sound & (state.time == end)).flat(), [*state.values, state.slopes[0]]
+        state = _State.of(
+            self._control.repeat(attempt, [succeeded & (end > time), time, *rest], most), len(self._first)
+        )
+        return state._replace(running=succeeded & (state.time == end)).flat(), [*state.values, state.slopes[0]]
 
     def _attempt(self, state: _State, end: Tensor) -> _State:
         """One step towards `end`, which may be rejected."""
@@ -106,20 +108,20 @@ class Solver:
             cut, stop, step = cut | bracket.found, bracket.before, bracket.before - state.time
         values, slopes, squared = self._step(state, step, stop)
         overshot = torch.tensor(False)
-        if self._jumps and self._system.sight.on_state:
+        if self._jumps and self._system.at_start.on_state:
             # The estimate of the error is too low for a step whose last stages are beyond a jump.
             overshot = self._jumps.changed(stop, values[0], state.cells)
             squared = torch.where(overshot & bracket.found, 1e6 * squared, squared)
         accepted = squared <= 1
         new = self._after_step(state, stop, accepted, values, slopes)
         new = new._replace(size=self._next_size(state, step, stop, cut, squared))
-        routine = self._tolerance.is_deep(values[0], state.peak)
+        routine = self._tolerance.has_decayed(values[0], state.peak)
         if self._jumps:
-            new = self._hop(self._jumps, state, new, bracket, overshot, accepted)
+            new = self._cross_jump(self._jumps, state, new, bracket, overshot, accepted)
             routine = routine | bracket.found
         capped = ~cut & (state.size == self._longest)
         cost = torch.where(accepted, torch.where(capped, 0, torch.where(routine, 1 / _ROUTINE_STEPS, 1.0)), 1)
-        return self._charged(state, new, cost, end)
+        return self._count_step(state, new, cost, end)
 
     def _next_size(self, state: _State, step: Tensor, stop: Tensor, cut: Tensor, squared: Tensor) -> Tensor:
         # Steps do not grow within one that was rejected, or they could leap the very pulse that it had found.
@@ -149,35 +151,35 @@ class Solver:
             slopes=list(map(choose, slopes, state.slopes)),
         )
 
-    def _hop(
+    def _cross_jump(
         self, jumps: Jumps, old: _State, new: _State, bracket: Bracket, overshot: Tensor, accepted: Tensor
     ) -> _State:
         """Goes from just before a jump to just after it, by Euler's method."""
         # f need not be finite at the very edge, so a step that fails within rounding of it is skipped.
-        blur = self._tolerance.blur(new.time)
-        hops = bracket.found & (bracket.before - new.time <= blur)
-        time = torch.where(hops, bracket.after, new.time)
+        time_error = self._tolerance.time_error(new.time)
+        skips = bracket.found & (bracket.before - new.time <= time_error)
+        time = torch.where(skips, bracket.after, new.time)
         moved = _moved(new.values, time - new.time, new.slopes)
-        size, crossed = torch.where(hops, larger(new.size, old.size), new.size), overshot & accepted
-        if self._system.sight.on_state:
-            # If the tangent was a near miss, a step that is only a little shorter will do.
-            size = torch.where(overshot & ~accepted & bracket.found & ~hops, 0.9 * (bracket.before - old.time), size)
+        size, crossed = torch.where(skips, larger(new.size, old.size), new.size), overshot & accepted
+        if self._system.at_start.on_state:
+            # If the solution met the jump a little before its tangent did, a slightly shorter step will do.
+            size = torch.where(overshot & ~accepted & bracket.found & ~skips, 0.9 * (bracket.before - old.time), size)
             # Rounding could undo each approach, and leave y at the edge for ever.
             y, change = old.values[0], (time - old.time) * old.slopes[0]
-            stuck = hops & (moved[0] == y) & (change.abs() <= 4 * torch.finfo(y.dtype).eps * y.abs())
+            stuck = skips & (moved[0] == y) & (change.abs() <= 4 * torch.finfo(y.dtype).eps * y.abs())
             moved[0] = moved[0] + torch.where(stuck, 2 * change, 0).detach()
         margin = time - torch.where(crossed, old.time, new.time)
-        values, slopes, cells = jumps.cross(hops | crossed, time, margin, blur, moved, new.slopes, new.cells)
+        values, slopes, cells = jumps.cross(skips | crossed, time, margin, time_error, moved, new.slopes, new.cells)
         return new._replace(time=time, size=size, values=values, slopes=slopes, cells=cells)
 
-    def _charged(self, old: _State, state: _State, cost: Tensor, end: Tensor) -> _State:
+    def _count_step(self, old: _State, state: _State, cost: Tensor, end: Tensor) -> _State:
         """Counts the step, unless it arrived, and decides whether to go on."""
         arrived = state.time == end
-        spent = state.spent + torch.where(arrived, 0, cost)
-        going = ~arrived & (spent < self._problem.limits.max_steps) & (state.size > 2e-16 * self._span)
-        state = state._replace(going=going, spent=spent)
-        if not self._system.sight.on_state:
+        steps_used = state.steps_used + torch.where(arrived, 0, cost)
+        running = ~arrived & (steps_used < self._problem.limits.max_steps) & (state.size > 2e-16 * self._span)
+        state = state._replace(running=running, steps_used=steps_used)
+        if not self._system.at_start.on_state:
             return state
         idle = state.time - old.time <= 64 * torch.finfo(state.peak.dtype).eps * self._span
-        bounces = torch.where(idle, old.bounces + (state.time > old.time), 0)
-        return state._replace(going=going & (bounces < _MOST_BOUNCES), bounces=bounces)
+        chatter = torch.where(idle, old.chatter + (state.time > old.time), 0)
+        return state._replace(running=running & (chatter < _MOST_CHATTER), chatter=chatter)

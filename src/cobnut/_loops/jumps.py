@@ -24,7 +24,10 @@ class Bracket(NamedTuple):
 
 
 def _changes(old: Parts, new: Parts) -> list[Tensor]:
-    """In Python, f may branch and so meet other switches, but only after a change in one that both lists share."""
+    """Which elements of the old cells differ in the new.
+
+    In plain Python the lists may not match, since f may branch. It can do so only after a change in a shared switch.
+    """
     changes = [torch.zeros_like(cell, dtype=torch.bool) for cell in old]
     for place, (a, b) in enumerate(zip(old, new, strict=False)):
         if a.shape == b.shape:
@@ -62,15 +65,19 @@ class Jumps:
 
         def changed(at: Tensor) -> Tensor:
             ahead = y + (at - time) * slope
-            return self.changed(at, self._control.rounded(ahead) if self._system.sight.on_state else y, cells)
+            return self.changed(at, self._control.rounded(ahead) if self._system.at_start.on_state else y, cells)
 
         def halve(state: Parts) -> Parts:
             _, before, after = state
             middle = 0.5 * (before + after)
             beyond = changed(middle)
-            going = (before < middle) & (middle < after) & (after - before > self._resolution)
-            # The ends never meet, so that a hop from one to the other always moves the time.
-            return [going, torch.where(going & ~beyond, middle, before), torch.where(going & beyond, middle, after)]
+            running = (before < middle) & (middle < after) & (after - before > self._resolution)
+            # The ends never meet, so that a step from one to the other always moves the time.
+            return [
+                running,
+                torch.where(running & ~beyond, middle, before),
+                torch.where(running & beyond, middle, after),
+            ]
 
         found = changed(stop)
         _, before, after = self._control.repeat(halve, [found, time, stop], _BISECTIONS)
@@ -85,35 +92,45 @@ class Jumps:
         )
 
     def cross(
-        self, wanted: Tensor, time: Tensor, margin: Tensor, blur: Tensor, parts: Parts, slopes: Parts, cells: Parts
+        self,
+        wanted: Tensor,
+        time: Tensor,
+        margin: Tensor,
+        time_error: Tensor,
+        parts: Parts,
+        slopes: Parts,
+        cells: Parts,
     ) -> tuple[Parts, Parts, Parts]:
         """The parts, their slopes and the cells at `time`, if `wanted`. The jump was at most `margin` ago. On the
-        very point of a kink, where f has no derivative, they are taken `blur` later."""
+        very point of a kink, where f has no derivative, they are taken `time_error` later."""
         count = len(parts)
 
         def step(state: Parts) -> Parts:
-            going, time, margin, *rest = state
+            running, time, margin, *rest = state
             parts: Parts = rest[:count]
             slope, cells = rest[count], rest[2 * count :]
-            past = torch.where(self._lands_on_a_kink(time, parts[0], cells), blur, 0)
+            past = torch.where(self._lands_on_a_kink(time, parts[0], cells), time_error, 0)
             time, margin = time + past, margin + past
             if self._system.has_moving_jumps(time, parts):
-                parts = self._with_saltation(time, margin, blur, parts, slope.detach(), cells)
+                parts = self._with_saltation(time, margin, time_error, parts, slope.detach(), cells)
             slopes = self._system.slopes(time, parts)
             with torch.no_grad():
                 cells = watch(self._field, time, parts[0]).cells
             # A derivative may be infinite at the very edge, as that of sqrt(t - onset) is, and yet have an integral.
-            return [~going, time, margin, *parts, slopes[0], *map(finite_or_zero, slopes[1:]), *cells]
+            return [~running, time, margin, *parts, slopes[0], *map(finite_or_zero, slopes[1:]), *cells]
 
         last = self._control.repeat(step, [wanted, time, margin, *parts, *slopes, *cells], 1)[3:]
         return last[:count], last[count : 2 * count], last[2 * count :]
 
     def _with_saltation(
-        self, time: Tensor, margin: Tensor, blur: Tensor, parts: Parts, slope: Tensor, cells: Parts
+        self, time: Tensor, margin: Tensor, time_error: Tensor, parts: Parts, slope: Tensor, cells: Parts
     ) -> Parts:
-        """Several switches may change at once, and their times need not move alike. All are held in their old cells
-        and released one by one, which shows how much of the jump each makes. A kink cannot be held, so the first that
-        has changed answers for any jump that is left while the others are."""
+        """The parts, with what they gain because the time of the jump depends on the parameters.
+
+        Several switches may change at once, and their times need not move alike. So all are held in their old cells
+        and released one by one, which shows how much of the jump each makes. A kink cannot be held. Any jump that
+        remains while the other switches are held is put down to the first kink that has changed.
+        """
         y = parts[0].detach()
         with torch.no_grad():
             held = watch(self._field, time, y, holding(cells))
@@ -140,7 +157,7 @@ class Jumps:
         order = sorted(range(len(waiting)), key=lambda number: not held.switches[number].is_kink)
         # `slope` is from just before the jump, unless a whole step has crossed it.
         at_a_kink = _any([each for each, switch in zip(waiting, held.switches, strict=False) if switch.is_kink])
-        before = torch.where(at_a_kink & (margin <= 4 * blur), slope, arrival)
+        before = torch.where(at_a_kink & (margin <= 4 * time_error), slope, arrival)
         state = [_any(waiting), before, *map(torch.zeros_like, parts), *waiting]
         gains = self._control.repeat(release, state, sum(each.numel() for each in waiting))[2 : 2 + len(parts)]
         return list(map(torch.add, parts, gains))

@@ -1,11 +1,11 @@
-"""What the ODE solver needs from its two hosts: Python, and the tracer of a model."""
+"""What the ODE solver needs from whichever runs it: plain Python, or the tracer of a model."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from cobnut._loops.switches import Field, Sight
+from cobnut._loops.switches import Evaluation, Field
 
 Parts = Sequence[Tensor]
 """The solution, and perhaps derivatives of it that are solved for beside it."""
@@ -36,7 +36,7 @@ class Solution(NamedTuple):
 class System(Protocol):
     """The equations of all the parts."""
 
-    sight: Sight  # Of f at the start.
+    at_start: Evaluation
 
     def slopes(self, time: Tensor, parts: Parts) -> Parts: ...
 
@@ -47,8 +47,11 @@ class System(Protocol):
         """Whether the time of a jump may depend on anything whose gradient is wanted."""
 
     def saltation(self, parts: Parts, gap: Field, slope: Tensor, fall: Tensor) -> Parts:
-        """What each part gains at a jump whose time moves. It comes when `gap(delay, y)` is zero, the solution reaches
-        it with `slope`, and there the slope falls by `fall`."""
+        """The saltation: what each part gains at a jump whose time depends on the parameters.
+
+        The jump comes when the event function `gap(delay, y)` is zero. The solution arrives with `slope`, which there
+        falls by `fall`.
+        """
 
 
 class Control(Protocol):

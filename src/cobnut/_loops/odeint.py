@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.tracing.exact_runs import Steps
+from cobnut._compiler.tracing.exact_runs import EagerLoop
 from cobnut._compiler.tracing.readable import active_tracer, is_sampled
 from cobnut._compiler.tracing.trace import Failure
 from cobnut._loops.ode_system import Limits, Problem, Solution
 from cobnut._loops.plain_ode import solve_in_python
-from cobnut._loops.switches import Field, hand_over_time, out_of_sight
+from cobnut._loops.switches import Field, mark_as_time, suspend_watching
 from cobnut._loops.traced_ode import trace_ode
 from cobnut._support.source_lines import current_line, error_here
 from cobnut._support.torch_internals import untraced
@@ -40,7 +40,7 @@ def odeint(
     `max_steps` steps, the whole result is NaN. Gradients reach `y0`, `t0`, `times`, `args` and tensors that `f` closes
     over, also where they set the time of a jump.
     """
-    with out_of_sight():
+    with suspend_watching():
         return _odeint(f, y0, t0, times, args, _checked_limits(rtol, atol, max_steps))
 
 
@@ -110,12 +110,12 @@ def _check_order(times: Tensor) -> None:
 
 
 def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch.Size, origin: Tensor) -> Field:
-    """Its time counts from `origin`."""
+    """f as a function of a flat state, and of a time that counts from `origin`."""
     if not callable(f):
         raise error_here(f"cn.odeint: f is a {type(f).__name__}. Give a function, f(t, y, *args) -> dy/dt.")
 
     def field(time: Tensor, y: Tensor) -> Tensor:
-        slope = f(hand_over_time((origin + time).to(y.dtype)), y.reshape(shape).clone(), *args)
+        slope = f(mark_as_time((origin + time).to(y.dtype)), y.reshape(shape).clone(), *args)
         if not isinstance(slope, Tensor) or slope.shape != shape:
             got = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else f"a {type(slope).__name__}"
             raise error_here(
@@ -133,7 +133,7 @@ def _solve(problem: Problem) -> Solution:
     if not (tracer and solution):
         return solve_in_python(problem)
     if tracer.exact:
-        with untraced(), Steps(tracer.lines):
+        with untraced(), EagerLoop(tracer.lines):
             taken = solve_in_python(problem)
         solution = Solution(*map(tracer.stand_in, taken, solution))
     tracer.failures.append(Failure(~solution.succeeded, current_line()))

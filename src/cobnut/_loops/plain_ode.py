@@ -9,7 +9,7 @@ from cobnut._loops.dormand_prince import Solver
 from cobnut._loops.jumps import finite_or_zero, time_per_gap
 from cobnut._loops.ode_system import Parts, Problem, Solution
 from cobnut._loops.switches import Field, for_autograd, watch
-from cobnut._loops.tolerance import uneven
+from cobnut._loops.tolerance import generic_vector
 
 
 def solve_in_python(problem: Problem) -> Solution:
@@ -17,7 +17,7 @@ def solve_in_python(problem: Problem) -> Solution:
     start = problem.start.to(torch.promote_types(problem.start.dtype, probe.dtype))
     problem = problem._replace(start=start)
     wanted = torch.is_grad_enabled() and (start.requires_grad or probe.requires_grad)
-    first = [start, uneven(start)] if wanted else [start]
+    first = [start, generic_vector(start)] if wanted else [start]
     succeeded, (values, *_), slopes = Solver(problem, _Equations(problem), _Python(), first).solve()
     return Solution(succeeded, values, slopes)
 
@@ -29,22 +29,25 @@ def _derivative(output: Tensor, leaf: Tensor) -> Tensor:
 
 
 class _Equations:
-    """The steps must suit a small change of the solution as well as itself: at an equilibrium they would otherwise be
-    too long for the gradient. So a second part follows v' = (df/dy)ᵀ v, which has the same rates."""
+    """The equations, and a second part that only serves to control the step size.
+
+    At an equilibrium the solution allows steps that are too long for its gradient. So the second part follows
+    v' = (df/dy)ᵀ v, which grows and decays at the same rates as the gradient.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self._field, self._rtol = problem.field, problem.limits.rtol
         with torch.no_grad():
-            self.sight = watch(problem.field, problem.times.new_zeros(()), problem.start)
-        self._slope = for_autograd(problem.field, self.sight)
+            self.at_start = watch(problem.field, problem.times.new_zeros(()), problem.start)
+        self._slope = for_autograd(problem.field, self.at_start)
 
     def slopes(self, time: Tensor, parts: Parts) -> Parts:
         slope = self._slope(time, parts[0])
         if len(parts) == 1:
             return [slope]
         change = torch.zeros(slope.shape, dtype=parts[0].dtype, device=slope.device, requires_grad=True)
-        pull = (self._slope(time, parts[0].detach() + change) * parts[1]).sum()
-        return [slope, finite_or_zero(_derivative(pull, change))]
+        projected = (self._slope(time, parts[0].detach() + change) * parts[1]).sum()
+        return [slope, finite_or_zero(_derivative(projected, change))]
 
     def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
         return torch.full_like(size, 10 * self._rtol)

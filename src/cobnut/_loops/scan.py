@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.tracing.exact_runs import Steps
+from cobnut._compiler.tracing.exact_runs import EagerLoop
 from cobnut._compiler.tracing.readable import active_tracer
 from cobnut._loops.traced_scan import trace_scan
 from cobnut._loops.trees import as_tensors, describe, flatten, unflatten
@@ -34,7 +34,7 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tup
     if results is None:
         results = _run(checked, first, series)
     elif tracer and tracer.exact:
-        with untraced(), Steps(tracer.lines):
+        with untraced(), EagerLoop(tracer.lines):
             taken = _run(checked, first, series)
         results = list(map(tracer.stand_in, taken, results))
     return unflatten(checked.carry, results[: len(first)]), unflatten(checked.y, results[len(first) :])

@@ -1,8 +1,8 @@
 """Watches the function of an ODE for the operations at which it may stop being smooth.
 
-A switch, such as `t < onset` or `t % 24`, divides the line into cells. While every switch stays in its cell, f is
-smooth. Kinks and turning points count too if they depend on time alone. Each function of time is then monotonic between
-two changes of cell, so that no dose, however brief, can begin and end unseen.
+A switch, such as `t < onset` or `t % 24`, divides the line into cells, and a change of cell is an *event*. While every
+switch stays in its cell, f is smooth. Kinks and turning points count too if they depend on time alone. Each function of
+time is then monotonic between two events, so that no dose, however brief, can begin and end unseen.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ _watching: contextvars.ContextVar["_Watcher | None"] = contextvars.ContextVar("w
 
 class Switch(NamedTuple):
     cell: Tensor
-    gap: Tensor  # Up to a constant, the distance to the cell's edge.
+    gap: Tensor  # The event function: up to a constant, the distance to the cell's edge.
     is_kink: bool = False  # Whether the operation itself has no jump there. f still may, as in `relu(t) / t`.
 
 
@@ -64,7 +64,9 @@ def holding(cells: Sequence[Tensor], where: Sequence[Tensor] = ()) -> list[Hold]
     return list(map(Hold, cells, where or [torch.ones_like(each, dtype=torch.bool) for each in cells]))
 
 
-class Sight(NamedTuple):
+class Evaluation(NamedTuple):
+    """One call of f, and what watching it has shown."""
+
     slope: Tensor
     switches: list[Switch]
     reads_time: bool
@@ -82,7 +84,7 @@ class Sight(NamedTuple):
         return [each.cell for each in self.switches]
 
 
-def watch(field: Field, time: Tensor, y: Tensor, holds: Sequence[Hold] = ()) -> Sight:
+def watch(field: Field, time: Tensor, y: Tensor, holds: Sequence[Hold] = ()) -> Evaluation:
     y = y.clone()
     watcher = _Watcher(y, holds)
     tracer = active_tracer()
@@ -90,15 +92,16 @@ def watch(field: Field, time: Tensor, y: Tensor, holds: Sequence[Hold] = ()) -> 
     with tracer.uncounted() if tracer else contextlib.nullcontext(), _watched_by(watcher), guarded(), watcher:
         slope = field(time, y)
     facts = watcher.reads_time, watcher.on_state, watcher.differentiable, watcher.kinks_may_jump
-    return Sight(slope, watcher.switches, *facts)
+    return Evaluation(slope, watcher.switches, *facts)
 
 
-def for_autograd(field: Field, sight: Sight) -> Field:
-    return field if sight.differentiable else lambda time, y: watch(field, time, y).slope
+def for_autograd(field: Field, at_start: Evaluation) -> Field:
+    """f itself; or f under a watcher, which mends the operations that torch cannot differentiate."""
+    return field if at_start.differentiable else lambda time, y: watch(field, time, y).slope
 
 
-def hand_over_time(time: Tensor) -> Tensor:
-    """Call on the very tensor that f is to get as t."""
+def mark_as_time(time: Tensor) -> Tensor:
+    """Tells the watcher, if there is one, that f is to get this very tensor as t."""
     if watcher := _watching.get():
         with unguarded():
             watcher.mark(time, _TIME)
@@ -114,7 +117,7 @@ def _watched_by(watcher: "_Watcher | None") -> Iterator[None]:
         _watching.reset(token)
 
 
-def out_of_sight() -> contextlib.AbstractContextManager[None]:
+def suspend_watching() -> contextlib.AbstractContextManager[None]:
     """Hides a solver's own comparisons from another solver whose f has called it."""
     return _watched_by(None)
 
@@ -153,9 +156,9 @@ class _Watcher(TorchFunctionMode):
         self.reads_time |= bool(source & _TIME)
         if (name in _BREAKING and source == _TIME) or (name in _DIVISIONS and self._source(args[1:]) == _TIME):
             self.kinks_may_jump = True
-        if name in _SPELLED_OUT and spelling != f"{name}_" and not kwargs.get("inplace"):
+        if name in _DECOMPOSITIONS and spelling != f"{name}_" and not kwargs.get("inplace"):
             with self:
-                return _SPELLED_OUT[name](*args, **kwargs)
+                return _DECOMPOSITIONS[name](*args, **kwargs)
         operands, writes = [*args, *kwargs.values()], name in _IN_PLACE or spelling == f"{name}_"
         if writes and isinstance(operands[0], Tensor):
             self.mark(before := operands[0].clone(), source)
@@ -224,8 +227,11 @@ class _Watcher(TorchFunctionMode):
 
 
 def _jump(name: str, operands: list[Any], options: dict[str, Any], result: Tensor) -> tuple[Switch, Any] | None:
-    """The switch of an operation that jumps. Its cell is its result; or else the result falls by a height, which is
-    also returned, from each cell to the next."""
+    """The switch of an operation that jumps, and a height.
+
+    The height is None where the result is the cell itself, as for a comparison. For a remainder, it is how far the
+    result falls from each cell to the next.
+    """
     x = operands[0]
     if name in _COMPARISONS:
         return Switch(result.detach(), _real(x) - _real(operands[1])), None
@@ -258,8 +264,12 @@ def _threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fa
     return torch.where(input <= threshold, value, input)
 
 
-_SPELLED_OUT: dict[str, Callable[..., Tensor]] = {"isclose": _is_close, "copysign": _copy_sign, "threshold": _threshold}
-"""In operations that can be watched."""
+_DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
+    "isclose": _is_close,
+    "copysign": _copy_sign,
+    "threshold": _threshold,
+}
+"""These hide a comparison, so they are rewritten in operations that can be watched."""
 
 
 def _real(x: Any) -> Any:

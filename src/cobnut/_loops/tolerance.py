@@ -15,12 +15,12 @@ from cobnut._loops.ode_system import Parts, Problem, System
 from cobnut._loops.switches import holding, watch
 
 _ULPS = 4  # How many times the least rounding error is put down to rounding.
-# Below the first number digits are about to underflow. A component that rises from zero, as under the far tail of a
-# pulse, is followed only once it nears the second, which is small in any units.
+# Two absolute tolerances. Below the first, digits are about to underflow. The second, which is small in any units,
+# is for a component that is still rising from zero, as under the far tail of a pulse.
 _FLOORS = {torch.float64: (1e-300, 1e-40), torch.float32: (1e-36, 1e-30)}
 
 
-def uneven(like: Tensor) -> Tensor:
+def generic_vector(like: Tensor) -> Tensor:
     """Numbers from 1 to 2 with no pattern that an equation is likely to share."""
     return 1 + torch.arange(len(like), device=like.device, dtype=like.dtype) * 0.618034 % 1
 
@@ -40,15 +40,15 @@ class Tolerance:
         self._epsilon = torch.finfo(problem.start.dtype).eps
         self._floors = _FLOORS.get(problem.start.dtype, _FLOORS[torch.float32])
 
-    def blur(self, time: Tensor) -> Tensor:
+    def time_error(self, time: Tensor) -> Tensor:
         """How uncertain rounding makes the time, which f is given in the precision of y."""
         span = self._problem.times[-1]
-        blur = _ULPS * torch.finfo(torch.float64).eps * span
-        if self._system.sight.reads_time:
-            blur = blur + torch.minimum(self._epsilon * (self._problem.origin + time).abs(), 1e-5 * span)
-        return blur
+        time_error = _ULPS * torch.finfo(torch.float64).eps * span
+        if self._system.at_start.reads_time:
+            time_error = time_error + torch.minimum(self._epsilon * (self._problem.origin + time).abs(), 1e-5 * span)
+        return time_error
 
-    def is_deep(self, y: Tensor, peak: Tensor) -> Tensor:
+    def has_decayed(self, y: Tensor, peak: Tensor) -> Tensor:
         """Whether a component is being followed far below the largest size that it has had."""
         if self._limits.atol is not None:
             return torch.tensor(False)
@@ -63,32 +63,35 @@ class Tolerance:
         bends = [(b - a).abs() for a, b in zip(stages[0], stages[-2], strict=True)]
         if self._limits.atol is None:
             noise = step * self._slope_noise(time, old[0], stages[0][0])
-            noise = noise + self._stall_floor((new[0] - old[0]).abs() + step * bends[0], sizes[0], peak)
+            noise = noise + self._floor((new[0] - old[0]).abs() + step * bends[0], sizes[0], peak)
             atols = [noise, *(self._system.derivative_atol(sizes[0], noise) for _ in old[1:])]
         else:
             atols = [each.new_full((), self._limits.atol) for each in old]
-        blur = self.blur(time)
+        time_error = self.time_error(time)
         errors = [errors[0] + (new[0] - new[0]), *errors[1:]]
         means = (
-            (error / (self._limits.rtol * size + atol + blur * bend)).square().mean()
+            (error / (self._limits.rtol * size + atol + time_error * bend)).square().mean()
             for error, size, atol, bend in zip(errors, sizes, atols, bends, strict=True)
         )
         return functools.reduce(torch.maximum, means)
 
     def _slope_noise(self, time: Tensor, y: Tensor, slope: Tensor) -> Tensor:
-        """What rounding y does to the slope. It is all that is left of a difference such as `level - y` at rest."""
-        field, nudged = self._problem.field, y * (1 + 1024 * self._epsilon * (2 * uneven(y) - 1.75))
-        if self._system.sight.on_state:  # The nudge may cross a jump, which is not noise.
+        """How much rounding y changes the slope. At an equilibrium, a slope such as `level - y` is nothing but that."""
+        field, nudged = self._problem.field, y * (1 + 1024 * self._epsilon * (2 * generic_vector(y) - 1.75))
+        if self._system.at_start.on_state:  # The nudge may cross a jump, which is not noise.
             change = watch(field, time, nudged, holding(watch(field, time, y).cells)).slope - slope
         else:
             change = field(time, nudged) - slope
         return finite_or_zero(change.abs()) * (_ULPS / 1024)
 
-    def _stall_floor(self, change: Tensor, size: Tensor, peak: Tensor) -> Tensor:
-        """f may also round against a constant of its own, as `1 - exp(y)` does near zero. That shows in steps that are
-        far shorter than a smooth solution needs, and in those an error at the rounding of the peak is let pass."""
-        rtol, (underflow, unborn) = self._limits.rtol, self._floors
+    def _floor(self, change: Tensor, size: Tensor, peak: Tensor) -> Tensor:
+        """The least absolute tolerance.
+
+        f may lose digits to a constant of its own, as `1 - exp(y)` does near zero. The steps then become far shorter
+        than a smooth solution needs. In such steps, an error as small as the rounding of the peak is accepted.
+        """
+        rtol, (underflow, at_onset) = self._limits.rtol, self._floors
         stalled = change < 0.2 * rtol**0.2 * size
         rounding = torch.where(stalled, min(1000 * self._epsilon, 0.1 * rtol) * peak, 0)
-        started = (self._problem.start != 0) | (peak > unborn / rtol)
-        return rounding + torch.where(started, peak.new_tensor(underflow), unborn)
+        started = (self._problem.start != 0) | (peak > at_onset / rtol)
+        return rounding + torch.where(started, peak.new_tensor(underflow), at_onset)

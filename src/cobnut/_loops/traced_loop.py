@@ -48,9 +48,11 @@ class TracedLoop:
         reverse: bool = False,
         conditional: bool = False,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The last states, and each of `series` from every iteration. A `conditional` loop ends early, once its
-        first state is false, and keeps no failures from within. `restored` gives an earlier pass's states the values
-        that they had at this iteration."""
+        """Ends the body. Returns the last states, and each of `series` from every iteration.
+
+        A `conditional` loop ends early, once its first state is false, and keeps no failures from within. `restored`
+        gives an earlier pass's states the values that they had at this iteration.
+        """
         tracer = self.tracer
         inside = [each for each in tracer.failures if self.varies(each.happened) and not conditional]
         tracer.failures = [each for each in tracer.failures if not self.varies(each.happened)]

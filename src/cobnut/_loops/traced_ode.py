@@ -35,14 +35,18 @@ def trace_ode(tracer: Tracer, problem: Problem) -> Solution | None:
     problem = problem._replace(start=start)
     wanted = torch.is_grad_enabled()
     captured = [each for each in outside if wanted and each.requires_grad and each.numel()]
-    for_start = len(start) * (wanted and start.requires_grad)
+    for_start = len(start) if wanted and start.requires_grad else 0  # Columns of the sensitivities.
     with torch.no_grad():
         system = _Sensitivities(tracer, problem, captured, for_start)
-        first = [start.detach(), torch.eye(len(start), system.columns) * bool(for_start)][: 1 + bool(system.columns)]
+        first = [start.detach()]
+        if system.columns:
+            shape = len(start), system.columns
+            first.append(torch.eye(*shape) if for_start else torch.zeros(shape))
         succeeded, (values, *sensitivities), slopes = Solver(problem, system, _Traced(tracer), first).solve()
     tracer.failures = failures  # A solver that fails within the field only makes this one try a shorter step.
     if sensitivities:
-        values = _Linearised.apply(values, sensitivities[0], *[start] * bool(for_start), *captured)
+        sources = [start, *captured] if for_start else captured
+        values = _Linearised.apply(values, sensitivities[0], *sources)
     return Solution(succeeded, values, slopes)
 
 
@@ -50,8 +54,8 @@ class _Sensitivities:
     def __init__(self, tracer: Tracer, problem: Problem, captured: Sequence[Tensor], for_start: int) -> None:
         self._tracer, self._field, self._captured, self._for_start = tracer, problem.field, captured, for_start
         self.columns = for_start + sum(each.numel() for each in captured)
-        self.sight = watch(problem.field, problem.times.new_zeros(()), problem.start.detach())
-        self._slope = for_autograd(problem.field, self.sight)
+        self.at_start = watch(problem.field, problem.times.new_zeros(()), problem.start.detach())
+        self._slope = for_autograd(problem.field, self.at_start)
         inputs = torch.cat([problem.start[:for_start], *(each.flatten() for each in captured)]).to(problem.start.dtype)
         self._per_input = 1 / torch.where(inputs == 0, 1, inputs.abs())
         self._negligible = max(1e-3 * problem.limits.rtol, torch.finfo(inputs.dtype).eps)

@@ -82,10 +82,10 @@ class _Body:
         loop, count = self.loop, len(self.states)
         real = [place for place, state in enumerate(self.states) if state.value.requires_grad]
         with loop.body(), torch.enable_grad():
-            pulls = [loop.state(_or_zeros(grads[place], self.states[place].value)) for place in real]
-            pairs = [(self.following[place], pull.value) for place, pull in zip(real, pulls, strict=True)]
+            adjoints = [loop.state(_or_zeros(grads[place], self.states[place].value)) for place in real]
+            pairs = [(self.following[place], adjoint.value) for place, adjoint in zip(real, adjoints, strict=True)]
             pairs += [(y, loop.item(grad)) for y, grad in zip(self.ys, grads[count:], strict=True) if grad is not None]
-            total = sum(((value * pull).sum() for value, pull in pairs), torch.zeros(()))
+            total = sum(((value * adjoint).sum() for value, adjoint in pairs), torch.zeros(()))
             own = [each for each in (*(state.value for state in self.states), *self.items) if each.requires_grad]
             everything = [*own, *self.captured]
             found = {
@@ -103,7 +103,7 @@ class _Body:
             items = [each for each in self.items if id(each) in found]
             restored = [(state, loop.item(each)) for state, each in zip(self.states, self.histories, strict=True)]
         finals, series = loop.close(
-            [*pulls, *sums], following, [found[id(each)] for each in items], restored=restored, reverse=True
+            [*adjoints, *sums], following, [found[id(each)] for each in items], restored=restored, reverse=True
         )
         results = dict(zip(map(id, [*sources, *items]), [*finals, *series], strict=True))
         return [

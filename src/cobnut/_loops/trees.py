@@ -35,9 +35,9 @@ def unflatten(tree: Any, tensors: Sequence[Tensor]) -> Any:
     rest = iter(tensors)
 
     def rebuild(part: Any) -> Any:
-        return (
-            _like(part, map(rebuild, part)) if isinstance(part, tuple | list) else None if part is None else next(rest)
-        )
+        if isinstance(part, tuple | list):
+            return _like(part, map(rebuild, part))
+        return None if part is None else next(rest)
 
     return rebuild(tree)
 

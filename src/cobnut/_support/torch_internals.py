@@ -12,13 +12,15 @@ Operator = Any  # torch._ops.OpOverload
 
 
 class PlainMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operation imports Dynamo, which takes seconds.
 
 
 class DispatchMode(PlainMode):
-    """A part of a model's trace."""
+    """A mode that belongs to a model's trace, which `tracer_is_active` looks for."""
 
 
 class LastingMode(PlainMode):
@@ -183,7 +185,7 @@ def named_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def decomposition(operator: Operator) -> Callable[..., Any] | None:
-    """torch's own spelling of `operator` in simpler operators, if it has one."""
+    """torch's own decomposition of `operator` into simpler operators, if it has one."""
     if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return operator.decompose
     return _core_decompositions().get(operator)

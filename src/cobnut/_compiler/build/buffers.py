@@ -41,7 +41,7 @@ def is_tiny(shape: Sequence[int]) -> bool:
 
 
 def axes_to_unroll(value: Expr, domain: Iterable[Axis]) -> tuple[Axis, ...]:
-    """All of a tiny domain; else all but its longest axis, if those are short; else none."""
+    """The axes to write out: all those of a tiny domain, or else all but the longest if they are short, or none."""
     axes = in_loop_order(domain)
     if is_tiny(_extents(axes)):
         return axes
@@ -135,6 +135,7 @@ def reduce(operation: str, value: Expr, axes: Iterable[Axis]) -> Expr:
 
 
 def _sum(value: Expr, over: frozenset[Axis]) -> Expr:
+    """Moves out of the sum the factors and masks that are the same in all its terms."""
     if value.op == "mul":
         for core, factor in (value.args, value.args[::-1]):
             if over.isdisjoint(factor.axes):
@@ -154,6 +155,7 @@ def _sum(value: Expr, over: frozenset[Axis]) -> Expr:
 
 
 def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr:
+    """The first that applies: a constant from the host, unrolling, least squares, a product of logarithms, a loop."""
     kept = in_loop_order(value.axes - over)
     if not value.varies:
         table = evaluate(value, [*kept, *in_loop_order(over)]).reshape(*_extents(kept), -1)

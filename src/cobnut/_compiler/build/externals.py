@@ -31,7 +31,7 @@ class External(NamedTuple):
 
 
 PRODUCT = "product"
-"""(..., m, k) by (..., k, n)."""
+"""The name of a matrix product, of shapes (..., m, k) and (..., k, n)."""
 
 
 def allow_externals() -> None:
@@ -39,12 +39,12 @@ def allow_externals() -> None:
 
 
 def can_be_external(*operands: Array) -> bool:
-    """The body of a sequential loop stays inside one kernel."""
+    """Torch can be called only in the batched engine, and not from a sequential loop, which stays in one kernel."""
     return "externals" in scoped_dict("options") and not any(each.element.loops for each in operands)
 
 
 def window(array: Array, dtype: torch.dtype) -> Window:
-    """Onto the memory that holds `array` already, if there is any."""
+    """A window onto `array`, which is first stored unless some buffer already holds it."""
     element = as_real(array.element)
     if not _is_strided(element):
         names = renaming(element.axes)

@@ -33,14 +33,14 @@ def identity(shape: tuple[int, ...]) -> Array:
     return Array(shape, select(same_position(*variables(shape)[-2:]), 1, 0))
 
 
-def _backwards(x: Array, *dims: int) -> Array:
+def _flipped(x: Array, *dims: int) -> Array:
     indices = variables(x.shape)
     for dim in dims:
         indices[dim] = affine([(indices[dim], -1)], x.shape[dim] - 1)
     return Array(x.shape, x.at(indices))
 
 
-def _less_products(start: Expr, firsts: Sequence[Expr], seconds: Sequence[Expr]) -> Expr:
+def _minus_dot(start: Expr, firsts: Sequence[Expr], seconds: Sequence[Expr]) -> Expr:
     return functools.reduce(sub, map(mul, firsts, seconds), start)
 
 
@@ -54,7 +54,7 @@ def cholesky(matrix: Array) -> Array:
     entries: list[list[Expr]] = [[] for _ in range(n)]
     for i, row in enumerate(entries):
         for j in range(i + 1):
-            rest = _less_products(matrix.at([*map(variable, batch), i, j]), row[:j], entries[j][:j])
+            rest = _minus_dot(matrix.at([*map(variable, batch), i, j]), row[:j], entries[j][:j])
             root = apply("sqrt", select(apply("lt", 0, rest), rest, math.nan))
             row.append(root if i == j else div(rest, entries[j][j]))
         row += [literal(0)] * (n - 1 - i)
@@ -70,9 +70,9 @@ def failure_of_factor(x: Expr) -> Expr | None:
 
 
 def solve_triangular(matrix: Array, sides: Array, upper: bool, unit: bool = False) -> Array:
-    """`sides` has the whole batch shape."""
+    """Solves matrix @ x = sides. The matrix may broadcast to the batch shape of `sides`, but not the reverse."""
     if upper:
-        return _backwards(solve_triangular(_backwards(matrix, -2, -1), _backwards(sides, -2), False, unit), -2)
+        return _flipped(solve_triangular(_flipped(matrix, -2, -1), _flipped(sides, -2), False, unit), -2)
     if unit:
         matrix = Array(matrix.shape, select(identity(matrix.shape).element, 1, matrix.element))
     *outer, n, width = sides.shape
@@ -84,23 +84,23 @@ def solve_triangular(matrix: Array, sides: Array, upper: bool, unit: bool = Fals
     solved: list[Expr] = []
     for i in range(n):
         row = [matrix.at([*which, i, k]) for k in range(i + 1)]
-        solved.append(div(_less_products(sides.at([*which, i, variable(columns)]), row[:i], solved), row[i]))
+        solved.append(div(_minus_dot(sides.at([*which, i, variable(columns)]), row[:i], solved), row[i]))
     return Array(sides.shape, unrolled([rows], lambda point: solved[point[rows]], *batch, columns))
 
 
-def lower_upper(matrix: Array) -> tuple[Array, Array]:
-    """Both factors in one square, and the pivots, as LAPACK has them."""
+def lu_factor(matrix: Array) -> tuple[Array, Array]:
+    """The LU factorisation as LAPACK has it: both factors in one square, and the pivots."""
     *outer, n, _ = matrix.shape
     taller = (*outer, n + 1, n)
     *batch, row, column = variables(taller)
-    padded = matrix.at([*batch, unflatten(row, [n], [1])[0], column])  # The spare row starts as the first.
+    padded = matrix.at([*batch, unflatten(row, [n], [1])[0], column])  # The last row will hold the pivots.
     packed = Array.of_buffer(routine("lower_upper", taller, padded, [], (math.prod(outer), n)))
     *batch, place = variables((*outer, n))
     return Array(matrix.shape, packed.at(variables(matrix.shape))), Array((*outer, n), packed.at([*batch, n, place]))
 
 
-def solve_factored(factors: Array, pivots: Array, sides: Array, adjoint: bool) -> Array:
-    """Solves with the matrix that `lower_upper` was given, or with its transpose."""
+def lu_solve(factors: Array, pivots: Array, sides: Array, adjoint: bool) -> Array:
+    """Solves with the matrix that `lu_factor` was given, or with its transpose."""
     *outer, n, width = sides.shape
     order = dense((*outer, n), pivots.broadcast((*outer, n)))
 

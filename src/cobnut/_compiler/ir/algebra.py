@@ -22,7 +22,7 @@ _STRUCTURAL = {0.0, 0.5, 1.0, 2.0, math.inf}
 
 
 def argument(value: float) -> Expr:
-    """A number that the model supplied."""
+    """A number that the model supplied. Unless it is 0, 1 or the like, the kernel gets it at run time."""
     if abs(value) in _STRUCTURAL or math.isnan(value):
         return literal(value)
     pooled = constant(torch.tensor(float(value), dtype=torch.float64), identity=("number", float(value)))
@@ -50,7 +50,7 @@ def as_bool(x: Operand) -> Expr:
 
 
 def as_index(x: Expr, extent: int) -> Expr:
-    """A position in [0, extent). Negative values count from the end; the rest are clamped, so no read strays."""
+    """A position in [0, extent). Negative values count from the end; the rest are clamped, to stay in bounds."""
     if x.kind is Kind.INDEX:
         return x
     if extent == 1 or (x.op == "literal" and -extent <= x.attr < extent):
@@ -137,20 +137,20 @@ def mask_of(x: Expr) -> Expr | None:
     return None
 
 
-def _rank(x: Expr) -> int:
-    """How often `x` changes: never, with the parameters, or from element to element."""
+def _variability(x: Expr) -> int:
+    """How often `x` changes: 0 for never, 1 for with the parameters, and 2 for from element to element."""
     return 2 if x.axes else int(x.varies)
 
 
 def split_scale(x: Expr) -> tuple[Expr, Expr | None]:
     """`x` as a core and a factor that changes less often."""
-    if x.op == "mul" and _rank(x.args[1]) < _rank(x):
+    if x.op == "mul" and _variability(x.args[1]) < _variability(x):
         return x.args[0], x.args[1]
     return x, None
 
 
 def _mul(a: Expr, b: Expr) -> Expr:
-    if _rank(a) < _rank(b) or a.op == "literal":
+    if _variability(a) < _variability(b) or a.op == "literal":
         a, b = b, a
     if is_literal(b, 1):
         return a
@@ -163,7 +163,7 @@ def _mul(a: Expr, b: Expr) -> Expr:
         if (mask := mask_of(masked)) and is_finite(other):
             return select(mask, mul(masked.args[1], other), 0)
     core, scale = split_scale(a)
-    if _rank(b) < _rank(a):
+    if _variability(b) < _variability(a):
         return mul(core, mul(scale, b)) if scale else _plain("mul", a, b)
     other_core, other_scale = split_scale(b)
     if scale or other_scale:
@@ -197,13 +197,13 @@ def _exp(x: Expr) -> Expr | None:
     if x.op != "sub":
         return None
     if x.args[1].op != "shifted_log":
-        return _share_of_two(*x.args)
+        return _exp_in_pair(*x.args)
     total, shift = x.args[1].args
     return div(apply("exp", sub(x.args[0], shift)), total)
 
 
 def larger(a: Expr, b: Expr) -> Expr:
-    """Says nothing about NaN."""
+    """The maximum, without torch's test for NaN: if either is NaN, it is `a`."""
     return select(apply("lt", a, b), b, a)
 
 
@@ -216,7 +216,7 @@ def finite_or_zero(x: Expr) -> Expr:
     return select(is_infinite(x), 0, x)
 
 
-def _share_of_two(term: Expr, shift: Expr) -> Expr | None:
+def _exp_in_pair(term: Expr, shift: Expr) -> Expr | None:
     """exp(term - shift) in a logsumexp of two terms, of which only the smaller needs an exponential."""
     largest = shift.args[1] if shift.op == "select" else shift
     if largest.op != "select" or term not in largest.args[1:]:

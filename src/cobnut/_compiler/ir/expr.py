@@ -2,6 +2,7 @@
 
 Equal expressions are the same object, so common subexpressions need no search. A *buffer* (an input, a
 constant, the result of a reduction) is an expression with no free axes that is read through `load`.
+`operations.py` lists every operation.
 """
 
 import contextlib
@@ -39,7 +40,7 @@ class Expr:
         self.op, self.args, self.attr, self.kind = op, args, attr, kind
         self.axes: frozenset[Axis] = frozenset().union(*(arg.axes for arg in args))
         self.varies: bool = any(arg.varies for arg in args)  # False if the host can compute it before launch.
-        self.loops: frozenset[int] = frozenset().union(*(arg.loops for arg in args))  # Sequential ones that it is in.
+        self.loops: frozenset[int] = frozenset().union(*(arg.loops for arg in args))  # The sequential loops it is in.
         self.data_size: int = max((arg.data_size for arg in args), default=0)  # Of the largest constant read.
         self.cost: int = 0  # Rough instructions to compute it again at each point of its axes.
         self.bounds: tuple[int, int] = (0, 0)  # Of an index, inclusive.
@@ -70,6 +71,7 @@ def expression_count() -> int:
 
 
 def scoped_dict(name: Hashable) -> dict[Any, Any]:
+    """A dictionary that lasts as long as the present `expression_scope`."""
     return _memo.get().setdefault(name, {})
 
 

@@ -19,13 +19,13 @@ Loops = frozenset[int]
 
 
 def is_finite(x: Expr) -> bool:
-    """A loop's state is finite if, supposing so, all that the loop computes is. That is known once it is closed."""
+    """Whether `x` is sure to be finite. A loop's state is judged by induction, once the whole loop has been lowered."""
     closed, loops = scoped_dict("closed loops"), _loops_relied_on(x)
     return loops is not None and all(loop in closed and is_finite(closed[loop]) for loop in loops)
 
 
 def note_closed(recurrence: Expr, iteration: Expr) -> None:
-    """The first pass over a loop's iterations is the one that makes the states that a later pass restores."""
+    """Records the forward pass of a loop. A reverse pass only restores its states, so the first one noted is kept."""
     scoped_dict("closed loops").setdefault(iteration.attr[0], recurrence)
 
 
@@ -85,7 +85,7 @@ def _keeps_finite(node: Expr) -> bool:
 
 
 def _is_positive(x: Expr) -> bool:
-    """Knows a positive parameter, and the denominator of a sigmoid."""
+    """Recognises two cases: a parameter that is constrained to be positive, and the denominator of a sigmoid."""
     if x.op == "load" and x.args[0].op == "stored":
         x = x.args[0].args[0]
     if x.op == "add":

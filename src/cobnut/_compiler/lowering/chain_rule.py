@@ -50,13 +50,14 @@ def _product(gradient: Expr, partial: Expr, call: Call) -> Expr:
         return gradient
     if gradient.op == "literal" or is_finite(partial):
         return mul(gradient, partial)
-    # Guarded apart, a scale can still move out of a sum.
+    # The scale gets a guard of its own, so that it can still move out of a sum.
     core, scale = split_scale(partial)
     if is_finite(core):
         guarded = core
     elif not call.reads_saved:
         guarded = core if _is_never_zero(gradient) else guard(apply("ne", gradient, 0), core)
-    elif call.name == "div" and core.op == "reciprocal":  # One that has merely overflowed belongs to a finite value.
+    elif call.name == "div" and core.op == "reciprocal":
+        # The divisor is tested, since the reciprocal of a tiny one overflows though the forward value was finite.
         guarded = guard(apply("lt", 0, apply("abs", core.args[0])), core)
     else:
         guarded = finite_part(core)

@@ -2,7 +2,7 @@
 
 Elsewhere the compiler multiplies by a reciprocal, regroups factors and lets products fuse with sums, which moves a
 result by a last digit. That is a whole unit once a model rounds or compares it: 49 * (1 / 49) is under 1. Data that a
-loop computes with are kept exact too, as they are outside one, since they land on such edges by design.
+loop computes with are kept exact too, as they are outside one, since data often lie exactly on such a boundary.
 """
 
 import functools
@@ -26,10 +26,10 @@ Edges = Mapping[Any, Sequence[Any]]
 
 
 def exact_values(graph: Graph, calls: Sequence[Call]) -> set[Value]:
-    """The results, among those of `calls`, that the model's own code spells and that must be exact."""
-    spelled = [call for call in calls if call.is_spelled]
-    jumps = [call for call in spelled if _jumps(call)]
-    if not jumps and not any(call.loops for call in spelled):
+    """The results, among those of `calls`, that the model's own code computes and that must be exact."""
+    users_calls = [call for call in calls if call.is_spelled]
+    jumps = [call for call in users_calls if _jumps(call)]
+    if not jumps and not any(call.loops for call in users_calls):
         return set()
     sources, uses = _sources(calls), defaultdict(list)
     for value, bases in sources.items():
@@ -37,7 +37,7 @@ def exact_values(graph: Graph, calls: Sequence[Call]) -> set[Value]:
             uses[base].append(value)
     decisive = _reached(sources, (view.base for call in jumps for view in views_of(call)))
     varying = _reached(uses, graph.inputs)
-    return {value for call in spelled for value in call.results if value in decisive or value not in varying}
+    return {value for call in users_calls for value in call.results if value in decisive or value not in varying}
 
 
 def _jumps(call: Call) -> bool:

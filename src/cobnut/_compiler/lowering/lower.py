@@ -117,7 +117,7 @@ class _Lowering:
         return map_leaves(View, operand, (call.args, call.kwargs))
 
     def _read_in_loop(self, view: View) -> Array:
-        """What is costly and does not change is computed once. Tiny tensors become scalars, which are anyway."""
+        """Stores a costly operand that is the same in every iteration. A tiny one is hoisted as scalars."""
         array = self.read(view)
         element = array.element
         once = not element.loops and element.cost >= EXPENSIVE and element.kind is Kind.REAL

@@ -20,7 +20,7 @@ from cobnut._compiler.ir.expr import Axis, Expr, Kind, constant, literal, scoped
 from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import axes_of, variable
 from cobnut._compiler.ir.substitute import load, rebuild, replace, substitute
-from cobnut._compiler.rewrites.grouped_qr import Rotation
+from cobnut._compiler.rewrites.grouped_qr import GroupedQR
 
 MOST_COLUMNS = 40
 FEWEST_ROWS = 16
@@ -32,8 +32,8 @@ Residual = dict[Expr, Expr]
 """Each column's coefficient."""
 
 
-class _Declined(Exception):
-    """The sum must visit its rows."""
+class _NotApplicable(Exception):
+    """The sum is not one of least squares, or condensing it would not pay, so it keeps its loop over the rows."""
 
 
 def condensed(value: Expr, rows: Axis, scatter: tuple[Expr, Axis] | None = None) -> list[Expr] | None:
@@ -52,14 +52,14 @@ def condensed(value: Expr, rows: Axis, scatter: tuple[Expr, Axis] | None = None)
         if (rows, key, mask) not in known:
             known[rows, key, mask] = _Grouping(rows, key, mask)
         terms = known[rows, key, mask].condense(value.args[1] if mask else value, was_guarded)
-    except _Declined:
+    except _NotApplicable:
         return None
     after_pass("least_squares", [value], terms)
     return [substitute(term, {_groups_of(key): variable(scatter[1])}) for term in terms] if scatter else terms
 
 
 def skip_arithmetic() -> None:
-    """For a lowering that is only to be measured."""
+    """Leaves out the factorisations, for a lowering whose cost is to be estimated but which will never run."""
     scoped_dict("options")["skips arithmetic"] = True
 
 
@@ -80,7 +80,7 @@ def _unguarded(value: Expr) -> tuple[Expr, bool]:
     done: dict[Expr, Expr] = {}
     for count, node in enumerate(walk([value], lambda node: node.varies and bool(node.axes))):
         if count > _MOST_STEPS:
-            raise _Declined
+            raise _NotApplicable
         if node.op == "guard" and node.varies and node.axes:
             done[node] = done.get(node.args[1], node.args[1])
         elif node.axes and any(arg in done for arg in node.args):
@@ -93,12 +93,12 @@ def _only_key(value: Expr, given: Expr | None) -> Expr | None:
     keys = {given} if given else set()
     for count, node in enumerate(walk([value], lambda node: node.varies and bool(node.axes))):
         if count > _MOST_STEPS:
-            raise _Declined
+            raise _NotApplicable
         if node.op == "load" and node.varies:
             inner = walk(node.args[1:], lambda index: index.op == "affine")
             keys |= {index for index in inner if index.axes and index.op != "affine"}
     if len(keys) > 1 or any(key.op != "to_index" or key.varies or key.attr < 2 for key in keys):
-        raise _Declined
+        raise _NotApplicable
     return next(iter(keys), None)
 
 
@@ -127,14 +127,14 @@ class _Grouping:
         self._replaced = {key: variable(self.groups)} if key else {}
         self._squares: dict[Expr, list[_Square]] = {}  # By residual.
         self._totals: dict[Expr, Expr] = {}  # By column.
-        self._computes = not scoped_dict("options").get("skips arithmetic")
+        self._has_values = not scoped_dict("options").get("skips arithmetic")
 
     def condense(self, value: Expr, was_guarded: bool) -> list[Expr]:
         if 2 * self.groups.extent > self.rows.extent:
-            raise _Declined
+            raise _NotApplicable
         terms = list(self._terms(self._by_group(value)))
         if not (self._key or any(term.power for term in terms)):
-            raise _Declined
+            raise _NotApplicable
         by_axes: dict[frozenset[Axis], Expr] = {}
         for term in terms:
             piece = mul(self._sum(term), term.coefficient)
@@ -145,7 +145,7 @@ class _Grouping:
         return [select(occupied, piece, 0) for piece in by_axes.values()]
 
     def _by_group(self, value: Expr) -> Expr:
-        """What was stored only to be gathered is now needed once a group, where it is computed."""
+        """`value` with the group's axis for the key. A buffer that was stored only to be gathered is inlined."""
         value = replace(value, self._replaced, frozenset([self.rows]))
         inlined = {
             node: substitute(node.args[0].args[0], dict(zip(axes_of(node.args[0].shape), node.args[1:], strict=True)))
@@ -181,13 +181,14 @@ class _Grouping:
                 yield _Term(_product(coefficients), columns, varying[0], 2)
             elif len(varying) <= 1 and known == varying:
                 yield _Term(_product(coefficients), columns, next(iter(known), None), len(known))
-            else:  # Beside one known residual, a sum is multiplied out.
+            else:
+                # A factor that is a sum is multiplied out, if the only other is a residual that has been factorised.
                 others = [each for each in varying if each not in known[:1]]
                 if len(others) != 1 or len(varying) > 2 or (parted := others[0]).op not in ("add", "sub"):
                     break
                 rest = [*coefficients, *columns.elements(), *known[:1]]
                 stack += [[*rest, literal(1 if parted.op == "add" else -1), parted.args[1]], [*rest, parted.args[0]]]
-        raise _Declined
+        raise _NotApplicable
 
     def _factors(self, stack: list[Expr]) -> Iterator[Expr]:
         for _ in range(_MOST_STEPS):
@@ -198,10 +199,10 @@ class _Grouping:
                 stack += node.args
             else:
                 yield node
-        raise _Declined
+        raise _NotApplicable
 
     def _unmasked(self, node: Expr) -> Expr:
-        """Only the rows inside the mask matter."""
+        """`node` without its selections by the mask, which are idle since only the rows inside the mask are summed."""
         while self._mask and node.op == "select":
             if node.args[0] is not replace(self._mask, self._replaced, frozenset([self.rows])):
                 break
@@ -221,31 +222,31 @@ class _Grouping:
             elif node.op in ("add", "sub", "mul") and all(arg in found for arg in node.args):
                 found[node] = _combined(node.op, found[node.args[0]], found[node.args[1]])
         if root not in found:
-            raise _Declined
+            raise _NotApplicable
         return found[root]
 
     def values(self, column: Expr) -> Tensor:
         """Zero outside the mask."""
-        if not self._computes:
+        if not self._has_values:
             return torch.zeros(1, dtype=torch.float64)
         column = substitute(column, {self.groups: self._key}) if self._key else column
         values = evaluate(select(self._mask, column, 0) if self._mask else column, [self.rows])
-        if not values.sum().isfinite():  # Only a visit can tell whether such a row counts.
-            raise _Declined
+        if not values.sum().isfinite():  # Whether such a row counts may depend on the parameters.
+            raise _NotApplicable
         return values
 
-    def rotation(self) -> Rotation:
-        return Rotation(self._group_of_row, self.groups.extent)
+    def new_qr(self) -> GroupedQR:
+        return GroupedQR(self._group_of_row, self.groups.extent)
 
     @functools.cached_property
     def _group_of_row(self) -> Tensor | None:
         if self._key is None:
             return None
-        return evaluate(self._key, [self.rows]) if self._computes else torch.zeros(1, dtype=torch.int64)
+        return evaluate(self._key, [self.rows]) if self._has_values else torch.zeros(1, dtype=torch.int64)
 
     def _total_of(self, column: Expr) -> Expr:
         if column not in self._totals:
-            self._totals[column] = self.table([self.rotation().totals(self.values(column))])
+            self._totals[column] = self.table([self.new_qr().totals(self.values(column))])
         return self._totals[column]
 
     def table(self, entries: list[Tensor], axis: Axis | None = None) -> Expr:
@@ -259,17 +260,17 @@ def _combined(op: str, first: Residual, second: Residual) -> Residual:
     elif min(len(first), len(second)) == 1:
         pairs = [(mul(a, b), mul(first[a], second[b])) for a in first for b in second]
     else:  # Multiplying out two differences would square their cancellation.
-        raise _Declined
+        raise _NotApplicable
     found: Residual = {}
     for column, coefficient in pairs:
         found[column] = add(found.get(column, 0), coefficient)
     if len(found) > MOST_COLUMNS:
-        raise _Declined
+        raise _NotApplicable
     return found
 
 
 class _Square:
-    """A residual, rotated, whose square is summed with the product of `weights`."""
+    """The weighted sum of a residual's squares, as |R coefficients|². A row's weight is the product of `weights`."""
 
     def __init__(self, grouping: _Grouping, residual: Residual, weights: Counter[Expr]) -> None:
         # What holds no parameter is one column. It comes last, so that the last row of R is a constant.
@@ -277,25 +278,21 @@ class _Square:
         columns = {column: each for column, each in residual.items() if each.varies} | {fixed: literal(1)}
         count = len(columns)
         if max(2, grouping.groups.extent) * count > grouping.rows.extent:
-            raise _Declined
+            raise _NotApplicable
         squared = grouping.values(_product(weights.elements()))
         if weights and bool((squared < 0).any()):
-            raise _Declined
-        self.weights, self._grouping, self._root, self._rotation = (
-            weights,
-            grouping,
-            squared.sqrt(),
-            grouping.rotation(),
-        )
+            raise _NotApplicable
+        self.weights, self._grouping = weights, grouping
+        self._root_weights, self._qr = squared.sqrt(), grouping.new_qr()
         self._axis = Axis(count) if count > _MOST_UNROLLED and grouping.groups.extent == 1 else None
         self._count = count
         condensed_lengths()[grouping.rows.extent] = grouping.groups.extent * count
-        self._rotated = {column: self._as_rows(self._rotation.extend(self._weighted(column))) for column in columns}
+        self._coordinates = {column: self._as_rows(self._qr.extend(self._weighted(column))) for column in columns}
         self._rows = [
             _total(
-                mul(self._rotated[column][row], each)
+                mul(self._coordinates[column][row], each)
                 for column, each in columns.items()
-                if row < len(self._rotated[column])
+                if row < len(self._coordinates[column])
             )
             for row in range(1 if self._axis else count)
         ]
@@ -304,13 +301,14 @@ class _Square:
         return _total(mul(row, row) for row in self._rows)
 
     def against(self, columns: Counter[Expr]) -> Expr:
+        """The weighted sum of the residual times the product of `columns`, as a gradient needs."""
         column = _product(columns.elements())
-        if column not in self._rotated:
-            self._rotated[column] = self._as_rows(self._rotation.coordinates(self._weighted(column)))
-        return _total(map(mul, self._rows, self._rotated[column]))
+        if column not in self._coordinates:
+            self._coordinates[column] = self._as_rows(self._qr.coordinates(self._weighted(column)))
+        return _total(map(mul, self._rows, self._coordinates[column]))
 
     def _weighted(self, column: Expr) -> Tensor:
-        return self._root * self._grouping.values(column)
+        return self._root_weights * self._grouping.values(column)
 
     def _as_rows(self, entries: list[Tensor]) -> list[Expr]:
         """Rows past the last entry are zero."""

@@ -135,7 +135,7 @@ class _Scheduler:
         for write in writes:
             if write.key:
                 scatters[write.key, write.target.attr[1][0], write.target.shape[-1]].append(write)
-        # Sums over the rows do not mind their order, so they can share the only scatter's pass.
+        # A sum over the rows can take them in any order, so if there is just one scatter they share its loop.
         if len(scatters) == 1:
             (_, rows, _), group = next(iter(scatters.items()))
             if all(write.operation == "SUM" and rows not in write.kept for write in plain):
@@ -181,12 +181,10 @@ class _Scheduler:
         def known(node: Expr) -> bool:
             return node.kind is Kind.REAL and node in self._computed_in
 
-        nodes = list(
-            filter(costly, walk((write.value for write in writes), lambda node: costly(node) and not known(node)))
-        )
-        return {node: self._keep(node, domain) for node in nodes if known(node)}, [
-            node for node in nodes if not known(node)
-        ]
+        reached = walk((write.value for write in writes), lambda node: costly(node) and not known(node))
+        nodes = list(filter(costly, reached))
+        reloads = {node: self._keep(node, domain) for node in nodes if known(node)}
+        return reloads, [node for node in nodes if node not in reloads]
 
     def _keep(self, node: Expr, domain: tuple[Axis, ...]) -> Expr:
         if node not in self._kept:

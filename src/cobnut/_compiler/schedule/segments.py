@@ -27,7 +27,8 @@ class Chunks:
         occupied = min(groups, rows.extent)
         # Long chunks waste padding, short ones cost a gather and a partial sum each.
         length = max(1, int(math.sqrt(2 * rows.extent / occupied)))
-        count = -(-((rows.extent + occupied * (length - 1)) // length) // 8) * 8
+        most_chunks = (rows.extent + occupied * (length - 1)) // length  # Whatever the sizes of the groups.
+        count = -(-most_chunks // 8) * 8
         self._rows, self._step, self.lane_axis = rows, Axis(length, -1), Axis(count, -2)
 
         group_of_row, order = evaluate(key, [rows]).sort(stable=True)

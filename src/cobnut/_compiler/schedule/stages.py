@@ -41,16 +41,23 @@ def is_wide(step: Step) -> bool:
 
 
 def into_stages(steps: Sequence[Step], team: Team) -> list[Stage | CallTorch]:
-    """The last stage has one part."""
+    """The kernels and torch's calls, in order. The last is a kernel of one part, which returns the scalars."""
     stages: list[Stage | CallTorch] = []
-    for step, parts in [*(pair for each in steps for pair in _spread(each, team)), (None, 1)]:
+
+    def last_single_team_stage() -> Stage:
         last = stages[-1] if stages else None
+        if not (isinstance(last, Stage) and last.parts == 1):
+            stages.append(last := Stage([], 1))
+        return last
+
+    for step, parts in (pair for each in steps for pair in _spread(each, team)):
         if isinstance(step, CallTorch):
             stages.append(step)
-        elif parts == 1 and isinstance(last, Stage) and last.parts == 1:
-            last.steps.extend([] if step is None else [step])
+        elif parts == 1:
+            last_single_team_stage().steps.append(step)
         else:
-            stages.append(Stage([] if step is None else [step], parts))
+            stages.append(Stage([step], parts))
+    last_single_team_stage()
     return stages
 
 
@@ -69,14 +76,19 @@ def _spread(step: Step, team: Team) -> Iterator[tuple[Step, int]]:
 
 
 def _split(loop: Loop, team: Team) -> tuple[Axis, int]:
-    """The axis that gives the most parts, and each one's share of it. Lanes' own is preferred, in whole rounds."""
+    """The axis that gives the most parts, and each one's share of it. The lanes' own axis is preferred."""
     wanted, width = min(_MOST_PARTS, size(loop.order) // team.grain), 64 if team.simd else team.lanes
 
     def share(axis: Axis) -> int:
+        # A share of the lanes' axis is a multiple of their number, so that none idles.
         unit = width if axis == loop.lane_axis else 2
         return -(-axis.extent // (wanted * unit)) * unit
 
-    axis = max(loop.order, key=lambda each: -(-each.extent // share(each)) * (2 if each == loop.lane_axis else 1))
+    def merit(axis: Axis) -> int:
+        parts = -(-axis.extent // share(axis))
+        return 2 * parts if axis == loop.lane_axis else parts
+
+    axis = max(loop.order, key=merit)
     return axis, share(axis)
 
 

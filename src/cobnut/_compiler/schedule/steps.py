@@ -97,7 +97,7 @@ class Assign(NamedTuple):
 
 
 class Barrier(NamedTuple):
-    """Lanes must have read what the next step overwrites."""
+    """Waits until every lane has read what the next step overwrites."""
 
 
 class Repeat(NamedTuple):
@@ -125,7 +125,11 @@ IDENTITY = {"SUM": 0.0, "PRODUCT": 1.0, "MAXIMUM": float("-inf")}
 
 
 def loop_over(writes: list[Write], simd: bool) -> Loop:
-    """Outermost, lanes keep their sums in registers; but a sum across lanes can then have no other index."""
+    """Chooses the order of the loops.
+
+    The lanes' axis goes outermost where it can, since each lane then keeps its sums in registers. It cannot if a write
+    sums over that axis and keeps another, or if on a CPU the loops inside it would be too long to unroll.
+    """
     domain = writes[0].domain
     if not domain:
         return Loop((), None, writes)

@@ -8,25 +8,14 @@ from cobnut._compiler.build.buffers import axes_to_unroll, points, renaming, sto
 from cobnut._compiler.build.recurrences import Recurrence
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, scoped_dict, walk
 from cobnut._compiler.ir.positions import Position, affine, axes_of, in_loop_order, variable, variables
-from cobnut._compiler.ir.substitute import load, pieces_of, replace, substitute
+from cobnut._compiler.ir.substitute import Piece, load, pieces_of, replace, substitute
 from cobnut._compiler.schedule.steps import Write
 
 
 def writes_to(target: Expr) -> list[Write]:
     match target.op:
         case "assembly":
-            return [
-                write
-                for piece in pieces_of(target)
-                for write in stores(
-                    target,
-                    [
-                        affine([(variable(axis), span.step)], span.start)
-                        for axis, span in zip(piece.axes, piece.box, strict=True)
-                    ],
-                    piece.value,
-                )
-            ]
+            return [write for piece in pieces_of(target) for write in stores(target, _places(piece), piece.value)]
         case "stored" | "prefix_sum" | "routine":
             return list(stores(target, [variable(axis) for axis in axes_of(target.shape)], target.args[0]))
         case "reduction":
@@ -37,6 +26,11 @@ def writes_to(target: Expr) -> list[Write]:
             (rows, rest), (value, key) = target.attr[1], target.args
             return [Write(target, tuple(map(variable, rest)), value, in_loop_order([rows, *rest]), "SUM", key)]
     return []
+
+
+def _places(piece: Piece) -> list[Expr]:
+    """Where each element of the piece lies in its assembly."""
+    return [affine([(variable(axis), span.step)], span.start) for axis, span in zip(piece.axes, piece.box, strict=True)]
 
 
 def parts_of(node: Expr) -> list[Expr | Write]:
@@ -51,11 +45,11 @@ def parts_of(node: Expr) -> list[Expr | Write]:
 class Phases(NamedTuple):
     """The writes of a recurrence. Those to registers are assignments."""
 
-    start: list[Write]
-    restore: list[Write]
-    keep: list[Write]
-    update: list[Write]
-    finish: list[Write]
+    start: list[Write]  # Before the loop: the cells' first values.
+    restore: list[Write]  # In each iteration of a reverse pass: the forward pass's cells.
+    keep: list[Write]  # In each iteration: the items of the series.
+    update: list[Write]  # At the end of each iteration: the cells' next values.
+    finish: list[Write]  # After the loop: the cells' last values.
 
 
 def phases_of(node: Expr) -> Phases:

@@ -61,8 +61,10 @@ class EscapeGuard(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _traced_scalar(self, tensor: torch.Tensor, index: Any) -> tuple[int, torch.Tensor, tuple[Any, ...]] | None:
-        """torch would read an index with no dimensions, such as an item in `cn.scan`, into Python. This gives the
-        dimension of the first, itself as a vector, and the rest of the index."""
+        """Finds the first traced scalar in `index`, such as an item in `cn.scan`, which torch would read into Python.
+
+        Returns the dimension that it indexes, the scalar as a vector of one element, and the rest of the index.
+        """
         items = index if isinstance(index, tuple) else (index,)
         for place, item in enumerate(items):
             if self._tracer.is_traced(item) and not item.dim() and item.dtype != torch.bool:

@@ -1,4 +1,4 @@
-"""A run that is for reading values, in which a loop really takes its steps. It serves to explain a failure."""
+"""Explains a failure by running the model in torch, with every loop taking all its steps: an *exact* run."""
 
 import bisect
 import contextlib
@@ -38,8 +38,8 @@ class Lines:
         return self._lines[place - 1] if place else None
 
 
-class Steps(PlainMode):
-    """Watches the steps that Python takes in place of a kernel."""
+class EagerLoop(PlainMode):
+    """Notes the user's lines and checks the integers while Python runs a loop in place of a kernel."""
 
     def __init__(self, lines: Lines) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Steps(PlainMode):
 
 
 class _ZeroAbsorbs(PlainMode):
-    """The slow twin of chain_rule.py, for a backward pass that torch runs."""
+    """Makes zero times anything zero in a backward pass that torch runs, as chain_rule.py does in a kernel."""
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(func)

@@ -7,7 +7,7 @@ from cobnut._support.torch_internals import dispatch_modes, transforms_are_activ
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
-    """True of a plain CPU tensor and of a model's data: reading them neither waits nor freezes a value that varies."""
+    """True of a plain CPU tensor and of a model's data. Reading those waits for no device, and freezes no parameter."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or transforms_are_active():
         return False
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu

@@ -41,7 +41,7 @@ def check_size(func: Operator, name: str, args: Sequence[Any]) -> None:
 
 
 def _result_shape(func: Operator, name: str, args: Sequence[Any]) -> tuple[int, ...]:
-    """Of the operations whose result can be far larger than the memory of their operands; of the others, ()."""
+    """The result's shape, for an operation that can make far more elements than it reads; otherwise ()."""
     shapes = [tuple(each.shape) for each in tensors_in(args)]
     if expanded := [shape for shape in shapes if math.prod(shape) > MAX_ELEMENTS]:
         return expanded[0]
@@ -50,7 +50,7 @@ def _result_shape(func: Operator, name: str, args: Sequence[Any]) -> tuple[int, 
     if name in _PRODUCTS or name in _DISTANCES:
         return (*shapes[-2][:-1], shapes[-1][-1 if name in _PRODUCTS else -2])
     if name in _FROM_A_SHAPE:
-        return tuple(args[name.startswith("new_")])
+        return tuple(args[1] if name.startswith("new_") else args[0])
     if name in ("cat", "stack"):
         return (sum(map(math.prod, shapes)),)
     if name == "index_select" and shapes[0]:
@@ -63,7 +63,9 @@ def _result_shape(func: Operator, name: str, args: Sequence[Any]) -> tuple[int, 
     if name == "diag_embed":
         return (*shapes[0], *shapes[0][-1:])
     if name == "repeat":
-        return tuple(map(math.prod, zip((*[1] * (len(args[1]) - len(shapes[0])), *shapes[0]), args[1], strict=True)))
+        repeats = args[1]
+        padded = (1,) * (len(repeats) - len(shapes[0])) + shapes[0]
+        return tuple(extent * count for extent, count in zip(padded, repeats, strict=True))
     if name == "index" and all(each is None or each.dtype != torch.bool for each in args[1]):
         kept = [extent for dim, extent in enumerate(shapes[0]) if dim >= len(args[1]) or args[1][dim] is None]
         return (*np.broadcast_shapes(*shapes[1:]), *kept)

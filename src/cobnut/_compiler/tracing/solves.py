@@ -1,4 +1,4 @@
-"""Determinants and general solves, spelled as a factorisation and what follows from it.
+"""Determinants and general solves, decomposed into a factorisation and what follows from it.
 
 torch's own operations also return LU factors, for the backward pass. Those may be the factors of the transpose, by a
 rule that depends on the strides and on torch's version. Here the orientation becomes part of the graph.
@@ -54,12 +54,12 @@ def _inverse(matrix: Tensor, check_errors: bool = False) -> tuple[Tensor, ...]:
 
 
 def _least_squares(matrix: Tensor, sides: Tensor, rcond: float | None = None, driver: str | None = None) -> Any:
-    if driver not in (None, "gelsy"):  # The shapes of the other drivers' results depend on the rank.
+    if driver not in (None, "gelsy"):  # The shapes of the other drivers' results depend on the matrix's rank.
         return NotImplemented
     vectors = sides.dim() == 1 or sides.shape == matrix.shape[:-1]
     solved = torch.linalg.pinv(matrix, rtol=rcond) @ (sides.unsqueeze(-1) if vectors else sides)
-    rank = torch.linalg.matrix_rank(matrix, rtol=rcond)
-    return solved.squeeze(-1).clone() if vectors else solved, matrix.new_empty(0), rank, matrix.new_empty(0)
+    matrix_rank = torch.linalg.matrix_rank(matrix, rtol=rcond)
+    return solved.squeeze(-1).clone() if vectors else solved, matrix.new_empty(0), matrix_rank, matrix.new_empty(0)
 
 
 SPELLED_OUT: dict[str, Callable[..., Any]] = {

@@ -29,7 +29,7 @@ def _leave_large_to_torch(matrix: Array, *others: Array) -> None:
         raise Unsupported("a large matrix")
 
 
-def _flipped_if(condition: bool, x: Array) -> Array:
+def _transposed_if(condition: bool, x: Array) -> Array:
     return transposed(x) if condition else x
 
 
@@ -51,12 +51,12 @@ def _first_place(vectors: Array, found: Expr) -> Array:
 @lowers("linalg_cholesky_ex")
 def _cholesky(result: Value, matrix: Array, upper: bool = False, check_errors: bool = False) -> tuple[Array, Array]:
     _leave_large_to_torch(matrix)
-    factor = matrices.cholesky(_flipped_if(upper, matrix))
+    factor = matrices.cholesky(_transposed_if(upper, matrix))
     roots, last = matrices.diagonal(factor), matrix.shape[-1] - 1
     # A model that reads only the part before the failure must be rejected too.
     failed = is_nan(factor.at([*variables(factor.shape)[:-2], last, last]))
     poisoned = Array(factor.shape, select(failed, math.nan, factor.element))
-    return _flipped_if(upper, poisoned), _first_place(roots, is_nan(roots.element))
+    return _transposed_if(upper, poisoned), _first_place(roots, is_nan(roots.element))
 
 
 @lowers("linalg_solve_triangular")
@@ -69,14 +69,14 @@ def _solve_triangular(
         fixed = Array.of_buffer(constant(inverse.contiguous()))
         return product(result, fixed, b) if left else product(result, b, fixed)
     _leave_large_to_torch(matrix, b)
-    matrix, sides = _flipped_if(not left, matrix), _flipped_if(not left, _whole(result, b))
-    return _flipped_if(not left, matrices.solve_triangular(matrix, sides, upper == left, unitriangular))
+    matrix, sides = _transposed_if(not left, matrix), _transposed_if(not left, _whole(result, b))
+    return _transposed_if(not left, matrices.solve_triangular(matrix, sides, upper == left, unitriangular))
 
 
 @lowers("cholesky_solve")
 def _cholesky_solve(result: Value, b: Array, factor: Array, upper: bool = False) -> Array:
     _leave_large_to_torch(factor, b)
-    lower = _flipped_if(upper, factor)
+    lower = _transposed_if(upper, factor)
     return matrices.solve_triangular(
         transposed(lower), matrices.solve_triangular(lower, _whole(result, b), False), True
     )
@@ -88,11 +88,11 @@ def _cholesky_inverse(result: Value, factor: Array, upper: bool = False) -> Arra
 
 
 @lowers("linalg_lu_factor_ex")
-def _lower_upper(result: Value, matrix: Array, pivot: bool = True, check_errors: bool = False) -> tuple[Array, ...]:
+def _lu_factor(result: Value, matrix: Array, pivot: bool = True, check_errors: bool = False) -> tuple[Array, ...]:
     if not pivot or matrix.shape[-1] != matrix.shape[-2]:
         raise Unsupported("an LU factorisation without pivots, or of a matrix that is not square")
     _leave_large_to_torch(matrix)
-    factors, pivots = matrices.lower_upper(matrix)
+    factors, pivots = matrices.lu_factor(matrix)
     divisors = matrices.diagonal(factors)
     return factors, pivots, _first_place(divisors, apply("eq", divisors.element, 0))
 
@@ -102,5 +102,5 @@ def _lu_solve(
     result: Value, factors: Array, pivots: Array, b: Array, left: bool = True, adjoint: bool = False
 ) -> Array:
     _leave_large_to_torch(factors, b)
-    solved = matrices.solve_factored(factors, pivots, _flipped_if(not left, _whole(result, b)), adjoint == left)
-    return _flipped_if(not left, solved)
+    solved = matrices.lu_solve(factors, pivots, _transposed_if(not left, _whole(result, b)), adjoint == left)
+    return _transposed_if(not left, solved)

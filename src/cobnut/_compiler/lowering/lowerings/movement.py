@@ -17,7 +17,7 @@ from cobnut._compiler.lowering.lowerings.registry import lowers
 
 
 def _pieces(x: Array) -> list[Piece] | None:
-    """The pieces of `x`, if it is an assembly read as it stands."""
+    """The pieces of `x`, if it is a whole assembly with its dimensions in their own order."""
     node = x.element
     if node.op == "load" and node.args[0].op == "assembly" and node is Array.of_buffer(node.args[0]).element:
         return pieces_of(node.args[0]) if node.args[0].shape == x.shape else None
