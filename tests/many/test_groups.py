@@ -228,7 +228,7 @@ ROW_BY_ROW = {
     "masked": lambda m, a, x, y: m.observe("y", D.Normal(a, 1), y, mask=x > 0),
     "log_prob": lambda m, a, x, y: m.add(T.Normal(a, 1.0).log_prob(y) + D.Normal(a * x, 1).log_cdf(y)),
     "named rows": lambda m, a, x, y: m.observe("y", D.Normal(m.record("mean", a * x, dims="row"), 1), y, dims="row"),
-    "vmap": lambda m, a, x, y: m.observe("y", D.Normal(torch.vmap(lambda row: a * row)(x), 1), y),
+    "vmap": lambda m, a, x, y: m.observe("y", D.Normal(torch.vmap(torch.sum)(a * torch.stack([x, x], 1)), 1), y),
     "a constant": lambda m, a, x, y: m.observe("y", D.Normal(a * m.constant("twice", 2 * x), 1), y),
 }
 
