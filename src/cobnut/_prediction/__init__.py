@@ -1,1 +1,5 @@
-"""Runs a model forwards: draws from its prior, predictions, and the likelihood of each row."""
+"""Runs a model forwards: prior and posterior predictive draws, and the pointwise log likelihood.
+
+`replay/` computes a model's distributions at given parameter values, and draws from them. `freezing/` keeps the
+summaries of the fitted rows, such as a predictor's mean, when the rows are new.
+"""

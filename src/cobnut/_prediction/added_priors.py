@@ -13,40 +13,42 @@ from cobnut._model.run import Run, Scored
 from cobnut._model.running import BoundModel
 from cobnut._model.terms import Term, TermKind
 from cobnut._prediction.freezing.fitted_rows import with_entries
-from cobnut._prediction.replay.rehearsal import Rehearsal
+from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._support.source_lines import located
 
 _SELECTS = {"index", "index_select", "gather", "embedding", "take"}
 _LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean", "clone", "_to_copy", "cat", "stack"}
 _OUTSIDE = "values from outside the model"
 
-Test = Callable[[View], bool]
+ViewTest = Callable[[View], bool]
 
 
 def added_terms(run: Run) -> list[Term]:
     return [term for term in run.terms if term.kind is TermKind.ADDED]
 
 
-def verdicts(run: Run, bound: BoundModel, observes: bool) -> dict[int, bool]:
+def classify_added_terms(run: Run, bound: BoundModel, observes: bool) -> dict[int, bool]:
     """Whether each `m.add` that depends on parameters is a prior, by its place among them all."""
     terms = {place: term for place, term in enumerate(added_terms(run)) if run.tracer.is_traced(term.value)}
-    unseen, scored = _unseen_uses(run, bound) if terms else ({}, [])
-    found = {place: _is_prior(run, term, scored, unseen.get(place, set())) for place, term in terms.items()}
+    untraced, scored = _untraced_uses(run, bound) if terms else ({}, [])
+    found = {place: _is_prior(run, term, scored, untraced.get(place, set())) for place, term in terms.items()}
     if all(found.values()) and not (observes and bound.entries):  # Its data may then be values that it closes over.
         for term in (term for term in terms.values() if _may_score_outside_values(run, term)):
             raise _undecided(term, _OUTSIDE, "values")
     return found
 
 
-def _unseen_uses(run: Run, bound: BoundModel) -> tuple[dict[int, set[str]], list[Scored]]:
-    """The entries that reach each term unseen by the tracer, as a whole number or a NumPy array does; and `run.scored`
-    with them among its origins. Each entry is changed in turn, to see what follows."""
-    terms, scored, before = added_terms(run), list(run.scored), _rehearsed(bound, run, {})
-    unseen: dict[int, set[str]] = {}
+def _untraced_uses(run: Run, bound: BoundModel) -> tuple[dict[int, set[str]], list[Scored]]:
+    """Finds the entries that the tracer cannot follow, such as a whole number, by changing each in turn.
+
+    Returns those that reach each term, by the term's place; and `run.scored` with them among its origins.
+    """
+    terms, scored, before = added_terms(run), list(run.scored), _dry_run_with(bound, run, {})
+    untraced: dict[int, set[str]] = {}
     for name, entry in bound.entries.items():
         if not before or entry.value is None or entry.is_codes:
             continue
-        after = _rehearsed(bound, run, {name: dataclasses.replace(entry, value=entry.value + 1)})
+        after = _dry_run_with(bound, run, {name: dataclasses.replace(entry, value=entry.value + 1)})
         if not after or not all(
             _are_same(before.variables[n].value, after.variables[n].value) for n in run.free_shapes
         ):
@@ -54,23 +56,23 @@ def _unseen_uses(run: Run, bound: BoundModel) -> tuple[dict[int, set[str]], list
         origin = frozenset([Origin("data", name)])
         for place, (a, b) in enumerate(zip(added_terms(before), added_terms(after), strict=True)):
             if not _are_same(a.value, b.value) and not origin & run.tracer.origins(terms[place].value):
-                unseen.setdefault(place, set()).add(name)
+                untraced.setdefault(place, set()).add(name)
         for place, (old, new) in enumerate(zip(before.scored, after.scored, strict=True)):
             if not _are_same(old.density, new.density):
                 scored[place] = scored[place]._replace(origins=scored[place].origins | origin)
             if not _has_parameters(old.value_origins) and not _are_same(old.value, new.value):
                 scored[place] = scored[place]._replace(value_origins=scored[place].value_origins | origin)
-    return unseen, scored
+    return untraced, scored
 
 
-def _rehearsed(bound: BoundModel, run: Run, entries: dict[str, Entry]) -> Run | None:
-    """None unless the model then makes the statements of `run`."""
+def _dry_run_with(bound: BoundModel, run: Run, entries: dict[str, Entry]) -> Run | None:
+    """A dry run with these entries replaced. None unless the model then makes the statements of `run`."""
     other = with_entries(bound, entries)
     other.frozen = run.constants
     with warnings.catch_warnings(action="ignore"):
-        rehearsal = Rehearsal(other)
-    outlines = [(each.free_shapes, len(each.scored), len(added_terms(each))) for each in (run, rehearsal.run)]
-    return None if rehearsal.error or outlines[0] != outlines[1] else rehearsal.run
+        dry_run = DryRun(other)
+    outlines = [(each.free_shapes, len(each.scored), len(added_terms(each))) for each in (run, dry_run.run)]
+    return None if dry_run.error or outlines[0] != outlines[1] else dry_run.run
 
 
 def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -83,8 +85,8 @@ def _parts(run: Run, term: Term, scored: list[Scored]) -> tuple[list[Call], list
     return calls, [each for each in scored if each.result.base in made]
 
 
-def _is_prior(run: Run, term: Term, scored: list[Scored], unseen: set[str]) -> bool:
-    names, (calls, scored) = set(data_names(run.tracer, term.value)) | unseen, _parts(run, term, scored)
+def _is_prior(run: Run, term: Term, scored: list[Scored], untraced: set[str]) -> bool:
+    names, (calls, scored) = set(data_names(run.tracer, term.value)) | untraced, _parts(run, term, scored)
     # Values of no origin may be a grid over which a latent variable is summed out, unless their density is just added.
     of_unknown = [each for each in scored if not each.value_origins and _varies(each.value)]
     if of_unknown and (not names or _is_added(of_unknown, calls, run.tracer.view(term.value))):
@@ -96,7 +98,9 @@ def _is_prior(run: Run, term: Term, scored: list[Scored], unseen: set[str]) -> b
     of_parameters_alone = [each for each in of_parameters if not _data(each.value_origins)]
     are_arguments = names <= {name for each in of_parameters_alone for name in _data(each.origins)}
     has_form = _is_penalty(calls, _is_data) or _is_sum_of(of_parameters, calls, run.tracer.view(term.value), _is_data)
-    if not (of_data or of_unknown) and (are_arguments or (not unseen and _only_selects(calls, _is_data) and has_form)):
+    if not (of_data or of_unknown) and (
+        are_arguments or (not untraced and _only_selects(calls, _is_data) and has_form)
+    ):
         return True
     outcomes = {name for each in run.observations.values() for name in data_names(run.tracer, each.value)}
     if (of_data or names & outcomes) and not of_parameters_alone:
@@ -105,7 +109,7 @@ def _is_prior(run: Run, term: Term, scored: list[Scored], unseen: set[str]) -> b
 
 
 def _may_score_outside_values(run: Run, term: Term) -> bool:
-    """The density of zero is the usual way to state a soft constraint."""
+    """Whether the term may be a likelihood of values that the model closes over. Zero is only a soft constraint."""
     calls, scored = _parts(run, term, run.scored)
     if any(not each.value_origins and each.value.any() for each in scored):
         return True
@@ -144,14 +148,14 @@ def _varies(values: torch.Tensor) -> bool:
     return bool((values != values.flatten()[:1]).any()) if values.dim() else False
 
 
-def _only_selects(calls: list[Call], is_data: Test) -> bool:
+def _only_selects(calls: list[Call], is_data: ViewTest) -> bool:
     """Whether the data do nothing but pick elements of parameters."""
     return all(
         call.name in _SELECTS and view is not call.args[0] for call in calls for view in views_of(call) if is_data(view)
     )
 
 
-def _is_penalty(calls: list[Call], is_data: Test) -> bool:
+def _is_penalty(calls: list[Call], is_data: ViewTest) -> bool:
     """Whether the picked elements enter through the size of their differences, as in an ICAR prior. An outcome may be
     an index too, as the winner of a match is, but its likelihood then has another form."""
     stages: dict[object, str] = {}
@@ -183,7 +187,7 @@ def _is_added(scored: list[Scored], calls: list[Call], term: View) -> bool:
     return term.base in reached
 
 
-def _is_sum_of(scored: list[Scored], calls: list[Call], term: View, is_data: Test) -> bool:
+def _is_sum_of(scored: list[Scored], calls: list[Call], term: View, is_data: ViewTest) -> bool:
     """Whether the picked elements reach the term only through these results of `log_prob`."""
     densities = {each.result.base for each in scored}
     loose: set[object] = set()

@@ -1,4 +1,4 @@
-"""What is taken from a fit to run its model again, and how a result is given its tree."""
+"""What `cn.predict` and `cn.log_likelihood` share: the parameters that they take from a fit, and their result."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 from cobnut._compiler.ir.graph import same_bits
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel
-from cobnut._prediction.freezing.fitted_rows import growths
+from cobnut._prediction.freezing.fitted_rows import level_growth
 from cobnut._prediction.freezing.fitted_state import FittedState
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay
@@ -22,7 +22,7 @@ def device_of(fit: Fit) -> torch.device:
     return next((fit[name].device for name in fit), torch.device("cpu"))
 
 
-def has_own_rows(bound: BoundModel, fit: Fit) -> bool:
+def has_fitted_data(bound: BoundModel, fit: Fit) -> bool:
     """Whether the data are those that were fitted, with no new level."""
     arrays, entries = constant_data(fit), bound.entries
     given = {name: torch.as_tensor(each.value) for name, each in entries.items() if each.value is not None}
@@ -30,24 +30,24 @@ def has_own_rows(bound: BoundModel, fit: Fit) -> bool:
         bool(inputs_of(fit))
         and all(name in arrays and same_bits(value, arrays[name]) for name, value in given.items())
         and len(given) >= len(entries.keys() & arrays.keys())
-        and not growths(bound, fit)
+        and not level_growth(bound, fit)
     )
 
 
 def fitted_state(bound: BoundModel, fit: Fit) -> FittedState | None:
-    """Refuses another model than the fitted one. None for the fit's own data, or if it does not remember them."""
+    """Refuses another model than the fitted one. None if `bound` has the fitted data, or the fit holds no data."""
     if not (inputs := inputs_of(fit)):
         return None
     try:
-        own = bind(bound.function, fit, None, None)
+        fitted_data = bind(bound.function, fit, None, None)
     except ValueError as error:
         raise ValueError(f"This is not the model that was fitted, and cannot take the fit's data. {error}") from None
-    check_same_model(own, fit, inputs)
-    return None if has_own_rows(bound, fit) else FittedState(fit, own, bound)
+    check_same_model(fitted_data, fit, inputs)
+    return None if has_fitted_data(bound, fit) else FittedState(fit, fitted_data, bound)
 
 
 def parameters_of(replay: Replay, fit: Fit, names: Iterable[str], resized: Iterable[str] = ()) -> dict[str, Tensor]:
-    """The fit's draws of those among `names`. Only labelled axes may have grown, unless a parameter is `resized`."""
+    """The fit's draws of the parameters in `names`. Only labelled axes may have grown, except in the `resized`."""
     coords = replay.run.dimensions.coords
     wanted = [name for name in replay.shapes if name in names and replay.shapes[name].numel()]
     for name in wanted:
@@ -75,7 +75,7 @@ def not_for_these_rows(replay: Replay, name: str) -> ValueError:
     )
 
 
-def derived(
+def derived_contents(
     fit: Fit,
     replay: Replay,
     draws: dict[str, Tensor],

@@ -1,4 +1,4 @@
-"""`cn.log_likelihood`: the log density of each row."""
+"""`cn.log_likelihood`: the pointwise log likelihood, as LOO and WAIC need it."""
 
 import dataclasses
 import math
@@ -15,9 +15,16 @@ from cobnut._model.origins import data_names
 from cobnut._model.run import Observation, Run
 from cobnut._model.running import ModelFunction, on_host, torch_settings
 from cobnut._model.terms import TermKind
-from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows, not_for_these_rows, parameters_of
+from cobnut._prediction.fitted import (
+    derived_contents,
+    device_of,
+    fitted_state,
+    has_fitted_data,
+    not_for_these_rows,
+    parameters_of,
+)
 from cobnut._prediction.new_data import bind
-from cobnut._prediction.replay.replay import Replay, Results, rows_of, torch_target
+from cobnut._prediction.replay.replay import Replay, ResultBuffer, chunk_of, torch_target
 from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._results.contents import Contents
 from cobnut._results.fit import Fit, contents_of, join_groups, sample_shape
@@ -53,28 +60,28 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
         given |= state.summaries(needs, target)
     function = replay.function([each.leaves[0] for each in rows.values()], target)
     kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
-    results = Results(sample_shape(fit), kinds, target)
+    results = ResultBuffer(sample_shape(fit), kinds, target)
     for chunk in results.chunks([function]):
-        parameters = {name: rows_of(draws, chunk, target.device) for name, draws in given.items()}
+        parameters = {name: chunk_of(draws, chunk, target.device) for name, draws in given.items()}
         results.put(chunk, dict(zip(rows, function(parameters, chunk.stop - chunk.start), strict=True)))
     dims = {name: each.dims[: len(kinds[name][0])] for name, each in run.observations.items()}
-    result = derived(fit, replay, results.whole(), dims, "log_likelihood", fit.seed, target.name, started)
+    result = derived_contents(fit, replay, results.whole(), dims, "log_likelihood", fit.seed, target.name, started)
     if compact := _without_masked_rows(result, run):  # ArviZ fails on a row whose likelihood never varies.
         groups = {**result.groups, "log_likelihood": compact}
         result = dataclasses.replace(result, groups=groups, homes=dict.fromkeys(rows, _EVERY_ROW))
-    if has_own_rows(bound, fit):
+    if has_fitted_data(bound, fit):
         likelihoods = Fit(result)
         join_groups(fit, {"log_likelihood": contents_of(likelihoods).tree()["log_likelihood"]})
         return likelihoods
     # The fit's own data and predictions do not go with these rows.
-    groups = {
-        name: result.groups[name] for name in result.groups.keys() & {"posterior", "sample_stats", "log_likelihood"}
-    }
+    still_apply = ("posterior", "sample_stats", "log_likelihood")
+    groups = {name: group for name, group in result.groups.items() if name in still_apply}
     groups |= data_groups(replay.bound, data_usage(run), result.coords)[0]
     return Fit(dataclasses.replace(result, groups=groups))
 
 
 def _by_row(observation: Observation) -> Tensor:
+    """Each row's log density, or minus infinity where a condition on its arguments or value fails."""
     rows, *conditions = observation.terms
     total = rows.value
     for holds in (each.holds for each in conditions if each.holds is not None):
@@ -83,7 +90,7 @@ def _by_row(observation: Observation) -> Tensor:
 
 
 def _without_masked_rows(result: Contents, run: Run) -> Posterior | None:
-    """The rows that are left keep their labels, or their numbers, along one axis."""
+    """The unmasked rows, along one axis, with their labels or their numbers. None if no row is masked."""
     whole = result.posterior
     draws, dims, coords = dict(whole.draws), dict(whole.dims), dict(whole.coords)
     named = [dim for own in dims.values() for dim in own]

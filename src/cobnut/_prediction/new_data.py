@@ -15,14 +15,14 @@ from cobnut._data.data_values import Values, brief
 from cobnut._data.rereading import as_new_rows, with_entries
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
-from cobnut._prediction.new_labels import as_known, extended
+from cobnut._prediction.new_labels import as_fitted_labels, extended_labels
 from cobnut._prediction.replay.replay import WithoutOutcomes
 from cobnut._results.fit import Fit, constant_data, contents_of, inputs_of
 from cobnut._results.inputs import Inputs
 
 
 def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> BoundModel:
-    """With `new_levels=None` nothing may be new, or absent."""
+    """The model on `data`, or on the fit's if that is None. With `new_levels=None` nothing may be new or absent."""
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is {fit!r:.60}. Give what cn.sample returned, or cn.load(path).")
     inputs = inputs_of(fit)
@@ -45,6 +45,7 @@ def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> B
 
 
 def training_data(fit: Fit) -> Data:
+    """The data of the fit, rebuilt from the arrays and labels that it holds."""
     if not (inputs := inputs_of(fit)):
         return Data(None, coords=fit.coords)
     entries: dict[str, Any] = {name: constant_data(fit).get(name) for name in inputs.entries}
@@ -58,15 +59,15 @@ def training_data(fit: Fit) -> Data:
 
 
 def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
-    """The labels of rows are the new data's own. Those of factors and of parameters' axes start as the fit's."""
+    """`data`, with the fit's levels first in each factor and parameter's axis. Rows keep their own labels."""
     if not (inputs := inputs_of(fit)):
-        return Data(data, coords=extended(data, fit.coords, new_levels))
+        return Data(data, coords=extended_labels(data, fit.coords, new_levels))
     data = as_new_rows(data, inputs.spelling)
     factors = _present(data, inputs.levels)
     data = with_entries(
         data,
         {
-            column: as_known(cells, column, inputs.levels[name])
+            column: as_fitted_labels(cells, column, inputs.levels[name])
             for name, column in factors.items()
             if isinstance(cells := raw_entry(data, column), TextColumn)
         },
@@ -79,7 +80,7 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
         for name, labels in inputs.levels.items()
         if name in inputs.outcomes and len(labels) == 1
     }
-    return Data(data, coords=extended(data, sized | inputs.levels | answers, new_levels))
+    return Data(data, coords=extended_labels(data, sized | inputs.levels | answers, new_levels))
 
 
 def _present(data: Data, names: Iterable[str]) -> dict[str, str]:
@@ -88,6 +89,7 @@ def _present(data: Data, names: Iterable[str]) -> dict[str, str]:
 
 
 def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
+    """Gives each new entry the columns, type and order of levels that it had in the fit."""
     for name, old in ((name, old) for name, old in constant_data(fit).items() if name in inputs.entries):
         entry = bound.entries.get(name)
         if not entry and name not in inputs.outcomes and name in bound.arguments:
@@ -95,11 +97,12 @@ def _match_entries(bound: BoundModel, fit: Fit, inputs: Inputs) -> None:
         if entry and entry.columns and name in (inputs.columns or {}):
             entry = bound.entries[name] = _by_column_name(name, entry, (inputs.columns or {})[name])
         if entry and entry.value is not None and name not in inputs.levels:
-            bound.entries[name] = _as_before(bound, name, entry, old)
+            bound.entries[name] = _in_fitted_type(bound, name, entry, old)
             bound.entries[name] = _in_order_of_levels(bound, fit, inputs, name, old)
 
 
 def _by_column_name(name: str, entry: Entry, columns: list[str]) -> Entry:
+    """The matrix with its columns in the fitted order."""
     given, numbered = list(entry.columns or ()), list(map(str, range(len(columns))))
     if given == columns or (len(given) == len(columns) and numbered in (given, columns)):  # Numbers are no names.
         return entry
@@ -116,8 +119,8 @@ def _by_column_name(name: str, entry: Entry, columns: list[str]) -> Entry:
     return dataclasses.replace(entry, value=value, columns=tuple(columns))
 
 
-def _as_before(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry:
-    """A few new rows may happen to be whole numbers, or spell truth as 0 and 1."""
+def _in_fitted_type(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry:
+    """The entry in its fitted type. A few new rows may happen to be whole numbers, or spell truth as 0 and 1."""
     if entry.is_codes:
         labels = brief(dimension_labels(bound.data, name) or [])
         raise ValueError(
@@ -132,7 +135,7 @@ def _as_before(bound: BoundModel, name: str, entry: Entry, old: Tensor) -> Entry
 
 
 def _in_order_of_levels(bound: BoundModel, fit: Fit, inputs: Inputs, name: str, old: Tensor) -> Entry:
-    """An array with a value for each level. New levels have the last codes, but its author may have sorted them in."""
+    """Reorders an array that has a value for each level. New levels are coded last, but may be listed in order."""
     entry, data = bound.entries[name], bound.data
     new = torch.as_tensor(entry.value)
     for dim, before in fit.coords.items() if name not in inputs.outcomes else ():
@@ -145,11 +148,14 @@ def _in_order_of_levels(bound: BoundModel, fit: Fit, inputs: Inputs, name: str, 
         is_a_column = [getattr(each, "shape", None) for each in codes] == [old.shape[:1], new.shape[:1]]
         if is_a_column or same_bits(new[: len(old)].to(old.dtype), old):
             continue
-        ranks = {label: rank for rank, label in enumerate(sorted(now, key=lambda each: (isinstance(each, str), each)))}
-        by_label = new[[ranks[label] for label in now]]
+        positions = {
+            label: position
+            for position, label in enumerate(sorted(now, key=lambda each: (isinstance(each, str), each)))
+        }
+        by_label = new[[positions[label] for label in now]]
         if same_bits(by_label[: len(old)].to(old.dtype), old):
             return dataclasses.replace(entry, value=by_label)
-        if list(ranks) != now or torch.isin(old, new).all():
+        if list(positions) != now or torch.isin(old, new).all():
             raise ValueError(
                 f"{name!r} has a value for each {dim!r}, but does not start with the fitted ones, so its order is "
                 f"unknown. List them as {brief(now)}. To change the fitted values too, give it as a column of the rows."

@@ -41,8 +41,8 @@ def parameters_for(
 
 def _begins_with_fitted_rows(simulation: Simulation, fit: Fit, state: FittedState, by_row: list[str]) -> bool:
     """Their outcomes may be left out of a series, or where nothing else differs from the fitted data."""
-    is_alike = not state.rows.changed_settings and all(_has_its_size(simulation, fit, name) for name in by_row)
-    return state.rows.come_first(with_outcomes=not (is_alike or state.series))
+    is_alike = not state.rows.changed_context and all(_has_its_size(simulation, fit, name) for name in by_row)
+    return state.rows.start_with_fitted_rows(with_outcomes=not (is_alike or state.series))
 
 
 def _has_its_size(simulation: Simulation, fit: Fit, name: str) -> bool:
@@ -85,16 +85,18 @@ def _has_grown(simulation: Simulation, fit: Fit, state: FittedState | None, name
             "its own draw from a shared prior, as in m.param(name, D.Normal(mu, tau), dims=...), and fit again.",
         )
     for axis, dim in ((axis, dim) for axis in axes if (dim := site.dims[axis]) and dim in fit.coords):
-        if state and (stray := _out_of_step(coords[dim], len(fit.coords[dim]))) and state.runs_along(name, axis, dim):
+        irregular = _first_irregular_step(coords[dim], len(fit.coords[dim])) if state else None
+        if state and irregular and state.runs_along(name, axis, dim):
+            before, after = irregular
             raise simulation.replay.error(
                 name,
-                f"Parameter {name!r} is a series with a step for each {dim!r}, and {stray[1]} would be the step after "
-                f"{stray[0]}. Give a row for every {dim!r} from the last fitted one on, and for no earlier one.",
+                f"Parameter {name!r} is a series with a step for each {dim!r}, and {after} would be the step after "
+                f"{before}. Give a row for every {dim!r} from the last fitted one on, and for no earlier one.",
             )
     return bool(axes)
 
 
-def _out_of_step(labels: list[Any], fitted: int) -> tuple[Any, Any] | None:
+def _first_irregular_step(labels: list[Any], fitted: int) -> tuple[Any, Any] | None:
     """The first new date or number that does not follow on as the fitted ones do, and the label before it."""
     times = pd.Index(labels)
     if times.dtype.kind not in "iuf":
@@ -103,5 +105,5 @@ def _out_of_step(labels: list[Any], fitted: int) -> tuple[Any, Any] | None:
         return None
     gaps = times[1:] - times[:-1]
     longest = 1.5 * gaps[: fitted - 1].max()  # Months differ in length.
-    strays = (place for place in range(fitted - 1, len(gaps)) if not 0 * longest < gaps[place] < longest)
-    return next(((labels[place], labels[place + 1]) for place in strays), None)
+    irregular = (place for place in range(fitted - 1, len(gaps)) if not 0 * longest < gaps[place] < longest)
+    return next(((labels[place], labels[place + 1]) for place in irregular), None)

@@ -13,8 +13,8 @@ from cobnut._data.label_matching import find_labels
 from cobnut._support.source_lines import warn_here
 
 
-def as_known(column: TextColumn, name: str, levels: list[Any]) -> np.ndarray:
-    """A few rows of a file cannot show that NA or TRUE is a label, or that 2 is 02. The fit's levels can."""
+def as_fitted_labels(column: TextColumn, name: str, levels: list[Any]) -> np.ndarray:
+    """Reads a file's cells as the fit's `levels`. A few rows alone cannot show that NA is a label, or that 2 is 02."""
     rows, words = column.words()
     known = {_meaning(level): level for level in levels}
     known = known if len(known) == len(levels) else {}
@@ -30,18 +30,22 @@ def _meaning(label: Any) -> Any:
     return str(label)
 
 
-def extended(data: Data, dimensions: dict[str, list[Any]], new_levels: str | None) -> dict[str, list[Any]]:
-    """Factors with the same text labels, as home and away teams have, index the same things and so grow alike."""
+def extended_labels(data: Data, dimensions: dict[str, list[Any]], new_levels: str | None) -> dict[str, list[Any]]:
+    """Each dimension's fitted labels, followed by its new ones.
+
+    Factors with the same text labels, as home and away teams have, index the same things and so grow alike.
+    """
     unseen = {dim: _unseen(data, dim, old, new_levels) for dim, old in dimensions.items()}
     found = {}
     for dim, old in dimensions.items():
         is_text = any(isinstance(label, str) for label in old)
-        kin = [other for other in dimensions if other == dim or (is_text and dimensions[other] == old)]
-        found[dim] = [*old, *dict.fromkeys(label for other in kin for label in unseen[other])]
+        alike = [other for other in dimensions if other == dim or (is_text and dimensions[other] == old)]
+        found[dim] = [*old, *dict.fromkeys(label for other in alike for label in unseen[other])]
     return found
 
 
 def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> list[Any]:
+    """The dimension's labels that the fit lacks. Raises unless `new_levels` allows them."""
     # Where the data index a dimension by number, its labels can only grow at the end.
     if (unseen := unknown_labels(data, dim, old)) is None:
         given = dimension_labels(data, dim) or old
@@ -57,8 +61,10 @@ def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> lis
             f"{dim!r} has {brief(unseen)}, which the fit has not seen; it knows {brief(old)}. "
             f"Correct the spelling, or {remedy}."
         )
-    twins = {_meaning(str(label).strip().casefold()): label for label in old} if unseen else {}
+    lookalikes = {_meaning(str(label).strip().casefold()): label for label in old} if unseen else {}
     for label in unseen:
-        if (twin := twins.get(_meaning(str(label).strip().casefold()))) is not None:
-            warn_here(f"{label!r} is taken for a new {dim!r}, and not for {twin!r}. Spell them alike if they are one.")
+        if (lookalike := lookalikes.get(_meaning(str(label).strip().casefold()))) is not None:
+            warn_here(
+                f"{label!r} is taken for a new {dim!r}, and not for {lookalike!r}. Spell them alike if they are one."
+            )
     return unseen

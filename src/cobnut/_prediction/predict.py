@@ -13,7 +13,7 @@ from cobnut._inference.engines.settings import checked_seed, derived_seed
 from cobnut._inference.run.attach_data import data_groups
 from cobnut._model.data_usage import data_usage
 from cobnut._model.running import BoundModel, ModelFunction, on_host
-from cobnut._prediction.fitted import derived, device_of, fitted_state, has_own_rows
+from cobnut._prediction.fitted import derived_contents, device_of, fitted_state, has_fitted_data
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.new_elements import parameters_for
 from cobnut._prediction.replay.replay import torch_target
@@ -40,22 +40,26 @@ def predict(
     started, seed = time.perf_counter(), checked_seed(seed)
     check_choice("new_levels", new_levels, ("error", "sample"))
     bound = bind(model, fit, data, new_levels)
-    state, is_old = fitted_state(bound, fit), has_own_rows(bound, fit)
+    state, is_fitted_data = fitted_state(bound, fit), has_fitted_data(bound, fit)
     simulate = functools.partial(Simulation, shapes=_absent_shapes(bound, fit))
     simulation = state.replayed(simulate, new_levels == "sample") if state else simulate(bound)
     replay, target = simulation.replay, torch_target(device, device_of(fit))
-    kept = {name: fit[name] for name in simulation.records if is_old and name in fit}
-    behind = state.parameters_behind if state else set
-    records = [name for name in simulation.records if name not in kept and behind(simulation.needs(name)) <= fit.keys()]
+    from_fit = {name: fit[name] for name in simulation.records if is_fitted_data and name in fit}
+    parameters_behind = state.parameters_behind if state else set
+    records = [
+        name
+        for name in simulation.records
+        if name not in from_fit and parameters_behind(simulation.needs(name)) <= fit.keys()
+    ]
     drawn, given = parameters_for(simulation, fit, state, [*records, *simulation.outcomes], new_levels, target)
-    if not (names := [*drawn, *records, *simulation.outcomes]) and not kept:
+    if not (names := [*drawn, *records, *simulation.outcomes]) and not from_fit:
         raise ValueError("The model has no m.observe and no m.record, so there is nothing to predict.")
-    stream = derived_seed(seed, "predict", int(fit.seed))
-    draws = kept | simulation.run(names, given, sample_shape(fit), target, stream)
-    home = "posterior_predictive" if is_old else "predictions"
-    result = derived(fit, replay, draws, simulation.dims, home, seed, target.name, started)
+    stream_seed = derived_seed(seed, "predict", int(fit.seed))
+    draws = from_fit | simulation.run(names, given, sample_shape(fit), target, stream_seed)
+    home = "posterior_predictive" if is_fitted_data else "predictions"
+    result = derived_contents(fit, replay, draws, simulation.dims, home, seed, target.name, started)
     joined = {}
-    if is_old:  # Recorded quantities are part of the posterior.
+    if is_fitted_data:  # Recorded quantities are part of the posterior.
         result = dataclasses.replace(result, homes=dict.fromkeys(simulation.outcomes, home))
     elif new_rows := data_groups(bound, data_usage(replay.run), result.coords)[0].get("constant_data"):
         joined["predictions_constant_data"] = new_rows
@@ -66,7 +70,7 @@ def predict(
 
 
 def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
-    """What each observation should look like if it has no value: as it was, with as many rows as the new data have."""
+    """The shape of each observation that has no value: the fitted one, with as many rows as the new data have."""
     lengths = [len(each) for each in constant_data(fit).values() if each.dim()]
     rows = [shape[0] for each in bound.entries.values() if (shape := getattr(each.value, "shape", ()))]
     rows = rows or column_lengths(bound.data)

@@ -24,7 +24,7 @@ from cobnut._model.outcomes import class_labels
 from cobnut._model.run import Run
 from cobnut._model.running import ModelFunction, check_dtype, on_host
 from cobnut._model.terms import TermKind
-from cobnut._prediction.added_priors import added_terms, verdicts
+from cobnut._prediction.added_priors import added_terms, classify_added_terms
 from cobnut._prediction.replay.replay import WithoutOutcomes, torch_target
 from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results import Fit
@@ -34,7 +34,7 @@ from cobnut.diagnostics import rhat
 
 _WORTH_A_GPU = 10**7  # Values drawn.
 _CHAINS, _THIN, _FEWEST_DRAWS = 4, 5, 500  # For the parameters that need NUTS.
-_UNSETTLED = 1.1  # R-hat.
+_MAX_RHAT = 1.1  # R-hat.
 
 
 @on_host()
@@ -63,7 +63,7 @@ def sample_prior(
         )
     on_gpu = draws * size > _WORTH_A_GPU and torch.cuda.is_available()
     target = torch_target(device, "cuda" if on_gpu else "cpu")
-    given = _by_nuts(simulation, bound, added, draws, seed)
+    given = _draw_by_nuts(simulation, bound, added, draws, seed)
     names = [name for name in simulation.dims if name not in given]
     drawn = simulation.run(names, given, (1, draws), target, seed)
     drawn |= {name: values.to(target.device) for name, values in given.items()}
@@ -89,33 +89,32 @@ def _classes(bound: WithoutOutcomes, run: Run) -> dict[str, list[Any]]:
 def _added_priors(run: Run, bound: WithoutOutcomes, observes: bool) -> dict[int, set[str]]:
     """The parameters of each `m.add` that is a part of the prior, by its place among them all."""
     found, terms = {}, added_terms(run)
-    for place, is_prior in verdicts(run, bound, observes).items():
+    for place, is_prior in classify_added_terms(run, bound, observes).items():
         term = terms[place]
         if is_prior:
-            verdict = "This m.add is not the density of any data, so it is taken for a part of the prior."
+            message = "This m.add is not the density of any data, so it is taken for a part of the prior."
             found[place] = {origin.name for origin in run.tracer.origins(term.value) if origin.kind == "parameter"}
         else:
-            verdict = "This m.add uses an outcome, so it is taken for a likelihood and left out of the prior."
-        warn_here(located(verdict, term.line))
+            message = "This m.add uses an outcome, so it is taken for a likelihood and left out of the prior."
+        warn_here(located(message, term.line))
     return found
 
 
-def _tangled(simulation: Simulation, added: Mapping[int, set[str]]) -> set[str]:
-    """The parameters whose joint prior is not a product of laws that can be drawn from, with those that they need."""
+def _needing_nuts(simulation: Simulation, added: Mapping[int, set[str]]) -> set[str]:
+    """The parameters whose prior cannot be drawn from directly, and those on which they depend."""
     truncations, sites = simulation.replay.run.truncations, simulation.sites
-    # Only a run on unconstrained coordinates can check that a cut keeps a constant share.
-    found = {name for name in simulation.parameters if sites[name].obstacle or name in truncations}.union(
-        *added.values()
-    )
+    # Only a run on unconstrained coordinates can check that a truncation keeps a constant share of the prior.
+    found = {name for name in simulation.parameters if sites[name].obstacle or name in truncations}
+    found.update(*added.values())
     for name in reversed(simulation.parameters):
         found |= simulation.needs(name) if name in found else set()
     return found
 
 
-def _by_nuts(
+def _draw_by_nuts(
     simulation: Simulation, bound: WithoutOutcomes, added: Mapping[int, set[str]], draws: int, seed: int
 ) -> dict[str, Tensor]:
-    if not (names := _tangled(simulation, added)):
+    if not (names := _needing_nuts(simulation, added)):
         return {}
 
     @functools.wraps(bound.function)
@@ -129,7 +128,7 @@ def _by_nuts(
     fit = sample(prior, data, seed=seed, keep=names, device="cpu", progress=False, split="none", **options)
     if not fit.complete:
         raise KeyboardInterrupt
-    for name in (name for name in simulation.replay.run.flat if (rhat(fit[name]) > _UNSETTLED).any()):
+    for name in (name for name in simulation.replay.run.flat if (rhat(fit[name]) > _MAX_RHAT).any()):
         raise simulation.replay.error(
             name,
             f"Parameter {name!r} has no prior but what m.add gives it, and its draws do not settle, so that is "

@@ -1,4 +1,4 @@
-"""Refuses a model that is not the fitted one. Recording more, or less, does not make it another."""
+"""Checks that a model is the one that was fitted. Adding or dropping an `m.record` does not make it another."""
 
 import math
 import warnings
@@ -15,7 +15,7 @@ from cobnut._model.origins import Origin
 from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._model.terms import TermKind, describe_term, kind_and_site
-from cobnut._prediction.replay.rehearsal import CANNOT_RUN, Rehearsal
+from cobnut._prediction.replay.dry_run import CANNOT_RUN, DryRun
 from cobnut._results.fit import Fit, contents_of
 from cobnut._results.inputs import FIRST_DRAWS, Inputs, sum_of_first_draws
 from cobnut._support.source_lines import located, with_notes
@@ -40,14 +40,14 @@ def check_same_model(own: BoundModel, fit: Fit, inputs: Inputs) -> None:
 
 
 def _other_parameters(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
-    rehearsal, before = Rehearsal(own), inputs.parameters
-    if rehearsal.error:
-        return f"on the fitted data it fails with:\n{with_notes(rehearsal.error)}\nIt ran then"
-    if lacking := [name for name in before if name not in rehearsal.run.free_shapes]:
+    dry_run, before = DryRun(own), inputs.parameters
+    if dry_run.error:
+        return f"on the fitted data it fails with:\n{with_notes(dry_run.error)}\nIt ran then"
+    if lacking := [name for name in before if name not in dry_run.run.free_shapes]:
         return f"it lacks the parameters {brief(lacking)}"
-    if added := [name for name in rehearsal.run.free_shapes if name not in before]:
+    if added := [name for name in dry_run.run.free_shapes if name not in before]:
         return f"the fit has no parameter {added[0]!r}"
-    shapes = {name: rehearsal.statements[name].shape for name in before if name in fit}
+    shapes = {name: dry_run.statements[name].shape for name in before if name in fit}
     return next((f"its {name!r} has another shape" for name in shapes if shapes[name] != fit[name].shape[2:]), None)
 
 

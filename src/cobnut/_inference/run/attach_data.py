@@ -1,4 +1,4 @@
-"""Gives a fit the data that it was made from."""
+"""Attaches to a fit's contents the data that it was made from, so that it can predict and be plotted alone."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Shows each call of torch that a model's own code makes, under a key that is the same in another run."""
+"""Intercepts each torch call that a model's own code makes, and gives it a key that is the same in another run."""
 
 import copy
 import functools
@@ -24,31 +24,34 @@ from cobnut._model.running import BoundModel
 from cobnut._support.source_lines import is_users
 from cobnut._support.torch_internals import transforms_are_active
 
-Place = tuple[Any, ...]
-"""A function's name, and where in the source it is called, through every caller."""
+CallSite = tuple[Any, ...]
+"""A torch function's name, and then the file and position of each of the user's frames that led to the call."""
+
+Axes = list[list[int]]
+"""The row axes of each of a call's operands."""
 
 ODE_ARGUMENT = "ode argument"
 """The name of the calls in which `cn.odeint` takes in `y0`, and then its times and `t0`, or finds the first time."""
 
-_BETWEEN = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, np))
+_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, np))
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 
 
 class Call(NamedTuple):
-    place: Place
-    turn: int  # How many calls that place has made before.
+    site: CallSite
+    visit: int  # How many calls this site has made before, as in a loop.
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @property
-    def key(self) -> tuple[Place, int]:
-        return self.place, self.turn
+    def key(self) -> tuple[CallSite, int]:
+        return self.site, self.visit
 
     @property
     def name(self) -> str:
-        """Without the marks of an operator or of a change in place."""
-        return str(self.place[0]).strip("_")
+        """The function's name, without the underscores of an operator or of a change in place."""
+        return str(self.site[0]).strip("_")
 
     @property
     def operands(self) -> list[Any]:
@@ -56,8 +59,8 @@ class Call(NamedTuple):
 
     @property
     def target(self) -> Tensor | None:
-        """The tensor that it changes."""
-        name = self.place[0]
+        """The tensor that the call changes in place, if any."""
+        name = self.site[0]
         if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
             return self.args[0] if self.args and isinstance(self.args[0], Tensor) else None
         return None
@@ -82,19 +85,20 @@ def refilled(tree: Any, items: Iterator[Any]) -> Any:
 
 
 class CallWatcher(TorchFunctionMode):
-    """Calls that cobnut makes, to check an argument or to compute a density, pass unseen. So do those under `vmap`."""
+    """Hands the model's calls to `see`. cobnut's own calls, and those under `vmap`, are not intercepted."""
 
     run: Run
 
     def __init__(self) -> None:
         super().__init__()
-        self.turns: Counter[Place] = Counter()
+        self.visits: Counter[CallSite] = Counter()
 
     def see(self, call: Call) -> Any:
+        """Returns what the model is to get as the result of the call."""
         raise NotImplementedError
 
     def watching(self, bound: BoundModel) -> BoundModel:
-        """The same model and data, for one run."""
+        """A copy of `bound` that runs under this watcher. It is good for one run."""
 
         @functools.wraps(bound.function)
         def watched(m: Model, /, **data: Any) -> None:
@@ -102,21 +106,22 @@ class CallWatcher(TorchFunctionMode):
             with self:
                 bound.function(m, **data)
 
-        twin = copy.copy(bound)
-        twin.function = watched
-        return twin
+        watched_model = copy.copy(bound)
+        watched_model.function = watched
+        return watched_model
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if transforms_are_active() or not (place := _place(getattr(func, "__name__", ""))):
+        if transforms_are_active() or not (call_site := _call_site(getattr(func, "__name__", ""))):
             return func(*args, **(kwargs or {}))
-        self.turns[place] += 1
-        return self.see(Call(place, self.turns[place] - 1, func, args, kwargs or {}))
+        self.visits[call_site] += 1
+        return self.see(Call(call_site, self.visits[call_site] - 1, func, args, kwargs or {}))
 
 
-def _place(name: str) -> Place | None:
+def _call_site(name: str) -> CallSite | None:
+    """The site of the call that is being intercepted. None unless the user's code made it."""
     frame: FrameType | None = sys._getframe(2)
     # A mode that the model enters, as a Pyro model does, only hands the call on.
-    while frame and (frame.f_code.co_filename.startswith(_BETWEEN) or frame.f_code.co_name == "__torch_function__"):
+    while frame and (frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
     if frame and frame.f_code.co_filename == odeint.__code__.co_filename and name in ("as_tensor", "min"):
         name = ODE_ARGUMENT
@@ -135,7 +140,7 @@ def is_in_an_ode() -> bool:
 
 
 def _makes_a_distribution(name: str, frame: FrameType | None) -> bool:
-    """Whether the call takes in the arguments of one that the model is making."""
+    """Whether the call converts or broadcasts the arguments of a distribution that the model is constructing."""
     outermost = None
     while name in ("full", "expand", "broadcast_tensors") and frame and not is_users(frame.f_code.co_filename):
         outermost, frame = frame, frame.f_back
@@ -144,5 +149,5 @@ def _makes_a_distribution(name: str, frame: FrameType | None) -> bool:
 
 @functools.lru_cache(256)
 def _spans(code: CodeType) -> list[tuple[int | None, ...]]:
-    """Lines and columns. The offset of a call's instruction would not do: it changes once Python has specialised it."""
+    """The lines and columns of each instruction. Its offset is no key: that changes when Python specialises it."""
     return list(code.co_positions())

@@ -1,4 +1,4 @@
-"""Which of a fit's data run along its rows, and the model on some of those rows."""
+"""Finds which of a fit's data are columns of its rows, and binds the model to any selection of those rows."""
 
 import contextlib
 import copy
@@ -15,19 +15,19 @@ from cobnut._compiler.ir.graph import same_bits
 from cobnut._data.data import Entry, listed_labels
 from cobnut._model.model import Model, run_of
 from cobnut._model.running import BoundModel, ModelFunction
-from cobnut._prediction.replay.rehearsal import Rehearsal
+from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._results.fit import Fit, inputs_of, observed_data
 
-Choice = Callable[[int], Tensor]
-"""From the number of rows to the numbers of those to take."""
+RowChoice = Callable[[int], Tensor]
+"""Given the number of rows, returns the indices of those to take."""
 
 
 def twice(rows: int) -> Tensor:
     return torch.arange(rows).repeat_interleave(2)  # Times stay in order.
 
 
-def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
-    """How many levels there were and are, of each dimension that has new ones."""
+def level_growth(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
+    """The old and new numbers of levels, for each dimension that has new ones."""
     if not (inputs := inputs_of(fit)):
         return set()
     before = {dim: labels for dim, labels in inputs.levels.items() if dim not in inputs.outcomes}
@@ -37,19 +37,26 @@ def growths(new: BoundModel, fit: Fit) -> set[tuple[int, int]]:
 
 
 class FittedRows:
-    """The rows are those of the outcomes, and of any other table that the new data replace."""
+    """The rows are those of the outcomes, and of any other table that the new data replace.
 
-    def __init__(self, fit: Fit, own: BoundModel, new: BoundModel) -> None:
-        self._own, self.new = own, new
+    Attributes:
+        fitted, new: the model on the fitted data, and on the new data.
+        axes: the row axis of each entry that has one.
+        lengths, observed: the numbers of fitted rows in all the tables, and in those of the outcomes.
+        counts: the entries that give a number of rows, such as `N`.
+    """
+
+    def __init__(self, fit: Fit, fitted_data: BoundModel, new: BoundModel) -> None:
+        self._fitted_data, self.new = fitted_data, new
         # The model must take the path that it takes on the new data, which may lack their outcomes.
         absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
-        self.fitted = with_entries(own, absent)
-        self.fitted.function = _knowing_outcomes(own.function, fit)
+        self.fitted = with_entries(fitted_data, absent)
+        self.fitted.function = _knowing_outcomes(fitted_data.function, fit)
         inputs = inputs_of(fit)
         self.outcomes = set(inputs.outcomes if inputs else ())
-        self.growths = growths(new, fit)
+        self.level_growth = level_growth(new, fit)
         self.axes = self._row_axes()
-        self.lengths = {self._tensor(own, name).shape[axis] for name, axis in self.axes.items()}
+        self.lengths = {self._tensor(fitted_data, name).shape[axis] for name, axis in self.axes.items()}
         self.counts = self._counts()
 
     @staticmethod
@@ -58,7 +65,9 @@ class FittedRows:
         return value if isinstance(value, Tensor) else torch.zeros(())
 
     def _row_axes(self) -> dict[str, int]:
-        old = {name: each for name in self._own.entries if (each := self._tensor(self._own, name)).dim()}
+        old = {
+            name: each for name in self._fitted_data.entries if (each := self._tensor(self._fitted_data, name)).dim()
+        }
         old = {name: each for name, each in old.items() if each.numel()}
         new = {name: each for name in old if (each := self._tensor(self.new, name)).dim() == old[name].dim()}
         axes = {name: _changed_axis(old[name], new.get(name, old[name])) for name in old}
@@ -70,46 +79,47 @@ class FittedRows:
         replaced = {
             sizes[name]
             for name in new
-            if (sizes[name], now[name]) not in self.growths
+            if (sizes[name], now[name]) not in self.level_growth
             and (sizes[name] != now[name] or (sizes[name] > max(observed) and not same_bits(old[name], new[name])))
         }
         # An array that is as long as the rows only by chance shows it when they change and it does not.
         resized = {sizes[name] for name in new if now[name] != sizes[name]}
-        bystanders = {name for name in new if sizes[name] in resized and now[name] == sizes[name]}
-        return {name: axes[name] for name in old if sizes[name] in observed | replaced and name not in bystanders}
+        coincidences = {name for name in new if sizes[name] in resized and now[name] == sizes[name]}
+        return {name: axes[name] for name in old if sizes[name] in observed | replaced and name not in coincidences}
 
     def _counts(self) -> list[str]:
-        """The whole numbers that count the rows, such as `N`."""
+        """The entries that are whole numbers and count the rows, such as `N`."""
         lengths = {
-            (self._tensor(self._own, name).shape[axis], self._tensor(self.new, name).shape[axis])
+            (self._tensor(self._fitted_data, name).shape[axis], self._tensor(self.new, name).shape[axis])
             for name, axis in self.axes.items()
             if self._tensor(self.new, name).dim() > axis
         }
         sure: list[str] = []
         doubtful: list[str] = []
         factors: list[str] = []
-        for name, entry in self._own.entries.items():
+        for name, entry in self._fitted_data.entries.items():
             old, new = entry.value, self.new.entries.get(name, entry).value
             if type(old) is int and old in self.lengths and ((old, new) in lengths or old not in dict(lengths)):
                 (doubtful if old == new else sure).append(name)
             elif type(old) is int and type(new) is int and any(_is_a_factor(old, new, *each) for each in lengths):
                 factors.append(name)
         # A number of groups may equal that of the rows. It counts them if the model fails unless it grows with them.
-        # Likewise, a setting may change in step with the rows by chance.
+        # Likewise, another number may change in proportion to the rows by chance.
         for size in range(min(len(doubtful + factors), 2) + 1 if doubtful or factors else 0):
             for some in itertools.combinations(doubtful + factors, size):
-                if Rehearsal(self._taken(self._own, twice, [*sure, *some])).is_sound:
+                if DryRun(self._with_rows(self._fitted_data, twice, [*sure, *some])).succeeded:
                     return [*sure, *some]
         return sure + doubtful
 
-    def taken(self, choice: Choice) -> BoundModel:
-        return self._taken(self.fitted, choice, self.counts)
+    def with_rows(self, choice: RowChoice) -> BoundModel:
+        """The model on the chosen rows of every table."""
+        return self._with_rows(self.fitted, choice, self.counts)
 
-    def of_the_outcomes(self, choice: Choice) -> BoundModel:
-        """Another table stays whole, since the outcomes' rows may index it or sum it up."""
-        return self.taken(lambda count: choice(count) if count in self.observed else torch.arange(count))
+    def with_outcome_rows(self, choice: RowChoice) -> BoundModel:
+        """As `with_rows`, but any other table stays whole, since the outcomes' rows may index it or summarise it."""
+        return self.with_rows(lambda count: choice(count) if count in self.observed else torch.arange(count))
 
-    def _taken(self, bound: BoundModel, choice: Choice, counts: Collection[str]) -> BoundModel:
+    def _with_rows(self, bound: BoundModel, choice: RowChoice, counts: Collection[str]) -> BoundModel:
         entries = {}
         for name, entry in bound.entries.items():
             if name in self.axes and isinstance(value := entry.value, Tensor):
@@ -120,7 +130,7 @@ class FittedRows:
         return with_entries(bound, entries)
 
     @functools.cached_property
-    def in_new_setting(self) -> BoundModel:
+    def in_new_context(self) -> BoundModel:
         """The fitted rows, with the levels and the other entries of the new data."""
         bound = with_entries(self.new, {name: self.fitted.entries[name] for name in (*self.axes, *self.counts)})
         bound.function = self.fitted.function
@@ -141,21 +151,21 @@ class FittedRows:
         return bound
 
     @functools.cached_property
-    def changed_settings(self) -> list[str]:
+    def changed_context(self) -> list[str]:
         """The entries without rows that differ from the fit's, other than by growing with the levels."""
 
         def is_same(old: Entry | None, new: Entry) -> bool:
             if not old or type(old.value) is not type(new.value):
                 return False
             if not (isinstance(old.value, Tensor) and isinstance(new.value, Tensor)):
-                return old.value == new.value or (old.value, new.value) in self.growths
-            by_level = (*old.value.shape[:1], *new.value.shape[:1]) in self.growths
+                return old.value == new.value or (old.value, new.value) in self.level_growth
+            by_level = (*old.value.shape[:1], *new.value.shape[:1]) in self.level_growth
             return same_bits(old.value, new.value[: len(old.value)] if by_level else new.value)
 
-        entries = self.in_new_setting.entries
+        entries = self.in_new_context.entries
         return [name for name, entry in entries.items() if not is_same(self.fitted.entries.get(name), entry)]
 
-    def with_new_settings(self) -> Iterator[tuple[str, BoundModel]]:
+    def with_new_repeated_values(self) -> Iterator[tuple[str, BoundModel]]:
         """For each predictor that had one value, or one in each group, and now has another: the fitted rows with it."""
         columns = {
             name: (old, new)
@@ -173,10 +183,10 @@ class FittedRows:
                     with_entries(self.fitted, {name: dataclasses.replace(self.fitted.entries[name], value=value)}),
                 )
 
-    def come_first(self, with_outcomes: bool) -> bool:
-        """Whether the new rows begin with the fitted ones. Unless `with_outcomes`, those may be absent or blank."""
+    def start_with_fitted_rows(self, with_outcomes: bool) -> bool:
+        """Whether the new rows begin with the fitted ones. Unless `with_outcomes`, their outcomes may be missing."""
         for name, axis in self.axes.items():
-            old, new = self._tensor(self._own, name), self._tensor(self.new, name)
+            old, new = self._tensor(self._fitted_data, name), self._tensor(self.new, name)
             may_lack = name in self.outcomes and not with_outcomes
             if may_lack and not new.dim():
                 continue
@@ -191,7 +201,7 @@ class FittedRows:
 
 
 def _with_new_values(old: Tensor, new: Tensor, old_groups: Tensor, new_groups: Tensor) -> Tensor | None:
-    """None unless each fitted group repeats one value, and the new rows give some group another."""
+    """`old` with each group's new value. None unless each fitted group repeats one value, and some value is new."""
     if len(old_groups) != len(old) or len(new_groups) != len(new):
         return None
     if ((old_groups[1:] == old_groups[:-1]) & (old[1:] != old[:-1])).any():  # Spares most columns the sorting.
@@ -215,13 +225,13 @@ def _changed_axis(old: Tensor, new: Tensor) -> int:
 
 
 def with_entries(bound: BoundModel, entries: dict[str, Entry]) -> BoundModel:
-    twin = copy.copy(bound)
-    twin.entries = bound.entries | entries
-    return twin
+    copied = copy.copy(bound)
+    copied.entries = bound.entries | entries
+    return copied
 
 
 def _knowing_outcomes(function: ModelFunction, fit: Fit) -> ModelFunction:
-    """A Pyro model would otherwise take an absent outcome for a parameter."""
+    """Tells the model the shapes of the fit's outcomes. A Pyro model would take an absent one for a parameter."""
 
     @functools.wraps(function)
     def model(m: Model, /, **data: Any) -> None:

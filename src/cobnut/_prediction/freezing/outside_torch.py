@@ -1,4 +1,4 @@
-"""Checks a model that reads its rows into NumPy or Python, where no call can be followed, by what comes back."""
+"""Handles a model that reads its rows into NumPy or Python. No call can be followed there, only what comes back."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -9,13 +9,13 @@ from torch import Tensor
 
 from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.calls import Call
+from cobnut._prediction.freezing.fitted_calls import FittedCalls, FittedValue
 from cobnut._prediction.freezing.fitted_rows import FittedRows, twice
 from cobnut._prediction.freezing.freezer import Freezer
-from cobnut._prediction.freezing.guard import ADVICE, differences
-from cobnut._prediction.freezing.notes import Kept, Notes
-from cobnut._prediction.freezing.shapes import Survey, are_equal, copied, is_foreign, results_of
-from cobnut._prediction.freezing.summaries import Summaries
-from cobnut._prediction.replay.rehearsal import Rehearsal
+from cobnut._prediction.freezing.row_independence import ADVICE, differences
+from cobnut._prediction.freezing.shapes import ShapeRecorder, are_equal, copied, is_external, results_of
+from cobnut._prediction.freezing.summaries import SummaryFinder
+from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._support.source_lines import Line, current_line, located
 
 
@@ -24,26 +24,29 @@ class _Column(NamedTuple):
     line: Line | None
 
 
-class _Imports(Freezer):
-    """The arrays that come from outside torch, in one run."""
+class _ExternalColumns(Freezer):
+    """Makes a frozen dry run, and records the arrays that come into it from outside torch."""
 
-    def __init__(self, notes: Notes, bound: BoundModel) -> None:
-        super().__init__(notes)
+    def __init__(self, fitted_calls: FittedCalls, bound: BoundModel) -> None:
+        super().__init__(fitted_calls)
         self.columns: dict[Any, _Column] = {}
-        Rehearsal(self.watching(bound))
+        DryRun(self.watching(bound))
 
     def see(self, call: Call) -> Any:
         result = super().see(call)
         for number, each in enumerate([*results_of(call, result), *call.operands]):
-            if isinstance(each, Tensor | np.ndarray) and each.ndim and is_foreign(self, each):
+            if isinstance(each, Tensor | np.ndarray) and each.ndim and is_external(self, each):
                 self.columns[call.key, number] = _Column(torch.as_tensor(copied(each)), current_line())
         return result
 
 
-def check_imports(rows: FittedRows, notes: Notes) -> None:
-    """A column that gives a row and its copy the same value is no lag or recurrence. Then it must give that value to
-    the row alone, which codes in the order of appearance do not."""
-    whole, doubled = (_Imports(notes, bound).columns for bound in (rows.fitted, rows.taken(twice)))
+def check_external_columns(rows: FittedRows, fitted_calls: FittedCalls) -> None:
+    """Refuses a column from outside torch in which a row's value depends on the other rows.
+
+    A column that gives a row and its copy the same value is no lag or recurrence. It must then give that value to the
+    row alone too. Codes in the order of appearance, for one, do not.
+    """
+    whole, doubled = (_ExternalColumns(fitted_calls, bound).columns for bound in (rows.fitted, rows.with_rows(twice)))
     to_try: dict[int, list[Any]] = {}
     for key in (key for key in whole if key in doubled and len(whole[key].values) in rows.observed):
         values, copies = whole[key].values, doubled[key].values
@@ -53,7 +56,7 @@ def check_imports(rows: FittedRows, notes: Notes) -> None:
                 to_try.setdefault(row, []).append(key)
     for row, keys in to_try.items():
         choice = lambda count, row=row: torch.tensor([min(row, count - 1)])  # noqa: E731
-        alone = _Imports(notes, rows.of_the_outcomes(choice)).columns
+        alone = _ExternalColumns(fitted_calls, rows.with_outcome_rows(choice)).columns
         for key in (key for key in keys if key in alone):
             before, now = whole[key].values[row : row + 1], alone[key].values
             if before.shape != now.shape or differences(before, now).any():
@@ -64,38 +67,41 @@ def check_imports(rows: FittedRows, notes: Notes) -> None:
                 raise ValueError(located(message, whole[key].line))
 
 
-def without_loop_variables(rows: FittedRows, notes: Notes) -> Notes:
-    """In a loop such as `for level in set(g.tolist())`, new rows may give the same numbers at other turns."""
-    survey, kept = Survey(rows.new, with_values=True), dict(notes)
-    for place, by_turn in notes.items():
-        for number in {number for note in by_turn.values() for number in note.operands}:
-            old = [note.operands.get(number) for note in by_turn.values()]
-            new = [(survey.values[place, turn] + [None] * (number + 1))[number] for turn in range(survey.turns[place])]
+def without_loop_variables(rows: FittedRows, fitted_calls: FittedCalls) -> FittedCalls:
+    """Unfreezes the variable of a loop such as `for level in set(g.tolist())`, whose order new rows may change."""
+    recorder, result = ShapeRecorder(rows.new, with_values=True), dict(fitted_calls)
+    for call_site, by_visit in fitted_calls.items():
+        for number in {number for saved in by_visit.values() for number in saved.operands}:
+            old = [saved.operands.get(number) for saved in by_visit.values()]
+            new = [
+                (recorder.values[call_site, visit] + [None] * (number + 1))[number]
+                for visit in range(recorder.visits[call_site])
+            ]
             are_numbers = all(isinstance(each, int | float | np.number) for each in (*old, *new))
             if are_numbers and len(set(old)) == len(old) > 1 and len(set(new)) == len(new) and set(new) <= set(old):
-                kept[place] = {
-                    turn: dataclasses.replace(note, operands={k: v for k, v in note.operands.items() if k != number})
-                    for turn, note in kept[place].items()
+                result[call_site] = {
+                    visit: dataclasses.replace(saved, operands={k: v for k, v in saved.operands.items() if k != number})
+                    for visit, saved in result[call_site].items()
                 }
-    return kept
+    return result
 
 
-def release_settings(rows: FittedRows, notes: Notes) -> None:
-    """Lets go of the numbers that come back from outside torch with a setting in them, as in `float(dose[0]) / 2`."""
-    Rehearsal((new := Freezer(notes)).watching(rows.new))
-    if new.settings:
-        for (place, turn), values in Survey(rows.fitted, True, new.settings).values.items():
-            operands = note.operands if (note := notes.get(place, {}).get(turn)) else {}
+def unfreeze_repeated_values(rows: FittedRows, fitted_calls: FittedCalls) -> None:
+    """Unfreezes the external numbers that are computed from a repeated value, as `float(dose[0]) / 2` is."""
+    DryRun((new := Freezer(fitted_calls)).watching(rows.new))
+    if new.repeated_values:
+        for (call_site, visit), values in ShapeRecorder(rows.fitted, True, new.repeated_values).values.items():
+            operands = saved.operands if (saved := fitted_calls.get(call_site, {}).get(visit)) else {}
             for number, old in list(operands.items()):
-                if not isinstance(old, Kept) and number < len(values) and not are_equal(old, values[number]):
+                if not isinstance(old, FittedValue) and number < len(values) and not are_equal(old, values[number]):
                     del operands[number]
 
 
-def check_path(rows: FittedRows, summaries: Summaries, new: Freezer) -> None:
+def check_path(rows: FittedRows, finder: SummaryFinder, new: Freezer) -> None:
     """A branch on values that have left torch must go the way that it went on the fitted rows."""
-    if not rows.changed_settings and summaries.turns.keys() != new.turns.keys():
+    if not rows.changed_context and finder.visits.keys() != new.visits.keys():
         message = (
             "The model reads its rows outside torch, and takes another path on the new ones than on the fitted ones. "
             f"What it branches on cannot keep its fitted value. {ADVICE}"
         )
-        raise ValueError(located(message, summaries.opaque[0]))
+        raise ValueError(located(message, finder.opaque[0]))

@@ -32,7 +32,7 @@ def _norm(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None
 
 
 def _factors(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None:
-    """Those after the first, of a matrix with a row for each row."""
+    """The factors after the first, in the QR or SVD of a design matrix."""
     x = call.operands[0]
     return list(result[1:]) if x.dim() == 2 and set(axes) == {0} and len(x) >= x.shape[1] else None
 
@@ -58,7 +58,7 @@ def _distinct(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | 
 
 
 def _runs(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None:
-    """Those of a sorted column are its distinct values."""
+    """The runs of a sorted column are its distinct values."""
     x = call.operands[0]
     return _distinct(call, result, axes) if x.dim() == 1 and (x[1:] >= x[:-1]).all() else None
 

@@ -1,4 +1,4 @@
-"""Parameters that have an element for each row, and those that gain one for a new level."""
+"""Finds the parameters that have an element for each row, and tells whether further elements can be drawn."""
 
 import functools
 import math
@@ -10,12 +10,12 @@ from cobnut._model.origins import Origin, data_names
 from cobnut._model.run import Run
 from cobnut._model.terms import Term, TermKind
 from cobnut._prediction.freezing.fitted_rows import FittedRows
-from cobnut._prediction.freezing.guard import differences
+from cobnut._prediction.freezing.row_independence import differences
 from cobnut._prediction.freezing.shapes import changed_axes
-from cobnut._prediction.replay.rehearsal import Rehearsal
+from cobnut._prediction.replay.dry_run import DryRun
 
 
-def row_axes(rows: FittedRows, fitted: Rehearsal, doubled: Rehearsal, labelled: set[str]) -> dict[str, int]:
+def row_axes(rows: FittedRows, fitted: DryRun, doubled: DryRun, labelled: set[str]) -> dict[str, int]:
     """The parameters whose size follows the rows, each with that axis."""
     found, fixed = {}, {each for each in (rows.fitted.frozen or {}).values() if type(each) is int}
     for name in fitted.run.free_shapes:
@@ -28,23 +28,23 @@ def row_axes(rows: FittedRows, fitted: Rehearsal, doubled: Rehearsal, labelled: 
     return found
 
 
-def is_a_series(fitted: Rehearsal, name: str, axis: int, rehearse: functools.partial[Rehearsal]) -> bool:
-    """Whether an element of the parameter bears on more than its own row."""
+def is_a_series(fitted: DryRun, name: str, axis: int, run_frozen: functools.partial[DryRun]) -> bool:
+    """Whether an element of the parameter affects other rows than its own."""
     if not fitted.run.variables[name].value.numel():
         return False
     if feeds_a_loop(fitted, name):
         return True
-    moved, length = rehearse(moved={name: axis}), fitted.statements[name].shape[axis]
-    for key in fitted.statements.keys() & moved.statements.keys():
-        for a, b in zip(fitted.statements[key].tensors, moved.statements[key].tensors, strict=False):
-            places = differences(a, b).nonzero() if a.shape == b.shape else torch.zeros(0, a.dim())
-            along = [places[:, dim].unique() for dim, extent in enumerate(a.shape) if extent >= length]
+    changed, length = run_frozen(perturbed={name: axis}), fitted.statements[name].shape[axis]
+    for key in fitted.statements.keys() & changed.statements.keys():
+        for a, b in zip(fitted.statements[key].tensors, changed.statements[key].tensors, strict=False):
+            indices = differences(a, b).nonzero() if a.shape == b.shape else torch.zeros(0, a.dim())
+            along = [indices[:, dim].unique() for dim, extent in enumerate(a.shape) if extent >= length]
             if along and all(len(each) > 1 for each in along):
                 return True
     return False
 
 
-def feeds_a_loop(fitted: Rehearsal, name: str, most_steps: float = math.inf) -> bool:
+def feeds_a_loop(fitted: DryRun, name: str, most_steps: float = math.inf) -> bool:
     """A trace holds only a loop's first step, so whatever is fed to one is taken to be carried along."""
     tracer = fitted.run.tracer
     fed = [view for call in tracer.graph.calls if call.name == "loop_item" for view in views_of(call)]
@@ -53,7 +53,7 @@ def feeds_a_loop(fitted: Rehearsal, name: str, most_steps: float = math.inf) -> 
     return any(view.base is tracer.view(fitted.run.variables[name].value).base for view in behind)
 
 
-def further_prior(rows: FittedRows, fitted: Rehearsal, name: str) -> str | None:
+def further_prior(rows: FittedRows, fitted: DryRun, name: str) -> str | None:
     """Why the parameter's own distribution is not its whole prior, if it is not."""
     tracer, origin = fitted.run.tracer, Origin("parameter", name)
     outcomes = rows.outcomes or rows.axes.keys()

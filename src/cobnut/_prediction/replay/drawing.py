@@ -1,4 +1,4 @@
-"""One draw from a site for each of a batch of parameter values."""
+"""Draws from one site's distribution, once for each of a chunk of posterior draws."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ def draw(site: Site, leaves: list[Tensor], count: int) -> Tensor:
 
 def _sample(site: Site, leaves: list[Tensor]) -> Tensor:
     def one(*tensors: Tensor) -> Tensor:
-        _, dist, bounds = site.law.rebuilt(tensors, leaves[0].device)
+        _, dist, bounds = site.snapshot.rebuilt(tensors, leaves[0].device)
         dist = Truncated(dist, *bounds) if bounds else dist
         extra = len(site.batch) - len(dist.batch_shape)
         if site.batch[extra:] == dist.batch_shape:
@@ -56,14 +56,14 @@ def _sample(site: Site, leaves: list[Tensor]) -> Tensor:
 
 
 def _with_stand_ins(site: Site, leaves: list[Tensor], valid: Tensor) -> list[Tensor]:
-    """Samplers raise at a bad argument, and torch's may halt the GPU. So such rows borrow those of a sound row."""
+    """Samplers raise at a bad argument, and torch's may halt the GPU. So such rows borrow a valid row's arguments."""
     donor, *row = torch.unravel_index(valid.flatten().byte().argmax(), valid.shape)
-    dist = site.law.rebuilt([leaf[0] for leaf in leaves], valid.device).dist
-    rank, changed = len(dist.batch_shape), []
-    row = [place % extent for place, extent in zip(row[len(row) - rank :], dist.batch_shape, strict=True)]
-    by_row = valid.reshape(len(valid), -1, *site.batch[len(site.batch) - rank :]).all(1)
-    for leaf, shape in zip(leaves, site.law.shapes, strict=True):
-        if shape[:rank] == dist.batch_shape == by_row.shape[1:]:
+    dist = site.snapshot.rebuilt([leaf[0] for leaf in leaves], valid.device).dist
+    batch_axes, changed = len(dist.batch_shape), []
+    row = [place % extent for place, extent in zip(row[len(row) - batch_axes :], dist.batch_shape, strict=True)]
+    by_row = valid.reshape(len(valid), -1, *site.batch[len(site.batch) - batch_axes :]).all(1)
+    for leaf, shape in zip(leaves, site.snapshot.shapes, strict=True):
+        if shape[:batch_axes] == dist.batch_shape == by_row.shape[1:]:
             whole = leaf.expand(len(leaf), *shape)
             changed.append(whole.where(along(by_row, whole), whole[donor, *row]))
         else:

@@ -1,4 +1,4 @@
-"""A model as a function of its parameters' constrained values, run for a chunk of draws at a time."""
+"""Compiles a model as a function of its parameters' constrained values, and runs it for a chunk of draws at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ _CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**25}  # Fixed, so that draws do not dep
 
 
 class WithoutOutcomes(BoundModel):
-    """Passes None for an absent entry that is among `outcomes`, or for any if those are unknown."""
+    """A model that gets None for an outcome that the data lack. If `outcomes` is None, any entry may be one."""
 
     def __init__(
         self,
@@ -60,6 +60,7 @@ class WithoutOutcomes(BoundModel):
 
 
 def torch_target(device: str | torch.device, default: str | torch.device) -> Target:
+    """The target for `device`, or for `default` if that is "auto". It must be one that torch runs on."""
     chosen = parse_device(device) or parse_device(default)
     if not isinstance(chosen, torch.device):
         raise ValueError(f"device={device!r} cannot run PyTorch, which this needs. Use 'cpu' or 'cuda'.")
@@ -71,8 +72,8 @@ def _read_constrained(tracer: Tracer, name: str, shape: Shape, transform: Transf
         return Reading(tracer.input(transform.forward(probe(shape, 0.5))[0], Origin("parameter", name)))
 
 
-class Graphed(Compilable):
-    """A run whose inputs are known by name."""
+class TracedRun(Compilable):
+    """A traced run, any of whose tensors can be compiled as a function of the parameters."""
 
     def __init__(self, bound: BoundModel, run: Run) -> None:
         self.bound, self.dtype, self.run, self.graph = bound, bound.dtype, run, run.tracer.graph
@@ -84,11 +85,13 @@ class Graphed(Compilable):
         }
         self._layout = Layout(inputs, self.dtype, self.dtype.itemsize)
 
-    def function(self, leaves: Sequence[Leaf], target: Target) -> "Function":
-        return Function(self, self._layout, leaves, target)
+    def function(self, leaves: Sequence[Leaf], target: Target) -> "ChunkFunction":
+        return ChunkFunction(self, self._layout, leaves, target)
 
 
-class Replay(Graphed):
+class Replay(TracedRun):
+    """Traces the model with the constrained parameters, which are what a fit holds, as the graph's inputs."""
+
     def __init__(self, bound: BoundModel, speaker: Callable[[Run], Model] = Model) -> None:
         try:
             with torch_settings(bound.dtype):
@@ -104,10 +107,10 @@ class Replay(Graphed):
         return ValueError(located(message, self.run.lines[name]))
 
 
-class Function:
-    """From parameters by name, each `(count, ...)`, to each leaf's tensor, likewise."""
+class ChunkFunction:
+    """Computes `leaves` from the parameters, for `count` draws at once. Each tensor is `(count, ...)`."""
 
-    def __init__(self, replay: Graphed, inputs: Layout, leaves: Sequence[Leaf], target: Target) -> None:
+    def __init__(self, replay: TracedRun, inputs: Layout, leaves: Sequence[Leaf], target: Target) -> None:
         self._inputs, self._leaves, self._device = inputs, leaves, target.device
         views = {str(place): leaf.source for place, leaf in enumerate(leaves) if isinstance(leaf.source, View)}
         self._outputs = Layout({key: view.shape for key, view in views.items()}, replay.dtype, replay.dtype.itemsize)
@@ -130,8 +133,8 @@ class Function:
         return [found[str(place)].to(leaf.dtype) for place, leaf in enumerate(self._leaves)]
 
 
-class Results:
-    """Room for some variables' draws, on the device if they fit there, and the chunks in which to fill it."""
+class ResultBuffer:
+    """Memory for some variables' draws, on the device if they fit there. It is filled a chunk at a time."""
 
     def __init__(self, shape: Sequence[int], kinds: Mapping[str, tuple[Shape, torch.dtype]], target: Target) -> None:
         self._shape, self._total, self._device = tuple(shape), math.prod(shape), target.device
@@ -145,7 +148,7 @@ class Results:
             )
         self._flat = {name: place.allocate((self._total, *own), dtype) for name, (own, dtype) in kinds.items()}
 
-    def chunks(self, functions: Sequence[Function]) -> Iterator[slice]:
+    def chunks(self, functions: Sequence[ChunkFunction]) -> Iterator[slice]:
         row_values = self._row_values + sum(function.row_values for function in functions)
         step = max(1, _CHUNK_VALUES[self._device.type] // max(1, row_values))
         return (slice(start, min(start + step, self._total)) for start in range(0, self._total, step))
@@ -158,7 +161,7 @@ class Results:
         return {name: flat.view(*self._shape, *flat.shape[1:]) for name, flat in self._flat.items()}
 
 
-def rows_of(draws: Tensor, chunk: slice, device: torch.device) -> Tensor:
-    """Part of `draws.flatten(0, 1)`, which might copy them all."""
+def chunk_of(draws: Tensor, chunk: slice, device: torch.device) -> Tensor:
+    """`draws.flatten(0, 1)[chunk]`, without the copy of all the draws that flattening may make."""
     places = torch.arange(chunk.start, chunk.stop, device=draws.device)
     return draws[places // draws.shape[1], places % draws.shape[1]].to(device)

@@ -1,4 +1,4 @@
-"""Draws a model's sites in order, each given those before it."""
+"""Ancestral sampling: draws a model's sites in order, each given those before it."""
 
 import functools
 import itertools
@@ -11,8 +11,8 @@ from cobnut._model.data_usage import as_counts
 from cobnut._model.dimensions import Shape
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._prediction.replay.drawing import draw, seeded
-from cobnut._prediction.replay.replay import Replay, Results, WithoutOutcomes, rows_of
-from cobnut._prediction.replay.sites import Site, Sites
+from cobnut._prediction.replay.replay import Replay, ResultBuffer, WithoutOutcomes, chunk_of
+from cobnut._prediction.replay.sites import Site, SiteRecorder
 from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._runtime import Target
 from cobnut._support.source_lines import warn_here
@@ -22,7 +22,7 @@ class Simulation:
     def __init__(self, bound: BoundModel, shapes: Mapping[str, Shape]) -> None:
         """`shapes` are those of observations, for when their distributions have too few axes to tell."""
         self.sites: dict[str, Site] = {}
-        self.replay = Replay(bound, functools.partial(Sites, sites=self.sites, shapes=shapes))
+        self.replay = Replay(bound, functools.partial(SiteRecorder, sites=self.sites, shapes=shapes))
         run = self.replay.run
         self.parameters = list(run.free_shapes)
         self.outcomes = [name for name in self.sites if name not in run.free_shapes]
@@ -36,7 +36,8 @@ class Simulation:
             raise bound.refusal("did not observe it")
 
     def needs(self, name: str) -> set[str]:
-        return (self.sites[name].law if name in self.sites else self.records[name]).needs
+        """The parameters on which a site's distribution, or a recorded quantity, depends."""
+        return (self.sites[name].snapshot if name in self.sites else self.records[name]).needs
 
     def run(
         self,
@@ -46,29 +47,32 @@ class Simulation:
         target: Target,
         seed: int,
     ) -> dict[str, Tensor]:
-        """Draws of `names`, starting with `shape`. A parameter that is also `given` keeps those values where it has
-        them: at the start of each axis."""
-        laws = {name: self.sites[name].law if name in self.sites else self.records[name] for name in names}
-        waves = self._waves(names)
+        """Draws of `names`, each with `shape` as its (chain, draw).
+
+        A parameter that is also `given` keeps those values at the start of each axis. Only the rest are drawn.
+        """
+        snapshots = {name: self.sites[name].snapshot if name in self.sites else self.records[name] for name in names}
+        stages = self._stages(names)
         functions = [
-            self.replay.function([leaf for name in wave for leaf in laws[name].leaves], target) for wave in waves
+            self.replay.function([leaf for name in stage for leaf in snapshots[name].leaves], target)
+            for stage in stages
         ]
         kinds = {
             name: (self.sites[name].shape, self.replay.dtype)
             if name in self.sites
-            else (tuple(law.shapes[0]), law.leaves[0].dtype)
-            for name, law in laws.items()
+            else (tuple(snapshot.shapes[0]), snapshot.leaves[0].dtype)
+            for name, snapshot in snapshots.items()
         }
-        results = Results(shape, kinds, target)
+        results = ResultBuffer(shape, kinds, target)
         with torch_settings(self.replay.dtype), torch.no_grad(), seeded(seed, target.device):
             for chunk in results.chunks(functions):
                 count = chunk.stop - chunk.start
-                old = {name: rows_of(draws, chunk, target.device) for name, draws in given.items()}
+                old = {name: chunk_of(draws, chunk, target.device) for name, draws in given.items()}
                 values = {name: rows for name, rows in old.items() if name not in names}
-                for wave, function in zip(waves, functions, strict=True):
+                for stage, function in zip(stages, functions, strict=True):
                     leaves = iter(function(values, count))
-                    for name in wave:
-                        own = list(itertools.islice(leaves, len(laws[name].leaves)))
+                    for name in stage:
+                        own = list(itertools.islice(leaves, len(snapshots[name].leaves)))
                         values[name] = draw(self.sites[name], own, count) if name in self.sites else own[0]
                         if name in old:
                             values[name] = values[name].contiguous()
@@ -76,14 +80,14 @@ class Simulation:
                 results.put(chunk, values)
         return {name: self._finished(name, draws) for name, draws in results.whole().items()}
 
-    def _waves(self, names: Collection[str]) -> list[list[str]]:
-        """Groups whose members need only earlier groups. Each group's arguments come from one compiled function."""
+    def _stages(self, names: Collection[str]) -> list[list[str]]:
+        """Groups of sites that depend only on earlier groups. One compiled function gives a group's arguments."""
         depths: dict[str, int] = {}
         for name in (name for name in self.parameters if name in names):
             depths[name] = max((depths.get(other, -1) + 1 for other in self.needs(name)), default=0)
         last = max(depths.values(), default=-1) + 1
-        waves = [[name for name in names if depths.get(name, last) == depth] for depth in range(last + 1)]
-        return list(filter(None, waves))
+        stages = [[name for name in names if depths.get(name, last) == depth] for depth in range(last + 1)]
+        return list(filter(None, stages))
 
     def _finished(self, name: str, draws: Tensor) -> Tensor:
         if name in self.sites and (lost := int(draws.isnan().sum())):

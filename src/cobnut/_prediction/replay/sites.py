@@ -1,4 +1,4 @@
-"""Notes how to draw each parameter and observation, while a model runs."""
+"""Records, while a model runs, the distribution from which to draw each site: each parameter and observation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,24 +22,26 @@ from cobnut.constraints._supports import bounds, contains, innermost, is_real
 from cobnut.distributions._base.foreign import univariate_base
 
 
-class Law(NamedTuple):
+class SiteDistribution(NamedTuple):
+    """What a site's snapshot holds."""
+
     valid: Tensor  # For each row, whether its arguments are in range.
     dist: Distribution | None
-    bounds: tuple[Any, Any] | None = None  # If it is to be cut to them.
+    bounds: tuple[Any, Any] | None = None  # If it is to be truncated to them.
 
 
 class Site(NamedTuple):
-    law: Snapshot
-    batch: Shape
+    snapshot: Snapshot  # Of a `SiteDistribution`.
+    batch: Shape  # `shape` without the distribution's event axes.
     shape: Shape
     dims: tuple[str | None, ...]
     obstacle: str | None = None  # Why it cannot be drawn directly.
-    is_cut: bool = False
+    is_cut: bool = False  # Whether `support=` truncates the prior.
     is_discrete: bool = False
 
 
-class Sites(Model):
-    """A model to which observed values give only their shapes, and so may be None."""
+class SiteRecorder(Model):
+    """Fills `sites`. An observed value gives only its shape, and so may be None."""
 
     def __init__(self, run: Run, sites: dict[str, Site], shapes: Mapping[str, Shape]) -> None:
         super().__init__(run)
@@ -61,7 +63,7 @@ class Sites(Model):
         is_cut = name in run.narrowed
         ends = bounds(support) if support and (is_cut or not prior) else None
         self._sites[name] = Site(
-            Snapshot(run.tracer, Law(_valid_rows(prior), prior, ends)),
+            Snapshot(run.tracer, SiteDistribution(_valid_rows(prior), prior, ends)),
             tuple(value.shape[: value.dim() - len(prior.event_shape if prior else ())]),
             tuple(value.shape),
             run.variables[name].dims,
@@ -87,13 +89,14 @@ class Sites(Model):
         mask = None if mask is None else as_mask(run, subject, mask, rows)
         Validity(run.tracer, subject, mask).check_arguments(dist)
         valid = _valid_rows(dist) & settled_rows(run.tracer, name, dist, mask)
-        law = Snapshot(run.tracer, Law(valid, dist))
-        self._sites[name] = Site(law, rows, shape, axes, is_discrete=is_discrete(dist))
+        snapshot = Snapshot(run.tracer, SiteDistribution(valid, dist))
+        self._sites[name] = Site(snapshot, rows, shape, axes, is_discrete=is_discrete(dist))
         if value is not None:
             run.observations[name] = Observation(value.clone(), axes, is_discrete(dist), mask, [])
 
 
 def _valid_rows(dist: Distribution | None) -> Tensor:
+    """For each row, whether the distribution's arguments are in range."""
     valid = torch.tensor(True)
     if dist is None:
         return valid
@@ -107,6 +110,7 @@ def _valid_rows(dist: Distribution | None) -> Tensor:
 
 
 def _obstacle(dist: Distribution | None, narrower: Constraint | None) -> str | None:
+    """Why the distribution, truncated to `narrower`, cannot be drawn from directly. None if it can."""
     if dist is None:
         return "it has no prior"
     if type(dist).sample is Distribution.sample and type(dist).rsample is Distribution.rsample:

@@ -1,4 +1,4 @@
-"""A distribution as it stood in a running model, to be made again with each draw's own tensors."""
+"""Copies a distribution out of a running model as a template, so that it can be rebuilt with each draw's tensors."""
 
 import functools
 import types
@@ -23,14 +23,14 @@ class _Slot:
 
 
 class Leaf(NamedTuple):
-    """Broadcast axes have length 1."""
+    """One tensor of a snapshot. Its broadcast axes have length 1."""
 
     source: View | Tensor  # A view of the graph, if it depends on parameters.
     dtype: torch.dtype
 
 
 class Snapshot:
-    """Any nest of objects and containers. `needs` names the parameters behind its tensors."""
+    """A template of any nest of objects and containers. `needs` names the parameters that its tensors depend on."""
 
     def __init__(self, tracer: Tracer, tree: Any) -> None:
         self.leaves: list[Leaf] = []
@@ -69,14 +69,17 @@ class Snapshot:
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
-    """Copies of those in any nest of objects and containers, which the tracer takes for the originals."""
+    """Copies of the tensors in any nest of objects and containers. Each has its original's origins."""
     found: list[Tensor] = []
     _mapped(lambda item: found.append(item.clone()) if isinstance(item, Tensor) else None, tree, {})
     return found
 
 
 def _mapped(change: Callable[[Any], Any], item: Any, done: dict[int, Any]) -> Any:
-    """A deep copy. It bypasses `__getstate__`, in which an inverse transform forgets what it inverts."""
+    """A deep copy, with `change` applied to each leaf.
+
+    It bypasses `__getstate__`, in which an inverse transform drops the transform that it inverts.
+    """
     if id(item) in done:
         return done[id(item)]
     if isinstance(item, weakref.ReferenceType):  # A transform's cache of its inverse.

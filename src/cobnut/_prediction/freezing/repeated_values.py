@@ -1,19 +1,17 @@
-"""Tells a setting that is repeated down a column, as a dose is, from a summary: any row would give the same value."""
+"""Tells a repeated value, such as a subject's dose, from a summary: every row of the group would give the same."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from cobnut._prediction.freezing.calls import Call
-from cobnut._prediction.freezing.notes import Constant
+from cobnut._prediction.freezing.calls import Axes, Call
+from cobnut._prediction.freezing.fitted_calls import ConstantColumn
 from cobnut._support.torch_internals import untraced
 
-Axes = list[list[int]]
-
 _WRITES = {"setitem", "scatter", "index_put", "index_copy"}
-_POOLS = {"index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount"}
-_TYPICAL = {
+_GROUP_SUMMARIES = {"index_add", "scatter_add", "scatter_reduce", "index_reduce", "bincount"}
+_COLUMN_SUMMARIES = {
     "mean", "nanmean", "min", "max", "amin", "amax", "median", "nanmedian", "mode", "unique", "unique_consecutive",
 }  # fmt: skip
 
@@ -33,7 +31,7 @@ def picks_alike(call: Call, axes: Axes) -> bool:
 
 
 def _index_and_column(call: Call, axes: Axes) -> tuple[Tensor, int] | None:
-    """Of a call that sends each row to a cell: the indices of each, and the number of the operand that is sent."""
+    """For a call that writes each row to a cell of a table: the cells' indices, and the written operand's position."""
     operands = call.operands
     with_rows = [number for number, own in enumerate(axes[: len(operands)]) if own]
     if len(with_rows) < 2 or any(axes[each] != [0] or not isinstance(operands[each], Tensor) for each in with_rows):
@@ -45,7 +43,7 @@ def _index_and_column(call: Call, axes: Axes) -> tuple[Tensor, int] | None:
 
 
 def _by_group(index: Tensor, column: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The groups and their values, if each has but one."""
+    """The groups and their values. None if a group has several values."""
     groups, inverse = index[:, 0].unique(return_inverse=True)
     if index.shape[1] > 1:
         groups, inverse = index.unique(dim=0, return_inverse=True)
@@ -72,19 +70,19 @@ def is_accumulating(call: Call) -> bool:
     return bool(call.argument(3, "accumulate")) if call.name == "index_put" else "reduce" in call.kwargs
 
 
-def constant_column(call: Call, axes: Axes) -> Constant | None:
-    """The column of a mean, a maximum or the like, if several rows give it but one value, or one for each group."""
+def constant_column(call: Call, axes: Axes) -> ConstantColumn | None:
+    """The column of a mean, a maximum or the like, if its rows all have one value, or one in each group."""
     with untraced():
-        if call.name in _TYPICAL and axes[0] == [0] and len(column := call.operands[0]) > 1:
-            return Constant(0, column[:1].clone(), None) if _same(column, column[:1]).all() else None
-        if call.name in _POOLS and (found := _index_and_column(call, axes)) and found[0].shape[1] == 1:
+        if call.name in _COLUMN_SUMMARIES and axes[0] == [0] and len(column := call.operands[0]) > 1:
+            return ConstantColumn(0, column[:1].clone(), None) if _same(column, column[:1]).all() else None
+        if call.name in _GROUP_SUMMARIES and (found := _index_and_column(call, axes)) and found[0].shape[1] == 1:
             table = _by_group(found[0], call.operands[found[1]])
             if table and len(table[0]) < len(found[0]):
-                return Constant(found[1], table[1], table[0])
+                return ConstantColumn(found[1], table[1], table[0])
     return None
 
 
-def departs(call: Call, constant: Constant) -> bool:
+def departs_from(call: Call, constant: ConstantColumn) -> bool:
     """Whether a row that is not blank has another value than the fitted rows all had."""
     with untraced():
         column, expected = call.operands[constant.operand].detach(), constant.values
@@ -96,5 +94,6 @@ def departs(call: Call, constant: Constant) -> bool:
 
 
 def lacks_rows(column: Tensor) -> bool:
+    """Whether the column is empty or all blank."""
     with untraced():
         return not math.prod(column.shape) or bool(column.isnan().all())

@@ -1,5 +1,6 @@
-"""Runs a model at fixed parameters, only to see its shapes and values."""
+"""A dry run of a model, at fixed parameter values. It compiles nothing, and shows each statement's tensors."""
 
+import enum
 import itertools
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -19,48 +20,59 @@ from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
 
 CANNOT_RUN = (ValueError, RuntimeError, LookupError, AssertionError, ArithmeticError, TypeError, AttributeError)
-"""What a sound model may raise on rows that were not made for it."""
+"""What a correct model may raise on rows that it was not written for."""
+
+
+class StatementKind(enum.Enum):
+    PARAMETER = enum.auto()
+    OBSERVATION = enum.auto()
+    RECORD = enum.auto()
 
 
 class Statement(NamedTuple):
-    kind: str  # "parameter", "observation" or "recorded quantity".
+    kind: StatementKind
     shape: Shape  # For an observation, its distribution's.
     tensors: list[Tensor]  # Those of its distribution, or the recorded one.
     value: Tensor | None = None  # If it is observed.
-    classes: int = 0  # Among which an observation's distribution divides its probability.
+    classes: int = 0  # The number of classes of a categorical, multinomial or Dirichlet observation.
 
 
-class Rehearsal:
-    """An element of a parameter has the same value whatever the parameter's size, so runs on other rows compare."""
+class DryRun:
+    """Runs the model once. An error is not raised, but kept as `error`, with the `statements` that came before it.
 
-    def __init__(self, bound: BoundModel, moved: dict[str, int] | None = None) -> None:
-        """`moved` names parameters whose first element along an axis is to have another value."""
+    A parameter's element has the same value whatever the parameter's size, so runs on other rows can be compared.
+    """
+
+    def __init__(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> None:
+        """`perturbed` gives an axis for some parameters. Their first element along it gets another value."""
         self.statements: dict[str, Statement] = {}
         self.error: Exception | None = None
-        self._moved, self._phases = moved or {}, defaultdict[str, int](itertools.count().__next__)
+        self._perturbed, self._phases = perturbed or {}, defaultdict[str, int](itertools.count().__next__)
         try:
             with torch_settings(bound.dtype):
-                bound.run(self._read, speaker=self._speaker)
+                bound.run(self._read, speaker=self._make_model)
         except CANNOT_RUN as error:
             self.error = error
 
     @property
-    def is_sound(self) -> bool:
+    def succeeded(self) -> bool:
         """Whether the model has run to its end, and each observed value suits its distribution."""
         observed = [(each.shape, each.value.shape) for each in self.statements.values() if each.value is not None]
         return not self.error and all(itertools.starmap(expands_to, observed))
 
-    def _speaker(self, run: Run) -> Model:
+    def _make_model(self, run: Run) -> Model:
         self.run = run
         run.tracer._operations = -2 * MAX_OPERATIONS  # A Python loop over twice the rows is never compiled.
-        return _Noting(run, self.statements)
+        return _StatementRecorder(run, self.statements)
 
     def _read(self, tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+        # Irrational steps, modulo 1, give every element a value of its own.
         with untraced():
             steps = torch.full(shape, 0.5 + 0.381966 * self._phases[name])
             for axis, extent in enumerate(shape):
                 along = torch.arange(extent).view(-1, *[1] * (len(shape) - axis - 1))
-                steps += along * (2 + axis) ** 0.5 + 0.3 * (along == 0) * (self._moved.get(name) == axis)
+                shift = 0.3 if self._perturbed.get(name) == axis else 0.0
+                steps += along * (2 + axis) ** 0.5 + shift * (along == 0)
             return Reading(tracer.input(transform.forward(0.1 + 0.8 * (steps % 1))[0], Origin("parameter", name)))
 
 
@@ -73,8 +85,8 @@ def _classes(dist: Distribution) -> int:
     return dist.event_shape[-1] if is_shares and dist.event_shape else 0
 
 
-class _Noting(Model):
-    """It leaves out the labels of rows, whose number no longer suits."""
+class _StatementRecorder(Model):
+    """Records each statement. It ignores the labels of rows, since the run may have another number of rows."""
 
     def __init__(self, run: Run, statements: dict[str, Statement]) -> None:
         super().__init__(run)
@@ -83,7 +95,7 @@ class _Noting(Model):
     def param(self, name: str, prior: Distribution | None = None, **options: Any) -> Tensor:
         tensors = tensors_of(prior)
         value = super().param(name, prior, **options)
-        self._statements[name] = Statement("parameter", tuple(value.shape), tensors)
+        self._statements[name] = Statement(StatementKind.PARAMETER, tuple(value.shape), tensors)
         return value
 
     def observe(self, name: str, dist: Distribution, value: Any, *, mask: Any = None, dims: Dims = None) -> None:
@@ -91,9 +103,11 @@ class _Noting(Model):
         check_distribution(subject, dist)
         seen = None if value is None else as_tensor(subject, value).clone()
         shape = (*dist.batch_shape, *dist.event_shape)
-        self._statements[name] = Statement("observation", shape, tensors_of(dist), seen, _classes(dist))
+        self._statements[name] = Statement(StatementKind.OBSERVATION, shape, tensors_of(dist), seen, _classes(dist))
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
-        kept = super().record(name, value)
-        self._statements[name] = Statement("recorded quantity", tuple(kept.shape), [run_of(self).variables[name].value])
-        return kept
+        recorded = super().record(name, value)
+        self._statements[name] = Statement(
+            StatementKind.RECORD, tuple(recorded.shape), [run_of(self).variables[name].value]
+        )
+        return recorded

@@ -178,7 +178,7 @@ CANNOT_BE_FROZEN = {
 
 @pytest.mark.parametrize("name", CANNOT_BE_FROZEN)
 def test_what_cannot_be_frozen_is_refused(plain, name):
-    with pytest.raises(ValueError, match=r"(?s)m.constant.*test_companions.py, line"):
+    with pytest.raises(ValueError, match=r"(?s)m.constant.*test_row_independence.py, line"):
         cn.predict(of_feature(CANNOT_BE_FROZEN[name]), plain, {"x": NEW_X, "g": NEW_G})
 
 
@@ -201,7 +201,7 @@ FORKS = {
 @pytest.mark.parametrize("name", FORKS)
 def test_a_path_that_depends_on_the_company_is_refused(plain, name):
     feature, x, g = FORKS[name]
-    with pytest.raises(ValueError, match=r"(?s)another path.*torch.where.*test_companions.py, line"):
+    with pytest.raises(ValueError, match=r"(?s)another path.*torch.where.*test_row_independence.py, line"):
         cn.predict(of_feature(feature), plain, {"x": x, "g": g})
 
 

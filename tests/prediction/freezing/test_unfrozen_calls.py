@@ -1,4 +1,4 @@
-"""What belongs to the new rows though it is computed across them, and what has two meanings."""
+"""What is computed on the new rows though it spans them, and what is refused as ambiguous."""
 
 import itertools
 import math
@@ -60,7 +60,7 @@ def assert_predicts(fit, mean, expected, **changes):
 
 
 def assert_refused(fit, mean, message, **changes):
-    with pytest.raises(ValueError, match=rf"(?s){message}.*test_new_meanings.py, line"):
+    with pytest.raises(ValueError, match=rf"(?s){message}.*test_unfrozen_calls.py, line"):
         state = fitted.fitted_state(bind(of_mean(mean), fit, NEW | changes, None), fit)
         state.replayed(Replay)
         state.check_rows(["y"])
