@@ -1,4 +1,4 @@
-"""Kullback-Leibler divergences for which torch's own rule does not serve. Importing this module registers them.
+"""Kullback-Leibler divergences that replace torch's own. Importing this module registers them.
 
 torch's rules lose digits to cancellation (gamma, beta and Dirichlet), rely on its clamping of probabilities or wait
 for the device (the discrete families), or refuse a subclass (Wishart).

@@ -89,6 +89,7 @@ def _beam_search(x: Tensor, columns: Tensor) -> list[_Trial]:
 
 
 def _score_subsets(x: Tensor, columns: Tensor, subsets: list[tuple[int, ...]]) -> list[_Trial]:
+    """Moran's I for each subset of the inputs, as a z score: the largest over the columns and `_NEIGHBOURS`."""
     counts = [count for count in _NEIGHBOURS if _POINTS_ALONG * count <= len(x)]
     centres = torch.arange(0, len(x), math.ceil(len(x) / _MOST_CENTRES), device=x.device)
     points = x[:, torch.tensor(subsets, device=x.device)].movedim(1, 0)

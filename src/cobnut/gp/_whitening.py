@@ -18,11 +18,14 @@ class Whitening:
     """Maps a step in whitened coordinates, with the shapes of `centre`, to hyperparameters. Zeros give `centre`."""
 
     def __init__(self, centre: Raw, points: Spectrum, noise: Tensor) -> None:
+        # B = root rootᵀ. Each task has loadings on the shared factors, and a standard deviation of its own.
         (root, self._own), rank = centre.root(), centre.loadings.shape[1]
         self._centre, self._shared = centre, root[:, :rank]
+        # The principal axes of B relative to the noise. Their squared sizes are the eigenvalues λ of _system.py.
         directions, sizes, rotation = torch.linalg.svd(root / noise.sqrt().unsqueeze(1), full_matrices=False)
         self._axes, self._mixing = root @ rotation.mT, noise.sqrt().unsqueeze(1) * directions
         precisions = 1 / (points.values.unsqueeze(1) * sizes.square() + 1)
+        # The share of each rotated entry's variance that is signal. Each unit below is 1 / sqrt(information).
         gains = 1 - precisions
         self.lengthscale_unit = (_LENGTHSCALE_INFORMATION * gains.square().sum() + 1 / 3).rsqrt()
         self._mean_units = (points.vectors.sum(0).square() @ precisions).rsqrt()

@@ -10,7 +10,7 @@ _PACK = 4
 
 
 def _axis_order(reference: Tensor) -> list[int] | None:
-    """`reference`'s axes as they lie in memory, slowest first. None if row-major order serves."""
+    """`reference`'s axes as they lie in memory, slowest first. None if row-major order will do."""
     if reference.is_contiguous() or 0 in reference.stride():
         return None
     return sorted(range(reference.dim()), key=lambda axis: -reference.stride()[axis])

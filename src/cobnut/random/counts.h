@@ -129,15 +129,15 @@ FUNCTION int store_round(SHARED Place *queue, int length, SHARED const real *out
 }
 
 // A round packs the parameters of the queued elements together, and then overwrites each one's `n` with its outcome.
-#define PROBABILITY(array, i) (IS_BINOMIAL ? array[IS_BINOMIAL * (i)] : 0)
+#define PROB(array, i) (IS_BINOMIAL ? array[IS_BINOMIAL * (i)] : 0)
 #define ROUND(method, ...) \
     for (int place = LANE; place < length; place += LANES) { \
         outcomes[place] = n[queue[place]]; \
-        if (IS_BINOMIAL) probabilities[place] = p[queue[place]]; \
+        if (IS_BINOMIAL) probs[place] = p[queue[place]]; \
     } \
     FOR_LANES(place, length) \
     outcomes[place] = \
-        method(outcomes[place], PROBABILITY(probabilities, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
+        method(outcomes[place], PROB(probs, place), tile.key, tile.counter + queue[place], __VA_ARGS__); \
     length = store_round(queue, length, outcomes, drawn)
 
 SAMPLER {
@@ -145,7 +145,7 @@ SAMPLER {
     SHARED_ARRAY(real, p, IS_BINOMIAL ? TILE : 1);
     SHARED_ARRAY(real, drawn, TILE);
     SHARED_ARRAY(real, outcomes, TILE);
-    SHARED_ARRAY(real, probabilities, IS_BINOMIAL ? TILE : 1);
+    SHARED_ARRAY(real, probs, IS_BINOMIAL ? TILE : 1);
     SHARED_ARRAY(Place, queue, TILE);
     FOR_TILES(number) {
         const Tile tile = TILE_AT(number);
@@ -153,7 +153,7 @@ SAMPLER {
 #if OPERANDS == 2
         FOR_LANES_UNROLLED(i, tile.size) p[i] = READ(1, tile.first + i);
 #endif
-        FOR_LANES_UNROLLED(i, tile.size) drawn[i] = method_for(n[i], PROBABILITY(p, i));
+        FOR_LANES_UNROLLED(i, tile.size) drawn[i] = method_for(n[i], PROB(p, i));
         int length = queue_marked(queue, drawn, tile.size, REJECTED);
         for (int attempt = 0; length && attempt < ATTEMPTS; attempt++) {
             ROUND(try_large, attempt);
@@ -161,7 +161,7 @@ SAMPLER {
         length = queue_marked(queue, drawn, tile.size, SMALL_MEAN);
         ROUND(try_small, 0, USUAL_STEPS);
         for (int i = LANE; i < tile.size; i += LANES) {
-            const real value = drawn[i] >= 0 ? drawn[i] : finish(FLAGS, n[i], PROBABILITY(p, i), tile.key, tile.counter + i);
+            const real value = drawn[i] >= 0 ? drawn[i] : finish(FLAGS, n[i], PROB(p, i), tile.key, tile.counter + i);
             out[tile.first + i] = TO(RESULT, value);
         }
     }

@@ -64,9 +64,8 @@ class _MixtureBase(Family):
 
     @property
     def mean(self) -> Tensor:
-        return self._average(
-            self._per_component(lambda component, _: original(component).mean, None, len(self.event_shape))
-        )
+        means = self._per_component(lambda component, _: original(component).mean, None, len(self.event_shape))
+        return self._average(means)
 
     @property
     def variance(self) -> Tensor:
@@ -79,17 +78,15 @@ class _MixtureBase(Family):
         return self._weights._log_mixture(self._per_component(log_prob_within, value, 0))
 
     def _log_tail_anywhere(self, value: Tensor, upper: bool) -> Tensor:
-        return self._weights._mixture_tail(
-            self._per_component(lambda component, at: component._log_tail_anywhere(at, upper), value, 0)
-        )
+        tails = self._per_component(lambda component, at: component._log_tail_anywhere(at, upper), value, 0)
+        return self._weights._mixture_tail(tails)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape, event_dim = torch.Size(sample_shape), len(self.event_shape)
         draws = self._per_component(lambda component, _: original(component).sample(shape), None, event_dim)
         index = self._weights.sample(shape)[(..., *[None] * (event_dim + 1))]
-        return draws.gather(-1 - event_dim, index.expand(*shape, *self.batch_shape, 1, *self.event_shape)).squeeze(
-            -1 - event_dim
-        )
+        index = index.expand(*shape, *self.batch_shape, 1, *self.event_shape)
+        return draws.gather(-1 - event_dim, index).squeeze(-1 - event_dim)
 
 
 class _AnyComponent(constraints.MixtureSameFamilyConstraint):
