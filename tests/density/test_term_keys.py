@@ -4,6 +4,7 @@ The files beside this one hold `every_kind()`, sampled with `OPTIONS`. Only the 
 """
 
 import enum
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -56,6 +57,7 @@ def check_store(store):
             cn.sample(every_kind(change), DATA, store=store, resume=True, **OPTIONS)
 
 
+@pytest.mark.slow_in("5")
 @pytest.mark.parametrize("version", [4, 5])
 def test_a_saved_fit_knows_its_model_and_names_a_changed_term(version, tmp_path):
     fit = cn.load(HERE / f"every-kind-version-{version}.nc")
@@ -71,11 +73,13 @@ def test_a_fit_of_version_3_has_the_sums_of_its_observations():
         cn.log_likelihood(every_kind("observation"), fit)
 
 
+@pytest.mark.slow_in("1")
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_old_store_knows_its_model(version, tmp_path):
     check_store(shutil.copytree(HERE / f"every-kind-store-version-{version}", tmp_path / "store"))
 
 
+@pytest.mark.slow
 def test_rewording_the_messages_changes_no_file(tmp_path, monkeypatch):
     cn.sample(every_kind(), DATA, store=tmp_path / "store", **OPTIONS).save(tmp_path / "fit.nc")
     for kind in TermKind:
@@ -84,6 +88,19 @@ def test_rewording_the_messages_changes_no_file(tmp_path, monkeypatch):
     check_store(shutil.copytree(HERE / "every-kind-store-version-2", tmp_path / "old"))
     for path in (tmp_path / "fit.nc", HERE / "every-kind-version-4.nc"):
         check_fit(cn.load(path), reworded=True)
+
+
+@pytest.mark.slow
+def test_a_store_of_many_fits_says_which_of_its_sums_follow_an_ode(tmp_path):
+    def decay(m, hours, level):
+        rate = m.param("rate", D.LogNormal(0, 1))
+        m.observe("level", D.Normal(cn.odeint(lambda t, y: -rate * y, 9.0, hours), 1), level)
+
+    rows = {"patient": ["a", "a"], "hours": [0.0, 1.0], "level": [9.0, 3.0]}
+    cn.sample_many(decay, rows, by="patient", store=tmp_path, **OPTIONS)
+    stored = json.loads((tmp_path / "cobnut-store.json").read_text())["model"]
+    assert stored["solved"] == ["0: observation:level"]
+    assert set(stored["sums"]) == {"0: jacobian:rate", "0: prior:rate", "0: observation:level", "0: variable:rate"}
 
 
 class Name(enum.StrEnum):

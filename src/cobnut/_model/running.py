@@ -108,10 +108,8 @@ class BoundModel:
         have = f"the data have only {shown}" if names else "no data were given"
         return f"The model takes {name!r}, but {have}. Add that column, or rename the argument."
 
-    def run(self, read: Reader, exact: bool = False, speaker: Callable[[Run], Model] = Model) -> Run:
-        """Runs the function once. `read` supplies the parameters, and `speaker` makes its `m`. Call inside
-        `torch_settings`.
-        """
+    def run(self, read: Reader, exact: bool = False, make_model: Callable[[Run], Model] = Model) -> Run:
+        """Runs the function once, with parameters from `read`. Call inside `torch_settings`."""
         codes = LabelCodes()
         tracer = BlankTracer(codes, exact)
         run = Run(tracer, read, Dimensions(self.data), codes, self.frozen, dict(self.spares))
@@ -123,7 +121,7 @@ class BoundModel:
                     run.json_indices.mark(arguments[name], name)
                 if entry.is_codes and (factor := read_factor(self.data, name)):
                     run.codes.mark(arguments[name], Labelled(name, factor.labels or [], factor.alphabetical))
-        model = speaker(run)
+        model = make_model(run)
         try:
             with (
                 tracer,

@@ -50,7 +50,7 @@ class DryRun:
         self._perturbed, self._phases = perturbed or {}, defaultdict[str, int](itertools.count().__next__)
         try:
             with torch_settings(bound.dtype):
-                bound.run(self._read, speaker=self._make_model)
+                bound.run(self._read, make_model=self._make_model)
         except CANNOT_RUN as error:
             self.error = error
 

@@ -92,10 +92,10 @@ class TracedRun(Compilable):
 class Replay(TracedRun):
     """Traces the model with the constrained parameters, which are what a fit holds, as the graph's inputs."""
 
-    def __init__(self, bound: BoundModel, speaker: Callable[[Run], Model] = Model) -> None:
+    def __init__(self, bound: BoundModel, make_model: Callable[[Run], Model] = Model) -> None:
         try:
             with torch_settings(bound.dtype):
-                run = bound.run(_read_constrained, speaker=speaker)
+                run = bound.run(_read_constrained, make_model=make_model)
         except (AttributeError, TypeError, ValueError) as error:
             if isinstance(bound, WithoutOutcomes) and bound.absent and "None" in str(error):
                 raise ValueError(f"{bound.refusal('failed')}\n{with_notes(error)}") from error
