@@ -53,7 +53,7 @@ class Call(NamedTuple):
     line: Line | None  # None in the backward pass.
     loops: frozenset[int] = frozenset()  # The sequential loops in whose every iteration it runs.
     is_complex: bool = False  # Whether an argument or a result is.
-    is_spelled: bool = False  # Whether the model's own code asks for it, and not a formula of ours or autograd.
+    is_users: bool = False  # Whether the model's own code asks for it, and not a formula of ours or autograd.
     cotangents: tuple[int, ...] = ()  # In a backward pass, the places of the arguments that are gradients.
     reads_saved: bool = False  # Whether the other arguments are then all from the forward pass.
 

@@ -27,7 +27,7 @@ Edges = Mapping[Any, Sequence[Any]]
 
 def exact_values(graph: Graph, calls: Sequence[Call]) -> set[Value]:
     """The results, among those of `calls`, that the model's own code computes and that must be exact."""
-    users_calls = [call for call in calls if call.is_spelled]
+    users_calls = [call for call in calls if call.is_users]
     jumps = [call for call in users_calls if _jumps(call)]
     if not jumps and not any(call.loops for call in users_calls):
         return set()

@@ -15,7 +15,7 @@ _LONG = (torch.int32, torch.int64)
 
 def may_outgrow(call: Call) -> bool:
     """Whether the model's own code makes an integer here that may be larger than its operands."""
-    return call.is_spelled and call.name in _GROWING and call.results[0].dtype in _LONG
+    return call.is_users and call.name in _GROWING and call.results[0].dtype in _LONG
 
 
 def is_integer_arithmetic(operands: Any, results: Any) -> bool:

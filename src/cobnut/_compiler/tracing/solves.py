@@ -62,7 +62,7 @@ def _least_squares(matrix: Tensor, sides: Tensor, rcond: float | None = None, dr
     return solved.squeeze(-1).clone() if vectors else solved, matrix.new_empty(0), matrix_rank, matrix.new_empty(0)
 
 
-SPELLED_OUT: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_linalg_det": _determinant,
     "_linalg_slogdet": _log_determinant,
     "_linalg_solve_ex": _solve,

@@ -69,7 +69,7 @@ class Freezer(CallWatcher):
             newest = next(reversed(self.conflicts))
             with untraced():
                 for each in results_of(call, result):
-                    self.run.tracer._storage(each).origins |= {newest}
+                    self.run.tracer.add_origins(each, {newest})
         return result
 
     def _run_on_new_groups(self, call: Call) -> Any:

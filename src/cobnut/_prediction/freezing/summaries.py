@@ -303,7 +303,7 @@ class SummaryFinder(CallWatcher):
         with untraced():
             for each in results:
                 if each is call.target or not each._is_view():
-                    self.run.tracer._storage(each).origins |= tags
+                    self.run.tracer.add_origins(each, tags)
 
     def _finish_loops(self) -> None:
         """A call site that is visited once for each row is not frozen, unless it is the same summary every time."""
