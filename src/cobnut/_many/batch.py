@@ -19,7 +19,7 @@ from cobnut._model.run import Variable
 from cobnut._results import Fit
 from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.diagnostics.measures import Chunk, measure
-from cobnut._results.io.mapped import in_passing
+from cobnut._results.io.mapped import streaming
 from cobnut._results.posterior import Posterior
 from cobnut._results.summary import COLUMNS
 from cobnut._results.warnings import problems
@@ -58,7 +58,7 @@ class Batch:
         """Finds `problems`. If this is cut short, each fit is checked when it is asked for."""
         # Memory for a store's draws must not grow with their number, so only `rows` reads them all.
         every = problems.thinning(*self._stats["lp"].shape[1:]) if self._settings.streams else 1
-        with in_passing(self._values.values(), self._device):
+        with streaming(self._values.values(), self._device):
             columns = self._measured(every)
         self.problems, self._columns = self._screened(columns), columns if every == 1 else None
 

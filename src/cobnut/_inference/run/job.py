@@ -28,7 +28,7 @@ from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._results import Fit, find_problems
 from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.interrupts import deferring_interrupt
-from cobnut._results.io.mapped import in_passing
+from cobnut._results.io.mapped import streaming
 from cobnut._results.io.store import Store
 from cobnut._runtime import parse_device
 from cobnut._runtime.ranks import ALONE, Ranks
@@ -216,7 +216,7 @@ class Job:
                 self._store.verify()
             points = points_with_bad_gradients(engine.chains) if result.stats["diverging"].any() else {}
             limits["bad_gradient"] = next(map(self._traced.explain_failure, points.values()), None)
-            with in_passing([*result.draws.values(), result.stats["lp"]], engine.device):
+            with streaming([*result.draws.values(), result.stats["lp"]], engine.device):
                 problems = find_problems(result, flat=self._traced.flat, bounded=bool(self._store), **limits)
         except KeyboardInterrupt:
             return _marked_unchecked(result)

@@ -33,7 +33,7 @@ def map_array(path: Path) -> Tensor:
 
 
 @contextlib.contextmanager
-def in_passing(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+def streaming(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
     """Within this, `slabs` reads those tensors from their files, and leaves none of their pages in the process."""
     paths = [_files[each.untyped_storage()] for each in tensors if each.untyped_storage() in _files]
     _streamed.update(dict.fromkeys(paths, device))
