@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.devices import RUNNERS, needs_cuda
-from tests.tiers import mark_slow_cases
+
+pytest_plugins = ["pytester", "tests.tiers"]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -33,26 +34,5 @@ def pytest_configure(config):
         torch.set_num_threads(2)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pycollect_makeitem():
-    cases = yield
-    if cases and isinstance(cases, list):
-        mark_slow_cases(cases)
-    return cases
-
-
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all that the test modules import.
-
-
-def pytest_deselected(items):
-    """pytest-xdist does not report what its workers deselect, so each passes it on, for the hook below."""
-    if items and hasattr(items[0].config, "workeroutput"):
-        items[0].config.workeroutput.setdefault("deselected", []).extend(item.nodeid for item in items)
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_testnodedown(node):
-    """Every worker deselects the same tests. The last line of the report counts them once."""
-    if deselected := getattr(node, "workeroutput", {}).get("deselected"):
-        node.config.pluginmanager.get_plugin("terminalreporter").stats["deselected"] = deselected

@@ -1,8 +1,8 @@
 """Each test is in one tier, and a mark cannot name a case that is gone."""
 
-import pytest
+from pathlib import Path
 
-from tests import conftest
+import pytest
 
 CASES = """
 import pytest
@@ -15,19 +15,20 @@ def test_it(name, size):
 """
 
 
+@pytest.fixture(autouse=True)
+def settings(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    pytester.makeini("[pytest]\naddopts = -p tests.tiers\nmarkers =\n slow\n slow_in\n slow_except")
+
+
 @pytest.fixture
 def selected(pytester):
-    class Tiers:
-        pytest_pycollect_makeitem = staticmethod(conftest.pytest_pycollect_makeitem)
-
     def select(mark, *options):
-        pytester.makeini("[pytest]\nmarkers =\n slow\n slow_in\n slow_except")
         pytester.makepyfile(CASES.format(mark=mark))
-        run = pytester.inline_run("--collect-only", "--disable-plugin-autoload", *options, plugins=[Tiers()])
+        run = pytester.inline_run("--collect-only", "--disable-plugin-autoload", *options)
         failures = [str(report.longrepr) for report in run.getfailedcollections()]
-        return failures or [
-            item.callspec.params["name"] for item in run.getcall("pytest_collection_finish").session.items
-        ]
+        items = run.getcall("pytest_collection_finish").session.items
+        return failures or [item.callspec.params["name"] for item in items]
 
     return select
 
@@ -41,3 +42,10 @@ def test_the_named_cases_go_to_their_tier(mark, selected):
 
 def test_an_unknown_case_is_an_error(selected):
     assert selected('slow_except("a", "d")') == ["slow_except names ['d'], but test_it has no such case."]
+
+
+def test_several_workers_report_each_deselected_test_once(pytester):
+    pytester.makepyfile("import hypothesis  # Its plug-in reads the reports." + CASES.format(mark='slow_except("a")'))
+    result = pytester.runpytest_subprocess("-n", "2", "-m", "not slow")
+    assert result.ret == 0
+    result.assert_outcomes(passed=1, deselected=2)

@@ -13,6 +13,8 @@ Mark a whole test with `@pytest.mark.slow`. For some of its cases, use `@pytest.
 `@pytest.mark.slow_except("a", "b")`, with the names that pytest shows in brackets: `"a"` names `[a]` and `[cpu-a]`.
 """
 
+from types import SimpleNamespace
+
 import pytest
 
 
@@ -29,3 +31,25 @@ def mark_slow_cases(cases):
             for case in cases:
                 if any(is_named(case, name) for name in mark.args) == named_are_slow:
                     case.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    cases = yield
+    if cases and isinstance(cases, list):
+        mark_slow_cases(cases)
+    return cases
+
+
+def pytest_deselected(items):
+    """pytest-xdist does not report what its workers deselect, so each passes it on, for the hook below."""
+    if items and hasattr(items[0].config, "workeroutput"):
+        items[0].config.workeroutput.setdefault("deselected", []).extend(item.nodeid for item in items)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Every worker deselects the same tests. The last line of the report counts them once."""
+    if names := getattr(node, "workeroutput", {}).get("deselected"):
+        reporter = node.config.pluginmanager.get_plugin("terminalreporter")
+        reporter.stats["deselected"] = [SimpleNamespace(nodeid=name) for name in names]
