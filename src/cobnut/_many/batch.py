@@ -1,6 +1,5 @@
 """The draws of one group's fits: diagnosed all at once, and made into a `Fit` when one is asked for."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from cobnut._many.data_sets import DataSets
 from cobnut._many.groups import Group
 from cobnut._model.dimensions import Dimensions
 from cobnut._model.run import Variable
+from cobnut._model.running import BoundModel
 from cobnut._results import Fit
 from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.diagnostics.measures import Chunk, measure
@@ -46,7 +46,9 @@ class Batch:
         self.members: list[int] = group.members.tolist()
         self._shapes = {name: each.shape[3:] for name, each in values.items()}
         self._device, self.problems = device, ["checks interrupted"] * len(self.members)
-        self._columns: dict[str, np.ndarray] | None = None  # Of all the draws.
+        # Each statistic, of the draws that `check` has judged, and of all the draws. They differ only in a long store.
+        self._checked: dict[str, np.ndarray] | None = None
+        self._columns: dict[str, np.ndarray] | None = None
         row_dims = [dim for dim, labels in group.traced.coords.items() if len(labels) == sets.counts[group.members[0]]]
         nested = any(sets.level_counts(dim) is not None for dim in group.traced.coords)
         self._are_labelled_alike = not (
@@ -56,11 +58,12 @@ class Batch:
 
     def check(self) -> None:
         """Finds `problems`. If this is cut short, each fit is checked when it is asked for."""
-        # Memory for a store's draws must not grow with their number, so only `rows` reads them all.
+        # Memory must not grow with the number of a store's draws, so they are thinned here. Only `rows` reads them all.
         every = problems.thinning(*self._stats["lp"].shape[1:]) if self._settings.streams else 1
         with streaming(self._values.values(), self._device):
             columns = self._measured(every)
-        self.problems, self._columns = self._screened(columns), columns if every == 1 else None
+        self.problems, self._checked = self._screened(columns), columns
+        self._columns = columns if every == 1 else None
 
     def _measured(self, every: int) -> dict[str, np.ndarray]:
         """Each statistic, as `(fit, element)`."""
@@ -71,7 +74,7 @@ class Batch:
         return dict(zip(table, columns.numpy(), strict=True))
 
     def _screened(self, columns: dict[str, np.ndarray]) -> list[str]:
-        """For each fit, a word for each kind of trouble. Where there is none, only chains apart remain to be found."""
+        """For each fit, a word for each kind of trouble. Several modes are looked for only in `_warnings`."""
         chains, length = self._stats["lp"].shape[1:]
         counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
         peak = np.maximum(abs(columns["lowest"]), abs(columns["highest"]))
@@ -113,15 +116,16 @@ class Batch:
             self._names = self._posterior(place, Dimensions(data)).element_names()
         if self._columns is None:
             self._columns = self._measured(1)
-        table = np.stack([self._columns[name][place] for name in COLUMNS], 1)
-        if len(table) == len(self._names):
-            return self._names, table
-        numbers = torch.arange(len(table)).split([math.prod(shape) for shape in self._shapes.values()])
-        real = [
-            self._unpadded(own.view(shape), place).flatten()
-            for own, shape in zip(numbers, self._shapes.values(), strict=True)
-        ]
-        return self._names, table[torch.cat(real).numpy()]
+        elements = self._own_elements(place)
+        return self._names, np.stack([self._columns[name][place, elements] for name in COLUMNS], 1)
+
+    def _own_elements(self, place: int) -> np.ndarray | slice:
+        """Which of the group's elements the fit has: all but those in rows of padding."""
+        if not any(self._group.capacity in shape for shape in self._shapes.values()):
+            return slice(None)
+        sizes = [shape.numel() for shape in self._shapes.values()]
+        parts = zip(torch.arange(sum(sizes), device="cpu").split(sizes), self._shapes.values(), strict=True)
+        return torch.cat([self._unpadded(part.view(shape), place).flatten() for part, shape in parts]).numpy()
 
     def fit(self, place: int, timings: dict[str, float]) -> Fit:
         bound, usage, settings = self._sets.bound(self.members[place]), self._group.usage, self._settings
@@ -148,12 +152,24 @@ class Batch:
             draws=posterior.draws, stats=stats, dims=posterior.dims, coords=dimensions.coords, facts=facts
         )
         if self.problems[place] or settings.chains >= MIN_CHAINS:
-            limits: dict[str, Any] = {name: self._report[name] for name in ("max_depth", "target_accept")}
-            if point := self._report["bad_gradients"].get(str(self.members[place])):
-                own = TracedModel(bound, None, self._sets.dtype)
-                limits["bad_gradient"] = own.explain_failure(
-                    torch.tensor(point[: own.dim], dtype=own.dtype, device="cpu")
-                )
-            found = problems.find_problems(contents, flat=self._group.traced.flat, bounded=settings.streams, **limits)
-            contents = contents.with_warnings(found)
+            contents = contents.with_warnings(self._warnings(place, contents, bound))
         return Fit(attach_data(contents, bound, usage._replace(observed=observed, constants=constants)))
+
+    def _warnings(self, place: int, contents: Contents, bound: BoundModel) -> list[str]:
+        bad_gradient, measured = None, {}
+        if point := self._report["bad_gradients"].get(str(self.members[place])):
+            own = TracedModel(bound, None, self._sets.dtype)
+            bad_gradient = own.explain_failure(torch.tensor(point[: own.dim], dtype=own.dtype, device="cpu"))
+        if self._checked:
+            elements = self._own_elements(place)
+            measured = {name: column[place, elements] for name, column in self._checked.items()}
+            measured["rhat"] = measured["r_hat"]
+        return problems.find_problems(
+            contents,
+            flat=self._group.traced.flat,
+            max_depth=self._report["max_depth"],
+            target_accept=self._report["target_accept"],
+            bounded=self._settings.streams,
+            bad_gradient=bad_gradient,
+            measured=measured,
+        )

@@ -35,7 +35,8 @@ class Fits(Mapping[Any, Fit]):
         places = {number: (batch, place) for batch in batches for place, number in enumerate(batch.members)}
         self._by, self._labels, self.seed, self.timings = by, labels, seed, timings
         self._places = {labels[number]: places[number] for number in sorted(places.keys() - failures.keys())}
-        self._made: dict[Any, Fit] = {}
+        self._fits: dict[Any, Fit | None] = dict.fromkeys(self._places)  # Each is made when it is first asked for.
+        self._unpickled_summary: pd.DataFrame | None = None
         self.failures = {labels[number]: failures[number] for number in sorted(failures)}
         self.problems = {
             label: words for label, (batch, place) in self._places.items() if (words := batch.problems[place])
@@ -45,30 +46,32 @@ class Fits(Mapping[Any, Fit]):
         label = self._own(label)
         if label in self.failures:
             raise KeyError(f"The data of {label!r} could not be fitted: {self.failures[label]}")
-        if label not in self._places:
+        if label not in self._fits:
             raise KeyError(f"{self._by} has no label {label!r}; it has {brief(list(self._labels))}.")
-        if label not in self._made:
+        if (fit := self._fits[label]) is None:
             batch, place = self._places[label]
-            self._made[label] = batch.fit(place, self.timings)
-        return self._made[label]
+            fit = self._fits[label] = batch.fit(place, self.timings)
+        return fit
 
     def __contains__(self, label: object) -> bool:
-        return self._own(label) in self._places
+        return self._own(label) in self._fits
 
     def _own(self, label: Any) -> Any:
         """The label as the data spell it, which may differ for a date."""
-        if label in self._places or (number := find_labels([label], list(self._labels))[0]) is None:
+        if label in self._fits or (number := find_labels([label], list(self._labels))[0]) is None:
             return label
         return self._labels[number]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._places)
+        return iter(self._fits)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._fits)
 
     def summary(self) -> pd.DataFrame:
         """`Fit.summary` for every label, with a column of `problems`. A failure has one row, with its message."""
+        if self._unpickled_summary is not None:
+            return self._unpickled_summary.copy()
         labels, elements, tables, problems = [], [], [], []
         for label in self._labels:
             names, table = [""], np.full((1, len(COLUMNS)), np.nan)
@@ -88,5 +91,6 @@ class Fits(Mapping[Any, Fit]):
             f"<{len(self):,} fits by {self._by!r}; {len(self.problems):,} with warnings; {len(self.failures):,} failed>"
         )
 
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+    def __getstate__(self) -> dict[str, Any]:
+        # A batch holds the model's function and its trace, which may not pickle. So what it would give is made now.
+        return vars(self) | {"_places": {}, "_fits": dict(self), "_unpickled_summary": self.summary()}

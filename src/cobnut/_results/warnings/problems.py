@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from cobnut._results.contents import Contents
 from cobnut._results.diagnostics.measures import Chunk, Statistic, measure
 from cobnut._results.io.mapped import slabs
-from cobnut._results.warnings.multimodality import MultimodalityCheck
+from cobnut._results.warnings.multimodality import MIN_CHAINS, MultimodalityCheck
 from cobnut._results.warnings.stuck import stuck_chains
 
 MAX_RHAT = 1.01
@@ -38,12 +38,14 @@ def find_problems(
     target_accept: float,
     bounded: bool = False,
     bad_gradient: str | None = None,
+    measured: Mapping[str, np.ndarray] | None = None,
 ) -> list[str]:
     """Return one warning for each kind of trouble, causes before symptoms. A healthy fit gives [].
 
     `flat` names the parameters that have no prior; `max_depth` and `target_accept` are the run's settings.
     If memory is to be `bounded`, long chains are judged by evenly spaced draws. `bad_gradient` explains a point
-    at which the run met a finite density whose gradient was not.
+    at which the run met a finite density whose gradient was not. `measured` holds statistics of the elements that
+    are already known, for the same draws as would be judged here.
     """
     if fit.chains * fit.length == 0:
         return list(_too_few_draws(fit))
@@ -52,7 +54,8 @@ def find_problems(
     long_enough = fit.length >= MIN_DRAWS
     stuck = stuck_chains(list(fit.draws.values()), fit.stats.get("lp")) if long_enough else []
     modes = MultimodalityCheck(fit.chains, ignored=stuck)
-    elements = _Elements(fit, {"mode_offset": modes} if long_enough else {})
+    shows_modes = long_enough and fit.chains >= MIN_CHAINS
+    elements = _Elements(fit, {"mode_offset": modes} if shows_modes else {}, measured or {})
     problems = [
         *_improper(fit, elements, flat),
         *_not_finite(elements),
@@ -62,7 +65,7 @@ def find_problems(
     ]
     if not long_enough:
         return [*problems, *_too_few_draws(fit)]
-    multimodal = list(_multimodality(fit, elements, modes))
+    multimodal = list(_multimodality(fit, elements, modes)) if shows_modes else []
     return [*problems, *_stuck(stuck), *multimodal, *_high_rhat(fit, elements, bool(multimodal)), *_low_ess(elements)]
 
 
@@ -80,7 +83,7 @@ def _thinned(fit: Contents) -> Contents:
 class _Elements:
     """Every element's diagnostics, on the host. One that is undefined is NaN, which passes every limit."""
 
-    def __init__(self, fit: Contents, others: dict[str, Statistic]) -> None:
+    def __init__(self, fit: Contents, others: dict[str, Statistic], known: Mapping[str, np.ndarray]) -> None:
         self.posterior = fit.posterior
         statistics: dict[str, Statistic] = {
             "lowest": Chunk.lowest,
@@ -92,8 +95,9 @@ class _Elements:
         }
         if fit.chains >= MANY_CHAINS:
             statistics["lasting_rhat"] = Chunk.lasting_rhat
-        measured = measure(list(self.posterior.draws.values()), statistics)
-        self._columns = {name: values.cpu().numpy() for name, values in measured.items()}
+        unknown = {name: statistic for name, statistic in statistics.items() if name not in known}
+        measured = measure(list(self.posterior.draws.values()), unknown) if unknown else {}
+        self._columns = {**known, **{name: values.cpu().numpy() for name, values in measured.items()}}
         self.peak = np.maximum(np.abs(self["lowest"]), np.abs(self["highest"]))
 
     def __getitem__(self, statistic: str) -> np.ndarray:
