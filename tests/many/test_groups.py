@@ -245,6 +245,23 @@ def test_the_library_reads_no_number_of_rows(name, monkeypatch):
     assert len(groups_of(model, data, monkeypatch)) == 1
 
 
+def test_a_sum_over_the_rows_stops_at_each_fits_own_count(device, monkeypatch):
+    def model(m, y):
+        m.observe("y", D.StudentT(4, m.param("a", D.Normal(0, 1)), 1), y, mask=y < 9)
+
+    columns = [Y[:3], Y[:17], Y[:64], np.append(Y[:9], [9.0] * 30), np.full(20, 9.0)]
+    data = {"shop": np.repeat(np.arange(5), list(map(len, columns))), "y": np.concatenate(columns)}
+    fits = cn.sample_many(model, data, by="shop", chains=1, warmup=20, draws=5, seed=1, device=device)
+    for fit, y in zip(fits.values(), map(torch.from_numpy, columns), strict=True):
+        a = fit["a"][0].cpu()
+        own = D.StudentT(4, a[:, None], 1).log_prob(y[y < 9]).sum(1) + D.Normal(a, 1).log_prob(0)
+        torch.testing.assert_close(fit.stats["lp"][0].cpu(), own, rtol=1e-10, atol=0)
+    group = groups_of(model, data, monkeypatch)[0]
+    assert "(i0, indices[0]," in group.program.source
+    counts = dict(zip(group.members.tolist(), group.tables[2][:, 0].tolist(), strict=True))
+    assert counts.items() >= {0: 8, 1: 24, 2: 64, 3: 16}.items()
+
+
 def test_the_mean_of_booleans_is_their_share(monkeypatch):
     def model(m, flag):
         m.param("a", D.Normal(m.constant("share", flag.mean()) + m.constant("spread", flag.var()), 1))

@@ -13,6 +13,8 @@ from cobnut import distributions as D
 from cobnut._inference.engines import draw_buffer
 from cobnut._inference.run import checkpoints
 from cobnut._many.engine import ManyEngine
+from cobnut._results.fit import contents_of
+from cobnut._results.warnings import problems
 from tests.compiler.lowering.test_chain_rule import Broken
 from tests.devices import needs_opencl
 from tests.results.builders import assert_same_draws
@@ -209,6 +211,35 @@ def test_a_store_of_every_version_opens(version, tmp_path):
     np.testing.assert_array_equal(torch.cat([fits["a"]["b"], fits["b"]["b"]]), saved[..., 1])
     with pytest.raises(ValueError, match="the model has changed"):
         stored_fits(tmp_path / "store", lambda m, x, y: line(m, x * 1.001, y))
+
+
+def test_a_pickle_keeps_the_whole_result():
+    rows = table([5, 9, 12])
+    rows.loc[rows.shop == "s001", "y"] = np.nan
+    fits = cn.sample_many(lambda m, x, y: line(m, x, y), rows, by="shop", **QUICK)  # A lambda does not pickle.
+    fits["s002"].warnings.append("a note")
+    again = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(fits))))
+    assert type(again) is type(fits) and list(again) == ["s000", "s002"] and repr(again) == repr(fits)
+    assert again.failures and again.problems and "s001" not in again and again["s002"].warnings[-1] == "a note"
+    assert all(getattr(again, name) == getattr(fits, name) for name in ("failures", "problems", "seed", "timings"))
+    pd.testing.assert_frame_equal(again.summary(), fits.summary())
+    assert_same_draws(again["s000"], fits["s000"])
+    with pytest.raises(KeyError, match="could not be fitted"):
+        again["s001"]
+
+
+def test_warnings_come_from_the_checks_of_all_fits_together(monkeypatch):
+    def model(m, x, y):
+        m.record("rows", x * m.param("first", D.Normal(0, 1)))
+        line(m, x, y)
+
+    fits = cn.sample_many(model, table([5, 9]), by="shop", **QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr(problems, "measure", None)  # Measuring each fit again would take several times as long.
+        made = list(fits.values())
+    for fit in made:
+        alone = problems.find_problems(contents_of(fit), flat=(), max_depth=10, target_accept=0.8)
+        assert fit.warnings == alone and "ESS" in alone[-1]
 
 
 def test_a_gradient_that_is_not_finite_is_explained_in_its_own_fit():

@@ -48,6 +48,7 @@ class Signature:
     output_space: str = "WORK"
     input_blocks: Blocks | None = None  # End to end by default.
     output_blocks: Blocks | None = None
+    capacity: int | None = None  # The extent of an axis that ends in masked padding. Sums over it can stop early.
 
     @property
     def views(self) -> list[View]:
@@ -136,7 +137,7 @@ def c_function(head: str, lines: Sequence[str]) -> str:
 
 def _function(name: str, graph: Graph, signature: Signature, memory: Memory, simd: bool) -> tuple[str, Emitter]:
     steps, scalars = plan(graph, signature, simd)
-    emitter = Emitter(memory)
+    emitter = Emitter(memory, capacity=signature.capacity)
     emitter.emit(steps)
     returned, failed = emitter.scalars(scalars)
     head = (

@@ -157,6 +157,7 @@ class _Grouper:
         with torch_settings(sets.dtype), batched.following() if len(numbers) > 1 else contextlib.nullcontext():
             traced = TracedModel(bound, None, sets.dtype)
             traced.require_parameters()
+            traced.log_density = dataclasses.replace(traced.log_density, capacity=capacity)
             program = self._compile(traced) if self._compile else None
         alike = batched.alike.numpy() & self._have_same_levels(numbers, traced)
         starts = starts_of(traced, self._options.settings.chains, self._options.init)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from cobnut._compiler.emit.emit_loops import LoopWriter, braced
 from cobnut._compiler.emit.emit_values import Memory, Values
 from cobnut._compiler.emit.template import hole, holes
+from cobnut._compiler.ir.algebra import mask_of
+from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import Expr, in_register, size
 from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, PrefixSum, Repeat, Routine, Step, SumSegments
 
@@ -13,8 +15,8 @@ _SHORT_BODY = 48  # Lines. Iterations of a longer body need not overlap, since e
 
 
 class Emitter:
-    def __init__(self, memory: Memory, parts: int = 1) -> None:
-        """If `parts` teams share the steps, each knows its own as `part`."""
+    def __init__(self, memory: Memory, parts: int = 1, capacity: int | None = None) -> None:
+        """If `parts` teams share the steps, each knows its own as `part`. `capacity` is that of a `Signature`."""
         self.lines: list[str] = []
         self.work = 0  # Rough instructions, summed over lanes.
         self.width = 1  # Of the longest loop over lanes.
@@ -24,7 +26,7 @@ class Emitter:
         self._written: set[Expr] = set()  # Since the last barrier.
         self._filled: set[Expr] = set()
         self._registers: list[Expr] = []
-        self._parts = parts
+        self._parts, self._capacity = parts, capacity
 
     def emit(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -134,8 +136,22 @@ class Emitter:
         call = f"sum_segments({', '.join(pointers)}, {sizes}, {part}, {self._parts}, exchange);"
         self._append([call], {step.partial}, {step.target})
 
+    def _row_count(self, loop: Loop) -> str | None:
+        """C that reads where the lanes may stop, if the loop does nothing but add up masked rows of padded data."""
+        rows = loop.lane_axis
+        if not rows or rows.extent != self._capacity or loop.is_flat:
+            return None
+        masks = []
+        for write in loop.writes:
+            mask = mask_of(write.value)
+            if write.operation != "SUM" or rows in write.kept or not (mask and is_table(mask) and mask.axes == {rows}):
+                return None
+            masks.append(mask)
+        array, offset = self._memory.tables.of_row_count(masks, rows)
+        return f"{array}[{hole(offset)}]"
+
     def _loop(self, loop: Loop) -> None:
-        writer = LoopWriter(loop, self._values)
+        writer = LoopWriter(loop, self._values, self._row_count(loop))
         for register, name in writer.registers.items():
             self._bind(register, name)
         self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(self._values.costs))

@@ -23,7 +23,9 @@ def braced(head: str, body: list[str]) -> list[str]:
 class LoopWriter:
     """`lines` is the C, and `registers` names the totals that it leaves in every lane."""
 
-    def __init__(self, loop: Loop, values: Values) -> None:
+    def __init__(self, loop: Loop, values: Values, row_count: str | None = None) -> None:
+        """`row_count` is C for where the loop over lanes ends, if that is known only at run time."""
+        self._row_count = row_count
         self._loop, self._values, self._products = loop, values, Products(loop)
         self._accumulators: list[Accumulators] = [[] for _ in range(len(loop.order) + 1)]  # By their depth.
         self._body: list[str] = []
@@ -89,6 +91,8 @@ class LoopWriter:
         """The loop over one axis."""
         loop, axis = self._loop, self._loop.order[depth]
         index, extent, shifts, blocks = self._values.index_name(axis), hole(axis.extent), [], None
+        if axis == loop.lane_axis and self._row_count:
+            extent = self._row_count
         if loop.is_flat and not self._products.block() and depth < 2:
             both = f"const int i0 = place % {extent}, i1 = place / {extent};"
             return body if depth else self._over_lanes(1, "place", hole(size(loop.order[:2])), [both, *body])

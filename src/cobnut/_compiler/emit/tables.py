@@ -8,6 +8,7 @@ from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, contents
 
 ALIGNMENT = 16  # Elements: a whole SIMD register or memory sector.
+_ROWS_AT_ONCE = 8  # A row count is rounded up to this, so that a SIMD loop has no remainder to run one by one.
 
 
 class Tables:
@@ -29,6 +30,15 @@ class Tables:
         if (name, node) not in self._places:
             self._places[name, node] = self._append(name, contents(node))
         return self._places[name, node]
+
+    def of_row_count(self, masks: Sequence[Expr], rows: Axis) -> tuple[str, int]:
+        """The place of a number of rows beyond which every one of `masks` is false."""
+        key = ("row count", *dict.fromkeys(masks))
+        if key not in self._places:
+            is_used = torch.stack([evaluate(mask, [rows]) for mask in dict.fromkeys(masks)]).any(0)
+            count = (is_used * torch.arange(1, rows.extent + 1)).amax()
+            self._places[key] = self._append("indices", (count + -count % _ROWS_AT_ONCE).clamp(max=rows.extent))
+        return self._places[key]
 
     def packed(self) -> tuple[torch.Tensor, ...]:
         """Scalars, reals and indices. None is empty, so each has an address."""
