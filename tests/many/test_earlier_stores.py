@@ -40,6 +40,7 @@ def resumed(name, store):
     )
 
 
+@pytest.mark.slow_except("padded")
 @pytest.mark.parametrize("name", COUNTS)
 def test_an_unfinished_store_gives_each_label_its_own_draws(name, tmp_path):
     store = shutil.copytree(Path(__file__).with_name("unfinished-0.1.0") / name, tmp_path / "store")
@@ -53,6 +54,7 @@ def test_an_unfinished_store_gives_each_label_its_own_draws(name, tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_a_launch_refuses_the_draws_of_other_data_sets(tmp_path, monkeypatch):
     resumed("padded", tmp_path)
     monkeypatch.setattr("cobnut._many.sample_many.into_launches", lambda *given: into_launches(*given)[::-1])

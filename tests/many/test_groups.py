@@ -1,5 +1,7 @@
 """However data sets are grouped, padded and merged, each must get the density that it has by itself."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -135,6 +137,8 @@ IS_50_LONG = {
     "numpy's integer": lambda x: x.shape[0] == np.int64(50),
     "an array of the shape": lambda x: np.array(x.shape).sum() == 50,
     "a tensor": lambda x: bool(x.shape[0] == torch.tensor(50)),
+    "booleans in a list": lambda x: len((x > 9).tolist()) == 50,
+    "a copy": lambda x: copy.deepcopy(x.shape[0]) == 50,
     "a stride": lambda x: torch.stack([x, x]).stride(0) == 50,
     "a distribution of its own": lambda x: Counting().log_prob(x).max() == 50,
     "an error that is caught": lambda x: broadcasts_with(x, 50),
@@ -260,6 +264,14 @@ def test_a_sum_over_the_rows_stops_at_each_fits_own_count(device, monkeypatch):
     assert "(i0, indices[0]," in group.program.source
     counts = dict(zip(group.members.tolist(), group.tables[2][:, 0].tolist(), strict=True))
     assert counts.items() >= {0: 8, 1: 24, 2: 64, 3: 16}.items()
+
+
+def test_longer_data_sets_share_a_trace_though_all_the_shortest_drop_out(monkeypatch):
+    def model(m, x):
+        m.observe("x", D.Normal(m.param("long" if x.shape[0] > 9 else "short", D.Normal(0, 1)), 1), x)
+
+    groups = groups_of(model, {"shop": [0] * 2 + [1] * 70 + [2] * 80, "x": np.linspace(0, 1, 152)}, monkeypatch)
+    assert [(group.members.tolist(), *group.traced.shapes) for group in groups] == [([0], "short"), ([1, 2], "long")]
 
 
 def test_the_mean_of_booleans_is_their_share(monkeypatch):

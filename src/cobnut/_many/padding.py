@@ -82,7 +82,7 @@ def with_padding(function: ModelFunction, real: Tensor, lengths: Lengths) -> Mod
             function(m, **data)
         loops = (call for call in run.tracer.graph.calls if call.name.startswith("loop"))
         loops_have_rows = any(lengths.capacity in view.shape for call in loops for view in views_of(call))
-        if loops_have_rows or not lengths.alike.any():
+        if loops_have_rows or lengths.is_refused:
             raise lengths.refuse()
         run.terms[:] = [term._replace(value=reductions.without_copies(term.value)) for term in run.terms]
 

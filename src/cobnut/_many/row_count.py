@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import leaves, tensors_in
+from cobnut._compiler.tracing.escapes import READERS
 from cobnut._support.torch_internals import unguarded
 
 _TAKE_EXTENTS = {
@@ -38,7 +39,7 @@ class Lengths:
 
     def __init__(self, counts: np.ndarray, capacity: int) -> None:
         self.capacity, self._counts = capacity, counts
-        self.alike = np.ones(len(counts), bool)
+        self.alike, self.is_refused = np.ones(len(counts), bool), False
 
     def decide(self, question: Callable[[Any], Any]) -> bool:
         """The answer for the capacity. `question` takes a number of rows, or an array of them."""
@@ -48,7 +49,7 @@ class Lengths:
 
     def refuse(self) -> Unpaddable:
         """The error to raise. The model may catch it, so the data sets drop out here."""
-        self.alike[:] = False
+        self.alike[:], self.is_refused = False, True
         return Unpaddable()
 
 
@@ -71,7 +72,7 @@ class RowCount(torch.SymInt):
     def __init__(self, lengths: Lengths, factor: int = 1) -> None:
         self.lengths, self.factor, self.node = lengths, factor, _Node(lengths)
 
-    __class__ = property(lambda self: int)  # type: ignore[assignment]  # So `isinstance` answers as it would without us.
+    __class__ = property(lambda self: int)  # `isinstance` then answers as it does for a plain extent.
     __eq__, __ne__, __lt__ = map(_comparison, (operator.eq, operator.ne, operator.lt))
     __le__, __gt__, __ge__ = map(_comparison, (operator.le, operator.gt, operator.ge))
 
@@ -89,12 +90,17 @@ class RowCount(torch.SymInt):
         raise self.lengths.refuse()
 
 
-# Whatever else an integer can do reads its value.
-for _name in (vars(int).keys() | vars(torch.SymInt).keys()) - {"__new__", "__getattribute__"}:
-    if _name == "__hash__" or _name not in vars(RowCount):
-        _is_method = callable(getattr(int, _name, None) or getattr(torch.SymInt, _name, None))
-        if _is_method or not _name.startswith("_"):
-            setattr(RowCount, _name, RowCount._read if _is_method else property(RowCount._read))
+def _refuse_all_other_uses() -> None:
+    """Every method and attribute of an integer that `RowCount` does not define reads the value, and so does a copy."""
+    kept = vars(RowCount).keys() - {"__hash__"} | {"__new__", "__getattribute__"}
+    for name, member in (vars(torch.SymInt) | vars(int) | {"__reduce_ex__": int.__reduce_ex__}).items():
+        if name not in kept and callable(member):
+            setattr(RowCount, name, RowCount._read)
+        elif name not in kept and not name.startswith("_"):
+            setattr(RowCount, name, property(RowCount._read))
+
+
+_refuse_all_other_uses()
 
 
 class _Node:
@@ -132,6 +138,8 @@ class SymbolicRows(TorchFunctionMode):
             shapes = [tensor.shape for tensor in tensors_in(given)]
         if not any(self._capacity in shape for shape in shapes):
             return func(*args, **kwargs)
+        if name in READERS:
+            raise self._lengths.refuse()
         try:
             result = func(*args, **kwargs)
         except Exception:
@@ -158,11 +166,12 @@ class SymbolicRows(TorchFunctionMode):
     def _with_row_count(self, name: str, result: Any) -> Any:
         """What the caller may have of the result of a function whose argument has rows."""
         if isinstance(result, torch.Size):
-            return torch.Size([self._rows if extent == self._capacity else extent for extent in result])
+            extents: list[Any] = [self._rows if extent == self._capacity else extent for extent in result]
+            return torch.Size(extents)
         if name in _GIVE_AN_EXTENT:
             return self._rows if result == self._capacity else result
         if name in ("numel", "nelement"):
             return self._rows * (result // self._capacity)
         if name in _IGNORE_EXTENTS or all(isinstance(each, _HARMLESS) for each in leaves(result)):
             return result
-        raise self._lengths.refuse()  # Strides, memory, text and lists all show the length.
+        raise self._lengths.refuse()  # Strides, memory and text all show the length.

@@ -2,28 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import time
 from typing import Any
-
-import numpy as np
-import torch
 
 from cobnut._compiler.lowering.lower import CannotFuse
 from cobnut._compiler.program import Program
 from cobnut._data.data_values import brief
 from cobnut._density.engines import check_precision
-from cobnut._density.identity import data_identity, digest, model_identity, rough_sums
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.fused import sampler_program
 from cobnut._inference.run.choices import quickest_device
 from cobnut._inference.run.options import Options, options_of
-from cobnut._inference.run.resuming import as_first_read, claim, has_model
+from cobnut._inference.run.resuming import as_first_read, claim
 from cobnut._inference.run.sample import sample
 from cobnut._many.data_sets import DataSets
-from cobnut._many.earlier_stores import EARLIER_RULES
+from cobnut._many.earlier_stores import grouped_as_before
 from cobnut._many.fits import Fits
 from cobnut._many.groups import PADDING, Grouping, into_groups
+from cobnut._many.identity import call_identity
 from cobnut._many.launch import Launch, into_launches
 from cobnut._many.padding import PaddingRule
 from cobnut._model.running import ModelFunction, on_host
@@ -47,12 +45,10 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
             sets = DataSets(model, as_first_read(data, checked), by, checked.dtype)
             earlier = store.description() if store and checked.resume else None
             compiler = _Compiler(checked, len(sets.labels), earlier)
-            if earlier and "by" in earlier and "capacities" not in earlier:
-                grouping = _grouped_as_before(sets, compiler, checked, earlier)
-            else:
-                grouping = _grouped(sets, compiler, checked, PADDING)
+            grouped = functools.partial(_grouped, sets, compiler, checked)
+            grouping = grouped_as_before(grouped, sets, checked, earlier) or grouped(PADDING)
         target = compiler.target(grouping.groups[0].traced)
-        asked = _identity(sets, grouping, checked, by) if store or ranks.size > 1 else {}
+        asked = call_identity(sets, grouping, checked, by) if store or ranks.size > 1 else {}
         ranks = _opened(stack, store, ranks, checked, asked, target)
         launches, compiled = into_launches(grouping.groups, sets, checked, ranks.size), time.perf_counter()
         _run(launches, ranks, target, store, checked)
@@ -115,47 +111,6 @@ def _grouped(sets: DataSets, compiler: _Compiler, options: Options, rule: Paddin
     options.check_names(dict.fromkeys(name for group in grouping.groups for name in group.traced.shapes))
     check_precision(compiler.target(grouping.groups[0].traced), options.dtype)
     return grouping
-
-
-def _grouped_as_before(sets: DataSets, compiler: _Compiler, options: Options, earlier: dict[str, Any]) -> Grouping:
-    """The grouping with which the `earlier` run was begun. If there is none, its store will refuse the call."""
-    best = None
-    for rule in EARLIER_RULES:
-        grouping = _grouped(sets, compiler, options, rule)
-        identity = _model_identity(grouping)
-        if has_model(earlier, identity, options):
-            # Only if each group has one length can another rule give the same groups. The graph then tells them apart.
-            mixes_lengths = any(np.ptp(sets.counts[group.members]) for group in grouping.groups)
-            if mixes_lengths or identity["graph"] == earlier["model"]["graph"]:
-                return grouping
-            best = best or grouping
-    return best or grouping
-
-
-def _model_identity(grouping: Grouping) -> dict[str, Any]:
-    models = [model_identity(group.traced) for group in grouping.groups]
-    members = [group.members.tolist() for group in grouping.groups]
-    return models[0] | {
-        "sums": {f"{number}: {key}": own for number, each in enumerate(models) for key, own in each["sums"].items()},
-        "solved": [f"{number}: {key}" for number, each in enumerate(models) for key in each["solved"]],
-        "constants": [
-            *(own for each in models for own in each["constants"]),
-            *(rough_sums(table) for group in grouping.groups for table in group.tables),
-        ],
-        "graph": digest(*(each["graph"] for each in models)),
-        "shapes": digest(members, *(each["shapes"] for each in models)),
-    }
-
-
-def _identity(sets: DataSets, grouping: Grouping, options: Options, by: str) -> dict[str, Any]:
-    division = digest(sets.labels_as_given, torch.from_numpy(sets.owners))
-    return {
-        "by": by,
-        "options": options.recorded(),
-        "data": data_identity(sets.whole) | {by: division},
-        "model": _model_identity(grouping),
-        "capacities": [group.capacity for group in grouping.groups],
-    }
 
 
 def _opened(
