@@ -170,6 +170,7 @@ def test_nuts_recovers_directions(device):
     assert_mean(fit["sign"], math.tanh(0.5), 0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_constant_elements_raise_no_warning(dtype, recwarn):
     def model(m, trait):

@@ -95,6 +95,7 @@ def test_masked_rows_add_nothing_even_if_their_predictors_are_nan(columns, devic
     assert masked[0] == pytest.approx(dropped[0]) and masked[1] == pytest.approx(dropped[1])
 
 
+@pytest.mark.slow_except("3")
 @pytest.mark.parametrize("classes", [3, 12, 40])
 def test_masked_rows_with_nan_predictors_in_a_categorical(classes, device):
     def model(m, X, y):

@@ -36,7 +36,7 @@ HIDDEN = {
 }
 
 
-@pytest.mark.slow_except("one of twelve")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HIDDEN)
 def test_a_short_length_scale_is_not_taken_for_noise(name, device, monkeypatch):
     signal, points, inputs, options = HIDDEN[name]

@@ -61,7 +61,7 @@ def doses(p):
     return sum(infused(p[0], start, p[2]) * (start < HOURS[1:]) for start in starts)
 
 
-@pytest.mark.slow_except("where")
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SINGLE)
 def test_a_brief_dose_and_the_gradient_of_its_time(spelling):
     check(dosed(SINGLE[spelling]), one_dose, [0.2, 12.1, 0.01], None)
@@ -84,7 +84,7 @@ def test_a_dose_in_float32(device):
         check(dosed(SINGLE["where"]), one_dose, [0.2, 12.1, 0.5], place, dtype=torch.float32, tolerance=1e-3)
 
 
-@pytest.mark.slow_except("floor")
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", PERIODIC)
 def test_periodic_doses(spelling):
     check(dosed(PERIODIC[spelling]), doses, [0.2, 1.1, 0.01, 8.5], None)
@@ -159,7 +159,7 @@ def test_many_switches_on_the_state_do_not_drift(device):
 SIGNS = {"over abs": lambda x: x / x.abs(), "copysign": lambda x: torch.copysign(torch.ones(()), x)}
 
 
-@pytest.mark.slow_except("copysign")
+@pytest.mark.slow
 @pytest.mark.parametrize(("spelling", "dtype"), [("copysign", torch.float64), *(("over abs", each) for each in FLOATS)])
 def test_other_spellings_of_the_sign_of_the_state(spelling, dtype, device):
     def solve(p):

@@ -69,7 +69,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow_except("two_states", "free_times", "scalar")
+@pytest.mark.slow_except("free_times", "scalar")
 @pytest.mark.parametrize("case", CASES)
 def test_a_compiled_solution_and_its_gradient_match_the_closed_form(case, device):
     use, solver, exact, shapes = CASES[case]
@@ -92,6 +92,7 @@ def test_the_plain_function_matches_the_closed_form(case):
     torch.testing.assert_close([ours, *torch.autograd.grad(ours, x)], expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_the_default_tolerance_against_scipy(dtype, device):
     def slopes(t, z, stack):

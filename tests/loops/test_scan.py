@@ -148,7 +148,16 @@ CASES = {
 }
 
 
-@pytest.mark.slow_in("kalman", "eleven_states")
+@pytest.mark.slow_except(
+    "scalar",
+    "two_states",
+    "matrix_carry",
+    "small_kalman",
+    "custom_function",
+    "in_place",
+    "data_alone",
+    "nested_for_long",
+)
 @pytest.mark.parametrize("case", CASES)
 def test_a_compiled_scan_matches_the_plain_one(case, device):
     assert_matches_eager(*CASES[case], device)

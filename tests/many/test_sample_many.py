@@ -88,6 +88,7 @@ def test_lengths_that_cannot_be_padded_share_a_kernel_too(device, launches):
     assert len(launches) == 1 and len(fits.summary()) == len(rows)
 
 
+@pytest.mark.slow
 def test_each_fit_adapts_to_its_own_scale_and_has_its_own_stream(device):
     def model(m, scale):
         m.param("a", D.Normal(0, scale.max()))
@@ -266,6 +267,7 @@ def test_a_nested_factor_that_indexes_the_levels_of_all():
     assert cn.sample_many(model, rows, by="shop", **QUICK).summary()["mean"].abs().max() < 0.05
 
 
+@pytest.mark.slow
 def test_options_and_errors_that_concern_one_data_set():
     def model(m, end):
         m.param("t", D.Normal(0, 1e3), support=cn.constraints.greater_than(end.max()))

@@ -81,6 +81,7 @@ def test_as_a_likelihood(name, device):
     torch.testing.assert_close(gradient.cpu(), torch.autograd.grad(expected, x)[0], rtol=1e-8, atol=1e-9)
 
 
+@pytest.mark.slow_except("Uniform", "Dirichlet", "MultivariateNormal")
 @pytest.mark.parametrize(
     "name",
     [

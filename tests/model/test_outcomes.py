@@ -94,6 +94,7 @@ def test_a_mask_of_labels_goes_by_meaning():
     assert successes(model, {"y": [1, 1, 0, 0], "seen": ["Yes", "Yes", "no", None]}, rows=2) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The bulk")
 @pytest.mark.parametrize("y", [["Yes"] * 19 + ["no"], ["Yes"] * 20])
 def test_predictions_and_saved_fits_keep_the_meaning(y, tmp_path):

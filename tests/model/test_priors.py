@@ -78,7 +78,7 @@ def cut_by(case):
     return model
 
 
-@pytest.mark.slow_in("dtype1")
+@pytest.mark.slow_except("one turn", "bounds that scale", "ordered and alike-dtype0")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("name", CONSTANT)
 def test_a_constant_share_is_legal(name, dtype):
@@ -120,6 +120,7 @@ def test_an_angle_crosses_the_cut(device):
     assert ((fit["narrow"] > 0).double().mean(1) - 0.5).abs().max() < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_angles_in_batches_and_mixtures():
     def model(m):

@@ -37,6 +37,7 @@ def test_a_vectorised_jacobian(device):
     torch.testing.assert_close(torch.autograd.functional.jacobian(loss, x, vectorize=True), ((x - 1) / 2).diag())
 
 
+@pytest.mark.slow
 def test_an_operation_outside_torch_compile_does_not_import_dynamo():
     code = "import sys, cobnut; cobnut.random.gamma(2.0); assert 'torch._dynamo' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -74,6 +74,7 @@ def test_dirichlet_marginals(parts, dtype, device):
     assert_distributed(draws[:, -1] / (draws[:, -1] + draws[:, 0]), stats.beta(a[-1], a[0]).cdf)
 
 
+@pytest.mark.slow_in("600")
 @both_precisions
 @pytest.mark.parametrize("parts", [3, 600])
 @pytest.mark.parametrize("scale", [1e-6, 1e-30])
@@ -95,7 +96,7 @@ def test_the_checks_reject_planted_bugs():
         assert_share((first / (first + second) - 0.5).abs() < 0.1, 4.049e-4)
 
 
-@pytest.mark.slow_except("dtype0")
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_draws_stay_inside_the_support(dtype, device):
     limits = torch.finfo(dtype)

@@ -226,15 +226,13 @@ def test_pointwise(name, device):
     assert_matches_eager(lambda a, b: [function(a), function(b)], [(2, 1), (12, 37)], device, tolerance=1e-9)
 
 
-@pytest.mark.slow_except(
-    "sums", "gathers", "reshapes", "any_all", "old_view", "masks", "assignment", "masked_copies", "turns"
-)
+@pytest.mark.slow_except("sums", "gathers", "any_all", "old_view", "masks", "masked_copies")
 @pytest.mark.parametrize("name", STRUCTURAL)
 def test_structural(name, device):
     assert_matches_eager(lambda *xs: [STRUCTURAL[name](x) for x in xs], SHAPES, device)
 
 
-@pytest.mark.slow_in("extremes")
+@pytest.mark.slow_except("sums", "gathers", "cumulative")
 @pytest.mark.parametrize("name", ["sums", "extremes", "softmax", "cumulative", "matrix_products", "gathers"])
 def test_float32(name, device):
     shapes = [(3, 2), (70, 5), (35, 35)]

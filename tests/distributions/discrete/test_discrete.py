@@ -69,12 +69,13 @@ def test_the_check_of_draws_rejects_a_planted_bug(name):
         harness.check_draws(wrong, count=50_000)
 
 
+@pytest.mark.slow_in("Binomial", "Poisson", "Poisson by log rate")
 @each_case
 def test_protocol(case):
     harness.check_protocol(case)
 
 
-@pytest.mark.slow_in("Multinomial", "DirichletMultinomial", "Truncated Poisson")
+@pytest.mark.slow_in("Multinomial", "Multinomial by logits", "DirichletMultinomial", "Truncated Poisson")
 @each_case
 def test_transforms(case):
     harness.check_transforms(case)

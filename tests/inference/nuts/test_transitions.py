@@ -77,7 +77,7 @@ def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, **pla
     return statistics
 
 
-@pytest.mark.slow_in("5000")
+@pytest.mark.slow_except("37")
 @pytest.mark.parametrize("dim", [2, 37, 5000])  # The last leaves shared memory, for a wide team or several blocks.
 def test_u_turns(dim, runner):
     statistics = compare_with_twin(runner, dim, 0.15, 10, spread=0.5, chains=60 if dim < 100 else 4)

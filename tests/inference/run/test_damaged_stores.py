@@ -307,6 +307,7 @@ def ctrl_c_in(monkeypatch):
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "is_stored"),
     [

@@ -32,11 +32,13 @@ def check_resumed_draws(name, folder):
     np.testing.assert_allclose(fit["x"], np.load(Path(__file__).with_name(f"{name}.npy")), atol=1e-4)
 
 
+@pytest.mark.slow_except("store-version-3-warming", "store-version-1-sampling")
 @pytest.mark.parametrize("name", STORES)
 def test_it_goes_on_as_its_writer_would_have(name, tmp_path):
     check_resumed_draws(name, tmp_path)
 
 
+@pytest.mark.slow_except("store-version-3-warming")
 @pytest.mark.parametrize("name", STORES)
 def test_the_order_of_the_fields_does_not_matter(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sampler, "_STATE", sampler._STATE[::-1])

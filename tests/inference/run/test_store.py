@@ -174,6 +174,7 @@ def test_it_refuses_any_change_and_leaves_the_store_alone(store, monkeypatch):
     assert before == {path: path.read_bytes() for path in store.iterdir()}
 
 
+@pytest.mark.slow
 def test_resuming_takes_the_stored_seed_and_choices(store, monkeypatch):
     stop_after(monkeypatch, 3)
     seed = cn.sample(shops, DATA, store=store, device="cpu", engine="batched", warmup=30, draws=10).seed
@@ -222,6 +223,7 @@ def test_bad_folders(store, tmp_path):
         process.kill()
 
 
+@pytest.mark.slow_except("checkpoint-0.npz")
 @pytest.mark.parametrize("name", ["checkpoint-0.npz", "1.npy", "cobnut-store.json", "cobnut-model.nc"])
 def test_a_truncated_file_is_named_as_damage(name, store):
     cn.sample(shops, DATA, store=store, **ON_CPU)

@@ -54,6 +54,7 @@ def test_most_chains_that_were_in_a_neck_come_to_the_usual_step(device):
     assert before > 15 and slow_chains(device) < before / 2
 
 
+@pytest.mark.slow_except("fused-cpu")
 def test_a_chain_in_a_narrow_mode_keeps_its_own(runner):
     def model(m):
         x = m.param("x", shape=3)

@@ -208,6 +208,7 @@ def table(rows):
     return pd.DataFrame({"age": age, "treated": random.random(rows) < 0.5, "y": age / 10 + random.normal(size=rows)})
 
 
+@pytest.mark.slow
 def test_fits_and_predictions_are_those_of_floats():
     results = []
     for data in (table(20), table(20).astype(float)):

@@ -109,6 +109,7 @@ ACROSS_THE_ROWS = {
 }
 
 
+@pytest.mark.slow_except("one")
 @pytest.mark.parametrize("name", ACROSS_THE_ROWS)
 @pytest.mark.parametrize("rows", [[7], [9, 4] * 6], ids=["one", "as many"])
 def test_fitted_rows_keep_their_values_in_other_company(plain, name, rows):

@@ -117,6 +117,7 @@ SHARES = {
 }
 
 
+@pytest.mark.slow_except("further groups")
 @pytest.mark.parametrize("name", SHARES)
 @pytest.mark.parametrize("g", [[2, 2, 0, 0], [5, 3, 5, 5]], ids=["fitted groups", "further groups"])
 def test_shares_within_a_group_are_of_the_rows_at_hand(fit, name, g):
@@ -133,6 +134,7 @@ def test_the_likelihood_of_a_new_choice_is_normalised():
     torch.testing.assert_close(found, (fit["b"][..., None] * NEW["x"]).log_softmax(-1)[..., 1] - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shares", [lambda v: v.softmax(0), lambda v: v.exp() / v.exp().sum()])
 def test_rows_that_are_the_classes_of_one_event_are_one_group(shares):
     def model(m, x, y):
@@ -234,6 +236,7 @@ STARTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STARTS)
 def test_a_running_total_starts_from_the_new_rows(fit, name):
     assert_predicts(fit, STARTS[name], lambda new, old: STARTS[name](new))
@@ -261,6 +264,7 @@ def test_two_meanings_are_refused_only_if_they_differ(fit, name):
     assert_predicts(fit, mean, lambda new, old: mean(old), **OLD | {"y": torch.cat([OLD["y"][:1], X[1:]])})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "effect",
     [
@@ -295,6 +299,7 @@ def test_a_table_of_settings_is_centred_as_in_the_fit(fit):
     assert_predicts(fit, lambda d: centred(d, d), centred)
 
 
+@pytest.mark.slow
 def test_choices_in_a_padded_table():
     def model(m, case, option, x, y):
         values = torch.full((int(case.max()) + 1, 4), -99.0)
@@ -322,6 +327,7 @@ def test_shares_in_a_market_with_a_new_label():
     torch.testing.assert_close(found["p"], u / (1 + u.sum(-1, True)))
 
 
+@pytest.mark.slow
 def test_a_dose_that_starts_an_ode_is_the_new_one_at_the_fitted_time():
     def model(m, dose, x, y):
         rate = m.param("b", D.Normal(0, 1))
