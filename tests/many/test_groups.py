@@ -13,6 +13,7 @@ from cobnut._compiler.emit.template import Template, hole
 from cobnut._many.batched_values import BatchedValues
 from cobnut._many.merging import merge
 from cobnut._many.sample_many import into_groups
+from tests.devices import needs_opencl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -249,7 +250,7 @@ def test_the_library_reads_no_number_of_rows(name, monkeypatch):
     assert len(groups_of(model, data, monkeypatch)) == 1
 
 
-def test_a_sum_over_the_rows_stops_at_each_fits_own_count(device, monkeypatch):
+def check_own_counts(device, monkeypatch):
     def model(m, y):
         m.observe("y", D.StudentT(4, m.param("a", D.Normal(0, 1)), 1), y, mask=y < 9)
 
@@ -264,6 +265,16 @@ def test_a_sum_over_the_rows_stops_at_each_fits_own_count(device, monkeypatch):
     assert "(i0, indices[0]," in group.program.source
     counts = dict(zip(group.members.tolist(), group.tables[2][:, 0].tolist(), strict=True))
     assert counts.items() >= {0: 8, 1: 24, 2: 64, 3: 16}.items()
+
+
+def test_a_sum_over_the_rows_stops_at_each_fits_own_count(device, monkeypatch):
+    check_own_counts(device, monkeypatch)
+
+
+@pytest.mark.slow
+@needs_opencl
+def test_own_counts_on_opencl(monkeypatch):
+    check_own_counts("opencl", monkeypatch)
 
 
 def test_longer_data_sets_share_a_trace_though_all_the_shortest_drop_out(monkeypatch):

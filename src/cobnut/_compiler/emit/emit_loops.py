@@ -137,10 +137,9 @@ class LoopWriter:
     def _ending(self, depth: int) -> list[str]:
         """Combines accumulators across lanes if the lanes shared their loop, and puts them in their places."""
         shared, accumulators = self._loop.lane_axis in self._loop.order[depth:], self._accumulators[depth]
+        totals = self._across_lanes(accumulators) if shared else []
         stores = [self._store(write, name) for name, write in accumulators if not in_register(write.target)]
-        if not shared:
-            return stores
-        return [*self._across_lanes(accumulators), *(f"if (LANE == 0) {store}" for store in stores)]
+        return [*totals, *(f"if (LANE == 0) {store}" if shared else store for store in stores)]
 
     def _across_lanes(self, accumulators: Accumulators) -> list[str]:
         lines = []
