@@ -192,6 +192,7 @@ def test_a_failure_rejects_if_the_density_reads_the_solution_in_any_way():
     assert density_at_a_failure(lambda m: m.record("y", solution(m))) == 0
 
 
+@pytest.mark.slow_in("gradient.*not finite")
 @pytest.mark.parametrize(
     "message, model",
     [

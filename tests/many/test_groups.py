@@ -172,13 +172,13 @@ def assert_own_densities(mean, monkeypatch):
     return [{COUNTS[member] for member in group.members} for group in found[0].groups]
 
 
-@pytest.mark.slow_except("standardised", "extremes")
+@pytest.mark.slow_except("standardised")
 @pytest.mark.parametrize("name", PADDED)
 def test_one_trace_serves_all_lengths(name, monkeypatch):
     assert assert_own_densities(PADDED[name], monkeypatch) == [set(COUNTS)]
 
 
-@pytest.mark.slow_except("cumulative", "sums by group")
+@pytest.mark.slow_except("sums by group")
 @pytest.mark.parametrize("name", BY_LENGTH)
 def test_one_trace_serves_each_length(name, monkeypatch):
     assert assert_own_densities(BY_LENGTH[name], monkeypatch) == [{35}, {36}, {50}]
@@ -238,6 +238,7 @@ ROW_BY_ROW = {
 }
 
 
+@pytest.mark.slow_except("log_prob", "a mixture")
 @pytest.mark.parametrize("name", ROW_BY_ROW)
 def test_the_library_reads_no_number_of_rows(name, monkeypatch):
     """A `len` in cobnut's own code would be sound, but would cost a trace for each length."""

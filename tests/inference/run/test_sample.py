@@ -20,6 +20,7 @@ def shops(m, shop, sales):
     m.observe("sales", D.Poisson(rate[shop]), sales)
 
 
+@pytest.mark.slow_except("dtype0")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_a_conjugate_posterior(dtype, device):
     fit = cn.sample(shops, DATA, chains=200, warmup=300, draws=500, seed=1, device=device, dtype=dtype)

@@ -372,7 +372,7 @@ SERIES = {
 }
 
 
-@pytest.mark.slow_except("scan")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SERIES)
 def test_rows_after_a_latent_series_continue_it(name):
     def model(m, x, y):

@@ -117,7 +117,7 @@ SHARES = {
 }
 
 
-@pytest.mark.slow_except("further groups")
+@pytest.mark.slow_except("further groups-index_add", "fitted groups-index_add")
 @pytest.mark.parametrize("name", SHARES)
 @pytest.mark.parametrize("g", [[2, 2, 0, 0], [5, 3, 5, 5]], ids=["fitted groups", "further groups"])
 def test_shares_within_a_group_are_of_the_rows_at_hand(fit, name, g):
@@ -315,6 +315,7 @@ def test_choices_in_a_padded_table():
         cn.predict(model, fit, {"case": [0, 0], "option": [0, 1], "x": x})
 
 
+@pytest.mark.slow
 def test_shares_in_a_market_with_a_new_label():
     def model(m, market, x, y):
         level = m.param("level", D.Normal(0, 1), dims="market")
