@@ -97,5 +97,5 @@ def test_relative_error(name, first, exact, x, tolerance, device):
 def test_edges_agree_with_torch(name, device):
     x = torch.tensor(EDGES, dtype=torch.float64)
     torch.testing.assert_close(
-        compute(device, name, x), FUNCTIONS[name].twin(x), rtol=1e-12, atol=1e-300, equal_nan=True
+        compute(device, name, x), FUNCTIONS[name].in_torch(x), rtol=1e-12, atol=1e-300, equal_nan=True
     )

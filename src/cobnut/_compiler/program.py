@@ -1,4 +1,4 @@
-"""The compiler's entrance: traced outputs in, C functions and their constants out."""
+"""The compiler's entry point: traced outputs in, C functions and their constants out."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The compiler's other entrance: a function for a whole batch, as kernels with torch's operations between them."""
+"""The compiler's other entry point: a function for a whole batch, as kernels with torch's operations between them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -74,7 +74,7 @@ def _overflow_flags(tracer: Tracer, total: Tensor) -> list[Tensor]:
         return []
     with untraced():
         used = {value for call in needed_calls(tracer.graph, [tracer.view(total)]) for value in call.results}
-        checks = (call for call in tracer.graph.calls if call.name == "outgrown")
+        checks = (call for call in tracer.graph.calls if call.name == "integer_overflow")
         idle = {call.results[0] for call in checks if call.args[0].base not in used}
         return [flag for flag in flags if tracer.view(flag).base not in idle]
 
@@ -113,10 +113,10 @@ class TracedModel(Compilable):
                 gradients = self._gradients(run.tracer, total)
                 total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
                 failed = _solver_failed(run.tracer, total)
-                outgrown = _overflow_flags(run.tracer, total)
-                for flag in outgrown if failed is None else [failed, *outgrown]:
+                overflows = _overflow_flags(run.tracer, total)
+                for flag in overflows if failed is None else [failed, *overflows]:
                     total = torch.where(flag, math.nan, total)
-            self.integers_may_outgrow = bool(outgrown)
+            self.integers_may_outgrow = bool(overflows)
             self.log_density = Signature(
                 list(map(run.tracer.view, gradients)),
                 run.tracer.view(total),

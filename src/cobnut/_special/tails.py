@@ -45,13 +45,13 @@ def _define(family: str, names: tuple[str, ...]) -> Callable[..., Tensor]:
     partials = [functools.partial(partial, place + 1) for place in range(len(names))]
     value = define_pointwise(name + signature, kernel, torch.float64, by_partials(*partials))
 
-    def twin(option: int, *args: Tensor) -> Tensor:
+    def in_torch(option: int, *args: Tensor) -> Tensor:
         return derivative(*torch.broadcast_tensors(*args), option)
 
     source = _IN_FLOAT64 + kernel_source("cobnut", *_HEADERS)
     for option in range(2 * len(names) + 2):
         template = f"{name}({'{}, ' * len(names)}{option})"
-        FUNCTIONS[f"{name}_{option}"] = Function(template, functools.partial(twin, option), 600, source=source)
+        FUNCTIONS[f"{name}_{option}"] = Function(template, functools.partial(in_torch, option), 600, source=source)
     pointwise(f"cobnut::{name} cobnut::{name}_derivative", lambda *args: apply(f"{name}_{args[-1]}", *args[:-1]), 1)
     return value
 

@@ -18,6 +18,7 @@ from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.sampler import NEVER, Sampler, Statistic, WarmUp
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field
+from cobnut._inference.run.driver import drive
 from cobnut._runtime import open_target, parse_device
 from tests.inference.engines.metropolis import METROPOLIS
 from tests.statistics import assert_distributed
@@ -91,21 +92,87 @@ class Averaging(WarmUp):
 
     def synchronise(self, chains):
         assert (chains.states["iteration"] == 5).all()
-        self.next_sync, self.mean = NEVER, chains.states["log_density"].mean()
+        self.next_sync, self.mean = NEVER, float(chains.states["log_density"].mean())
 
-    def post(self, chains):
+    def upload(self, chains):
         chains.write("mean", torch.tensor([self.mean], dtype=torch.float64))
+
+    def state(self):
+        return super().state() | {"mean": self.mean}
+
+    def restore(self, state):
+        super().restore(state)
+        self.mean = state["mean"]
+
+
+def adapting(warm_up):
+    class Adapting(Sampler):
+        def warm_up(self, settings, layout, target):
+            return warm_up()
+
+    statistics = [*METROPOLIS.statistics, Statistic("mean", torch.float64, "s->mean[0]")]
+    return Adapting(**vars(METROPOLIS) | {"statistics": statistics})
 
 
 def test_a_warm_up_meets_every_chain_and_speaks_to_all(runner):
-    class Adapting(Sampler):
-        def warm_up(self, settings, layout, target):
-            return Averaging()
-
-    statistics = [*METROPOLIS.statistics, Statistic("mean", torch.float64, "s->mean[0]")]
-    _, found = finish(start(Adapting(**vars(METROPOLIS) | {"statistics": statistics}), runner, warmup=0))
+    _, found = finish(start(adapting(Averaging), runner, warmup=0))
     assert (found["mean"][:, :5] == 0).all()
     np.testing.assert_allclose(found["mean"][:, 5:], found["lp"][:, 4].mean())
+
+
+def after_steps(sampler, steps):
+    engine = start(sampler, ON_CPU)
+    for _ in range(steps):
+        engine.advance(1)
+        engine.progress()
+    return engine
+
+
+def test_a_warm_up_goes_on_from_a_checkpoint():
+    sampler = adapting(Averaging)
+    resumed = start(sampler, ON_CPU)
+    resumed.restore(*after_steps(sampler, 8).checkpoint())
+    torch.testing.assert_close(finish(resumed), finish(start(sampler, ON_CPU)), rtol=0, atol=0)
+
+
+def test_a_warm_up_may_change_the_states():
+    class Freezing(Averaging):
+        def synchronise(self, chains):
+            self.next_sync, chains.states["log_density"] = NEVER, np.inf
+
+    assert not finish(start(adapting(Freezing), ON_CPU))[1]["accepted"].any()
+
+
+@pytest.mark.parametrize("method", ["synchronise", "restore"])
+def test_a_warm_up_that_would_hold_the_chains_for_ever_is_refused(method):
+    sampler = adapting(type("Forgetful", (Averaging,), {method: lambda self, argument: None}))
+    with pytest.raises(RuntimeError, match=f"Forgetful.{method} left next_sync at 5"):
+        start(sampler, ON_CPU).restore(*after_steps(sampler, 8).checkpoint())
+
+
+def test_a_checkpoint_holds_no_draws():
+    resumed = start(METROPOLIS, ON_CPU)
+    resumed.restore(*after_steps(METROPOLIS, 12).checkpoint())
+    with pytest.raises(RuntimeError, match="not in this engine"):
+        finish(resumed)
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"stored_vectors": {"position": 1}}, ValueError, "two vectors called 'position'"),
+        ({"state": [Field("real", "scale")]}, ValueError, "Field 'scale' has type 'real'"),
+        ({"source": "\nnonsense"}, RuntimeError, "sampler:2"),
+    ],
+)
+def test_a_slip_in_the_declarations_is_named(change, error, message):
+    with pytest.raises(error, match=message):
+        start(dataclasses.replace(METROPOLIS, **change), ON_CPU)
+
+
+def test_the_progress_bar_needs_no_field_of_nuts(capsys):
+    drive(start(METROPOLIS, ON_CPU), shown=True)
+    assert "100%" in capsys.readouterr().err
 
 
 def test_the_engines_do_not_speak_of_nuts():

@@ -135,7 +135,7 @@ def test_ripples_with_half_the_mass_keep_the_chains_that_they_turn_early(device)
     assert chains_outside_the_spike(fit) > 5 and not has_moved_chains(fit)
     # The truth is 0. The bound is -0.2 ± 0.4, and with the two bugs it is -10.6 and -5.4.
     assert median_bound_on_their_log_mass() > -2.8
-    for bug in planted("widest_variance", "return measured;"), mock.patch.object(strays, "SPARE_WIDTH", 1):
+    for bug in planted("widest_variance", "return measured;"), mock.patch.object(strays, "WIDTH_FACTOR", 1):
         with bug:
             assert median_bound_on_their_log_mass() < -2.8
 

@@ -203,6 +203,8 @@ def scatter_add(value: Expr, key: Expr, rows: Axis, groups: Axis) -> Expr:
 
 def prefix_sum(operation: str, value: Expr, axis: Axis, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     """The running `operation` of `value` along `axis`; `combine` is the same operation on two values."""
+    if operation not in ("SUM", "PRODUCT", "LOG_SUM_EXP"):  # Those of `fold`, in emit/team.h.
+        raise ValueError(f"A prefix sum cannot fold by {operation!r}. Choose from SUM, PRODUCT and LOG_SUM_EXP.")
     value = algebra.as_real(value)
     rest = in_loop_order(value.axes - {axis})
     if axis.extent <= (_SHORT if rest else _TINY):

@@ -75,7 +75,7 @@ def apply(name: str, *operands: Operand) -> Expr:
     function = FUNCTIONS[name]
     args = tuple(map(as_bool if function.takes is Kind.BOOL else as_real, operands))
     if all(arg.op == "literal" for arg in args):
-        value = function.twin(*(torch.tensor(arg.attr, dtype=torch.float64) for arg in args)).item()
+        value = function.in_torch(*(torch.tensor(arg.attr, dtype=torch.float64) for arg in args)).item()
         return truth(bool(value)) if function.gives is Kind.BOOL else literal(value)
     rule = _RULES.get(name)
     return (rule and rule(*args)) or _plain(name, *args)

@@ -55,4 +55,4 @@ def _value(node: Expr, args: list[torch.Tensor], axes: list[Axis]) -> torch.Tens
             return torch.where(args[0] < 0, args[0] + node.attr, args[0]).long().clamp(0, node.attr - 1)
         case "select":
             return torch.where(args[0], args[1], args[2])
-    return FUNCTIONS[node.op].twin(*args)
+    return FUNCTIONS[node.op].in_torch(*args)

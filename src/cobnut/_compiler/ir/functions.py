@@ -1,4 +1,4 @@
-"""The elementary functions: each one's spelling in C, its twin in torch for constants, and its cost."""
+"""The elementary functions: each one's spelling in C, its equivalent in torch for constants, and its cost."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from cobnut._compiler.ir.expr import Kind
 
 class Function(NamedTuple):
     template: str  # `{lane}` marks a function that a target spells one way in a loop over lanes, and one way outside.
-    twin: Callable[..., torch.Tensor]
+    in_torch: Callable[..., torch.Tensor]
     cost: int = 1
     takes: Kind = Kind.REAL
     gives: Kind = Kind.REAL

@@ -302,7 +302,7 @@ class Tracer(DispatchMode):
             if is_integer_arithmetic(operands, outputs):
                 check_integers([series, outputs, args if torch.Tag.pointwise in func.tags else ()])
             if may_outgrow(call):
-                (flag,) = self.record("outgrown", (outputs[0],), [torch.tensor(False)], loops)
+                (flag,) = self.record("integer_overflow", (outputs[0],), [torch.tensor(False)], loops)
                 self.failures.append(Failure(flag, call.line, is_solver=False))
         return result
 

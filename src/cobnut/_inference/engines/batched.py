@@ -20,6 +20,7 @@ from cobnut._model.layout import Layout
 from cobnut._runtime import Target, defines, kernel_source, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._runtime.graphs import capture, waits_for_device
+from cobnut._runtime.opencl import OpenCL
 
 _MOST_SLOTS, _SLOT_BYTES = 64, 2**27  # Kept draws wait in slots, to be constrained many at a time.
 _BLOCK_LANES, _MOST_BLOCKS, _ELEMENTS_PER_LANE = 256, 32, 4
@@ -40,6 +41,8 @@ class BatchedEngine(Engine):
         names: Sequence[str],
         starts: Tensor | None = None,
     ) -> None:
+        if isinstance(target, OpenCL):
+            raise ValueError(f"The batched engine needs PyTorch on the device, which {target.name} lacks.")
         layout, chains, real = Layout(traced.free_shapes, traced.dtype, target.alignment), settings.chains, traced.dtype
         kept = KeptValues.of(traced, names)
         super().__init__(target, settings, sampler, layout, kept)

@@ -22,7 +22,7 @@ class SharedArray(NamedTuple):
 
     type: str  # Of an element, in C: "real" or "wide", after "const" if no kernel writes it.
     shape: tuple[int, ...]
-    is_saved: bool = True  # Whether checkpoints hold it. If not, the warm-up's `post` writes it again.
+    is_saved: bool = True  # Whether checkpoints hold it. If not, the warm-up's `upload` writes it again.
 
 
 def stride_of(layout: Layout) -> int:
@@ -52,6 +52,12 @@ class Chains:
         self._target, self.layout, self._shared, self._separate = target, layout, shared, separate
         self._state, self.places = StateLayout(fields, target.wide), places_in(layout)
         self.work_vectors = ["position", "gradient", *work_vectors]
+        names = [*self.work_vectors, *stored_vectors]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(
+                f"The sampler has two vectors called {repeated[0]!r}. Rename one. The engine declares "
+                "'position' and 'gradient'."
+            )
         counts = dict.fromkeys(self.work_vectors, 1) | dict(stored_vectors)
         bounds = itertools.pairwise(itertools.accumulate(counts.values(), initial=0))
         self._rows = {name: slice(*each) for name, each in zip(counts, bounds, strict=True)}
@@ -85,7 +91,7 @@ class Chains:
     def allocate(self, starts: Tensor | None) -> None:
         """`starts` broadcasts to `(chains, dim)`. A sampler chooses where it is NaN, and infinity marks padding."""
         self.memory = {name: self._target.allocate(*each, zeroed=True) for name, each in self.arrays.items()}
-        self._write_states()
+        self.write_states()
         self.has_given_starts, layout = starts is not None, self.layout
         rows = torch.full((*(() if starts is None else starts.shape[:-1]), layout.size), math.inf, dtype=layout.dtype)
         rows[..., self.places] = math.nan if starts is None else starts.to(layout.dtype)
@@ -108,7 +114,8 @@ class Chains:
         self.states = self.read("states").to("cpu", copy=True).numpy().view(self._state.dtype)[:, 0]
         return self.states
 
-    def _write_states(self) -> None:
+    def write_states(self) -> None:
+        """Sends `states`, with whatever the host has changed in them, to the device."""
         self.write("states", torch.from_numpy(self.states.view(np.int64).reshape(len(self.states), -1)))
 
     def vectors(self, name: str) -> Tensor:
@@ -125,7 +132,6 @@ class Chains:
         for name in self._state.dtype.names or ():
             if name not in own:
                 self.states[name][chains] = self.states[name][sources]
-        self._write_states()
         for array in ("vectors", *self._separate):
             rows = self.read(array)
             for chain, source in zip(chains.tolist(), sources.tolist(), strict=True):
@@ -157,7 +163,7 @@ class Chains:
                 raise ValueError(f"The checkpoint holds {key!r}, which this sampler does not have. Upgrade cobnut.")
             saved[kind][name] = values
         self.states = self._state.states(len(self.states), saved["state"])
-        self._write_states()
+        self.write_states()
         vectors = self.read("vectors")
         for name, values in saved["vectors"].items():
             vectors[:, self._rows[name]] = torch.from_numpy(values)

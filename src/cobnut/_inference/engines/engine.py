@@ -35,6 +35,7 @@ class Engine:
         declared = sampler.state, sampler.work_vectors, sampler.stored_vectors, self.warm_up.arrays
         self.chains = Chains(target, settings.chains, layout, *declared, self.separate_vectors)
         self.draws = draw_buffer(target, settings, kept, sampler.statistics)
+        self._lacks_earlier_draws = False
 
     def _source(self, kernel: str) -> str:
         """The sampler, between the declarations that it needs and the engine's `kernel`."""
@@ -47,7 +48,9 @@ class Engine:
             kernel_source("cobnut.random", "philox.h"),
             self.chains.declarations + defines(lists) + self.warm_up.declarations,
             kernel_source("cobnut._inference.engines", "chain.h"),
+            '#line 1 "sampler"',  # A compiler's errors then count lines from the start of the sampler's source.
             self._sampler.source,
+            f'#line 1 "{kernel}"',
             kernel_source("cobnut._inference.engines", kernel),
         ]
         return "\n".join(parts)
@@ -59,14 +62,14 @@ class Engine:
         self.chains.allocate(starts)
         self._memory = {name: target.allocate(*each, zeroed=name != "spilled") for name, each in own.items()}
         self._stop = target.allocate((1,), torch.int64)  # In memory, so that a CUDA graph sees it change.
-        self._post()
+        self._instruct()
         lengths = settings.warmup, settings.draws, settings.thin, self.draws.window
         run = settings.chains, signed(settings.seed), *lengths, self._stop, self.draws.statistics
         return [*run, *self.chains.arguments]
 
-    def _post(self) -> None:
+    def _instruct(self) -> None:
         """Tells the chains what the warm-up has decided, and where to stop next."""
-        self.warm_up.post(self.chains)
+        self.warm_up.upload(self.chains)
         stop = min(self.warm_up.next_sync, self.draws.full_at, self.settings.iterations)
         self._target.overwrite(self._stop, torch.tensor([stop], device="cpu"))
 
@@ -86,13 +89,23 @@ class Engine:
         self.draws.note_progress(self.common_count())
         if is_full:
             self.draws.empty()
-            self._post()
+            self._instruct()
         if slowest == self.warm_up.next_sync and not (last or has_failures):
             self.warm_up.synchronise(self.chains)
-            self._post()
+            self._require_next_sync_after(slowest, "synchronise")
+            self.chains.write_states()
+            self._instruct()
         # The chains of one fit would wait for ever, at a sync point, for one that has failed.
         finished = slowest == self.settings.iterations or (has_failures and self.settings.is_one_fit)
         return Progress(slowest, finished, steps, states)
+
+    def _require_next_sync_after(self, iteration: int, method: str) -> None:
+        """Otherwise the chains would wait for ever."""
+        if self.warm_up.next_sync <= iteration:
+            raise RuntimeError(
+                f"{type(self.warm_up).__name__}.{method} left next_sync at {self.warm_up.next_sync}, which the chains "
+                "have passed. Set it to a later iteration, or to NEVER."
+            )
 
     @property
     def failed(self) -> list[int]:
@@ -116,6 +129,8 @@ class Engine:
 
     def results(self) -> Draws:
         """Values and statistics of the draws that every chain has reached."""
+        if self._lacks_earlier_draws:
+            raise RuntimeError("The draws from before the checkpoint are not in this engine. Read them from the store.")
         self.progress(last=True)
         return self.draws.results(self.common_count())
 
@@ -131,8 +146,11 @@ class Engine:
     def restore(self, arrays: Mapping[str, np.ndarray], warm_up: dict[str, Any]) -> None:
         self.chains.restore(arrays)
         self.warm_up.restore(warm_up)
+        if not self.failed:
+            self._require_next_sync_after(self._slowest() - 1, "restore")
+        self._lacks_earlier_draws = bool(self.counts().any())
         self.draws.skip_to(self.common_count())
-        self._post()
+        self._instruct()
 
 
 def signed(seed: int) -> int:

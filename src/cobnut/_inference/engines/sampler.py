@@ -35,18 +35,19 @@ class WarmUp:
     declarations: str = ""  # C that precedes the sampler's source.
     work: int = 0  # Operations that each step spends on the arrays.
 
-    def post(self, chains: Chains) -> None:
+    def upload(self, chains: Chains) -> None:
         """Writes what the host has decided into the arrays: at the start, and after `synchronise` and `restore`."""
 
     def synchronise(self, chains: Chains) -> None:
-        """May read and write the chains and the arrays, and must move `next_sync` on."""
+        """May read and change `chains.states` and the arrays. It must move `next_sync` on, in the end to `NEVER`."""
 
     def state(self) -> dict[str, Any]:
-        """As JSON, whatever a checkpoint needs besides the chains and the arrays."""
-        return {}
+        """As JSON, whatever a checkpoint needs besides the chains and the arrays. Add to it all that is adapted."""
+        return {"next_sync": self.next_sync}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Goes on from what `state` returned."""
+        self.next_sync = state["next_sync"]
 
 
 @dataclass

@@ -28,6 +28,9 @@ class StateLayout:
     def __init__(self, fields: Sequence[Field], wide: torch.dtype) -> None:
         """`fields` are a sampler's, which the engine's own join."""
         types = {"i64": "i8", "wide": f"f{wide.itemsize}", "int": "i4"}
+        for field in fields:
+            if field.type not in types:
+                raise ValueError(f"Field {field.name!r} has type {field.type!r}. Choose from {', '.join(types)}.")
         # With the larger types first, no compiler puts padding between fields.
         self._fields = sorted([*ENGINE_FIELDS, *fields], key=lambda field: list(types).index(field.type))
         self.dtype = np.dtype([(field.name, types[field.type]) for field in self._fields], align=True)

@@ -2,7 +2,7 @@
 // Stan's checks across neighbouring subtrees.
 //
 // The moving end of the trajectory is the working position; the other end is "far". There is no recursion. A finished
-// subtree of 2^l steps waits in slot l for its twin, so leaf n merges once for each trailing 1 in its binary digits.
+// subtree of 2^l steps waits in slot l for its sibling, so leaf n merges once for each trailing 1 in its binary digits.
 
 #define MAX_ENERGY_ERROR 1000
 

@@ -26,7 +26,9 @@ def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Callable[[P
 
         def update(progress: Progress) -> None:
             stage = "Warming up" if progress.slowest < settings.warmup else "Sampling"
-            iterations, divergences = (int(progress.states[name].sum()) for name in ("iteration", "divergences"))
+            states = progress.states
+            iterations = int(states["iteration"].sum())
+            divergences = int(states["divergences"].sum()) if "divergences" in (states.dtype.names or ()) else 0
             bar.update(task, description=stage, completed=iterations, divergences=divergences)
 
         yield update

@@ -46,7 +46,7 @@ FUNCTION void switch_estimators(Chain *c, Vectors v) {
 // has the background estimator to itself.
 FUNCTION int is_measured_draw(const Chain *c, const Settings *s) {
     const i64 sync = (i64)s->broadcast[NEXT_SYNC];
-    return FIRST_JUDGED <= sync && sync < s->warmup && sync - c->iteration <= MEASURED_DRAWS;
+    return FIRST_STRAY_SEARCH <= sync && sync < s->warmup && sync - c->iteration <= MEASURED_DRAWS;
 }
 
 // A coordinate whose position or gradient has not varied keeps its scale.

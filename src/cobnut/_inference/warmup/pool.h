@@ -29,13 +29,14 @@ FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
     if (!is_measured_draw(c, s)) return;
     const i64 left = (i64)s->broadcast[NEXT_SYNC] - c->iteration;
     if (left == MEASURED_DRAWS) {
-        c->region_log_density = c->most_entropy = 0;
+        c->region_log_density = c->trees_cut_short = 0;
         begin_measured_draws(c, v);
     }
     c->region_log_density += c->draw_log_density / MEASURED_DRAWS;
-    c->most_entropy += was_cut_short(c);  // Until the last draw, it counts those trees.
+    c->trees_cut_short += was_cut_short(c);
     if (left > 1) return;
-    const wide unseen = log((wide)(4 * c->most_entropy >= MEASURED_DRAWS ? UNSEEN_WIDTH : SPARE_WIDTH));
+    const int is_uncrossed = 4 * c->trees_cut_short >= MEASURED_DRAWS;
+    const wide log_factor = log((wide)(is_uncrossed ? UNCROSSED_WIDTH_FACTOR : WIDTH_FACTOR));
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
     GLOBAL const real *longer = stored(v, ESTIMATORS + 4 * c->foreground);
     const wide share = 1 / (wide)c->background_count;
@@ -45,7 +46,7 @@ FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
         const wide mean = moments[2 * STRIDE + i], variance = share * moments[STRIDE + i];
         const wide widest = widest_variance(variance, longer[STRIDE + i] / c->foreground_count, v.variance[i]);
         least += log(fmin(variance, 1 / (share * moments[3 * STRIDE + i] + mean * mean))) / 2;
-        most += log(widest) / 2 + unseen;
+        most += log(widest) / 2 + log_factor;
     }
     wide totals[] = {least, most};
     TEAM_REDUCE(SUM, totals, 2, v.exchange);
@@ -71,7 +72,7 @@ FUNCTION void restart_estimators(Chain *c, Vectors v) {
     add_to_estimators(c, v);
 }
 
-// The median step size is posted once every chain has ended warm-up.
+// The median step size is broadcast once every chain has ended warm-up.
 FUNCTION void take_pool_step(Chain *c, const Settings *s) {
     const wide step = s->broadcast[POOL_STEP];
     if (c->pooled && step < 2 * c->step_size && c->step_size < 2 * step) c->step_size = step;

@@ -98,16 +98,16 @@ class Pool:
         return {
             "broadcast": self.broadcast._asdict(),
             "rank": self.rank,
-            "gain": self.gain,
-            "ahead": self._later_syncs,
-            "since": self._last_sync,
+            "predicted_gain": self.gain,
+            "later_syncs": self._later_syncs,
+            "last_sync": self._last_sync,
             "recorded": self._recorded,
             "evaluations": self._evaluations,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.broadcast, self.rank, self.gain = Broadcast(**state["broadcast"]), state["rank"], state["gain"]
-        self._later_syncs, self._last_sync = state["ahead"], state["since"]
+        self.broadcast, self.rank, self.gain = Broadcast(**state["broadcast"]), state["rank"], state["predicted_gain"]
+        self._later_syncs, self._last_sync = state["later_syncs"], state["last_sync"]
         self._recorded, self._evaluations = state["recorded"], state["evaluations"]
 
     def _with_next(self, broadcast: Broadcast, now: int, steps_a_draw: float | None = None) -> Broadcast:

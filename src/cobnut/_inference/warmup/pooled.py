@@ -1,4 +1,4 @@
-"""NUTS's warm-up as an engine sees it. At each sync point it reads the chains, asks the pool, and posts the answer."""
+"""NUTS's warm-up as an engine sees it. At each sync point it reads the chains, and uploads the pool's answer."""
 
 from typing import Any
 
@@ -40,6 +40,7 @@ ADAPTATION_STATE = (
     Field("wide", "region_log_density"),
     Field("wide", "least_entropy"),
     Field("wide", "most_entropy"),
+    Field("int", "trees_cut_short"),
 )
 
 
@@ -64,26 +65,26 @@ class PooledWarmUp(WarmUp):
             "METRIC_IS_DENSE": int(pool.is_dense),
             "RECORDING_CHAINS": pool.recording_chains,
             "AGREEMENT": AGREEMENT,
-            "FIRST_JUDGED": strays.FIRST_JUDGED,
-            "SPARE_WIDTH": strays.SPARE_WIDTH,
-            "UNSEEN_WIDTH": strays.UNSEEN_WIDTH,
+            "FIRST_STRAY_SEARCH": strays.FIRST_STRAY_SEARCH,
+            "WIDTH_FACTOR": strays.WIDTH_FACTOR,
+            "UNCROSSED_WIDTH_FACTOR": strays.UNCROSSED_WIDTH_FACTOR,
         }
         self.declarations = f"{defines(constants)}enum {{ {', '.join(map(str.upper, Broadcast._fields))} }};\n"
 
-    def post(self, chains: Chains) -> None:
+    def upload(self, chains: Chains) -> None:
         chains.write("broadcast", torch.tensor(self.pool.broadcast, dtype=self._wide, device="cpu"))
 
     def synchronise(self, chains: Chains) -> None:
         states, pooled = chains.states, chains.states["pooled"] != 0
-        moved = guides = np.empty(0, np.int64)
-        if not chains.has_given_starts and strays.judges_at(self.next_sync, self._settings.warmup):
+        moved = sources = np.empty(0, np.int64)
+        if not chains.has_given_starts and strays.is_searched_at(self.next_sync, self._settings.warmup):
             regions = strays.Regions(states["region_log_density"], states["least_entropy"], states["most_entropy"])
-            moved, guides = strays.find_strays(regions, chains.layout.dim)
+            moved, sources = strays.find_strays(regions, chains.layout.dim)
         of_the_pool = states["warmup_divergences"][pooled], states["step_size"][pooled]
         report = Report(moved, median(states["evaluations"]), *of_the_pool)
         if len(moved):
             self.strays.update(moved.tolist())
-            chains.copy(moved, guides)
+            chains.copy(moved, sources)
         if (metric := self.pool.synchronise(lambda: chains.read("history"), report)) is not None:
             chains.write("pool", metric)
         self.next_sync = self.pool.broadcast.next_sync

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-FIRST_JUDGED = 100  # No earlier sync point looks for strays.
+FIRST_STRAY_SEARCH = 100  # No earlier sync point looks for strays.
 # The upper bound on the entropy takes a region to be this many times wider than the draws show, since ripples can
 # turn a chain early. It takes the second factor if a quarter of the trees diverged or reached the limit of depth.
-SPARE_WIDTH, UNSEEN_WIDTH = 2, 10_000
+WIDTH_FACTOR, UNCROSSED_WIDTH_FACTOR = 2, 10_000
 _MARGIN, _MARGIN_PER_DIMENSION = 12, 0.5  # In logarithms. The second allows for variances from few draws.
 
 
@@ -26,9 +26,9 @@ class Regions(NamedTuple):
     most_entropy: np.ndarray
 
 
-def judges_at(iteration: int, warmup: int) -> bool:
+def is_searched_at(iteration: int, warmup: int) -> bool:
     """Early on, a chain may just be slow to converge. A short warm-up has only its last sync point at which to look."""
-    return (FIRST_JUDGED if 2 * iteration > warmup else 2 * FIRST_JUDGED) <= iteration < warmup
+    return (FIRST_STRAY_SEARCH if 2 * iteration > warmup else 2 * FIRST_STRAY_SEARCH) <= iteration < warmup
 
 
 def find_strays(regions: Regions, dim: int) -> tuple[np.ndarray, np.ndarray]:

@@ -79,7 +79,9 @@ _reduction("argmin", functools.partial(_place_of, _smallest))
 _reduction("logsumexp", _log_sum_exp)
 _reduction("any", lambda x, axes: less(0, _sum(as_bool(x), axes)))
 _reduction("all", lambda x, axes: apply("eq", _sum(apply("not", x), axes), 0))
-_reduction("outgrown", lambda x, axes: less(0, _sum(apply("not", is_exact_integer(x)), axes)))  # See integers.py.
+_reduction(
+    "integer_overflow", lambda x, axes: less(0, _sum(apply("not", is_exact_integer(x)), axes))
+)  # See integers.py.
 
 
 def _extreme_and_place(extreme: Formula, result: Value, x: Array, dim: Dims = None, keepdim: bool = False) -> Any:
