@@ -75,6 +75,7 @@ def programs(wheel, tmp_path_factory):
     return folder / "bin"
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_package_with_its_kernels_and_nothing_else(wheel):
     files = [path.relative_to(ROOT / "src") for path in ROOT.glob("src/cobnut/**/*") if path.is_file()]
     wanted = {path.as_posix() for path in files if "__pycache__" not in path.parts}

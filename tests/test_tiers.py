@@ -44,6 +44,7 @@ def test_an_unknown_case_is_an_error(selected):
     assert selected('slow_except("a", "d")') == ["slow_except names ['d'], but test_it has no such case."]
 
 
+@pytest.mark.slow
 def test_several_workers_report_each_deselected_test_once(pytester):
     pytester.makepyfile("import hypothesis  # Its plug-in reads the reports." + CASES.format(mark='slow_except("a")'))
     result = pytester.runpytest_subprocess("-n", "2", "-m", "not slow")

@@ -4,10 +4,10 @@ A test is slow if it:
 
 - compares with a reference posterior, checks calibration, kills a process or runs under a sanitizer;
 - starts another Python that imports torch; or
-- takes over 1.5 seconds of processor time with an empty kernel cache, or over 3 for all its cases together.
+- has a case that takes over a second of processor time, with an empty kernel cache.
 
-Every feature keeps a quick test, its cheapest real one, whatever that takes. So does the planted bug of each check that
-quick tests use. `pytest --durations=10 PATH` shows the times.
+But each public function, engine and target keeps a quick test, whatever that takes. So does the planted bug of each
+check that quick tests use. `pytest --durations=10 PATH` shows the times.
 
 Mark a whole test with `@pytest.mark.slow`. For some of its cases, use `@pytest.mark.slow_in("a", "b")` or
 `@pytest.mark.slow_except("a", "b")`, with the names that pytest shows in brackets: `"a"` names `[a]` and `[cpu-a]`.

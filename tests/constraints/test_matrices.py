@@ -157,6 +157,7 @@ def test_a_flat_prior_on_the_circle_has_its_length_as_mass():
     assert log_density.exp().sum() * (ticks[1] - ticks[0]) ** 2 == pytest.approx(2 * math.pi, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_nuts_recovers_directions(device):
     def model(m):
         m.param("uniform", shape=3, support=C.unit_vector)

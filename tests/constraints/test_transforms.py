@@ -58,6 +58,7 @@ def test_a_flat_prior_leaves_the_log_jacobian(name, device):
         assert_jacobian(density, lambda q: density.constrain(q)["x"][..., : density.dim // 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ordered", "positive_ordered", "simplex"])
 def test_long_vectors(name, device):
     density = flat(SUPPORTS[name], 40, device)

@@ -144,6 +144,7 @@ def test_more_tasks_than_points_warns():
     assert "overconfident" in str(caught[0].message)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_fit_returns_from_where_rounding_hides_the_noise():
     data = observations(60, 3)

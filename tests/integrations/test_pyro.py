@@ -263,6 +263,7 @@ def test_only_a_site_with_no_density_counts_as_flat():
     assert TracedModel(from_pyro(weights, X, Y), None, torch.float64).flat == []
 
 
+@pytest.mark.slow
 def test_a_conjugate_posterior(device):
     def model(counts):
         rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))

@@ -141,13 +141,14 @@ OTHERS = {
 }
 
 
-@pytest.mark.slow_except("threshold_on_y")
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OTHERS)
 def test_kinks_ties_and_switches_on_the_state(case, device):
     for place in (None, device):
         check(*OTHERS[case], place)
 
 
+@pytest.mark.slow
 def test_many_switches_on_the_state_do_not_drift(device):
     def solve(p):
         start = torch.stack([p[0] / 2, 0 * p[0]])  # The period is 4, whatever the force.

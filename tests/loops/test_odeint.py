@@ -143,6 +143,7 @@ def test_a_brief_pulse_whose_ends_are_among_the_times(device):
     assert compiled_solution(solve, device)[-1].item() == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_forcing_that_is_looked_up_by_time(device):
     def solve(scale):
         levels = scale * torch.tensor([0.0, 3, -1, 2, 5, 0])
@@ -158,6 +159,7 @@ def explosive(m, times=(0.0, 1.0), **options):
     m.add(0 * y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options, bad", [({}, 1.5), ({"max_steps": 5}, 0.99), ({}, math.nan)])
 def test_a_failure_is_nan_for_that_point_alone(options, bad, device):
     q = torch.tensor([[0.01], [bad], [0.02]], dtype=torch.float64)
@@ -171,7 +173,7 @@ def test_more_times_than_steps():
     torch.testing.assert_close(cn.odeint(lambda t, y: -y, times[-1], times, max_steps=10), (-times).exp())
 
 
-@pytest.mark.slow_except("fused")
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fused", "batched"])
 def test_the_fit_counts_and_reports_failures(engine, device):
     with pytest.warns(UserWarning) as caught:

@@ -282,6 +282,7 @@ def test_an_integer_carry_is_exact(runner):
     assert density.constrain(torch.ones(1, device=density.device).double())["last"].item() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [cn.compile, cn.sample, cn.optimize])
 def test_an_integer_carry_that_outgrows_the_dtype_is_refused(run):
     with pytest.raises(ValueError, match=r"(?s)integer 1,000,000,000,000,000,000.*test_scan.py, line"):

@@ -178,13 +178,13 @@ def test_one_trace_serves_all_lengths(name, monkeypatch):
     assert assert_own_densities(PADDED[name], monkeypatch) == [set(COUNTS)]
 
 
-@pytest.mark.slow_except("sums by group")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_LENGTH)
 def test_one_trace_serves_each_length(name, monkeypatch):
     assert assert_own_densities(BY_LENGTH[name], monkeypatch) == [{35}, {36}, {50}]
 
 
-@pytest.mark.slow_except("a branch on the length")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPARED)
 def test_a_comparison_parts_the_lengths_that_answer_otherwise(name, monkeypatch):
     mean, traces = COMPARED[name]
@@ -307,13 +307,14 @@ def test_one_row_can_be_squeezed_away(monkeypatch):
     assert len(groups_of(model, {"shop": [0, 0, 1, 1, 1], "x": np.linspace(0, 1, 5)}, monkeypatch)) == 1
 
 
-@pytest.mark.slow_except("a branch on values")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EITHER)
 def test_values_that_reach_python_part_the_data_sets(name, monkeypatch):
     monkeypatch.setattr("cobnut._many.groups._Grouper._passes_trial", lambda *_: True)
     assert_own_densities(EITHER[name], monkeypatch)
 
 
+@pytest.mark.slow
 def test_a_read_that_batching_misses_is_caught_by_the_trial(monkeypatch):
     monkeypatch.setattr(BatchedValues, "read", lambda self, tensor: None)
     assert len(assert_own_densities(EITHER["item"], monkeypatch)) == len(COUNTS)

@@ -73,6 +73,7 @@ def test_on_opencl(launches):
     check_exact_posteriors("opencl", launches)
 
 
+@pytest.mark.slow
 def test_lengths_that_cannot_be_padded_share_a_kernel_too(device, launches):
     def model(m, y):
         z = m.param("z", D.Normal(0, 1), shape=len(y))
@@ -129,6 +130,7 @@ def test_bad_data_sets_fail_alone(device):
     assert "is NaN at row 2" in fits.summary().loc["s000", "problems"].item()
 
 
+@pytest.mark.slow
 def test_one_table_and_fits_like_any_other(device, tmp_path):
     def model(m, day, till, x, y):
         a, b = m.param("a", D.Normal(0, 1), dims="day"), m.param("b", D.Normal(0, 1), dims="till")
@@ -205,6 +207,7 @@ def stored_fits(store, model=line):
     return cn.sample_many(model, rows, by="shop", chains=1, warmup=30, draws=4, max_depth=2, store=store, resume=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_store_of_every_version_opens(version, tmp_path):
     shutil.copytree(Path(__file__).with_name(f"store-version-{version}"), tmp_path / "store")
@@ -229,6 +232,7 @@ def test_a_pickle_keeps_the_whole_result():
         again["s001"]
 
 
+@pytest.mark.slow
 def test_warnings_come_from_the_checks_of_all_fits_together(monkeypatch):
     def model(m, x, y):
         m.record("rows", x * m.param("first", D.Normal(0, 1)))
@@ -243,6 +247,7 @@ def test_warnings_come_from_the_checks_of_all_fits_together(monkeypatch):
         assert fit.warnings == alone and "ESS" in alone[-1]
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_not_finite_is_explained_in_its_own_fit():
     def model(m, y):
         m.add(-((Broken.apply(m.param("a")) - y.mean()) ** 2) / 2)
@@ -254,6 +259,7 @@ def test_a_gradient_that_is_not_finite_is_explained_in_its_own_fit():
     )
 
 
+@pytest.mark.slow
 def test_a_nested_factor_that_indexes_the_levels_of_all():
     def model(m, till, size, y):
         m.observe("y", D.Normal(m.param("a") + size[till], 0.1), y)

@@ -63,6 +63,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_as_a_likelihood(name, device):
     x = RAMP.clone().requires_grad_()

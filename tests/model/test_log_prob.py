@@ -111,6 +111,7 @@ def test_data_that_rule_out_a_summed_row_are_named_at_once(term, message):
         cn.compile(lambda m, y: m.add(term(m.param("a"), y)), {"y": [1.0, -1.5]}, device="cpu")
 
 
+@pytest.mark.slow
 def test_a_failed_start_names_the_check_inside_a_scan():
     with pytest.raises(ValueError, match=r"(?s)no starting point.*Poisson.log_prob: the value.*outside the support"):
         cn.sample(lambda m, y: m.add(in_a_scan(m.param("a").exp(), y)), {"y": [1.0, 2.5]}, seed=1, device="cpu")

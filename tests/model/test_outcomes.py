@@ -69,6 +69,7 @@ def test_other_labels_are_refused(labels):
         successes(observed, {"y": labels})
 
 
+@pytest.mark.slow
 def test_a_frames_categories_do_not_make_no_a_success():
     data = {"y": pd.Categorical(["yes", "yes", "no"], ["yes", "no"]), "shop": ["a"] * 3}
     with pytest.raises(ValueError, match=r"list 'no' second.*coords=\{'y': \['no', 'yes'\]\}"):

@@ -92,6 +92,7 @@ def test_a_share_that_depends_on_parameters_is_refused(name, dtype):
         TracedModel(cut_by(VARYING[name]), None, dtype)
 
 
+@pytest.mark.slow
 def test_both_spellings_have_their_own_priors():
     def model(m):
         kept, tilted = m.param("kept", D.Normal(0, 1)), m.param("tilted", D.Normal(0, 1))

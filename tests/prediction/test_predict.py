@@ -152,6 +152,7 @@ def test_indices_from_one_and_numbers_as_labels_are_remembered(tmp_path):
     torch.testing.assert_close(cn.predict(model, fit)["mean"], fit["a"][..., [0, 2, 1]] + fit["b"][..., [1, 0, 1]])
 
 
+@pytest.mark.slow
 def test_results_join_the_tree_and_survive_a_file(small, tmp_path):
     fit = pickle.loads(pickle.dumps(small))
     results = [cn.predict(shops, fit, seed=1), cn.log_likelihood(shops, fit), cn.predict(shops, fit, NEW, seed=1)]
@@ -204,6 +205,7 @@ def test_rows_are_labelled_in_their_own_order():
     assert cn.predict(model, fit, NEW).summary().index.tolist() == ["y[c]", "y[c]", "y[a]"]
 
 
+@pytest.mark.slow
 def test_masked_rows_are_predicted_and_have_no_likelihood(device):
     def model(m, x, y):
         m.observe("y", D.Poisson((m.param("a", D.Normal(0, 1)) * x).exp()), y, mask=~(y + x).isnan())
@@ -273,6 +275,7 @@ def test_loops_networks_and_events(device):
     assert cn.log_likelihood(model, fit)["y"].shape == (2, 3, 2)
 
 
+@pytest.mark.slow
 def test_chunks_seeds_and_torchs_generator(fit, monkeypatch):
     whole, state = cn.log_likelihood(shops, fit)["y"], torch.get_rng_state()
     monkeypatch.setattr(replay, "_CHUNK_VALUES", {"cpu": 50_000, "cuda": 50_000})
@@ -296,6 +299,7 @@ def test_two_factors_that_index_one_parameter():
     torch.testing.assert_close(new["lead"][..., 0], 2 * new["strength"][..., 3] - new["strength"][..., 4])
 
 
+@pytest.mark.slow
 def test_a_parameter_of_the_fitted_rows_is_not_lent_to_new_ones():
     def imputing(m, x, y):
         missing = m.param("missing", D.Normal(5, 1), shape=int(x.isnan().sum()))
@@ -359,6 +363,7 @@ def test_an_array_by_level_may_list_new_ones_last_or_sorted():
         own([3, 2, 1])
 
 
+@pytest.mark.slow
 def test_an_absent_outcome_has_the_new_rows():
     fit = with_draws(normal_mean, ROWS, mu=normals(1, 2))
     assert cn.predict(normal_mean, fit, NEW)["y"].shape == (1, 2, 3)
@@ -377,6 +382,7 @@ def test_the_default_device_changes_nothing(default, tmp_path):
         assert len(cn.sample_many(normal_mean, ROWS, by="shop", warmup=9, draws=9, **options)) == 3
 
 
+@pytest.mark.slow
 def test_bad_input(small):
     def rows_of_their_own(m, y):
         m.observe("y", D.Normal(m.param("z", D.Normal(0, 1), shape=len(y)), 1), y)
@@ -408,6 +414,7 @@ def test_bad_input(small):
         cn.predict(normal_mean, huge, {"y": torch.zeros(10**6)})
 
 
+@pytest.mark.slow
 def test_the_fitted_rows_without_their_outcomes_keep_their_parameters():
     def schools(m, J, se, spread, y):
         effect = m.param("effect", D.Normal(0, spread), shape=J)
@@ -423,6 +430,7 @@ def test_the_fitted_rows_without_their_outcomes_keep_their_parameters():
             cn.predict(schools, fit, rows | change)
 
 
+@pytest.mark.slow
 def test_a_count_alone_does_not_name_the_fitted_rows():
     def model(m, J, y):
         m.observe("y", D.Normal(m.param("effect", D.Normal(0, 5), shape=J), 1), y)

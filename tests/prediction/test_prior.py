@@ -40,6 +40,7 @@ def test_a_support_cuts_the_prior(device):
     assert_distributed(prior["factor"][..., 1, 0], stats.beta(2.5, 2.5, -1, 2).cdf)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_priors_that_cannot_be_drawn_directly(device):
     def model(m, y):
@@ -135,6 +136,7 @@ def test_a_whole_number_is_data_too():
         assert_distributed(cn.sample_prior(coin, {"heads": 7, "tosses": 10}, seed=1)["p"], stats.uniform.cdf)
 
 
+@pytest.mark.slow
 def test_a_bound_from_the_outcome_does_not_make_a_prior_a_likelihood():
     def model(m, y):
         top = m.param("top", support=cn.constraints.greater_than(y.max()))

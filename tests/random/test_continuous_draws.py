@@ -63,7 +63,7 @@ def test_a_tiny_beta_goes_to_the_ends(a, dtype, device):
     assert_share(draws > 0.5, stats.beta(a, 2 * a).sf(0.5))
 
 
-@pytest.mark.slow_in("600")
+@pytest.mark.slow
 @both_precisions
 @pytest.mark.parametrize("parts", [2, 3, 16, 255, 600])
 def test_dirichlet_marginals(parts, dtype, device):

@@ -62,6 +62,7 @@ for round in range(300):
 """
 
 
+@pytest.mark.slow
 def test_processes_that_fill_and_evict_at_once_never_read_a_wrong_entry(folder):
     command = [sys.executable, "-W", "error", "-c", WORKER, cache.__file__]
     workers = [subprocess.Popen(command) for _ in range(6)]

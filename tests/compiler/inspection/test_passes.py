@@ -42,8 +42,8 @@ def test_everything_is_verified_and_printed(capsys):
     assert {line[3:-3] for line in capsys.readouterr().out.splitlines() if line.startswith("== ")} == seen - {"call"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FOLDER, reason="COBNUT_POSTERIORS does not name the reference posteriors")
-@pytest.mark.slow_in("lotka_volterra")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_benchmark_model_is_verified(name):
     traced = TracedModel(MODELS[name], read_data(FOLDER, name), torch.float64)

@@ -87,6 +87,7 @@ def test_fused(function, shapes, device):
     assert_matches_eager(function, SHAPES[shapes], device, tolerance=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fused", "batched"])
 def test_a_matrix_larger_than_a_team(engine, device):
     def several(x, b):
@@ -95,6 +96,7 @@ def test_a_matrix_larger_than_a_team(engine, device):
     assert_matches_eager(several, [(35, 35), (35, 2)], device, tolerance=1e-8, engine=engine)
 
 
+@pytest.mark.slow
 def test_one_matrix_for_a_batch_of_sides(device):
     assert_matches_eager(triangular_solves, [(6, 6), (3, 6, 1)], device, tolerance=1e-8)
 

@@ -232,7 +232,7 @@ def test_structural(name, device):
     assert_matches_eager(lambda *xs: [STRUCTURAL[name](x) for x in xs], SHAPES, device)
 
 
-@pytest.mark.slow_except("sums", "gathers", "cumulative")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sums", "extremes", "softmax", "cumulative", "matrix_products", "gathers"])
 def test_float32(name, device):
     shapes = [(3, 2), (70, 5), (35, 35)]

@@ -78,6 +78,7 @@ def test_in_torch(device):
     harness.check_torch_compile(case, device)
 
 
+@pytest.mark.slow
 def test_fused(device):
     far = [dataclasses.replace(case, name=f"{case}, far", points=case.points[1:]) for case in CASES]
     harness.check_fused([*CASES, *far], device)

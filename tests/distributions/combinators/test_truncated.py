@@ -143,6 +143,7 @@ def test_fused(device):
     harness.check_fused([FROM_BELOW, *densities], device)
 
 
+@pytest.mark.slow
 def test_fused_rows_in_float32(device):
     densities = [dataclasses.replace(case, tails=None) for case in (TWO_SIDED, SEARCHED)]
     harness.check_fused_rows(densities, device, beyond=[TWO_SIDED.points[2]])  # 199 deviations out.

@@ -93,18 +93,19 @@ def test_protocol(case):
     harness.check_protocol(case)
 
 
-@pytest.mark.slow_in("Beta", "Wishart", "Dirichlet")
+@pytest.mark.slow
 @each_case
 def test_transforms(case):
     harness.check_transforms(case)
 
 
+@pytest.mark.slow
 @each_case
 def test_never_waits(case, device):
     harness.check_never_waits(case, device)
 
 
-@pytest.mark.slow_except("Normal")
+@pytest.mark.slow
 @each_case
 def test_torch_compile(case):
     """Each is traced as one graph. The slow step after that sees only operations, so it gets each kernel of ours, the

@@ -40,6 +40,7 @@ def test_the_mean_gradient_of_beta_draws_is_that_of_the_mean(a, b, largest_error
     assert_mean(slopes * (a + b) ** 2 / b, 1, largest_error)
 
 
+@pytest.mark.slow
 def test_tiny_concentrations_keep_their_gradients_in_float32(device):
     torch.manual_seed(1)
     a = torch.full((50, 1000), 1e-3, device=device, requires_grad=True)

@@ -27,6 +27,7 @@ def test_accuracy(case, dtype, device):
     harness.check_accuracy(case, dtype, device)
 
 
+@pytest.mark.slow
 @each_case
 def test_accuracy_where_values_cannot_be_read(case, monkeypatch):
     """The formulas that a GPU takes for small counts too."""

@@ -63,6 +63,7 @@ def test_a_family_accepts_its_own_draws(family, dtype, device):
     cn.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("family, size", [(D.LKJCholesky, 50), (D.LKJCorr, 50), (D.LKJCholesky, 200)])
 def test_a_large_prior_is_exact_from_every_start(family, size, dtype, device):

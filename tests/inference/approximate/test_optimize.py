@@ -45,6 +45,7 @@ def test_a_mode_at_a_bound_or_beside_a_region_of_nan():
     assert mode["scale"] < 1e-5 and mode["x"].item() == pytest.approx(1.51)
 
 
+@pytest.mark.slow
 def test_several_modes_and_none():
     def two(m):
         x = m.param("x")

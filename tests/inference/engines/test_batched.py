@@ -23,6 +23,7 @@ def test_order_statistics(device):
     assert_mean(fit["sorted"], torch.arange(2, 7) / 7, largest_error=0.003)
 
 
+@pytest.mark.slow
 def test_a_linear_network_has_its_conjugate_posterior(device):
     torch.manual_seed(1)
     net, x, y = torch.nn.Linear(20, 1, bias=False), torch.randn(900, 20).double(), torch.randn(900).double()

@@ -83,6 +83,7 @@ def test_float32(name, device):
     assert_matches_reference(fit_reference(name, device, dtype=torch.float32), name)
 
 
+@pytest.mark.slow
 def test_the_comparison_rejects_a_scale_error_of_five_percent():
     def model(m, X, y):
         MODELS["sblrc"](m, X * 1.05, y)

@@ -103,6 +103,7 @@ def test_the_twin_notices_missing_checks_across_subtrees():
         compare_with_twin(ON_CPU, 2, 0.15, 10, chains=300, cross_checks=False)
 
 
+@pytest.mark.slow
 def test_energy_error_is_of_second_order(runner):
     starts = torch.full((200, 2), 0.3, dtype=torch.float64)
     rejection = [
@@ -145,7 +146,7 @@ def test_invariance_rejects_a_missing_jacobian():
         check_invariance(lambda m: skewed(m, jacobian=False), ON_CPU, torch.float64)
 
 
-@pytest.mark.slow_except("batched-cpu-diagonal")
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["diagonal", "low_rank"])
 def test_chunks_do_not_change_the_bits(metric, runner):
     starts, options = torch.full((3, 37), torch.nan), {"warmup": 40, "draws": 150, "metric": metric}

@@ -74,6 +74,7 @@ def test_the_quickest_engine_on_the_cpu(rows, columns, chains, expected, threads
     assert min(("fused", "batched"), key=lambda engine: predict(work, columns, chains, cpu, engine)) == expected
 
 
+@pytest.mark.slow
 def test_the_fit_says_what_was_chosen_and_why():
     data = {"X": torch.linspace(-1, 1, 30).view(10, 3)}
     fit = cn.sample(regression, data, warmup=100, draws=10, seed=1)

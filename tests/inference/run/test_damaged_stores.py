@@ -204,7 +204,7 @@ def test_a_lost_checkpoint(name, copy):
             attempt(store)
 
 
-@pytest.mark.slow_except("True-write_checkpoint")
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["_write_json", "make_room", "write_checkpoint"])
 @pytest.mark.parametrize("is_many", [False, True])
 def test_a_run_that_died_before_its_first_checkpoint(step, is_many, tmp_path, monkeypatch):
@@ -329,6 +329,7 @@ def test_ctrl_c_after_the_last_draw(owner, name, is_stored, ctrl_c_in, tmp_path)
         assert run(tmp_path).warnings == whole.warnings
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_the_checks_of_many_fits(ctrl_c_in):
     whole = run_many(None)
     ctrl_c_in(batch, "measure")

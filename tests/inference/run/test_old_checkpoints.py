@@ -38,7 +38,7 @@ def test_it_goes_on_as_its_writer_would_have(name, tmp_path):
     check_resumed_draws(name, tmp_path)
 
 
-@pytest.mark.slow_except("store-version-3-warming")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STORES)
 def test_the_order_of_the_fields_does_not_matter(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sampler, "_STATE", sampler._STATE[::-1])

@@ -50,6 +50,7 @@ def assert_exact(fit, priors=1):
     assert_mean((fit["b"] - centre).square(), covariance.diagonal().copy(), largest_error=0.002)
 
 
+@pytest.mark.slow
 def test_two_ranks_divide_the_chains_of_one_fit(tmp_path):
     finished = torchrun(2, "one_fit", tmp_path, "cpu")
     assert finished.returncode == 0, finished.stderr

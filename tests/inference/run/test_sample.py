@@ -85,11 +85,13 @@ def test_init_for_all_chains_or_each_and_in_part(device):
     assert any("R-hat" in warning for warning in fit.warnings)
 
 
+@pytest.mark.slow
 def test_starts_are_retried(device):
     fit = cn.sample(lambda m: m.add((m.param("x", D.Normal(0, 1)) - 1.2).log()), chains=50, seed=1, device=device)
     assert (fit["x"] > 1.2).all()
 
 
+@pytest.mark.slow
 def test_divergences_are_data_and_survive_thinning(device):
     def funnel(m):
         m.param("x", D.Normal(0, m.param("v", D.Normal(0, 3)).exp()), shape=5)
@@ -100,7 +102,7 @@ def test_divergences_are_data_and_survive_thinning(device):
     assert torch.equal(thinned.stats["diverging"], whole.stats["diverging"].view(4, -1, 10).any(-1))
 
 
-@pytest.mark.slow_except("support0")
+@pytest.mark.slow
 @pytest.mark.parametrize("support", [cn.constraints.real, cn.constraints.positive])
 def test_an_improper_posterior_ends_with_a_warning(support, device):
     with pytest.warns(UserWarning, match="improper"):
@@ -168,6 +170,7 @@ def test_bad_options(option, message):
         cn.sample(shops, DATA, **option)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -151,6 +151,7 @@ def variant(prior=3, lowest=-99, highest=99):
     return model
 
 
+@pytest.mark.slow
 def test_it_refuses_any_change_and_leaves_the_store_alone(store, monkeypatch):
     stop_after(monkeypatch, 3)
     cn.sample(variant(), DATA, store=store, **ON_CPU)
@@ -182,6 +183,7 @@ def test_resuming_takes_the_stored_seed_and_choices(store, monkeypatch):
     assert_same_draws(fit, cn.sample(shops, DATA, seed=seed, device="cpu", engine="batched", warmup=30, draws=10))
 
 
+@pytest.mark.slow
 def test_a_store_of_version_1_opens_and_goes_on(store):
     shutil.copytree(Path(__file__).with_name("store-version-1"), store)
     partial, options = cn.load(store), {"chains": 2, "warmup": 100, "draws": 400, "max_depth": 5, "thin": 10}
@@ -295,6 +297,7 @@ def test_a_thousand_fits_do_not_leak(device, tmp_path):
     assert after == before and more_objects < objects + 400 and grown < 200_000
 
 
+@pytest.mark.slow
 def test_a_run_in_which_a_chain_found_no_start_stores_no_draws(tmp_path):
     def model(m):
         m.add(m.param("x", D.Normal(1, 0.1)).sqrt())

@@ -177,7 +177,7 @@ def test_random_starts_keep_a_minor_mode_that_matters():
     assert any("R-hat" in each for each in fit.warnings) and not any("warm-up," in each for each in fit.warnings)
 
 
-@pytest.mark.slow_except("fused-cpu")
+@pytest.mark.slow
 def test_chains_leave_a_mode_of_no_weight_and_the_fit_says_so(runner):
     fit = cn.sample(two_modes(1e-12, 1), chains=20, warmup=150, draws=100, seed=1, **runner)
     assert (fit["x"][..., 0] < 0).all() and len(fit["x"][:, 0, 0].unique()) == 20

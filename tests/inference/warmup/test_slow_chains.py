@@ -150,7 +150,7 @@ def test_a_mode_with_half_the_mass_keeps_the_chains_that_diverge_at_its_walls(de
         assert chains_outside_the_spike(fit_beside_a_spike(corner, size=30, device=device)) < 16
 
 
-@pytest.mark.slow_except("100")
+@pytest.mark.slow
 @pytest.mark.parametrize("length, log_weight", [(0.3, -40), (100, -200)])
 def test_chains_leave_a_ridge_of_no_mass_in_a_short_warm_up(length, log_weight, device):
     def chains_on_it(warmup):

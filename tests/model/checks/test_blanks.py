@@ -219,6 +219,7 @@ def fit():
     return cn.sample(difference, complete, draws=500, seed=1, device="cpu")
 
 
+@pytest.mark.slow
 def test_new_rows_with_a_blank_are_refused(fit):
     with pytest.raises(ValueError, match=REFUSAL):
         cn.log_likelihood(difference, fit, DATA | {"known": [True] * 5})
@@ -233,6 +234,7 @@ def test_a_masked_row_with_a_blank_gets_no_prediction(fit):
         assert predicted[name].isnan().any(1)[0].tolist() == [False, False, True, False, False]
 
 
+@pytest.mark.slow
 def test_each_of_many_data_sets_answers_for_its_own_blanks():
     def model(m, x, y):
         m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * (x > 0), 1.0), y, mask=~y.isnan())

@@ -218,6 +218,7 @@ def test_fits_and_predictions_are_those_of_floats():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_many_data_sets_are_those_of_floats():
     rows = table(45).assign(shop=np.repeat(range(4), [9, 11, 11, 14]))
     rows.loc[rows.shop == 1, "age"] //= 40  # These alone do not overflow.

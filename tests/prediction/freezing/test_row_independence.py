@@ -267,6 +267,7 @@ def test_codes_are_not_made_for_unseen_values(plain, unseen):
         feature_in(plain, lambda x, g: table[x.unique(return_inverse=True)[1]], torch.tensor([unseen + 0.5]), G[:1])
 
 
+@pytest.mark.slow
 def test_summaries_of_parameters_are_those_of_each_draw(device):
     def model(m, x, y):
         curve = (m.param("b", D.Normal(0, 1)) * x / 9).exp()
@@ -301,6 +302,7 @@ def test_a_total_that_feeds_no_row_is_of_the_new_rows():
     torch.testing.assert_close(cn.log_likelihood(model, fit, new)["average"], expected)
 
 
+@pytest.mark.slow
 def test_a_pyro_model_keeps_its_summaries():
     pyro = pytest.importorskip("pyro")
     from cobnut.integrations.pyro import from_pyro

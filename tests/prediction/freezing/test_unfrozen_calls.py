@@ -124,6 +124,7 @@ def test_shares_within_a_group_are_of_the_rows_at_hand(fit, name, g):
     assert_predicts(fit, SHARES[name], lambda new, old: SHARES[name](new), g=torch.tensor(g))
 
 
+@pytest.mark.slow
 def test_the_likelihood_of_a_new_choice_is_normalised():
     def model(m, case, x, y):
         u = (m.param("b", D.Normal(0, 1)) * x).exp()
@@ -257,6 +258,7 @@ TWO_MEANINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TWO_MEANINGS)
 def test_two_meanings_are_refused_only_if_they_differ(fit, name):
     mean, message = TWO_MEANINGS[name]
@@ -283,6 +285,7 @@ def test_a_predictor_of_the_levels_keeps_its_summaries(effect):
     torch.testing.assert_close(found, effect(fit["b"][0, 0], new, old, [2, 0]))
 
 
+@pytest.mark.slow
 def test_a_constant_settles_a_doubt():
     def model(m, dose, x, y):
         scale = m.constant("mean", dose.mean()) + m.constant("top", float(dose.max())) + m.constant("at", x[[7]])

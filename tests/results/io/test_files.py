@@ -99,6 +99,7 @@ def test_xarray_reads_the_same_tree(path):
         xr.testing.assert_equal(opened, small_fit().to_xarray())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [0, 1, 5])
 def test_dtypes_strides_and_empty_axes(draws, path, device):
     x = autoregressive(2, 5, 3, 2)[:, :draws].to(device)

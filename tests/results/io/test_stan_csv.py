@@ -54,6 +54,7 @@ def test_names_become_distinct_identifiers():
     assert list(stan_names(names).values()) == ["a_b_2", "a_b", "lp_", "v_x__y", "v1", "v", "a_b_3"]
 
 
+@pytest.mark.slow
 def test_another_fits_chains_are_not_left_among_these(fit, tmp_path):
     (tmp_path / "chain-4.csv").write_text("theirs")
     with pytest.raises(FileExistsError, match=r"chain-4\.csv"):
