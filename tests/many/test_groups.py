@@ -30,6 +30,11 @@ def written(a, x, day):
     return a[0] * z
 
 
+def slope_in_each_row(x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(x.exp().sum(), x)[0]
+
+
 PADDED = {
     "standardised": lambda a, x, day: a[0] * (x - x.mean()) / x.std() + torch.var(x, correction=0) + x.sum() / 9,
     "centred after a parameter": lambda a, x, day: (a[0] * x).exp() - (a[0] * x).exp().mean(),
@@ -60,6 +65,8 @@ BY_LENGTH = {
     "order": lambda a, x, day: a[0] * (x - x.median()) + x.sort().values * a[1],
     "cumulative": lambda a, x, day: (a[day] * x).cumsum(0) / 9 + x.logsumexp(0),
     "sums by group": lambda a, x, day: torch.zeros(3).index_add(0, day, a[0] * x)[day],
+    "a gradient by the rows": lambda a, x, day: a[0] * slope_in_each_row(x).max(),
+    "a norm along the other axes": lambda a, x, day: a[0] * torch.renorm(x[:, None], 2, 1, 100.0)[:, 0],
     "a loss": lambda a, x, day: F.mse_loss(a[day], x),
     "scan": lambda a, x, day: cn.scan(lambda carry, x: (carry * a[0].tanh() + x, carry), torch.zeros(()), x)[1],
     "every pair": lambda a, x, day: (x[:, None] - x * a[0]).square().mean(1),
@@ -110,10 +117,12 @@ def despite_errors(ask):
         return False
 
 
+GRID = torch.linspace(0, 1, 64)
 IS_50_LONG = {
     "equal": lambda x: x.shape == (50,),
     "equal, from the right": lambda x: torch.zeros(50).shape == x.size(),
     "ordered": lambda x: x.shape > (40,) and x.shape < (60,),
+    "shorter than a tensor that is otherwise unused": lambda x: x.shape[0] < GRID.shape[0] and x.shape[0] == 50,
     "contained": lambda x: 50 in x.shape,
     "counted": lambda x: x.shape.count(50),
     "joined": lambda x: x.shape + x.shape == (50, 50),

@@ -36,6 +36,15 @@ _ROW_BY_ROW = {
     "transpose", "unsqueeze", "squeeze", "stack", "log_sigmoid_forward", "softplus", "isfinite", "floor_divide", "rsub",
     "__and__", "__or__", "__iand__", "__ior__",
 }  # fmt: skip
+# These mix elements only along the axes that `dim` names. Others, such as renorm, mix along all the rest.
+_ALONG_DIM = {
+    "cat", "slice", "select", "narrow", "unbind", "split", "split_with_sizes", "flip", "roll", "slice_scatter",
+    "select_scatter", "gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy",
+    "index_fill", "index_reduce", "sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "logsumexp",
+    "norm", "linalg_vector_norm", "linalg_cross", "count_nonzero", "argmax", "argmin", "median", "nanmedian", "mode",
+    "kthvalue", "sort", "topk", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "_softmax", "_log_softmax",
+    "softmax", "log_softmax", "glu",
+}  # fmt: skip
 _UNMOVED_BY_COPIES = {"any", "all", "amax", "amin", "max", "min", "aminmax"}
 _PRODUCTS = {"mm": 0, "mv": 0, "bmm": 0, "dot": 0, "addmm": 1, "addmv": 1}  # The place of the left factor.
 
@@ -65,10 +74,23 @@ def noting_extents(function: ModelFunction, extents: set[int]) -> ModelFunction:
     @functools.wraps(function)
     def noted(m: Model, /, **data: Any) -> None:
         note(tensors_in(data))
-        with run_of(m).tracer.watched_by(note):
+        with run_of(m).tracer.watched_by(note), _NotesOperands(note):
             function(m, **data)
 
     return noted
+
+
+class _NotesOperands(TorchFunctionMode):
+    """Also sees a tensor of which only the shape is read, which is no operation to the tracer."""
+
+    def __init__(self, note: Callable[[list[Tensor]], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with unguarded():
+            self._note(tensors_in([args, kwargs]))
+        return func(*args, **(kwargs or {}))
 
 
 def with_padding(function: ModelFunction, real: Tensor, lengths: Lengths) -> ModelFunction:
@@ -129,7 +151,8 @@ class _RowChecks(DispatchMode):
         dims = leaves(named.get("dim", named.get("dims")))
         if name == "slice" and not named["start"] and made[0] == taken[0]:
             return True
-        return bool(dims) and None not in dims and all(taken[0][dim] != length for dim in dims)
+        is_along_dims = name in _ALONG_DIM and bool(dims) and None not in dims
+        return is_along_dims and all(taken[0][dim] != length for dim in dims)
 
 
 class _Reductions(TorchFunctionMode):
@@ -154,6 +177,9 @@ class _Reductions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        # The copies get no gradient from a masked sum, so in a gradient by the rows they would be copies no longer.
+        if name == "backward" or (name == "grad" and any(self._length in each.shape for each in tensors_in(args))):
+            raise self._checks.refuse()
         if not (name in self._rewrites and args and isinstance(args[0], Tensor) and self._length in args[0].shape):
             return func(*args, **kwargs)
         self._checks.are_on = False
