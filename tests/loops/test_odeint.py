@@ -54,6 +54,12 @@ CASES = {
     "in_a_scan": (in_a_scan, decay, exact_decay, [(), (3,)]),
     "two_states": (lambda solver, *x: solver(*x), linear, exact_linear, [(2, 2), (2,)]),
     "six_states": (lambda solver, *x: solver(*x), linear, exact_linear, [(6, 6), (6,)]),
+    "a_sparse_jacobian": (
+        lambda solver, rates, start: solver(rates.diag() + rates[1:].diag(-1), start),
+        linear,
+        exact_linear,
+        [(9,), (9,)],
+    ),
     "repeats_and_a_free_start": (
         lambda solver, a, b: solver(a, b.tanh() / 3, TIMES[[0, 0, 1, 2, 2, 2]]),
         lambda y0, t0, times: cn.odeint(lambda t, y: -y, y0, times, t0=t0, **TIGHT),

@@ -68,7 +68,14 @@ class _Sensitivities:
             slope = self._slope(time, y)
             with self._tracer.differentiating():
                 by_state, by_columns = self._jacobians(y, slope)
-        return [slope.detach(), by_state @ parts[1] + by_columns]
+        return [slope.detach(), self._product(by_state, parts[1]) + by_columns]
+
+    def _product(self, jacobian: Tensor, sensitivities: Tensor) -> Tensor:
+        """In a large system each slope depends on few components, so most of the Jacobian is zero."""
+        if is_tiny(jacobian.shape[:1]):
+            return jacobian @ sensitivities
+        loops = self._tracer.loops(jacobian) | self._tracer.loops(sensitivities)
+        return self._tracer.record("sparse_product", (jacobian, sensitivities), [sensitivities], loops)[0]
 
     def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
         """A sensitivity is negligible if doubling its input would change the solution by far less than `rtol`."""

@@ -5,7 +5,8 @@ from collections import defaultdict
 from cobnut._compiler.emit.emit_products import Products
 from cobnut._compiler.emit.emit_values import Values
 from cobnut._compiler.emit.template import hole
-from cobnut._compiler.ir.expr import Expr, in_register, size
+from cobnut._compiler.ir.evaluate import is_table
+from cobnut._compiler.ir.expr import Expr, in_register, is_literal, size
 from cobnut._compiler.schedule.steps import IDENTITY, SHORT_LOOP, Loop, Write
 
 _SMALL_BODY = 120  # Rough instructions.
@@ -33,6 +34,7 @@ class LoopWriter:
         values.begin(loop)
         for write in loop.writes:
             self._add(write)
+        self._condition = self._skipping_condition()
         self.lines = self._in_batches() if loop.batch > 1 else self._nested()
         self.registers: dict[Expr, str] = {
             write.target: name for name, write in self._accumulators[0] if in_register(write.target)
@@ -54,12 +56,26 @@ class LoopWriter:
         else:
             self._body.append(self._store(write, value))
 
+    def _skipping_condition(self) -> str | None:
+        """C for a condition from outside the innermost loop, without which that loop only adds zeros to memory."""
+        loop, (write, *others) = self._loop, self._loop.writes
+        if others or write.operation != "SUM" or not loop.adds_to_memory(write) or loop.is_flat:
+            return None
+        if loop.depth_of(write) < len(loop.order) or write.value.op != "select" or write.value in loop.reloads:
+            return None
+        condition, _, otherwise = write.value.args
+        if is_table(write.value) or not is_literal(otherwise, 0) or loop.order[-1] in condition.axes:
+            return None
+        return self._values.operand(condition, narrow=False)
+
     def _nested(self) -> list[str]:
         loop, declared = self._loop, self._values.lines
         endings = list(map(self._ending, range(len(loop.order))))
         lines = declared[-1] + (self._body if loop.order else braced("if (LANE == 0)", self._body))
         for depth in reversed(range(len(loop.order))):
             lines = self._level(depth, lines)
+            if self._condition and depth + 1 == len(loop.order):
+                lines = braced(f"if ({self._condition})", lines)
             lines = lines if depth else self._products.around(lines)
             lines = [*declared[depth], *self._starts(depth), *lines, *endings[depth]]
         return lines

@@ -50,7 +50,7 @@ class Chains:
     ) -> None:
         """Each `separate` vector gets an array of its own, with a row for each chain."""
         self._target, self.layout, self._shared, self._separate = target, layout, shared, separate
-        self._state, self.places = StateLayout(fields, target.wide), places_in(layout)
+        self._state, self.places, self.wide = StateLayout(fields, target.wide), places_in(layout), target.wide
         self.work_vectors = ["position", "gradient", *work_vectors]
         names = [*self.work_vectors, *stored_vectors]
         if repeated := [name for name in names if names.count(name) > 1]:

@@ -57,7 +57,7 @@ class Checkpoints:
 
 def _restore(engine: Engine, saved: dict[str, Any]) -> None:
     if raw_checkpoints.is_raw(saved["state"]):
-        wide_bytes = engine.chains.states.dtype["step_size"].itemsize
+        wide_bytes = engine.chains.wide.itemsize
         engine.restore(raw_checkpoints.named_arrays(saved["state"], wide_bytes), raw_checkpoints.warm_up_state(saved))
     else:
         engine.restore(saved["state"], saved["warm_up"])

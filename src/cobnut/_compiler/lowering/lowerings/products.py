@@ -5,7 +5,7 @@ from cobnut._compiler.build.buffers import reduce
 from cobnut._compiler.build.externals import PRODUCT, can_be_external, external, window
 from cobnut._compiler.build.matrices import transposed
 from cobnut._compiler.costs import pays_for_blas
-from cobnut._compiler.ir.algebra import add, argument, mul
+from cobnut._compiler.ir.algebra import add, apply, argument, mul, select
 from cobnut._compiler.ir.graph import Value
 from cobnut._compiler.ir.positions import axes_of
 from cobnut._compiler.lowering.lowerings.registry import lowers
@@ -22,6 +22,15 @@ def product(result: Value, a: Array, b: Array) -> Array:
     else:
         terms = mul(a.along([*outer[:-1], inner]), b.along([*outer[:-2], inner, outer[-1]]))
     return Array.over(outer, reduce("SUM", terms, [inner]))
+
+
+@lowers("sparse_product")
+def _sparse_product(result: Value, a: Array, b: Array) -> Array:
+    """Of two matrices. A zero of `a` skips its row of `b`, whatever that holds."""
+    inner, row, column = axes_of([a.shape[1], *result.shape])
+    factor = a.along([row, inner])
+    terms = select(apply("ne", factor, 0), mul(factor, b.along([inner, column])), 0)
+    return Array.over([row, column], reduce("SUM", terms, [inner]))
 
 
 def _by_blas(result: Value, a: Array, b: Array) -> Array:
