@@ -191,6 +191,24 @@ def test_days_without_a_year_ask_where_their_order_is_open():
     assert factor({"day": ["1/4", "2/3", "3/3"]}, dayfirst=True)[1] == ["2/3", "3/3", "1/4"]
 
 
-@pytest.mark.parametrize("text", ["1/2 3/4 2/3 1/4", "1/1 1/2 1/4 1/16", "2/4 3/3 3/4", "20/20 20/40", "6/6 6/12 6/60"])
-def test_fractions_and_genotypes_are_no_days(text):
-    assert factor({"day": text.split()})[1] == sorted(text.split())
+@pytest.mark.parametrize("text", ["1/2 2/3 3/4", "1/1 1/2 2/2", "0/0 0/1 1/1", "20/20 20/40", "6/12 6/6 6/60"])
+def test_fractions_and_genotypes_with_one_order_need_no_option(text):
+    assert factor({"day": text.split()[::-1]})[1] == text.split()
+
+
+@pytest.mark.parametrize("text", ["1/5 1/12 2/3", "1/5 1/12", "1/2 1/4 1/16", "1/3 2/2 3/2"])
+def test_days_that_look_like_fractions_or_genotypes_get_no_order_from_their_spelling(text):
+    labels = text.split()
+    days = {"day": labels[::-1]}
+    with pytest.raises(ValueError, match=r"'day' has.*dayfirst=True.*parse_dates=False"):
+        factor(days)
+    assert factor(days, dayfirst=False)[1] == labels
+    assert factor(days, coords={"day": labels[::-1]})[1] == labels[::-1]
+    assert factor(days, parse_dates=False)[1] == sorted(labels)
+
+
+def test_another_column_does_not_make_days_of_fractions():
+    days = {"day": ["1/5", "1/12", "2/3"], "born": ["13/1/2001"] * 3}
+    with pytest.raises(ValueError, match="a fraction or a day"):
+        factor(days)
+    assert factor(days, dayfirst=True)[1] == ["2/3", "1/5", "1/12"]

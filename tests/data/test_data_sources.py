@@ -68,6 +68,30 @@ def test_subtotals_of_any_name_are_found_in_a_long_table():
     assert read(Data(frame, totals="drop"), "y") == parts.ravel().tolist()
 
 
+@pytest.mark.parametrize("towns", [30, 5000])
+@pytest.mark.parametrize("layout", ["stacked", "shuffled"])
+def test_subtotals_are_found_far_from_their_parts(layout, towns):
+    random = np.random.default_rng(1)
+    parts = (10 * random.pareto(0.7, (2, 2 * towns))).astype(int)  # A few rows hold most of the amount.
+    keys = {"town": [f"t{town}" for town in range(towns)] * 2, "year": np.repeat([2020, 2021], towns)}
+    sexes = {"f": parts[0], "Both": parts.sum(0), "m": parts[1]}
+    frame = pd.concat(pd.DataFrame({**keys, "sex": sex, "y": y, "rate": y / 7 % 1}) for sex, y in sexes.items())
+    frame = frame.sample(frac=1, random_state=1) if layout == "shuffled" else frame
+    with pytest.raises(ValueError, match=r"totals other rows.*Both"):
+        Data(frame)
+    assert read(Data(frame, totals="drop"), "y") == frame.y[frame.sex != "Both"].tolist()
+    unrelated = frame.reset_index(drop=True)
+    unrelated.loc[unrelated.sex == "Both", "y"] = random.permutation(parts.sum(0))  # Still half of the whole.
+    assert read(Data(unrelated), "y") == unrelated.y.tolist()
+
+
+def test_rounded_totals_are_found_in_the_middle_of_a_long_table():
+    parts = np.random.default_rng(1).uniform(100, 900, (2, 10_000))
+    y = np.concatenate([parts[0], parts.sum(0), parts[1]]).round()
+    frame = pd.DataFrame({"area": np.repeat(["Rural", "Total", "Urban"], 10_000), "y": y})
+    assert read(Data(frame, totals="drop"), "y") == parts.round().ravel().tolist()
+
+
 def test_a_frame_that_arrow_backs_keeps_its_category_order():
     arrow = pytest.importorskip("pyarrow")
     table = arrow.table({"g": arrow.DictionaryArray.from_arrays([1, 0], ["low", "high"], ordered=True)})

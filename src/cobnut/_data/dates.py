@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cobnut._data.data_values import Values, locate
-from cobnut._data.periods import Keys, is_month_of_a_year, numbered_day_keys, period_keys
+from cobnut._data.periods import Keys, fraction_keys, is_month_of_a_year, numbered_day_keys, period_keys
 from cobnut._data.time_words import (
     CLOCK,
     DAY,
@@ -75,8 +75,8 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     if moments is not None:
         _refuse_words(name, values, moments)
         keys, labels = [each and each.universal for each in moments], iso_labels(moments)
-    elif readings := numbered_day_keys(labels, spelling.dayfirst is not None):
-        keys, dayfirst = _chosen_reading(name, readings, spelling)
+    elif readings := numbered_day_keys(labels):
+        keys, dayfirst = _chosen_reading(name, readings, fraction_keys(labels), spelling)
     elif not (keys := period_keys(labels)):
         sample = _sample(labels)
         if 2 * sum(map(is_month_of_a_year, sample)) > len(sample):
@@ -90,19 +90,34 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     return replace(values, array=np.asarray(codes), labels=ordered, alphabetical=False, given=given, dayfirst=dayfirst)
 
 
-def _chosen_reading(name: str, readings: dict[bool, Keys], spelling: DateSpelling) -> tuple[Keys, bool | None]:
-    """Chooses between day first and month first, for days without a year.
+def _chosen_reading(
+    name: str, readings: dict[bool, Keys], fractions: Keys, spelling: DateSpelling
+) -> tuple[Keys, bool | None]:
+    """Chooses between day first, month first and any reading as `fractions`, for days without a year.
 
-    Such labels keep their spelling, so no choice is needed if both readings put them in the same order.
+    Such labels keep their spelling, so no choice is needed if all readings put them in the same order.
     """
+    if fractions and spelling.dayfirst is None:
+        if disputed := _disputed([fractions, *readings.values()]):
+            raise ValueError(
+                f"{name!r} has {disputed[0]!r}, which may be a fraction or a day, and the order of its labels depends "
+                f"on that. For days, pass dayfirst=True or dayfirst=False to cn.Data. For fractions, list them in "
+                f"order in coords={{{name!r}: [...]}}, {_AS_TEXT}"
+            )
+        return fractions, None
     if len(readings) == 1:
         return next((keys, dayfirst) for dayfirst, keys in readings.items())
-    orders = [[label for _, label in sorted(filter(None, keys))] for keys in readings.values()]
-    if not (disputed := [one for one, other in zip(*orders, strict=True) if one != other]):
+    if not (disputed := _disputed(list(readings.values()))):
         return readings[False], None
     if (dayfirst := spelling.usually_dayfirst() if spelling.dayfirst is None else spelling.dayfirst) is None:
         raise _day_or_month(name, disputed[0])
     return readings[dayfirst], dayfirst
+
+
+def _disputed(readings: list[Keys]) -> list[Any]:
+    """The labels whose place in the order depends on the reading."""
+    orders = [[label for _, label in sorted(filter(None, keys))] for keys in readings]
+    return [labels[0] for labels in zip(*orders, strict=True) if len(set(labels)) > 1]
 
 
 def _day_or_month(name: str, label: Any) -> ValueError:

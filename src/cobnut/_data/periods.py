@@ -34,18 +34,12 @@ def period_keys(labels: list[Any]) -> Keys:
     return []
 
 
-def numbered_day_keys(labels: list[Any], are_expected: bool) -> dict[bool, Keys]:
-    """Sort keys for labels such as 9/30, for each value of `dayfirst` that they allow.
-
-    Common fractions get none. Nor do single digits, as in the genotypes 3/3 and 3/4, unless dates `are_expected`.
-    """
-    found = _matched(labels, _IN_NUMBERS)
+def numbered_day_keys(labels: list[Any]) -> dict[bool, Keys]:
+    """Sort keys for labels such as 9/30, for each value of `dayfirst` that they allow."""
+    if not (found := _matched(labels, _IN_NUMBERS)):
+        return {}
     pairs = {label: (int(each["first"]), int(each["second"])) for label, each in found.items()}
     has_stops = any("stop" in each for each in found.values())  # As in 30.9., where the day always comes first.
-    are_digits = all(len(each["first"] + each["second"]) == 2 for each in found.values())
-    may_be_no_dates = all(map(_is_a_fraction, found.values())) or (are_digits and not are_expected)
-    if not found or (may_be_no_dates and not has_stops):
-        return {}
     seconds = {second for _, second in pairs.values()}
     months_come_first = all(1 <= first <= 12 < second for first, second in pairs.values())
     if months_come_first and max(seconds) <= 31 and _are_years(seconds):
@@ -57,6 +51,14 @@ def numbered_day_keys(labels: list[Any], are_expected: bool) -> dict[bool, Keys]
             months = _from_the_start({label: month for label, (month, _) in days.items()}, 12)
             readings[dayfirst] = _keys(labels, {label: (months[label], day) for label, (_, day) in days.items()})
     return readings
+
+
+def fraction_keys(labels: list[Any]) -> Keys:
+    """A key in the order of size for each label. Empty unless all are common fractions in their lowest terms."""
+    found = _matched(labels, _IN_NUMBERS[:1])
+    if not (found and all(map(_is_a_fraction, found.values()))):
+        return []
+    return _keys(labels, {label: int(each["first"]) / int(each["second"]) for label, each in found.items()})
 
 
 def _is_a_fraction(fields: dict[str, str]) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import compress, takewhile
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,8 @@ _MEAN = re.compile(
 _STATISTIC = re.compile(r"\W*(s\.?[de]m?|std|st\w*\W* ?dev\w*|var(iance)?|median|min|max|n|count)\W*", re.IGNORECASE)
 _ROUNDING = 0.011  # A published total often differs from the sum of its rounded parts.
 _EXACT = 1e-9
-_ENDS = 1000  # A column of labels is searched only if this many of its first or last rows suggest a total.
-_SMALL = 20_000  # In a longer table, subtotals with no telling name are sought only next to their parts.
+_ENDS = 1000  # How many rows a quick filter looks at: at either end of the table, or spread over it.
+_SMALL = 20_000  # In a longer table, quick filters choose the columns in which to seek subtotals with no telling name.
 _BEYOND_CHANCE = 500  # A whole number n is a sum by chance about once in n times.
 
 
@@ -71,8 +71,8 @@ def _amounts(numeric: list[pd.Series]) -> Iterator[np.ndarray]:
 def _named_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray:
     """Rows called Total or the like, if any column bears that out."""
     found = np.zeros(len(labels), dtype=bool)
-    ends = [x[:200] if isinstance(x, str) else "" for x in (*labels.iloc[:_ENDS], *labels.iloc[-_ENDS:])]
-    if not any(map(_TOTAL.search, set(ends))):
+    some = (labels.iloc[:_ENDS], labels.iloc[-_ENDS:], labels.iloc[:: len(labels) // _ENDS + 1])
+    if not any(map(_TOTAL.search, {x[:200] for part in some for x in part.tolist() if isinstance(x, str)})):
         return found
     codes, distinct = pd.factorize(labels.astype(str), use_na_sentinel=False)
     marked = np.array([bool(_TOTAL.search(str(label))) for label in distinct])[codes]
@@ -123,10 +123,10 @@ def _blank_totals(labels: pd.Series, numeric: list[pd.Series]) -> np.ndarray | b
 
 def _unnamed_subtotals(texts: list[pd.Series], numeric: list[pd.Series]) -> np.ndarray | bool:
     """The rows with the label of the largest amount, whatever that is, if each is the exact sum of its block."""
-    heads = list(_amounts([column.iloc[:_ENDS] for column in numeric]))
+    amounts = [column for column in numeric if texts and not (column.iloc[:_ENDS] < 0).any()]
+    drawn = [_drawn_by_amount(values) for values in _amounts(amounts)] if len(numeric[0]) > _SMALL else []
     for labels in texts:
-        columns = numeric if len(labels) <= _SMALL else list(compress(numeric, _start_with_subtotals(labels, heads)))
-        if not columns:
+        if not (columns := _likely_columns(labels, amounts, drawn) if drawn else amounts):
             continue
         codes = pd.factorize(labels, use_na_sentinel=False)[0]
         for values in _amounts(columns):
@@ -134,18 +134,49 @@ def _unnamed_subtotals(texts: list[pd.Series], numeric: list[pd.Series]) -> np.n
             if values.min() >= 0 and _equal(2 * values[marked].sum(), values.sum(), _EXACT):
                 # A block lies above its sum or below it, or has the nth row of every label.
                 run, turn = np.cumsum(marked), pd.Series(codes).groupby(codes).cumcount().to_numpy()
-                if any(_are_sums_of_blocks(values, marked, blocks) for blocks in (run - marked, run, turn)):
+                keyed = _blocks_by_key([each for each in (*texts, *numeric) if each is not labels], marked)
+                if any(_are_sums_of_blocks(values, marked, blocks) for blocks in (run - marked, run, turn, keyed)):
                     return marked
     return False
 
 
-def _start_with_subtotals(labels: pd.Series, heads: list[np.ndarray]) -> Iterator[bool]:
-    """A quick filter: whether the first rows of each column have subtotals. A block at either end may be cut."""
-    codes = pd.factorize(labels.iloc[:_ENDS], use_na_sentinel=False)[0]
-    for values in heads:
-        marked = codes == codes[values.argmax()]
-        matches, parts = _sums_of_runs(values, marked, _EXACT)
-        yield parts > 0 and matches.sum() >= np.count_nonzero(values[marked]) - 2
+def _blocks_by_key(columns: list[pd.Series], marked: np.ndarray) -> np.ndarray:
+    """Numbers the rows by the columns that classify them: those with the same values in marked and other rows."""
+    blocks = np.zeros(len(marked), dtype=np.int64)
+    for column in columns:
+        codes, distinct = pd.factorize(column, use_na_sentinel=False)
+        if all(np.bincount(codes[rows], minlength=len(distinct)).all() for rows in (marked, ~marked)):
+            blocks = pd.factorize(blocks * len(distinct) + codes)[0]
+    return blocks
+
+
+def _drawn_by_amount(values: np.ndarray) -> np.ndarray:
+    """Rows drawn in proportion to their amounts. However skewed those are, each is a subtotal with probability 1/2."""
+    running = np.cumsum(values)
+    return np.searchsorted(running[:-1], running[-1] * np.sort(np.random.default_rng(0).random(_ENDS)))
+
+
+def _likely_columns(labels: pd.Series, amounts: list[pd.Series], drawn: list[np.ndarray]) -> list[pd.Series]:
+    """A quick filter: the columns that start with subtotals, or of which a minority of rows with one label holds half.
+
+    The share of draws is held to six standard errors.
+    """
+    rows = [np.arange(_ENDS), np.random.default_rng(0).integers(len(labels), size=_ENDS), *drawn]
+    codes = pd.factorize(labels.iloc[np.concatenate(rows)], use_na_sentinel=False)[0].reshape(-1, _ENDS)
+    of_rows, *of_amounts = (np.bincount(each, minlength=codes.max() + 1) / _ENDS for each in codes[1:])
+    heads = _amounts([column.iloc[:_ENDS] for column in amounts])
+    return [
+        column
+        for column, head, shares in zip(amounts, heads, of_amounts, strict=True)
+        if ((abs(shares - 0.5) < 0.095) & (of_rows < 0.45)).any() or _starts_with_subtotals(codes[0], head)
+    ]
+
+
+def _starts_with_subtotals(codes: np.ndarray, head: np.ndarray) -> bool:
+    """Whether the first rows of a column have subtotals next to their parts. A block at either end may be cut."""
+    marked = codes == codes[head.argmax()]
+    matches, parts = _sums_of_runs(head, marked, _EXACT)
+    return bool(parts > 0 and matches.sum() >= np.count_nonzero(head[marked]) - 2)
 
 
 def _are_sums_of_blocks(values: np.ndarray, marked: np.ndarray, blocks: np.ndarray) -> bool:
