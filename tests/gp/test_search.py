@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from cobnut.gp import KroneckerMultiTaskGP, _mode
+from cobnut.gp import KroneckerMultiTaskGP, _mode, _screening
 from cobnut.gp._hyperparameters import Raw
 from cobnut.gp._screening import screen_inputs
 from tests.gp.dense import observations
@@ -67,6 +67,23 @@ def test_screening_names_the_inputs_of_a_signal_and_none_of_noise(arranged, devi
     assert signal.inputs == [1, 4] and signal.is_significant
     assert ((signal.distances > 0.01) & (signal.distances < 0.2)).all()
     assert not screen_inputs(x, noise).is_significant
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("points, inputs, subset", [(200, 60, [5, 31, 59]), (400, 16, [0, 3, 4, 11])])
+def test_screening_names_a_pure_interaction_among_dozens_of_inputs(points, inputs, subset, device):
+    x, y, _, _ = sampled(lambda x: 3 * (2 * math.pi * x[:, subset]).sin().prod(1, True), points, inputs, device=device)
+    signal = screen_inputs(x, y - y.mean())
+    assert signal.inputs == subset and signal.is_significant
+    assert not screen_inputs(x, (y - y.mean()).roll(1)).is_significant
+
+
+@pytest.mark.slow
+def test_a_pure_interaction_is_not_taken_for_noise(monkeypatch):
+    data = sampled(lambda x: (2 * math.pi * x[:, [3, 11, 19]].sum(1, True)).sin(), 200, 24)
+    assert error_of_fit(*data) < 0.15
+    monkeypatch.setattr(_screening, "_MOST_PRODUCTS", 0)
+    assert error_of_fit(*data) > 0.4
 
 
 def test_a_sound_fit_is_optimised_once(monkeypatch):
