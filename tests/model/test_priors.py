@@ -92,6 +92,40 @@ def test_a_share_that_depends_on_parameters_is_refused(name, dtype):
         TracedModel(cut_by(VARYING[name]), None, dtype)
 
 
+def with_units(case, centre, scale):
+    def model(m):
+        mu = m.param("mu", D.Normal(m.param("centre", D.Normal(centre, scale)), scale))
+        prior, support = case(mu, m.param("tau", D.HalfCauchy(scale)))
+        m.param("x", prior, support=support, shape=() if prior.event_shape else 3)
+
+    return model
+
+
+# The share is the same, to rounding, wherever `mu` is near zero. Each case has the centre and scale of its prior.
+VARYING_FAR_OUT = {
+    "a peak": (lambda mu, tau: (D.Normal((-((2000 + steps() - mu) / 9) ** 2).exp(), tau), C.positive), 2000, 5),
+    "a change point": (lambda mu, tau: (D.Normal(2.0 * (mu > 1990 + steps()), 1), C.positive), 1985, 5),
+    "a hinge": (lambda mu, tau: (D.Normal((mu - 40).relu(), tau), C.positive), 0, 20),
+    "a price": (lambda mu, tau: (D.Normal(5e4 + mu, 2e4), C.positive), 0, 2e4),
+    "a window": (lambda mu, tau: (D.Uniform(mu - 50, mu + 50), C.greater_than(-100.0)), 0, 30),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", VARYING_FAR_OUT)
+def test_a_share_that_varies_only_where_the_prior_lies_is_refused(name, dtype):
+    with pytest.raises(ValueError, match="keeps a share of its prior which depends"):
+        TracedModel(with_units(*VARYING_FAR_OUT[name]), None, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("units", [(1e6, 0.1), (0, 1e5)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", CONSTANT)
+def test_a_constant_share_is_legal_in_any_units(name, dtype, units):
+    assert TracedModel(with_units(CONSTANT[name], *units), None, dtype).shapes["x"] == (3,)
+
+
 @pytest.mark.slow
 def test_both_spellings_have_their_own_priors():
     def model(m):

@@ -11,7 +11,7 @@ from cobnut._compiler.ir.graph import View
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.json_arrays import JsonIndices
 from cobnut._model.checks.label_codes import LabelCodes
-from cobnut._model.checks.truncation import Truncation
+from cobnut._model.checks.truncation import Declaration, Truncation
 from cobnut._model.dimensions import Dimensions, Shape
 from cobnut._model.origins import Origin
 from cobnut._model.terms import Term, TermKind
@@ -70,6 +70,7 @@ class Run:
     known_outcomes: Mapping[str, Shape] = field(default_factory=dict)  # While predicting: the fit's observations.
     lines: dict[str, Line | None] = field(default_factory=dict)  # Where each named statement was made.
     free_shapes: dict[str, Shape] = field(default_factory=dict)  # Of each parameter's unconstrained coordinates.
+    declarations: dict[str, Declaration] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
     narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
     factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.

@@ -6,7 +6,7 @@ import inspect
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class BoundModel:
     """A model function with the data that it names."""
 
     spares: Mapping[str, Any] = {}  # `Run.spares` of another run, so that both fill their masked rows alike.
+    outcomes: Sequence[str] | None = None  # While predicting: the entries that the fit observed.
 
     def __init__(
         self, function: ModelFunction, data: Any, dtype: torch.dtype, frozen: Mapping[str, Any] | None = None
@@ -129,7 +130,7 @@ class BoundModel:
                 WholeNumbers(tracer, run.codes),
                 json_arrays(tracer, run.json_indices, arguments),
                 tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
-                tracer.following_blanks(arguments),
+                tracer.following_blanks(arguments, self.outcomes or ()),
                 run.codes.comparing_with_labels(),
                 checking_log_probs(run),
             ):

@@ -164,6 +164,55 @@ def test_a_model_that_settles_its_blanks_is_accepted(name):
     assert traced(SOUND[name]).terms[-1].value.isfinite().all()
 
 
+OUTSIDE_TORCH = {
+    "numpy": lambda x: torch.from_numpy(x.numpy() > 0),
+    "derived": lambda x: torch.from_numpy(np.asarray(2 * x[:, None]) > 0)[:, 0],
+    "inside numpy": lambda x: torch.as_tensor(np.digitize(x, [0, 1])),
+    "pandas": lambda x: torch.tensor(pd.Series(x).gt(0).tolist()),
+    "list": lambda x: torch.tensor([each > 0 for each in x.tolist()]),
+    "floats": lambda x: torch.tensor([float(each) > 0 for each in x]),
+    "codes": lambda sex: torch.tensor([code == 0 for code in sex.tolist()]),
+    "items": lambda sex: torch.tensor([code.item() != 0 for code in sex]),
+    "lookup": lambda sex: torch.tensor([[0.5, 2.0][code] for code in sex]),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE_TORCH)
+def test_a_blank_may_not_leave_torch(name):
+    with pytest.raises(ValueError, match=r"(?s)takes data '(sex|x)' out to NumPy or Python with a blank.*, line"):
+        traced(OUTSIDE_TORCH[name])
+
+
+@pytest.mark.parametrize(
+    "formula, expected",
+    [
+        (lambda x: np.median(x[~x.isnan()].numpy()), 1.0),
+        (lambda x: sum(each > 0 for each in x.nan_to_num(-1.0).tolist()), 3),
+        (lambda x: x.isnan().numpy().sum() + x.nanmean().item() + x[:2].numpy().sum(), 2.25),
+        (lambda sex: len(set(sex[sex >= 0].tolist())) + len(f"{sex}") * 0, 2),
+        (lambda sex: sex.masked_fill(sex < 0, 2).tolist().count(2), 1),
+    ],
+)
+def test_what_is_filled_in_may_leave_torch(formula, expected):
+    def model(m, **columns):
+        m.observe("y", D.Normal(m.param("a") - float(formula(columns[formula.__code__.co_varnames[0]])), 1.0), 0.0)
+
+    assert cn.optimize(model, DATA)["a"].item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_blank_outcome_that_is_predicted_may_leave_torch_but_not_a_blank_predictor():
+    def model(m, x, y):
+        mean = m.record("mean", float(y.numpy().mean()) + m.param("b", D.Normal(0, 1)) * torch.tensor(x.numpy() > 0))
+        m.observe("y", D.Normal(mean, 1.0), y)
+
+    fit = cn.sample(model, {"x": [1.0, -1.0, 2.0], "y": [3.0, 4.0, 8.0]}, draws=500, seed=1, device="cpu")
+    predicted = cn.predict(model, fit, {"x": [-1.0, -2.0], "y": [math.nan] * 2}, seed=1)
+    assert (predicted["mean"] == 5).all()
+    with pytest.raises(ValueError, match="takes data 'x' out"):
+        cn.predict(model, fit, {"x": [math.nan] * 2, "y": [math.nan] * 2}, seed=1)
+
+
 def test_a_nan_in_a_closure_is_a_blank_too():
     dose = torch.tensor(DATA["x"], dtype=torch.float64)
     for formula in (lambda b: dose.expand(2, 5).gt(0)[0], lambda b: each_step(lambda each: each > 0, b, dose)):

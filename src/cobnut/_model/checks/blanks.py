@@ -2,12 +2,13 @@
 
 `sex == "f"` is false for a blank label, and `x > 0` for a NaN, so the row would count with the others that are false.
 Such a comparison is harmless until its answer is used, so the model is refused only where the answer reaches a term of
-the density, a prediction, or Python, in a row that counts.
+the density, a prediction, or Python, in a row that counts. A blank itself may not leave torch, since no comparison
+can be seen there.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,11 @@ from cobnut._compiler.ir.graph import tensors_in
 from cobnut._compiler.tracing.escapes import READERS
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.blank_marks import BLANK, Marks, anywhere, decided, highest
-from cobnut._model.checks.callers import caller
+from cobnut._model.checks.callers import caller, is_called_by_model
 from cobnut._model.checks.label_codes import LabelCodes
 from cobnut._model.origins import data_names, first_place, where_in
 from cobnut._model.terms import Term, TermKind, describe_term
-from cobnut._support.source_lines import Line, current_line, is_users, located
+from cobnut._support.source_lines import Line, current_line, error_here, is_users, located
 from cobnut._support.torch_internals import transforms_are_active, untraced
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -49,12 +50,14 @@ class BlankTracer(Tracer):
         super().__init__(exact)
         self._codes, self._marks = codes, Marks(self)
         self._blank_tests: dict[str, str] = {}  # For each entry with blanks, how to write that it is filled in.
+        self._placeholders: set[str] = set()  # Wholly blank outcomes. Their summaries keep the fitted values.
         self._comparisons: list[_Comparison] = []
         self._indicators: dict[str, Marks] = {}  # For each entry, the elements that hold a term for its blanks alone.
         self._carried: dict[int, list[Tensor]] = {}  # For each scan, what its last trace left in each state.
 
     @contextlib.contextmanager
-    def following_blanks(self, arguments: Mapping[str, Any]) -> Iterator[None]:
+    def following_blanks(self, arguments: Mapping[str, Any], outcomes: Collection[str] = ()) -> Iterator[None]:
+        """`outcomes` are the entries that are being predicted."""
         with untraced():
             for name, value in arguments.items():
                 is_codes = self._codes.find(value)
@@ -62,6 +65,7 @@ class BlankTracer(Tracer):
                 if can_be_blank and (blank := value < 0 if is_codes else value.isnan()).any():
                     self._blank_tests[name] = f"({name} >= 0)" if is_codes else f"~{name}.isnan()"
                     self._marks.put(value, blank.unsqueeze(-1).to(torch.uint8))
+                    self._placeholders |= {name} if name in outcomes and blank.all() else set()
         with self.inspected_by(self._follow), _PythonReads(self) if self._blank_tests else contextlib.nullcontext():
             yield
 
@@ -107,8 +111,18 @@ class BlankTracer(Tracer):
 
     def check_read(self, tensor: Tensor) -> None:
         with untraced():
-            if self._comparisons and self._marks.any_on(tensor):
-                self._check_rows(self._marks.of(tensor).amax(-1), None, "a value that the model reads into Python")
+            if self.is_traced(tensor) or not self._marks.any_on(tensor):
+                return
+            marks = self._marks.of(tensor).amax(-1)
+            self._check_rows(marks, None, "a value that the model reads into Python")
+            names = [name for name in self._names_behind(tensor) if name not in self._placeholders]
+            if names and (blank := marks == BLANK).any():
+                subject = "a value" if names == [_UNNAMED] else f"data {', '.join(map(repr, names))}"
+                raise error_here(
+                    f"The model takes {subject} out to NumPy or Python with a blank or NaN{where_in(blank)}. A "
+                    "comparison there would silently put the blank in a class. Stay in torch, or first fill the "
+                    f"blanks in or select the other rows, with the mask {self._blank_tests[names[0]]}."
+                )
 
     def _of_rows(self, dist: Distribution) -> Tensor:
         found = []
@@ -302,7 +316,7 @@ class _PythonReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = getattr(func, "__name__", "") in _READS_INTO_PYTHON and not transforms_are_active()
-        if is_read and is_users(caller().f_code.co_filename):
+        if is_read and is_called_by_model():
             self._tracer.check_read(args[0])
         return func(*args, **(kwargs or {}))
 

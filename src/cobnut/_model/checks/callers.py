@@ -20,3 +20,11 @@ def caller() -> FrameType:
             found = frame.f_back
         frame = frame.f_back
     return found
+
+
+def is_called_by_model() -> bool:
+    """Whether the model's own code called the function, perhaps through NumPy, as `np.digitize(x, edges)` does."""
+    frame = caller()
+    while frame.f_back and module_of(frame).partition(".")[0] == "numpy":
+        frame = frame.f_back
+    return is_users(frame.f_code.co_filename)

@@ -1,21 +1,27 @@
 """Refuses a `support=` that truncates a prior, if the probability mass that it keeps depends on parameters.
 
 A support does not renormalise, so that mass would multiply the prior of those parameters. The mass seldom has a closed
-form, but it is always a function of some quantities that do. The model is run at several points, and those invariants
-must not change.
+form, but it is always a function of some quantities that do. The model is run at several points, about zero and
+where the priors lie, and those invariants must not change.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 from torch.distributions.constraints import Constraint
 
+from cobnut._compiler.ir.graph import tensors_in
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._model.checks.validity import arguments
+from cobnut._model.terms import Term, TermKind
 from cobnut._special.logarithms import log_add_exp
 from cobnut._support.source_lines import Line, located
+from cobnut.constraints._interface import Shape, Transform
 from cobnut.constraints._supports import Ordered, SumToZero, bounds, innermost
 from cobnut.constraints._transforms import transform_onto
 from cobnut.distributions._base.family import Family
@@ -25,6 +31,8 @@ from cobnut.distributions._combinators.mass import interval_mass
 from cobnut.distributions._multivariate.multivariate_student_t import MultivariateStudentT
 
 _DISTANCES = (1.0, -1.0, 4.0, -4.0, 12.0, -12.0)  # How far the points lie from zero, in unconstrained coordinates.
+# The quantiles of their priors at which parameters are put, taking turns. A point uses the priors at the last one.
+_PRIOR_LEVELS = ((0.6, 0.7), (0.999, 0.999), (0.001, 0.999), (0.001, 0.001), (0.999, 0.001))
 _MOST_INTEGRALS = 10_000
 _LEVELS = (0.05, 0.4, 0.9)
 _ELLIPTICAL = (MultivariateNormal, torch.distributions.LowRankMultivariateNormal, MultivariateStudentT)
@@ -39,17 +47,32 @@ class Truncation(NamedTuple):
     line: Line | None
 
 
-def check_truncations(
-    truncations: Mapping[str, Truncation], dim: int, truncations_at: Callable[[Tensor], Mapping[str, Truncation]]
-) -> None:
-    """`truncations_at` runs the model at a point of `dim` unconstrained coordinates."""
+class Declaration(NamedTuple):
+    """What `m.param` was given."""
+
+    prior: Distribution | None
+    transform: Transform
+    shape: Shape
+
+
+class _Run(Protocol):
+    tracer: Tracer
+    terms: list[Term]
+    declarations: dict[str, Declaration]
+    truncations: dict[str, Truncation]
+
+
+def check_truncations(first: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -> None:
+    """`run_at` runs the model at a point of `dim` unconstrained coordinates."""
+    if not (truncations := first.truncations):
+        return
     found: dict[str, list[Tensor]] = {name: [] for name in truncations}
-    for place, distance in enumerate(_DISTANCES if truncations else ()):
+    for place, distance in enumerate(_DISTANCES):
         spread = (torch.arange(dim) * 0.618034 + place * 0.381966) % 1
         point = distance * (0.5 + 0.5 * spread) if abs(distance) > 1 else distance * (1.5 * spread - 0.45)
         # Far out, arguments of very different sizes meet, and the model's own arithmetic loses digits.
         tolerance = torch.finfo(point.dtype).eps ** 0.6 * math.exp(abs(distance))
-        for name, truncation in truncations_at(point).items():
+        for name, truncation in run_at(point).truncations.items():
             with torch.no_grad():
                 now = _invariants(truncation)
             if now is not None and not now.isnan().all():
@@ -58,10 +81,71 @@ def check_truncations(
                 found[name].append(now)
     for name in (name for name in truncations if len(found[name]) < 2):
         raise _refusal(name, truncations[name], "may depend")
+    for name, truncation in _where_priors_lie(first, dim, run_at):
+        with torch.no_grad():
+            now, tolerance = _invariants(truncation), 1e-3 + 100 * _rounding(truncation)
+        if now is not None and any(_differ(earlier, now, tolerance) for earlier in found[name][:2]):
+            raise _refusal(name, truncation, "depends")
+
+
+def _where_priors_lie(run: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -> Iterator[tuple[str, Truncation]]:
+    """The truncations at points in the parameters' own units. Near zero, a year or a price may change nothing."""
+    point, ancestors = torch.full((dim,), 0.5), _ancestors(run)
+    for levels in _PRIOR_LEVELS:
+        declared = (each if name in ancestors else each._replace(prior=None) for name, each in run.declarations.items())
+        with torch.no_grad():
+            moved = torch.cat([_coordinates(each, levels[place % 2]).flatten() for place, each in enumerate(declared)])
+        point = moved.to(point.dtype).where(moved.isfinite(), point)
+        with contextlib.suppress(torch.linalg.LinAlgError):  # The model need not be defined in its priors' tails.
+            run = run_at(point)
+            yield from run.truncations.items()
+
+
+def _ancestors(run: _Run) -> set[str]:
+    """The parameters that the truncated priors depend on, directly or through other priors. Quantiles can be costly."""
+    found: set[str] = set()
+    for term in reversed(run.terms):
+        if term.kind is TermKind.PRIOR and (term.site in found or term.site in run.truncations):
+            given = [*bounds(run.truncations[term.site].support)] if term.site in run.truncations else []
+            origins = {origin for each in tensors_in([term.value, given]) for origin in run.tracer.origins(each)}
+            found |= {origin.name for origin in origins if origin.kind == "parameter"} - {term.site}
+    return found
+
+
+def _coordinates(declaration: Declaration, level: float) -> Tensor:
+    """Puts each element at that quantile of its prior. Not finite where there is none, or it is out of the support."""
+    prior, transform, shape = declaration
+    prior, at = _elementwise(prior), torch.tensor(level, dtype=torch.float64)
+    with contextlib.suppress(NotImplementedError):
+        if isinstance(prior, _ELLIPTICAL):
+            prior = Normal(prior.loc, prior.scale_tril.norm(dim=-1))
+        if prior is not None and not prior.event_shape and not transform.factored:
+            at = at.expand(prior.batch_shape)
+            value = as_family(prior)._widest()._quantile(at.log(), (-at).log1p())
+            return transform.inverse(value.to(torch.get_default_dtype()).expand(shape))
+    return torch.full(transform.free_shape(shape), math.nan)
+
+
+def _rounding(truncation: Truncation) -> float:
+    """About the rounding error in the prior's largest argument, in units of its smallest scale."""
+    given = [
+        (value.detach().double(), bounds(own)[0]) for _, value, own in arguments(truncation.prior) if value.numel()
+    ]
+    largest = max((float(value.abs().max()) for value, _ in given), default=1.0)
+    least = min((float(value.min()) for value, low in given if isinstance(low, float | int) and low == 0), default=1.0)
+    precision = torch.finfo(truncation.value.dtype)
+    return precision.eps * largest / least if least > precision.tiny**0.5 else math.inf
+
+
+def _elementwise(prior: Any) -> Any:
+    while isinstance(prior, Independent) and type(prior).log_prob is Independent.log_prob:
+        prior = prior.base_dist
+    return prior
 
 
 def _differ(one: Tensor, other: Tensor, tolerance: float) -> bool:
     """NaN comes from a point at which the prior is not defined, and says nothing."""
+    one, other = one.double().clamp(-1e300, 1e300), other.double().clamp(-1e300, 1e300)  # A share of 0 differs from 1.
     return bool(((one - other).abs() > tolerance * (1 + torch.minimum(one.abs(), other.abs()))).any())
 
 
@@ -82,9 +166,7 @@ def _refusal(name: str, truncation: Truncation, depends: str) -> ValueError:
 
 def _invariants(truncation: Truncation) -> Tensor | None:
     """Numbers of which the mass inside the support is a function. None if none are known."""
-    prior, shape = truncation.prior, innermost(truncation.support)
-    while isinstance(prior, Independent) and type(prior).log_prob is Independent.log_prob:
-        prior = prior.base_dist
+    prior, shape = _elementwise(truncation.prior), innermost(truncation.support)
     ends = torch.stack(
         [torch.as_tensor(end).double().expand(truncation.value.shape) for end in bounds(truncation.support)]
     )

@@ -41,12 +41,12 @@ class WithoutOutcomes(BoundModel):
         frozen: Mapping[str, Any] | None = None,
         outcomes: Sequence[str] | None = None,
     ) -> None:
-        self._outcomes = outcomes
+        self.outcomes = outcomes
         self.absent: list[str] = []
         super().__init__(function, data, dtype, frozen)
 
     def _absent(self, name: str) -> Entry:
-        if self._outcomes is not None and name not in self._outcomes:
+        if self.outcomes is not None and name not in self.outcomes:
             return super()._absent(name)
         self.absent.append(name)
         return Entry(None)
