@@ -71,6 +71,9 @@ def test_a_fit_of_version_3_has_the_sums_of_its_observations():
     assert cn.log_likelihood(every_kind(), fit)["y"].shape == (1, 4, 3)
     with pytest.raises(ValueError, match="its observation 'y' has another density"):
         cn.log_likelihood(every_kind("observation"), fit)
+    for change in ("prior", "added"):
+        with pytest.raises(ValueError, match="its priors give another density"):
+            cn.log_likelihood(every_kind(change), fit)
 
 
 @pytest.mark.slow_in("1")

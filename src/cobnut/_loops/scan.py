@@ -34,7 +34,7 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tup
     if results is None:
         results = _run(checked, first, series)
     elif tracer and tracer.exact:
-        with untraced(), EagerLoop(tracer.lines):
+        with untraced(), EagerLoop(tracer.lines), tracer.around_steps():
             taken = _run(checked, first, series)
         results = list(map(tracer.stand_in, taken, results))
     return unflatten(checked.carry, results[: len(first)]), unflatten(checked.y, results[len(first) :])

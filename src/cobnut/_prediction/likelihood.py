@@ -26,6 +26,7 @@ from cobnut._prediction.fitted import (
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay, ResultBuffer, chunk_of, torch_target
 from cobnut._prediction.replay.snapshot import Snapshot
+from cobnut._prediction.without_data import check_needs_no_fitted_rows
 from cobnut._results.contents import Contents
 from cobnut._results.fit import Fit, contents_of, join_groups, sample_shape
 from cobnut._results.posterior import Posterior
@@ -58,6 +59,8 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     if state:
         state.check_rows(rows)
         given |= state.summaries(needs, target)
+    else:
+        check_needs_no_fitted_rows(bound, fit, rows)
     function = replay.function([each.leaves[0] for each in rows.values()], target)
     kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
     results = ResultBuffer(sample_shape(fit), kinds, target)

@@ -8,7 +8,8 @@ from torch import Tensor
 from cobnut._prediction.fitted import not_for_these_rows, parameters_of
 from cobnut._prediction.freezing.fitted_state import FittedState
 from cobnut._prediction.replay.simulation import Simulation
-from cobnut._results import Fit
+from cobnut._prediction.without_data import check_needs_no_fitted_rows
+from cobnut._results.fit import Fit
 from cobnut._runtime import Target
 
 _TIED = "its prior ties its elements together"
@@ -20,6 +21,7 @@ def parameters_for(
     """The parameters to draw, and the draws to start from. One that is in both keeps its fitted elements."""
     grown = [name for name in simulation.parameters if name in fit and _has_grown(simulation, fit, state, name)]
     if not state:
+        check_needs_no_fitted_rows(simulation.replay.bound, fit, [*grown, *wanted])
         return grown, parameters_of(simulation.replay, fit, set(grown).union(*map(simulation.needs, [*grown, *wanted])))
     needs = set().union(*map(simulation.needs, [*grown, *wanted]))
     for name in reversed(simulation.parameters):

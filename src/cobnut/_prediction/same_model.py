@@ -39,6 +39,13 @@ def check_same_model(own: BoundModel, fit: Fit, inputs: Inputs) -> None:
         raise ValueError(located(message, own.line))
 
 
+def gives_the_fitted_density(bound: BoundModel, fit: Fit) -> bool:
+    """For a fit that holds no data, the only sign that these are the fitted ones."""
+    with warnings.catch_warnings(action="ignore"):
+        gaps = [_gaps(bound, fit, draw) for draw in range(min(FIRST_DRAWS, contents_of(fit).length))]
+    return any(each.get(_DENSITY, math.inf) <= torch.finfo(bound.dtype).eps ** 0.75 for each in gaps)
+
+
 def _other_parameters(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
     dry_run, before = DryRun(own), inputs.parameters
     if dry_run.error:
@@ -61,8 +68,9 @@ def _other_values(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
                 kind, site = kind_and_site(key)
                 its = "its " if kind is TermKind.OBSERVATION else ""
                 return f"{its}{describe_term(kind, site)} has another density"
-        if inputs.columns is None:  # Before version 4, the same prior may have had other terms.
-            gaps.pop(_DENSITY, None)
+        # Version 3 has sums of the observations alone. As those agree, a gap that is no rounding is the priors'.
+        if inputs.columns is None and gaps.get(_DENSITY, 0) > 100 * precision:
+            return "its priors give another density at the fit's draws"
     for name in (name for name, gap in gaps.items() if gap > _ROUGHLY):
         what = "density" if name is _DENSITY else f"recorded quantity {name!r}"
         return f"its {what} differs at the fit's draws"
@@ -108,7 +116,10 @@ def _gaps(own: BoundModel, fit: Fit, draw: int) -> dict[str | None, float]:
     gaps: dict[str | None, float] = {}
     terms = torch.cat([torch.zeros(0), *(term.value.detach().flatten() for term in run.terms)]).double()
     if "lp" in fit.stats and (total := terms.sum()).isfinite():
-        gaps[_DENSITY] = abs(total.item() - fit.stats["lp"][0, draw].item()) / (1 + terms.abs().sum().item())
+        gap = total.item() - fit.stats["lp"][0, draw].item()
+        # Release 0.1.0 had no such terms.
+        masked = sum(term.value.detach().sum().item() for term in run.terms if term.kind is TermKind.MASKED_PRIOR)
+        gaps[_DENSITY] = min(abs(gap), abs(gap - masked)) / (1 + terms.abs().sum().item())
     for name in (name for name in run.variables if name in fit and name not in run.free_shapes):
         now, before = run.variables[name].value.detach().double(), fit[name][0, draw].cpu().double()
         gap = (now - before).abs().nan_to_num(0, 0).sum().item() if now.shape == before.shape else math.inf

@@ -75,6 +75,16 @@ def guarded() -> Any:
 
 
 @contextlib.contextmanager
+def guarded_only_by(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Resumes `__torch_function__` for this mode, and for none of those that are active."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        with guarded(), mode:
+            yield
+
+
+@contextlib.contextmanager
 def no_distribution_checks() -> Iterator[None]:
     distribution = torch.distributions.Distribution
     before = distribution._validate_args

@@ -64,6 +64,7 @@ class Tracer(DispatchMode):
         super().__init__()
         self.graph, self.exact = Graph(), exact
         self.lines = Lines()  # Noted in an exact run only.
+        self.around_steps: Callable[[], Any] = contextlib.nullcontext  # Entered while such a run takes a scan's steps.
         self.failures: list[Failure] = []
         self.numbers = itertools.count()  # For loops and their states.
         self.open_loops: dict[int, int] = {}  # Each one's number, and when it was opened; see `now`.

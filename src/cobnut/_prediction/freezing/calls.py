@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import os
 import sys
 import traceback
@@ -17,12 +18,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import leaves
+from cobnut._compiler.tracing.readable import active_tracer
 from cobnut._loops.odeint import odeint
 from cobnut._model.model import Model, run_of
 from cobnut._model.run import Run
 from cobnut._model.running import BoundModel
 from cobnut._support.source_lines import is_users
-from cobnut._support.torch_internals import transforms_are_active
+from cobnut._support.torch_internals import guarded_only_by, transforms_are_active
 
 CallSite = tuple[Any, ...]
 """A torch function's name, and then the file and position of each of the user's frames that led to the call."""
@@ -92,6 +94,7 @@ class CallWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.visits: Counter[CallSite] = Counter()
+        self._repeats: dict[CallSite, tuple[int, Iterator[int]]] = {}
 
     def see(self, call: Call) -> Any:
         """Returns what the model is to get as the result of the call."""
@@ -103,6 +106,7 @@ class CallWatcher(TorchFunctionMode):
         @functools.wraps(bound.function)
         def watched(m: Model, /, **data: Any) -> None:
             self.run = run_of(m)
+            self.run.tracer.around_steps = functools.partial(guarded_only_by, self)
             with self:
                 bound.function(m, **data)
 
@@ -113,8 +117,18 @@ class CallWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if transforms_are_active() or not (call_site := _call_site(getattr(func, "__name__", ""))):
             return func(*args, **(kwargs or {}))
-        self.visits[call_site] += 1
-        return self.see(Call(call_site, self.visits[call_site] - 1, func, args, kwargs or {}))
+        return self.see(Call(call_site, self._visit(call_site), func, args, kwargs or {}))
+
+    def _visit(self, call_site: CallSite) -> int:
+        """An exact run traces a scan's step, and then takes every step untraced. Those repeat the traced visits."""
+        count = self.visits[call_site]
+        if not self.run.tracer.exact or active_tracer():
+            self.visits[call_site] += 1
+            return count
+        start, visits = self._repeats.get(call_site, (0, iter(())))
+        if start < count:
+            self._repeats[call_site] = count, (visits := itertools.cycle(range(start, count)))
+        return next(visits, count)
 
 
 def _call_site(name: str) -> CallSite | None:

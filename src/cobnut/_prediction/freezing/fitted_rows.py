@@ -111,6 +111,16 @@ class FittedRows:
                     return [*sure, *some]
         return sure + doubtful
 
+    @property
+    def real_predictors(self) -> list[str]:
+        """The real-valued predictors. Labels and whole numbers are left out, since they may be indices."""
+        columns = {name: self.fitted.entries[name].value for name in self.axes.keys() - self.outcomes}
+        return [name for name, each in columns.items() if isinstance(each, Tensor) and each.is_floating_point()]
+
+    def varies(self, name: str) -> bool:
+        column = self._tensor(self.fitted, name)
+        return bool((column != column.narrow(self.axes[name], 0, 1)).any())
+
     def with_rows(self, choice: RowChoice) -> BoundModel:
         """The model on the chosen rows of every table."""
         return self._with_rows(self.fitted, choice, self.counts)
@@ -164,6 +174,32 @@ class FittedRows:
 
         entries = self.in_new_context.entries
         return [name for name, entry in entries.items() if not is_same(self.fitted.entries.get(name), entry)]
+
+    def new_predictors_of_levels(self, indexed: Collection[int]) -> list[str]:
+        """The changed or grown arrays that are as long as a table that the rows index, or as their codes need."""
+        codes = {name: self._tensor(self.fitted, name) for name in self.axes.keys() - self.outcomes}
+        lengths = {*indexed, *(old for old, _ in self.level_growth)}
+        for name, each in codes.items():
+            if each.dtype == torch.int64 and (self.fitted.entries[name].is_codes or each.max() > 1):  # Not a flag.
+                lengths.add(int(each.max()) + 1)
+        names = (name for name in self.new.entries if name not in self.axes)
+        pairs = {name: (self._tensor(self.fitted, name), self._tensor(self.new, name)) for name in names}
+        return [
+            name
+            for name, (old, new) in pairs.items()
+            if old.dim() and new.dim() and old.shape[1:] == new.shape[1:] and len(old) in lengths
+            if not same_bits(old, new)
+        ]
+
+    def two_versions(self, name: str) -> tuple[Tensor, Tensor]:
+        """The fitted and the new values of such an array. Where they agree, the second has one of its extremes."""
+        new = self._tensor(self.new, name)
+        fitted = self._tensor(self.fitted, name).to(new.dtype)
+        old, both = torch.cat([fitted, new[len(fitted) :]])[: len(new)], torch.cat([fitted, new])
+        return old, new.where(new != old, both.amin(0).where(old == both.amax(0), both.amax(0)))
+
+    def in_context_with(self, name: str, value: Tensor) -> BoundModel:
+        return with_entries(self.in_new_context, {name: dataclasses.replace(self.new.entries[name], value=value)})
 
     def with_new_repeated_values(self) -> Iterator[tuple[str, BoundModel]]:
         """For each predictor that had one value, or one in each group, and now has another: the fitted rows with it."""

@@ -14,18 +14,22 @@ from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing import row_parameters
 from cobnut._prediction.freezing.fitted_calls import FittedCall, FittedCalls
 from cobnut._prediction.freezing.fitted_rows import FittedRows
-from cobnut._prediction.freezing.freezer import Freezer, RisingMaxima
+from cobnut._prediction.freezing.freezer import Conflict, Freezer, OtherValue, RisingMaxima
 from cobnut._prediction.freezing.outside_torch import (
     check_external_columns,
     check_path,
+    first_to_combine_levels,
     unfreeze_repeated_values,
+    without_external_operands,
     without_loop_variables,
 )
 from cobnut._prediction.freezing.row_independence import (
+    ADVICE,
     changed_rows,
     check_other_path,
     check_repeated_values,
     check_rows_alone,
+    is_changed,
 )
 from cobnut._prediction.freezing.shapes import ShapeRecorder, changed_axes, shapes_on_doubled_rows
 from cobnut._prediction.freezing.summaries import SummaryFinder
@@ -59,7 +63,7 @@ class FittedState:
             with _quietly():
                 self._fitted_calls = without_loop_variables(rows, self._fitted_calls)
         with _quietly():
-            self._finder.flag_unused_predictors(self._real_predictors, lambda: self._unused_predictors)
+            self._finder.flag_unused_predictors(self.rows.real_predictors, lambda: self._unused_predictors)
             if any(saved.repeated_value for saved in self._all_fitted_calls()):
                 unfreeze_repeated_values(rows, self._fitted_calls)
             self._freezer = Freezer(self._fitted_calls, self._group_counts())
@@ -68,18 +72,12 @@ class FittedState:
     def _all_fitted_calls(self) -> list[FittedCall]:
         return [saved for by_visit in self._fitted_calls.values() for saved in by_visit.values()]
 
-    @property
-    def _real_predictors(self) -> list[str]:
-        """The real-valued predictors. Labels and whole numbers are left out, since they may be indices."""
-        columns = {name: self.rows.fitted.entries[name].value for name in self.rows.axes.keys() - self.rows.outcomes}
-        return [name for name, each in columns.items() if isinstance(each, Tensor) and each.is_floating_point()]
-
     @functools.cached_property
     def _unused_predictors(self) -> set[str]:
         """The real-valued predictors that reach no statement once the summaries are frozen."""
         frozen = DryRun(Freezer(self._fitted_calls).watching(self.rows.fitted))
         tensors = [tensor for each in frozen.statements.values() for tensor in each.tensors]
-        return set(self._real_predictors).difference(*(data_names(frozen.run.tracer, each) for each in tensors))
+        return set(self.rows.real_predictors).difference(*(data_names(frozen.run.tracer, each) for each in tensors))
 
     def _group_counts(self) -> dict[Any, Tensor]:
         """The maxima that may rise since they size a table of the new rows' groups, and no parameter."""
@@ -144,9 +142,21 @@ class FittedState:
         axes = {name: changed_axes(before.get(name), each.shape) for name, each in other.statements.items()}
         return {name: changed[-1] for name, changed in axes.items() if changed}
 
-    def _run_frozen(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> DryRun:
-        freezer = Freezer(self._fitted_calls, self._freezer.distinct, freezes_totals=True)
-        return DryRun(freezer.watching(bound), perturbed)
+    def _run_frozen(
+        self, bound: BoundModel, perturbed: dict[str, int] | None = None, calls: FittedCalls | None = None
+    ) -> DryRun:
+        freezer = Freezer(calls or self._fitted_calls, self._freezer.distinct, freezes_totals=True)
+        return self._run_in_full(freezer.watching(bound), perturbed)
+
+    def _run_in_full(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> DryRun:
+        """A run whose values are to be compared, so it takes every step of a scan."""
+        return DryRun(bound, perturbed, exact=self._fitted.has_a_scan)
+
+    @functools.cached_property
+    def _in_full(self) -> DryRun:
+        """Such a run on the fitted data."""
+        with _quietly():
+            return self._run_in_full(self.rows.fitted) if self._fitted.has_a_scan else self._fitted
 
     @functools.cached_property
     def _statements_with_rows(self) -> list[str]:
@@ -205,28 +215,56 @@ class FittedState:
             self._check_ambiguities(names)
             events = self._finder.single_events
             by_row = [name for name in self._statements_with_rows if name in names and name not in events]
-            check_rows_alone(self.rows, self._finder, self._run_frozen, [*by_row, *priors])
+            check_rows_alone(self.rows, self._finder, self._in_full, self._run_frozen, [*by_row, *priors])
+            self._check_predictors_of_levels([*by_row, *priors])
             if self._all_fitted_calls():
-                check_repeated_values(self.rows, self._fitted, self._run_frozen, by_row)
+                check_repeated_values(self.rows, self._in_full, self._run_frozen, by_row)
             if fork := self._first_other_branch():
                 check_other_path(self.rows, self._run_frozen, by_row, fork)
+
+    def _check_predictors_of_levels(self, names: Collection[str]) -> None:
+        """Raises ValueError if a level's rows would depend on a predictor's new values at the other levels."""
+        rows, lines = self.rows, self._finder.maybe_combined
+        for entry in (each for each in rows.new_predictors_of_levels(self._finder.table_lengths) if each in lines):
+            if rows.changed_context:
+                run = functools.partial(self._run_frozen, calls=without_external_operands(self._fitted_calls))
+                name = first_to_combine_levels(rows, entry, run, names)
+            else:  # It has only gained levels, which must leave the fitted ones as they were.
+                wider = self._run_frozen(rows.in_new_context)
+                name = next((name for name in names if is_changed(self._in_full, wider, name)), None)
+            if name:
+                message = (
+                    f"The model reads {entry!r}, which has a value for each level, and combines the levels in a way "
+                    f"that cannot keep its fitted value, as outside torch. So {name!r} at one level would depend on "
+                    f"the new values of the others. {ADVICE}"
+                )
+                raise ValueError(located(message, lines[entry]))
 
     def _check_ambiguities(self, names: Collection[str]) -> None:
         """Raises ValueError if a call could mean the fitted rows or the new ones, and the two give other numbers."""
         fitted_calls = self._all_fitted_calls()
         if not any(saved.ambiguity or saved.repeated_value or saved.constant for saved in fitted_calls):
             return
-        frozen = DryRun((freezer := Freezer(self._fitted_calls, self._freezer.distinct)).watching(self.rows.new))
+        freezer = Freezer(self._fitted_calls, self._freezer.distinct)
+        frozen = self._run_in_full(freezer.watching(self.rows.new))
         used = frozen.run.tracer.origins([each.tensors for each in frozen.statements.values()])
-        for origin, error in freezer.conflicts.items():
-            if origin in used or not frozen.run.constants:  # Otherwise m.constant has put the fitted value there.
-                raise error
+        for origin, conflict in freezer.conflicts.items():
+            if origin in used or not frozen.run.constants or self._escapes_the_constants(conflict):
+                raise conflict.error
         ambiguities = list(dict.fromkeys(saved.ambiguity for saved in fitted_calls if saved.ambiguity))
         for ambiguity in ambiguities:
             other_meaning = Freezer(self._fitted_calls, self._freezer.distinct, ambiguities=[ambiguity])
-            fresh = DryRun(other_meaning.watching(self.rows.new))
-            if fresh.error or any(each.any() for name in names for each in changed_rows(frozen, fresh, name)):
+            fresh = self._run_in_full(other_meaning.watching(self.rows.new))
+            if fresh.error or any(is_changed(frozen, fresh, name) for name in names):
                 raise ValueError(located(*ambiguity))
+
+    def _escapes_the_constants(self, conflict: Conflict) -> bool:
+        """Whether the value matters other than through `m.constant`. A Python number has no origins to show that."""
+        for value in conflict.extremes:
+            other = self._run_in_full(OtherValue(conflict, value).watching(self.rows.fitted))
+            if other.error or any(is_changed(self._in_full, other, name) for name in other.statements):
+                return True
+        return False
 
     def _first_other_branch(self) -> Line | None:
         """A line that the new rows reach more or less often than the fitted ones, other than once for each row."""
@@ -255,10 +293,7 @@ class FittedState:
 
     def _first_changed(self, other: DryRun) -> str | None:
         """The first statement with rows in which `other` differs from the run on the fitted data."""
-        for name in self._statements_with_rows:
-            if any(each.any() for each in changed_rows(self._fitted, other, name)):
-                return name
-        return None
+        return next((name for name in self._statements_with_rows if is_changed(self._in_full, other, name)), None)
 
     @functools.cached_property
     def by_row(self) -> dict[str, int]:
@@ -273,7 +308,7 @@ class FittedState:
             found = (
                 name
                 for name, axis in self.by_row.items()
-                if row_parameters.is_a_series(self._fitted, name, axis, run_frozen)
+                if row_parameters.is_a_series(self._in_full, name, axis, run_frozen)
             )
             return next(found, None)
 
@@ -286,7 +321,7 @@ class FittedState:
             return False
         with _quietly():
             other = self._run_frozen(self.rows.fitted, {name: axis})
-        changes = (each for key in self._statements_with_rows for each in changed_rows(self._fitted, other, key))
+        changes = (each for key in self._statements_with_rows for each in changed_rows(self._in_full, other, key))
         return any(each.shape == codes.shape and (each & (codes > 0)).any() for each in changes)
 
     def further_prior(self, name: str) -> str | None:

@@ -1,7 +1,7 @@
 """Runs a model on new rows, and gives each summary the value that it had on the fitted rows."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,15 @@ _NEW_ROWS_DIFFER = (
 )
 
 
+class Conflict(NamedTuple):
+    """A call at which the new rows depart from what was a repeated value."""
+
+    error: ValueError
+    call_key: tuple[CallSite, int]
+    operand: int  # The position of the column.
+    extremes: list[float]  # Its least and greatest new values.
+
+
 class Freezer(CallWatcher):
     """Watches one run. A summary that depends on parameters becomes an input of the graph, as a parameter is."""
 
@@ -48,8 +57,8 @@ class Freezer(CallWatcher):
         self._fitted_calls, self._freezes_totals, self._ambiguities = fitted_calls, freezes_totals, ambiguities
         self.repeated_values: dict[tuple[CallSite, int], Tensor] = {}  # As picked from these rows.
         self.tables: dict[tuple[CallSite, int], list[torch.Size]] = {}  # The shapes of unfrozen tables by group.
-        # Where these rows disagree on what was a repeated value. Each error is raised only if its origin is used.
-        self.conflicts: dict[Origin, ValueError] = {}
+        # Where these rows disagree on what was a repeated value. Each error is raised only if the value is used.
+        self.conflicts: dict[Origin, Conflict] = {}
         self._tensors: dict[int, Tensor] = {}
         # The summaries that depend on parameters, by their names as inputs of the graph.
         self.inputs: dict[str, FittedValue] = {}
@@ -86,7 +95,7 @@ class Freezer(CallWatcher):
         if saved.normalises and not self._freezes_totals and tensors_in(call.operands)[0].numel():
             return self._run_on_new_groups(call)
         if saved.constant and departs_from(call, saved.constant):
-            self._add_conflict(call.operands[saved.constant.operand], _NEW_ROWS_DIFFER)
+            self._add_conflict(call, saved.constant.operand, _NEW_ROWS_DIFFER)
         return self._frozen(call, saved)
 
     def _frozen(self, call: Call, saved: FittedCall) -> Any:
@@ -127,7 +136,7 @@ class Freezer(CallWatcher):
         rows = torch.arange(max(repeated.extent, column.shape[axis])).clamp(max=column.shape[axis] - 1)
         call = call.with_operands({0: column.index_select(axis, rows)})
         if not picks_alike(call, repeated.axes):
-            self._add_conflict(column, _NEW_ROWS_DISAGREE)
+            self._add_conflict(call, 0, _NEW_ROWS_DISAGREE)
         result = call.run()
         self.repeated_values[call.key] = copied(result)
         return result
@@ -136,7 +145,7 @@ class Freezer(CallWatcher):
         """Writes each group's repeated value. A group with no rows here, or only blank ones, keeps its fitted one."""
         assert repeated.written is not None
         if written_alike(call, repeated.axes) is None:
-            self._add_conflict(call.operands[-1], _NEW_ROWS_DISAGREE)
+            self._add_conflict(call, len(call.operands) - 1, _NEW_ROWS_DISAGREE)
         before = call.operands[0].clone()
         common = tuple(slice(min(extents)) for extents in zip(before.shape, repeated.written.shape, strict=True))
         before[common] = torch.where(repeated.written[common], self._restored(repeated.fitted)[common], before[common])
@@ -147,9 +156,14 @@ class Freezer(CallWatcher):
         self.tables[call.key] = [table.shape]
         return table if call.target is None else self._written(call, table)
 
-    def _add_conflict(self, column: Tensor, message: str) -> None:
+    def _add_conflict(self, call: Call, operand: int, message: str) -> None:
+        column = call.operands[operand]
         error = error_here(message.format(from_data(self.run.tracer, column)))
-        self.conflicts[Origin("call", f"conflict {len(self.conflicts)}")] = error
+        with untraced():
+            values = torch.as_tensor(column).detach().clone().double().unique()
+            values = values[~values.isnan()]
+            extremes = [*values[:1].tolist(), *values[1:][-1:].tolist()]
+        self.conflicts[Origin("call", f"conflict {len(self.conflicts)}")] = Conflict(error, call.key, operand, extremes)
 
     def _enlarged_size(self, call: Call, fitted: FittedValue) -> Tensor | None:
         return self.distinct.get(call.key)
@@ -202,6 +216,20 @@ class Freezer(CallWatcher):
         with untraced():
             wide = counts.new_zeros(len(every)).index_copy(0, torch.searchsorted(every, values.to(every.dtype)), counts)
         return self._restored(FittedValue(every, None)), self._restored(FittedValue(wide, None))
+
+
+class OtherValue(CallWatcher):
+    """Freezes nothing, and gives every row this value in the call of a conflict."""
+
+    def __init__(self, conflict: Conflict, value: float) -> None:
+        super().__init__()
+        self._conflict, self._value = conflict, value
+
+    def see(self, call: Call) -> Any:
+        if call.key != self._conflict.call_key:
+            return call.run()
+        number = self._conflict.operand
+        return call.with_operands({number: torch.full_like(call.operands[number], self._value)}).run()
 
 
 class RisingMaxima(Freezer):

@@ -1,6 +1,8 @@
-"""Handles a model that reads its rows into NumPy or Python. No call can be followed there, only what comes back."""
+"""Handles a model that reads its data into NumPy or Python. No call can be followed there, only what comes back."""
 
+import copy
 import dataclasses
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from cobnut._prediction.freezing.calls import Call
 from cobnut._prediction.freezing.fitted_calls import FittedCalls, FittedValue
 from cobnut._prediction.freezing.fitted_rows import FittedRows, twice
 from cobnut._prediction.freezing.freezer import Freezer
-from cobnut._prediction.freezing.row_independence import ADVICE, differences
+from cobnut._prediction.freezing.row_independence import ADVICE, FrozenRun, differences, follows_a_solver, tensors_at
 from cobnut._prediction.freezing.shapes import ShapeRecorder, are_equal, copied, is_external, results_of
 from cobnut._prediction.freezing.summaries import SummaryFinder
 from cobnut._prediction.replay.dry_run import DryRun
@@ -105,3 +107,40 @@ def check_path(rows: FittedRows, finder: SummaryFinder, new: Freezer) -> None:
             f"What it branches on cannot keep its fitted value. {ADVICE}"
         )
         raise ValueError(located(message, finder.opaque[0]))
+
+
+def without_external_operands(fitted_calls: FittedCalls) -> FittedCalls:
+    """Lets the numbers from outside torch follow whatever data a check tries."""
+    result = {call_site: copy.copy(by_visit) for call_site, by_visit in fitted_calls.items()}
+    for by_visit in result.values():
+        for visit, saved in list(by_visit.items()):
+            kept = {number: each for number, each in saved.operands.items() if isinstance(each, FittedValue)}
+            by_visit[visit] = dataclasses.replace(saved, operands=kept)
+    return result
+
+
+def first_to_combine_levels(rows: FittedRows, entry: str, run_frozen: FrozenRun, names: Collection[str]) -> str | None:
+    """The first statement in which one element depends on the predictor `entry` at two of its levels.
+
+    The levels are split in two by each bit of their codes, which parts every pair of them at least once. Each element
+    must then follow one part and ignore the other.
+    """
+    old, new = rows.two_versions(entry)
+    codes = torch.arange(len(new)).view(-1, *[1] * (new.dim() - 1))
+    before, after = (run_frozen(rows.in_context_with(entry, each)) for each in (old, new))
+    for bit in range((len(new) - 1).bit_length()):
+        part = (codes >> bit & 1).bool()
+        one, other = (run_frozen(rows.in_context_with(entry, new.where(each, old))) for each in (part, ~part))
+        for name in names:
+            versions = zip(*(tensors_at(each, name) for each in (before, one, other, after)), strict=False)
+            if any(_follows_both(*each) for each in versions if not follows_a_solver(before, each[0])):
+                return name
+    return None
+
+
+def _follows_both(before: Tensor, one: Tensor, other: Tensor, after: Tensor) -> bool:
+    """Whether an element depends on both of two changes, given its value with neither, with each, and with both."""
+    if not before.shape == one.shape == other.shape == after.shape:
+        return True
+    on_one = differences(before, one) | differences(other, after)
+    return bool((on_one & (differences(before, other) | differences(one, after))).any())

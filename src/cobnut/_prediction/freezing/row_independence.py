@@ -31,22 +31,23 @@ ADVICE = (
 )
 
 
-def check_rows_alone(rows: FittedRows, finder: SummaryFinder, run_frozen: FrozenRun, names: Collection[str]) -> None:
+def check_rows_alone(
+    rows: FittedRows, finder: SummaryFinder, whole: DryRun, run_frozen: FrozenRun, names: Collection[str]
+) -> None:
     """The first rows must not depend on the later ones. Lags and recurrences pass, since they look backwards."""
-    whole = finder.dry_run
     for name in names:
-        for tag in whole.run.tracer.origins(_tensors(whole, name)) & finder.ranks.keys():
+        for tag in finder.run.tracer.origins(tensors_at(finder.dry_run, name)) & finder.ranks.keys():
             message = f"{_subject(whole, name)} depends on the rows' ranks, which new rows would change."
             raise ValueError(located(f"{message} {ADVICE}", finder.ranks[tag]))
     for choice in _orders(finder):
         all_rows = run_frozen(rows.with_outcome_rows(choice)) if choice is not torch.arange else whole
         first, altered = _runs_without_the_last_rows(rows, run_frozen, choice)
         for name in names:
-            is_changed = not all(
+            has_moved = not all(
                 _is_at_the_ends(changed, not finder.opaque) for changed in changed_rows(all_rows, first, name)
             )
-            if is_changed or (altered and _is_changed_throughout(all_rows, altered, name)):
-                columns = ", ".join(map(repr, data_names(whole.run.tracer, _tensors(whole, name))))  # type: ignore[arg-type]
+            if has_moved or (altered and _is_changed_throughout(all_rows, altered, name)):
+                columns = ", ".join(map(repr, data_names(whole.run.tracer, tensors_at(whole, name))))  # type: ignore[arg-type]
                 raise ValueError(
                     located(
                         f"{_subject(whole, name)} changes for some of the fitted rows when the others are left out, so "
@@ -96,10 +97,12 @@ def check_repeated_values(rows: FittedRows, whole: DryRun, run_frozen: FrozenRun
     """Refuses a model that, once frozen, would ignore a change in the value that a column repeats."""
 
     def changed(other: DryRun) -> set[str]:
-        return {name for name in names if any(each.any() for each in changed_rows(whole, other, name))}
+        return {name for name in names if is_changed(whole, other, name)}
 
     for column, bound in rows.with_new_repeated_values():
-        if not (frozen := run_frozen(bound)).error and (ignored := changed(DryRun(bound)) - changed(frozen)):
+        if (frozen := run_frozen(bound)).error:
+            continue
+        if ignored := changed(DryRun(bound, exact=whole.run.tracer.exact)) - changed(frozen):
             message = (
                 f"{_subject(whole, min(ignored))} would ignore the new values of {column!r}, which had one value in "
                 "all of a group's fitted rows, or in all of them. For the fitted value, put it in m.constant. For the "
@@ -116,8 +119,8 @@ def _with_another_end(rows: Tensor) -> Tensor:
 
 def _is_changed_throughout(one: DryRun, other: DryRun, name: str) -> bool:
     """Whether the first element and most others differ. Rows may lie along any axis, so it counts elements."""
-    pairs = zip(_tensors(one, name), _tensors(other, name), strict=False)
-    changed = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape and not _follows_a_solver(one, a)]
+    pairs = zip(tensors_at(one, name), tensors_at(other, name), strict=False)
+    changed = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape and not follows_a_solver(one, a)]
     return any(len(each) > 2 and each[0] and each.sum() > 0.75 * len(each) for each in changed)
 
 
@@ -140,10 +143,14 @@ def _is_at_the_ends(changed: Tensor, has_leads: bool) -> bool:
     return is_one_run and (has_leads or unchanged[-1] == len(changed) - 1)
 
 
+def is_changed(one: DryRun, other: DryRun, name: str) -> bool:
+    return any(each.any() for each in changed_rows(one, other, name))
+
+
 def changed_rows(one: DryRun, other: DryRun, name: str) -> Iterator[Tensor]:
     """For each tensor of a statement, whether each row that the two runs have in common differs."""
-    for a, b in zip(_tensors(one, name), _tensors(other, name), strict=False):
-        if a.dim() == b.dim() and not _follows_a_solver(one, a):
+    for a, b in zip(tensors_at(one, name), tensors_at(other, name), strict=False):
+        if a.dim() == b.dim() and not follows_a_solver(one, a):
             axis = next((axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]), 0)
             if (changed := differences(a, b)).numel():
                 yield torch.atleast_1d(changed).movedim(axis, 0).unsqueeze(-1).flatten(1).any(1)
@@ -159,12 +166,12 @@ def differences(a: Tensor, b: Tensor) -> Tensor:
     return ~torch.isclose(a, b, rtol=share, atol=share * scale if math.isfinite(scale) else 0.0, equal_nan=True)
 
 
-def _tensors(dry_run: DryRun, name: str) -> list[Tensor]:
+def tensors_at(dry_run: DryRun, name: str) -> list[Tensor]:
     statement = dry_run.statements.get(name)
     return [each for each in (*statement.tensors, statement.value) if each is not None] if statement else []
 
 
-def _follows_a_solver(dry_run: DryRun, tensor: Tensor) -> bool:
+def follows_a_solver(dry_run: DryRun, tensor: Tensor) -> bool:
     """Such a tensor cannot be compared: a trace holds only an ODE's first step, which depends on the last time."""
     tracer = dry_run.run.tracer
     calls = needed_calls(tracer.graph, [tracer.view(tensor)]) if tracer.failures else []

@@ -23,7 +23,7 @@ from cobnut._prediction.freezing.normalising_totals import Totals
 from cobnut._prediction.freezing.picked_rows import CUMULATIVE, SCANNED, Picks, is_cumulative, only_picked
 from cobnut._prediction.freezing.repeated_values import constant_column, picks_alike, written_alike
 from cobnut._prediction.freezing.roles import ARITHMETIC, Role, Roles, is_count, is_pick, sorts_rows
-from cobnut._prediction.freezing.row_axes import REDUCTIONS, keeps_the_first_axis, row_axes_in
+from cobnut._prediction.freezing.row_axes import REDUCTIONS, RowAxes, keeps_the_first_axis
 from cobnut._prediction.freezing.row_formulas import ROW_FORMULAS
 from cobnut._prediction.freezing.shapes import (
     ShapeRecorder,
@@ -40,6 +40,7 @@ from cobnut._support.torch_internals import untraced
 
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "diff", "pad"}
 _TAKES_ONLY_A_TYPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "type_as", "to"}
+_READS_EVERY_LEVEL = {"sort", "argsort", "normalize", "softmax", "log_softmax"}
 _LEAVES_TORCH = {"numpy", "array", "tolist", "dlpack"}
 
 _FITTED_CELLS = (
@@ -57,6 +58,7 @@ class SummaryFinder(CallWatcher):
         super().__init__()
         self._rows, self._doubled, self._in_new_context = rows, doubled, in_new_context
         self._roles, self._picks, self._totals = Roles(), Picks(self._save), Totals(rows.lengths)
+        self._row_axes = RowAxes(rows.lengths)
         # The summaries that take rows by an index, each with the names of its columns.
         self._gathered: list[tuple[Call, FittedCall, list[str], Line | None]] = []
         # Reductions of an array that may have a value for each level. They are frozen if the rows index that array.
@@ -71,6 +73,10 @@ class SummaryFinder(CallWatcher):
         self.ranks: dict[Origin, Line | None] = {}  # The tag and line of each call that uses the rows' ranks.
         self.opaque: list[Line | None] = []  # Where rows may be combined in a way that cannot be followed.
         self.leaves_torch = False  # Whether rows leave torch.
+        self.read_outside: dict[str, Line | None] = {}  # Each entry that leaves torch in any form, and where.
+        # The same for a table whose levels torch may combine in a way that is not frozen, as in `u - u[0]`.
+        self._mixed: dict[tuple[str, int], Line | None] = {}
+        self.table_lengths: set[int] = set()  # Of the tables that the rows index.
         self.order: Tensor | None = None  # The order into which the model sorts its rows, if it does.
         self.dry_run = DryRun(self.watching(rows.fitted))
         self._finish()
@@ -83,7 +89,7 @@ class SummaryFinder(CallWatcher):
         operands, tracer = call.operands, self.run.tracer
         result = call.run()
         shapes, results = Shapes.of(call, result), results_of(call, result)
-        axes, has_rows = row_axes_in(call, shapes, self._doubled.shapes.get(call.key), self._rows.lengths)
+        axes, has_rows = self._row_axes.of(call, shapes, results, self._doubled.shapes.get(call.key))
         self._follow_out_of_torch(call, result, axes)
         if not results:
             return result
@@ -123,6 +129,8 @@ class SummaryFinder(CallWatcher):
             self._left_torch[result] = frozenset(each for each in origins if each.kind == "call")
         if call.name in _LEAVES_TORCH or (call.name in ("item", "float", "int") and not results_of(call, result)):
             self._picks.follow_out_of_torch(call, result)
+            for name in data_names(self.run.tracer, call.operands[0]):
+                self.read_outside.setdefault(name, current_line())
 
     def _restarts(self, call: Call) -> bool:
         """An ODE whose `y0` is a row's value is a recurrence, which starts again at the first new row."""
@@ -148,7 +156,7 @@ class SummaryFinder(CallWatcher):
     def _classify_summary(self, call: Call, results: list[Tensor], saved: FittedCall, axes: Axes) -> None:
         """Records why a summary might not be frozen after all: as a normalising total, or as a repeated value."""
         if any(fitted.snapshot for fitted in saved.result or saved.summary or ()):
-            self._totals.add(self.run.tracer, call, results, axes)
+            self._totals.add(self.run.tracer, call, results, axes, self._doubled.largest_terms.get(call.key))
         else:
             saved.constant = constant_column(call, axes)
         if saved.result:
@@ -170,12 +178,16 @@ class SummaryFinder(CallWatcher):
     def _follow_levels(self, call: Call, result: Any, axes: Axes, has_rows: bool) -> None:
         """A predictor with a value for each level is summarised as a column is. A share among the levels is not."""
         tracer = self.run.tracer
-        table = call.operands[0] if call.operands else None
-        if not isinstance(table, Tensor) or not table.dim() or axes[0]:
+        by_indicators = call.name in ("matmul", "mv", "mm") and axes[:2] == [[0], []] and _is_one_hot(call.operands[0])
+        table = call.operands[by_indicators] if call.operands else None
+        if not isinstance(table, Tensor) or not table.dim() or axes[by_indicators]:
             return
         names = {(name, len(table)) for name in data_names(tracer, table)}
-        if call.name in ("getitem", "index_select", "gather", "take") and has_rows:
+        if by_indicators or (
+            call.name in ("getitem", "index_select", "gather", "take", "repeat_interleave") and has_rows
+        ):
             self._indexed |= names
+            self.table_lengths.add(len(table))
         elif call.name in REDUCTIONS and names and not has_rows and self._can_save(results := results_of(call, result)):
             is_share = tracer.is_traced(table) and call.name in ("sum", "logsumexp")
             is_size = not results[0].is_floating_point()
@@ -184,6 +196,13 @@ class SummaryFinder(CallWatcher):
                 saved = FittedCall(result=list(map(self._save, results)), container=container)
                 self._over_levels.append((call, saved, names))
                 self._tag_results(call, results)
+        elif not tracer.is_traced(table) and (call.name in _READS_EVERY_LEVEL or not results_of(call, result)[0].dim()):
+            self._mixed = dict.fromkeys(names, current_line()) | self._mixed
+
+    @property
+    def maybe_combined(self) -> dict[str, Line | None]:
+        """The entries whose elements the model may combine unseen, each with the line."""
+        return {key[0]: line for key, line in self._mixed.items() if key in self._indexed} | self.read_outside
 
     def _finish(self) -> None:
         """Makes the decisions that need the whole run."""
@@ -318,6 +337,11 @@ class SummaryFinder(CallWatcher):
                 is_always_saved = len(by_visit) == self.visits[call_site]
                 is_one = is_always_saved and all(_is_same(first, each) for each in by_visit.values())
                 self.fitted_calls[call_site] = defaultdict(lambda first=first: first) if is_one else {}  # type: ignore[misc]
+
+
+def _is_one_hot(matrix: Tensor) -> bool:
+    with untraced():
+        return matrix.dim() == 2 and bool(((matrix == 0) | (matrix == 1)).all() and (matrix.sum(1) == 1).all())
 
 
 def _is_same(one: FittedCall, other: FittedCall) -> bool:

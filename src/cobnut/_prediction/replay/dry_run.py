@@ -43,14 +43,17 @@ class DryRun:
     A parameter's element has the same value whatever the parameter's size, so runs on other rows can be compared.
     """
 
-    def __init__(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> None:
-        """`perturbed` gives an axis for some parameters. Their first element along it gets another value."""
+    def __init__(self, bound: BoundModel, perturbed: dict[str, int] | None = None, exact: bool = False) -> None:
+        """`perturbed` gives an axis for some parameters. Their first element along it gets another value.
+
+        A traced loop shows only its first step, unless the run is `exact`.
+        """
         self.statements: dict[str, Statement] = {}
         self.error: Exception | None = None
         self._perturbed, self._phases = perturbed or {}, defaultdict[str, int](itertools.count().__next__)
         try:
             with torch_settings(bound.dtype):
-                bound.run(self._read, make_model=self._make_model)
+                bound.run(self._read, exact, make_model=self._make_model)
         except CANNOT_RUN as error:
             self.error = error
 
@@ -59,6 +62,10 @@ class DryRun:
         """Whether the model has run to its end, and each observed value suits its distribution."""
         observed = [(each.shape, each.value.shape) for each in self.statements.values() if each.value is not None]
         return not self.error and all(itertools.starmap(expands_to, observed))
+
+    @property
+    def has_a_scan(self) -> bool:
+        return any(call.name == "loop_results" for call in self.run.tracer.graph.calls)
 
     def _make_model(self, run: Run) -> Model:
         self.run = run

@@ -1,0 +1,258 @@
+"""Summaries that no single torch call shows: outside torch, in weights, in a panel, in a scan, or of data not kept."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from torch.nn.functional import one_hot
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut._model.running import torch_settings
+from tests.prediction.freezing.test_unfrozen_calls import (
+    NEW,
+    OLD,
+    Columns,
+    G,
+    X,
+    assert_predicts,
+    column,
+    of_mean,
+    totals,
+    utility,
+    written,
+)
+from tests.prediction.test_predict import normals, with_draws, without_sums
+from tests.results.builders import remade
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return without_sums(with_draws(of_mean(lambda d: d.x), OLD, b=normals(1, 2)))
+
+
+def assert_refused(fit, mean, message, **changes):
+    for call in (cn.predict, cn.log_likelihood):
+        with pytest.raises(ValueError, match=rf"(?s){message}.*\.py, line"):
+            call(of_mean(mean), fit, NEW | changes)
+
+
+def of_levels(effect):
+    def model(m, g, u, y):
+        m.observe("y", D.Normal(m.record("mean", m.param("b", D.Normal(0, 1)) * effect(u, g)), 1), y)
+
+    return model
+
+
+@pytest.fixture(scope="module")
+def by_level():
+    data = {"g": list("abc") * 4, "u": column(1, 2, 6), "y": X}
+    return without_sums(with_draws(of_levels(lambda u, g: u[g]), data, b=column(1, 1)[None]))
+
+
+ACROSS_THE_LEVELS = {
+    "standardised": lambda u, g: torch.from_numpy((u.numpy() - u.numpy().mean()) / u.numpy().std(ddof=1))[g],
+    "indexed in numpy": lambda u, g: torch.from_numpy((u.numpy() / u.numpy().sum())[g.numpy()]),
+    "a list": lambda u, g: u[g] - min(u.tolist()),
+    "floats": lambda u, g: u[g] - sum(map(float, u)) / 3,
+    "ranks": lambda u, g: torch.tensor(scipy.stats.rankdata(u.numpy()))[g],
+    "an origin": lambda u, g: (u - u[0])[g],
+    "normalize": lambda u, g: torch.nn.functional.normalize(u, dim=0)[g],
+    "a product": lambda u, g: (u / (u @ u))[g],
+    "back in torch": lambda u, g: (lambda z: z - z.mean())(torch.tensor(u.tolist()))[g],
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_THE_LEVELS)
+@pytest.mark.parametrize("u", [[7, 3, 2], [9, 2, 6]], ids=["all", "one"])
+def test_changed_levels_that_are_combined_unseen_are_refused(by_level, name, u):
+    with pytest.raises(ValueError, match=r"(?s)reads 'u'.*combines the levels.*torch's reductions.*summaries.py, line"):
+        cn.predict(of_levels(ACROSS_THE_LEVELS[name]), by_level, {"g": list("abc"), "u": column(*u)})
+
+
+@pytest.mark.slow
+def test_a_new_level_is_not_standardised_afresh_outside_torch(by_level):
+    new = {"g": list("ad"), "u": column(1, 2, 6, 9)}
+    for name in ("standardised", "indexed in numpy", "normalize"):
+        with pytest.raises(ValueError, match="combines the levels"):
+            cn.predict(of_levels(ACROSS_THE_LEVELS[name]), by_level, new, new_levels="sample")
+    for name, expected in {"a list": column(0, 8), "an origin": column(0, 8), "floats": column(-2, 6)}.items():
+        found = cn.predict(of_levels(ACROSS_THE_LEVELS[name]), by_level, new, new_levels="sample")
+        torch.testing.assert_close(found["mean"][0, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("effect", "u", "expected"),
+    [
+        (ACROSS_THE_LEVELS["standardised"], [1, 2, 6], column(-2, -1, 3) / 7**0.5),
+        (lambda u, g: torch.from_numpy(np.square(u.numpy()))[g], [2, 3, 7], column(4, 9, 49)),
+        (lambda u, g: u[g] - float(u.mean()), [2, 3, 7], column(-1, 0, 4)),
+        (lambda u, g: one_hot(g, 3).double() @ (u - u.mean()), [2, 3, 7], column(-1, 0, 4)),
+        (lambda u, g: u.cumsum(0)[g], [2, 3, 7], column(2, 5, 12)),
+    ],
+    ids=["unchanged", "level by level", "summarised in torch", "by indicators", "a running total"],
+)
+def test_other_uses_of_the_levels_are_right(by_level, effect, u, expected):
+    found = cn.predict(of_levels(effect), by_level, {"g": list("abc"), "u": column(*u)})
+    torch.testing.assert_close(found["mean"][0, 0], expected)
+
+
+@pytest.mark.slow
+def test_settings_that_belong_to_no_level_may_change_outside_torch():
+    def model(m, flag, bounds, x, y):
+        low, high = bounds.tolist()
+        m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * m.record("mean", flag * x / (high - low)), 1), y)
+
+    fit = with_draws(model, {"flag": G % 2, "bounds": [0.0, 1], "x": X, "y": X}, b=normals(1, 2))
+    found = cn.predict(model, fit, {"flag": [1], "bounds": [2.0, 6], "x": [8.0]})
+    torch.testing.assert_close(found["mean"][0, 0], column(2))
+
+
+def sizes(d):
+    return d.g.bincount(minlength=3)[d.g]
+
+
+WEIGHTED_MEANS = {
+    "over counts": lambda d: utility(d) / totals(d, utility(d) / sizes(d)),
+    "over a number": lambda d: utility(d) / totals(d, utility(d) / 4),
+    "times given weights": lambda d: d.b * d.x - totals(d, utility(d) * (d.dose * 0 + 0.25)).log(),
+    "in the exponent": lambda d: utility(d) / totals(d, (d.b * d.x - sizes(d).log()).exp()),
+    "counts in the numerator": lambda d: sizes(d) * utility(d) / totals(d, utility(d)),
+    "counts in logarithms": lambda d: d.b * d.x - totals(d, utility(d)).log() + sizes(d).log(),
+    "by a matrix": lambda d: utility(d) / ((one_hot(d.g, 3).T / 4) @ utility(d))[d.g],
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTED_MEANS)
+def test_a_mean_in_disguise_is_no_normalising_total(fit, name):
+    assert_refused(fit, WEIGHTED_MEANS[name], "dividing after the sum")
+
+
+@pytest.mark.parametrize("weights", [lambda d: 1 / d.x, lambda d: 1 / sizes(d)], ids=["prices", "counts"])
+def test_weighted_shares_are_still_of_the_new_rows(fit, weights):
+    def shares(d):
+        terms = utility(d) * weights(d)
+        return terms / totals(d, terms)
+
+    assert_predicts(fit, shares, lambda new, old: shares(new))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda d: float(d.dose[0]) / 2,
+        lambda d: d.dose.mean().item(),
+        lambda d: 1.0 if d.dose[0].item() < 7 else 2.0,
+        lambda d: torch.tensor(written(d, d.dose).tolist())[d.g],
+    ],
+)
+def test_a_constant_excuses_only_what_passes_through_it(value):
+    def model(m, x, g, dose, y):
+        feature = (x - m.constant("centre", x.mean())) * value(Columns(dose=dose, g=g))
+        m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * feature, 1), y)
+
+    fit = with_draws(model, OLD, b=normals(1, 2))
+    with pytest.raises(ValueError, match=r"the new ones do not|the new rows have another"):
+        cn.predict(model, fit, NEW | {"dose": column(5, 9, 5, 5)})
+
+
+PANELS = {
+    "transposed": lambda p, old: (p.T - old.T.mean(1, keepdim=True)).T,
+    "transposed, within a block": lambda p, old: (p.T - p.T.mean(0)).T,
+    "mean of the blocks' means": lambda p, old: p - old.mean(1).mean(),
+    "blocks' means, standardised": lambda p, old: p * ((p.mean(1) - old.mean(1).min()) / old.mean(1).std())[:, None],
+    "a column's mean": lambda p, old: p - old[:, 0].mean(),
+    "a lag's mean": lambda p, old: p - old.diff(dim=1).mean(0).sum(),
+    "the first block": lambda p, old: p - old[0],
+    "a block's own start": lambda p, old: p - p[:, :1],
+    "products": lambda p, old: p @ (old.T @ old),
+    "folded again": lambda p, old: p - old.view(len(old), 1, -1).amax(0),
+    "after a scan": lambda p, old: p - cn.scan(lambda s, x: (s + x, s + x), old[:, 0], old.T)[1].T.mean(0),
+}
+
+
+@pytest.mark.parametrize("name", PANELS)
+@pytest.mark.parametrize("shape", [(4, 3), (2, 6)])
+def test_whatever_comes_from_a_panel_keeps_its_summaries(fit, name, shape):
+    def mean(d, old):
+        return PANELS[name](d.x.view(shape), old.x.view(shape)).flatten()
+
+    assert_predicts(fit, lambda d: mean(d, d), mean, **OLD | {"x": X.flip(0) ** 2})
+
+
+def filtered(d, series):
+    return cn.scan(lambda level, each: (d.b * level / 2 + each, level), torch.zeros(()), series)[1]
+
+
+IN_A_SCAN = {
+    "scaled in numpy": lambda d: filtered(d, torch.from_numpy(d.x.numpy() / d.x.numpy().sum())),
+    "backwards": lambda d: filtered(d, d.x.flip(0)).flip(0),
+    "the last carry": lambda d: d.x - cn.scan(lambda total, x: (total + d.b * x, None), torch.zeros(()), d.x)[0],
+    "a mean in the step": lambda d: cn.scan(lambda s, x: (x - utility(d).mean(), s), d.b, d.x)[1],
+    "a group's total": lambda d: filtered(d, totals(d, utility(d))),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_SCAN)
+def test_the_checks_see_every_step_of_a_scan(fit, name):
+    assert_refused(fit, IN_A_SCAN[name], "(other rows|its companions|or the new ones')")
+
+
+@pytest.mark.slow
+def test_a_scan_of_parameters_keeps_the_summaries_in_its_step(fit):
+    def mean(d, old):
+        def step(level, x):
+            return d.b * level / len(old.x) + sum(x - old.x.quantile(q) for q in (0.2, 0.7)), level
+
+        return cn.scan(step, d.b, d.x)[1]
+
+    assert_predicts(fit, lambda d: mean(d, d), mean)
+
+
+def without_data(fit):
+    return remade(fit, inputs=None, groups={})
+
+
+NEED_THE_FITTED_ROWS = {
+    "mean": lambda d: d.x - d.x.mean(),
+    "of parameters": lambda d: utility(d) / utility(d).mean(),
+    "origin": lambda d: d.x - d.x[0],
+    "len": lambda d: d.x / len(d.x),
+    "number": lambda d: d.x - d.x.mean().item() / 2,
+    "numpy": lambda d: torch.from_numpy(d.x.numpy() - d.x.numpy().mean()),
+}
+
+
+@pytest.mark.parametrize("name", NEED_THE_FITTED_ROWS)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_fit_without_data_refuses_a_summary_of_other_rows(fit, name, rows):
+    new = {key: each[:rows] for key, each in NEW.items()}
+    assert_refused(without_data(fit), NEED_THE_FITTED_ROWS[name], "holds no data.*fit again", **new)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda d: 2.5 * d.x + d.dose[0],
+        lambda d: d.y[0] + d.x.cumsum(0),
+        lambda d: utility(d) / totals(d, utility(d)),
+        lambda d: torch.from_numpy(np.log(d.x.numpy())),
+    ],
+)
+def test_a_fit_without_data_predicts_what_needs_none(fit, mean):
+    assert_predicts(without_data(fit), mean, lambda new, old: mean(new))
+
+
+@pytest.mark.slow
+def test_a_fit_without_data_knows_the_fitted_rows_by_their_density():
+    def mean(d):
+        return d.b * (d.x - d.x.mean())
+
+    fit = without_data(cn.sample(of_mean(mean), OLD, chains=1, warmup=20, draws=3, seed=1, device="cpu"))
+    with torch_settings(torch.float64):
+        expected = torch.distributions.Normal(fit["mean"], 1).log_prob(OLD["y"])
+    torch.testing.assert_close(cn.log_likelihood(of_mean(mean), fit, OLD)["y"], expected)
+    assert_refused(fit, mean, "holds no data", **OLD | {"x": X**2, "g": G})
