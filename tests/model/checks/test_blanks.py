@@ -200,6 +200,19 @@ def test_what_is_filled_in_may_leave_torch(formula, expected):
     assert cn.optimize(model, DATA)["a"].item() == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_mean_in_numpy_is_pointed_to_torch():
+    with pytest.raises(ValueError, match=r"torch, which has nanmean.*~x.isnan\(\)"):
+        traced(lambda x: np.nanmean(x.numpy()))
+
+
+def test_a_blank_may_be_printed_but_not_be_an_index():
+    texts = set()
+    traced(lambda sex, x: texts.add(f"{sex[2]} {sex[2]:3d} {sex[2]!r} {x[2]:.1f}") or 1.0)
+    assert texts == {"-1  -1 tensor(-1) nan"}
+    with pytest.raises(ValueError, match="has a blank label"):
+        traced(lambda b, sex: b[sex[2]])
+
+
 @pytest.mark.slow
 def test_a_blank_outcome_that_is_predicted_may_leave_torch_but_not_a_blank_predictor():
     def model(m, x, y):

@@ -110,6 +110,40 @@ def test_settings_that_belong_to_no_level_may_change_outside_torch():
     torch.testing.assert_close(found["mean"][0, 0], column(2))
 
 
+def by_masks(values, g):
+    return sum((g == j) * values[j] for j in range(3))
+
+
+NOT_INDEXED = {
+    "masks": lambda u, g: by_masks(u - u.mean(), g),
+    "a number": lambda u, g: by_masks(u, g) - u.mean().item(),
+    "where": lambda u, g: sum(torch.where(g == j, each, 0) for j, each in enumerate(u / u.std())),
+    "indicators": lambda u, g: (one_hot(g, 3) * (u - u.mean())).sum(1),
+    "an origin": lambda u, g: by_masks(u - u[0], g),
+    "normalize": lambda u, g: by_masks(torch.nn.functional.normalize(u, dim=0), g),
+}
+
+
+@pytest.mark.parametrize("name", NOT_INDEXED)
+def test_changed_levels_that_the_rows_do_not_index_are_not_summarised_afresh(by_level, name):
+    model, g = of_levels(NOT_INDEXED[name]), torch.arange(3)
+    with pytest.raises(ValueError, match=r"(?s)a value for each level.*m.constant.*summaries.py, line"):
+        cn.predict(model, by_level, {"g": list("abc"), "u": column(9, 3, 2)})
+    found = cn.predict(model, by_level, {"g": list("abc"), "u": column(1, 2, 6)})
+    torch.testing.assert_close(found["mean"][0, 0], NOT_INDEXED[name](column(1, 2, 6), g))
+
+
+def test_levels_that_are_taken_one_by_one_or_only_weight_a_total_may_change(by_level):
+    def model(m, g, u, y):
+        b = m.param("b", D.Normal(0, 1))
+        m.record("overall", (b * u.square()).sum() / u.sum())
+        m.observe("y", D.Normal(m.record("mean", b * by_masks(u, g)), 1), y)
+
+    found = cn.predict(model, by_level, {"g": list("cab"), "u": column(7, 3, 2)})
+    torch.testing.assert_close(found["mean"][0, 0], column(2, 7, 3))
+    assert found["overall"][0, 0].item() == pytest.approx(62 / 12)
+
+
 def sizes(d):
     return d.g.bincount(minlength=3)[d.g]
 
@@ -181,6 +215,36 @@ def test_whatever_comes_from_a_panel_keeps_its_summaries(fit, name, shape):
         return PANELS[name](d.x.view(shape), old.x.view(shape)).flatten()
 
     assert_predicts(fit, lambda d: mean(d, d), mean, **OLD | {"x": X.flip(0) ** 2})
+
+
+def in_blocks_of_two(fold, feature):
+    """Fits four blocks of three rows, and predicts four blocks of two."""
+
+    def model(m, x, J, T, y):
+        panel = m.param("b", D.Normal(0, 1)) * fold(x, J, T)
+        m.observe("y", D.Normal(m.record("mean", feature(panel).flatten()), 1), y)
+
+    fit = without_sums(with_draws(model, {"x": X, "J": 4, "T": 3, "y": X}, b=column(1, 1)[None]))
+    return cn.predict(model, fit, {"x": X[:8] ** 2, "J": 4, "T": 2})["mean"][0, 0].view(4, 2)
+
+
+def centred(panel):
+    return panel - panel.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("feature", [centred, lambda p: centred(p.T.T), lambda p: p.softmax(1)])
+def test_blocks_of_another_length_may_be_the_fitted_ones_or_not(feature):
+    with pytest.raises(ValueError, match=r"(?s)blocks have another length.*summaries.py, line"):
+        in_blocks_of_two(lambda x, J, T: x.view(J, T), feature)
+
+
+@pytest.mark.slow
+def test_the_fold_says_whose_summaries_blocks_of_another_length_have():
+    old, new = X.view(4, 3), X[:8].view(4, 2) ** 2
+    found = in_blocks_of_two(lambda x, J, T: x.view(J, -1), centred)
+    torch.testing.assert_close(found, new - old.mean(1, keepdim=True))
+    torch.testing.assert_close(in_blocks_of_two(lambda x, J, T: x.view(-1, T), centred), centred(new))
+    torch.testing.assert_close(in_blocks_of_two(lambda x, J, T: x.view(J, T), lambda p: p - p.mean()), new - old.mean())
 
 
 def filtered(d, series):

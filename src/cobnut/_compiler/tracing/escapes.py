@@ -22,7 +22,7 @@ READERS = {
     "__float__",
 }
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_PRINTERS = {"__repr__", "__format__"}
+PRINTERS = {"__repr__", "__format__"}
 
 
 def _dims_taken(items: tuple[Any, ...]) -> int:
@@ -44,7 +44,7 @@ class EscapeGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _PRINTERS and self._tracer.is_traced(args[0]):
+        if name in PRINTERS and self._tracer.is_traced(args[0]):
             return f"<a parameter-dependent tensor of shape {tuple(args[0].shape)}>"
         if name in READERS and self._tracer.is_traced(args[0]):
             raise self._tracer.escape_error(args[0])

@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import tensors_in
-from cobnut._compiler.tracing.escapes import READERS
+from cobnut._compiler.tracing.escapes import PRINTERS, READERS
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.blank_marks import BLANK, Marks, anywhere, decided, highest
 from cobnut._model.checks.callers import caller, is_called_by_model
@@ -120,8 +120,9 @@ class BlankTracer(Tracer):
                 subject = "a value" if names == [_UNNAMED] else f"data {', '.join(map(repr, names))}"
                 raise error_here(
                     f"The model takes {subject} out to NumPy or Python with a blank or NaN{where_in(blank)}. A "
-                    "comparison there would silently put the blank in a class. Stay in torch, or first fill the "
-                    f"blanks in or select the other rows, with the mask {self._blank_tests[names[0]]}."
+                    "comparison there would silently put the blank in a class. Stay in torch, which has nanmean, "
+                    "nansum and nanquantile; or first fill the blanks in, or select the other rows with the mask "
+                    f"{self._blank_tests[names[0]]}."
                 )
 
     def _of_rows(self, dist: Distribution) -> Tensor:
@@ -315,8 +316,11 @@ class _PythonReads(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_read = getattr(func, "__name__", "") in _READS_INTO_PYTHON and not transforms_are_active()
-        if is_read and is_called_by_model():
+        name = getattr(func, "__name__", "")
+        if name in PRINTERS and not self._tracer.is_traced(args[0]):
+            with untraced():  # Printing reads each code as indexing does, but a blank one does no harm in text.
+                return func(*args, **(kwargs or {}))
+        if name in _READS_INTO_PYTHON and not transforms_are_active() and is_called_by_model():
             self._tracer.check_read(args[0])
         return func(*args, **(kwargs or {}))
 

@@ -175,13 +175,19 @@ class FittedRows:
         entries = self.in_new_context.entries
         return [name for name, entry in entries.items() if not is_same(self.fitted.entries.get(name), entry)]
 
+    @functools.cached_property
+    def level_counts(self) -> dict[str, int]:
+        """For each column of codes, how many levels they need. A flag is no such column."""
+        columns = {name: self._tensor(self.fitted, name) for name in self.axes.keys() - self.outcomes}
+        return {
+            name: int(each.max()) + 1
+            for name, each in columns.items()
+            if each.dtype == torch.int64 and (self.fitted.entries[name].is_codes or each.max() > 1)
+        }
+
     def new_predictors_of_levels(self, indexed: Collection[int]) -> list[str]:
         """The changed or grown arrays that are as long as a table that the rows index, or as their codes need."""
-        codes = {name: self._tensor(self.fitted, name) for name in self.axes.keys() - self.outcomes}
-        lengths = {*indexed, *(old for old, _ in self.level_growth)}
-        for name, each in codes.items():
-            if each.dtype == torch.int64 and (self.fitted.entries[name].is_codes or each.max() > 1):  # Not a flag.
-                lengths.add(int(each.max()) + 1)
+        lengths = {*indexed, *(old for old, _ in self.level_growth), *self.level_counts.values()}
         names = (name for name in self.new.entries if name not in self.axes)
         pairs = {name: (self._tensor(self.fitted, name), self._tensor(self.new, name)) for name in names}
         return [

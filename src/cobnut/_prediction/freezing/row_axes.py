@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cobnut._compiler.ir.graph import tensors_in
+from cobnut._compiler.ir.graph import leaves, tensors_in
 from cobnut._prediction.freezing.calls import ODE_ARGUMENT, Axes, Call
 from cobnut._prediction.freezing.roles import PICKS
 from cobnut._prediction.freezing.shapes import Shapes, changed_axes
@@ -105,6 +105,18 @@ def _seems_to_keep_rows(call: Call, shapes: Shapes, axes: Axes, in_results: bool
         return in_results or keeps_the_first_axis(call, first)
     shrinks = all(len(each) < len(first) or 1 in each for each in shapes.results)
     return in_results or (any(axes) and not shrinks)
+
+
+def folds_by_count(call: Call, shapes: Shapes, doubled: Shapes | None, counts: Collection[Any]) -> bool:
+    """Whether it makes a panel whose rows lie along a later axis only because one of `counts` has changed."""
+    if (
+        call.name not in _RESHAPES
+        or doubled is None
+        or len(shapes.operands[0] or ()) >= len(shape := shapes.results[0])
+    ):
+        return False
+    sizes = [each for each in leaves(call.operands[1:]) if isinstance(each, int)][-len(shape) :]
+    return any(0 < axis < len(sizes) and sizes[axis] in counts for axis in changed_axes(shape, doubled.results[0]))
 
 
 def keeps_the_first_axis(call: Call, shape: tuple[int, ...]) -> bool:

@@ -23,7 +23,7 @@ from cobnut._prediction.freezing.normalising_totals import Totals
 from cobnut._prediction.freezing.picked_rows import CUMULATIVE, SCANNED, Picks, is_cumulative, only_picked
 from cobnut._prediction.freezing.repeated_values import constant_column, picks_alike, written_alike
 from cobnut._prediction.freezing.roles import ARITHMETIC, Role, Roles, is_count, is_pick, sorts_rows
-from cobnut._prediction.freezing.row_axes import REDUCTIONS, RowAxes, keeps_the_first_axis
+from cobnut._prediction.freezing.row_axes import REDUCTIONS, RowAxes, folds_by_count, keeps_the_first_axis
 from cobnut._prediction.freezing.row_formulas import ROW_FORMULAS
 from cobnut._prediction.freezing.shapes import (
     ShapeRecorder,
@@ -33,7 +33,7 @@ from cobnut._prediction.freezing.shapes import (
     is_external,
     results_of,
 )
-from cobnut._prediction.replay.dry_run import DryRun
+from cobnut._prediction.replay.dry_run import DryRun, StatementKind
 from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._support.source_lines import Line, current_line
 from cobnut._support.torch_internals import untraced
@@ -48,6 +48,16 @@ _FITTED_CELLS = (
     "keep their fitted values, or to be empty. For the former, give those rows again. For the latter, give the new "
     "rows groups of their own."
 )
+_PERHAPS_LEVELS = (
+    "The model sums up an array that has changed, and that seems to have a value for each level, though the rows do "
+    "not index it. For the fitted summary, index the result, as in (u - u.mean())[group], or use m.constant. For the "
+    "new one, give the summary as an entry of the data."
+)
+_OTHER_BLOCK_LENGTH = (
+    "The model sums up each block of a panel, and the new blocks have another length. They may be further rows of the "
+    "fitted blocks, or blocks of their own. For the fitted summaries, fold with x.view(blocks, -1), or use m.constant. "
+    "For the new ones, fold with x.view(-1, length), or compute them outside the model, and give them as a column."
+)
 
 
 class SummaryFinder(CallWatcher):
@@ -57,13 +67,16 @@ class SummaryFinder(CallWatcher):
         """`doubled` ran with every row twice. `in_new_context` is None unless the context has changed."""
         super().__init__()
         self._rows, self._doubled, self._in_new_context = rows, doubled, in_new_context
+        self._level_counts = rows.level_counts  # Computed here, before the tracer watches.
         self._roles, self._picks, self._totals = Roles(), Picks(self._save), Totals(rows.lengths)
         self._row_axes = RowAxes(rows.lengths)
         # The summaries that take rows by an index, each with the names of its columns.
         self._gathered: list[tuple[Call, FittedCall, list[str], Line | None]] = []
         # Reductions of an array that may have a value for each level. They are frozen if the rows index that array.
-        self._over_levels: list[tuple[Call, FittedCall, set[tuple[str, int]]]] = []
+        self._over_levels: list[tuple[Call, FittedCall, set[tuple[str, int]], Line | None]] = []
         self._indexed: set[tuple[str, int]] = set()  # The data behind each table that the rows index, and its length.
+        self._selected: set[tuple[str, int]] = set()  # The same for those that meet a mask, as in `(g == j) * u[j]`.
+        self._blocks: set[int] = set()  # The number of blocks in each panel whose blocks have changed in length.
         self._tags: dict[CallSite, Origin] = {}
         self._left_torch: dict[float, frozenset[Origin]] = {}  # The tags of each number that has left torch.
         self._in_loops: set[CallSite] = set()
@@ -93,6 +106,9 @@ class SummaryFinder(CallWatcher):
         self._follow_out_of_torch(call, result, axes)
         if not results:
             return result
+        counts = (self._rows.fitted.entries[name].value for name in self._rows.counts)
+        if folds_by_count(call, shapes, self._doubled.shapes.get(call.key), list(counts)):
+            self._blocks.add(len(results[0]))
         if call.name == ODE_ARGUMENT and self._restarts(call):
             return result
         if in_loop := bool(tracer.loops(results)):
@@ -117,7 +133,16 @@ class SummaryFinder(CallWatcher):
         if has_rows:
             without_rows = [each for each, own in zip(operands, axes, strict=True) if not own]
             self.broadcast |= {self.tag(call.site), *tracer.origins(without_rows)}
+            self._follow_masks(operands, without_rows)
         return result
+
+    def _follow_masks(self, operands: list[Any], without_rows: list[Any]) -> None:
+        """Records the data that a mask of some levels' rows hands to those rows."""
+        tracer, counts = self.run.tracer, self._level_counts
+        masks = [each for each in tensors_in(operands) if each.dtype == torch.bool]
+        for column in (name for mask in masks for name in data_names(tracer, mask) if name in counts):
+            tables = (name for each in tensors_in(without_rows) for name in data_names(tracer, each))
+            self._selected |= {(name, counts[column]) for name in tables}
 
     def _follow_out_of_torch(self, call: Call, result: Any, axes: Axes) -> None:
         """Records the values that the call hands to Python or NumPy."""
@@ -161,6 +186,11 @@ class SummaryFinder(CallWatcher):
             saved.constant = constant_column(call, axes)
         if saved.result:
             self._mark_repeated_values(call, saved, axes)
+        of_a_panel = any(
+            own and each.dim() > 1 for each, own in zip(call.operands, axes, strict=True) if torch.is_tensor(each)
+        )
+        if of_a_panel and not saved.repeated_value and not self._blocks.isdisjoint(results[0].shape):
+            saved.ambiguity = Ambiguity(_OTHER_BLOCK_LENGTH, current_line())
 
     def _mark_repeated_values(self, call: Call, saved: FittedCall, axes: Axes) -> None:
         """Marks a summary that only passes on a value that is the same in every row, or in all of a group's."""
@@ -194,7 +224,7 @@ class SummaryFinder(CallWatcher):
             if not (is_share or is_size or keeps_the_first_axis(call, tuple(table.shape))):
                 container = result if isinstance(result, tuple | list) else None
                 saved = FittedCall(result=list(map(self._save, results)), container=container)
-                self._over_levels.append((call, saved, names))
+                self._over_levels.append((call, saved, names, current_line()))
                 self._tag_results(call, results)
         elif not tracer.is_traced(table) and (call.name in _READS_EVERY_LEVEL or not results_of(call, result)[0].dim()):
             self._mixed = dict.fromkeys(names, current_line()) | self._mixed
@@ -202,13 +232,12 @@ class SummaryFinder(CallWatcher):
     @property
     def maybe_combined(self) -> dict[str, Line | None]:
         """The entries whose elements the model may combine unseen, each with the line."""
-        return {key[0]: line for key, line in self._mixed.items() if key in self._indexed} | self.read_outside
+        of_levels = self._indexed | self._selected
+        return {key[0]: line for key, line in self._mixed.items() if key in of_levels} | self.read_outside
 
     def _finish(self) -> None:
         """Makes the decisions that need the whole run."""
-        for call, saved, names in self._over_levels:
-            if names & self._indexed:
-                self.fitted_calls[call.site][call.visit] = saved
+        self._finish_levels()
         for by_visit in self.fitted_calls.values():  # One group's rows may agree by chance, so every visit must agree.
             always_repeated = all(each.repeated_value for each in by_visit.values())
             always_constant = all(each.constant for each in by_visit.values())
@@ -219,6 +248,18 @@ class SummaryFinder(CallWatcher):
         events = [self.dry_run.statements[name].tensors for name in self.single_events]
         self._totals.finish(self.fitted_calls, self.tag, self.run.tracer.origins(events) if events else ())
         self._finish_loops()
+
+    def _finish_levels(self) -> None:
+        """Freezes the summaries of the tables that the rows index. Those of another array as long are ambiguous."""
+        observed = [each.tensors for each in self.dry_run.statements.values() if each.kind is StatementKind.OBSERVATION]
+        for call, saved, names, line in self._over_levels:
+            if not names & self._indexed:
+                in_rows = self.broadcast | self.run.tracer.origins(observed)
+                tables = {name for name, length in names if length in self._level_counts.values()}
+                if self.tag(call.site) not in in_rows or tables.isdisjoint(self._rows.changed_context):
+                    continue
+                saved.ambiguity = Ambiguity(_PERHAPS_LEVELS, line)
+            self.fitted_calls[call.site][call.visit] = saved
 
     @property
     def single_events(self) -> list[str]:
