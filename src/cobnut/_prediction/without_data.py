@@ -58,13 +58,12 @@ def _moves(rows: FittedRows, finder: SummaryFinder, name: str) -> bool:
     if any(saved.normalises for by_visit in finder.fitted_calls.values() for saved in by_visit.values()):
         return bool(finder.read_outside.keys() & rows.real_predictors)  # Shares always move.
     run = functools.partial(DryRun, exact=finder.dry_run.has_a_scan)
-    whole = run(rows.fitted)
     if not all(map(rows.varies, finder.read_outside.keys() & rows.real_predictors)):
         return True  # Rows that are all alike would show nothing.
     if rows.observed == {1}:
-        return any(each.any() for each in changed_rows(whole, run(rows.with_rows(twice)), name))
+        return any(each.any() for each in changed_rows(run(rows.fitted), run(rows.with_rows(twice)), name))
     try:
-        check_rows_alone(rows, finder, whole, run, [name])
+        check_rows_alone(rows, finder, run, [name])
         if finder.leaves_torch:
             check_external_columns(rows, {})
     except ValueError:

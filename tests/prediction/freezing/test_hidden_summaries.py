@@ -52,6 +52,7 @@ def by_level():
     return without_sums(with_draws(of_levels(lambda u, g: u[g]), data, b=column(1, 1)[None]))
 
 
+REGION = torch.tensor([0, 0, 1])
 ACROSS_THE_LEVELS = {
     "standardised": lambda u, g: torch.from_numpy((u.numpy() - u.numpy().mean()) / u.numpy().std(ddof=1))[g],
     "indexed in numpy": lambda u, g: torch.from_numpy((u.numpy() / u.numpy().sum())[g.numpy()]),
@@ -61,6 +62,8 @@ ACROSS_THE_LEVELS = {
     "an origin": lambda u, g: (u - u[0])[g],
     "normalize": lambda u, g: torch.nn.functional.normalize(u, dim=0)[g],
     "a product": lambda u, g: (u / (u @ u))[g],
+    "a weighted total": lambda u, g: (u - column(0.2, 0.3, 0.5) @ u)[g],
+    "a region's total": lambda u, g: (u / torch.zeros(2).index_add(0, REGION, u)[REGION])[g],
     "back in torch": lambda u, g: (lambda z: z - z.mean())(torch.tensor(u.tolist()))[g],
 }
 
@@ -108,6 +111,22 @@ def test_settings_that_belong_to_no_level_may_change_outside_torch():
     fit = with_draws(model, {"flag": G % 2, "bounds": [0.0, 1], "x": X, "y": X}, b=normals(1, 2))
     found = cn.predict(model, fit, {"flag": [1], "bounds": [2.0, 6], "x": [8.0]})
     torch.testing.assert_close(found["mean"][0, 0], column(2))
+
+
+@pytest.mark.parametrize(
+    ("effect", "expected"),
+    [
+        (lambda u, g: ((u - u.min()) / (u.max() - u.min()))[g], column(1.6, 0.4, 0.2)),
+        (lambda u, g: u[g] / u.sum(), column(9, 3, 2) / 9),
+        (lambda u, g: (torch.arange(u.max()) < u[g, None]).sum(1), column(9, 3, 2)),
+    ],
+    ids=["range", "total", "size"],
+)
+def test_whole_numbers_of_the_levels_keep_their_summaries_except_as_sizes(effect, expected):
+    data = {"g": list("abc") * 4, "u": [1, 2, 6], "y": X}
+    fit = without_sums(with_draws(of_levels(effect), data, b=column(1, 1)[None]))
+    found = cn.predict(of_levels(effect), fit, {"g": list("abc"), "u": [9, 3, 2]})
+    torch.testing.assert_close(found["mean"][0, 0], expected)
 
 
 def by_masks(values, g):
@@ -274,6 +293,24 @@ def test_a_scan_of_parameters_keeps_the_summaries_in_its_step(fit):
         return cn.scan(step, d.b, d.x)[1]
 
     assert_predicts(fit, lambda d: mean(d, d), mean)
+
+
+@pytest.mark.slow
+def test_the_checks_take_only_the_first_steps_of_a_long_scan():
+    steps = []
+
+    def model(m, x, y):
+        b = m.param("b", D.Normal(0, 1))
+        series = cn.scan(
+            lambda level, each: steps.append(1) or (b * level + each, level), torch.zeros(()), x / x.max()
+        )[1]
+        m.observe("y", D.Normal(m.record("mean", series), 1), y)
+
+    x = torch.arange(20_001.0).double()
+    fit = with_draws(model, {"x": x, "y": x}, b=column(0.5, 0.5)[None])
+    found = cn.predict(model, fit, {"x": column(4e4, 2e4, 0)})
+    torch.testing.assert_close(found["mean"][0, 0], column(0, 2, 2))
+    assert len(steps) < len(x) / 4
 
 
 def without_data(fit):

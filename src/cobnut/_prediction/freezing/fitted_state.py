@@ -24,7 +24,6 @@ from cobnut._prediction.freezing.outside_torch import (
     without_loop_variables,
 )
 from cobnut._prediction.freezing.row_independence import (
-    ADVICE,
     changed_rows,
     check_other_path,
     check_repeated_values,
@@ -215,10 +214,10 @@ class FittedState:
             self._check_ambiguities(names)
             events = self._finder.single_events
             by_row = [name for name in self._statements_with_rows if name in names and name not in events]
-            check_rows_alone(self.rows, self._finder, self._in_full, self._run_frozen, [*by_row, *priors])
+            check_rows_alone(self.rows, self._finder, self._run_frozen, [*by_row, *priors])
             self._check_predictors_of_levels([*by_row, *priors])
             if self._all_fitted_calls():
-                check_repeated_values(self.rows, self._in_full, self._run_frozen, by_row)
+                check_repeated_values(self.rows, lambda: self._in_full, self._run_frozen, by_row)
             if fork := self._first_other_branch():
                 check_other_path(self.rows, self._run_frozen, by_row, fork)
 
@@ -236,7 +235,8 @@ class FittedState:
                 message = (
                     f"The model reads {entry!r}, which has a value for each level, and combines the levels in a way "
                     f"that cannot keep its fitted value, as outside torch. So {name!r} at one level would depend on "
-                    f"the new values of the others. {ADVICE}"
+                    "the new values of the others. Write it with torch's reductions, such as mean, std or sum, which "
+                    "keep their fitted values; put it in m.constant; or give the result as an entry of the data."
                 )
                 raise ValueError(located(message, lines[entry]))
 

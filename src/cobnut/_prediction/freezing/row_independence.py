@@ -20,6 +20,7 @@ from cobnut._support.source_lines import Line, located
 FrozenRun = Callable[[BoundModel], DryRun]
 """Makes a dry run with the summaries frozen."""
 
+_MOST_SCANNED_ROWS = 2000
 _SUBJECTS = {
     StatementKind.PARAMETER: "The prior of",
     StatementKind.OBSERVATION: "Observation",
@@ -31,16 +32,15 @@ ADVICE = (
 )
 
 
-def check_rows_alone(
-    rows: FittedRows, finder: SummaryFinder, whole: DryRun, run_frozen: FrozenRun, names: Collection[str]
-) -> None:
+def check_rows_alone(rows: FittedRows, finder: SummaryFinder, run_frozen: FrozenRun, names: Collection[str]) -> None:
     """The first rows must not depend on the later ones. Lags and recurrences pass, since they look backwards."""
+    whole = finder.dry_run
     for name in names:
         for tag in finder.run.tracer.origins(tensors_at(finder.dry_run, name)) & finder.ranks.keys():
             message = f"{_subject(whole, name)} depends on the rows' ranks, which new rows would change."
             raise ValueError(located(f"{message} {ADVICE}", finder.ranks[tag]))
-    for choice in _orders(finder):
-        all_rows = run_frozen(rows.with_outcome_rows(choice)) if choice is not torch.arange else whole
+    for order in _orders(finder):
+        choice, all_rows = _run_in_order(rows, whole, run_frozen, order)
         first, altered = _runs_without_the_last_rows(rows, run_frozen, choice)
         for name in names:
             has_moved = not all(
@@ -56,6 +56,18 @@ def check_rows_alone(
                         next(iter(finder.opaque), None) or whole.run.lines[name],
                     )
                 )
+
+
+def _run_in_order(rows: FittedRows, whole: DryRun, run_frozen: FrozenRun, order: RowChoice) -> tuple[RowChoice, DryRun]:
+    """The rows to check, and a run on them. A scan's steps are taken in Python, so only the first rows, if they run."""
+
+    def start(count: int) -> Tensor:
+        return order(count)[:_MOST_SCANNED_ROWS]
+
+    is_long_scan = whole.has_a_scan and max(rows.observed) > _MOST_SCANNED_ROWS
+    if is_long_scan and not (run := run_frozen(rows.with_outcome_rows(start))).error:
+        return start, run
+    return order, whole if order is torch.arange and not whole.has_a_scan else run_frozen(rows.with_outcome_rows(order))
 
 
 def _runs_without_the_last_rows(
@@ -93,15 +105,18 @@ def check_other_path(rows: FittedRows, run_frozen: FrozenRun, names: Collection[
             raise ValueError(located(message, fork))
 
 
-def check_repeated_values(rows: FittedRows, whole: DryRun, run_frozen: FrozenRun, names: Collection[str]) -> None:
+def check_repeated_values(
+    rows: FittedRows, in_full: Callable[[], DryRun], run_frozen: FrozenRun, names: Collection[str]
+) -> None:
     """Refuses a model that, once frozen, would ignore a change in the value that a column repeats."""
 
     def changed(other: DryRun) -> set[str]:
-        return {name for name in names if is_changed(whole, other, name)}
+        return {name for name in names if is_changed(in_full(), other, name)}
 
     for column, bound in rows.with_new_repeated_values():
         if (frozen := run_frozen(bound)).error:
             continue
+        whole = in_full()
         if ignored := changed(DryRun(bound, exact=whole.run.tracer.exact)) - changed(frozen):
             message = (
                 f"{_subject(whole, min(ignored))} would ignore the new values of {column!r}, which had one value in "

@@ -41,6 +41,7 @@ from cobnut._support.torch_internals import untraced
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "diff", "pad"}
 _TAKES_ONLY_A_TYPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "type_as", "to"}
 _READS_EVERY_LEVEL = {"sort", "argsort", "normalize", "softmax", "log_softmax"}
+_POOLS_BY_INDEX = {"index_add", "index_reduce", "scatter_add", "scatter_reduce", "bincount"}
 _LEAVES_TORCH = {"numpy", "array", "tolist", "dlpack"}
 
 _FITTED_CELLS = (
@@ -210,6 +211,9 @@ class SummaryFinder(CallWatcher):
         tracer = self.run.tracer
         by_indicators = call.name in ("matmul", "mv", "mm") and axes[:2] == [[0], []] and _is_one_hot(call.operands[0])
         table = call.operands[by_indicators] if call.operands else None
+        if not any(axes) and (call.name in _POOLS_BY_INDEX or not results_of(call, result)[0].dim()):
+            for each in tensors_in(call.operands[1:]):  # As `u` in `weights @ u`.
+                self._mark_mixed(each)
         if not isinstance(table, Tensor) or not table.dim() or axes[by_indicators]:
             return
         names = {(name, len(table)) for name in data_names(tracer, table)}
@@ -220,14 +224,18 @@ class SummaryFinder(CallWatcher):
             self.table_lengths.add(len(table))
         elif call.name in REDUCTIONS and names and not has_rows and self._can_save(results := results_of(call, result)):
             is_share = tracer.is_traced(table) and call.name in ("sum", "logsumexp")
-            is_size = not results[0].is_floating_point()
-            if not (is_share or is_size or keeps_the_first_axis(call, tuple(table.shape))):
+            if not (is_share or keeps_the_first_axis(call, tuple(table.shape))):
                 container = result if isinstance(result, tuple | list) else None
                 saved = FittedCall(result=list(map(self._save, results)), container=container)
                 self._over_levels.append((call, saved, names, current_line()))
                 self._tag_results(call, results)
-        elif not tracer.is_traced(table) and (call.name in _READS_EVERY_LEVEL or not results_of(call, result)[0].dim()):
-            self._mixed = dict.fromkeys(names, current_line()) | self._mixed
+        elif call.name in _READS_EVERY_LEVEL or not results_of(call, result)[0].dim():
+            self._mark_mixed(table)
+
+    def _mark_mixed(self, table: Tensor) -> None:
+        if table.dim() and not self.run.tracer.is_traced(table):
+            for name in data_names(self.run.tracer, table):
+                self._mixed.setdefault((name, len(table)), current_line())
 
     @property
     def maybe_combined(self) -> dict[str, Line | None]:
@@ -252,11 +260,15 @@ class SummaryFinder(CallWatcher):
     def _finish_levels(self) -> None:
         """Freezes the summaries of the tables that the rows index. Those of another array as long are ambiguous."""
         observed = [each.tensors for each in self.dry_run.statements.values() if each.kind is StatementKind.OBSERVATION]
+        in_rows = self.broadcast | self.run.tracer.origins(observed) if self._over_levels else set()
         for call, saved, names, line in self._over_levels:
-            if not names & self._indexed:
-                in_rows = self.broadcast | self.run.tracer.origins(observed)
+            assert saved.result
+            is_indexed, may_be_a_size = bool(names & self._indexed), not saved.result[0].value.is_floating_point()
+            if (may_be_a_size or not is_indexed) and self.tag(call.site) not in in_rows:
+                continue
+            if not is_indexed:
                 tables = {name for name, length in names if length in self._level_counts.values()}
-                if self.tag(call.site) not in in_rows or tables.isdisjoint(self._rows.changed_context):
+                if tables.isdisjoint(self._rows.changed_context):
                     continue
                 saved.ambiguity = Ambiguity(_PERHAPS_LEVELS, line)
             self.fitted_calls[call.site][call.visit] = saved
