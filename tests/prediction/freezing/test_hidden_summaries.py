@@ -129,6 +129,15 @@ def test_whole_numbers_of_the_levels_keep_their_summaries_except_as_sizes(effect
     torch.testing.assert_close(found["mean"][0, 0], expected)
 
 
+def test_an_effect_that_is_centred_by_its_total_is_not_centred_afresh(by_level):
+    def model(m, g, u, y):
+        effect, weights = m.param("b", D.Normal(0, 1)) * u, column(2, 3, 5)
+        m.observe("y", D.Normal((effect - (weights * effect).sum() / weights.sum())[g], 1), y)
+
+    with pytest.raises(ValueError, match="combines the levels"):
+        cn.predict(model, by_level, {"g": list("abc"), "u": column(9, 3, 2)})
+
+
 def by_masks(values, g):
     return sum((g == j) * values[j] for j in range(3))
 

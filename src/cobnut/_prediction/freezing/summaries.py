@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cobnut._compiler.ir.graph import tensors_in
 from cobnut._model.origins import Origin, data_names
@@ -78,6 +79,7 @@ class SummaryFinder(CallWatcher):
         self._indexed: set[tuple[str, int]] = set()  # The data behind each table that the rows index, and its length.
         self._selected: set[tuple[str, int]] = set()  # The same for those that meet a mask, as in `(g == j) * u[j]`.
         self._blocks: set[int] = set()  # The number of blocks in each panel whose blocks have changed in length.
+        self._level_totals = WeakIdKeyDictionary()  # For a total over levels that depends on parameters, its data.
         self._tags: dict[CallSite, Origin] = {}
         self._left_torch: dict[float, frozenset[Origin]] = {}  # The tags of each number that has left torch.
         self._in_loops: set[CallSite] = set()
@@ -211,6 +213,13 @@ class SummaryFinder(CallWatcher):
         tracer = self.run.tracer
         by_indicators = call.name in ("matmul", "mv", "mm") and axes[:2] == [[0], []] and _is_one_hot(call.operands[0])
         table = call.operands[by_indicators] if call.operands else None
+        if (
+            call.name == "div"
+            and torch.is_tensor(table)
+            and table in self._level_totals
+            and not tracer.is_traced(call.operands[1])
+        ):
+            self._mixed = dict.fromkeys(self._level_totals[table], current_line()) | self._mixed  # A mean, not a share.
         if not any(axes) and (call.name in _POOLS_BY_INDEX or not results_of(call, result)[0].dim()):
             for each in tensors_in(call.operands[1:]):  # As `u` in `weights @ u`.
                 self._mark_mixed(each)
@@ -224,6 +233,8 @@ class SummaryFinder(CallWatcher):
             self.table_lengths.add(len(table))
         elif call.name in REDUCTIONS and names and not has_rows and self._can_save(results := results_of(call, result)):
             is_share = tracer.is_traced(table) and call.name in ("sum", "logsumexp")
+            if is_share:
+                self._level_totals[results[0]] = names
             if not (is_share or keeps_the_first_axis(call, tuple(table.shape))):
                 container = result if isinstance(result, tuple | list) else None
                 saved = FittedCall(result=list(map(self._save, results)), container=container)
