@@ -71,7 +71,7 @@ class Launch:
                     "bad_gradients": self._bad_gradients(engine),
                     "facts": choices.facts(engine, {}),
                     "max_depth": self._options.nuts.max_depth,
-                    "target_accept": warm_up_of(engine).pool.broadcast.target_accept,
+                    "target_accept": float(self._options.nuts.target_accept),
                     "strays": len(warm_up_of(engine).strays),
                 }
 
@@ -94,14 +94,7 @@ class Launch:
             reason = (
                 "as asked." if str(options.device) != "auto" else "which should be the quickest for so many chains."
             )
-            return engine, Choices(
-                target.name,
-                "fused",
-                reason,
-                "with all fits in one launch.",
-                DIAGONAL,
-                float(options.nuts.target_accept),
-            )
+            return engine, Choices(target.name, "fused", reason, "with all fits in one launch.", DIAGONAL)
         arguments = (
             groups[0].traced,
             settings,

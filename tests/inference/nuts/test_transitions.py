@@ -15,6 +15,7 @@ from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import plan_metric
 from cobnut._runtime import open_target, parse_device
 from tests.inference.nuts.recursive_nuts import Transition
+from tests.planted import planted
 from tests.statistics import assert_distributed
 
 SEED = 2**63 + 11
@@ -53,18 +54,50 @@ def uneven(dim):
     return model, density
 
 
-def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, **planted):
-    model, density = uneven(dim)
+def autoregressive(dim):
+    """A normal with the eigenvalues of an AR(1) series whose correlation is 0.5."""
+    precisions = (1.25 - np.cos(np.linspace(0, np.pi, dim))) / 1.25
+
+    def model(m):
+        m.add(-torch.tensor(precisions) * m.param("x", shape=dim).square() / 2)
+
+    return model, lambda x: (-precisions @ x**2 / 2, -precisions * x)
+
+
+def necked(dim):
+    """Neal's funnel, with a wall at x[1] = 3 and a drop of 3 in the log density at x[1] = -1."""
+
+    def model(m):
+        x = m.param("x", shape=dim)
+        m.add(-(x[0] ** 2) / 18 - (x[1:].square() * (-x[0]).exp() + x[0]).sum() / 2 - 3 * (x[1] < -1))
+        m.add(torch.where(x[1] < 3, 0, -torch.inf))
+
+    def density(x):
+        squares, gradient = x[1:] ** 2 * np.exp(-x[0]), -x * np.exp(-x[0])
+        gradient[0] = -x[0] / 9 + (squares - 1).sum() / 2
+        return -(x[0] ** 2) / 18 - (squares + x[0]).sum() / 2 - 3 * (x[1] < -1) if x[1] < 3 else -np.inf, gradient
+
+    return model, density
+
+
+def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, target=uneven, **bugs):
+    model, density = target(dim)
     starts = spread * torch.randn(chains, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    if target is necked:
+        starts[:, 0] = torch.linspace(-15, 2, chains)
+        starts[:, 1:] = starts[:, 1:].clamp(-1, 1) * (starts[:, :1] / 2).exp()
     values, statistics = run(model, runner, starts, fixed_step=step, max_depth=max_depth)
+    twins = []
     for chain, start in enumerate(starts.numpy()):
         with np.errstate(all="ignore"):
-            twin = Transition(density, start, step, max_depth, SEED, chain, **planted)
+            twin = Transition(density, start, step, max_depth, SEED, chain, **bugs)
+        twins.append(twin)
         expected = {
             "lp": twin.draw.log_density,
             "energy": twin.draw.energy,
             "diverging": twin.diverged,
-            "n_steps": twin.steps,
+            "n_steps": twin.gradients,
+            "n_refinements": twin.refinements,
             "tree_depth": twin.depth,
             "reached_max_treedepth": twin.reached_limit,
             "step_size": twin.step_size,
@@ -74,7 +107,7 @@ def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, **pla
             expected, rel=1e-7, abs=1e-9
         )
         np.testing.assert_allclose(values["x"][chain, 0], twin.draw.position, rtol=1e-7, atol=1e-9)
-    return statistics
+    return statistics | {"irreversible": torch.tensor([twin.is_irreversible for twin in twins])}
 
 
 @pytest.mark.slow_except("37")
@@ -88,8 +121,23 @@ def test_depth_limit(runner):
     assert compare_with_twin(runner, 2, 0.01, 4)["reached_max_treedepth"].sum() > 30
 
 
-def test_divergences(runner):
-    assert compare_with_twin(runner, 2, 0.7, 10)["diverging"].sum() > 10
+def test_refined_steps(runner):
+    statistics = compare_with_twin(runner, 3, 0.7, 4, chains=150, target=necked)
+    assert (statistics["n_refinements"] > 1).sum() > 20 and statistics["n_steps"].max() > 1000
+    for ending in "irreversible", "diverging", "reached_max_treedepth":
+        assert statistics[ending].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [37, 5000])
+def test_refined_steps_of_a_large_team(dim, runner):
+    assert compare_with_twin(runner, dim, 0.7, 3, spread=0.5, chains=6)["n_refinements"].sum() > 3
+
+
+def test_the_twin_notices_missing_checks_of_three_quarters():
+    compare_with_twin(ON_CPU, 200, 0.4, 10, chains=30, target=autoregressive)
+    with pytest.raises(AssertionError):
+        compare_with_twin(ON_CPU, 200, 0.4, 10, chains=30, target=autoregressive, quarters=False)
 
 
 @pytest.mark.slow
@@ -144,6 +192,54 @@ def test_exact_draws_stay_exact(runner, dtype):
 def test_invariance_rejects_a_missing_jacobian():
     with pytest.raises(AssertionError, match="wrong distribution"):
         check_invariance(lambda m: skewed(m, jacobian=False), ON_CPU, torch.float64)
+
+
+def funnel(m):
+    m.param("x", D.Normal(0, (m.param("v", D.Normal(0, 3)) / 2).exp()), shape=2)
+
+
+def check_invariance_in_a_funnel(runner, dtype=torch.float64):
+    """Two draws in three have a refined step."""
+    generator, chains = np.random.default_rng(5), 40_000
+    v = 3 * generator.normal(size=(chains, 1))
+    starts = torch.tensor(np.hstack([v, generator.normal(size=(chains, 2)) * np.exp(v / 2)]))
+    values, statistics = run(funnel, runner, starts, dtype, fixed_step=1.5, max_depth=4, draws=12)
+    last = {name: value[:, -1] for name, value in values.items()}
+    assert_distributed(last["v"], stats.norm(0, 3).cdf)
+    assert_distributed(last["x"][:, 0] / (last["v"] / 2).exp(), stats.norm.cdf)
+    assert (statistics["n_refinements"] > 0).double().mean() > 0.5
+    assert np.corrcoef(last["v"], v[:, 0])[0, 1] < 0.7, "the chains have not moved"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_exact_draws_stay_exact_where_steps_are_refined(runner, dtype):
+    check_invariance_in_a_funnel(runner, dtype)
+
+
+@pytest.mark.slow
+def test_invariance_rejects_refined_steps_that_are_not_checked_backwards():
+    unchecked = """
+        if (c->refining == BACKWARDS) return TAKEN;
+        const int ends = settled || c->halvings == c->most_halvings;
+        if (ends && blew_up) return DIVERGED;
+        if (ends) c->chosen_halvings = c->halvings, c->refining = BACKWARDS;
+        begin_attempt(c, ends ? 0 : c->halvings + 1, error);
+        return UNDER_WAY;
+    """
+    with planted("judge_attempt", unchecked), pytest.raises(AssertionError, match="wrong distribution"):
+        check_invariance_in_a_funnel(ON_CPU)
+
+
+@pytest.mark.slow
+def test_a_tree_does_not_step_over_its_u_turn():
+    def steps_a_draw():
+        starts = torch.randn(20, 1000, dtype=torch.float64, generator=torch.Generator().manual_seed(6))
+        return run(autoregressive(1000)[0], ON_CPU, starts, fixed_step=0.4, draws=10)[1]["n_steps"].double().mean()
+
+    assert steps_a_draw() < 45
+    with planted("turns_in_three_quarters", "return 0;"):
+        assert steps_a_draw() > 90
 
 
 @pytest.mark.slow

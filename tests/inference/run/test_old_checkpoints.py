@@ -1,7 +1,8 @@
 """A store that an earlier format left unfinished goes on to the draws that its own writer would have made.
 
 Each store was stopped in the middle of a trajectory. Beside it lie the draws of the same run, unbroken, from the same
-commit. So few iterations of a normal model do not magnify another processor's rounding.
+commit. Those writers did not refine steps, so here refining is switched off. So few iterations of a normal model
+do not magnify another processor's rounding.
 """
 
 import shutil
@@ -14,6 +15,7 @@ import cobnut as cn
 from cobnut._inference.nuts import sampler
 from cobnut._inference.run import raw_checkpoints
 from tests.everything import correlated
+from tests.planted import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -28,7 +30,8 @@ STORES = {
 def check_resumed_draws(name, folder):
     store = shutil.copytree(Path(__file__).with_name(name), folder / "store")
     assert not cn.load(store).complete
-    fit = cn.sample(correlated, store=store, resume=True, **OPTIONS, **STORES[name])
+    with planted("allowed_halvings", "return 0;"):
+        fit = cn.sample(correlated, store=store, resume=True, **OPTIONS, **STORES[name])
     np.testing.assert_allclose(fit["x"], np.load(Path(__file__).with_name(f"{name}.npy")), atol=1e-4)
 
 

@@ -57,7 +57,7 @@ def test_a_normal_is_recovered_exactly_from_any_draws(convert):
 
 def first_table(metric, layout, history, strays=()):
     shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), FIRST, plan_metric(metric, layout.dim, 1, 0), layout)
-    return shared.synchronise(lambda: history, Report(np.array(strays, int), 100, np.zeros(1), np.ones(1)))
+    return shared.synchronise(lambda: history, Report(np.array(strays, int), 100, np.ones(1)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -144,7 +144,7 @@ def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, d
     arguments = Settings(chains, 1000, 1000, seed=1), FIRST, DIAGONAL, Layout({"x": 1}, torch.float64, 8)
     shared, found = Pool(*arguments), []
     for now in sync_points(1000)[:-1]:
-        report = Report(np.empty(0, int), steps * now, np.zeros(chains), np.ones(chains))
+        report = Report(np.empty(0, int), steps * now, np.ones(chains))
         shared.synchronise(lambda: torch.zeros(128, chains, 2, 1), report)
         found.append(shared.broadcast.max_depth)
         saved, shared = json.dumps(shared.state()), Pool(*arguments)
@@ -201,19 +201,6 @@ def test_starts_come_off_an_explosive_recurrence():
 
     y = torch.randn(200, generator=torch.Generator().manual_seed(1))
     assert cn.sample(model, {"y": y}, chains=100, warmup=50, draws=20, seed=1)["theta"].abs().max() < 0.5
-
-
-@pytest.mark.slow
-def test_divergences_under_a_dense_metric_raise_the_target(monkeypatch):
-    def curved(m):
-        v, x = m.param("v", D.Normal(0, 1.5)), m.param("x", shape=4)
-        m.add(D.Normal(0, v.exp()).log_prob(x))
-
-    fit = cn.sample(curved, chains=64, seed=1, metric="dense")
-    assert "raised target_accept to 0.95" in fit.choices["metric"]
-    assert fit.stats["acceptance_rate"].median() > 0.97  # One chain that sticks in the neck would move the mean.
-    monkeypatch.setattr(pool, "_CAREFUL_ACCEPT", 0)
-    assert cn.sample(curved, chains=64, seed=1, metric="dense").stats["acceptance_rate"].median() < 0.97
 
 
 def test_a_dense_metric_has_a_limit():

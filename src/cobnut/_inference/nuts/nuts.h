@@ -50,7 +50,10 @@ FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v) {
         const Bits bits = random_bits(c, s, FOR_JITTER, 0);
         c->step = c->step_size * (c->phase == PROBING ? 1 : 1 + STEP_JITTER * (2 * uniform(bits.x, bits.y) - 1));
     }
-    if (c->leaf == 0 && c->phase == BUILDING) begin_subtree(c, s, v);
+    if (c->phase == BUILDING && !c->refining) {
+        if (c->leaf == 0) begin_subtree(c, s, v);
+        save_origin(c, v, STEP_START);
+    }
     kick_and_drift(c, s, v);
 }
 
@@ -78,11 +81,11 @@ FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_densit
         judge_start(c, s, v, log_density);
         return -1;
     }
-    const int levels = completed_levels(c), probing = c->phase == PROBING;
+    const int probing = c->phase == PROBING;
     find_force(c, s, v);
-    const wide energy = kick(c, v, subtree_slot(v, levels).last) - log_density;
+    const wide energy = kick(c, v, subtree_slot(v, completed_levels(c)).last) - log_density;
     if (probing) probe_step_size(c, s, energy);
-    else if (!extend_trajectory(c, s, v, log_density, energy, levels)) return -1;
+    else if (!advance_trajectory(c, s, v, log_density, energy)) return -1;
     return_to_draw(c, v);
     return probing ? -1 : end_trajectory(c, s, v, solver_failed);
 }

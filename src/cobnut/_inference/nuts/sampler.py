@@ -15,7 +15,17 @@ from cobnut._inference.warmup.pooled import ADAPTATION_STATE, PooledWarmUp
 from cobnut._model.layout import Layout
 from cobnut._runtime import Target, kernel_source
 
-_HEADERS = ("nuts/phases.h", "nuts/metric.h", "nuts/tree.h", "warmup/adaptation.h", "warmup/pool.h", "nuts/nuts.h")
+_HEADERS = (
+    "nuts/phases.h",
+    "nuts/metric.h",
+    "nuts/leapfrog.h",
+    "nuts/refinement.h",
+    "nuts/turns.h",
+    "nuts/tree.h",
+    "warmup/adaptation.h",
+    "warmup/pool.h",
+    "nuts/nuts.h",
+)
 
 _STATE = (
     Field("int", "phase"),  # See phases.h.
@@ -26,13 +36,31 @@ _STATE = (
     Field("wide", "first_energy"),
     Field("int", "depth"),
     Field("int", "leaf"),  # Steps taken in the new subtree.
-    Field("int", "steps"),
+    Field("int", "steps"),  # Leapfrog steps, each a gradient, with those of every attempt at refining.
+    Field("int", "tree_steps"),
+    Field("int", "refinements"),  # How many of those were refined.
+    Field("i64", "length"),  # The leapfrog steps that would retrace it,
+    Field("i64", "length_before_subtree"),  # and those up to the new subtree's first point.
+    Field("wide", "end_energy"),  # At its moving end,
+    Field("wide", "far_energy"),  # and at its other end.
     Field("int", "distance"),  # Signed steps from the trajectory's start to its moving end,
     Field("int", "far_distance"),  # and to its other end.
     Field("int", "diverged"),
     Field("int", "reached_limit"),
     Field("wide", "acceptance"),  # Both are sums over the steps.
     Field("wide", "symmetric_acceptance"),
+    # The step that is being refined; see refinement.h.
+    Field("int", "most_halvings"),
+    Field("int", "refining"),  # The direction of the attempt under way.
+    Field("int", "halvings"),
+    Field("int", "substeps"),
+    Field("wide", "step_share", start=1),  # Of the tree's step, that one leapfrog step takes.
+    Field("wide", "lowest_energy"),
+    Field("wide", "highest_energy"),
+    Field("wide", "coarser_error"),  # Of the attempt before.
+    Field("int", "chosen_halvings"),  # Of the attempt that settled, forwards.
+    Field("wide", "refined_log_density"),  # Where that ended.
+    Field("wide", "refined_energy"),
     # The weights are sums of exp(first_energy - energy - log_weight_unit).
     Field("wide", "weight"),
     Field("wide", "subtree_weight"),
@@ -63,13 +91,15 @@ _STATISTICS = (
     Statistic("tree_depth", torch.int64, "c->depth"),
     Statistic("reached_max_treedepth", torch.bool, "c->reached_limit_unkept"),
     Statistic("step_size", torch.float64, "fabs(c->step)"),
-    Statistic("acceptance_rate", torch.float64, "c->acceptance / c->steps"),
+    Statistic("acceptance_rate", torch.float64, "c->acceptance / c->tree_steps"),
 )
+_REFINEMENTS = Statistic("n_refinements", torch.int64, "c->refinements")
 _SOLVER_FAILED = Statistic("ode_failed", torch.bool, "c->solver_failed_unkept")
 
 
 def statistics_of(traced: TracedModel) -> list[Statistic]:
-    return [*_STATISTICS, _SOLVER_FAILED] if traced.log_density.failed else list(_STATISTICS)
+    """A store numbers its files in this order, so a new statistic goes last."""
+    return [*_STATISTICS, *([_SOLVER_FAILED] if traced.log_density.failed else []), _REFINEMENTS]
 
 
 class Nuts(Sampler):
@@ -82,7 +112,9 @@ class Nuts(Sampler):
             "momentum_sum": 1,
             "proposals": 2 * 2,  # Two slots, each a position and a gradient.
             "estimators": 2 * 4,  # Each has a mean and a sum of squares, of positions and of gradients.
-            "subtrees": 3 * settings.max_depth,
+            "step_start": 3,  # A position, a force and a momentum.
+            "step_end": 4,  # The same, and a gradient.
+            "subtrees": 5 * settings.max_depth,
         }
         source = kernel_source("cobnut._inference", *_HEADERS)
         super().__init__(source, (*_STATE, *ADAPTATION_STATE), _WORK_VECTORS, stored_vectors, statistics_of(traced))

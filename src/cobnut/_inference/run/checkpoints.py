@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cobnut._inference.engines.engine import Engine
-from cobnut._inference.run import raw_checkpoints
+from cobnut._inference.run import earlier_checkpoints, raw_checkpoints
 from cobnut._results.io.store import Store
 
 _SHORTEST_INTERVAL = 0.25  # Seconds between two checkpoints.
@@ -28,8 +28,7 @@ class Checkpoints:
         if saved and "checksums" in saved:
             self._checksums = saved["checksums"]
         else:  # Any draws are from a store of version 1, and are checked from now on.
-            values, stats = engine.in_window(0, 0)
-            self._checksums = store.checksums_of(len(values) + len(stats), first_chain, self._written)
+            self._checksums = store.checksums_of(store.array_count(), first_chain, self._written)
         engine.draws.drain = self._write_draws
 
     def write(self, now: bool) -> None:
@@ -50,14 +49,17 @@ class Checkpoints:
         if self._writes and (counts > self._written).any():
             first, spans = int(self._written[counts > self._written].min()), np.stack([self._written, counts], 1)
             values, stats = engine.in_window(first, int(counts.max()))
-            arrays = [*values.values(), *stats.values()]
+            # A store from before a statistic existed has no file for it.
+            arrays = [*values.values(), *stats.values()][: len(self._checksums)]
             self._store.write_draws(arrays, (self._first_chain, first), spans, self._checksums)
         self._written = counts
 
 
 def _restore(engine: Engine, saved: dict[str, Any]) -> None:
-    if raw_checkpoints.is_raw(saved["state"]):
-        wide_bytes = engine.chains.wide.itemsize
-        engine.restore(raw_checkpoints.named_arrays(saved["state"], wide_bytes), raw_checkpoints.warm_up_state(saved))
+    arrays = saved["state"]
+    if raw_checkpoints.is_raw(arrays):
+        arrays = raw_checkpoints.named_arrays(arrays, engine.chains.wide.itemsize)
+        warm_up = raw_checkpoints.warm_up_state(saved)
     else:
-        engine.restore(saved["state"], saved["warm_up"])
+        warm_up = saved["warm_up"]
+    engine.restore(earlier_checkpoints.upgraded(arrays) if earlier_checkpoints.is_earlier(arrays) else arrays, warm_up)

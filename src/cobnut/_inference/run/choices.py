@@ -1,7 +1,7 @@
 """Settles each "auto" of `cn.sample` by the predicted time of the run, and says why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +45,11 @@ class Choices:
     device_reason: str
     engine_reason: str
     plan: MetricPlan
-    target_accept: float
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Choices":
-        return replace(cls(**saved), plan=MetricPlan(**saved["plan"]))
+        own = {field.name: saved[field.name] for field in fields(cls)}
+        return cls(**own | {"plan": MetricPlan(**saved["plan"])})
 
     def facts(self, engine: Engine, more_reasons: dict[str, str]) -> dict[str, Any]:
         """What was chosen and why, under the names that `Fit` gives them."""
@@ -79,8 +79,6 @@ class Choices:
             reason = f"which warm-up predicted to be {pool.gain:,.1f} times as quick as a diagonal one."
         else:
             reason = f"since warm-up predicted too little gain from {self.plan.form}."
-        if (careful := pool.broadcast.target_accept) != self.target_accept:
-            reason += f" Chains diverged under it, so warm-up raised target_accept to {careful}."
         alone = unpooled(engine.chains) if pool.broadcast.sync_point else []
         listed = ", ".join(map(str, alone[:8])) + (", ..." if alone[8:] else "")
         if alone:
@@ -134,7 +132,7 @@ def start_engine(
     other_device = next((each for each in options if each.device != best.device), None)
     other_engine = next((each for each in options if each.device == best.device and each is not best), None)
     reasons = _against(best, other_device) or alone, _against(best, other_engine) or why
-    return started, Choices(target.name, best.engine, *reasons, plan, float(nuts.target_accept))
+    return started, Choices(target.name, best.engine, *reasons, plan)
 
 
 def restart_engine(
@@ -162,9 +160,7 @@ def restart_engine(
     return _ENGINES[choices.engine](traced, target, settings, sampler, names, starts), choices
 
 
-def for_rows(
-    whole: TracedModel, settings: Settings, nuts: NutsSettings, device: Device | None, engine: str, metric: str
-) -> Choices:
+def for_rows(whole: TracedModel, settings: Settings, device: Device | None, engine: str, metric: str) -> Choices:
     """Made from the whole model, so that every rank chooses alike."""
     if engine == "fused" or (device and device.type == "opencl"):
         raise ValueError('split="rows" needs the batched engine, on the CPU or CUDA. Leave out engine= and device=.')
@@ -174,7 +170,7 @@ def for_rows(
         metric, whole.dim, *predict(whole.work_for("batched"), whole.dim, settings.chains, chosen, "batched")
     )
     reasons = "as asked." if device else "the rank's own.", "the one that can divide rows."
-    return Choices(str(chosen), "batched", *reasons, plan, float(nuts.target_accept))
+    return Choices(str(chosen), "batched", *reasons, plan)
 
 
 def _against(best: _Option, other: _Option | None) -> str | None:

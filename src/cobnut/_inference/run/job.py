@@ -142,7 +142,7 @@ class Job:
         if saved := self._store and self._store.read_checkpoint(self._dividing_chains.rank):
             return restart_engine(*arguments, Choices.from_json(saved["choices"]))
         if self._divided == "rows":
-            choices = for_rows(self._traced, settings, options.nuts, device, options.engine, options.metric)
+            choices = for_rows(self._traced, settings, device, options.engine, options.metric)
             return restart_engine(*arguments, choices)
         return start_engine(*arguments, options.metric)
 
@@ -209,8 +209,8 @@ class Job:
 
     def _diagnosed(self, result: Contents, engine: Engine) -> Contents:
         """`result` with its warnings of poor convergence."""
-        target_accept = warm_up_of(engine).pool.broadcast.target_accept
-        limits: dict[str, Any] = {"max_depth": self._options.nuts.max_depth, "target_accept": target_accept}
+        nuts = self._options.nuts
+        limits: dict[str, Any] = {"max_depth": nuts.max_depth, "target_accept": float(nuts.target_accept)}
         try:
             if self._store:
                 self._store.verify()

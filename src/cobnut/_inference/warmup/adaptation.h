@@ -107,9 +107,7 @@ FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
     const wide metric_draws_left = 0.85 * s->warmup - c->iteration;
     const int next_window = early ? EARLY_WINDOW : c->window + c->window / 2;
     const int late = next_window > metric_draws_left;
-    // Dual averaging tries out steps that are far too long, and a divergence at one of those says nothing.
-    c->warmup_divergences += c->metric_rank && c->diverged && fabs(c->step) < 1.4 * exp(c->log_step_average);
-    update_step_size(c, s, (late ? c->symmetric_acceptance : c->acceptance) / c->steps);
+    update_step_size(c, s, (late ? c->symmetric_acceptance : c->acceptance) / c->tree_steps);
     if (metric_draws_left <= 0) return;
 
     // A draw that has not moved, or diverged within a few steps, says nothing new about the posterior.

@@ -87,7 +87,6 @@ FUNCTION void repeat_tuning(Chain *c, const Settings *s) {
 
 FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
     c->sync_point = (int)s->broadcast[SYNC_POINT];
-    c->warmup_divergences = 0;
     take_pool_step(c, s);
     if (2 * c->step_size <= s->broadcast[POOL_STEP]) repeat_tuning(c, s);
     if (s->broadcast[HAS_METRIC] == 0) return;

@@ -28,7 +28,6 @@ _FIRST_SYNC = 12
 _MOST_RECORDING_CHAINS = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
 _FEWEST_FOR_MEDIAN = 16  # With so many chains, early trees are also limited by what the median chain needs.
-_FEWEST_DIVERGENCES, _DIVERGENT_SHARE, _CAREFUL_ACCEPT = 4, 0.002, 0.95
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _LARGEST_DENSE_TABLE = 2048  # Beyond this dimension, even a dense metric is kept as two factors; see metric.h.
 # A history of up to so many numbers is worked on by the host, in less time than a GPU takes to load its libraries.
@@ -54,12 +53,11 @@ class Broadcast(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What the host learns from the chains at a sync point. The last two are of those in the pool."""
+    """What the host learns from the chains at a sync point."""
 
     strays: np.ndarray
     evaluations: float  # The median of the chains' counts so far.
-    divergences: np.ndarray  # Since the last sync point, under a metric that is not diagonal.
-    step_sizes: np.ndarray
+    step_sizes: np.ndarray  # Of those in the pool.
 
 
 def sync_points(warmup: int) -> list[int]:
@@ -135,9 +133,7 @@ class Pool:
     def synchronise(self, history: Callable[[], Tensor], report: Report) -> Tensor | None:
         """Makes the next broadcast, and returns the pool's new table if it has one."""
         settings, now, table = self._settings, self.broadcast.next_sync, None
-        broadcast = self._first._replace(
-            target_accept=self.broadcast.target_accept, sync_point=self.broadcast.sync_point + 1
-        )
+        broadcast = self._first._replace(sync_point=self.broadcast.sync_point + 1)
         steps_a_draw = max(1, (report.evaluations - self._evaluations) / (now - self._last_sync))
         if now == settings.warmup:
             broadcast = broadcast._replace(pool_step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
@@ -145,11 +141,6 @@ class Pool:
             steps_left = steps_a_draw * (settings.iterations - now)
             table = self._estimate(history(), report.strays, steps_left)
             broadcast = broadcast._replace(has_metric=table is not None, pool_rank=-(-self.rank // 4) * 4)
-            # A metric that fits the bulk closely allows steps that are too long for a curved tail.
-            draws = len(report.divergences) * (now - self._last_sync)
-            has_diverged = report.divergences.sum() >= max(_FEWEST_DIVERGENCES, _DIVERGENT_SHARE * draws)
-            if 4 * now > settings.warmup and has_diverged:
-                broadcast = broadcast._replace(target_accept=max(broadcast.target_accept, _CAREFUL_ACCEPT))
         self._evaluations = report.evaluations
         self.broadcast = self._with_next(broadcast, now, steps_a_draw)
         return table

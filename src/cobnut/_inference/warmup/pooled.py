@@ -35,7 +35,6 @@ ADAPTATION_STATE = (
     Field("int", "sync_point"),  # How many it has heard of.
     Field("int", "pooled"),  # Whether it uses the pool's metric.
     Field("int", "metric_rank"),  # Of the metric's rotation; zero for a diagonal metric.
-    Field("int", "warmup_divergences"),  # Since the last sync point, under a metric that is not diagonal.
     # The region that it was in before a sync point; see strays.py.
     Field("wide", "region_log_density"),
     Field("wide", "least_entropy"),
@@ -80,8 +79,7 @@ class PooledWarmUp(WarmUp):
         if not chains.has_given_starts and strays.is_searched_at(self.next_sync, self._settings.warmup):
             regions = strays.Regions(states["region_log_density"], states["least_entropy"], states["most_entropy"])
             moved, sources = strays.find_strays(regions, chains.layout.dim)
-        of_the_pool = states["warmup_divergences"][pooled], states["step_size"][pooled]
-        report = Report(moved, median(states["evaluations"]), *of_the_pool)
+        report = Report(moved, median(states["evaluations"]), states["step_size"][pooled])
         if len(moved):
             self.strays.update(moved.tolist())
             chains.copy(moved, sources)

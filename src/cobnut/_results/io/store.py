@@ -200,6 +200,10 @@ class Store(StoreFolder):
         # Another process may have written both in the meantime, and then the checkpoint is there to be read.
         return not (chains and has_draws)
 
+    def array_count(self) -> int:
+        """How many variables and statistics the run stores."""
+        return len(arrays_of(self._snapshot().template))
+
     def checksums_of(self, arrays: int, first_chain: int, counts: np.ndarray) -> np.ndarray:
         """The checksum of each chain's first `counts` draws as they are on the disk, by array and chain."""
         table = np.zeros((arrays, len(counts)), np.uint32)
