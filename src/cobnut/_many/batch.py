@@ -10,7 +10,7 @@ from cobnut._data.data import ROWS
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.run.attach_data import attach_data
-from cobnut._inference.warmup import strays
+from cobnut._inference.starts.report import ModeReport
 from cobnut._many.data_sets import DataSets
 from cobnut._many.groups import Group
 from cobnut._model.dimensions import Dimensions
@@ -74,7 +74,7 @@ class Batch:
         return dict(zip(table, columns.numpy(), strict=True))
 
     def _screened(self, columns: dict[str, np.ndarray]) -> list[str]:
-        """For each fit, a word for each kind of trouble. Several modes are looked for only in `_warnings`."""
+        """For each fit, a word for each kind of trouble. Chains apart are looked for only in `_warnings`."""
         chains, length = self._stats["lp"].shape[1:]
         counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
         peak = np.maximum(abs(columns["lowest"]), abs(columns["highest"]))
@@ -83,7 +83,7 @@ class Batch:
         flags = {
             "interrupted": everywhere & (length < self._settings.kept),
             "too few draws": everywhere & (length < problems.MIN_DRAWS),
-            "another mode": everywhere & bool(self._report["strays"]),
+            "several modes": np.array([bool(self._modes(place).warnings) for place in range(len(self.members))]),
             "divergences": counts["diverging"] > 0,
             "tree depth": counts["reached_max_treedepth"] >= problems.MIN_DEPTH_SHARE * chains * length,
             "huge or not finite": (~(peak < problems.HUGE) & varies).any(1),
@@ -95,6 +95,10 @@ class Batch:
         for place in np.flatnonzero(np.any(list(flags.values()), 0)):
             found[place] = ", ".join(word for word, flag in flags.items() if flag[place])
         return found
+
+    def _modes(self, place: int) -> ModeReport:
+        found = self._report["modes"].get(str(self.members[place]))
+        return ModeReport(*found) if found else ModeReport(self._report["facts"]["choices"]["modes"], [])
 
     def _unpadded(self, tensor: Tensor, place: int, lead: int = 0) -> Tensor:
         if self._group.capacity not in tensor.shape[lead:]:
@@ -139,13 +143,14 @@ class Batch:
             name: self._unpadded(each[place], place) if isinstance(each, Tensor) else each
             for name, each in usage.constants.items()
         }
+        modes = self._modes(place)
         facts = RunFacts(
             seed=self._seeds[place],
             warmup=settings.warmup,
             complete=self._report["length"] == settings.kept,
-            warnings=[strays.report(self._report["strays"], settings.chains)] if self._report["strays"] else [],
+            warnings=modes.warnings,
             timings=timings,
-            **self._report["facts"],
+            **self._report["facts"] | {"choices": self._report["facts"]["choices"] | {"modes": modes.choice}},
         )
         stats = {name: each[place] for name, each in self._stats.items()}
         contents = Contents(

@@ -16,6 +16,7 @@ from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.nuts.sampler import Nuts
 from cobnut._inference.nuts.settings import NutsSettings
+from cobnut._inference.starts.search import Fits
 from cobnut._many.groups import Group
 from cobnut._many.merging import merge
 from cobnut._model.layout import Layout
@@ -27,6 +28,7 @@ class ManyEngine(FusedEngine):
         self,
         groups: Sequence[Group],
         seeds: Sequence[int],
+        common_seed: int,
         target: Target,
         settings: Settings,
         nuts: NutsSettings,
@@ -38,7 +40,8 @@ class ManyEngine(FusedEngine):
         settings = dataclasses.replace(settings, chains=settings.chains * len(seeds), is_one_fit=False)
         layout = Layout({"all": dim}, traced.dtype, traced.dtype.itemsize)
         kept = kept_values(groups, names, self._own_chains)
-        Engine.__init__(self, target, settings, Nuts(traced, nuts), layout, kept)
+        models = Fits([group.traced for group in groups], [len(group.members) for group in groups], common_seed)
+        Engine.__init__(self, target, settings, Nuts(traced, nuts, fits=models), layout, kept)
         source, numbers = merge([program.template for program in programs])
         tables, offsets = _joined_tables(groups, numbers)
         fits = torch.cat([torch.tensor(list(map(signed, seeds)), device="cpu")[:, None], offsets], 1)

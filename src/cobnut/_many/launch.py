@@ -19,6 +19,7 @@ from cobnut._inference.run.checkpoints import Checkpoints
 from cobnut._inference.run.choices import Choices, restart_engine, start_engine
 from cobnut._inference.run.driver import drive
 from cobnut._inference.run.options import Options
+from cobnut._inference.starts.report import without_modes
 from cobnut._inference.warmup.metric_choice import DIAGONAL
 from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._many.batch import Batch
@@ -69,10 +70,13 @@ class Launch:
                     "length": self.draws[1]["lp"].shape[1],
                     "failures": self._failures(engine),
                     "bad_gradients": self._bad_gradients(engine),
-                    "facts": choices.facts(engine, {}),
+                    "facts": choices.facts(engine, {"modes": without_modes(engine.chains).choice}),
                     "max_depth": self._options.nuts.max_depth,
                     "target_accept": float(self._options.nuts.target_accept),
-                    "strays": len(warm_up_of(engine).strays),
+                    "modes": {
+                        str(self.members[fit]): list(each)
+                        for fit, each in warm_up_of(engine).mode_reports(engine.chains).items()
+                    },
                 }
 
     def _draws_held(self, store: Store) -> int:
@@ -90,7 +94,7 @@ class Launch:
         options, groups = self._options, self._groups
         settings = dataclasses.replace(options.settings, seed=self._seeds[0], streams=bool(store))
         if self._is_fused:
-            engine = ManyEngine(groups, self._seeds, target, settings, options.nuts, self._names)
+            engine = ManyEngine(groups, self._seeds, options.settings.seed, target, settings, options.nuts, self._names)
             reason = (
                 "as asked." if str(options.device) != "auto" else "which should be the quickest for so many chains."
             )

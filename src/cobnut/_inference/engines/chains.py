@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._inference.engines.state import ENGINE_FIELDS, Field, StateLayout
+from cobnut._inference.engines.state import Field, StateLayout
 from cobnut._model.layout import Layout, places_in
 from cobnut._runtime import Memory, Target, defines
 
@@ -91,7 +91,6 @@ class Chains:
     def allocate(self, starts: Tensor | None) -> None:
         """`starts` broadcasts to `(chains, dim)`. A sampler chooses where it is NaN, and infinity marks padding."""
         self.memory = {name: self._target.allocate(*each, zeroed=True) for name, each in self.arrays.items()}
-        self.write_states()
         self.has_given_starts, layout = starts is not None, self.layout
         rows = torch.full((*(() if starts is None else starts.shape[:-1]), layout.size), math.inf, dtype=layout.dtype)
         rows[..., self.places] = math.nan if starts is None else starts.to(layout.dtype)
@@ -122,21 +121,21 @@ class Chains:
         """Those of that name, shaped `(chains, count, stride)`."""
         return self.read(name)[:, None] if name in self._separate else self.read("vectors")[:, self._rows[name]]
 
+    def read_rows(self, name: str, count: int, first: int = 0) -> np.ndarray:
+        """A copy of some of those vectors, on the host."""
+        return self.vectors(name)[:, first : first + count].to("cpu", copy=True).numpy()
+
+    def write_rows(self, name: str, values: np.ndarray) -> None:
+        """Sets the first of those vectors to `values`, shaped `(chains, count, stride)`."""
+        array = name if name in self._separate else "vectors"
+        rows, first = self.read(array), self._rows[name].start
+        own = rows[:, None] if name in self._separate else rows[:, first : first + values.shape[1]]
+        own.copy_(torch.from_numpy(values))
+        self.write(array, rows)
+
     def position(self, chain: int) -> Tensor:
         """In unconstrained coordinates, without padding."""
         return self.vectors("position")[chain, 0, self.places]
-
-    def copy(self, chains: np.ndarray, sources: np.ndarray) -> None:
-        """Each of `chains` goes on from where its source is. It keeps its own counts, and its own random stream."""
-        own = {field.name for field in ENGINE_FIELDS}
-        for name in self._state.dtype.names or ():
-            if name not in own:
-                self.states[name][chains] = self.states[name][sources]
-        for array in ("vectors", *self._separate):
-            rows = self.read(array)
-            for chain, source in zip(chains.tolist(), sources.tolist(), strict=True):
-                rows[chain] = rows[source]
-            self.write(array, rows)
 
     def checksum(self) -> int:
         """Of the states, which any difference in the chains' past soon reaches."""
@@ -166,7 +165,7 @@ class Chains:
         self.write_states()
         vectors = self.read("vectors")
         for name, values in saved["vectors"].items():
-            vectors[:, self._rows[name]] = torch.from_numpy(values)
+            vectors[:, self._rows[name]][:, : values.shape[1]] = torch.from_numpy(values)
         self.write("vectors", vectors)
         for name in self._separate:
             self.write(name, vectors[:, self._rows[name].start])

@@ -60,6 +60,8 @@ class Engine:
         settings, target = self.settings, self._target
         self.draws.allocate(other_bytes + size_in_bytes(own) + size_in_bytes(self.chains.arrays))
         self.chains.allocate(starts)
+        self.warm_up.begin(self.chains)
+        self.chains.write_states()
         self._memory = {name: target.allocate(*each, zeroed=name != "spilled") for name, each in own.items()}
         self._stop = target.allocate((1,), torch.int64)  # In memory, so that a CUDA graph sees it change.
         self._instruct()
@@ -92,12 +94,14 @@ class Engine:
             self._instruct()
         if slowest == self.warm_up.next_sync and not (last or has_failures):
             self.warm_up.synchronise(self.chains)
-            self._require_next_sync_after(slowest, "synchronise")
+            has_failures = bool(states["failed"].any())
+            if not has_failures:
+                self._require_next_sync_after(self._slowest(), "synchronise")
             self.chains.write_states()
             self._instruct()
         # The chains of one fit would wait for ever, at a sync point, for one that has failed.
-        finished = slowest == self.settings.iterations or (has_failures and self.settings.is_one_fit)
-        return Progress(slowest, finished, steps, states)
+        finished = self._slowest() == self.settings.iterations or (has_failures and self.settings.is_one_fit)
+        return Progress(max(slowest, 0), finished, steps, states)
 
     def _require_next_sync_after(self, iteration: int, method: str) -> None:
         """Otherwise the chains would wait for ever."""

@@ -35,11 +35,17 @@ class WarmUp:
     declarations: str = ""  # C that precedes the sampler's source.
     work: int = 0  # Operations that each step spends on the arrays.
 
+    def begin(self, chains: Chains) -> None:
+        """May set `chains.states` and the arrays before the first step. A chain may begin at an iteration below 0."""
+
     def upload(self, chains: Chains) -> None:
         """Writes what the host has decided into the arrays: at the start, and after `synchronise` and `restore`."""
 
     def synchronise(self, chains: Chains) -> None:
-        """May read and change `chains.states` and the arrays. It must move `next_sync` on, in the end to `NEVER`."""
+        """May read and change `chains.states` and the arrays. It must leave `next_sync` ahead of some chain.
+
+        In the end it must set that to `NEVER`.
+        """
 
     def state(self) -> dict[str, Any]:
         """As JSON, whatever a checkpoint needs besides the chains and the arrays. Add to it all that is adapted."""

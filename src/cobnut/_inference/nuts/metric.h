@@ -4,6 +4,8 @@
 // The pool holds the variances and then two tables of POOL_ROWS rows. If METRIC_IS_DENSE they are Rᵀ - I and R - I.
 // Otherwise they are A and B, with R = I + Aᵀ B, and the rank is a multiple of four.
 
+FUNCTION wide bounded_variance(wide variance) { return variance < 1e-30 ? 1e-30 : variance > 1e30 ? 1e30 : variance; }
+
 FUNCTION int is_rotated(const Chain *c) { return POOL_ROWS && c->metric_rank; }
 
 FUNCTION WORK real *force_of(const Chain *c, Vectors v) { return is_rotated(c) ? v.force : v.gradient; }

@@ -1,51 +1,20 @@
-// NUTS as a state machine: the two functions that chain.h asks of a sampler, and the search for a starting point.
+// NUTS as a state machine: the two functions that chain.h asks of a sampler.
 
-#define MAX_START_ATTEMPTS 100
-#define START_HOPS 64
 #define STEP_JITTER 0.1
 
-// A coordinate that the user has not given is uniform on (-2, 2). The chain then tries short random hops, and keeps
-// each that raises the density. They take it off cliffs, such as an explosive recurrence, that would hold NUTS for
-// good. Hops are short so that chains stay spread over the modes.
-FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
-    GLOBAL const real *best = stored(v, PROPOSALS);
-    for (int i = LANE; i < DIM; i += LANES) {
-        const Bits bits = philox(s->seed, i, FOR_START, c->attempt, c->id);
-        const wide hop = 2 * uniform(bits.x, bits.y) - 1;
-        v.position[i] = starting_value(v, i, c->steps ? best[i] + hop : 2 * hop);
-        v.variance[i] = !is_padding(v, i);
-    }
-    c->phase = STARTING;
-}
-
-// `steps` counts the points since the first that was finite.
-FUNCTION void judge_start(Chain *c, const Settings *s, Vectors v, wide log_density) {
-    wide failures = 0;
-    for (int i = LANE; i < DIM; i += LANES) failures += !is_finite(v.gradient[i]);
-    TEAM_REDUCE(SUM, &failures, 1, v.exchange);
-    const int better = failures == 0 && is_finite(log_density) && (!c->steps || log_density > c->draw_log_density);
-    if (better) {
-        c->draw_log_density = log_density;
-        save_proposal(v, 0);
-    }
-    c->attempt++;
-    c->steps += better || c->steps;
-    if (c->steps > (s->warmup ? START_HOPS : 0)) {
-        c->steps = 0;
-        return_to_draw(c, v);
-        begin_adaptation(c, s, v);
-    } else if (!c->steps && c->attempt == MAX_START_ATTEMPTS) {
-        c->failed = 1;
-    }
-}
-
 FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v) {
-    if (c->phase <= STARTING) {
-        propose_start(c, s, v);
+    if (c->phase != BUILDING && c->phase != PROBING) {
+        if (c->phase <= STARTING) propose_start(c, s, v);
+        if (c->phase == CLIMBING) propose_step(c, v);
+        if (c->phase == EVALUATING) propose_point(c, v);
         return;
     }
     if (c->steps == 0) {
         if (c->sync_point != s->broadcast[SYNC_POINT]) take_broadcast(c, s, v);
+        if (c->modes > 1 && !c->has_tried_jump && c->phase == BUILDING && propose_jump(c, s, v)) {
+            c->phase = JUMPING;
+            return;
+        }
         begin_trajectory(c, s, v, c->phase == PROBING ? FOR_PROBE : FOR_MOMENTUM);
         const Bits bits = random_bits(c, s, FOR_JITTER, 0);
         c->step = c->step_size * (c->phase == PROBING ? 1 : 1 + STEP_JITTER * (2 * uniform(bits.x, bits.y) - 1));
@@ -62,7 +31,6 @@ FUNCTION int end_trajectory(Chain *c, const Settings *s, Vectors v, int solver_f
     if (c->iteration < s->warmup) {
         record_draw(c, s, v);
         adapt(c, s, v);
-        measure_region(c, s, v);
         if (c->iteration + 1 == s->warmup) take_pool_step(c, s);
     } else {
         c->divergences += c->diverged;
@@ -72,20 +40,44 @@ FUNCTION int end_trajectory(Chain *c, const Settings *s, Vectors v, int solver_f
     }
     const int kept = end_iteration(c, s, v);
     if (kept >= 0) c->diverged_unkept = c->reached_limit_unkept = c->solver_failed_unkept = 0;
-    c->steps = 0;
+    c->steps = c->has_tried_jump = 0;
     return kept;
 }
 
-FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_density, int solver_failed) {
-    if (c->phase == STARTING) {
-        judge_start(c, s, v, log_density);
-        return -1;
-    }
-    const int probing = c->phase == PROBING;
+// Returns whether the trajectory, or the probe for a step size, has ended. The working position is then the draw.
+FUNCTION int finish_leapfrog(Chain *c, const Settings *s, Vectors v, wide log_density) {
     find_force(c, s, v);
     const wide energy = kick(c, v, subtree_slot(v, completed_levels(c)).last) - log_density;
-    if (probing) probe_step_size(c, s, energy);
-    else if (!advance_trajectory(c, s, v, log_density, energy)) return -1;
+    if (c->phase == PROBING) probe_step_size(c, s, energy);
+    else if (!advance_trajectory(c, s, v, log_density, energy)) return 0;
     return_to_draw(c, v);
-    return probing ? -1 : end_trajectory(c, s, v, solver_failed);
+    return 1;
+}
+
+FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_density, int solver_failed) {
+    const int phase = c->phase;
+    if (phase == BUILDING || phase == PROBING) {
+        if (!finish_leapfrog(c, s, v, log_density)) return -1;
+    } else if (phase == STARTING || phase == CLIMBING) {
+        advance_search(c, s, v, log_density);
+        return -1;
+    } else if (phase == EVALUATING) {
+        report_point(c, v, log_density);
+        return -1;
+    }
+    // This also leaves the standard scores from which the next jump starts.
+    const int nearest = c->modes > 1 ? nearest_mode(c, s, v) : 0;
+    if (phase == JUMPING) {
+        judge_jump(c, s, v, log_density, nearest);
+        c->phase = BUILDING;
+    } else if (phase == PLACED) {
+        c->draw_log_density = log_density;
+        c->mode = nearest;
+        save_proposal(v, c->draw_slot);
+        begin_adaptation(c, s, v);
+    } else if (phase == BUILDING) {
+        if (c->modes > 1) note_mode(c, s, v, nearest);
+        return end_trajectory(c, s, v, solver_failed);
+    }
+    return -1;
 }

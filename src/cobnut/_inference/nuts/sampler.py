@@ -9,6 +9,7 @@ from cobnut._inference.engines.sampler import Sampler, Statistic
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field
 from cobnut._inference.nuts.settings import NutsSettings
+from cobnut._inference.starts.search import BORROWED_VECTORS, SEARCH_STATE, VISITS_VECTORS, Fits
 from cobnut._inference.warmup.metric_choice import DIAGONAL, MetricPlan
 from cobnut._inference.warmup.pool import Broadcast
 from cobnut._inference.warmup.pooled import ADAPTATION_STATE, PooledWarmUp
@@ -16,19 +17,21 @@ from cobnut._model.layout import Layout
 from cobnut._runtime import Target, kernel_source
 
 _HEADERS = (
-    "nuts/phases.h",
+    "nuts/streams.h",
     "nuts/metric.h",
     "nuts/leapfrog.h",
     "nuts/refinement.h",
     "nuts/turns.h",
     "nuts/tree.h",
+    "starts/search.h",
+    "starts/jumps.h",
     "warmup/adaptation.h",
     "warmup/pool.h",
     "nuts/nuts.h",
 )
 
 _STATE = (
-    Field("int", "phase"),  # See phases.h.
+    Field("int", "phase"),  # One of `PHASES`.
     Field("int", "attempt"),  # Counts the points tried for a start, and then the probes for a step size.
     Field("i64", "divergences"),  # After warm-up.
     # The trajectory under way.
@@ -103,7 +106,10 @@ def statistics_of(traced: TracedModel) -> list[Statistic]:
 
 
 class Nuts(Sampler):
-    def __init__(self, traced: TracedModel, settings: NutsSettings, plan: MetricPlan = DIAGONAL) -> None:
+    def __init__(
+        self, traced: TracedModel, settings: NutsSettings, plan: MetricPlan = DIAGONAL, fits: Fits | None = None
+    ) -> None:
+        """Give `fits` if the chains belong to many, of which `traced` is any."""
         stored_vectors = {
             "far_position": 1,  # tree.h needs the three of the far end in this order.
             "far_force": 1,
@@ -114,15 +120,18 @@ class Nuts(Sampler):
             "estimators": 2 * 4,  # Each has a mean and a sum of squares, of positions and of gradients.
             "step_start": 3,  # A position, a force and a momentum.
             "step_end": 4,  # The same, and a gradient.
-            "subtrees": 5 * settings.max_depth,
+            "visits": VISITS_VECTORS,  # Counts the draws in each mode.
+            "subtrees": max(5 * settings.max_depth, BORROWED_VECTORS),
         }
         source = kernel_source("cobnut._inference", *_HEADERS)
-        super().__init__(source, (*_STATE, *ADAPTATION_STATE), _WORK_VECTORS, stored_vectors, statistics_of(traced))
+        super().__init__(
+            source, (*_STATE, *ADAPTATION_STATE, *SEARCH_STATE), _WORK_VECTORS, stored_vectors, statistics_of(traced)
+        )
         self._first = Broadcast(float(settings.target_accept), settings.fixed_step, settings.max_depth)
-        self._plan = plan
+        self._plan, self._fits = plan, fits or Fits([traced], [1])
 
     def warm_up(self, settings: Settings, layout: Layout, target: Target) -> PooledWarmUp:
-        return PooledWarmUp(settings, self._first, self._plan, layout, target)
+        return PooledWarmUp(self._fits, settings, self._first, self._plan, layout, target)
 
 
 def points_with_bad_gradients(chains: Chains) -> dict[int, Tensor]:

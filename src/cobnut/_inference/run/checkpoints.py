@@ -21,8 +21,8 @@ class Checkpoints:
         """Takes up the part's checkpoint, if there is one. `facts` go into each new one."""
         self._engine, self._store, self._part, self._first_chain = engine, store, part, first_chain
         self._facts, self._writes, self._due = facts, writes, 0.0
-        if saved := store.read_checkpoint(part, with_state=True):
-            _restore(engine, saved)
+        if (saved := store.read_checkpoint(part, with_state=True)) and not _restore(engine, saved):
+            saved = None
         self.earlier_seconds = saved["seconds"] if saved else 0.0
         self._started, self._written = time.perf_counter(), engine.counts()
         if saved and "checksums" in saved:
@@ -55,11 +55,17 @@ class Checkpoints:
         self._written = counts
 
 
-def _restore(engine: Engine, saved: dict[str, Any]) -> None:
+def _restore(engine: Engine, saved: dict[str, Any]) -> bool:
+    """Returns whether there was anything to go on from."""
     arrays = saved["state"]
     if raw_checkpoints.is_raw(arrays):
         arrays = raw_checkpoints.named_arrays(arrays, engine.chains.wide.itemsize)
         warm_up = raw_checkpoints.warm_up_state(saved)
     else:
         warm_up = saved["warm_up"]
-    engine.restore(earlier_checkpoints.upgraded(arrays) if earlier_checkpoints.is_earlier(arrays) else arrays, warm_up)
+    if earlier_checkpoints.is_earlier(arrays):
+        if not earlier_checkpoints.has_begun(arrays):
+            return False
+        arrays, warm_up = earlier_checkpoints.upgraded(arrays, warm_up)
+    engine.restore(arrays, warm_up)
+    return True

@@ -1,14 +1,18 @@
 """Brings a checkpoint from a store of versions 1 to 3 up to the present sampler.
 
 That sampler did not refine its steps. A chain ends the trajectory that it was in without refining, since the field
-`most_halvings` starts at zero, and refines from its next one on.
+`most_halvings` starts at zero, and refines from its next one on. Nor did it search for modes, or centre, and a
+run that has begun does neither.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-_DROPPED_FIELDS = ("warmup_divergences",)
+from cobnut._inference.starts.search import PHASES
+
+_DROPPED_FIELDS = ("warmup_divergences", "region_log_density", "least_entropy", "most_entropy", "trees_cut_short")
 _VECTORS_A_LEVEL, _EARLIER_VECTORS_A_LEVEL = 5, 3  # Of the tree.
 
 
@@ -16,10 +20,16 @@ def is_earlier(arrays: Mapping[str, np.ndarray]) -> bool:
     return "state.warmup_divergences" in arrays
 
 
-def upgraded(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def has_begun(arrays: Mapping[str, np.ndarray]) -> bool:
+    """Whether every chain has a start, or has given up. Until then the run has no draws, and can begin again."""
+    return bool(((arrays["state.phase"] > PHASES.index("STARTING")) | (arrays["state.failed"] != 0)).all())
+
+
+def upgraded(arrays: Mapping[str, np.ndarray], warm_up: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     found = {key: values for key, values in arrays.items() if key.removeprefix("state.") not in _DROPPED_FIELDS}
     chains, _, stride = found["vectors.subtrees"].shape
     levels = found["vectors.subtrees"].reshape(chains, -1, _EARLIER_VECTORS_A_LEVEL, stride)
     more = [(0, 0), (0, 0), (0, _VECTORS_A_LEVEL - _EARLIER_VECTORS_A_LEVEL), (0, 0)]
     found["vectors.subtrees"] = np.pad(levels, more).reshape(chains, -1, stride)
-    return found | {"state.tree_steps": found["state.steps"]}
+    found["state.tree_steps"] = found["state.steps"]
+    return found, warm_up | {"search": {"has_ended": True, "facts": []}}

@@ -23,7 +23,7 @@ from cobnut._inference.run.driver import drive
 from cobnut._inference.run.options import Options, starts_of
 from cobnut._inference.run.resuming import claim
 from cobnut._inference.run.row_split import RowSplit, exceeds_a_card
-from cobnut._inference.warmup import strays
+from cobnut._inference.starts.report import without_modes
 from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._results import Fit, find_problems
 from cobnut._results.contents import Contents, RunFacts
@@ -104,9 +104,9 @@ class Job:
 
     def _facts(self, reports: list[dict[str, Any]], length: int, compiled: float) -> RunFacts:
         """From the report of each rank that sampled. `length` counts the draws of a chain."""
-        settings, first, warnings = self._options.settings, reports[0], []
-        if moved := sum(each["strays"] for each in reports[: self._dividing_chains.size]):
-            warnings.append(strays.report(moved, settings.chains))
+        settings, first = self._options.settings, reports[0]
+        # Each rank searches for modes by itself.
+        warnings = max((each["mode_warnings"] for each in reports), key=len)
         if not first["facts"]["complete"]:
             held = f"the fit holds {length:,} of {settings.kept:,} draws a chain."
             remedy = " resume=True goes on." if self._store else ""
@@ -184,9 +184,10 @@ class Job:
             chain = engine.failed[0]
             raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.chains.position(chain)))
         division = {"ranks": f"{self._ranks.describe(self._divided)}."} if self._divided else {}
+        modes = warm_up_of(engine).mode_reports(engine.chains).get(0) or without_modes(engine.chains)
         return {
-            "facts": choices.facts(engine, division) | {"complete": complete},
-            "strays": len(warm_up_of(engine).strays),
+            "facts": choices.facts(engine, {"modes": modes.choice} | division) | {"complete": complete},
+            "mode_warnings": modes.warnings,
             "earlier_seconds": checkpoints.earlier_seconds if checkpoints else 0.0,
         }
 

@@ -62,9 +62,7 @@ def _state(rows: np.ndarray, wide_bytes: int) -> dict[str, np.ndarray]:
     # Two phases told the engine that the chain had ended. Now the iteration and a flag do.
     phase = state["phase"]
     state["phase"] = np.select([phase == _FINISHED, phase == _FAILED], [_BUILDING, _STARTING], phase)
-    # While a region was being measured, `most_entropy` held this count. At other times the count is not read.
-    trees_cut_short = np.nan_to_num(state["most_entropy"]).clip(0, 2**30)
-    return state | {"failed": phase == _FAILED, "trees_cut_short": trees_cut_short}
+    return state | {"failed": phase == _FAILED}
 
 
 def warm_up_state(facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,5 +76,4 @@ def warm_up_state(facts: Mapping[str, Any]) -> dict[str, Any]:
         "evaluations": pool["evaluations"],
         "broadcast": dict(zip(_BROADCAST, pool["notice"], strict=True)),
         "recorded": pool["shown"],
-        "strays": facts["strays"],
     }

@@ -8,16 +8,13 @@
 #define FIRST_LATE_WINDOW 80
 #define MAX_STEP_SIZE 3.141592653589793  // Half a period, once the metric has scaled the posterior to unit variance.
 #define MAX_PROBES 100
-#define MEASURED_DRAWS 16
-
-FUNCTION real bounded_variance(wide variance) { return variance < 1e-30 ? 1e-30 : variance > 1e30 ? 1e30 : variance; }
 
 // Welford's update with the working position and gradient.
-FUNCTION void add_to_estimator(Vectors v, int estimator, int count) {
+FUNCTION void add_to_estimator(Vectors v, GLOBAL const real *centre, int estimator, int count) {
     GLOBAL real *moments = stored(v, ESTIMATORS + 4 * estimator);
     const real share = 1.0 / count;
     FOR_LANES(i, SPAN) {
-        const real position = v.position[i] - moments[i], gradient = v.gradient[i] - moments[2 * STRIDE + i];
+        const real position = v.position[i] - centre[i] - moments[i], gradient = v.gradient[i] - moments[2 * STRIDE + i];
         moments[i] += share * position;
         moments[STRIDE + i] += (1 - share) * position * position;
         moments[2 * STRIDE + i] += share * gradient;
@@ -25,9 +22,9 @@ FUNCTION void add_to_estimator(Vectors v, int estimator, int count) {
     }
 }
 
-FUNCTION void add_to_estimators(Chain *c, Vectors v) {
-    add_to_estimator(v, c->foreground, ++c->foreground_count);
-    add_to_estimator(v, !c->foreground, ++c->background_count);
+FUNCTION void add_to_estimators(Chain *c, const Settings *s, Vectors v) {
+    add_to_estimator(v, present_centre(c, s), c->foreground, ++c->foreground_count);
+    add_to_estimator(v, present_centre(c, s), !c->foreground, ++c->background_count);
 }
 
 FUNCTION void clear_background(Chain *c, Vectors v) {
@@ -40,13 +37,6 @@ FUNCTION void switch_estimators(Chain *c, Vectors v) {
     c->foreground = !c->foreground;
     c->foreground_count = c->background_count;
     clear_background(c, v);
-}
-
-// Whether this is among the last draws before a sync point that may look for strays. During those, `measure_region`
-// has the background estimator to itself.
-FUNCTION int is_measured_draw(const Chain *c, const Settings *s) {
-    const i64 sync = (i64)s->broadcast[NEXT_SYNC];
-    return FIRST_STRAY_SEARCH <= sync && sync < s->warmup && sync - c->iteration <= MEASURED_DRAWS;
 }
 
 // A coordinate whose position or gradient has not varied keeps its scale.
@@ -64,11 +54,14 @@ FUNCTION void begin_step_search(Chain *c) {
     c->attempt = c->probe_direction = 0;
 }
 
+// The variance is the search's estimate, or zero where that has none.
 FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
     const int unit = s->broadcast[FIXED_STEP] != 0;
-    FOR_LANES(i, DIM)
-        v.variance[i] *= unit || v.gradient[i] == 0 ? 1 : bounded_variance(1 / fabs((wide)v.gradient[i]));
-    add_to_estimators(c, v);
+    for (int i = LANE; i < DIM; i += LANES) {
+        const wide guess = v.gradient[i] == 0 ? 1 : bounded_variance(1 / fabs((wide)v.gradient[i]));
+        v.variance[i] = is_padding(v, i) ? 0 : unit ? 1 : v.variance[i] > 0 ? v.variance[i] : guess;
+    }
+    add_to_estimators(c, s, v);
     c->window = FIRST_LATE_WINDOW;
     c->phase = BUILDING;
     c->step_size = s->broadcast[FIXED_STEP];
@@ -112,8 +105,8 @@ FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
 
     // A draw that has not moved, or diverged within a few steps, says nothing new about the posterior.
     const int least = c->diverged ? 4 : 0;
-    if (c->draw_distance > least || c->draw_distance < -least) add_to_estimators(c, v);
-    if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window) && !is_measured_draw(c, s)) {
+    if (c->draw_distance > least || c->draw_distance < -least) add_to_estimators(c, s, v);
+    if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window)) {
         switch_estimators(c, v);
         if (!early) c->window = next_window;
     }

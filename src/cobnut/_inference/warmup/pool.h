@@ -6,51 +6,8 @@ FUNCTION void record_draw(const Chain *c, const Settings *s, Vectors v) {
     const int every = (int)s->broadcast[RECORDED_EVERY];
     if (c->id >= RECORDING_CHAINS || !every || since < 0 || since % every) return;
     GLOBAL real *place = s->history + ((i64)(since / every) * RECORDING_CHAINS + c->id) * 2 * STRIDE;
-    FOR_LANES(i, SPAN) place[i] = v.position[i], place[STRIDE + i] = v.gradient[i];
-}
-
-// A region's density and its least spread must come from the same draws: in a funnel, one rises as the other falls.
-FUNCTION void begin_measured_draws(Chain *c, Vectors v) {
-    clear_background(c, v);
-    add_to_estimator(v, !c->foreground, ++c->background_count);
-}
-
-// Such a tree has not crossed the region that the chain is in.
-FUNCTION int was_cut_short(const Chain *c) { return c->reached_limit || c->diverged; }
-
-// Of a coordinate's variance in the measured draws, in the longer window, and according to the metric.
-FUNCTION wide widest_variance(wide measured, real longer, real metric) {
-    return fmax(measured, (wide)fmax(longer, metric));
-}
-
-// Finds what strays.py needs to know of the region that the chain was in before a sync point: its mean log density,
-// and bounds on its entropy.
-FUNCTION void measure_region(Chain *c, const Settings *s, Vectors v) {
-    if (!is_measured_draw(c, s)) return;
-    const i64 left = (i64)s->broadcast[NEXT_SYNC] - c->iteration;
-    if (left == MEASURED_DRAWS) {
-        c->region_log_density = c->trees_cut_short = 0;
-        begin_measured_draws(c, v);
-    }
-    c->region_log_density += c->draw_log_density / MEASURED_DRAWS;
-    c->trees_cut_short += was_cut_short(c);
-    if (left > 1) return;
-    const int is_uncrossed = 4 * c->trees_cut_short >= MEASURED_DRAWS;
-    const wide log_factor = log((wide)(is_uncrossed ? UNCROSSED_WIDTH_FACTOR : WIDTH_FACTOR));
-    GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
-    GLOBAL const real *longer = stored(v, ESTIMATORS + 4 * c->foreground);
-    const wide share = 1 / (wide)c->background_count;
-    wide least = 0, most = 0;
-    for (int i = LANE; i < DIM; i += LANES) {
-        if (v.variance[i] == 0) continue;
-        const wide mean = moments[2 * STRIDE + i], variance = share * moments[STRIDE + i];
-        const wide widest = widest_variance(variance, longer[STRIDE + i] / c->foreground_count, v.variance[i]);
-        least += log(fmin(variance, 1 / (share * moments[3 * STRIDE + i] + mean * mean))) / 2;
-        most += log(widest) / 2 + log_factor;
-    }
-    wide totals[] = {least, most};
-    TEAM_REDUCE(SUM, totals, 2, v.exchange);
-    c->least_entropy = totals[0], c->most_entropy = totals[1];
+    GLOBAL const real *centre = present_centre(c, s);
+    FOR_LANES(i, SPAN) place[i] = v.position[i] - centre[i], place[STRIDE + i] = v.gradient[i];
 }
 
 // A chain whose own scales are far from the pool's is in another mode, or has not reached the typical set. It
@@ -66,10 +23,10 @@ FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
 
 // The next sync point must judge a chain by the draws that the pool will use. A short warm-up ends before the
 // estimators' own windows would forget the first draws, whose spread would keep the chain out of the pool for good.
-FUNCTION void restart_estimators(Chain *c, Vectors v) {
+FUNCTION void restart_estimators(Chain *c, const Settings *s, Vectors v) {
     switch_estimators(c, v);
     switch_estimators(c, v);
-    add_to_estimators(c, v);
+    add_to_estimators(c, s, v);
 }
 
 // The median step size is broadcast once every chain has ended warm-up.
@@ -93,7 +50,7 @@ FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
     const int was_rotated = c->metric_rank != 0;
     c->pooled = agrees_with_pool(c, s, v);
     c->metric_rank = c->pooled ? (int)s->broadcast[POOL_RANK] : 0;
-    restart_estimators(c, v);
+    restart_estimators(c, s, v);
     if (c->pooled) {
         FOR_LANES(i, SPAN) v.variance[i] = s->pool[i];
         c->averaged = 0;

@@ -55,7 +55,6 @@ class Broadcast(NamedTuple):
 class Report(NamedTuple):
     """What the host learns from the chains at a sync point."""
 
-    strays: np.ndarray
     evaluations: float  # The median of the chains' counts so far.
     step_sizes: np.ndarray  # Of those in the pool.
 
@@ -139,20 +138,18 @@ class Pool:
             broadcast = broadcast._replace(pool_step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
         else:
             steps_left = steps_a_draw * (settings.iterations - now)
-            table = self._estimate(history(), report.strays, steps_left)
+            table = self._estimate(history(), steps_left)
             broadcast = broadcast._replace(has_metric=table is not None, pool_rank=-(-self.rank // 4) * 4)
         self._evaluations = report.evaluations
         self.broadcast = self._with_next(broadcast, now, steps_a_draw)
         return table
 
-    def _estimate(self, history: Array, strays: np.ndarray, steps_left: float) -> Tensor | None:
-        """The metric as metric.h reads it, from the recorded draws of the chains that have not strayed."""
+    def _estimate(self, history: Array, steps_left: float) -> Tensor | None:
+        """The metric as metric.h reads it, from the recorded draws."""
         if self._recorded * math.prod(history.shape[1:]) <= _LARGEST_ON_HOST:
             history = history[: self._recorded].numpy(force=True)
         history = history[: self._recorded]
-        if len(strays) and strays.min() < self.recording_chains:
-            history = history[:, np.setdiff1d(range(self.recording_chains), strays)]
-        diagonal = fisher.diagonal(history, self._columns(history), AGREEMENT) if history.shape[1] else None
+        diagonal = fisher.diagonal(history, self._columns(history), AGREEMENT)
         if diagonal is None:
             return None
         shape = (1 + 2 * self.rows, history.shape[-1])

@@ -10,7 +10,8 @@ from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.sampler import WarmUp
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field
-from cobnut._inference.warmup import strays
+from cobnut._inference.starts.report import ModeReport, report_modes, visits_of
+from cobnut._inference.starts.search import Fits, Search
 from cobnut._inference.warmup.metric_choice import MetricPlan
 from cobnut._inference.warmup.pool import AGREEMENT, Broadcast, Pool, Report, median
 from cobnut._model.layout import Layout
@@ -35,16 +36,13 @@ ADAPTATION_STATE = (
     Field("int", "sync_point"),  # How many it has heard of.
     Field("int", "pooled"),  # Whether it uses the pool's metric.
     Field("int", "metric_rank"),  # Of the metric's rotation; zero for a diagonal metric.
-    # The region that it was in before a sync point; see strays.py.
-    Field("wide", "region_log_density"),
-    Field("wide", "least_entropy"),
-    Field("wide", "most_entropy"),
-    Field("int", "trees_cut_short"),
 )
 
 
 class PooledWarmUp(WarmUp):
-    def __init__(self, settings: Settings, first: Broadcast, plan: MetricPlan, layout: Layout, target: Target) -> None:
+    def __init__(
+        self, fits: Fits, settings: Settings, first: Broadcast, plan: MetricPlan, layout: Layout, target: Target
+    ) -> None:
         if target.wide == torch.float32 and settings.iterations > 2**24:  # The broadcast counts iterations in `wide`.
             raise ValueError(
                 f"draws={settings.draws:,} is too many for {target.name}, which has no float64. Keep warmup and draws "
@@ -52,47 +50,55 @@ class PooledWarmUp(WarmUp):
             )
         self._settings, self._wide, stride = settings, target.wide, stride_of(layout)
         self.pool = pool = Pool(settings, first, plan, layout)
-        self.strays: set[int] = set()  # The chains that have been moved.
-        self.next_sync, self.work = pool.broadcast.next_sync, pool.rows * layout.size
+        self._fits, self.search = fits, Search(fits, settings, layout)
+        self.next_sync, self.work = 0, pool.rows * layout.size
         self.arrays = {
             "broadcast": SharedArray("const wide", (len(first),), is_saved=False),
             "pool": SharedArray("const real", (1 + 2 * pool.rows, stride)),  # The metric, as metric.h reads it.
             "history": SharedArray("real", (pool.history_length, pool.recording_chains, 2, stride)),
+            **self.search.arrays,
         }
         constants = {
             "POOL_ROWS": pool.rows,
             "METRIC_IS_DENSE": int(pool.is_dense),
             "RECORDING_CHAINS": pool.recording_chains,
             "AGREEMENT": AGREEMENT,
-            "FIRST_STRAY_SEARCH": strays.FIRST_STRAY_SEARCH,
-            "WIDTH_FACTOR": strays.WIDTH_FACTOR,
-            "UNCROSSED_WIDTH_FACTOR": strays.UNCROSSED_WIDTH_FACTOR,
         }
-        self.declarations = f"{defines(constants)}enum {{ {', '.join(map(str.upper, Broadcast._fields))} }};\n"
+        names = f"enum {{ {', '.join(Broadcast._fields).upper()} }};\n"
+        self.declarations = defines(constants) + names + self.search.declarations
+
+    def begin(self, chains: Chains) -> None:
+        self.search.begin(chains)
 
     def upload(self, chains: Chains) -> None:
         chains.write("broadcast", torch.tensor(self.pool.broadcast, dtype=self._wide, device="cpu"))
 
     def synchronise(self, chains: Chains) -> None:
-        states, pooled = chains.states, chains.states["pooled"] != 0
-        moved = sources = np.empty(0, np.int64)
-        if not chains.has_given_starts and strays.is_searched_at(self.next_sync, self._settings.warmup):
-            regions = strays.Regions(states["region_log_density"], states["least_entropy"], states["most_entropy"])
-            moved, sources = strays.find_strays(regions, chains.layout.dim)
-        report = Report(moved, median(states["evaluations"]), states["step_size"][pooled])
-        if len(moved):
-            self.strays.update(moved.tolist())
-            chains.copy(moved, sources)
-        if (metric := self.pool.synchronise(lambda: chains.read("history"), report)) is not None:
-            chains.write("pool", metric)
-        self.next_sync = self.pool.broadcast.next_sync
+        if not self.search.has_ended:
+            self.search.synchronise(chains)
+        else:
+            states = chains.states
+            report = Report(median(states["evaluations"]), states["step_size"][states["pooled"] != 0])
+            if (metric := self.pool.synchronise(lambda: chains.read("history"), report)) is not None:
+                chains.write("pool", metric)
+        self._schedule()
+
+    def _schedule(self) -> None:
+        self.next_sync = self.pool.broadcast.next_sync if self.search.has_ended else 0
 
     def state(self) -> dict[str, Any]:
-        return self.pool.state() | {"strays": sorted(self.strays)}
+        return self.pool.state() | {"search": self.search.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.pool.restore(state)
-        self.strays, self.next_sync = set(state["strays"]), self.pool.broadcast.next_sync
+        self.search.restore(state["search"])
+        self._schedule()
+
+    def mode_reports(self, chains: Chains) -> dict[int, ModeReport]:
+        """By fit, for those in which the search found several peaks."""
+        facts, fits = self.search.facts, self._fits
+        visits, models = visits_of(chains) if facts else np.empty(0), np.repeat(range(len(fits.counts)), fits.counts)
+        return {fit: report_modes(chains, fit, each, fits.models[models[fit]], visits) for fit, each in facts.items()}
 
 
 def warm_up_of(engine: Engine) -> PooledWarmUp:

@@ -1,8 +1,5 @@
-// What a chain is doing, and its random streams. sampler.py declares its state and its vectors.
+// A chain's random streams. sampler.py declares its state and its vectors.
 // In a vector's padding, and past DIM, every element stays zero.
-
-// Checkpoints hold these numbers, so a new phase goes last.
-enum { FRESH, STARTING, PROBING, BUILDING };
 
 enum { FOR_START, FOR_PROBE, FOR_MOMENTUM, FOR_JITTER, FOR_SUBTREE, FOR_LEAF, PURPOSES };
 

@@ -1,0 +1,55 @@
+"""Where the search's paths ended, and which of those ends chains should start from."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+# An end is ruled out if its region would hold next to no mass even were it this many times wider than the best one's,
+# in every coordinate, and level throughout.
+_WIDEST, _NEGLIGIBLE = 10_000, 1e-5
+_FEWEST_STARTS, _CHAINS_A_START = 4, 4
+
+
+class Ends(NamedTuple):
+    """Each array begins with the axes (fit, end). A variance is the search's estimate, and zero if it has none."""
+
+    peak: np.ndarray
+    variance: np.ndarray
+    entry: np.ndarray  # See search.h.
+    entry_variance: np.ndarray
+    value: np.ndarray  # The log density at the peak; minus infinity where a fit has fewer ends than others.
+    converged: np.ndarray
+    paths: np.ndarray  # How many ended there.
+
+    def at(self, index: object) -> "Ends":
+        return Ends(*(each[index] for each in self))  # type: ignore[call-overload]
+
+
+def are_contenders(ends: Ends) -> np.ndarray:
+    """Those that cannot be ruled out."""
+    dims = (ends.variance > 0).sum(-1).max(-1, keepdims=True)
+    return ends.value > ends.value.max(-1, keepdims=True) - dims * math.log(_WIDEST) + math.log(_NEGLIGIBLE)
+
+
+def are_apart(ends: Ends, other: Ends) -> np.ndarray:
+    """Whether the peaks are more than one standard deviation from each other, by the wider estimate."""
+    return (np.square(ends.peak - other.peak) / np.maximum(ends.variance, other.variance).clip(1e-30)).sum(-1) > 1
+
+
+def may_have_several_modes(ends: Ends) -> np.ndarray:
+    """For each fit, whether paths converged to distinct peaks that cannot be ruled out."""
+    values = np.where(ends.converged, ends.value, -np.inf)
+    best = ends.at((np.arange(len(values))[:, None], values.argmax(1)[:, None]))
+    return (are_contenders(ends._replace(value=values)) & are_apart(ends, best)).any(1)
+
+
+def choose_ends(ends: Ends, chains: int) -> np.ndarray:
+    """For fits with one mode, the end whose entry each chain starts from: the best few in turn.
+
+    A path that stopped below a peak has shown nothing. One that stopped above it may lead to a higher mode.
+    """
+    highest_peak = np.where(ends.converged, ends.value, -np.inf).max(1, keepdims=True)
+    counts = (are_contenders(ends) & (ends.value >= highest_peak - 1)).sum(1, keepdims=True)
+    counts = counts.clip(1, max(_FEWEST_STARTS, chains // _CHAINS_A_START))
+    return np.take_along_axis(np.argsort(-ends.value, 1, kind="stable"), np.arange(chains) % counts, 1)

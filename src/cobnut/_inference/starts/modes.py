@@ -1,0 +1,178 @@
+"""Tells modes from the search's other ends, by the curvature at each, and makes the table that jumps.h reads."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from cobnut._inference.starts.ends import Ends, are_apart, are_contenders
+
+_Result = TypeVar("_Result")
+Asking: TypeAlias = Generator[np.ndarray, tuple[np.ndarray, np.ndarray], _Result]
+"""Yields points, and is sent their log densities and gradients. So many fits can share the chains' launches."""
+
+_LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
+_LEAST_STARTING_WEIGHT = 1e-3
+_EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their weights are misjudged.
+_DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
+_MANY_LONE_PEAKS = 4
+
+
+@dataclass(frozen=True)
+class TableShape:
+    """A mode's row holds its centre, then the other parts in the order of `offsets`."""
+
+    modes: int
+    leading: int
+    stride: int
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        sizes = {"CENTRE": self.stride, "PLACES": self.leading, "WHITENING": self.leading**2}
+        sizes |= {"COLOURING": self.leading**2, "HEIGHT": 1, "LOG_VOLUME": 1, "CHANCE": 1, "MODE_SIZE": 0}
+        return dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
+
+
+class _Mode(NamedTuple):
+    centre: np.ndarray
+    variance: np.ndarray
+    height: float
+    precision: np.ndarray  # Of the leading coordinates.
+    paths: float
+
+    @property
+    def log_mass(self) -> float:
+        return self.height - np.linalg.slogdet(self.precision)[1] / 2
+
+    def squared_distance(self, point: np.ndarray, places: np.ndarray) -> float:
+        offset = (point - self.centre)[places]
+        return float(offset @ self.precision @ offset)
+
+
+class Survey(NamedTuple):
+    """Of one fit."""
+
+    starts: np.ndarray  # For each chain, a position and a variance.
+    table: np.ndarray  # Empty unless there are several modes.
+    facts: dict[str, Any]  # As JSON, for the fit's warnings.
+
+
+def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey]:
+    """`ends` are one fit's. `dtype` is that in which points are evaluated."""
+    peaks = _distinct_peaks(ends)
+    examined = peaks.at(slice(2 * shape.modes))
+    places = _leading_places(examined, shape.leading)
+    values, gradients, precisions = yield from _curvatures(examined, places, dtype)
+    modes: list[_Mode] = []
+    others = []  # Ends that no normal describes: at a wall, on a ridge, or not yet at a peak.
+    for number in range(len(values)):
+        end = examined.at(number)
+        if not (mode := _as_mode(end, values[number], gradients[number], precisions[number], places)):
+            others.append(end)
+        elif all(
+            min(a.squared_distance(b.centre, places) for a, b in ((each, mode), (mode, each))) > 1 for each in modes
+        ):
+            modes.append(mode)
+    others = [end for end in others if not any(_lies_on(mode, end, places) for mode in modes)]
+    others += [ends.at(number) for number in np.flatnonzero(~ends.converged & (ends.value > peaks.value[0] + 1))]
+    modes.sort(key=lambda mode: -mode.log_mass)
+    weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
+    count = min(int((weights > _LEAST_WEIGHT).sum()), shape.modes)
+    # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
+    lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[len(values) :] == 1).sum())
+    is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or (weights[count:] > _LEAST_STARTING_WEIGHT).any())
+    starts = [(mode.centre, mode.variance) for mode in modes[: (weights > _LEAST_STARTING_WEIGHT).sum()]]
+    modes, weights = modes[:count], weights[:count] / weights[:count].sum()
+    table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
+    facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
+    return Survey(_dealt(starts, [(end.entry, end.entry_variance) for end in others], chains), table, facts)
+
+
+def _distinct_peaks(ends: Ends) -> Ends:
+    """Of those that cannot be ruled out, highest first."""
+    ends = ends._replace(value=np.where(ends.converged, ends.value, -np.inf), paths=ends.paths.copy())
+    order = np.argsort(-ends.value, kind="stable")
+    left, found = order[are_contenders(ends)[order]], []
+    while len(left):
+        found.append(left[0])
+        is_apart = are_apart(ends.at(left), ends.at(left[0]))
+        ends.paths[left[0]] = ends.paths[left[~is_apart]].sum()
+        left = left[is_apart]
+    return ends.at(found)
+
+
+def _leading_places(peaks: Ends, count: int) -> np.ndarray:
+    """The coordinates in which the peaks differ most. Padding, whose variance is zero, is left out."""
+    variance = peaks.variance[0]
+    distances = np.where(variance > 0, np.square(peaks.peak - peaks.peak[0]).max(0) / variance.clip(1e-30), -1)
+    return np.argsort(-distances, kind="stable")[: min(count, (variance > 0).sum())]
+
+
+def _curvatures(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Each peak's log density, gradient and precision. A round scales its steps by the curvature found in the last."""
+    count, size, each = len(peaks.value), len(places), np.arange(len(places))
+    scales, left = np.sqrt(peaks.variance[:, places]), np.arange(count)
+    values, gradients, precisions = np.empty(count), np.empty((count, size)), np.empty((count, size, size))
+    for _ in range(_MOST_ROUNDS):
+        points = np.repeat(peaks.peak[left, None], 2 * size + 1, 1)
+        points[:, each, places] += _DIFFERENCE * scales[left]
+        points[:, size + each, places] -= _DIFFERENCE * scales[left]
+        points = points.astype(dtype)
+        heights, slopes = yield points.reshape(-1, points.shape[-1])
+        slopes = slopes.reshape(points.shape)[..., places]
+        steps = points[:, each, places] - points[:, size + each, places]
+        values[left], gradients[left] = heights[2 * size :: 2 * size + 1], slopes[:, -1]
+        precisions[left] = (slopes[:, size:-1] - slopes[:, :size]) / steps[..., None]
+        curvature, before = precisions[left][:, each, each], scales[left]
+        guess = np.where(np.isfinite(curvature) | (steps == 0), 100 * before, before / 100)
+        scales[left] = np.where((curvature > 0) & np.isfinite(curvature), curvature**-0.5, guess)
+        if not len(left := left[(abs(np.log(scales[left] / before)) > np.log(5)).any(1)]):
+            break
+    return values, gradients, (precisions + precisions.swapaxes(1, 2)) / 2
+
+
+def _as_mode(end: Ends, value: float, gradient: np.ndarray, precision: np.ndarray, places: np.ndarray) -> _Mode | None:
+    """None unless the density curves down in every direction, and peaks within one standard deviation."""
+    unit = precision.diagonal() ** -0.5
+    scaled = precision * unit * unit[:, None]
+    if not (np.isfinite(scaled).all() and np.isfinite(gradient).all() and np.linalg.eigvalsh(scaled)[0] > 1e-8):
+        return None
+    covariance = np.linalg.inv(scaled) * unit * unit[:, None]
+    step, centre, variance = covariance @ gradient, end.peak.copy(), end.variance.copy()
+    centre[places] += step
+    variance[places] = unit * covariance.diagonal() ** 0.5
+    return _Mode(centre, variance, value + gradient @ step / 2, precision, end.paths) if gradient @ step < 1 else None
+
+
+def _lies_on(mode: _Mode, end: Ends, places: np.ndarray) -> bool:
+    """Whether the end is about as low as a point on that mode's slope would be."""
+    return mode.squared_distance(end.peak, places) / 2 < 5 + 2 * (mode.height - end.value)
+
+
+def _dealt(modes: list[Any], others: list[Any], chains: int) -> np.ndarray:
+    """Jumps cannot reach the other ends, so those get up to half of the chains, and R-hat compares them."""
+    share = chains if not modes else chains // 2 if others else 0
+    return np.array(
+        [modes[n % len(modes)] for n in range(chains - share)] + [others[n % len(others)] for n in range(share)]
+    )
+
+
+def _table(modes: list[_Mode], weights: np.ndarray, places: np.ndarray, shape: TableShape) -> np.ndarray:
+    """The roots are symmetric in common units, so that between two modes of one shape the map is a shift."""
+    unit, rows = modes[0].precision.diagonal() ** -0.5, []
+    spare = shape.leading - len(places)  # A fit that is padded repeats its last place, with no weight in a score.
+    for mode, weight in zip(modes, weights, strict=True):
+        values, vectors = np.linalg.eigh(mode.precision * unit * unit[:, None])
+        whitening = vectors * values**0.5 @ vectors.T / unit[:, None]
+        colouring = vectors * values**-0.5 @ vectors.T * unit
+        chance = (1 - _EVEN_SHARE) * weight + _EVEN_SHARE / len(modes)
+        parts = [
+            np.pad(mode.centre, (0, shape.stride - len(mode.centre))),
+            np.pad(places, (0, spare), "edge"),
+            np.pad(whitening, (0, spare)).ravel(),
+            np.pad(np.pad(colouring, [(0, 0), (0, spare)], "edge"), [(0, spare), (0, 0)]).ravel(),
+            [mode.height - modes[0].height, -np.log(values).sum() / 2, chance],
+        ]
+        rows.append(np.concatenate(parts))
+    return np.array(rows)

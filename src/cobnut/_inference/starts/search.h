@@ -1,0 +1,199 @@
+// The search for starting points, before iteration 0. search.py is the host's side.
+//
+// A chain runs L-BFGS from one random point after another, and keeps the best few distinct *ends*. The diagonal of the
+// inverse Hessian is updated as in Pathfinder (Zhang, Carpenter, Gelman and Vehtari, arXiv:2108.03782).
+//
+// The peak of a hierarchy may lie deep in a funnel, so chains do not start there. They start at a path's *entry*: the
+// first point whose mass, by the normal approximation, no later point exceeds by more than one nat a coordinate.
+//
+// The search borrows the sampler's memory. The present point is proposal 0, the direction is the momentum, and the
+// diagonal is the variance, which is zero for a coordinate that the user has given. The rest lies among the subtrees.
+
+#define PAIRS 5
+#define MAX_FAILED_STARTS 100
+#define AGREEING_PATHS 16   // If so many end at one peak, the chain looks no further.
+#define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
+#define LEAST_GAIN 1e-8
+
+enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
+
+FUNCTION GLOBAL real *end_of(Vectors v, int number) { return stored(v, ENDS + END_VECTORS * number); }
+
+// The facts of an end are the first elements of its last vector. Lane 0 writes them.
+FUNCTION GLOBAL real *facts_of(Vectors v, int number) { return end_of(v, number) + (END_VECTORS - 1) * STRIDE; }
+
+// Starts come in turn from the prior and from the box (-2, 2).
+FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
+    const i64 number = (i64)c->attempt * (i64)s->search[FIT_CHAINS] + c->id;
+    GLOBAL const real *prior = s->prior_starts + (c->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS]) * STRIDE;
+    for (int i = LANE; i < DIM; i += LANES) {
+        const Bits bits = philox(s->seed, i, FOR_START, c->attempt, c->id);
+        const int from_prior = (c->attempt + c->id) % 2 && is_finite(prior[i]);
+        v.position[i] = starting_value(v, i, from_prior ? prior[i] : 4 * uniform(bits.x, bits.y) - 2);
+        v.variance[i] = !is_padding(v, i) && !is_finite(v.start[i]);
+    }
+    c->phase = STARTING;
+}
+
+FUNCTION void propose_step(const Chain *c, Vectors v) {
+    GLOBAL const real *present = stored(v, PROPOSALS);
+    const real length = c->step;
+    FOR_LANES(i, SPAN) v.position[i] = present[i] + length * v.momentum[i];
+}
+
+FUNCTION int is_sound(Vectors v, wide log_density) {
+    wide zero = 0;
+    FOR_LANES(i, SPAN, reduction(+: zero)) zero += v.gradient[i] - v.gradient[i];
+    TEAM_REDUCE(SUM, &zero, 1, v.exchange);
+    return zero == 0 && is_finite(log_density);
+}
+
+FUNCTION wide along_direction(Vectors v, GLOBAL const real *vector) {
+    wide total = 0;
+    FOR_LANES(i, SPAN, reduction(+: total)) total += (wide)vector[i] * v.momentum[i];
+    TEAM_REDUCE(SUM, &total, 1, v.exchange);
+    return total;
+}
+
+// Nocedal's two loops as one: from the newest pair to the oldest, then the diagonal, and back again.
+FUNCTION void choose_direction(Chain *c, Vectors v) {
+    const int count = c->pairs < PAIRS ? c->pairs : PAIRS;
+    wide weights[PAIRS];
+    FOR_LANES(i, SPAN) v.momentum[i] = v.variance[i] > 0 ? v.gradient[i] : 0;
+    ROLLED for (int turn = 0; turn < 2 * count; turn++) {
+        const int back = turn >= count, age = back ? 2 * count - 1 - turn : turn;
+        GLOBAL const real *pair = stored(v, PAIR_VECTORS + 2 * ((c->pairs - 1 - age) % PAIRS));
+        const wide product = along_direction(v, pair + back * STRIDE);
+        if (!back) weights[age] = product;
+        const real weight = back * weights[age] - product, scales = turn + 1 == count;
+        FOR_LANES(i, SPAN)
+            v.momentum[i] = (v.momentum[i] + weight * pair[!back * STRIDE + i]) * (scales ? v.variance[i] : 1);
+    }
+    c->slope = along_direction(v, stored(v, PROPOSALS + 1));
+    c->step = c->stretch / (count ? 1 : sqrt(c->slope));
+}
+
+// Learns from the step just taken. A pair is its change of position and of gradient, scaled so that their product is 1.
+// Returns the entropy of a normal with the new diagonal, or NaN if the density does not curve down along the step.
+FUNCTION wide add_pair(Chain *c, Vectors v) {
+    GLOBAL const real *before = stored(v, PROPOSALS);
+    wide curvature = 0, a = 0, b = 0;
+    FOR_LANES(i, SPAN, reduction(+: curvature, a, b)) {
+        const wide move = v.position[i] - before[i], fall = before[STRIDE + i] - v.gradient[i];
+        curvature += move * fall, a += v.variance[i] * fall * fall;
+        b += move * move / (v.variance[i] > 0 ? v.variance[i] : 1);
+    }
+    wide totals[] = {curvature, a, b};
+    TEAM_REDUCE(SUM, totals, 3, v.exchange);
+    if (!(totals[0] > 0 && is_finite(totals[1]) && totals[2] > 0)) return NAN;
+    GLOBAL real *pair = stored(v, PAIR_VECTORS + 2 * (c->pairs++ % PAIRS));
+    const wide unit = 1 / sqrt(totals[0]), scale = totals[1] / totals[0], share = totals[0] / totals[2];
+    wide entropy = 0;
+    FOR_LANES(i, SPAN, reduction(+: entropy)) {
+        const wide is_free = v.variance[i] > 0, inverse = 1 / (v.variance[i] + (1 - is_free));
+        const wide move = unit * (v.position[i] - before[i]), fall = unit * (before[STRIDE + i] - v.gradient[i]);
+        const wide variance = bounded_variance(1 / (scale * inverse * fmax(0, 1 - share * move * move * inverse) + fall * fall));
+        pair[i] = move, pair[STRIDE + i] = is_free * fall;
+        v.variance[i] = is_free * variance;
+        entropy += is_free * lane_log(variance) / 2;
+    }
+    TEAM_REDUCE(SUM, &entropy, 1, v.exchange);
+    return entropy;
+}
+
+// Before the first pair nothing is known of the scales, which a variance of zero says.
+FUNCTION void save_entry(const Chain *c, Vectors v) {
+    GLOBAL real *entry = stored(v, ENTRY);
+    FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->pairs ? v.variance[i] : 0;
+}
+
+// The earlier end that is within one standard deviation of the present point, or else -1.
+FUNCTION int same_end(const Chain *c, Vectors v) {
+    GLOBAL const real *present = stored(v, PROPOSALS);
+    ROLLED for (int number = 0; number < c->ends; number++) {
+        GLOBAL const real *end = end_of(v, number);
+        wide distance = 0;
+        for (int i = LANE; i < DIM; i += LANES)
+            if (v.variance[i] > 0) distance += (present[i] - end[i]) * (present[i] - end[i]) / fmax(v.variance[i], end[STRIDE + i]);
+        TEAM_REDUCE(SUM, &distance, 1, v.exchange);
+        if (distance < 1 && facts_of(v, number)[CONVERGED] != 0) return number;
+    }
+    return -1;
+}
+
+FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
+    const int same = same_end(c, v);
+    int number = c->ends;
+    if (number == MOST_ENDS)  // It takes the place of the lowest.
+        ROLLED for (int other = number = 0; other < MOST_ENDS; other++)
+            if (facts_of(v, other)[VALUE] < facts_of(v, number)[VALUE]) number = other;
+    const int is_kept = same < 0 && (c->ends < MOST_ENDS || facts_of(v, number)[VALUE] < c->draw_log_density);
+    TEAM_BARRIER();
+    if (same >= 0 && LANE == 0) facts_of(v, same)[PATHS] += 1;
+    if (is_kept) {
+        GLOBAL const real *present = stored(v, PROPOSALS), *entry = stored(v, ENTRY);
+        GLOBAL real *end = end_of(v, number), *facts = facts_of(v, number);
+        for (int i = LANE; i < DIM; i += LANES) {
+            end[i] = present[i], end[STRIDE + i] = v.variance[i];
+            end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
+        }
+        if (LANE == 0) facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
+        c->ends += c->ends < MOST_ENDS;
+    }
+    TEAM_BARRIER();
+    c->highest_end = fmax(c->highest_end, c->draw_log_density);
+    c->paths++;
+}
+
+// Begins another path, or waits for the host.
+FUNCTION void end_path(Chain *c, const Settings *s) {
+    const int is_spent = c->evaluations >= (i64)s->search[BUDGET];
+    c->attempt++;
+    c->phase = STARTING;
+    if (c->ends ? is_spent || (c->ends == 1 && c->paths == AGREEING_PATHS) : c->attempt == MAX_FAILED_STARTS)
+        c->iteration = 0;
+}
+
+// Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
+FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_density) {
+    const int is_start = c->phase == STARTING, sound = is_sound(v, log_density);
+    if (is_start && !sound) {
+        end_path(c, s);
+        return;
+    }
+    if (is_start) c->phase = CLIMBING, c->pairs = c->path_steps = 0, c->entry_mass = -INFINITY;
+    const wide gain = log_density - c->draw_log_density, expected = c->step * c->slope;
+    int converged;
+    if (is_start || (sound && gain > 1e-4 * expected)) {
+        const wide mass = is_start ? NAN : log_density + add_pair(c, v);
+        if (!c->pairs || mass > c->entry_mass + 1 + c->coordinates) save_entry(c, v), c->entry_mass = c->pairs ? mass : -INFINITY;
+        c->stretch = is_start || is_finite(mass) ? 1 : 4 * c->stretch;
+        c->draw_log_density = log_density;
+        save_proposal(v, 0);
+        choose_direction(c, v);
+        converged = !(c->slope > (is_finite(mass) ? LEAST_GAIN : 0));
+    } else {
+        // To the peak of the parabola through both values and the slope, within limits.
+        c->step *= sound ? fmax(0.1, fmin(0.5, expected / (2 * (expected - gain)))) : 0.1;
+        converged = !(c->step * c->slope > LEAST_GAIN + 2e-16 * fabs(c->draw_log_density) * (sizeof(real) == 8 ? 1 : 1e7));
+    }
+    const int leads = c->draw_log_density > c->highest_end + 1;
+    c->path_steps++;
+    if (!converged && c->path_steps < (i64)s->search[LONGEST_PATH] && (leads || c->path_steps < FOLLOWING_STEPS)) return;
+    keep_end(c, v, converged);
+    end_path(c, s);
+}
+
+// For the host, which has left POINTS positions in place of the pairs. Their gradients replace them, and their log
+// densities go into the vector after them.
+FUNCTION void propose_point(const Chain *c, Vectors v) {
+    GLOBAL const real *point = stored(v, PAIR_VECTORS + c->points_left - 1);
+    for (int i = LANE; i < DIM; i += LANES) v.position[i] = point[i];
+}
+
+FUNCTION void report_point(Chain *c, Vectors v, wide log_density) {
+    GLOBAL real *point = stored(v, PAIR_VECTORS + --c->points_left);
+    for (int i = LANE; i < DIM; i += LANES) point[i] = v.gradient[i];
+    if (LANE == 0) stored(v, PAIR_VECTORS + POINTS)[c->points_left] = log_density;
+    if (!c->points_left) c->iteration = 0;
+}

@@ -1,0 +1,213 @@
+"""The host's side of the search for starting points. search.h is the chains'.
+
+Chains search at iteration -1, and then wait. If a fit may have several modes, the host sends its chains back to that
+iteration to evaluate points for it, as often as it needs. Then it places each chain at its start.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
+from cobnut._inference.engines.settings import Settings
+from cobnut._inference.engines.state import Field
+from cobnut._inference.starts import prior
+from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes
+from cobnut._inference.starts.modes import Asking, Survey, TableShape, survey
+from cobnut._model.layout import Layout
+from cobnut._runtime import defines
+
+PHASES = ("FRESH", "STARTING", "PROBING", "BUILDING", "CLIMBING", "EVALUATING", "PLACED", "JUMPING")
+"""What a chain is doing. Checkpoints hold these numbers, so a new phase goes last."""
+
+# Rows among the subtrees' vectors. Points to evaluate take the place of L-BFGS's pairs, which come first.
+_POINTS, _ENTRY_ROW, _ENDS_ROW, _MOST_ENDS, _END_VECTORS = 8, 10, 12, 6, 5
+BORROWED_VECTORS = _ENDS_ROW + _MOST_ENDS * _END_VECTORS
+
+_MOST_MODES, _MOST_LEADING = 16, 32
+_MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY = 8, 8  # Each of many fits has a table.
+VISITS_VECTORS = _MOST_MODES // 8
+
+# Evaluations of one chain, for each iteration of warm-up. With more chains, all together make as many as these do.
+_BUDGET, _FULLY_SEARCHING_CHAINS, _LONGEST_PATH = 0.6, 8, 0.25
+
+SEARCH_STATE = (
+    Field("int", "fit"),  # Its number, among those of the launch.
+    Field("int", "coordinates"),  # Of its fit.
+    Field("i64", "first_prior_start"),  # The row at which its fit's begin.
+    # The path under way (search.h).
+    Field("wide", "slope"),
+    Field("wide", "stretch"),  # Lengthens the step where the density does not curve down.
+    Field("wide", "entry_mass"),
+    Field("int", "pairs"),
+    Field("int", "path_steps"),
+    Field("int", "paths"),  # Those that have ended,
+    Field("int", "ends"),  # and how many distinct ends are kept.
+    Field("wide", "highest_end", start=-math.inf),
+    Field("int", "points_left"),
+    # Jumps between modes (jumps.h). The counts are of the iterations after warm-up.
+    Field("int", "modes"),
+    Field("int", "mode"),
+    Field("int", "proposed_mode"),
+    Field("int", "has_tried_jump"),
+    Field("int", "jumps"),
+    Field("int", "crossings"),
+)
+
+
+class Fits(NamedTuple):
+    """The models of a run's fits. Each stands for `counts` consecutive ones."""
+
+    models: Sequence[TracedModel]
+    counts: Sequence[int]
+    seed: int | None = None  # The call's, if the fits have seeds of their own.
+
+
+class _Plan(NamedTuple):
+    """The kernel reads `budget` as `s->search[BUDGET]`, and so on."""
+
+    budget: float
+    longest_path: float
+    fit_chains: int
+    prior_rows: int
+
+
+class Search:
+    def __init__(self, fits: Fits, settings: Settings, layout: Layout) -> None:
+        self._fits, self._settings, self._count, stride = fits, settings, sum(fits.counts), stride_of(layout)
+        self._chains, self._prior_rows = settings.chains // self._count, prior.count_for(layout.dim)
+        most = (_MOST_MODES, _MOST_LEADING) if settings.is_one_fit else (_MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY)
+        self._shape = shape = TableShape(most[0], min(most[1], layout.dim), stride)
+        self.has_ended = False
+        self.facts: dict[int, dict[str, Any]] = {}  # `Survey.facts`, of the fits that had several peaks.
+        self._surveys: _Surveys | None = None
+        self.arrays = {
+            "search": SharedArray("const wide", (len(_Plan._fields),), is_saved=False),
+            "prior_starts": SharedArray("const real", (len(fits.models), self._prior_rows, stride), is_saved=False),
+            "modes": SharedArray("const real", (self._count, shape.modes, shape.offsets["MODE_SIZE"])),
+        }
+        rows = {"POINTS": _POINTS, "ENTRY_ROW": _ENTRY_ROW, "ENDS_ROW": _ENDS_ROW, "END_VECTORS": _END_VECTORS}
+        sizes = {"MOST_ENDS": _MOST_ENDS, "MOST_MODES": shape.modes, "LEADING": shape.leading}
+        lists = (PHASES, _Plan._fields, Ends._fields[_END_VECTORS - 1 :])
+        enums = "".join(f"enum {{ {', '.join(names).upper()} }};\n" for names in lists)
+        self.declarations = defines(rows | sizes | shape.offsets) + enums
+
+    def begin(self, chains: Chains) -> None:
+        fits, states, warmup = self._fits, chains.states, self._settings.warmup
+        model_of = np.repeat(np.arange(len(fits.models)), np.multiply(fits.counts, self._chains))
+        states["iteration"], states["fit"] = -1, np.arange(len(states)) // self._chains
+        states["first_prior_start"] = model_of * self._prior_rows
+        states["coordinates"] = np.array([model.dim for model in fits.models])[model_of]
+        budget = _BUDGET * warmup * min(1, _FULLY_SEARCHING_CHAINS / self._chains)
+        plan = _Plan(budget, _LONGEST_PATH * warmup, self._chains, self._prior_rows)
+        chains.write("search", torch.tensor(plan, dtype=chains.wide, device="cpu"))
+        starts = torch.zeros(self.arrays["prior_starts"].shape, dtype=chains.layout.dtype, device="cpu")
+        for rows, model in zip(starts, fits.models, strict=True):
+            # Many fits share these, so they must not depend on one fit's data.
+            seed, may_use_data = (self._settings.seed, True) if fits.seed is None else (fits.seed, False)
+            rows[:, chains.places[: model.dim]] = prior.prior_starts(model, len(rows), seed, may_use_data)
+        chains.write("prior_starts", starts)
+
+    def synchronise(self, chains: Chains) -> None:
+        """Call it whenever all chains are at iteration 0, until it `has_ended`."""
+        with np.errstate(all="ignore"):
+            if self._surveys is None:  # Also after a checkpoint is restored, since the ends are still in place.
+                self._ends = ends = _ends_of(chains, 1 if chains.has_given_starts else self._chains)
+                several = [] if chains.has_given_starts else np.flatnonzero(may_have_several_modes(ends)).tolist()
+                dtype = chains.read_rows("position", 0).dtype if several else None
+                asking = {fit: survey(ends.at(fit), self._chains, self._shape, dtype) for fit in several}
+                self._surveys = _Surveys(asking, self._chains)
+            else:
+                self._surveys.take_answers(chains)
+            if not self._surveys.ask(chains):
+                self._place(chains, self._ends, self._surveys.finished)
+                self.has_ended, self._surveys = True, None
+                del self._ends
+
+    def _place(self, chains: Chains, ends: Ends, surveys: dict[int, Survey]) -> None:
+        states, rivals = chains.states, len(chains.states) // len(ends.value)
+        chosen = np.arange(len(ends.value))[:, None], choose_ends(ends, rivals)
+        starts = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 2)
+        states["phase"], states["failed"] = PHASES.index("PLACED"), np.repeat(ends.paths.sum(1) == 0, rivals)
+        states["evaluations"] = 0  # They then do not depend on when a checkpoint was taken.
+        tables = np.zeros(self.arrays["modes"].shape) if surveys else None
+        for fit, found in surveys.items():
+            starts[fit], self.facts[fit] = found.starts, found.facts
+            tables[fit, : len(found.table)] = found.table
+            states["modes"][fit * rivals : (fit + 1) * rivals] = len(found.table)
+        if tables is not None:
+            chains.write("modes", torch.from_numpy(tables).to(chains.layout.dtype))
+        starts = starts.reshape(len(states), 2, -1)
+        if states["failed"].any():  # These keep the last point that they tried, for the error.
+            starts[states["failed"] != 0, :1] = chains.read_rows("position", 1)[states["failed"] != 0]
+        chains.write_rows("position", starts[:, :1])
+        chains.write_rows("variance", starts[:, 1:])
+
+    def state(self) -> dict[str, Any]:
+        return {"has_ended": self.has_ended, "facts": list(self.facts.items())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.has_ended, self.facts = state["has_ended"], dict(state["facts"])
+
+
+def _ends_of(chains: Chains, rivals: int) -> Ends:
+    """Each group of `rivals` chains pools its ends. A chain that the user has given a start keeps to its own."""
+    counts = chains.states["ends"]
+    most = max(1, counts.max())
+    rows = chains.read_rows("subtrees", _END_VECTORS * most, _ENDS_ROW).astype(float, copy=False)
+    *vectors, facts = np.moveaxis(rows.reshape(len(counts) // rivals, rivals * most, _END_VECTORS, -1), 2, 0)
+    exists = (np.arange(most) < counts[:, None]).reshape(len(facts), -1)
+    # In float32 a finite log density may overflow as it is stored.
+    value = np.where(exists, facts[..., 0].clip(-1e300), -np.inf)
+    return Ends(*vectors, value, facts[..., 1] != 0, facts[..., 2])
+
+
+class _Surveys:
+    """Runs the surveys of many fits together. Each fit's own chains evaluate its points."""
+
+    def __init__(self, asking: dict[int, Asking[Survey]], chains: int) -> None:
+        self._asking, self._chains = asking, chains
+        self._points = {fit: next(each) for fit, each in asking.items()}
+        self._answers: dict[int, list[np.ndarray]] = {fit: [] for fit in asking}
+        self.finished: dict[int, Survey] = {}
+
+    def _next_points(self, fit: int) -> np.ndarray:
+        done = sum(map(len, self._answers[fit]))
+        return self._points[fit][done : done + _POINTS * self._chains]
+
+    def _slots(self, fit: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The chain and the row of each of so many points."""
+        rows, chains = np.divmod(np.arange(count), self._chains)
+        return fit * self._chains + chains, rows
+
+    def ask(self, chains: Chains) -> bool:
+        """Gives the chains their next points. Returns whether there were any."""
+        if not self._points:
+            return False
+        states, rows = chains.states, np.zeros((len(chains.states), _POINTS, chains.stride))
+        for fit in self._points:
+            points = self._next_points(fit)
+            slots = self._slots(fit, len(points))
+            rows[slots] = points
+            np.add.at(states["points_left"], slots[0], 1)
+        states["phase"], states["iteration"] = PHASES.index("EVALUATING"), -np.sign(states["points_left"])
+        chains.write_rows("subtrees", rows)
+        return True
+
+    def take_answers(self, chains: Chains) -> None:
+        rows = chains.read_rows("subtrees", _POINTS + 1).astype(float)
+        for fit in list(self._points):
+            own, row = self._slots(fit, len(self._next_points(fit)))
+            self._answers[fit].append(np.column_stack([rows[own, _POINTS, row], rows[own, row]]))
+            if len(self._next_points(fit)):
+                continue
+            answers, self._answers[fit] = np.concatenate(self._answers[fit]), []
+            try:
+                self._points[fit] = self._asking[fit].send((answers[:, 0], answers[:, 1:]))
+            except StopIteration as stop:
+                self.finished[fit] = stop.value
+                del self._points[fit]
