@@ -32,3 +32,9 @@ def everything(m, group, y):
     m.add(cn.scan(lambda carry, x: ((matrix @ carry + x).tanh(), carry.sum()), weights[:5], y[:4])[1])
     m.add(cn.scan(lambda carry, x: (carry * weights[2] + x, carry), shape, y[:9])[1] / 9)
     m.add(cn.odeint(lambda t, z: -weights[3] * z, shape, [0.0, 0.1, 0.2], rtol=1e-3))
+
+
+def two_modes(m):
+    """A run on it surveys, jumps and refines its steps."""
+    m.param("side", D.Mixture(D.Categorical(torch.ones(2)), [D.Normal(-3, 0.02), D.Normal(3, 1)]))
+    m.param("x", D.Normal(0, 1), shape=4)

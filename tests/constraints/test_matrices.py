@@ -180,9 +180,7 @@ def test_constant_elements_raise_no_warning(dtype, recwarn):
         m.param("R", support=C.corr_matrix, dims=("trait", "trait"))
         m.param("A", D.Normal(0, 1), shape=(2, 2), support=C.lower_cholesky)
 
-    fit = cn.sample(
-        model, {"trait": ["a", "b", "c"]}, seed=1, dtype=dtype, init={"R": torch.eye(3)}, target_accept=0.95
-    )
+    fit = cn.sample(model, {"trait": ["a", "b", "c"]}, seed=1, dtype=dtype, init={"R": torch.eye(3)})
     assert not fit.warnings and not recwarn.list
     summary = fit.summary()
     assert summary.loc["R[b, b]", ["mean", "sd"]].tolist() == [1, 0] and math.isnan(summary.loc["L[a, c]", "r_hat"])

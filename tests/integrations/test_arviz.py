@@ -37,7 +37,7 @@ def as_arviz(fit):
 
 
 def checked(model):
-    fit = cn.sample(model, DATA, draws=4000, target_accept=0.9, seed=1, device="cpu")
+    fit = cn.sample(model, DATA, draws=4000, seed=1, device="cpu")
     cn.log_likelihood(model, fit)
     cn.predict(model, fit, seed=1)
     return fit
@@ -58,7 +58,7 @@ def log_evidence(rows):
 
 @pytest.mark.slow
 def test_loo_and_a_refit_match_the_exact_held_out_densities():
-    options = {"chains": 64, "draws": 4000, "target_accept": 0.9, "seed": 1, "device": "cpu"}
+    options = {"chains": 64, "draws": 4000, "seed": 1, "device": "cpu"}
     fit = cn.sample(sloped, DATA, **options)
     cn.log_likelihood(sloped, fit)
     loo = az.loo(as_arviz(fit), pointwise=True)

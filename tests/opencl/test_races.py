@@ -15,7 +15,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import DATA, correlated, everything
+from tests.everything import DATA, correlated, everything, two_modes
 
 pytestmark = [
     pytest.mark.slow,
@@ -35,9 +35,9 @@ def sampler(metric):
     assert fit.metric == metric
 
 
-def strays():
-    """Warm-up is just long enough for the chains to measure their regions."""
-    cn.sample(correlated, chains=2, warmup=120, draws=1, max_depth=1, seed=1, device="opencl", metric="diagonal")
+def modes():
+    fit = cn.sample(two_modes, chains=2, warmup=100, draws=30, max_depth=2, seed=1, device="opencl", metric="diagonal")
+    assert "jumped" in fit.choices["modes"] and fit.stats["n_refinements"].any()
 
 
 def many():
@@ -60,7 +60,7 @@ CASES = {
     "density": density,
     "dense": lambda: sampler("dense"),
     "low_rank": lambda: sampler("low_rank"),
-    "strays": strays,
+    "modes": modes,
     "many": many,
     "without_barriers": without_barriers,
 }
@@ -77,7 +77,7 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "dense", "low_rank", "strays", "many"])
+@pytest.mark.parametrize("case", ["density", "dense", "low_rank", "modes", "many"])
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 

@@ -68,6 +68,7 @@ class Launch:
                 self.draws = self.stored(store) if store else engine.results()
                 self.report = {
                     "length": self.draws[1]["lp"].shape[1],
+                    "statistics": list(self.draws[1]),  # A store from an earlier release has fewer.
                     "failures": self._failures(engine),
                     "bad_gradients": self._bad_gradients(engine),
                     "facts": choices.facts(engine, {"modes": without_modes(engine.chains).choice}),
@@ -134,7 +135,8 @@ class Launch:
             shapes = {name: (len(own), self.report["length"], *own.shape[2:]) for name, own in group.items()}
             return {name: ranks.copy_from(self.rank, group[name], shape).to(device) for name, shape in shapes.items()}
 
-        self.draws = copied(self.draws[0]), copied(self.draws[1])
+        statistics = self.report.get("statistics", self.draws[1])
+        self.draws = copied(self.draws[0]), copied({name: self.draws[1][name] for name in statistics})
 
     def _failures(self, engine: Engine) -> dict[str, str]:
         chains, found = self._options.settings.chains, {}

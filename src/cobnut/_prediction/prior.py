@@ -122,7 +122,7 @@ def _draw_by_nuts(
         bound.function(_PriorOf(run_of(m), names, added), **data)
 
     each = max(_FEWEST_DRAWS, -(-draws // _CHAINS))
-    options: dict[str, Any] = {"draws": each * _THIN, "thin": _THIN, "target_accept": 0.95, "dtype": bound.dtype}
+    options: dict[str, Any] = {"draws": each * _THIN, "thin": _THIN, "dtype": bound.dtype}
     data = with_entries(bound.data, dict.fromkeys(bound.absent))
     seed = derived_seed(seed, "prior", "NUTS")
     fit = sample(prior, data, seed=seed, keep=names, device="cpu", progress=False, split="none", **options)

@@ -175,7 +175,7 @@ def test_posteriors(device):
         m.observe("counts", D.Truncated(D.Poisson(m.param("rate", D.Exponential(1))), low=1), counts)
 
     data = {"amounts": amounts, "counts": counts}
-    fit = cn.sample(model, data, chains=32, warmup=300, draws=400, target_accept=0.95, seed=1, device=device)
+    fit = cn.sample(model, data, chains=32, warmup=300, draws=400, seed=1, device=device)
     assert_distributed(fit["parent"][:, ::8], "norm")
     assert_distributed(fit["far"][:, ::8], stats.truncnorm(-31, -30).cdf)
     loc, rate = np.linspace(-4, 4, 801), np.linspace(0.005, 8, 1600)

@@ -230,7 +230,9 @@ def test_version_1_before_its_first_checkpoint(copy):
         elif not path.name.startswith("cobnut-"):
             path.unlink()
     assert cn.load(store)["b"].shape == (2, 0)
-    assert_same_draws(run(store), run(None))
+    unbroken = run(None)
+    del unbroken.stats["n_refinements"]  # The store has no file for it.
+    assert_same_draws(run(store), unbroken)
     # What this version has written into it has checksums.
     with changed(store / "0.npy", flipped(store / "0.npy", -1)), damaged("0.npy"):
         cn.load(store)

@@ -13,7 +13,6 @@ from cobnut._inference.engines.settings import Settings
 from cobnut._inference.warmup import fisher, pool
 from cobnut._inference.warmup.metric_choice import DIAGONAL, plan_metric
 from cobnut._inference.warmup.pool import Broadcast, Pool, Report, sync_points
-from cobnut._inference.warmup.strays import Regions, find_strays
 from cobnut._model.layout import Layout
 from tests.statistics import assert_mean
 
@@ -55,9 +54,9 @@ def test_a_normal_is_recovered_exactly_from_any_draws(convert):
     torch.testing.assert_close(vectors.T * values @ vectors, expected, rtol=1e-3, atol=1e-3)
 
 
-def first_table(metric, layout, history, strays=()):
+def first_table(metric, layout, history):
     shared = Pool(Settings(history.shape[1], 1000, 1000, seed=1), FIRST, plan_metric(metric, layout.dim, 1, 0), layout)
-    return shared.synchronise(lambda: history, Report(np.array(strays, int), 100, np.ones(1)))
+    return shared.synchronise(lambda: history, Report(100, np.ones(1)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -67,11 +66,11 @@ def test_a_large_history_gives_the_same_table_on_its_device(metric, dim, align, 
     layout, root = Layout({"first": 3, "rest": dim - 3}, torch.float32, align), stretched(dim)
     white = torch.randn(9, 12, dim, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
     history = layout.pack(torch.stack([white @ root.T, -white @ root.inverse()], 2).float())
-    sound = first_table(metric, layout, history[:, 4:])
+    sound = first_table(metric, layout, history[:, 3:])
     history[:, 0], history[:, 1], history[:, 2] = 0, math.inf, math.nan
-    on_host = first_table(metric, layout, history, strays=[3, 70])
+    on_host = first_table(metric, layout, history)
     monkeypatch.setattr(pool, "_LARGEST_ON_HOST", 0)
-    on_device = first_table(metric, layout, history.to(device), strays=[3, 70])
+    on_device = first_table(metric, layout, history.to(device))
     assert (on_host[1:] != 0).any() == (metric != "diagonal")
     for table in on_host, on_device.cpu():
         torch.testing.assert_close(table[0], sound[0])
@@ -79,7 +78,6 @@ def test_a_large_history_gives_the_same_table_on_its_device(metric, dim, align, 
         found, expected = (torch.matmul(each[1:].chunk(2)[0].T, each[1:].chunk(2)[-1]) for each in (table, sound))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert first_table(metric, layout, history[:, :3]) is None
-    assert first_table(metric, layout, history[:, 4:6], strays=[0, 1]) is None
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
@@ -144,7 +142,7 @@ def test_early_trees_are_limited_by_what_the_median_chain_needs(chains, steps, d
     arguments = Settings(chains, 1000, 1000, seed=1), FIRST, DIAGONAL, Layout({"x": 1}, torch.float64, 8)
     shared, found = Pool(*arguments), []
     for now in sync_points(1000)[:-1]:
-        report = Report(np.empty(0, int), steps * now, np.ones(chains))
+        report = Report(steps * now, np.ones(chains))
         shared.synchronise(lambda: torch.zeros(128, chains, 2, 1), report)
         found.append(shared.broadcast.max_depth)
         saved, shared = json.dumps(shared.state()), Pool(*arguments)
@@ -168,39 +166,6 @@ def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
     fit = cn.sample(model, init={"x": starts, "y": starts}, chains=16, draws=500, seed=1)
     assert depths == [4] * 6 + [10] * 2
     assert_mean((fit["x"][:5] - 100).square(), 1, largest_error=0.3)
-
-
-@pytest.mark.slow
-def test_random_starts_keep_a_minor_mode_that_matters():
-    fit = cn.sample(two_modes(1e-3, 1), chains=40, warmup=300, draws=100, seed=1)
-    assert 8 < (fit["x"][:, 0, 0] > 0).sum() < 32
-    assert any("R-hat" in each for each in fit.warnings) and not any("warm-up," in each for each in fit.warnings)
-
-
-@pytest.mark.slow
-def test_chains_leave_a_mode_of_no_weight_and_the_fit_says_so(runner):
-    fit = cn.sample(two_modes(1e-12, 1), chains=20, warmup=150, draws=100, seed=1, **runner)
-    assert (fit["x"][..., 0] < 0).all() and len(fit["x"][:, 0, 0].unique()) == 20
-    assert "of 20 chains settled in another mode" in fit.warnings[0]
-
-
-def test_only_a_region_that_is_both_low_and_light_is_left():
-    #                     sound  wide  narrow  minor  frozen  sound
-    log_density = np.array([0, -100, 30, -100, -1e50, -1.0])
-    entropy = np.array([0, 99, -100, 0, -np.inf, 0])
-    strays, guides = find_strays(Regions(log_density, entropy - 2, entropy + 2), dim=4)
-    assert strays.tolist() == [3, 4] and guides.tolist() == [0, 5]
-
-
-@pytest.mark.slow
-def test_starts_come_off_an_explosive_recurrence():
-    def model(m, y):
-        theta = m.param("theta", D.Normal(0, 2))
-        _, errors = cn.scan(lambda last, value: (value - theta * last,) * 2, 0.0, y)
-        m.add(D.Normal(0, m.param("sigma", D.HalfNormal(1))).log_prob(errors))
-
-    y = torch.randn(200, generator=torch.Generator().manual_seed(1))
-    assert cn.sample(model, {"y": y}, chains=100, warmup=50, draws=20, seed=1)["theta"].abs().max() < 0.5
 
 
 def test_a_dense_metric_has_a_limit():

@@ -91,7 +91,7 @@ class Chains:
     def allocate(self, starts: Tensor | None) -> None:
         """`starts` broadcasts to `(chains, dim)`. A sampler chooses where it is NaN, and infinity marks padding."""
         self.memory = {name: self._target.allocate(*each, zeroed=True) for name, each in self.arrays.items()}
-        self.has_given_starts, layout = starts is not None, self.layout
+        self.has_given_starts, layout = starts is not None and bool(starts.isfinite().any()), self.layout
         rows = torch.full((*(() if starts is None else starts.shape[:-1]), layout.size), math.inf, dtype=layout.dtype)
         rows[..., self.places] = math.nan if starts is None else starts.to(layout.dtype)
         self.write("starts", rows)

@@ -47,7 +47,8 @@ FUNCTION wide merge_halves(Vectors v, Subtree older, Subtree newer, Subtree merg
     wide total = 0;
     FOR_LANES(i, SPAN, reduction(+: total)) {
         const real early = older.sum[i] + newer.half_sum[i], late = older.sum[i] - older.half_sum[i] + newer.sum[i];
-        total += v.variance[i] * (early * (older.first[i] + newer.middle[i]) + late * (older.middle[i] + v.momentum[i]));
+        const real early_ends = older.first[i] + newer.middle[i], late_ends = older.middle[i] + v.momentum[i];
+        total += v.variance[i] * (early * early_ends + late * late_ends);
         merged.middle[i] = (older.last[i] + newer.first[i]) / 2;
         merged.half_sum[i] = older.sum[i];
     }

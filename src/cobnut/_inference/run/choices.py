@@ -1,7 +1,7 @@
 """Settles each "auto" of `cn.sample` by the predicted time of the run, and says why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class Choices:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Choices":
         own = {field.name: saved[field.name] for field in fields(cls)}
-        return cls(**own | {"plan": MetricPlan(**saved["plan"])})
+        return replace(cls(**own), plan=MetricPlan(**saved["plan"]))
 
     def facts(self, engine: Engine, more_reasons: dict[str, str]) -> dict[str, Any]:
         """What was chosen and why, under the names that `Fit` gives them."""

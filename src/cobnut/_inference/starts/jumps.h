@@ -9,7 +9,9 @@ FUNCTION GLOBAL const real *mode_of(const Chain *c, const Settings *s, int numbe
 }
 
 // What estimates of the metric subtract from a position, so that the distance between modes does not enter them.
-FUNCTION GLOBAL const real *present_centre(const Chain *c, const Settings *s) { return mode_of(c, s, c->mode) + CENTRE; }
+FUNCTION GLOBAL const real *present_centre(const Chain *c, const Settings *s) {
+    return mode_of(c, s, c->mode) + CENTRE;
+}
 
 // Leaves the position's standard scores for that mode in the momentum, and returns the normal's log density there.
 FUNCTION wide standardise(const Chain *c, GLOBAL const real *mode, Vectors v) {

@@ -58,10 +58,12 @@ class Survey(NamedTuple):
     facts: dict[str, Any]  # As JSON, for the fit's warnings.
 
 
-def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey]:
-    """`ends` are one fit's. `dtype` is that in which points are evaluated."""
+def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey | None]:
+    """None if the peaks are all one. `ends` are one fit's. `dtype` is that in which points are evaluated."""
     peaks = _distinct_peaks(ends)
-    examined = peaks.at(slice(2 * shape.modes))
+    examined = yield from _beyond_a_valley(peaks.at(slice(2 * shape.modes)))
+    if len(examined.value) == 1:
+        return None
     places = _leading_places(examined, shape.leading)
     values, gradients, precisions = yield from _curvatures(examined, places, dtype)
     modes: list[_Mode] = []
@@ -80,7 +82,7 @@ def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Askin
     weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
     count = min(int((weights > _LEAST_WEIGHT).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
-    lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[len(values) :] == 1).sum())
+    lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or (weights[count:] > _LEAST_STARTING_WEIGHT).any())
     starts = [(mode.centre, mode.variance) for mode in modes[: (weights > _LEAST_STARTING_WEIGHT).sum()]]
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
@@ -100,6 +102,15 @@ def _distinct_peaks(ends: Ends) -> Ends:
         ends.paths[left[0]] = ends.paths[left[~is_apart]].sum()
         left = left[is_apart]
     return ends.at(found)
+
+
+def _beyond_a_valley(peaks: Ends) -> Asking[Ends]:
+    """The first, and those that the density dips on the way to. L-BFGS may stop anywhere along a very wide peak."""
+    # At the golden section, since evenly spaced peaks have another one halfway.
+    between, _ = yield peaks.peak + 0.382 * (peaks.peak[0] - peaks.peak)
+    is_kept = ~(between >= peaks.value - 1e-3)
+    is_kept[0] = True
+    return peaks.at(is_kept)
 
 
 def _leading_places(peaks: Ends, count: int) -> np.ndarray:
@@ -142,7 +153,11 @@ def _as_mode(end: Ends, value: float, gradient: np.ndarray, precision: np.ndarra
     step, centre, variance = covariance @ gradient, end.peak.copy(), end.variance.copy()
     centre[places] += step
     variance[places] = unit * covariance.diagonal() ** 0.5
-    return _Mode(centre, variance, value + gradient @ step / 2, precision, end.paths) if gradient @ step < 1 else None
+    return (
+        _Mode(centre, variance, value + gradient @ step / 2, precision, float(end.paths))
+        if gradient @ step < 1
+        else None
+    )
 
 
 def _lies_on(mode: _Mode, end: Ends, places: np.ndarray) -> bool:
@@ -160,14 +175,15 @@ def _dealt(modes: list[Any], others: list[Any], chains: int) -> np.ndarray:
 
 def _table(modes: list[_Mode], weights: np.ndarray, places: np.ndarray, shape: TableShape) -> np.ndarray:
     """The roots are symmetric in common units, so that between two modes of one shape the map is a shift."""
-    unit, rows = modes[0].precision.diagonal() ** -0.5, []
+    unit = modes[0].precision.diagonal() ** -0.5
+    rows = []
     spare = shape.leading - len(places)  # A fit that is padded repeats its last place, with no weight in a score.
     for mode, weight in zip(modes, weights, strict=True):
         values, vectors = np.linalg.eigh(mode.precision * unit * unit[:, None])
         whitening = vectors * values**0.5 @ vectors.T / unit[:, None]
         colouring = vectors * values**-0.5 @ vectors.T * unit
         chance = (1 - _EVEN_SHARE) * weight + _EVEN_SHARE / len(modes)
-        parts = [
+        parts: list[Any] = [
             np.pad(mode.centre, (0, shape.stride - len(mode.centre))),
             np.pad(places, (0, spare), "edge"),
             np.pad(whitening, (0, spare)).ravel(),

@@ -11,7 +11,7 @@
 
 #define PAIRS 5
 #define MAX_FAILED_STARTS 100
-#define AGREEING_PATHS 16   // If so many end at one peak, the chain looks no further.
+#define AGREEING_PATHS 64   // A chain looks no further once its share of so many have all ended at one peak.
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
 #define LEAST_GAIN 1e-8
 
@@ -25,7 +25,8 @@ FUNCTION GLOBAL real *facts_of(Vectors v, int number) { return end_of(v, number)
 // Starts come in turn from the prior and from the box (-2, 2).
 FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     const i64 number = (i64)c->attempt * (i64)s->search[FIT_CHAINS] + c->id;
-    GLOBAL const real *prior = s->prior_starts + (c->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS]) * STRIDE;
+    const i64 row = c->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
+    GLOBAL const real *prior = s->prior_starts + row * STRIDE;
     for (int i = LANE; i < DIM; i += LANES) {
         const Bits bits = philox(s->seed, i, FOR_START, c->attempt, c->id);
         const int from_prior = (c->attempt + c->id) % 2 && is_finite(prior[i]);
@@ -63,11 +64,12 @@ FUNCTION void choose_direction(Chain *c, Vectors v) {
     ROLLED for (int turn = 0; turn < 2 * count; turn++) {
         const int back = turn >= count, age = back ? 2 * count - 1 - turn : turn;
         GLOBAL const real *pair = stored(v, PAIR_VECTORS + 2 * ((c->pairs - 1 - age) % PAIRS));
-        const wide product = along_direction(v, pair + back * STRIDE);
+        const wide product = along_direction(v, back ? pair + STRIDE : pair);
         if (!back) weights[age] = product;
-        const real weight = back * weights[age] - product, scales = turn + 1 == count;
+        const real weight = back ? weights[age] - product : -product;
+        GLOBAL const real *other = back ? pair : pair + STRIDE;
         FOR_LANES(i, SPAN)
-            v.momentum[i] = (v.momentum[i] + weight * pair[!back * STRIDE + i]) * (scales ? v.variance[i] : 1);
+            v.momentum[i] = (v.momentum[i] + weight * other[i]) * (turn + 1 == count ? v.variance[i] : 1);
     }
     c->slope = along_direction(v, stored(v, PROPOSALS + 1));
     c->step = c->stretch / (count ? 1 : sqrt(c->slope));
@@ -92,7 +94,9 @@ FUNCTION wide add_pair(Chain *c, Vectors v) {
     FOR_LANES(i, SPAN, reduction(+: entropy)) {
         const wide is_free = v.variance[i] > 0, inverse = 1 / (v.variance[i] + (1 - is_free));
         const wide move = unit * (v.position[i] - before[i]), fall = unit * (before[STRIDE + i] - v.gradient[i]);
-        const wide variance = bounded_variance(1 / (scale * inverse * fmax(0, 1 - share * move * move * inverse) + fall * fall));
+        const wide unexplained = 1 - share * move * move * inverse;
+        const wide precision = scale * inverse * (unexplained > 0 ? unexplained : 0) + fall * fall;
+        const wide variance = bounded_variance(1 / precision);
         pair[i] = move, pair[STRIDE + i] = is_free * fall;
         v.variance[i] = is_free * variance;
         entropy += is_free * lane_log(variance) / 2;
@@ -102,7 +106,8 @@ FUNCTION wide add_pair(Chain *c, Vectors v) {
 }
 
 // Before the first pair nothing is known of the scales, which a variance of zero says.
-FUNCTION void save_entry(const Chain *c, Vectors v) {
+FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
+    c->entry_mass = c->pairs ? mass : -INFINITY;
     GLOBAL real *entry = stored(v, ENTRY);
     FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->pairs ? v.variance[i] : 0;
 }
@@ -113,8 +118,10 @@ FUNCTION int same_end(const Chain *c, Vectors v) {
     ROLLED for (int number = 0; number < c->ends; number++) {
         GLOBAL const real *end = end_of(v, number);
         wide distance = 0;
-        for (int i = LANE; i < DIM; i += LANES)
-            if (v.variance[i] > 0) distance += (present[i] - end[i]) * (present[i] - end[i]) / fmax(v.variance[i], end[STRIDE + i]);
+        for (int i = LANE; i < DIM; i += LANES) {
+            const wide offset = present[i] - end[i];
+            if (v.variance[i] > 0) distance += offset * offset / fmax(v.variance[i], end[STRIDE + i]);
+        }
         TEAM_REDUCE(SUM, &distance, 1, v.exchange);
         if (distance < 1 && facts_of(v, number)[CONVERGED] != 0) return number;
     }
@@ -150,8 +157,8 @@ FUNCTION void end_path(Chain *c, const Settings *s) {
     const int is_spent = c->evaluations >= (i64)s->search[BUDGET];
     c->attempt++;
     c->phase = STARTING;
-    if (c->ends ? is_spent || (c->ends == 1 && c->paths == AGREEING_PATHS) : c->attempt == MAX_FAILED_STARTS)
-        c->iteration = 0;
+    const int all_agree = c->ends == 1 && c->paths * s->search[FIT_CHAINS] >= AGREEING_PATHS;
+    if (c->ends ? is_spent || all_agree : c->attempt == MAX_FAILED_STARTS) c->iteration = 0;
 }
 
 // Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
@@ -161,12 +168,12 @@ FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_de
         end_path(c, s);
         return;
     }
-    if (is_start) c->phase = CLIMBING, c->pairs = c->path_steps = 0, c->entry_mass = -INFINITY;
+    if (is_start) c->phase = CLIMBING, c->pairs = c->path_steps = 0;
     const wide gain = log_density - c->draw_log_density, expected = c->step * c->slope;
     int converged;
     if (is_start || (sound && gain > 1e-4 * expected)) {
         const wide mass = is_start ? NAN : log_density + add_pair(c, v);
-        if (!c->pairs || mass > c->entry_mass + 1 + c->coordinates) save_entry(c, v), c->entry_mass = c->pairs ? mass : -INFINITY;
+        if (!c->pairs || mass > c->entry_mass + 1 + c->coordinates) save_entry(c, v, mass);
         c->stretch = is_start || is_finite(mass) ? 1 : 4 * c->stretch;
         c->draw_log_density = log_density;
         save_proposal(v, 0);
@@ -174,12 +181,15 @@ FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_de
         converged = !(c->slope > (is_finite(mass) ? LEAST_GAIN : 0));
     } else {
         // To the peak of the parabola through both values and the slope, within limits.
-        c->step *= sound ? fmax(0.1, fmin(0.5, expected / (2 * (expected - gain)))) : 0.1;
-        converged = !(c->step * c->slope > LEAST_GAIN + 2e-16 * fabs(c->draw_log_density) * (sizeof(real) == 8 ? 1 : 1e7));
+        const wide share = sound ? expected / (2 * (expected - gain)) : 0;
+        c->step *= share > 0.5 ? 0.5 : share > 0.1 ? share : 0.1;
+        const wide rounding = (sizeof(real) == 8 ? 2e-16 : 2e-9) * fabs(c->draw_log_density);
+        converged = !(c->step * c->slope > LEAST_GAIN + rounding);
     }
     const int leads = c->draw_log_density > c->highest_end + 1;
     c->path_steps++;
-    if (!converged && c->path_steps < (i64)s->search[LONGEST_PATH] && (leads || c->path_steps < FOLLOWING_STEPS)) return;
+    const int may_go_on = c->path_steps < (i64)s->search[LONGEST_PATH] && (leads || c->path_steps < FOLLOWING_STEPS);
+    if (!converged && may_go_on) return;
     keep_end(c, v, converged);
     end_path(c, s);
 }

@@ -33,7 +33,7 @@ _MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY = 8, 8  # Each of many fits has a tab
 VISITS_VECTORS = _MOST_MODES // 8
 
 # Evaluations of one chain, for each iteration of warm-up. With more chains, all together make as many as these do.
-_BUDGET, _FULLY_SEARCHING_CHAINS, _LONGEST_PATH = 0.6, 8, 0.25
+_BUDGET, _FULLY_SEARCHING_CHAINS, _LONGEST_PATH = 0.5, 8, 0.25
 
 SEARCH_STATE = (
     Field("int", "fit"),  # Its number, among those of the launch.
@@ -118,7 +118,7 @@ class Search:
             if self._surveys is None:  # Also after a checkpoint is restored, since the ends are still in place.
                 self._ends = ends = _ends_of(chains, 1 if chains.has_given_starts else self._chains)
                 several = [] if chains.has_given_starts else np.flatnonzero(may_have_several_modes(ends)).tolist()
-                dtype = chains.read_rows("position", 0).dtype if several else None
+                dtype = np.dtype(f"f{chains.layout.dtype.itemsize}")
                 asking = {fit: survey(ends.at(fit), self._chains, self._shape, dtype) for fit in several}
                 self._surveys = _Surveys(asking, self._chains)
             else:
@@ -134,12 +134,12 @@ class Search:
         starts = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 2)
         states["phase"], states["failed"] = PHASES.index("PLACED"), np.repeat(ends.paths.sum(1) == 0, rivals)
         states["evaluations"] = 0  # They then do not depend on when a checkpoint was taken.
-        tables = np.zeros(self.arrays["modes"].shape) if surveys else None
+        tables = np.zeros(self.arrays["modes"].shape if surveys else 0)
         for fit, found in surveys.items():
             starts[fit], self.facts[fit] = found.starts, found.facts
             tables[fit, : len(found.table)] = found.table
             states["modes"][fit * rivals : (fit + 1) * rivals] = len(found.table)
-        if tables is not None:
+        if surveys:
             chains.write("modes", torch.from_numpy(tables).to(chains.layout.dtype))
         starts = starts.reshape(len(states), 2, -1)
         if states["failed"].any():  # These keep the last point that they tried, for the error.
@@ -159,17 +159,18 @@ def _ends_of(chains: Chains, rivals: int) -> Ends:
     counts = chains.states["ends"]
     most = max(1, counts.max())
     rows = chains.read_rows("subtrees", _END_VECTORS * most, _ENDS_ROW).astype(float, copy=False)
-    *vectors, facts = np.moveaxis(rows.reshape(len(counts) // rivals, rivals * most, _END_VECTORS, -1), 2, 0)
+    rows = rows.reshape(len(counts) // rivals, rivals * most, _END_VECTORS, -1)
+    peak, variance, entry, entry_variance, facts = np.moveaxis(rows, 2, 0)
     exists = (np.arange(most) < counts[:, None]).reshape(len(facts), -1)
     # In float32 a finite log density may overflow as it is stored.
     value = np.where(exists, facts[..., 0].clip(-1e300), -np.inf)
-    return Ends(*vectors, value, facts[..., 1] != 0, facts[..., 2])
+    return Ends(peak, variance, entry, entry_variance, value, facts[..., 1] != 0, facts[..., 2])
 
 
 class _Surveys:
     """Runs the surveys of many fits together. Each fit's own chains evaluate its points."""
 
-    def __init__(self, asking: dict[int, Asking[Survey]], chains: int) -> None:
+    def __init__(self, asking: dict[int, Asking[Survey | None]], chains: int) -> None:
         self._asking, self._chains = asking, chains
         self._points = {fit: next(each) for fit, each in asking.items()}
         self._answers: dict[int, list[np.ndarray]] = {fit: [] for fit in asking}
@@ -209,5 +210,5 @@ class _Surveys:
             try:
                 self._points[fit] = self._asking[fit].send((answers[:, 0], answers[:, 1:]))
             except StopIteration as stop:
-                self.finished[fit] = stop.value
+                self.finished |= {fit: stop.value} if stop.value else {}
                 del self._points[fit]

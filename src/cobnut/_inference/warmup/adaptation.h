@@ -14,7 +14,8 @@ FUNCTION void add_to_estimator(Vectors v, GLOBAL const real *centre, int estimat
     GLOBAL real *moments = stored(v, ESTIMATORS + 4 * estimator);
     const real share = 1.0 / count;
     FOR_LANES(i, SPAN) {
-        const real position = v.position[i] - centre[i] - moments[i], gradient = v.gradient[i] - moments[2 * STRIDE + i];
+        const real position = v.position[i] - centre[i] - moments[i];
+        const real gradient = v.gradient[i] - moments[2 * STRIDE + i];
         moments[i] += share * position;
         moments[STRIDE + i] += (1 - share) * position * position;
         moments[2 * STRIDE + i] += share * gradient;

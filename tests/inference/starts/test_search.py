@@ -1,0 +1,63 @@
+"""Starting points."""
+
+import pytest
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut._density.traced import TracedModel
+from cobnut._inference.starts.prior import prior_starts
+from tests.statistics import assert_mean
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def priors(m, y):
+    m.param("flat")
+    m.param("far", D.Normal(y.mean(), 1))
+    m.param("rate", D.LogNormal(10, 0.1))
+    m.param("cut", D.Normal(0, 1), support=cn.constraints.positive)
+    m.param("weights", D.Dirichlet(torch.ones(3)), shape=2)
+
+
+def test_starts_follow_the_priors_that_can_be_drawn():
+    traced, before = TracedModel(priors, {"y": [999.0, 1001]}, torch.float64), torch.get_rng_state()
+    starts = prior_starts(traced, 128, seed=1)
+    assert torch.equal(torch.get_rng_state(), before) and starts.shape == (128, 8)
+    assert starts[:, 0].isnan().all() and 30 < starts[:, 3].isnan().sum() < 98 and starts[:, 4:].isfinite().all()
+    assert starts[:, 1:3].mean(0).tolist() == pytest.approx([1000, 10], abs=0.5)
+    assert starts[:32, 1].max() == starts[:, 1].max() and starts[:32, 1].min() == starts[:, 1].min()
+    assert prior_starts(traced, 128, seed=1, may_use_data=False)[:, 1].isnan().all()
+
+
+@pytest.mark.slow_except("fused-cpu")
+def test_a_density_that_is_zero_all_over_the_box(runner):
+    def model(m):
+        m.observe("y", D.Uniform(0, m.param("top", D.Gamma(2, 0.01))), 50.0)
+
+    fit = cn.sample(model, chains=16, warmup=300, draws=500, seed=1, **runner)
+    assert_mean(fit["top"], 150, largest_error=6)  # The likelihood leaves an exponential above 50.
+
+
+@pytest.mark.slow
+def test_starts_come_off_an_explosive_recurrence():
+    def model(m, y):
+        theta = m.param("theta", D.Normal(0, 2))
+        _, errors = cn.scan(lambda last, value: (value - theta * last,) * 2, 0.0, y)
+        m.add(D.Normal(0, m.param("sigma", D.HalfNormal(1))).log_prob(errors))
+
+    y = torch.randn(200, generator=torch.Generator().manual_seed(1))
+    assert cn.sample(model, {"y": y}, chains=100, warmup=50, draws=20, seed=1)["theta"].abs().max() < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [10, 300])
+def test_chains_do_not_start_down_a_funnel_that_has_no_peak(size):
+    def model(m, y):
+        level = m.param("level", shape=size)
+        m.add(D.Laplace(0, m.param("scale", D.HalfNormal(1))).log_prob(level))
+        m.observe("y", D.Normal(level, 0.3), y)
+
+    y = torch.linspace(-2, 2, size)
+    fit = cn.sample(model, {"y": y}, chains=16, warmup=300, draws=20, seed=1)
+    assert fit["scale"].min() > 0.2 and "no second mode" in fit.choices["modes"]
