@@ -31,6 +31,8 @@ class Blocks(NamedTuple):
 
     starts: Sequence[int]
     size: int
+    tuning_row: int = 0
+    """If not 0, a start that is n times this or more lies in row n - 1 of `tuning`, whose rows are TUNING_STRIDE apart."""
 
     @classmethod
     def end_to_end(cls, shapes: Iterable[tuple[int, ...]]) -> "Blocks":
@@ -75,13 +77,13 @@ class Program:
 
 
 def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtype, target: Target) -> Program:
-    """C for `functions`, each `wide name(input, output, scratch, TABLES, exchange, &failed)`, called by a whole team.
+    """C for `functions`, each `wide name(input, output, scratch, tuning, TABLES, exchange, &failed)`, for a team.
 
     The caller defines WORK, the address space of `input` and `scratch`, and puts a barrier on each side of a call.
     """
     with expression_scope():
         tables = Tables(dtype, target.wide)
-        memories = {name: Memory(tables) for name in functions}
+        memories = {name: memory_for(graph, each, tables) for name, each in functions.items()}
         bodies = [
             _function(name, graph, signature, memories[name], target.simd) for name, signature in functions.items()
         ]
@@ -90,6 +92,11 @@ def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtyp
     first = bodies[0][1]
     source = "\n".join([support(emitter for _, emitter in bodies), *(text for text, _ in bodies)])
     return Program(Template.of(source), packed, scratch_size, first.work, first.width)
+
+
+def memory_for(graph: Graph, signature: Signature, tables: Tables) -> Memory:
+    inputs, outputs = signature.blocks(graph)
+    return Memory(tables, {"input": inputs.tuning_row, "output": outputs.tuning_row})
 
 
 def check_addressable(scratch_size: int, tables: Sequence[torch.Tensor]) -> None:
@@ -142,6 +149,7 @@ def _function(name: str, graph: Graph, signature: Signature, memory: Memory, sim
     returned, failed = emitter.scalars(scalars)
     head = (
         f"FUNCTION wide {name}(WORK const real *restrict input, {signature.output_space} real *restrict output,\n"
-        "        WORK real *restrict scratch, TABLE_PARAMETERS, SHARED wide *exchange, int *failed)"
+        "        WORK real *restrict scratch, GLOBAL real *restrict tuning, TABLE_PARAMETERS, SHARED wide *exchange,\n"
+        "        int *failed)"
     )
     return c_function(head, [*emitter.lines, f"*failed = {failed} != 0;", f"return {returned};"]), emitter

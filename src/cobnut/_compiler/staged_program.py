@@ -14,7 +14,7 @@ from cobnut._compiler.ir.expr import Expr, contents, expression_scope
 from cobnut._compiler.ir.graph import Graph, map_leaves
 from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import row_major
-from cobnut._compiler.program import Signature, c_function, check_addressable, plan, support
+from cobnut._compiler.program import Signature, c_function, check_addressable, memory_for, plan, support
 from cobnut._compiler.schedule.stages import Stage, Team, into_stages, is_wide
 from cobnut._runtime import Target, defines, kernel_source
 
@@ -63,7 +63,7 @@ class StagedProgram:
 def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, target: Target) -> StagedProgram:
     with expression_scope():
         allow_externals()
-        memory = Memory(Tables(dtype))
+        memory = memory_for(graph, signature, Tables(dtype))
         steps, scalars = plan(graph, signature, target.simd)
         team = Team(1 if target.simd else _LANES if any(map(is_wide, steps)) else 32, target.simd)
         stages = into_stages(steps, team)
@@ -83,7 +83,9 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
     check_addressable(scratch_size, tables)
     sizes = (*(blocks.size for blocks in signature.blocks(graph)), scratch_size, memory.totals_size)
     names = ("INPUT_SIZE", "OUTPUT_SIZE", "SCRATCH_SIZE", "TOTALS_SIZE")
-    start = defines({"WORK": "GLOBAL", **dict(zip(names, sizes, strict=True))}) + support(emitters)
+    start = defines(
+        {"WORK": "GLOBAL", "TUNING_STRIDE": "INPUT_SIZE", **dict(zip(names, sizes, strict=True))}
+    ) + support(emitters)
     source = "\n".join([start, kernel_source("cobnut._compiler.emit", "stage.h"), *texts])
     return StagedProgram(Template.of(source).source, calls, tables, team.lanes, *sizes)
 

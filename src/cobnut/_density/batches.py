@@ -48,11 +48,16 @@ class BatchFunction:
         on_device = functools.cache(lambda source, dtype: source.to(target.device, dtype.to_real()).contiguous())
         self._constants = {each: on_device(each.source, each.dtype) for each in constants}
 
-    def bind(self, inputs: Tensor, outputs: Tensor) -> BoundCalls:
-        """Binds the stages to contiguous buffers of shape `(rows, size)`. Call the result under `exact_arithmetic`."""
+    def bind(self, inputs: Tensor, outputs: Tensor, tuning: Tensor | None = None) -> BoundCalls:
+        """Binds the stages to contiguous buffers of shape `(rows, size)`. Call the result under `exact_arithmetic`.
+
+        The rows share those of `tuning` evenly, in order.
+        """
         program, rows = self._program, len(inputs)
         scratch = inputs.new_empty(rows, program.scratch_size)
         totals = inputs.new_empty(rows, program.totals_size, dtype=torch.float64)
+
+        tuned = (inputs, 0, 1) if tuning is None else (tuning, tuning.stride(0), rows // len(tuning))
 
         def view(operand: Operand) -> Rows:
             if isinstance(operand.source, Tensor):
@@ -70,7 +75,7 @@ class BatchFunction:
             if isinstance(call, KernelCall):
                 kernel, workers = self._kernels[call.name], self._workers(rows, call)
                 bound.calls.append(
-                    functools.partial(kernel, workers, rows, inputs, outputs, scratch, totals, *self._tables)
+                    functools.partial(kernel, workers, rows, inputs, outputs, scratch, totals, *tuned, *self._tables)
                 )
             else:
                 args, kwargs, results = map_leaves(Operand, view, (call.args, call.kwargs, call.results))

@@ -18,6 +18,8 @@ from cobnut._compiler.lowering.lowerings import LOWERINGS
 from cobnut._compiler.program import Blocks, Signature, shortened_lengths
 from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
 from cobnut._compiler.tracing.trace import Tracer
+from cobnut._density.centring.coordinates import centre
+from cobnut._density.centring.sites import Operands, find_sites
 from cobnut._density.compilable import Compilable
 from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors, explain
 from cobnut._model.checks.truncation import check_truncations
@@ -97,13 +99,19 @@ class TracedModel(Compilable):
         data: Any,
         dtype: torch.dtype,
         counted: Callable[[Run], Iterable[Term]] = lambda run: run.terms,
+        may_centre: bool = False,
+        adds_jacobian: bool = True,
     ) -> None:
-        """The density is the sum of the `counted` terms. A `BoundModel` brings its own data."""
-        self.dtype = check_dtype(dtype)
+        """The density is the sum of the `counted` terms. A `BoundModel` brings its own data.
+
+        With `may_centre`, a hierarchy also gets a `centring`, whose density has its Jacobian if it `adds_jacobian`.
+        """
+        self.dtype, self.may_centre = check_dtype(dtype), may_centre
         with torch_settings(dtype):
             self.bound = function if isinstance(function, BoundModel) else BoundModel(function, data, dtype)
             first_graph = self._discover()
-            run = self._run_at(probe((self.dim,), 0.5))
+            operands = Operands(self.dim) if may_centre else None
+            run = self._run_at(probe((self.dim,), 0.5), watch=operands)
             self._check_repeats(first_graph, run.tracer.graph)
             self.graph = run.tracer.graph
             self.views = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
@@ -122,6 +130,19 @@ class TracedModel(Compilable):
                 run.tracer.view(total),
                 None if failed is None else run.tracer.view(failed),
             )
+            self.graph = Graph(list(self.graph.inputs), list(self.graph.calls))  # Centring records more.
+            with run.tracer, run.tracer.uncounted():
+                sites = find_sites(run, operands, run.tracer.view(total)) if operands else []
+                self.centring = centre(run, sites, total, gradients, adds_jacobian) if sites else None
+
+    def for_sampler(
+        self, names: Iterable[str], layout: Layout, output_space: str
+    ) -> tuple[Graph, Signature, Signature]:
+        """A graph, with its log density and its `values(names)`, at the sampler's coordinates in that layout."""
+        values = self.values(names, output_space)
+        if centring := self.centring:
+            return centring.graph, centring.log_density(self.log_density, layout), centring.values(values, layout)
+        return self.graph, self.in_layout(self.log_density, layout, outputs=True), self.in_layout(values, layout)
 
     def _note_values(self, run: Run) -> None:
         """Keeps the terms and variables at the fixed point. Saved files hold their sums, so it must never move."""
@@ -204,7 +225,7 @@ class TracedModel(Compilable):
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
         return run.tracer.graph
 
-    def _run_at(self, q: Tensor, exact: bool = False) -> Run:
+    def _run_at(self, q: Tensor, exact: bool = False, watch: Operands | None = None) -> Run:
         layout = Layout(self.free_shapes, self.dtype, align=64)
         views = layout.views(layout.pack(q))
 
@@ -213,7 +234,7 @@ class TracedModel(Compilable):
                 raise error_here(_UNREPEATABLE)
             return views[name]
 
-        return self.bound.run(_reader(coordinates), exact)
+        return self.bound.run(_reader(coordinates), exact, watch=watch)
 
     def _check_repeats(self, first: Graph, second: Graph) -> None:
         """Two runs at different points must record the same graph, or the tracer has frozen something."""

@@ -155,7 +155,7 @@ class _Grouper:
         for name in sets.columns:
             batched.attach(torch.as_tensor(bound.entries[name].value), sets.stack(name, rows))
         with torch_settings(sets.dtype), batched.following() if len(numbers) > 1 else contextlib.nullcontext():
-            traced = TracedModel(bound, None, sets.dtype)
+            traced = TracedModel(bound, None, sets.dtype, may_centre=self._options.reparameterize)
             traced.require_parameters()
             traced.log_density = dataclasses.replace(traced.log_density, capacity=capacity)
             program = self._compile(traced) if self._compile else None

@@ -20,6 +20,7 @@ from cobnut._inference.run.choices import Choices, restart_engine, start_engine
 from cobnut._inference.run.driver import drive
 from cobnut._inference.run.options import Options
 from cobnut._inference.starts.report import without_modes
+from cobnut._inference.warmup import centring
 from cobnut._inference.warmup.metric_choice import DIAGONAL
 from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._many.batch import Batch
@@ -71,7 +72,9 @@ class Launch:
                     "statistics": list(self.draws[1]),  # A store from an earlier release has fewer.
                     "failures": self._failures(engine),
                     "bad_gradients": self._bad_gradients(engine),
-                    "facts": choices.facts(engine, {"modes": without_modes(engine.chains).choice}),
+                    "facts": choices.facts(
+                        engine, {"reparameterize": self._centring(engine), "modes": without_modes(engine.chains).choice}
+                    ),
                     "max_depth": self._options.nuts.max_depth,
                     "target_accept": float(self._options.nuts.target_accept),
                     "modes": {
@@ -79,6 +82,13 @@ class Launch:
                         for fit, each in warm_up_of(engine).mode_reports(engine.chains).items()
                     },
                 }
+
+    def _centring(self, engine: Engine) -> str:
+        traced = self._groups[0].traced
+        if traced.centring and self._is_fused:
+            names = ", ".join(map(repr, traced.centring.is_centred))
+            return f"Each chain centred the elements of {names} as far as suited its data."
+        return centring.describe(engine.chains, traced)
 
     def _draws_held(self, store: Store) -> int:
         """Launches are known by their numbers, which another release's compiler might give to other data sets."""

@@ -15,7 +15,7 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.fused import sampler_program
 from cobnut._inference.run.choices import quickest_device
 from cobnut._inference.run.options import Options, options_of
-from cobnut._inference.run.resuming import as_first_read, claim
+from cobnut._inference.run.resuming import as_first_begun, claim
 from cobnut._inference.run.sample import sample
 from cobnut._many.data_sets import DataSets
 from cobnut._many.earlier_stores import grouped_as_before
@@ -42,7 +42,7 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
     with ranks.own_card(), contextlib.ExitStack() as stack:
         store = None if checked.store is None else Store(checked.store)
         with ranks.together():
-            sets = DataSets(model, as_first_read(data, checked), by, checked.dtype)
+            sets = DataSets(model, as_first_begun(data, checked), by, checked.dtype)
             earlier = store.description() if store and checked.resume else None
             compiler = _Compiler(checked, len(sets.labels), earlier)
             grouped = functools.partial(_grouped, sets, compiler, checked)

@@ -59,6 +59,8 @@ class Model:
         run.declarations[name] = Declaration(prior, transform, whole)
         if isinstance(transform, Angle) or innermost(chosen) is unit_vector:
             run.auxiliary.add(name)
+        if isinstance(low := bounds(chosen)[0], int | float) and low >= 0:
+            run.non_negative.add(name)
         if transform.factored:
             run.factored.add(name)
         value, log_jacobian, logs = run.read(run.tracer, name, run.free_shapes[name], transform)

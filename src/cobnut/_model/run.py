@@ -72,6 +72,7 @@ class Run:
     free_shapes: dict[str, Shape] = field(default_factory=dict)  # Of each parameter's unconstrained coordinates.
     declarations: dict[str, Declaration] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)  # Parameters with no prior and an unbounded support.
+    non_negative: set[str] = field(default_factory=set)  # Parameters whose support starts at 0 or above.
     narrowed: set[str] = field(default_factory=set)  # Parameters whose support may be smaller than their prior's.
     factored: set[str] = field(default_factory=set)  # Parameters whose inverse starts from a Cholesky factor.
     auxiliary: set[str] = field(default_factory=set)  # Parameters whose values do not determine all of their terms.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import threading
 import traceback
@@ -109,8 +110,17 @@ class BoundModel:
         have = f"the data have only {shown}" if names else "no data were given"
         return f"The model takes {name!r}, but {have}. Add that column, or rename the argument."
 
-    def run(self, read: Reader, exact: bool = False, make_model: Callable[[Run], Model] = Model) -> Run:
-        """Runs the function once, with parameters from `read`. Call inside `torch_settings`."""
+    def run(
+        self,
+        read: Reader,
+        exact: bool = False,
+        make_model: Callable[[Run], Model] = Model,
+        watch: Callable[..., None] | None = None,
+    ) -> Run:
+        """Runs the function once, with parameters from `read`. Call inside `torch_settings`.
+
+        `watch` is shown the tracer, and the operands and results of each operation.
+        """
         codes = LabelCodes()
         tracer = BlankTracer(codes, exact)
         run = Run(tracer, read, Dimensions(self.data), codes, self.frozen, dict(self.spares))
@@ -133,6 +143,7 @@ class BoundModel:
                 tracer.following_blanks(arguments, self.outcomes or ()),
                 run.codes.comparing_with_labels(),
                 checking_log_probs(run),
+                tracer.watched_by(functools.partial(watch, tracer)) if watch else contextlib.nullcontext(),
             ):
                 self.function(model, **arguments)
                 _check_blanks(tracer, run)

@@ -7,7 +7,7 @@ whole team has the type `wide`, so in float32 only the work on rows has float32'
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from cobnut._compiler.emit.tables import Tables
 from cobnut._compiler.emit.template import hole
@@ -27,8 +27,9 @@ def _is_wide(node: Expr) -> bool:
 class Memory:
     """Where each buffer lies."""
 
-    def __init__(self, tables: Tables) -> None:
-        self.tables = tables
+    def __init__(self, tables: Tables, tuning_rows: Mapping[str, int]) -> None:
+        """`tuning_rows` are those of the input's and the output's `Blocks`."""
+        self.tables, self._tuning_rows = tables, tuning_rows
         self.scratch_size = 0
         self.totals_size = 2  # Wide numbers that pass between kernels. The result and its failure flag come first.
         self._offsets: dict[Expr, int] = {}
@@ -37,7 +38,9 @@ class Memory:
         if node.op == "constant":
             return self.tables.of_buffer(node, "reals")
         if node.op in ("input", "output"):
-            return node.op, node.attr[1]
+            length = self._tuning_rows[node.op]
+            row, start = divmod(node.attr[1], length) if length and all(node.shape) else (0, node.attr[1])
+            return f"(tuning + {row - 1} * TUNING_STRIDE)" if row else node.op, start
         if _is_wide(node):
             if node not in self._offsets:
                 self._offsets[node] = self.totals_size

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cobnut._density.batches import BatchFunction
+from cobnut._density.centring.coordinates import TUNING_ROWS
 from cobnut._density.torch_calls import exact_arithmetic
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Arrays
@@ -46,8 +47,8 @@ class BatchedEngine(Engine):
         layout, chains, real = Layout(traced.free_shapes, traced.dtype, target.alignment), settings.chains, traced.dtype
         kept = KeptValues.of(traced, names)
         super().__init__(target, settings, sampler, layout, kept)
-        self._density = BatchFunction(traced, traced.in_layout(traced.log_density, layout, outputs=True), target)
-        self._values = BatchFunction(traced, traced.in_layout(traced.values(names), layout), target)
+        graph, *functions = traced.for_sampler(names, layout, "WORK")
+        self._density, self._values = (BatchFunction(traced, each, target, graph) for each in functions)
         slot_bytes = chains * (self._values.row_bytes + (layout.size + kept.size) * real.itemsize)
         self._slots = min(max(2, _SLOT_BYTES // slot_bytes), _MOST_SLOTS, settings.kept)
         own: Arrays = {
@@ -60,8 +61,9 @@ class BatchedEngine(Engine):
         arguments = self._allocate(own, scratch_bytes, starts)
         positions, gradients = (self.chains.memory[name] for name in self.separate_vectors)
         memory, self._collected = self._memory, np.zeros(chains, np.int64)
-        self._constrain = self._values.bind(memory["waiting"], memory["constrained"])
-        evaluate = self._density.bind(positions, gradients)
+        tuning = self.chains.vectors(TUNING_ROWS[0]) if self.chains.is_centred else None
+        self._constrain = self._values.bind(memory["waiting"], memory["constrained"], tuning)
+        evaluate = self._density.bind(positions, gradients, tuning)
         buffers = (positions, gradients, evaluate.totals, evaluate.totals.shape[1])
         step = functools.partial(
             self._load(), *arguments, *buffers, memory["waiting"], memory["collected"], memory["team"]
@@ -153,5 +155,7 @@ class BatchedEngine(Engine):
         places = np.stack([chains * self._slots + draws % self._slots, chains * window + draws % window])
         sources, rows = self._target.upload(torch.from_numpy(places))
         self.draws.values.flatten(0, 1).index_copy_(0, rows, self._memory["constrained"].index_select(0, sources))
+        if self.chains.is_centred:  # As in fused.h.
+            self.draws.statistics.flatten(0, 1)[rows, 0] -= self._constrain.totals[sources, 0]
         self._collected += counts
         self._target.overwrite(self._memory["collected"], torch.from_numpy(self._collected))

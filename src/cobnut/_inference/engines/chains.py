@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut._density.centring.coordinates import TUNING_ROWS
 from cobnut._inference.engines.state import Field, StateLayout
 from cobnut._model.layout import Layout, places_in
 from cobnut._runtime import Memory, Target, defines
@@ -61,6 +62,7 @@ class Chains:
         counts = dict.fromkeys(self.work_vectors, 1) | dict(stored_vectors)
         bounds = itertools.pairwise(itertools.accumulate(counts.values(), initial=0))
         self._rows = {name: slice(*each) for name, each in zip(counts, bounds, strict=True)}
+        self.is_centred = TUNING_ROWS[0] in counts
         self.stride, self._vector_count, real = stride_of(layout), sum(counts.values()), layout.dtype
         self.states = self._state.states(count, {})
         """A record for each chain, as of the last `refresh`."""

@@ -41,6 +41,7 @@ class Engine:
         """The sampler, between the declarations that it needs and the engine's `kernel`."""
         statistics = self._sampler.statistics
         lists: dict[str, int | str] = {
+            "IS_CENTRED": int(self.chains.is_centred),
             "STATISTIC_COUNT": len(statistics),
             "EACH_STATISTIC(X)": " ".join(f"X({place}, {each.value})" for place, each in enumerate(statistics)),
         }

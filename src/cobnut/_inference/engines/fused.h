@@ -10,6 +10,14 @@
 #define OWN_TABLES TABLES
 #endif
 
+// In centred coordinates the generated functions need the chain's weights. The first statistic is then the log density,
+// which is kept in the model's own coordinates.
+#if IS_CENTRED
+#define TUNING stored(v, SCALE_WEIGHTS)
+#else
+#define TUNING 0
+#endif
+
 KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, GLOBAL real *kept_values, GLOBAL real *spilled, FUSED_TABLES) {
     Settings settings = SETTINGS;
     SHARED_ARRAY(wide, exchange, EXCHANGE_SIZE);
@@ -39,14 +47,15 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, GLOBAL real *kept_values, GLOBA
             int failed;
             prepare_step(&chain, &settings, v);
             TEAM_BARRIER();
-            const wide value = log_density(v.position, v.gradient, scratch, OWN_TABLES, exchange, &failed);
+            const wide value = log_density(v.position, v.gradient, scratch, TUNING, OWN_TABLES, exchange, &failed);
             TEAM_BARRIER();
             chain.evaluations++;
             const int kept = finish_step(&chain, &settings, v, value, failed);
             if (kept < 0) continue;
             TEAM_BARRIER();
             GLOBAL real *place = kept_values + (id * window + kept % settings.window) * KEPT_SIZE;
-            keep_values(v.position, place, scratch, OWN_TABLES, exchange, &failed);
+            const wide log_jacobian = keep_values(v.position, place, scratch, TUNING, OWN_TABLES, exchange, &failed);
+            if (IS_CENTRED && LANE == 0) v.statistics[(i64)(kept % settings.window) * STATISTIC_COUNT] -= log_jacobian;
             TEAM_BARRIER();
         }
 

@@ -17,7 +17,12 @@ _SAMPLER_WORK = 30  # Operations that a sampler's step typically spends on each 
 
 
 def sampler_program(traced: TracedModel, names: Sequence[str], target: Target) -> Program:
-    return traced.program({"log_density": traced.log_density, "keep_values": traced.values(names, "GLOBAL")}, target)
+    graph, log_density, values = traced.for_sampler(names, _end_to_end(traced), "GLOBAL")
+    return traced.program({"log_density": log_density, "keep_values": values}, target, graph)
+
+
+def _end_to_end(traced: TracedModel) -> Layout:
+    return Layout(traced.free_shapes, traced.dtype, traced.dtype.itemsize)
 
 
 class FusedEngine(Engine):
@@ -32,8 +37,7 @@ class FusedEngine(Engine):
         names: Sequence[str],
         starts: Tensor | None = None,
     ) -> None:
-        end_to_end = Layout(traced.free_shapes, traced.dtype, traced.dtype.itemsize)
-        super().__init__(target, settings, sampler, end_to_end, KeptValues.of(traced, names))
+        super().__init__(target, settings, sampler, _end_to_end(traced), KeptValues.of(traced, names))
         self._build(sampler_program(traced, names, target), starts)
 
     def _build(self, program: Program, starts: Tensor | None, chains_a_fit: int = 0) -> None:
@@ -48,6 +52,7 @@ class FusedEngine(Engine):
             "WORK_IS_SHARED": int(is_shared),
             "WORK": "SHARED" if is_shared else "GLOBAL",
             "CHAINS_A_FIT": chains_a_fit,
+            "TUNING_STRIDE": self.chains.stride,
         }
         body = defines(sizes) + program.source + self._source("fused.h")
         width, work = max(program.width, dim), program.work + _SAMPLER_WORK * dim

@@ -10,6 +10,10 @@ FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v) {
         return;
     }
     if (c->steps == 0) {
+        if (IS_CENTRED && c->has_new_centring) {  // The density must first give the draw's locations and scales.
+            c->phase = RECENTRING;
+            return;
+        }
         if (c->sync_point != s->broadcast[SYNC_POINT]) take_broadcast(c, s, v);
         if (c->modes > 1 && !c->has_tried_jump && c->phase == BUILDING && propose_jump(c, s, v)) {
             c->phase = JUMPING;
@@ -31,6 +35,9 @@ FUNCTION int end_trajectory(Chain *c, const Settings *s, Vectors v, int solver_f
     if (c->iteration < s->warmup) {
         record_draw(c, s, v);
         adapt(c, s, v);
+#if IS_CENTRED
+        end_centring_window(c, s, v);
+#endif
         if (c->iteration + 1 == s->warmup) take_pool_step(c, s);
     } else {
         c->divergences += c->diverged;
@@ -48,6 +55,11 @@ FUNCTION int end_trajectory(Chain *c, const Settings *s, Vectors v, int solver_f
 FUNCTION int finish_leapfrog(Chain *c, const Settings *s, Vectors v, wide log_density) {
     find_force(c, s, v);
     const wide energy = kick(c, v, subtree_slot(v, completed_levels(c)).last) - log_density;
+#if IS_CENTRED
+    // A trajectory's first step is as typical as its draw, and here its locations and scales are at hand.
+    if (!c->steps && c->phase == BUILDING && is_choosing_centring(c, s) && fabs(energy - c->first_energy) < 10)
+        measure_centring(c, v);
+#endif
     if (c->phase == PROBING) probe_step_size(c, s, energy);
     else if (!advance_trajectory(c, s, v, log_density, energy)) return 0;
     return_to_draw(c, v);
@@ -65,6 +77,17 @@ FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_densit
         report_point(c, v, log_density);
         return -1;
     }
+#if IS_CENTRED
+    if (phase == RECENTRING) {
+        take_centring(c, v);
+        c->phase = RECENTRED;
+    } else if (phase == RECENTRED) {
+        c->draw_log_density = log_density;
+        save_proposal(v, c->draw_slot);
+        if (c->sync_point == s->broadcast[SYNC_POINT]) restart_estimators(c, s, v);
+        c->phase = BUILDING;
+    }
+#endif
     // This also leaves the standard scores from which the next jump starts.
     const int nearest = c->modes > 1 ? nearest_mode(c, s, v) : 0;
     if (phase == JUMPING) {

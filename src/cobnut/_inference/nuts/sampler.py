@@ -10,6 +10,7 @@ from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field
 from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.starts.search import BORROWED_VECTORS, SEARCH_STATE, VISITS_VECTORS, Fits
+from cobnut._inference.warmup.centring import CENTRING_STATE, CENTRING_VECTORS
 from cobnut._inference.warmup.metric_choice import DIAGONAL, MetricPlan
 from cobnut._inference.warmup.pool import Broadcast
 from cobnut._inference.warmup.pooled import ADAPTATION_STATE, PooledWarmUp
@@ -19,6 +20,7 @@ from cobnut._runtime import Target, kernel_source
 _HEADERS = (
     "nuts/streams.h",
     "nuts/metric.h",
+    "warmup/centring.h",
     "nuts/leapfrog.h",
     "nuts/refinement.h",
     "nuts/turns.h",
@@ -120,12 +122,17 @@ class Nuts(Sampler):
             "estimators": 2 * 4,  # Each has a mean and a sum of squares, of positions and of gradients.
             "step_start": 3,  # A position, a force and a momentum.
             "step_end": 4,  # The same, and a gradient.
+            **(CENTRING_VECTORS if traced.centring else {}),
             "visits": VISITS_VECTORS,  # Counts the draws in each mode.
             "subtrees": max(5 * settings.max_depth, BORROWED_VECTORS),
         }
         source = kernel_source("cobnut._inference", *_HEADERS)
         super().__init__(
-            source, (*_STATE, *ADAPTATION_STATE, *SEARCH_STATE), _WORK_VECTORS, stored_vectors, statistics_of(traced)
+            source,
+            (*_STATE, *ADAPTATION_STATE, *SEARCH_STATE, *CENTRING_STATE),
+            _WORK_VECTORS,
+            stored_vectors,
+            statistics_of(traced),
         )
         self._first = Broadcast(float(settings.target_accept), settings.fixed_step, settings.max_depth)
         self._plan, self._fits = plan, fits or Fits([traced], [1])

@@ -108,7 +108,10 @@ FUNCTION int completed_levels(const Chain *c) {
 FUNCTION int diverge(Chain *c, const Settings *s, Vectors v, wide log_density, wide energy) {
     // A likely point whose energy is not finite has a bad gradient. The host explains the last such point.
     const int is_likely = is_finite(log_density) && -log_density - c->first_energy < DIVERGENT_ERROR;
-    if (is_likely && !is_finite(energy) && c->iteration >= s->warmup) save_proposal(v, BAD_GRADIENT_SLOT);
+    if (is_likely && !is_finite(energy) && c->iteration >= s->warmup) {
+        save_proposal(v, BAD_GRADIENT_SLOT);
+        to_model_coordinates(v, stored(v, PROPOSALS + 2 * BAD_GRADIENT_SLOT));
+    }
     return c->diverged = 1;
 }
 

@@ -24,6 +24,7 @@ from cobnut._inference.run.options import Options, starts_of
 from cobnut._inference.run.resuming import claim
 from cobnut._inference.run.row_split import RowSplit, exceeds_a_card
 from cobnut._inference.starts.report import without_modes
+from cobnut._inference.warmup import centring
 from cobnut._inference.warmup.pooled import warm_up_of
 from cobnut._results import Fit, find_problems
 from cobnut._results.contents import Contents, RunFacts
@@ -184,9 +185,11 @@ class Job:
             chain = engine.failed[0]
             raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.chains.position(chain)))
         division = {"ranks": f"{self._ranks.describe(self._divided)}."} if self._divided else {}
+        centred = centring.describe(engine.chains, self._own)
         modes = warm_up_of(engine).mode_reports(engine.chains).get(0) or without_modes(engine.chains)
         return {
-            "facts": choices.facts(engine, {"modes": modes.choice} | division) | {"complete": complete},
+            "facts": choices.facts(engine, {"reparameterize": centred, "modes": modes.choice} | division)
+            | {"complete": complete},
             "mode_warnings": modes.warnings,
             "earlier_seconds": checkpoints.earlier_seconds if checkpoints else 0.0,
         }

@@ -29,6 +29,7 @@ class Options:
     dtype: torch.dtype
     engine: str
     metric: str
+    reparameterize: bool
     init: Mapping[str, Any] | None
     keep: Iterable[str] | None
     store: str | os.PathLike[str] | None
@@ -47,6 +48,8 @@ class Options:
             )
         if not isinstance(self.store, str | os.PathLike | None) or self.store == "":
             raise TypeError(f"store={self.store!r} is not a path. Give the name of a folder.")
+        if not isinstance(self.reparameterize, bool):
+            raise TypeError(f"reparameterize={self.reparameterize!r} is not possible. Give True or False.")
         if self.resume and self.store is None:
             raise ValueError("resume=True needs store=, the folder of the run to go on with.")
         self.keep = None if self.keep is None else [self.keep] if isinstance(self.keep, str) else list(self.keep)
@@ -61,6 +64,7 @@ class Options:
             "seed": settings.seed if self.has_seed else None,
             "dtype": str(self.dtype),
             "metric": self.metric,
+            "reparameterize": self.reparameterize,
             "keep": None if self.keep is None else sorted(map(str, self.keep)),
             "init": {name: digest(torch.as_tensor(value, dtype=torch.float64))[:12] for name, value in init},
         }

@@ -13,9 +13,14 @@ from cobnut._runtime.ranks import Ranks
 from cobnut._support.source_lines import warn_here
 
 
-def as_first_read(data: Any, options: Options) -> Any:
-    """The data as the run that is resumed read them. Before version 2 of stores, dates and totals were not known."""
+def as_first_begun(data: Any, options: Options) -> Any:
+    """The data as the run that is resumed read them. Before version 2 of stores, dates and totals were not known.
+
+    A run from before centring goes on without, so this may also change `options`.
+    """
     found = Store(options.store).description() if options.resume and options.store is not None else None
+    if found and "reparameterize" not in found["options"]:
+        options.reparameterize = False
     if not found or found["format_version"] > 1:
         return data
     data = Data(data, totals="keep")
@@ -60,7 +65,7 @@ def _change(found: dict[str, Any], asked: dict[str, Any], options: Options) -> s
     if found.get("by") != asked.get("by"):
         return f"it was begun by cn.sample_many with by={found['by']!r}" if "by" in found else "cn.sample began it"
     for name, value in asked["options"].items():
-        if value != found["options"][name] and (name != "seed" or options.has_seed):
+        if value != found["options"].get(name, value) and (name != "seed" or options.has_seed):
             return f"{name} is now {value!r}, and was {found['options'][name]!r}"
     if found["ranks"] != asked["ranks"]:
         return f"it was begun by {found['ranks']}, not by {asked['ranks']}"

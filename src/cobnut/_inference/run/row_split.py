@@ -52,9 +52,14 @@ class RowSplit:
             data = Table(bound.data, self._rows).part(np.array(self._own))
             own = BoundModel(bound.function, data, bound.dtype, whole.usage.constants)
             own.spares = whole.spares
-            self.part = TracedModel(own, None, whole.dtype, counted)
+            self.part = TracedModel(own, None, whole.dtype, counted, whole.may_centre, ranks.rank == 0)
             if self.part.free_shapes != whole.free_shapes or len(self.part.terms) != len(whole.terms):
                 raise ValueError(f'With split="rows", the parameters or the statements depend on the rows. {_REMEDY}')
+        # A location or a scale that is computed from the rows would give each rank coordinates of its own.
+        centring = self.part.centring
+        found = ranks.gather(centring and [centring.is_centred, [each.item() for each in centring.fingerprint]])
+        if any(each != found[0] for each in found):
+            self.part.centring = None
         self._proof = RowProof(whole.graph, self.part.graph, self._rows, self._own)
         sums = ranks.gather([term.value.double().sum().item() for term in self.part.terms])
         with ranks.together():

@@ -10,7 +10,7 @@ import torch
 from cobnut._density.traced import TracedModel
 from cobnut._inference.run.job import Job
 from cobnut._inference.run.options import options_of
-from cobnut._inference.run.resuming import as_first_read
+from cobnut._inference.run.resuming import as_first_begun
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._results import Fit
 from cobnut._support.source_lines import warn_here
@@ -29,6 +29,7 @@ def sample(
     dtype: torch.dtype = torch.float64,
     engine: str = "auto",
     metric: str = "auto",
+    reparameterize: bool = True,
     target_accept: float = 0.8,
     max_depth: int = 10,
     init: Mapping[str, Any] | None = None,
@@ -39,10 +40,11 @@ def sample(
     split: str = "auto",
     progress: bool | None = None,
 ) -> Fit:
-    """Draws from the model's posterior with NUTS.
+    """Draws from the model's posterior with NUTS, whose steps are refined where they are too long.
 
     Each chain adapts for `warmup` iterations, then runs `draws` more and keeps every `thin`-th. `init` gives starting
-    values by name, for all chains or with one row a chain. `keep` names the variables to store. Problems are raised
+    values by name, for all chains or with one row a chain. `keep` names the variables to store. With
+    `reparameterize`, warm-up centres each hierarchical effect as far as suits the data. Problems are raised
     as warnings and listed in `Fit.warnings`. Ctrl-C returns the draws that every chain has reached.
 
     With `store`, a folder, draws and checkpoints go to the disk, and `resume=True` goes on from there. Under `torchrun`
@@ -58,6 +60,7 @@ def sample(
         dtype=dtype,
         engine=engine,
         metric=metric,
+        reparameterize=reparameterize,
         target_accept=target_accept,
         max_depth=max_depth,
         init=init,
@@ -71,7 +74,8 @@ def sample(
     ranks = options.ranks()
     with ranks.own_card():
         with ranks.together():
-            traced = TracedModel(model, as_first_read(data, options), dtype)
+            data = as_first_begun(data, options)
+            traced = TracedModel(model, data, dtype, may_centre=options.reparameterize)
             traced.require_parameters()
             options.check_names(traced.shapes)
         job = Job(traced, options, ranks, started)

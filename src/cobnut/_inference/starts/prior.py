@@ -25,12 +25,14 @@ def prior_starts(traced: TracedModel, count: int, seed: int, may_use_data: bool 
     A prior whose arguments are parameters is drawn at the values that those had when the model was traced.
     """
     with_data = {term.site for term in traced.terms if term.kind is TermKind.PRIOR and term.data}
-    blocks = []
+    # The search sees these as standard scores, which the box covers.
+    standardised, blocks = traced.centring.is_centred if traced.centring else (), []
     with torch_settings(traced.dtype), torch.no_grad(), torch.random.fork_rng([]):
         for name, declaration in traced.declarations.items():
             torch.default_generator.manual_seed(derived_seed(seed, "starts", name))
             size = math.prod(traced.free_shapes[name])
-            drawn = _drawn(declaration, count) if size and (may_use_data or name not in with_data) else None
+            is_wanted = size and (may_use_data or name not in with_data) and name not in standardised
+            drawn = _drawn(declaration, count) if is_wanted else None
             blocks.append(torch.full((count, size), math.nan) if drawn is None else _spread_first(drawn))
     return torch.cat(blocks, 1).nan_to_num(math.nan, math.nan, math.nan)
 

@@ -165,6 +165,7 @@ FUNCTION void end_path(Chain *c, const Settings *s) {
 FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_density) {
     const int is_start = c->phase == STARTING, sound = is_sound(v, log_density);
     if (is_start && !sound) {
+        to_model_coordinates(v, stored(v, FAR_POSITION));  // For the error, should no start be found.
         end_path(c, s);
         return;
     }

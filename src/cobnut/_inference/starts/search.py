@@ -21,7 +21,18 @@ from cobnut._inference.starts.modes import Asking, Survey, TableShape, survey
 from cobnut._model.layout import Layout
 from cobnut._runtime import defines
 
-PHASES = ("FRESH", "STARTING", "PROBING", "BUILDING", "CLIMBING", "EVALUATING", "PLACED", "JUMPING")
+PHASES = (
+    "FRESH",
+    "STARTING",
+    "PROBING",
+    "BUILDING",
+    "CLIMBING",
+    "EVALUATING",
+    "PLACED",
+    "JUMPING",
+    "RECENTRING",
+    "RECENTRED",
+)
 """What a chain is doing. Checkpoints hold these numbers, so a new phase goes last."""
 
 # Rows among the subtrees' vectors. Points to evaluate take the place of L-BFGS's pairs, which come first.
@@ -143,7 +154,7 @@ class Search:
             chains.write("modes", torch.from_numpy(tables).to(chains.layout.dtype))
         starts = starts.reshape(len(states), 2, -1)
         if states["failed"].any():  # These keep the last point that they tried, for the error.
-            starts[states["failed"] != 0, :1] = chains.read_rows("position", 1)[states["failed"] != 0]
+            starts[states["failed"] != 0, :1] = chains.read_rows("far_position", 1)[states["failed"] != 0]
         chains.write_rows("position", starts[:, :1])
         chains.write_rows("variance", starts[:, 1:])
 

@@ -12,6 +12,7 @@ from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field
 from cobnut._inference.starts.report import ModeReport, report_modes, visits_of
 from cobnut._inference.starts.search import Fits, Search
+from cobnut._inference.warmup import centring
 from cobnut._inference.warmup.metric_choice import MetricPlan
 from cobnut._inference.warmup.pool import AGREEMENT, Broadcast, Pool, Report, median
 from cobnut._model.layout import Layout
@@ -65,10 +66,12 @@ class PooledWarmUp(WarmUp):
             "AGREEMENT": AGREEMENT,
         }
         names = f"enum {{ {', '.join(Broadcast._fields).upper()} }};\n"
-        self.declarations = defines(constants) + names + self.search.declarations
+        self.declarations = defines(constants) + names + self.search.declarations + centring.declarations()
 
     def begin(self, chains: Chains) -> None:
         self.search.begin(chains)
+        if chains.is_centred:
+            centring.begin(chains, self._fits)
 
     def upload(self, chains: Chains) -> None:
         chains.write("broadcast", torch.tensor(self.pool.broadcast, dtype=self._wide, device="cpu"))
@@ -77,6 +80,8 @@ class PooledWarmUp(WarmUp):
         if not self.search.has_ended:
             self.search.synchronise(chains)
         else:
+            if chains.is_centred:
+                centring.pool_choices(chains)
             states = chains.states
             report = Report(median(states["evaluations"]), states["step_size"][states["pooled"] != 0])
             if (metric := self.pool.synchronise(lambda: chains.read("history"), report)) is not None:

@@ -115,7 +115,7 @@ def _ancestors(run: _Run) -> set[str]:
 def _coordinates(declaration: Declaration, level: float) -> Tensor:
     """Puts each element at that quantile of its prior. Not finite where there is none, or it is out of the support."""
     prior, transform, shape = declaration
-    prior, at = _elementwise(prior), torch.tensor(level, dtype=torch.float64)
+    prior, at = elementwise(prior), torch.tensor(level, dtype=torch.float64)
     with contextlib.suppress(NotImplementedError):
         if isinstance(prior, _ELLIPTICAL):
             prior = Normal(prior.loc, prior.scale_tril.norm(dim=-1))
@@ -137,7 +137,7 @@ def _rounding(truncation: Truncation) -> float:
     return precision.eps * largest / least if least > precision.tiny**0.5 else math.inf
 
 
-def _elementwise(prior: Any) -> Any:
+def elementwise(prior: Any) -> Any:
     while isinstance(prior, Independent) and type(prior).log_prob is Independent.log_prob:
         prior = prior.base_dist
     return prior
@@ -166,7 +166,7 @@ def _refusal(name: str, truncation: Truncation, depends: str) -> ValueError:
 
 def _invariants(truncation: Truncation) -> Tensor | None:
     """Numbers of which the mass inside the support is a function. None if none are known."""
-    prior, shape = _elementwise(truncation.prior), innermost(truncation.support)
+    prior, shape = elementwise(truncation.prior), innermost(truncation.support)
     ends = torch.stack(
         [torch.as_tensor(end).double().expand(truncation.value.shape) for end in bounds(truncation.support)]
     )

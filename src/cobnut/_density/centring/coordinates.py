@@ -1,0 +1,217 @@
+"""The density in partly centred coordinates, whose weights are inputs, so that choosing them compiles nothing.
+
+An element with the effect `location + scale * z` gets the coordinate `a * location + scale ** c * z`, after Gorinova,
+Moore and Hoffman (arXiv:1906.03028). The weights (a, c) are (0, 0) for the non-centred form and (1, 1) for the centred.
+Under a Cholesky factor, an element's location and scale are those given the elements before it.
+
+The model is not traced again. Its own coordinates, which were the graph's inputs, become results of the new ones.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cobnut._compiler.ir.graph import Call, Graph, Value, View, views_of
+from cobnut._compiler.program import Blocks, Signature
+from cobnut._compiler.tracing.gradients import gradients
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._density.centring.sites import Piece, Site
+from cobnut._model.layout import Layout
+from cobnut._model.run import Run
+from cobnut._support.torch_internals import untraced
+
+TUNING_ROWS = ("scale_weights", "location_weights", "log_scales", "locations")
+"""The rows of a generated function's `tuning`, each laid out as a point is. It reads the first two and writes the rest."""
+
+
+class _Mapped(NamedTuple):
+    """A site's tensors, each with the parameter's shape."""
+
+    coordinates: Tensor
+    scale_weights: Tensor
+    location_weights: Tensor
+    own: Tensor  # The model's coordinates.
+    log_scales: Tensor
+    locations: Tensor | None
+    log_jacobian: Tensor
+
+
+@dataclass(frozen=True)
+class Centring:
+    graph: Graph
+    is_centred: dict[str, bool]  # For each site, whether the model writes it centred.
+    covered: dict[str, Tensor]  # Which of its elements have a location or a scale.
+    fingerprint: list[Tensor]  # Of the locations and scales at the traced point.
+    _gradients: list[View]
+    _density: View
+    _log_jacobian: View
+    _reported: list[tuple[str, str, View]]  # A row of `tuning`, a site, and what is written there.
+
+    def log_density(self, own: Signature, layout: Layout) -> Signature:
+        """`own` is the model's."""
+        starts = _starts(layout)
+        reported = [_in_tuning(layout, row, starts[name]) for row, name, _ in self._reported]
+        return Signature(
+            [*self._gradients, *(view for _, _, view in self._reported)],
+            self._density,
+            own.failed,
+            input_blocks=self._input_blocks(layout),
+            output_blocks=Blocks([*starts.values(), *reported], layout.size, layout.size),
+            capacity=own.capacity,
+        )
+
+    def values(self, own: Signature, layout: Layout) -> Signature:
+        """It returns what the change of coordinates has added to the log density."""
+        blocks = self._input_blocks(layout)
+        return Signature(own.outputs, self._log_jacobian, output_space=own.output_space, input_blocks=blocks)
+
+    def _input_blocks(self, layout: Layout) -> Blocks:
+        starts = _starts(layout)
+        weights = [_in_tuning(layout, row, starts[name]) for name in self.is_centred for row in TUNING_ROWS[:2]]
+        return Blocks([*starts.values(), *weights], layout.size, layout.size)
+
+
+def _starts(layout: Layout) -> dict[str, int]:
+    return {name: offset // layout.dtype.itemsize for name, offset in layout.offsets.items()}
+
+
+def _in_tuning(layout: Layout, row: str, start: int) -> int:
+    return (1 + TUNING_ROWS.index(row)) * layout.size + start
+
+
+def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tensor], adds_jacobian: bool) -> Centring:
+    """Call it under the run's tracer. `slopes` are the gradients of `total`; parents come first among the `sites`."""
+    tracer, names = run.tracer, list(run.free_shapes)
+    own, own_values = dict(zip(names, tracer.inputs, strict=True)), dict(zip(names, tracer.graph.inputs, strict=True))
+    mapped = {site.name: _mapped(tracer, site, own[site.name]) for site in sites}
+    found = dict(zip(names, slopes, strict=True))
+    for site in reversed(sites):
+        each, parents = mapped[site.name], sorted(site.parents)
+        with tracer.differentiating():
+            # As a recorded copy it counts as a gradient, so a value that is not finite is not hidden by a guard.
+            (slope,) = tracer.record("clone", (found[site.name].detach(),), [own[site.name]], frozenset())
+            pulled = (each.own * slope).sum() + (each.log_jacobian if adds_jacobian else 0)
+            wanted = [each.coordinates, *(own[name] for name in parents)]
+            found[site.name], *shares = gradients(pulled * tracer.one(), wanted, tracer.inputs)  # type: ignore[assignment]
+            found |= {
+                name: found[name] + share for name, share in zip(parents, shares, strict=True) if share is not None
+            }
+    log_jacobian = sum((each.log_jacobian for each in mapped.values()), torch.zeros(()))
+    density = total + log_jacobian if adds_jacobian else total
+    reported = [("log_scales", name, each.log_scales) for name, each in mapped.items()]
+    reported += [("locations", name, each.locations) for name, each in mapped.items() if each.locations is not None]
+
+    def value_of(tensor: Tensor) -> Value:
+        base = tracer.view(tensor).base
+        assert isinstance(base, Value)
+        return base
+
+    inputs = [value_of(mapped[name].coordinates) if name in mapped else own_values[name] for name in names]
+    inputs += [value_of(weights) for each in mapped.values() for weights in (each.scale_weights, each.location_weights)]
+    links = [Call("clone", (tracer.view(each.own),), {}, [own_values[name]], None) for name, each in mapped.items()]
+    with untraced():
+        fingerprint = [tensor.detach().double().sum() for _, _, tensor in reported]
+        covered = {site.name: _covered(site, own[site.name]) for site in sites}
+    return Centring(
+        Graph(inputs, _in_order([*tracer.graph.calls, *links])),
+        {site.name: site.is_centred for site in sites},
+        covered,
+        fingerprint,
+        [tracer.view(found[name]) for name in names],
+        tracer.view(density),
+        tracer.view(log_jacobian),
+        [(row, name, tracer.view(tensor)) for row, name, tensor in reported],
+    )
+
+
+def _covered(site: Site, own: Tensor) -> Tensor:
+    mask = torch.zeros(own.numel(), dtype=torch.bool)
+    for piece in site.pieces:
+        mask[torch.as_tensor(piece.region.elements)] = True
+    return mask
+
+
+def _mapped(tracer: Tracer, site: Site, own: Tensor) -> _Mapped:
+    with untraced():
+        given = own.detach(), *[torch.full(own.shape, float(site.is_centred))] * 2
+        coordinates, scale_weights, location_weights = (tracer.input(each, None) for each in given)
+    inputs = coordinates, scale_weights.detach(), location_weights.detach()
+    if site.pieces[0].region.shape == own.shape:
+        return _Mapped(
+            coordinates, scale_weights, location_weights, *_of_piece(site.pieces[0], site.is_centred, *inputs)
+        )
+    values, log_scales, locations = coordinates.clone(), torch.zeros(own.shape), torch.zeros(own.shape)
+    log_jacobian = torch.zeros(())
+    for piece in site.pieces:
+        *parts, share = _of_piece(piece, site.is_centred, *(_part(each, piece) for each in inputs))
+        for whole, part in zip((values, log_scales, locations), parts, strict=True):
+            if part is not None:
+                _part(whole, piece).copy_(part)
+        log_jacobian = log_jacobian + share
+    return _Mapped(coordinates, scale_weights, location_weights, values, log_scales, locations, log_jacobian)
+
+
+def _part(whole: Tensor, piece: Piece) -> Tensor:
+    return whole.as_strided(*piece.region)
+
+
+def _of_piece(
+    piece: Piece, is_centred: bool, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    """The model's coordinates, the log scales, the locations, and the log Jacobian."""
+    assert piece.scale is not None
+    # The model may ignore an element whose scale has underflowed, or whose location is NaN, and so must this.
+    least, scale, location = torch.finfo(coordinates.dtype).tiny ** 0.25, _unexpanded(piece.scale), piece.location
+    scale = torch.where((scale > least) & (scale < 1 / least), scale, least)
+    if location is not None:
+        location = _unexpanded(location)
+        location = torch.where(location.abs() < math.inf, location, 0)
+    log_scale = scale.log()
+    log_ratio = -scale_weights * log_scale
+    ratio = log_ratio.exp()
+    standard = ratio * (coordinates if location is None else coordinates - location_weights * location)
+    if piece.mixing is not None:
+        standard, mixed = _unmixed(piece, standard, location_weights * scale * ratio)
+        location = scale * mixed if location is None else location + scale * mixed
+    reported = log_scale.expand_as(standard), None if location is None else location.expand_as(standard)
+    if not is_centred:
+        return standard, *reported, log_ratio.sum()
+    assert location is not None
+    return location + scale * standard, *reported, (log_ratio + log_scale).sum()
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """With one element along each axis that it repeats along, so that its gradient is summed before it goes on."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def _unmixed(piece: Piece, sides: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The z that solves z + weights * (mixing @ z) = sides; and mixing @ z."""
+    assert piece.mixing is not None
+    sides, weights = (each.movedim(piece.axis, -1).unsqueeze(-1) for each in (sides, weights))
+    standard = torch.linalg.solve_triangular(weights * piece.mixing, sides, upper=False, unitriangular=True)
+    mixed = (piece.mixing * standard.mT).sum(-1)
+    return standard.squeeze(-1).movedim(-1, piece.axis), mixed.movedim(-1, piece.axis)
+
+
+def _in_order(calls: list[Call]) -> list[Call]:
+    """Each call as early as it was, unless it must wait for a value that a later call makes."""
+    unmade = {value for call in calls for value in call.results}
+    waiting: dict[object, list[Call]] = defaultdict(list)
+    ordered = []
+    for first in calls:
+        ready = [first]
+        for call in ready:
+            if missing := next((view.base for view in views_of(call) if view.base in unmade), None):
+                waiting[missing].append(call)
+                continue
+            ordered.append(call)
+            unmade.difference_update(call.results)
+            ready += [each for value in call.results for each in waiting.pop(value, ())]
+    assert not waiting, "A site depends on itself."
+    return ordered

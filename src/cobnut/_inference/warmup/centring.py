@@ -1,0 +1,85 @@
+"""The host's side of centring: the first weights, and one choice for all the chains of a fit. See centring.h."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cobnut._density.centring.coordinates import TUNING_ROWS
+from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.chains import Chains
+from cobnut._inference.engines.state import Field
+from cobnut._inference.starts.search import Fits
+from cobnut._model.layout import Layout
+from cobnut._runtime import defines
+
+CENTRING_STATE = (Field("int", "centring_count"), Field("int", "has_new_centring"))
+
+CENTRING_VECTORS = dict.fromkeys(TUNING_ROWS, 1) | {
+    "own_weights": 1,  # Those that give the model's own coordinates.
+    "centring_sums": 5,
+    "proposed_centring": 3,
+}
+
+_MOST_VOTING_CHAINS = 64
+_STEP = 0.01  # Pooled shares are rounded, so that an element which the data say nothing of is exactly non-centred.
+
+
+def declarations() -> str:
+    """The last change is at the sync point two before the last, so that the metric has time to follow.
+
+    A short warm-up has too few draws for that, and leaves the metric one window.
+    """
+    last = "((int)(0.85 * (warmup)) / ((warmup) < 250 ? 2 : 4))"
+    return defines({"FIRST_CENTRING": 20, "LAST_CENTRING(warmup)": last})
+
+
+def begin(chains: Chains, fits: Fits) -> None:
+    """The search is non-centred, since a centred hierarchy has no peak. Given starts are in the model's coordinates."""
+    rows = np.zeros((len(fits.models), 1, chains.stride))
+    for row, model in zip(rows, fits.models, strict=True):
+        assert model.centring
+        own = {name: mask & model.centring.is_centred[name] for name, mask in model.centring.covered.items()}
+        row[0, chains.places[: model.dim]] = _flat(model, own).numpy()
+    rows = np.repeat(rows, np.multiply(fits.counts, len(chains.states) // sum(fits.counts)), 0)
+    for name in ("own_weights", *(TUNING_ROWS[:2] if chains.has_given_starts else ())):
+        chains.write_rows(name, rows)
+
+
+def _flat(model: TracedModel, masks: dict[str, Tensor]) -> Tensor:
+    parts = (masks.get(name, torch.zeros(shape, dtype=torch.bool)) for name, shape in model.free_shapes.items())
+    return torch.cat([part.flatten() for part in parts])
+
+
+def pool_choices(chains: Chains) -> None:
+    """If the chains have proposed new weights, gives them all the median, and rescales the recorded draws to match."""
+    voters = np.flatnonzero(chains.states["has_new_centring"][:_MOST_VOTING_CHAINS])
+    if not len(voters):
+        chains.states["has_new_centring"] = 0
+        return
+    proposals = chains.vectors("proposed_centring")[:_MOST_VOTING_CHAINS].numpy(force=True)[voters]
+    ordered = np.sort(proposals, 0)
+    chosen = (ordered[len(voters) // 2] + ordered[(len(voters) - 1) // 2]) / 2
+    chosen[:2] = np.round(chosen[:2] / _STEP) * _STEP
+    growth = np.exp((chosen[0] - chains.vectors("scale_weights")[0, 0].numpy(force=True)) * chosen[2])
+    history = chains.read("history")
+    chains.write("history", history.mul_(torch.from_numpy(np.stack([growth, 1 / growth])).to(history.device)))
+    chains.write_rows("proposed_centring", chosen[None])
+    chains.states["has_new_centring"] = 1
+
+
+def describe(chains: Chains, model: TracedModel) -> str:
+    """For `Fit.choices`, of a fit whose chains chose together."""
+    if not model.centring:
+        return (
+            "The model has no prior that could be centred."
+            if model.may_centre
+            else "Off, so the model is sampled as written."
+        )
+    weights = chains.vectors("scale_weights")[0, 0].cpu()[chains.places[: model.dim]]
+    by_name, parts = Layout(model.free_shapes, weights.dtype, weights.dtype.itemsize).views(weights), []
+    for name in (name for name in model.free_shapes if name in model.centring.covered):
+        low, high = (f"{each.item():.0%}" for each in by_name[name].flatten()[model.centring.covered[name]].aminmax())
+        form = "centred" if model.centring.is_centred[name] else "non-centred"
+        parts.append(f"{name!r}, written {form}, is {low if low == high else f'{low} to {high}'} centred")
+    more = [f"and so on for {len(parts) - 8} more"] if len(parts) > 8 else []
+    return "; ".join([*parts[:8], *more]) + "."
