@@ -32,7 +32,7 @@ class Blocks(NamedTuple):
     starts: Sequence[int]
     size: int
     tuning_row: int = 0
-    """If not 0, a start that is n times this or more lies in row n - 1 of `tuning`, whose rows are TUNING_STRIDE apart."""
+    """If not 0, starts from n times this lie in row n - 1 of `tuning`, whose rows are TUNING_STRIDE apart."""
 
     @classmethod
     def end_to_end(cls, shapes: Iterable[tuple[int, ...]]) -> "Blocks":

@@ -26,7 +26,7 @@ from cobnut._model.run import Run
 from cobnut._support.torch_internals import untraced
 
 TUNING_ROWS = ("scale_weights", "location_weights", "log_scales", "locations")
-"""The rows of a generated function's `tuning`, each laid out as a point is. It reads the first two and writes the rest."""
+"""The rows of a generated function's `tuning`, each laid out as a point. It reads two, and writes the rest."""
 
 
 class _Mapped(NamedTuple):

@@ -190,7 +190,7 @@ class _Chains:
                 piece = applied
             elif call.name in _PRODUCTS and (mixed := self._multiplied(piece, call, place, other, numbers)):
                 piece = mixed
-            elif call.name in _GATHERS and place == 0 or call.name in _OTHER_LINEAR:
+            elif (call.name in _GATHERS and place == 0) or call.name in _OTHER_LINEAR:
                 seen, may_shift = None, may_shift and call.name in _GATHERS
             elif call.name != "clone":
                 break
