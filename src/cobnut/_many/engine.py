@@ -10,7 +10,7 @@ from torch import Tensor
 from cobnut._compiler.emit.tables import ALIGNMENT
 from cobnut._compiler.emit.template import Template
 from cobnut._compiler.program import Program
-from cobnut._inference.engines.draw_buffer import KeptValues
+from cobnut._inference.engines.draw_buffer import KeptValues, computed_names
 from cobnut._inference.engines.engine import Engine, signed
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
@@ -57,8 +57,10 @@ class ManyEngine(FusedEngine):
 
 def kept_values(groups: Sequence[Group], names: Sequence[str], chains_per_fit: int) -> KeptValues:
     """One row, as long as the longest fit's. Each group names its own parts of that later."""
-    size = max(group.traced.size_of(names) for group in groups)
-    return KeptValues(size, groups[0].traced.dtype, lambda values: {"values": values}, chains_per_fit)
+    sizes = [group.traced.size_of(names) for group in groups]
+    ends = [group.traced.size_of(computed_names(group.traced, names)) for group in groups]
+    dropped = range(min(sizes), max(ends)) if ends != sizes else range(0)
+    return KeptValues(max(sizes), groups[0].traced.dtype, lambda values: {"values": values}, chains_per_fit, dropped)
 
 
 def _joined_tables(groups: Sequence[Group], numbers: list[dict[str, list[float]]]) -> tuple[list[Tensor], Tensor]:

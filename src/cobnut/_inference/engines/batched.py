@@ -13,12 +13,13 @@ from cobnut._density.centring.coordinates import TUNING_ROWS
 from cobnut._density.torch_calls import exact_arithmetic
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Arrays
-from cobnut._inference.engines.draw_buffer import KeptValues
+from cobnut._inference.engines.draw_buffer import KeptValues, computed_names
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
 from cobnut._model.layout import Layout
-from cobnut._runtime import Target, defines, kernel_source, prelude
+from cobnut._results.interrupts import deferring_interrupt
+from cobnut._runtime import Kernel, Target, defines, kernel_source, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._runtime.graphs import capture, waits_for_device
 from cobnut._runtime.opencl import OpenCL
@@ -27,6 +28,7 @@ _MOST_SLOTS, _SLOT_BYTES = 64, 2**27  # Kept draws wait in slots, to be constrai
 _BLOCK_LANES, _MOST_BLOCKS, _ELEMENTS_PER_LANE = 256, 32, 4
 _TEAM_WORDS = 512  # The memory through which the blocks of one chain add up their sums.
 _ELEMENTS_PER_THREAD = 2**15  # Starting a CPU thread takes as long as a step over this many elements.
+_MOMENTS_TILE = 1024  # The elements of one task in moments.h.
 
 
 class BatchedEngine(Engine):
@@ -47,13 +49,13 @@ class BatchedEngine(Engine):
         layout, chains, real = Layout(traced.free_shapes, traced.dtype, target.alignment), settings.chains, traced.dtype
         kept = KeptValues.of(traced, names)
         super().__init__(target, settings, sampler, layout, kept)
-        graph, *functions = traced.for_sampler(names, layout, "WORK")
+        graph, *functions = traced.for_sampler(computed_names(traced, names), layout, "WORK")
         self._density, self._values = (BatchFunction(traced, each, target, graph) for each in functions)
-        slot_bytes = chains * (self._values.row_bytes + (layout.size + kept.size) * real.itemsize)
+        slot_bytes = chains * (self._values.row_bytes + (layout.size + kept.row_size) * real.itemsize)
         self._slots = min(max(2, _SLOT_BYTES // slot_bytes), _MOST_SLOTS, settings.kept)
         own: Arrays = {
             "waiting": ((chains * self._slots, layout.size), real),
-            "constrained": ((chains * self._slots, kept.size), real),
+            "constrained": ((chains * self._slots, kept.row_size), real),
             "collected": ((chains,), torch.int64),
             "team": ((chains, _TEAM_WORDS if self._blocks() > 1 else 0), torch.float64),
         }
@@ -76,6 +78,7 @@ class BatchedEngine(Engine):
         self._tick: Callable[[], None] = tick
         self._evaluate = evaluate  # This also keeps its buffers alive, which a CUDA graph does not.
         self._combine: Callable[[], None] = lambda: None
+        self._add_draws = self._load_moments()
         if isinstance(target, Cuda):
             self._capture_tick()
 
@@ -114,6 +117,17 @@ class BatchedEngine(Engine):
         workers = target.workers(max(1, min(chains, chains * size // _ELEMENTS_PER_THREAD)), lanes)
         return functools.partial(target.load(source, "advance_chains", lanes), workers)
 
+    def _load_moments(self) -> Kernel | None:
+        if not self._moments:
+            return None
+        target, chains, size = self._target, self.settings.chains, len(self.draws.kept.dropped)
+        tasks, lanes = chains * -(-size // _MOMENTS_TILE), 1 if target.simd else _BLOCK_LANES
+        workers = target.workers(tasks if lanes > 1 else max(1, min(tasks, chains * size // _MOMENTS_TILE)), lanes)
+        source = prelude(target.dialect, self.chains.layout.dtype, lanes) + defines({"MOMENTS_TILE": _MOMENTS_TILE})
+        kernel = target.load(source + self._moments.source, "add_draws", lanes)
+        rows = self._memory["constrained"], self._memory["collected"]
+        return functools.partial(kernel, workers, chains, self._slots, *rows)
+
     def advance(self, steps: int) -> None:
         with exact_arithmetic():
             for _ in range(steps):
@@ -145,8 +159,12 @@ class BatchedEngine(Engine):
 
     def _collect(self, everything: bool) -> None:
         counts = self.counts() - self._collected
-        if counts.max() <= (0 if everything else (self._slots - 1) // 2):
-            return
+        if counts.max() > (0 if everything else (self._slots - 1) // 2):
+            with deferring_interrupt():  # Cut short, it would be repeated, and add the same draws twice.
+                self._take(counts)
+
+    def _take(self, counts: np.ndarray) -> None:
+        """Constrains that many waiting draws of each chain, and frees their slots."""
         with exact_arithmetic():
             self._constrain()
         chains, later = np.nonzero(np.arange(self._slots) < counts[:, None])
@@ -154,7 +172,10 @@ class BatchedEngine(Engine):
         window = self.draws.window
         places = np.stack([chains * self._slots + draws % self._slots, chains * window + draws % window])
         sources, rows = self._target.upload(torch.from_numpy(places))
-        self.draws.values.flatten(0, 1).index_copy_(0, rows, self._memory["constrained"].index_select(0, sources))
+        kept = self._memory["constrained"][:, : self.draws.kept.size]
+        self.draws.values.flatten(0, 1).index_copy_(0, rows, kept.index_select(0, sources))
+        if self._moments and self._add_draws:
+            self._add_draws(self._target.upload(torch.from_numpy(self.counts())), *self._moments.arguments)
         if self.chains.is_centred:  # As in fused.h.
             self.draws.statistics.flatten(0, 1)[rows, 0] -= self._constrain.totals[sources, 0]
         self._collected += counts

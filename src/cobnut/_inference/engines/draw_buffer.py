@@ -23,17 +23,34 @@ Draws = tuple[dict[str, Tensor], dict[str, Tensor]]
 """Values and statistics by name, each shaped (chain, draw, ...)."""
 
 
+def dropped_names(traced: TracedModel, names: Sequence[str]) -> list[str]:
+    """The parameters that are not among the kept `names`."""
+    kept = set(names)
+    return [name for name in traced.shapes if name in traced.free_shapes and name not in kept]
+
+
+def computed_names(traced: TracedModel, names: Sequence[str]) -> list[str]:
+    """The variables in the row that is computed for each draw."""
+    return [*names, *dropped_names(traced, names)]
+
+
 class KeptValues(NamedTuple):
-    """The row of numbers that is kept of each draw."""
+    """The numbers that are kept of each draw. They begin the row that is computed for it."""
 
     size: int
     dtype: torch.dtype
     split: Callable[[Tensor], dict[str, Tensor]]  # Names the parts of the last axis.
     chains_per_fit: int | None = None  # If the chains belong to several fits.
+    dropped: range = range(0)  # The rest of the row, of which only running moments are kept.
 
     @classmethod
     def of(cls, traced: TracedModel, names: Sequence[str]) -> "KeptValues":
-        return cls(traced.size_of(names), traced.dtype, lambda values: traced.split(values, names))
+        size, end = traced.size_of(names), traced.size_of(computed_names(traced, names))
+        return cls(size, traced.dtype, lambda values: traced.split(values, names), dropped=range(size, end))
+
+    @property
+    def row_size(self) -> int:
+        return max(self.size, self.dropped.stop)
 
 
 def no_draws(kept: KeptValues, statistics: Sequence[Statistic], chains: int) -> Draws:
@@ -43,7 +60,10 @@ def no_draws(kept: KeptValues, statistics: Sequence[Statistic], chains: int) -> 
 
 
 class DrawBuffer:
-    """Has room for `window` draws of each chain. That is all of them, unless they leave for a store."""
+    """Has room for `window` draws of each chain. That is all of them, unless they leave for a store.
+
+    A run that is extended keeps its window, which the kernel knows, and empties it into larger arrays.
+    """
 
     chunk_seconds = math.inf  # The longest that an engine should run between two calls of `note_progress`.
     drain: Callable[[], None] | None = None  # Takes the draws out of a full window.
@@ -53,6 +73,7 @@ class DrawBuffer:
         self._draw_bytes = settings.chains * (kept.size * kept.dtype.itemsize + 8 * len(statistics))
         self.window = min(settings.kept, self._longest_window()) if settings.streams else settings.kept
         self._emptied = 0  # Kept draws before the window.
+        self._whole: list[Tensor] = []  # The values and statistics of an extended run.
 
     def _longest_window(self) -> int:
         most = max(1, _WINDOW_BYTES // self._draw_bytes)
@@ -72,6 +93,28 @@ class DrawBuffer:
 
     def _check_room(self, working: int, afterwards: int) -> None:
         self._require(self._target, working + afterwards)
+
+    def has_room_for(self, kept: int) -> bool:
+        """Whether the run could be extended to so many draws a chain, and then diagnosed."""
+        if self._settings.streams:
+            return True
+        target = Host() if isinstance(self._target, OpenCL) else self._target
+        return kept * (self._draw_bytes + _DIAGNOSTIC_BYTES * self._settings.chains) <= 0.95 * target.free_bytes()
+
+    def extend(self, settings: Settings) -> None:
+        """`settings` have more draws."""
+        if not settings.streams:
+            shapes = (self.kept.size, self.kept.dtype), (len(self._statistics), self._target.wide)
+            rows, device = (settings.chains, settings.kept), self._target.device
+            longer = [torch.empty(*rows, size, dtype=dtype, device=device) for size, dtype in shapes]
+            for new, old in zip(longer, self._whole, strict=False):
+                new[:, : self._emptied] = old[:, : self._emptied]
+            self._whole = longer
+        self._settings = settings
+
+    def _copy_window(self, end: int) -> None:
+        for whole, window in zip(self._whole, (self.values, self.statistics), strict=True):
+            whole[:, self._emptied : end] = self._target.download(window)[:, : end - self._emptied]
 
     def _require(self, target: Target, needed: int) -> None:
         if needed > 0.95 * (free := target.free_bytes()):
@@ -93,8 +136,11 @@ class DrawBuffer:
 
     def empty(self) -> None:
         """Makes room for the next window."""
-        assert self.drain, "Draws that do not fit the window must have a store to go to."
-        self.drain()
+        if self._whole:
+            self._copy_window(self._emptied + self.window)
+        else:
+            assert self.drain, "Draws that do not fit the window must have a store to go to."
+            self.drain()
         self._emptied += self.window
 
     def skip_to(self, count: int) -> None:
@@ -107,8 +153,11 @@ class DrawBuffer:
         return self._named(*(self._target.download(each)[:, places] for each in (self.values, self.statistics)))
 
     def results(self, count: int) -> Draws:
-        """The first `count` draws, when the run has ended."""
-        return self.span(0, count)
+        """The first `count` draws, when the chains have stopped."""
+        if not self._whole:
+            return self.span(0, count)
+        self._copy_window(count)
+        return self._named(*(each[:, :count] for each in self._whole))
 
     def _named(self, values: Tensor, statistics: Tensor) -> Draws:
         columns = zip(self._statistics, statistics.unbind(-1), strict=True)
@@ -137,5 +186,6 @@ class DownloadedDraws(DrawBuffer):
 
 
 def draw_buffer(target: Target, settings: Settings, kept: KeptValues, statistics: Sequence[Statistic]) -> DrawBuffer:
-    kind = DownloadedDraws if isinstance(target, OpenCL) and not settings.streams else DrawBuffer
+    is_filled_once = not (settings.streams or settings.may_extend)
+    kind = DownloadedDraws if isinstance(target, OpenCL) and is_filled_once else DrawBuffer
     return kind(target, settings, kept, statistics)

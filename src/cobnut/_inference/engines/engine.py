@@ -1,5 +1,6 @@
 """What both engines share: they advance a sampler's chains, and stop them wherever the host has work to do."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from cobnut._inference.engines.chains import Arrays, Chains, size_in_bytes
 from cobnut._inference.engines.draw_buffer import Draws, KeptValues, draw_buffer
+from cobnut._inference.engines.moments import CHECKPOINT_KEY, RunningMoments
 from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
 from cobnut._model.layout import Layout
+from cobnut._results.diagnostics.batch_means import BatchMoments
 from cobnut._runtime import Memory, Target, defines, kernel_source
 
 
@@ -20,6 +23,7 @@ class Progress(NamedTuple):
     finished: bool
     steps: int  # The most that any chain has taken since the last report.
     states: np.ndarray  # A record for each chain.
+    iterations: int  # Those that each chain is to run.
 
 
 class Engine:
@@ -35,6 +39,7 @@ class Engine:
         declared = sampler.state, sampler.work_vectors, sampler.stored_vectors, self.warm_up.arrays
         self.chains = Chains(target, settings.chains, layout, *declared, self.separate_vectors)
         self.draws = draw_buffer(target, settings, kept, sampler.statistics)
+        self._moments = RunningMoments(target, settings, kept) if kept.dropped else None
         self._lacks_earlier_draws = False
 
     def _source(self, kernel: str) -> str:
@@ -59,11 +64,14 @@ class Engine:
     def _allocate(self, own: Arrays, other_bytes: int, starts: Tensor | None) -> list[Memory | int]:
         """Makes all the memory of a run, with the engine's `own` arrays. Returns the kernel's `CHAIN_PARAMETERS`."""
         settings, target = self.settings, self._target
+        own = own | (self._moments.arrays if self._moments else {})
         self.draws.allocate(other_bytes + size_in_bytes(own) + size_in_bytes(self.chains.arrays))
         self.chains.allocate(starts)
         self.warm_up.begin(self.chains)
         self.chains.write_states()
         self._memory = {name: target.allocate(*each, zeroed=name != "spilled") for name, each in own.items()}
+        if self._moments:
+            self._moments.begin(self._memory)
         self._stop = target.allocate((1,), torch.int64)  # In memory, so that a CUDA graph sees it change.
         self._instruct()
         lengths = settings.warmup, settings.draws, settings.thin, self.draws.window
@@ -75,6 +83,16 @@ class Engine:
         self.warm_up.upload(self.chains)
         stop = min(self.warm_up.next_sync, self.draws.full_at, self.settings.iterations)
         self._target.overwrite(self._stop, torch.tensor([stop], device="cpu"))
+
+    def extend(self, draws: int) -> None:
+        """Lets chains that have finished, or not begun, go on to that many draws, as if they had been asked for."""
+        assert self.settings.may_extend and draws >= self.settings.draws
+        settings = dataclasses.replace(self.settings, draws=draws)
+        self.draws.extend(settings)
+        if self._moments:
+            self._moments.extend(self.common_count(), settings.kept)
+        self.settings = settings
+        self._instruct()
 
     def advance(self, steps: int) -> None:
         """Starts up to `steps` more evaluations for each chain. Results do not depend on how steps are divided."""
@@ -88,7 +106,7 @@ class Engine:
         before, states = self.chains.states, self.chains.refresh()
         steps, slowest = int((states["evaluations"] - before["evaluations"]).max()), self._slowest()
         is_full, has_failures = slowest == self.draws.full_at, bool(states["failed"].any())
-        self._collect(everything=last or is_full)
+        self._collect(everything=last or is_full or slowest == self.settings.iterations)
         self.draws.note_progress(self.common_count())
         if is_full:
             self.draws.empty()
@@ -102,7 +120,7 @@ class Engine:
             self._instruct()
         # The chains of one fit would wait for ever, at a sync point, for one that has failed.
         finished = self._slowest() == self.settings.iterations or (has_failures and self.settings.is_one_fit)
-        return Progress(max(slowest, 0), finished, steps, states)
+        return Progress(max(slowest, 0), finished, steps, states, self.settings.iterations)
 
     def _require_next_sync_after(self, iteration: int, method: str) -> None:
         """Otherwise the chains would wait for ever."""
@@ -139,6 +157,11 @@ class Engine:
         self.progress(last=True)
         return self.draws.results(self.common_count())
 
+    def dropped_moments(self) -> BatchMoments | None:
+        """Those of the parameters that are not kept, over the draws that every chain had at the last `progress`."""
+        self._collect(everything=True)
+        return self._moments.results(self.common_count()) if self._moments else None
+
     def in_window(self, first: int, end: int) -> Draws:
         """Those kept draws, for a store."""
         self._collect(everything=True)
@@ -146,14 +169,18 @@ class Engine:
 
     def checkpoint(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Arrays, and JSON, from which `restore` goes on. Call it straight after `progress`."""
-        return self.chains.named_arrays(), self.warm_up.state()
+        self._collect(everything=True)
+        moments = self._moments.named_arrays() if self._moments else {}
+        return self.chains.named_arrays() | moments, self.warm_up.state()
 
     def restore(self, arrays: Mapping[str, np.ndarray], warm_up: dict[str, Any]) -> None:
-        self.chains.restore(arrays)
+        self.chains.restore({key: values for key, values in arrays.items() if key != CHECKPOINT_KEY})
         self.warm_up.restore(warm_up)
         if not self.failed:
             self._require_next_sync_after(self._slowest() - 1, "restore")
         self._lacks_earlier_draws = bool(self.counts().any())
+        if self._moments:
+            self._moments.restore(arrays, has_draws=self._lacks_earlier_draws)
         self.draws.skip_to(self.common_count())
         self._instruct()
 

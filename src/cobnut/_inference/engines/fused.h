@@ -18,7 +18,16 @@
 #define TUNING 0
 #endif
 
-KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, GLOBAL real *kept_values, GLOBAL real *spilled, FUSED_TABLES) {
+// If some parameters are not kept, a draw is computed in the worker's own row, and goes from there to its two places.
+#ifdef DROPPED_SIZE
+#define DRAW_PARAMETERS GLOBAL real *kept_values, GLOBAL real *rows, GLOBAL wide *moments, GLOBAL const i64 *batch_length
+#define DRAW_ROW(place) (rows + WORKER * ROW_SIZE)
+#else
+#define DRAW_PARAMETERS GLOBAL real *kept_values
+#define DRAW_ROW(place) (place)
+#endif
+
+KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *spilled, FUSED_TABLES) {
     Settings settings = SETTINGS;
     SHARED_ARRAY(wide, exchange, EXCHANGE_SIZE);
 #if WORK_IS_SHARED
@@ -54,9 +63,15 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, GLOBAL real *kept_values, GLOBA
             if (kept < 0) continue;
             TEAM_BARRIER();
             GLOBAL real *place = kept_values + (id * window + kept % settings.window) * KEPT_SIZE;
-            const wide log_jacobian = keep_values(v.position, place, scratch, TUNING, OWN_TABLES, exchange, &failed);
+            GLOBAL real *values = DRAW_ROW(place);
+            const wide log_jacobian = keep_values(v.position, values, scratch, TUNING, OWN_TABLES, exchange, &failed);
             if (IS_CENTRED && LANE == 0) v.statistics[(i64)(kept % settings.window) * STATISTIC_COUNT] -= log_jacobian;
             TEAM_BARRIER();
+#ifdef DROPPED_SIZE
+            FOR_LANES(i, KEPT_SIZE) place[i] = values[i];
+            add_to_moments(moments, *batch_length, id, kept, values, 0, DROPPED_SIZE);
+            TEAM_BARRIER();
+#endif
         }
 
         TEAM_BARRIER();

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from cobnut._compiler.program import Program
 from cobnut._density.traced import TracedModel
-from cobnut._inference.engines.draw_buffer import KeptValues
+from cobnut._inference.engines.chains import Arrays
+from cobnut._inference.engines.draw_buffer import KeptValues, computed_names
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
@@ -17,7 +18,7 @@ _SAMPLER_WORK = 30  # Operations that a sampler's step typically spends on each 
 
 
 def sampler_program(traced: TracedModel, names: Sequence[str], target: Target) -> Program:
-    graph, log_density, values = traced.for_sampler(names, _end_to_end(traced), "GLOBAL")
+    graph, log_density, values = traced.for_sampler(computed_names(traced, names), _end_to_end(traced), "GLOBAL")
     return traced.program({"log_density": log_density, "keep_values": values}, target, graph)
 
 
@@ -54,17 +55,24 @@ class FusedEngine(Engine):
             "CHAINS_A_FIT": chains_a_fit,
             "TUNING_STRIDE": self.chains.stride,
         }
-        body = defines(sizes) + program.source + self._source("fused.h")
+        body = (
+            defines(sizes) + program.source + (self._moments.source if self._moments else "") + self._source("fused.h")
+        )
         width, work = max(program.width, dim), program.work + _SAMPLER_WORK * dim
         # Every warp of a team repeats the scalar work. So once the chains fill half of the device, a team gets more
         # warps only if it has eight times the usual work for them.
         lanes = max(target.lanes(2 * chains, width, work), target.lanes(chains, width, work // 8))
         self._workers = target.workers(chains, lanes)
-        arguments = self._allocate({"spilled": ((self._workers, 0 if is_shared else work_size), real)}, 0, starts)
+        own: Arrays = {"spilled": ((self._workers, 0 if is_shared else work_size), real)}
+        if self._moments:
+            own["rows"] = (self._workers, self.draws.kept.row_size), real
+        arguments = [*self._allocate(own, 0, starts), self.draws.values]
+        if self._moments:
+            arguments += [self._memory["rows"], *self._moments.arguments]
         self._kernel, self.lanes = load_fitting(
             target, lambda lanes: prelude(target.dialect, real, lanes) + body, "run_chains", lanes
         )
-        self._arguments = [*arguments, self.draws.values, self._memory["spilled"], *map(target.upload, program.tables)]
+        self._arguments = [*arguments, self._memory["spilled"], *map(target.upload, program.tables)]
 
     def advance(self, steps: int) -> None:
         self._kernel(self._workers, steps, *self._arguments)

@@ -18,6 +18,8 @@ class Settings:
     thin: int = 1
     streams: bool = False  # Whether draws leave for a store as they come.
     is_one_fit: bool = True  # Whether all chains have the same posterior, and so may adapt together.
+    may_extend: bool = False  # Whether the run may be given more draws once it has these.
+    batches: int = 32  # An even number, for each chain: those in which dropped parameters are summarised.
 
     def __post_init__(self) -> None:
         self._whole("chains", 1)

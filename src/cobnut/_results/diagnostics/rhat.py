@@ -6,8 +6,11 @@ from torch import Tensor
 
 def plain_rhat(series: Tensor) -> Tensor:
     """Gelman and Rubin's potential scale reduction."""
-    draws = series.shape[2]
-    means, variances = _moments(series)
+    return plain_rhat_of(*_moments(series), series.shape[2])
+
+
+def plain_rhat_of(means: Tensor, variances: Tensor, draws: int) -> Tensor:
+    """The same, from each chain's moments."""
     return torch.sqrt((draws - 1) / draws + means.var(1) / variances.mean(1))
 
 
@@ -26,7 +29,11 @@ def lasting_rhat(halves: Tensor) -> Tensor:
     shows as covariance between them, and unfinished warm-up as a shift common to all chains.
     Three standard errors of the covariance are forgiven. This only chooses a warning's wording.
     """
-    means, variances = _moments(halves)
+    return lasting_rhat_of(*_moments(halves))
+
+
+def lasting_rhat_of(means: Tensor, variances: Tensor) -> Tensor:
+    """The same, from each half's moments."""
     early, late = means[:, 0::2], means[:, 1::2]
     shift = (early - late).mean(1)
     covariance = ((early - early.mean(1, keepdim=True)) * (late - late.mean(1, keepdim=True))).mean(1)
