@@ -14,6 +14,7 @@
 #define AGREEING_PATHS 64   // A chain looks no further once its share of so many have all ended at one peak.
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
 #define LEAST_GAIN 1e-8
+#define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
 
@@ -179,7 +180,8 @@ FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_de
         c->draw_log_density = log_density;
         save_proposal(v, 0);
         choose_direction(c, v);
-        converged = !(c->slope > (is_finite(mass) ? LEAST_GAIN : 0));
+        const int repeats = fabs(log_density - c->highest_end) < REPEATED_GAIN;
+        converged = !(c->slope > (!is_finite(mass) ? 0 : repeats ? REPEATED_GAIN : LEAST_GAIN));
     } else {
         // To the peak of the parabola through both values and the slope, within limits.
         const wide share = sound ? expected / (2 * (expected - gain)) : 0;

@@ -44,7 +44,7 @@ _MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY = 8, 8  # Each of many fits has a tab
 VISITS_VECTORS = _MOST_MODES // 8
 
 # Evaluations of one chain, for each iteration of warm-up. With more chains, all together make as many as these do.
-_BUDGET, _FULLY_SEARCHING_CHAINS, _LONGEST_PATH = 0.5, 8, 0.25
+_BUDGET, _FULLY_SEARCHING_CHAINS, _LONGEST_PATH = 0.4, 8, 0.25
 
 SEARCH_STATE = (
     Field("int", "fit"),  # Its number, among those of the launch.

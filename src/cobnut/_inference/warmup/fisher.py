@@ -20,6 +20,7 @@ Array: TypeAlias = Any  # An ndarray or a tensor.
 _RIDGE = 1e-9
 # Deviations are squared so many at a time. Fresh memory for a whole history would cost more than the arithmetic.
 _BLOCK = 2**16
+_SUBSPACE_ITERATIONS = 2
 
 
 class Diagonal(NamedTuple):
@@ -73,11 +74,11 @@ def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagona
     return Diagonal(variances, history, means, weights, places)
 
 
-def spectrum(positions: Array, gradients: Array) -> tuple[Array, Array]:
-    """The eigenvalues of M and its eigenvectors, as rows. Outside their span, M is the identity."""
+def spectrum(positions: Array, gradients: Array, most: int) -> tuple[Array, Array]:
+    """At `most` so many eigenvalues of M, and their eigenvectors as rows. Outside their span, M is the identity."""
     xp, basis = _library(positions), None
-    if 2 * len(positions) < positions.shape[1]:
-        basis = xp.linalg.qr(xp.concatenate([positions, gradients]).T)[0]
+    if min(most, len(positions)) < positions.shape[1]:
+        basis = _furthest_from_white(positions + gradients, most)
         positions, gradients = positions @ basis, gradients @ basis
     position_covariance, gradient_covariance = positions.T @ positions, gradients.T @ gradients
     ridge = _RIDGE * (position_covariance.diagonal().max() + gradient_covariance.diagonal().max())
@@ -93,6 +94,21 @@ def spectrum(positions: Array, gradients: Array) -> tuple[Array, Array]:
     except np.linalg.LinAlgError as error:  # It is a ValueError, which would blame the caller's arguments.
         raise torch.linalg.LinAlgError(str(error)) from error
     return values.clip(1e-12, None), (vectors if basis is None else basis @ vectors).T
+
+
+def _furthest_from_white(residuals: Array, count: int) -> Array:
+    """Orthonormal columns that span the largest variances of position + gradient, by subspace iteration.
+
+    For a standard normal that sum is zero at every draw. So a few long or short directions stand out exactly, however
+    many other dimensions there are, which they would not in the positions' own covariance.
+    """
+    qr = _library(residuals).linalg.qr
+    if len(residuals) <= count:
+        return qr(residuals.T)[0]
+    basis = qr(residuals[:: len(residuals) // count][:count].T)[0]
+    for _ in range(_SUBSPACE_ITERATIONS):
+        basis = qr(residuals.T @ (residuals @ basis))[0]
+    return basis
 
 
 def _library(array: Array) -> Any:

@@ -7,12 +7,13 @@ import numpy as np
 METRICS = ("auto", "diagonal", "dense", "low_rank")
 LARGEST_DENSE = 4096
 
-_MOST_RANK = 64
+_MOST_RANK, _FREELY_SEARCHED = 64, 24
 _CUTOFF = 2.0  # A low-rank metric leaves out eigenvalues within this factor of 1, as nutpie's does.
 # Smaller gains are mostly the noise of the estimate, which grows with the dimension. They do not repay the risk:
 # a step that is long for the bulk of a hierarchical posterior can trap a chain in its funnel.
 _LEAST_GAIN = {"dense": 1.5, "low_rank": 2.0}
-_ESTIMATE_SHARE = 0.03  # The most time that an estimate may take, as a share of the rest of the run.
+_WALK = 4  # Up to this many times the variance, a direction is no slower than a scale parameter usually is.
+_ESTIMATE_SHARE = 0.1  # The most time that an estimate may take, as a share of the rest of the run.
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,16 @@ class MetricPlan:
     step_seconds: float = 0.0  # Predicted for all chains, with a diagonal metric.
     row_seconds: float = 0.0  # What each row of the pool's tables adds to that.
 
+    def searched(self, dim: int) -> int:
+        """In how many directions to estimate the correlations."""
+        return dim if self.form == "dense" else min(dim, _FREELY_SEARCHED if self.is_free else _MOST_RANK + 8)
+
     def worth_estimating(self, draws: int, dim: int, steps_left: float) -> bool:
         """Whether to estimate the correlations from so many draws, given the predicted seconds of the algebra."""
         if not self.is_free:
             return self.form != "diagonal"
-        side = min(dim, 2 * draws)
-        seconds = 2e-4 + 3e-9 * side**3 + 2e-10 * draws * dim * side
+        side = min(self.searched(dim), draws)
+        seconds = 2e-4 + 3e-9 * side**3 + 4e-10 * draws * dim * side
         return seconds <= _ESTIMATE_SHARE * steps_left * self.step_seconds
 
     def choose(self, values: np.ndarray, dim: int) -> tuple[np.ndarray, float]:
@@ -41,7 +46,10 @@ class MetricPlan:
             ranks = np.arange(0 if self.is_free else min(far, self.most_rank), min(far, self.most_rank) + 1)
         # The steps that a draw needs are about (Σ (largest sd / sd)⁴)^¼ (Langmore et al., arXiv:1905.09813).
         left = np.where(np.arange(len(values)) < np.append(0, ranks)[:, None], 1.0, values[order])
-        steps = left.max(1, initial=1) ** 0.5 * ((left**-2).sum(1) + dim - len(values)) ** 0.25
+        longest = left.max(1, initial=1)
+        # Among many dimensions the rest end the tree, so a chain crosses the longest one as a random walk does.
+        crossing = longest**0.5 if self.form == "dense" else np.maximum(longest**0.5, longest / _WALK)
+        steps = crossing * ((left**-2).sum(1) + dim - len(values)) ** 0.25
         gains = steps[0] / steps[1:] / (1 + ranks * self.row_seconds / (self.step_seconds or 1))
         best = int(gains.argmax())
         declines = self.is_free and gains[best] < _LEAST_GAIN[self.form]

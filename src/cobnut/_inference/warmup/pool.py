@@ -164,7 +164,7 @@ class Pool:
         arrays = table, diagonal.variances**0.5, *diagonal.scaled_draws()
         is_small = self._dim <= _NUMPY_DIM and diagonal.draws * self._dim**2 <= _NUMPY_MULTIPLICATIONS
         table, scales, positions, gradients = arrays if is_small else map(_as_tensor, arrays)
-        values, vectors = fisher.spectrum(positions, gradients)
+        values, vectors = fisher.spectrum(positions, gradients, self._plan.searched(self._dim))
         on_host = values.numpy(force=True) if isinstance(values, Tensor) else values
         order, self.gain = self._plan.choose(on_host, self._dim)
         self.rank = len(order)
