@@ -94,7 +94,7 @@ class Transition:
             point = leapfrog(self.density, point, step / 2**halvings)
             self.gradients += 1
             if not math.isfinite(point.energy):
-                return point, point.energy - start.energy, True, done >= 16 and np.ptp(energies) <= 2
+                return point, point.energy - start.energy, True, done >= 16 and np.ptp(energies) <= 3
             energies.append(point.energy)
             if max(energies) - min(energies) > 1000:
                 return point, point.energy - start.energy, True, False
@@ -108,7 +108,7 @@ class Transition:
             end, error, blew_up, is_wall = self.attempt(start, step, halvings)
             if step * self.direction > 0 and not halvings and math.isfinite(error):
                 self.acceptance += math.exp(min(0, self.start.energy - end.energy))
-            if is_wall or abs(error) <= 2 or abs(error - coarser) <= 0.5 or halvings == MAX_HALVINGS:
+            if is_wall or abs(error) <= 3 or abs(error - coarser) <= 0.75 or halvings == MAX_HALVINGS:
                 self.last_cost = self.gradients - before
                 return halvings, end, blew_up
             coarser = error

@@ -65,17 +65,17 @@ def autoregressive(dim):
 
 
 def necked(dim):
-    """Neal's funnel, with a wall at x[1] = 3 and a drop of 3 in the log density at x[1] = -1."""
+    """Neal's funnel, with a wall at x[1] = 3 and a drop of 5 in the log density at x[1] = -1."""
 
     def model(m):
         x = m.param("x", shape=dim)
-        m.add(-(x[0] ** 2) / 18 - (x[1:].square() * (-x[0]).exp() + x[0]).sum() / 2 - 3 * (x[1] < -1))
+        m.add(-(x[0] ** 2) / 18 - (x[1:].square() * (-x[0]).exp() + x[0]).sum() / 2 - 5 * (x[1] < -1))
         m.add(torch.where(x[1] < 3, 0, -torch.inf))
 
     def density(x):
         squares, gradient = x[1:] ** 2 * np.exp(-x[0]), -x * np.exp(-x[0])
         gradient[0] = -x[0] / 9 + (squares - 1).sum() / 2
-        return -(x[0] ** 2) / 18 - (squares + x[0]).sum() / 2 - 3 * (x[1] < -1) if x[1] < 3 else -np.inf, gradient
+        return -(x[0] ** 2) / 18 - (squares + x[0]).sum() / 2 - 5 * (x[1] < -1) if x[1] < 3 else -np.inf, gradient
 
     return model, density
 

@@ -78,7 +78,14 @@ def test_the_quickest_engine_on_the_cpu(rows, columns, chains, expected, threads
 def test_the_fit_says_what_was_chosen_and_why():
     data = {"X": torch.linspace(-1, 1, 30).view(10, 3)}
     fit = cn.sample(regression, data, warmup=100, draws=10, seed=1)
-    assert (fit.device, fit.engine) == ("cpu", "fused") and list(fit.choices) == ["device", "engine", "team", "metric"]
+    assert (fit.device, fit.engine) == ("cpu", "fused") and list(fit.choices) == [
+        "device",
+        "engine",
+        "team",
+        "metric",
+        "reparameterize",
+        "modes",
+    ]
     assert fit.choices["engine"].startswith("fused, since a step") and "batched on cpu" in fit.choices["engine"]
     asked = cn.sample(regression, data, warmup=100, draws=10, seed=1, device="cpu", engine="batched", metric="dense")
     assert [asked.choices[key] for key in ("device", "engine")] == ["cpu, as asked.", "batched, as asked."]

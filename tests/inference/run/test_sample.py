@@ -50,10 +50,11 @@ def test_a_higher_target_takes_shorter_steps():
 
 
 @pytest.mark.slow
-def test_until_they_meet_a_chain_depends_only_on_the_seed_and_its_number(device):
+def test_without_warm_up_a_chain_from_init_depends_only_on_the_seed_and_its_number(device):
     def draws(seed, chains):
-        return cn.sample(shops, DATA, chains=chains, warmup=10, draws=20, seed=seed, device=device)["rate"]
+        return cn.sample(shops, DATA, chains=chains, warmup=0, draws=20, seed=seed, device=device, init=start)["rate"]
 
+    start = cn.optimize(shops, DATA, device="cpu")
     many = draws(1, 6000 if device == "cuda" else 7)  # More chains than workers.
     assert torch.equal(draws(1, 2), many[:2])
     assert len(many[:, -1, 0].unique()) == len(many) and not torch.equal(draws(2, 2), many[:2])
@@ -93,12 +94,12 @@ def test_starts_are_retried(device):
 
 @pytest.mark.slow
 def test_divergences_are_data_and_survive_thinning(device):
-    def funnel(m):
-        m.param("x", D.Normal(0, m.param("v", D.Normal(0, 3)).exp()), shape=5)
+    def walled(m):
+        m.add(torch.where(m.param("x", D.Normal(0, 1), shape=5)[0] < 2, 0, -torch.inf))
 
     with pytest.warns(UserWarning, match="diverged"):
-        whole = cn.sample(funnel, seed=1, device=device)
-    thinned = cn.sample(funnel, seed=1, device=device, thin=10)
+        whole = cn.sample(walled, seed=1, device=device)
+    thinned = cn.sample(walled, seed=1, device=device, thin=10)
     assert torch.equal(thinned.stats["diverging"], whole.stats["diverging"].view(4, -1, 10).any(-1))
 
 

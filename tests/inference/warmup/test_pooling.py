@@ -48,7 +48,7 @@ def test_a_normal_is_recovered_exactly_from_any_draws(convert):
     positions += torch.arange(3.0)[:, None]  # Chains need not overlap.
     history = convert(torch.stack([positions, -positions @ covariance.inverse()], 2).numpy())
     diagonal = fisher.diagonal(history, slice(6), 100)
-    values, vectors = map(torch.as_tensor, fisher.spectrum(*diagonal.scaled_draws()))
+    values, vectors = map(torch.as_tensor, fisher.spectrum(*diagonal.scaled_draws(), 6))
     scales = torch.as_tensor(diagonal.variances).sqrt()
     expected = covariance / scales / scales[:, None]
     torch.testing.assert_close(vectors.T * values @ vectors, expected, rtol=1e-3, atol=1e-3)
@@ -83,7 +83,7 @@ def test_a_large_history_gives_the_same_table_on_its_device(metric, dim, align, 
 @pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
 def test_both_libraries_fail_alike(convert):
     with pytest.raises(torch.linalg.LinAlgError):
-        fisher.spectrum(*convert(np.full((2, 5, 3), np.nan)))
+        fisher.spectrum(*convert(np.full((2, 5, 3), np.nan)), 3)
 
 
 @pytest.mark.slow_except("fused-cpu-dense")

@@ -5,7 +5,7 @@
 // cannot be reversed, and the trajectory ends without it. Each leapfrog step is one turn of the state machine, so no
 // chain waits for another's refinements.
 
-#define REFINED_ERROR 2.0       // A step whose energy changes by more is refined.
+#define REFINED_ERROR 3.0       // A step whose energy changes by more is refined. At 2, normal posteriors lose 8%.
 #define DIVERGENT_ERROR 1000.0  // An attempt whose energy spans more is given up.
 #define MAX_HALVINGS 10         // With 5, a third of runs on Neal's funnel still diverge.
 #define STEPS_TO_A_WALL 16
