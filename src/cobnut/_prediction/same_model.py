@@ -16,6 +16,7 @@ from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._model.terms import TermKind, describe_term, kind_and_site
 from cobnut._prediction.replay.dry_run import CANNOT_RUN, DryRun
+from cobnut._prediction.replay.replay import TracedRun
 from cobnut._results.fit import Fit, contents_of
 from cobnut._results.inputs import FIRST_DRAWS, Inputs, sum_of_first_draws
 from cobnut._support.source_lines import located, with_notes
@@ -109,34 +110,44 @@ def _least_gaps(own: BoundModel, fit: Fit, inputs: Inputs, precision: float) -> 
 
 def _gaps(own: BoundModel, fit: Fit, draw: int) -> dict[str | None, float]:
     """How far the density and each recorded quantity lie from the fit's, as shares of their sizes."""
+    point = {name: fit[name][0, draw].cpu() for name in fit}
     try:
-        run = _run_at(own, {name: fit[name][0, draw] for name in fit})
+        run = _run_at(own, point)
     except CANNOT_RUN:
         return {}
+    records = {name: each.value for name, each in run.variables.items() if name in fit and name not in run.free_shapes}
+    values = TracedRun(own, run).true_values([*records.values(), *(term.value for term in run.terms)])
+    of_records, of_terms = values[: len(records)], values[len(records) :]
     gaps: dict[str | None, float] = {}
-    terms = torch.cat([torch.zeros(0), *(term.value.detach().flatten() for term in run.terms)]).double()
+    terms = torch.cat([torch.zeros(0), *(each.flatten() for each in of_terms)]).double()
     if "lp" in fit.stats and (total := terms.sum()).isfinite():
         gap = total.item() - fit.stats["lp"][0, draw].item()
         # Release 0.1.0 had no such terms.
-        masked = sum(term.value.detach().sum().item() for term in run.terms if term.kind is TermKind.MASKED_PRIOR)
+        pairs = zip(run.terms, of_terms, strict=True)
+        masked = sum(value.sum().item() for term, value in pairs if term.kind is TermKind.MASKED_PRIOR)
         gaps[_DENSITY] = min(abs(gap), abs(gap - masked)) / (1 + terms.abs().sum().item())
-    for name in (name for name in run.variables if name in fit and name not in run.free_shapes):
-        now, before = run.variables[name].value.detach().double(), fit[name][0, draw].cpu().double()
+    for name, value in zip(records, of_records, strict=True):
+        now, before = value.double(), point[name].double()
         gap = (now - before).abs().nan_to_num(0, 0).sum().item() if now.shape == before.shape else math.inf
         size = before.abs().nan_to_num(0, 0).sum().item()
         gaps[name] = gap / (size + torch.finfo(own.dtype).eps ** 0.5)
     return gaps
 
 
-def _run_at(own: BoundModel, values: dict[str, Tensor]) -> Run:
+def _run_at(own: BoundModel, point: dict[str, Tensor]) -> Run:
+    """The Jacobians are traced too, since a parameter's bounds may come from a loop."""
+
     def read(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
         with untraced():
-            value = values[name].cpu().to(own.dtype)
-            free = transform.inverse(torch.linalg.cholesky(value) if transform.factored else value)
+            given = point[name].to(own.dtype)
+            value = tracer.input(given, Origin("parameter", name))
+            factor = torch.linalg.cholesky(given) if transform.factored else value
+        with tracer.uncounted():
+            free = transform.inverse(factor)
             log_jacobian, logs = transform.forward(free)[1], transform.logs(free)
-            if isinstance(transform, Angle | _UnitVector):  # The value does not tell the radius.
-                log_jacobian = torch.tensor(math.nan)
-            return Reading(tracer.input(value, Origin("parameter", name)), log_jacobian, logs)
+        if isinstance(transform, Angle | _UnitVector):  # The value does not tell the radius.
+            log_jacobian = torch.tensor(math.nan)
+        return Reading(value, log_jacobian, logs)
 
     with torch_settings(own.dtype):
-        return own.run(read, exact=True)
+        return own.run(read)

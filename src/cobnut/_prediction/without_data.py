@@ -1,6 +1,5 @@
 """For a fit that holds no data, as files before version 3 do not: refuses a model that would need the fitted rows."""
 
-import functools
 import warnings
 from collections.abc import Collection
 
@@ -12,7 +11,6 @@ from cobnut._prediction.freezing.row_independence import changed_rows, check_row
 from cobnut._prediction.freezing.row_parameters import row_axes
 from cobnut._prediction.freezing.shapes import shapes_on_doubled_rows
 from cobnut._prediction.freezing.summaries import SummaryFinder
-from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._prediction.same_model import gives_the_fitted_density
 from cobnut._results.fit import Fit, inputs_of
 from cobnut._support.source_lines import located
@@ -57,7 +55,7 @@ def _moves(rows: FittedRows, finder: SummaryFinder, name: str) -> bool:
     """Whether a summary that has left torch, and so has no origins, makes a row depend on the others."""
     if any(saved.normalises for by_visit in finder.fitted_calls.values() for saved in by_visit.values()):
         return bool(finder.read_outside.keys() & rows.real_predictors)  # Shares always move.
-    run = functools.partial(DryRun, exact=finder.dry_run.has_a_scan)
+    run = finder.dry_run.in_full
     if not all(map(rows.varies, finder.read_outside.keys() & rows.real_predictors)):
         return True  # Rows that are all alike would show nothing.
     if rows.observed == {1}:

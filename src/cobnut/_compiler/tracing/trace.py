@@ -69,6 +69,7 @@ class Tracer(DispatchMode):
         self.numbers = itertools.count()  # For loops and their states.
         self.open_loops: dict[int, int] = {}  # Each one's number, and when it was opened; see `now`.
         self.inputs: list[torch.Tensor] = []
+        self.max_operations = MAX_OPERATIONS
         self._inspectors: list[Inspector] = []
         self._watchers: list[Watcher] = []
         self._storages = Storages()
@@ -256,7 +257,7 @@ class Tracer(DispatchMode):
 
     def _count_operation(self) -> None:
         self._operations += 1
-        if self._operations > MAX_OPERATIONS:
+        if self._operations > self.max_operations:
             raise error_here(
                 f"The model performs more than {MAX_OPERATIONS:,} tensor operations on its parameters, the most "
                 "that can be compiled. A Python loop is unrolled in full: vectorise it, so that each operation "

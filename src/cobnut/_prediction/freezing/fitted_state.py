@@ -145,17 +145,13 @@ class FittedState:
         self, bound: BoundModel, perturbed: dict[str, int] | None = None, calls: FittedCalls | None = None
     ) -> DryRun:
         freezer = Freezer(calls or self._fitted_calls, self._freezer.distinct, freezes_totals=True)
-        return self._run_in_full(freezer.watching(bound), perturbed)
-
-    def _run_in_full(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> DryRun:
-        """A run whose values are to be compared, so it takes every step of a scan."""
-        return DryRun(bound, perturbed, exact=self._fitted.has_a_scan)
+        return self._fitted.in_full(freezer.watching(bound), perturbed)
 
     @functools.cached_property
     def _in_full(self) -> DryRun:
-        """Such a run on the fitted data."""
+        """The run on the fitted data, with every step of its scans."""
         with _quietly():
-            return self._run_in_full(self.rows.fitted) if self._fitted.has_a_scan else self._fitted
+            return self._fitted.in_full(self.rows.fitted) if self._fitted.has_a_scan else self._fitted
 
     @functools.cached_property
     def _statements_with_rows(self) -> list[str]:
@@ -246,7 +242,7 @@ class FittedState:
         if not any(saved.ambiguity or saved.repeated_value or saved.constant for saved in fitted_calls):
             return
         freezer = Freezer(self._fitted_calls, self._freezer.distinct)
-        frozen = self._run_in_full(freezer.watching(self.rows.new))
+        frozen = self._fitted.in_full(freezer.watching(self.rows.new))
         used = frozen.run.tracer.origins([each.tensors for each in frozen.statements.values()])
         for origin, conflict in freezer.conflicts.items():
             if origin in used or not frozen.run.constants or self._escapes_the_constants(conflict):
@@ -254,14 +250,14 @@ class FittedState:
         ambiguities = list(dict.fromkeys(saved.ambiguity for saved in fitted_calls if saved.ambiguity))
         for ambiguity in ambiguities:
             other_meaning = Freezer(self._fitted_calls, self._freezer.distinct, ambiguities=[ambiguity])
-            fresh = self._run_in_full(other_meaning.watching(self.rows.new))
+            fresh = self._fitted.in_full(other_meaning.watching(self.rows.new))
             if fresh.error or any(is_changed(frozen, fresh, name) for name in names):
                 raise ValueError(located(*ambiguity))
 
     def _escapes_the_constants(self, conflict: Conflict) -> bool:
         """Whether the value matters other than through `m.constant`. A Python number has no origins to show that."""
         for value in conflict.extremes:
-            other = self._run_in_full(OtherValue(conflict, value).watching(self.rows.fitted))
+            other = self._fitted.in_full(OtherValue(conflict, value).watching(self.rows.fitted))
             if other.error or any(is_changed(self._in_full, other, name) for name in other.statements):
                 return True
         return False

@@ -14,7 +14,7 @@ from cobnut._prediction.freezing.calls import Call
 from cobnut._prediction.freezing.fitted_calls import FittedCalls, FittedValue
 from cobnut._prediction.freezing.fitted_rows import FittedRows, twice
 from cobnut._prediction.freezing.freezer import Freezer
-from cobnut._prediction.freezing.row_independence import ADVICE, FrozenRun, differences, follows_a_solver, tensors_at
+from cobnut._prediction.freezing.row_independence import ADVICE, FrozenRun, differences, tensors_at
 from cobnut._prediction.freezing.shapes import ShapeRecorder, are_equal, copied, is_external, results_of
 from cobnut._prediction.freezing.summaries import SummaryFinder
 from cobnut._prediction.replay.dry_run import DryRun
@@ -133,7 +133,7 @@ def first_to_combine_levels(rows: FittedRows, entry: str, run_frozen: FrozenRun,
         one, other = (run_frozen(rows.in_context_with(entry, new.where(each, old))) for each in (part, ~part))
         for name in names:
             versions = zip(*(tensors_at(each, name) for each in (before, one, other, after)), strict=False)
-            if any(_follows_both(*each) for each in versions if not follows_a_solver(before, each[0])):
+            if any(_follows_both(*each) for each in versions if not before.follows_a_solver(each[0])):
                 return name
     return None
 

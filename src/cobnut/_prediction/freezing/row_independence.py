@@ -9,18 +9,16 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor
 
-from cobnut._compiler.ir.graph import needed_calls
 from cobnut._model.origins import data_names
 from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.fitted_rows import FittedRows, RowChoice
 from cobnut._prediction.freezing.summaries import SummaryFinder
-from cobnut._prediction.replay.dry_run import DryRun, StatementKind
+from cobnut._prediction.replay.dry_run import MOST_STEPS_IN_PYTHON, DryRun, StatementKind
 from cobnut._support.source_lines import Line, located
 
 FrozenRun = Callable[[BoundModel], DryRun]
 """Makes a dry run with the summaries frozen."""
 
-_MOST_SCANNED_ROWS = 2000
 _SUBJECTS = {
     StatementKind.PARAMETER: "The prior of",
     StatementKind.OBSERVATION: "Observation",
@@ -62,9 +60,9 @@ def _run_in_order(rows: FittedRows, whole: DryRun, run_frozen: FrozenRun, order:
     """The rows to check, and a run on them. A scan's steps are taken in Python, so only the first rows, if they run."""
 
     def start(count: int) -> Tensor:
-        return order(count)[:_MOST_SCANNED_ROWS]
+        return order(count)[:MOST_STEPS_IN_PYTHON]
 
-    is_long_scan = whole.has_a_scan and max(rows.observed) > _MOST_SCANNED_ROWS
+    is_long_scan = whole.has_a_scan and max(rows.observed) > MOST_STEPS_IN_PYTHON
     if is_long_scan and not (run := run_frozen(rows.with_outcome_rows(start))).error:
         return start, run
     return order, whole if order is torch.arange and not whole.has_a_scan else run_frozen(rows.with_outcome_rows(order))
@@ -117,7 +115,7 @@ def check_repeated_values(
         if (frozen := run_frozen(bound)).error:
             continue
         whole = in_full()
-        if ignored := changed(DryRun(bound, exact=whole.run.tracer.exact)) - changed(frozen):
+        if ignored := changed(whole.in_full(bound)) - changed(frozen):
             message = (
                 f"{_subject(whole, min(ignored))} would ignore the new values of {column!r}, which had one value in "
                 "all of a group's fitted rows, or in all of them. For the fitted value, put it in m.constant. For the "
@@ -135,7 +133,7 @@ def _with_another_end(rows: Tensor) -> Tensor:
 def _is_changed_throughout(one: DryRun, other: DryRun, name: str) -> bool:
     """Whether the first element and most others differ. Rows may lie along any axis, so it counts elements."""
     pairs = zip(tensors_at(one, name), tensors_at(other, name), strict=False)
-    changed = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape and not follows_a_solver(one, a)]
+    changed = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape and not one.follows_a_solver(a)]
     return any(len(each) > 2 and each[0] and each.sum() > 0.75 * len(each) for each in changed)
 
 
@@ -165,7 +163,7 @@ def is_changed(one: DryRun, other: DryRun, name: str) -> bool:
 def changed_rows(one: DryRun, other: DryRun, name: str) -> Iterator[Tensor]:
     """For each tensor of a statement, whether each row that the two runs have in common differs."""
     for a, b in zip(tensors_at(one, name), tensors_at(other, name), strict=False):
-        if a.dim() == b.dim() and not follows_a_solver(one, a):
+        if a.dim() == b.dim() and not one.follows_a_solver(a):
             axis = next((axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]), 0)
             if (changed := differences(a, b)).numel():
                 yield torch.atleast_1d(changed).movedim(axis, 0).unsqueeze(-1).flatten(1).any(1)
@@ -184,13 +182,6 @@ def differences(a: Tensor, b: Tensor) -> Tensor:
 def tensors_at(dry_run: DryRun, name: str) -> list[Tensor]:
     statement = dry_run.statements.get(name)
     return [each for each in (*statement.tensors, statement.value) if each is not None] if statement else []
-
-
-def follows_a_solver(dry_run: DryRun, tensor: Tensor) -> bool:
-    """Such a tensor cannot be compared: a trace holds only an ODE's first step, which depends on the last time."""
-    tracer = dry_run.run.tracer
-    calls = needed_calls(tracer.graph, [tracer.view(tensor)]) if tracer.failures else []
-    return any(call.kwargs.get("conditional") for call in calls)
 
 
 def _subject(dry_run: DryRun, name: str) -> str:

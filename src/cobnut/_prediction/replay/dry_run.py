@@ -1,4 +1,4 @@
-"""A dry run of a model, at fixed parameter values. It compiles nothing, and shows each statement's tensors."""
+"""A dry run of a model, at fixed parameter values. It shows each statement's tensors."""
 
 import enum
 import itertools
@@ -9,18 +9,23 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from cobnut._compiler.tracing.trace import MAX_OPERATIONS, Tracer
+from cobnut._compiler.ir.graph import needed_calls
+from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.dimensions import Dims, Shape, expands_to
 from cobnut._model.model import Model, as_tensor, check_distribution, run_of
 from cobnut._model.origins import Origin
 from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
+from cobnut._prediction.replay.replay import TracedRun
 from cobnut._prediction.replay.snapshot import tensors_of
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
 
 CANNOT_RUN = (ValueError, RuntimeError, LookupError, AssertionError, ArithmeticError, TypeError, AttributeError)
 """What a correct model may raise on rows that it was not written for."""
+
+MOST_STEPS_IN_PYTHON = 2000
+"""A longer scan is quicker to compile than to run step by step."""
 
 
 class StatementKind(enum.Enum):
@@ -67,9 +72,33 @@ class DryRun:
     def has_a_scan(self) -> bool:
         return any(call.name == "loop_results" for call in self.run.tracer.graph.calls)
 
+    def follows_a_solver(self, tensor: Tensor) -> bool:
+        """Such a tensor cannot be compared: a trace holds only an ODE's first step, which depends on the last time."""
+        tracer = self.run.tracer
+        calls = needed_calls(tracer.graph, [tracer.view(tensor)]) if tracer.failures else []
+        return any(call.kwargs.get("conditional") for call in calls)
+
+    def in_full(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> "DryRun":
+        """Another run of this model, whose values are to be compared, so it takes every step of a scan."""
+        extents = [extent for each in bound.entries.values() for extent in getattr(each.value, "shape", ())]
+        has_a_solver = any(each.is_solver for each in self.run.tracer.failures)  # An exact run would solve in Python.
+        is_short = max(extents, default=0) <= MOST_STEPS_IN_PYTHON and not has_a_solver
+        other = DryRun(bound, perturbed, exact=self.has_a_scan and is_short)
+        if self.has_a_scan and not is_short:
+            other._run_compiled_scans(bound)
+        return other
+
+    def _run_compiled_scans(self, bound: BoundModel) -> None:
+        """Writes into the statements' tensors, which are copies, so that they keep their origins."""
+        stated = [tensor for each in self.statements.values() for tensor in (*each.tensors, each.value)]
+        tensors = [each for each in stated if each is not None and self.run.tracer.is_traced(each)]
+        tensors = [each for each in tensors if not self.follows_a_solver(each)]
+        for tensor, value in zip(tensors, TracedRun(bound, self.run).true_values(tensors), strict=True):
+            tensor.detach().copy_(value)
+
     def _make_model(self, run: Run) -> Model:
         self.run = run
-        run.tracer._operations = -2 * MAX_OPERATIONS  # A Python loop over twice the rows is never compiled.
+        run.tracer.max_operations *= 3  # A Python loop over twice the rows is never compiled.
         return _StatementRecorder(run, self.statements)
 
     def _read(self, tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cobnut._compiler.ir.graph import View
+from cobnut._compiler.ir.graph import Call, View, needed_calls
 from cobnut._compiler.program import Signature
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._data.data import Entry
@@ -77,16 +77,39 @@ class TracedRun(Compilable):
 
     def __init__(self, bound: BoundModel, run: Run) -> None:
         self.bound, self.dtype, self.run, self.graph = bound, bound.dtype, run, run.tracer.graph
-        inputs = {
-            origin.name: each.shape
+        self._inputs = {
+            origin.name: each
             for each in run.tracer.inputs
             for origin in run.tracer.origins(each)
             if origin.kind == "parameter"
         }
-        self._layout = Layout(inputs, self.dtype, self.dtype.itemsize)
+        self._layout = Layout(
+            {name: each.shape for name, each in self._inputs.items()}, self.dtype, self.dtype.itemsize
+        )
 
     def function(self, leaves: Sequence[Leaf], target: Target) -> "ChunkFunction":
         return ChunkFunction(self, self._layout, leaves, target)
+
+    def true_values(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A trace takes only the first step of a scan or an ODE, so the tensors that follow one are compiled."""
+        tracer, values = self.run.tracer, [each.detach() for each in tensors]
+        if not _has_a_loop(self.graph.calls):
+            return values
+        views = {place: tracer.view(each) for place, each in enumerate(tensors) if tracer.is_traced(each)}
+        leaves = {
+            place: Leaf(view, values[place].dtype)
+            for place, view in views.items()
+            if values[place].numel() and _has_a_loop(needed_calls(self.graph, [view]))
+        }
+        function = self.function(list(leaves.values()), torch_target("cpu", "cpu"))
+        with torch.no_grad():
+            for place, rows in zip(leaves, function(self._inputs, 1), strict=True):
+                values[place] = rows[0]
+        return values
+
+
+def _has_a_loop(calls: Sequence[Call]) -> bool:
+    return any(call.name == "loop_end" for call in calls)
 
 
 class Replay(TracedRun):
