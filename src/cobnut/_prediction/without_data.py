@@ -10,7 +10,7 @@ from cobnut._prediction.freezing.outside_torch import check_external_columns
 from cobnut._prediction.freezing.row_independence import changed_rows, check_rows_alone
 from cobnut._prediction.freezing.row_parameters import row_axes
 from cobnut._prediction.freezing.shapes import shapes_on_doubled_rows
-from cobnut._prediction.freezing.summaries import SummaryFinder
+from cobnut._prediction.freezing.summaries.finder import SummaryFinder
 from cobnut._prediction.same_model import gives_the_fitted_density
 from cobnut._results.fit import Fit, inputs_of
 from cobnut._support.source_lines import located
@@ -41,7 +41,7 @@ def _uses_a_summary(finder: SummaryFinder, name: str, tied: Collection[str]) -> 
     """Or one of the parameters that are `tied` to the rows."""
     origins = finder.run.tracer.origins(finder.dry_run.statements[name].tensors)
     return any(each.kind == "parameter" and each.name in tied for each in origins) or any(
-        finder.tag(call_site) in origins and any(map(_is_of_the_rows, by_visit.values()))
+        finder.marks.tag(call_site) in origins and any(map(_is_of_the_rows, by_visit.values()))
         for call_site, by_visit in finder.fitted_calls.items()
     )
 

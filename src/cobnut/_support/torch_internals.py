@@ -69,6 +69,10 @@ def extents_of(tensor: torch.Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def guarded() -> Any:
     """Resumes `__torch_function__` where `untraced` has suspended it."""
     return torch._C._EnableTorchFunction()

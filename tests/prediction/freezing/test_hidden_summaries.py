@@ -129,13 +129,59 @@ def test_whole_numbers_of_the_levels_keep_their_summaries_except_as_sizes(effect
     torch.testing.assert_close(found["mean"][0, 0], expected)
 
 
-def test_an_effect_that_is_centred_by_its_total_is_not_centred_afresh(by_level):
-    def model(m, g, u, y):
-        effect, weights = m.param("b", D.Normal(0, 1)) * u, column(2, 3, 5)
-        m.observe("y", D.Normal((effect - (weights * effect).sum() / weights.sum())[g], 1), y)
+W = column(0.2, 0.3, 0.5)
+CENTRED_WITH_PARAMETERS = {
+    "a total over that of its weights": lambda v: v - (10 * W * v).sum() / (10 * W).sum(),
+    "a weighted total": lambda v: v - (W * v).sum(),
+    "a total of thirds": lambda v: v - (v / 3).sum(),
+    "a total times a third": lambda v: v - v.sum() * (1 / 3),
+    "a product": lambda v: v - W @ v,
+    "einsum": lambda v: v - torch.einsum("j,j->", W, v),
+    "a ratio": lambda v: v / (W * v).sum(),
+    "an origin": lambda v: v - v[0],
+    "a region's total": lambda v: v - torch.zeros(2).index_add(0, REGION, W * v)[REGION],
+}
+SHARES = {
+    "softmax": lambda v: v.softmax(0),
+    "a ratio": lambda v: v / v.sum(),
+    "weighted": lambda v: (lambda terms: terms / terms.sum())(W * v),
+    "in logs": lambda v: v - v.logsumexp(0),
+    "in a region": lambda v: v / torch.zeros(2).index_add(0, REGION, v)[REGION],
+}
 
-    with pytest.raises(ValueError, match="combines the levels"):
-        cn.predict(model, by_level, {"g": list("abc"), "u": column(9, 3, 2)})
+
+def predicted_effect(fit, of_effect, u):
+    """The fit has `b` at 1, so the effect is `u`."""
+
+    def model(m, g, u, y):
+        effect = m.param("b", D.Normal(0, 1)) * u
+        m.record("overall", (W * effect).sum())
+        m.observe("y", D.Normal(m.record("mean", of_effect(effect)[g]), 1), y)
+
+    found = cn.predict(model, fit, {"g": list("abc"), "u": u})
+    torch.testing.assert_close(found["overall"][0, 0], W @ u)
+    return found["mean"][0, 0]
+
+
+@pytest.mark.parametrize("name", CENTRED_WITH_PARAMETERS)
+def test_an_effect_that_is_centred_by_its_total_is_not_centred_afresh(by_level, name):
+    centre, fitted = CENTRED_WITH_PARAMETERS[name], column(1, 2, 6)
+    with pytest.raises(ValueError, match=r"(?s)combines the levels.*summaries.py, line"):
+        predicted_effect(by_level, centre, column(9, 3, 2))
+    with torch_settings(torch.float64):
+        torch.testing.assert_close(predicted_effect(by_level, centre, fitted), centre(fitted))
+
+
+def test_a_weighted_mean_of_an_effect_keeps_its_fitted_value(by_level):
+    found = predicted_effect(by_level, lambda v: v - (3 * W * v).mean(), column(9, 3, 2))
+    torch.testing.assert_close(found, column(9, 3, 2) - 3.8)
+
+
+@pytest.mark.parametrize("name", SHARES)
+def test_shares_among_the_levels_follow_their_new_values(by_level, name):
+    u = column(9, 3, 2)
+    with torch_settings(torch.float64):
+        torch.testing.assert_close(predicted_effect(by_level, SHARES[name], u), SHARES[name](u))
 
 
 def by_masks(values, g):
@@ -273,6 +319,18 @@ def test_the_fold_says_whose_summaries_blocks_of_another_length_have():
     torch.testing.assert_close(found, new - old.mean(1, keepdim=True))
     torch.testing.assert_close(in_blocks_of_two(lambda x, J, T: x.view(-1, T), centred), centred(new))
     torch.testing.assert_close(in_blocks_of_two(lambda x, J, T: x.view(J, T), lambda p: p - p.mean()), new - old.mean())
+
+
+def test_a_matrix_at_other_times_is_a_forecast_of_the_fitted_series():
+    def model(m, x, y):
+        m.observe("y", D.Normal(m.record("mean", m.param("b", D.Normal(0, 1)) * centred(x)), 1), y)
+
+    old, new = X.view(4, 3), X[:8].view(4, 2) ** 2
+    fit = with_draws(model, {"x": old, "y": old}, b=column(1, 1)[None])
+    for later in (new, new[:, :1]):  # Centred by itself, a single time would always give zero.
+        torch.testing.assert_close(
+            cn.predict(model, fit, {"x": later})["mean"][0, 0], later - old.mean(1, keepdim=True)
+        )
 
 
 def filtered(d, series):

@@ -3,8 +3,8 @@
 R calls this safe prediction, and patsy calls it a stateful transform. Here the model is ordinary torch code, so what to
 keep is found by running it. `fitted_state.py` leads these steps:
 
-1. `shapes.py` runs the model with every fitted row doubled. `row_axes.py` takes the axes that grow for rows.
-2. `summaries.py` runs it on the fitted rows, and saves a `FittedCall` for each call that summarises them.
+1. `shapes.py` runs the model with every fitted row doubled. The axes that grow are those of the rows.
+2. `summaries/` runs it on the fitted rows, and saves a `FittedCall` for each call that summarises them.
 3. `freezer.py` runs it on the new rows, and gives those calls their fitted results.
 4. `row_independence.py` and `outside_torch.py` refuse a model in which a row would still depend on the others.
 

@@ -31,7 +31,7 @@ from cobnut._prediction.freezing.row_independence import (
     is_changed,
 )
 from cobnut._prediction.freezing.shapes import ShapeRecorder, changed_axes, shapes_on_doubled_rows
-from cobnut._prediction.freezing.summaries import SummaryFinder
+from cobnut._prediction.freezing.summaries.finder import SummaryFinder
 from cobnut._prediction.replay.dry_run import CANNOT_RUN, DryRun, StatementKind
 from cobnut._prediction.replay.replay import ResultBuffer, TracedRun, chunk_of
 from cobnut._results.fit import Fit, observed_data, sample_shape
@@ -183,7 +183,7 @@ class FittedState:
         ]
         in_rows = frozenset().union(*(origins[name] for name in statements if name not in totals))
         of_draws = {
-            finder.tag(call_site)
+            finder.marks.tag(call_site)
             for call_site, by_visit in finder.fitted_calls.items()
             if any(fitted.snapshot for saved in by_visit.values() for fitted in saved.result or ())
         }
@@ -196,7 +196,7 @@ class FittedState:
         return {
             call_site: by_visit
             for call_site, by_visit in finder.fitted_calls.items()
-            if finder.tag(call_site) not in unfrozen
+            if finder.marks.tag(call_site) not in unfrozen
         }
 
     def check_rows(self, names: Collection[str]) -> None:
@@ -220,7 +220,7 @@ class FittedState:
     def _check_predictors_of_levels(self, names: Collection[str]) -> None:
         """Raises ValueError if a level's rows would depend on a predictor's new values at the other levels."""
         rows, lines = self.rows, self._finder.maybe_combined
-        for entry in (each for each in rows.new_predictors_of_levels(self._finder.table_lengths) if each in lines):
+        for entry in (each for each in rows.new_predictors_of_levels(self._finder.levels.lengths) if each in lines):
             if rows.changed_context:
                 run = functools.partial(self._run_frozen, calls=without_external_operands(self._fitted_calls))
                 name = first_to_combine_levels(rows, entry, run, names)
@@ -232,7 +232,8 @@ class FittedState:
                     f"The model reads {entry!r}, which has a value for each level, and combines the levels in a way "
                     f"that cannot keep its fitted value, as outside torch. So {name!r} at one level would depend on "
                     "the new values of the others. Write it with torch's reductions, such as mean, std or sum, which "
-                    "keep their fitted values; put it in m.constant; or give the result as an entry of the data."
+                    "keep their fitted values; put it in m.constant; or give the result as an entry of the data. "
+                    "A sum that holds parameters is not kept: write (w * v).sum() as (len(v) * w * v).mean()."
                 )
                 raise ValueError(located(message, lines[entry]))
 

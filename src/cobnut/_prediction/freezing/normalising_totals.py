@@ -146,6 +146,17 @@ class Totals:
             for call_site in behind:
                 self._totals[call_site].is_relative = True
 
+    def shares(self, tag: Callable[[CallSite], Origin]) -> set[CallSite]:
+        """The totals that normalise and are no means in disguise, and the maxima that shift their terms."""
+        found = {
+            call_site
+            for call_site, total in self._totals.items()
+            if total.normalises and not total.is_maximum
+            if not (total.is_averaged or total.is_weighted or total.is_relative)
+        }
+        behind = frozenset().union(*(self._totals[call_site].origins for call_site in found))
+        return found | {site for site, total in self._totals.items() if total.is_maximum and tag(site) in behind}
+
     def finish(
         self, fitted_calls: FittedCalls, tag: Callable[[CallSite], Origin], in_one_event: Collection[Origin]
     ) -> None:

@@ -16,7 +16,7 @@ from cobnut._prediction.freezing.fitted_rows import FittedRows, twice
 from cobnut._prediction.freezing.freezer import Freezer
 from cobnut._prediction.freezing.row_independence import ADVICE, FrozenRun, differences, tensors_at
 from cobnut._prediction.freezing.shapes import ShapeRecorder, are_equal, copied, is_external, results_of
-from cobnut._prediction.freezing.summaries import SummaryFinder
+from cobnut._prediction.freezing.summaries.finder import SummaryFinder
 from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._support.source_lines import Line, current_line, located
 

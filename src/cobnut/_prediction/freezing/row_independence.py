@@ -12,7 +12,7 @@ from torch import Tensor
 from cobnut._model.origins import data_names
 from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.fitted_rows import FittedRows, RowChoice
-from cobnut._prediction.freezing.summaries import SummaryFinder
+from cobnut._prediction.freezing.summaries.finder import SummaryFinder
 from cobnut._prediction.replay.dry_run import MOST_STEPS_IN_PYTHON, DryRun, StatementKind
 from cobnut._support.source_lines import Line, located
 

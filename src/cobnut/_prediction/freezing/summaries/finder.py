@@ -13,18 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from cobnut._compiler.ir.graph import tensors_in
 from cobnut._model.origins import Origin, data_names
 from cobnut._prediction.freezing.calls import ODE_ARGUMENT, Axes, Call, CallSite, CallWatcher, is_in_an_ode
-from cobnut._prediction.freezing.fitted_calls import Ambiguity, FittedCall, FittedCalls, FittedValue, RepeatedValue
+from cobnut._prediction.freezing.fitted_calls import Ambiguity, FittedCall, FittedCalls, RepeatedValue
 from cobnut._prediction.freezing.fitted_rows import FittedRows
 from cobnut._prediction.freezing.normalising_totals import Totals
-from cobnut._prediction.freezing.picked_rows import CUMULATIVE, SCANNED, Picks, is_cumulative, only_picked
 from cobnut._prediction.freezing.repeated_values import constant_column, picks_alike, written_alike
-from cobnut._prediction.freezing.roles import ARITHMETIC, Role, Roles, is_count, is_pick, sorts_rows
-from cobnut._prediction.freezing.row_axes import REDUCTIONS, RowAxes, folds_by_count, keeps_the_first_axis
 from cobnut._prediction.freezing.row_formulas import ROW_FORMULAS
 from cobnut._prediction.freezing.shapes import (
     ShapeRecorder,
@@ -34,26 +30,22 @@ from cobnut._prediction.freezing.shapes import (
     is_external,
     results_of,
 )
+from cobnut._prediction.freezing.summaries.level_tables import LevelTables
+from cobnut._prediction.freezing.summaries.marks import Marks
+from cobnut._prediction.freezing.summaries.picked_rows import CUMULATIVE, SCANNED, Picks, is_cumulative, only_picked
+from cobnut._prediction.freezing.summaries.roles import ARITHMETIC, Role, Roles, is_count, is_pick, sorts_rows
+from cobnut._prediction.freezing.summaries.row_axes import REDUCTIONS, RowAxes, folds_by_count
 from cobnut._prediction.replay.dry_run import DryRun, StatementKind
-from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._support.source_lines import Line, current_line
-from cobnut._support.torch_internals import untraced
 
 _JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "setitem", "diff", "pad"}
 _TAKES_ONLY_A_TYPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "type_as", "to"}
-_READS_EVERY_LEVEL = {"sort", "argsort", "normalize", "softmax", "log_softmax"}
-_POOLS_BY_INDEX = {"index_add", "index_reduce", "scatter_add", "scatter_reduce", "bincount"}
 _LEAVES_TORCH = {"numpy", "array", "tolist", "dlpack"}
 
 _FITTED_CELLS = (
     "The model spreads its rows over a table, and reads cells that only the fitted rows fill. Those may be meant to "
     "keep their fitted values, or to be empty. For the former, give those rows again. For the latter, give the new "
     "rows groups of their own."
-)
-_PERHAPS_LEVELS = (
-    "The model sums up an array that has changed, and that seems to have a value for each level, though the rows do "
-    "not index it. For the fitted summary, index the result, as in (u - u.mean())[group], or use m.constant. For the "
-    "new one, give the summary as an entry of the data."
 )
 _OTHER_BLOCK_LENGTH = (
     "The model sums up each block of a panel, and the new blocks have another length. They may be further rows of the "
@@ -69,19 +61,13 @@ class SummaryFinder(CallWatcher):
         """`doubled` ran with every row twice. `in_new_context` is None unless the context has changed."""
         super().__init__()
         self._rows, self._doubled, self._in_new_context = rows, doubled, in_new_context
-        self._level_counts = rows.level_counts  # Computed here, before the tracer watches.
-        self._roles, self._picks, self._totals = Roles(), Picks(self._save), Totals(rows.lengths)
+        self.marks = Marks(self)
+        self.levels = LevelTables(rows, self.marks)
+        self._roles, self._picks, self._totals = Roles(), Picks(self.marks.save), Totals(rows.lengths)
         self._row_axes = RowAxes(rows.lengths)
         # The summaries that take rows by an index, each with the names of its columns.
         self._gathered: list[tuple[Call, FittedCall, list[str], Line | None]] = []
-        # Reductions of an array that may have a value for each level. They are frozen if the rows index that array.
-        self._over_levels: list[tuple[Call, FittedCall, set[tuple[str, int]], Line | None]] = []
-        self._indexed: set[tuple[str, int]] = set()  # The data behind each table that the rows index, and its length.
-        self._selected: set[tuple[str, int]] = set()  # The same for those that meet a mask, as in `(g == j) * u[j]`.
         self._blocks: set[int] = set()  # The number of blocks in each panel whose blocks have changed in length.
-        self._level_totals = WeakIdKeyDictionary()  # For a total over levels that depends on parameters, its data.
-        self._tags: dict[CallSite, Origin] = {}
-        self._left_torch: dict[float, frozenset[Origin]] = {}  # The tags of each number that has left torch.
         self._in_loops: set[CallSite] = set()
         self._starts_from_a_row = False  # Whether the latest ODE's `y0` is a row's value.
         self.fitted_calls: FittedCalls = defaultdict(dict)
@@ -90,16 +76,9 @@ class SummaryFinder(CallWatcher):
         self.opaque: list[Line | None] = []  # Where rows may be combined in a way that cannot be followed.
         self.leaves_torch = False  # Whether rows leave torch.
         self.read_outside: dict[str, Line | None] = {}  # Each entry that leaves torch in any form, and where.
-        # The same for a table whose levels torch may combine in a way that is not frozen, as in `u - u[0]`.
-        self._mixed: dict[tuple[str, int], Line | None] = {}
-        self.table_lengths: set[int] = set()  # Of the tables that the rows index.
         self.order: Tensor | None = None  # The order into which the model sorts its rows, if it does.
         self.dry_run = DryRun(self.watching(rows.fitted))
         self._finish()
-
-    def tag(self, call_site: CallSite) -> Origin:
-        """An origin that marks every tensor computed from what is frozen at this call site."""
-        return self._tags.setdefault(call_site, Origin("call", str(len(self._tags))))
 
     def see(self, call: Call) -> Any:
         operands, tracer = call.operands, self.run.tracer
@@ -124,28 +103,21 @@ class SummaryFinder(CallWatcher):
         self._follow_row_order(call, results, axes, has_rows)
         self._follow_picks(call, result, axes, has_rows, saved)
         self._totals.follow(tracer, call, results)
+        self.levels.follow_totals(call, results)
         if is_summary and any(axes):
             self._classify_summary(call, results, saved, axes)
         elif not (is_summary or in_loop):
-            self._follow_levels(call, result, axes, has_rows)
+            self.levels.follow(call, result, axes, has_rows)
         if is_pick(call) and any(axes) and not has_rows and not tracer.is_traced(results[0]):
-            saved.fallback = self._save(results[0])
+            saved.fallback = self.marks.save(results[0])
         if saved.operands or saved.fallback or is_summary:
             self.fitted_calls[call.site][call.visit] = saved
-            self._tag_results(call, results)
+            self.marks.tag_results(call, results)
         if has_rows:
             without_rows = [each for each, own in zip(operands, axes, strict=True) if not own]
-            self.broadcast |= {self.tag(call.site), *tracer.origins(without_rows)}
-            self._follow_masks(operands, without_rows)
+            self.broadcast |= {self.marks.tag(call.site), *tracer.origins(without_rows)}
+            self.levels.follow_masks(operands, without_rows)
         return result
-
-    def _follow_masks(self, operands: list[Any], without_rows: list[Any]) -> None:
-        """Records the data that a mask of some levels' rows hands to those rows."""
-        tracer, counts = self.run.tracer, self._level_counts
-        masks = [each for each in tensors_in(operands) if each.dtype == torch.bool]
-        for column in (name for mask in masks for name in data_names(tracer, mask) if name in counts):
-            tables = (name for each in tensors_in(without_rows) for name in data_names(tracer, each))
-            self._selected |= {(name, counts[column]) for name in tables}
 
     def _follow_out_of_torch(self, call: Call, result: Any, axes: Axes) -> None:
         """Records the values that the call hands to Python or NumPy."""
@@ -153,8 +125,7 @@ class SummaryFinder(CallWatcher):
             self.opaque.append(current_line())
             self.leaves_torch = True
         if isinstance(result, float):
-            origins = self.run.tracer.origins(call.operands)
-            self._left_torch[result] = frozenset(each for each in origins if each.kind == "call")
+            self.marks.follow_number(call, result)
         if call.name in _LEAVES_TORCH or (call.name in ("item", "float", "int") and not results_of(call, result)):
             self._picks.follow_out_of_torch(call, result)
             for name in data_names(self.run.tracer, call.operands[0]):
@@ -172,14 +143,14 @@ class SummaryFinder(CallWatcher):
         if self._roles.of(results[0]) is Role.PICKED and not has_rows:
             if not (is_pick(call) and any(axes)):
                 self._picks.pass_on(call, results)
-            elif isinstance(result, Tensor) and self._can_save(results):
+            elif isinstance(result, Tensor) and self.marks.can_save(results):
                 self._picks.add(tracer, call, result, axes)
         if has_rows or saved.operands:
             self._picks.follow(tracer, call, results[0], axes, saved.operands)
         if is_cumulative(call, axes) or self._picks.accumulates(call):
-            self._add_origins(call, results, {CUMULATIVE})
+            self.marks.add_origins(call, results, {CUMULATIVE})
         elif tracer.loops(results) and not is_in_an_ode():
-            self._add_origins(call, results, {SCANNED})
+            self.marks.add_origins(call, results, {SCANNED})
 
     def _classify_summary(self, call: Call, results: list[Tensor], saved: FittedCall, axes: Axes) -> None:
         """Records why a summary might not be frozen after all: as a normalising total, or as a repeated value."""
@@ -208,55 +179,15 @@ class SummaryFinder(CallWatcher):
             if int(written.sum()) == tensors_in(call.operands)[-1].numel():  # Each row has a cell of its own.
                 saved.ambiguity = Ambiguity(_FITTED_CELLS, current_line())
 
-    def _follow_levels(self, call: Call, result: Any, axes: Axes, has_rows: bool) -> None:
-        """A predictor with a value for each level is summarised as a column is. A share among the levels is not."""
-        tracer = self.run.tracer
-        by_indicators = call.name in ("matmul", "mv", "mm") and axes[:2] == [[0], []] and _is_one_hot(call.operands[0])
-        table = call.operands[by_indicators] if call.operands else None
-        if (
-            call.name == "div"
-            and torch.is_tensor(table)
-            and table in self._level_totals
-            and not tracer.is_traced(call.operands[1])
-        ):
-            self._mixed = dict.fromkeys(self._level_totals[table], current_line()) | self._mixed  # A mean, not a share.
-        if not any(axes) and (call.name in _POOLS_BY_INDEX or not results_of(call, result)[0].dim()):
-            for each in tensors_in(call.operands[1:]):  # As `u` in `weights @ u`.
-                self._mark_mixed(each)
-        if not isinstance(table, Tensor) or not table.dim() or axes[by_indicators]:
-            return
-        names = {(name, len(table)) for name in data_names(tracer, table)}
-        if by_indicators or (
-            call.name in ("getitem", "index_select", "gather", "take", "repeat_interleave") and has_rows
-        ):
-            self._indexed |= names
-            self.table_lengths.add(len(table))
-        elif call.name in REDUCTIONS and names and not has_rows and self._can_save(results := results_of(call, result)):
-            is_share = tracer.is_traced(table) and call.name in ("sum", "logsumexp")
-            if is_share:
-                self._level_totals[results[0]] = names
-            if not (is_share or keeps_the_first_axis(call, tuple(table.shape))):
-                container = result if isinstance(result, tuple | list) else None
-                saved = FittedCall(result=list(map(self._save, results)), container=container)
-                self._over_levels.append((call, saved, names, current_line()))
-                self._tag_results(call, results)
-        elif call.name in _READS_EVERY_LEVEL or not results_of(call, result)[0].dim():
-            self._mark_mixed(table)
-
-    def _mark_mixed(self, table: Tensor) -> None:
-        if table.dim() and not self.run.tracer.is_traced(table):
-            for name in data_names(self.run.tracer, table):
-                self._mixed.setdefault((name, len(table)), current_line())
-
     @property
     def maybe_combined(self) -> dict[str, Line | None]:
         """The entries whose elements the model may combine unseen, each with the line."""
-        of_levels = self._indexed | self._selected
-        return {key[0]: line for key, line in self._mixed.items() if key in of_levels} | self.read_outside
+        return self.levels.maybe_combined | self.read_outside
 
     def _finish(self) -> None:
         """Makes the decisions that need the whole run."""
-        self._finish_levels()
+        observed = [each.tensors for each in self.dry_run.statements.values() if each.kind is StatementKind.OBSERVATION]
+        self.levels.finish(self.fitted_calls, lambda: self.broadcast | self.run.tracer.origins(observed))
         for by_visit in self.fitted_calls.values():  # One group's rows may agree by chance, so every visit must agree.
             always_repeated = all(each.repeated_value for each in by_visit.values())
             always_constant = all(each.constant for each in by_visit.values())
@@ -265,24 +196,8 @@ class SummaryFinder(CallWatcher):
                 saved.constant = saved.constant if always_constant else None
         self._picks.finish(self.fitted_calls)
         events = [self.dry_run.statements[name].tensors for name in self.single_events]
-        self._totals.finish(self.fitted_calls, self.tag, self.run.tracer.origins(events) if events else ())
+        self._totals.finish(self.fitted_calls, self.marks.tag, self.run.tracer.origins(events) if events else ())
         self._finish_loops()
-
-    def _finish_levels(self) -> None:
-        """Freezes the summaries of the tables that the rows index. Those of another array as long are ambiguous."""
-        observed = [each.tensors for each in self.dry_run.statements.values() if each.kind is StatementKind.OBSERVATION]
-        in_rows = self.broadcast | self.run.tracer.origins(observed) if self._over_levels else set()
-        for call, saved, names, line in self._over_levels:
-            assert saved.result
-            is_indexed, may_be_a_size = bool(names & self._indexed), not saved.result[0].value.is_floating_point()
-            if (may_be_a_size or not is_indexed) and self.tag(call.site) not in in_rows:
-                continue
-            if not is_indexed:
-                tables = {name for name, length in names if length in self._level_counts.values()}
-                if tables.isdisjoint(self._rows.changed_context):
-                    continue
-                saved.ambiguity = Ambiguity(_PERHAPS_LEVELS, line)
-            self.fitted_calls[call.site][call.visit] = saved
 
     @property
     def single_events(self) -> list[str]:
@@ -296,7 +211,7 @@ class SummaryFinder(CallWatcher):
         self._picks.flag_unused_predictors(self.fitted_calls, predictors, unused)
         for call, saved, names, line in self._gathered:
             columns = set(names) & set(predictors)
-            if columns and self.tag(call.site) in self.broadcast and columns <= set(unused()):
+            if columns and self.marks.tag(call.site) in self.broadcast and columns <= set(unused()):
                 saved.ambiguity = only_picked(columns, line)
 
     def _summary(self, call: Call, result: Any, shapes: Shapes, axes: Axes, has_rows: bool) -> FittedCall | None:
@@ -305,8 +220,8 @@ class SummaryFinder(CallWatcher):
         first = self._roles.of(call.operands[0]) if call.operands else None
         formula = ROW_FORMULAS.get(call.name)
         if formula and (axes[0] or has_rows) and (summary := formula.summary(call, result, axes[0])):
-            return FittedCall(summary=list(map(self._save, summary))) if self._can_save(summary) else None
-        if has_rows or call.name in _TAKES_ONLY_A_TYPE or not self._can_save(results):
+            return FittedCall(summary=list(map(self.marks.save, summary))) if self.marks.can_save(summary) else None
+        if has_rows or call.name in _TAKES_ONLY_A_TYPE or not self.marks.can_save(results):
             return None
         in_new_context = self._in_new_context.shapes.get(call.key, shapes) if self._in_new_context else shapes
         is_by_level = self._grows(shapes.results, in_new_context.results)
@@ -317,7 +232,7 @@ class SummaryFinder(CallWatcher):
         if is_pick(call) or is_count(call, results) or (first is Role.BLANKS and call.name in ("any", "all")):
             return None
         container = result if isinstance(result, tuple | list) else None
-        return FittedCall(result=list(map(self._save, results)), container=container, is_by_level=is_by_level)
+        return FittedCall(result=list(map(self.marks.save, results)), container=container, is_by_level=is_by_level)
 
     def _grows(self, shapes: Collection[Any], others: Collection[Any]) -> bool:
         """Whether an axis of one of `shapes` runs over levels, and has gained new ones in `others`."""
@@ -330,7 +245,7 @@ class SummaryFinder(CallWatcher):
         is_real = results[0].is_floating_point()
         for number, each in enumerate(call.operands):
             role = self._roles.of(each)
-            if each is call.target or not self._can_save(tensors_in(each)) or tracer.loops(each):
+            if each is call.target or not self.marks.can_save(tensors_in(each)) or tracer.loops(each):
                 continue
             if axes[number]:
                 is_fixed = role is Role.SORTED and (call.name, number) in (("searchsorted", 0), ("bucketize", 1))
@@ -346,7 +261,7 @@ class SummaryFinder(CallWatcher):
                 is_size = call.name == "arange" or (isinstance(each, np.integer) and call.name not in ARITHMETIC)
                 is_fixed = is_external(self, each) and not is_size
             if is_fixed and (role or not self._follows_the_context(call, number)):
-                found[number] = self._save(each) if role else copied(each)
+                found[number] = self.marks.save(each) if role else copied(each)
         return found
 
     def _follows_the_context(self, call: Call, number: int) -> bool:
@@ -360,33 +275,12 @@ class SummaryFinder(CallWatcher):
         """Records the ranks, sorts and pairs of rows that `check_rows_alone` must know of."""
         is_fixed = not self.run.tracer.is_traced(results[-1])
         if self._roles.takes_ranks(call, results):
-            self.ranks[self.tag(call.site)] = current_line()
-            self._tag_results(call, results)
+            self.ranks[self.marks.tag(call.site)] = current_line()
+            self.marks.tag_results(call, results)
         if sorts_rows(call, axes) and self.order is None and results[-1].dim() == 1 and is_fixed:
             self.order = copied(results[-1])
         if has_rows and is_fixed and max(map(len, axes), default=0) > 1 and results[0].dim() < 2:  # Rows meet in pairs.
             self.opaque.append(current_line())
-
-    def _can_save(self, tensors: list[Tensor]) -> bool:
-        """A function of parameters cannot be saved inside a loop, whose step must trace to one graph each time."""
-        return not (self.run.tracer.open_loops and any(map(self.run.tracer.is_traced, tensors)))
-
-    def _save(self, tensor: Tensor) -> FittedValue:
-        tracer = self.run.tracer
-        snapshot = Snapshot(tracer, tensor) if tracer.is_traced(tensor) else None
-        return FittedValue(copied(tensor), snapshot, self.run.codes.find(tensor))
-
-    def _tag_results(self, call: Call, results: list[Tensor]) -> None:
-        """Tags the results with this call site, and with the tags of any Python numbers among its operands."""
-        numbers = [each for each in call.operands if isinstance(each, float)]
-        tags = {self.tag(call.site)}.union(*(self._left_torch.get(each, ()) for each in numbers))
-        self._add_origins(call, results, tags)
-
-    def _add_origins(self, call: Call, results: list[Tensor], tags: set[Origin]) -> None:
-        with untraced():
-            for each in results:
-                if each is call.target or not each._is_view():
-                    self.run.tracer.add_origins(each, tags)
 
     def _finish_loops(self) -> None:
         """A call site that is visited once for each row is not frozen, unless it is the same summary every time."""
@@ -401,11 +295,6 @@ class SummaryFinder(CallWatcher):
                 is_always_saved = len(by_visit) == self.visits[call_site]
                 is_one = is_always_saved and all(_is_same(first, each) for each in by_visit.values())
                 self.fitted_calls[call_site] = defaultdict(lambda first=first: first) if is_one else {}  # type: ignore[misc]
-
-
-def _is_one_hot(matrix: Tensor) -> bool:
-    with untraced():
-        return matrix.dim() == 2 and bool(((matrix == 0) | (matrix == 1)).all() and (matrix.sum(1) == 1).all())
 
 
 def _is_same(one: FittedCall, other: FittedCall) -> bool:

@@ -11,8 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from cobnut._compiler.ir.graph import leaves, tensors_in
 from cobnut._prediction.freezing.calls import ODE_ARGUMENT, Axes, Call
-from cobnut._prediction.freezing.roles import PICKS
 from cobnut._prediction.freezing.shapes import Shapes, changed_axes
+from cobnut._prediction.freezing.summaries.roles import PICKS
 from cobnut._prediction.replay.dry_run import CANNOT_RUN
 from cobnut._support.torch_internals import untraced
 
