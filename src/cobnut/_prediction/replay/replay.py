@@ -23,6 +23,7 @@ from cobnut._model.running import BoundModel, ModelFunction, torch_settings
 from cobnut._prediction.replay.snapshot import Leaf
 from cobnut._runtime import Target, open_target, parse_device
 from cobnut._runtime.host import Host
+from cobnut._runtime.target import Kernel
 from cobnut._support.source_lines import located, with_notes
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
@@ -72,6 +73,15 @@ def _read_constrained(tracer: Tracer, name: str, shape: Shape, transform: Transf
         return Reading(tracer.input(transform.forward(probe(shape, 0.5))[0], Origin("parameter", name)))
 
 
+class _UnoptimisedHost(Host):
+    """For a kernel that runs once. Optimising an ODE's solver takes seconds, and would save milliseconds."""
+
+    _PRAGMA = '#ifdef __clang__\n#pragma clang optimize off\n#else\n#pragma GCC optimize("O0")\n#endif\n'
+
+    def load(self, source: str, name: str, lanes: int) -> Kernel:
+        return super().load(self._PRAGMA + source, name, lanes)
+
+
 class TracedRun(Compilable):
     """A traced run, any of whose tensors can be compiled as a function of the parameters."""
 
@@ -101,7 +111,7 @@ class TracedRun(Compilable):
             for place, view in views.items()
             if values[place].numel() and _has_a_loop(needed_calls(self.graph, [view]))
         }
-        function = self.function(list(leaves.values()), torch_target("cpu", "cpu"))
+        function = self.function(list(leaves.values()), _UnoptimisedHost())
         with torch.no_grad():
             for place, rows in zip(leaves, function(self._inputs, 1), strict=True):
                 values[place] = rows[0]
