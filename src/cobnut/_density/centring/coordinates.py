@@ -2,6 +2,7 @@
 
 An element with the effect `location + scale * z` gets the coordinate `a * location + scale ** c * z`, after Gorinova,
 Moore and Hoffman (arXiv:1906.03028). The weights (a, c) are (0, 0) for the non-centred form and (1, 1) for the centred.
+In that power the scale has a *floor*, added in quadrature, or any c above 0 would leave a funnel where it is small.
 Under a Cholesky factor, an element's location and scale are those given the elements before it.
 
 The model is not traced again. Its own coordinates, which were the graph's inputs, become results of the new ones.
@@ -20,23 +21,23 @@ from cobnut._compiler.ir.graph import Call, Graph, Value, View, views_of
 from cobnut._compiler.program import Blocks, Signature
 from cobnut._compiler.tracing.gradients import gradients
 from cobnut._compiler.tracing.trace import Tracer
+from cobnut._density.centring.regions import unexpanded
 from cobnut._density.centring.sites import Piece, Site
 from cobnut._model.layout import Layout
 from cobnut._model.run import Run
 from cobnut._support.torch_internals import untraced
 
-TUNING_ROWS = ("scale_weights", "location_weights", "log_scales", "locations")
-"""The rows of a generated function's `tuning`, each laid out as a point. It reads two, and writes the rest."""
+TUNING_ROWS = ("scale_weights", "location_weights", "scale_floors", "scales", "locations")
+"""The rows of a generated function's `tuning`, each laid out as a point. It reads three, and writes the rest."""
 
 
 class _Mapped(NamedTuple):
     """A site's tensors, each with the parameter's shape."""
 
     coordinates: Tensor
-    scale_weights: Tensor
-    location_weights: Tensor
+    weights: list[Tensor]  # As in the rows of `tuning`.
     own: Tensor  # The model's coordinates.
-    log_scales: Tensor
+    scales: Tensor
     locations: Tensor | None
     log_jacobian: Tensor
 
@@ -72,7 +73,7 @@ class Centring:
 
     def _input_blocks(self, layout: Layout) -> Blocks:
         starts = _starts(layout)
-        weights = [_in_tuning(layout, row, starts[name]) for name in self.is_centred for row in TUNING_ROWS[:2]]
+        weights = [_in_tuning(layout, row, starts[name]) for name in self.is_centred for row in TUNING_ROWS[:3]]
         return Blocks([*starts.values(), *weights], layout.size, layout.size)
 
 
@@ -103,7 +104,7 @@ def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tens
             }
     log_jacobian = sum((each.log_jacobian for each in mapped.values()), torch.zeros(()))
     density = total + log_jacobian if adds_jacobian else total
-    reported = [("log_scales", name, each.log_scales) for name, each in mapped.items()]
+    reported = [("scales", name, each.scales) for name, each in mapped.items()]
     reported += [("locations", name, each.locations) for name, each in mapped.items() if each.locations is not None]
 
     def value_of(tensor: Tensor) -> Value:
@@ -112,7 +113,7 @@ def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tens
         return base
 
     inputs = [value_of(mapped[name].coordinates) if name in mapped else own_values[name] for name in names]
-    inputs += [value_of(weights) for each in mapped.values() for weights in (each.scale_weights, each.location_weights)]
+    inputs += [value_of(weights) for each in mapped.values() for weights in each.weights]
     links = [Call("clone", (tracer.view(each.own),), {}, [own_values[name]], None) for name, each in mapped.items()]
     with untraced():
         fingerprint = [tensor.detach().double().sum() for _, _, tensor in reported]
@@ -138,56 +139,46 @@ def _covered(site: Site, own: Tensor) -> Tensor:
 
 def _mapped(tracer: Tracer, site: Site, own: Tensor) -> _Mapped:
     with untraced():
-        given = own.detach(), *[torch.full(own.shape, float(site.is_centred))] * 2
-        coordinates, scale_weights, location_weights = (tracer.input(each, None) for each in given)
-    inputs = coordinates, scale_weights.detach(), location_weights.detach()
+        given = own.detach(), *[torch.full(own.shape, float(site.is_centred))] * 2, torch.zeros(own.shape)
+        coordinates, *weights = (tracer.input(each, None) for each in given)
+    inputs = coordinates, *(each.detach() for each in weights)
     if site.pieces[0].region.shape == own.shape:
-        return _Mapped(
-            coordinates, scale_weights, location_weights, *_of_piece(site.pieces[0], site.is_centred, *inputs)
-        )
-    values, log_scales, locations = coordinates.clone(), torch.zeros(own.shape), torch.zeros(own.shape)
+        return _Mapped(coordinates, weights, *_of_piece(site.pieces[0], site.is_centred, *inputs))
+    values, scales, locations = coordinates.clone(), torch.zeros(own.shape), torch.zeros(own.shape)
     log_jacobian = torch.zeros(())
     for piece in site.pieces:
-        *parts, share = _of_piece(piece, site.is_centred, *(_part(each, piece) for each in inputs))
-        for whole, part in zip((values, log_scales, locations), parts, strict=True):
+        *parts, share = _of_piece(piece, site.is_centred, *(each.as_strided(*piece.region) for each in inputs))
+        for whole, part in zip((values, scales, locations), parts, strict=True):
             if part is not None:
-                _part(whole, piece).copy_(part)
+                whole.as_strided(*piece.region).copy_(part)
         log_jacobian = log_jacobian + share
-    return _Mapped(coordinates, scale_weights, location_weights, values, log_scales, locations, log_jacobian)
-
-
-def _part(whole: Tensor, piece: Piece) -> Tensor:
-    return whole.as_strided(*piece.region)
+    return _Mapped(coordinates, weights, values, scales, locations, log_jacobian)
 
 
 def _of_piece(
-    piece: Piece, is_centred: bool, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor
+    piece: Piece, is_centred: bool, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor, floors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """The model's coordinates, the log scales, the locations, and the log Jacobian."""
+    """The model's coordinates, the scales, the locations, and the log Jacobian."""
     assert piece.scale is not None
     # The model may ignore an element whose scale has underflowed, or whose location is NaN, and so must this.
-    least, scale, location = torch.finfo(coordinates.dtype).tiny ** 0.25, _unexpanded(piece.scale), piece.location
+    least, scale, location = torch.finfo(coordinates.dtype).tiny ** 0.25, unexpanded(piece.scale), piece.location
     scale = torch.where((scale > least) & (scale < 1 / least), scale, least)
     if location is not None:
-        location = _unexpanded(location)
+        location = unexpanded(location)
         location = torch.where(location.abs() < math.inf, location, 0)
-    log_scale = scale.log()
-    log_ratio = -scale_weights * log_scale
+    # Elements that share a scale have one floor, so its logarithm is taken once.
+    floors = floors[tuple(map(slice, (1,) * (floors.dim() - scale.dim()) + scale.shape))]
+    log_ratio = scale_weights * (-0.5 * (scale * scale + floors * floors).log())
     ratio = log_ratio.exp()
     standard = ratio * (coordinates if location is None else coordinates - location_weights * location)
     if piece.mixing is not None:
         standard, mixed = _unmixed(piece, standard, location_weights * scale * ratio)
         location = scale * mixed if location is None else location + scale * mixed
-    reported = log_scale.expand_as(standard), None if location is None else location.expand_as(standard)
+    reported = scale.expand_as(standard), None if location is None else location.expand_as(standard)
     if not is_centred:
         return standard, *reported, log_ratio.sum()
     assert location is not None
-    return location + scale * standard, *reported, (log_ratio + log_scale).sum()
-
-
-def _unexpanded(tensor: Tensor) -> Tensor:
-    """With one element along each axis that it repeats along, so that its gradient is summed before it goes on."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    return location + scale * standard, *reported, (log_ratio + scale.log()).sum()
 
 
 def _unmixed(piece: Piece, sides: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,4 +71,9 @@ def arranged(tensor: Tensor, numbers: np.ndarray, region: Region) -> Tensor:
     """`tensor`, which broadcasts to `numbers`, in the order of the region that those hold."""
     if tensor.numel() == 1:
         return tensor.reshape(())
-    return tensor.expand(numbers.shape).permute(_axes_in_order(numbers)).reshape(region.shape)
+    return unexpanded(tensor.expand(numbers.shape).permute(_axes_in_order(numbers)).reshape(region.shape))
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With one element along each axis that it only repeats along."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

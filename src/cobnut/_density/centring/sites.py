@@ -247,7 +247,12 @@ class _Chains:
         with untraced():
             is_factor = bool((factor.triu(1) == 0).all() & (factor.diagonal() > 0).all())
         axis = regions.axis_in(piece.region, seen, summed)
-        if not is_factor or len(factor) > _LARGEST_WRITTEN_FACTOR or axis is None or seen.shape != call.results[0].shape:
+        if (
+            not is_factor
+            or len(factor) > _LARGEST_WRITTEN_FACTOR
+            or axis is None
+            or seen.shape != call.results[0].shape
+        ):
             return None
         return _mixed(piece, factor, axis - len(piece.region.shape), self._tracer)
 

@@ -12,20 +12,26 @@
 // Each is a vector: the mean log scale, and then the sums of both regressions.
 enum { MEAN_LOG_SCALE, SCALE_PRODUCTS, SCALE_SQUARES, LOCATION_PRODUCTS, LOCATION_SQUARES };
 
-// These read what the density has just written, so they are of the working position.
-FUNCTION wide standard_score(Vectors v, int i) {
-    const wide shifted = v.position[i] - stored(v, LOCATION_WEIGHTS)[i] * stored(v, LOCATIONS)[i];
-    return shifted * exp(-(wide)stored(v, SCALE_WEIGHTS)[i] * stored(v, LOG_SCALES)[i]);
+// What a standard score is multiplied by in a coordinate. An element that is not centred has a scale of zero.
+FUNCTION real spread_under(real scale, real weight, real least) {
+    return lane_exp(weight / 2 * lane_log(scale > 0 ? scale * scale + least * least : 1));
 }
 
-FUNCTION wide coordinate_under(Vectors v, int i, wide scale_weight, wide location_weight) {
-    return location_weight * stored(v, LOCATIONS)[i] + exp(scale_weight * stored(v, LOG_SCALES)[i]) * standard_score(v, i);
+FUNCTION real spread_at(Vectors v, int i, real scale) {
+    return spread_under(scale, stored(v, SCALE_WEIGHTS)[i], stored(v, SCALE_FLOORS)[i]);
+}
+
+// The rest read what the density has just written, so they are of the working position.
+FUNCTION real coordinate_under(Vectors v, int i, real scale_weight, real location_weight, real least) {
+    const real scale = stored(v, SCALES)[i], location = stored(v, LOCATIONS)[i];
+    const real standard = (v.position[i] - stored(v, LOCATION_WEIGHTS)[i] * location) / spread_at(v, i, scale);
+    return location_weight * location + spread_under(scale, scale_weight, least) * standard;
 }
 
 // The working position, in the coordinates that the model declares.
 FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
     GLOBAL const real *own = stored(v, OWN_WEIGHTS);
-    for (int i = LANE; i < DIM; i += LANES) to[i] = coordinate_under(v, i, own[i], own[i]);
+    for (int i = LANE; i < DIM; i += LANES) to[i] = coordinate_under(v, i, own[i], own[i], 0);
 }
 
 // The table of modes is in the first coordinates, so with several modes those stay.
@@ -36,15 +42,16 @@ FUNCTION int is_choosing_centring(const Chain *c, const Settings *s) {
 // Draws at which a scale is above its mean count for less, or the few largest would decide.
 FUNCTION void measure_centring(Chain *c, Vectors v) {
     GLOBAL real *sums = stored(v, CENTRING_SUMS);
-    GLOBAL const real *log_scales = stored(v, LOG_SCALES), *locations = stored(v, LOCATIONS);
-    GLOBAL const real *scale_weights = stored(v, SCALE_WEIGHTS), *location_weights = stored(v, LOCATION_WEIGHTS);
+    GLOBAL const real *scales = stored(v, SCALES), *locations = stored(v, LOCATIONS);
+    GLOBAL const real *location_weights = stored(v, LOCATION_WEIGHTS);
     const real share = 1.0 / ++c->centring_count;
     FOR_LANES(i, SPAN) {
-        const real offset = (1 - share) * (log_scales[i] - sums[MEAN_LOG_SCALE * STRIDE + i]);
-        const real weight = 1 / (1 + lane_exp(2 * offset)), power = lane_exp(scale_weights[i] * log_scales[i]);
-        const real z = (v.position[i] - location_weights[i] * locations[i]) / power, g = v.gradient[i] * power;
+        const real log_scale = lane_log(scales[i] > 0 ? scales[i] : 1);
+        const real offset = (1 - share) * (log_scale - sums[MEAN_LOG_SCALE * STRIDE + i]);
+        const real weight = 1 / (1 + lane_exp(2 * offset)), spread = spread_at(v, i, scales[i]);
+        const real z = (v.position[i] - location_weights[i] * locations[i]) / spread, g = v.gradient[i] * spread;
         const real h = 1 + z * g;
-        sums[MEAN_LOG_SCALE * STRIDE + i] = log_scales[i] - offset;
+        sums[MEAN_LOG_SCALE * STRIDE + i] = log_scale - offset;
         sums[SCALE_PRODUCTS * STRIDE + i] -= weight * h * (z * z - 1);
         sums[SCALE_SQUARES * STRIDE + i] += weight * h * h;
         sums[LOCATION_PRODUCTS * STRIDE + i] -= weight * g * z;
@@ -57,13 +64,13 @@ FUNCTION wide centred_share(wide products, wide squares) {
     return share > 1 ? 1 : share > 0 ? share : 0;
 }
 
-// Leaves the chain's own choice in PROPOSED_CENTRING: the shares of the scale and of the location, and the log scale.
+// Leaves the chain's own choice in PROPOSED_CENTRING: the shares of the scale and of the location, and the usual scale.
 FUNCTION void propose_centring(Chain *c, Vectors v) {
     GLOBAL real *sums = stored(v, CENTRING_SUMS), *proposed = stored(v, PROPOSED_CENTRING);
     for (int i = LANE; i < DIM; i += LANES) {
         proposed[i] = centred_share(sums[SCALE_PRODUCTS * STRIDE + i], sums[SCALE_SQUARES * STRIDE + i]);
         proposed[STRIDE + i] = centred_share(sums[LOCATION_PRODUCTS * STRIDE + i], sums[LOCATION_SQUARES * STRIDE + i]);
-        proposed[2 * STRIDE + i] = sums[MEAN_LOG_SCALE * STRIDE + i];
+        proposed[2 * STRIDE + i] = stored(v, SCALES)[i] > 0 ? exp(sums[MEAN_LOG_SCALE * STRIDE + i]) : 0;
         for (int row = 0; row <= LOCATION_SQUARES; row++) sums[row * STRIDE + i] = 0;
     }
     c->has_new_centring = c->centring_count > 0;
@@ -81,14 +88,17 @@ FUNCTION void end_centring_window(Chain *c, const Settings *s, Vectors v) {
 // Moves the working position, and the chain's estimates of its scales, into the proposed coordinates.
 FUNCTION void take_centring(Chain *c, Vectors v) {
     GLOBAL const real *proposed = stored(v, PROPOSED_CENTRING);
-    GLOBAL real *scale_weights = stored(v, SCALE_WEIGHTS), *moments = stored(v, ESTIMATORS + 4 * c->foreground);
+    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
     for (int i = LANE; i < DIM; i += LANES) {
-        const wide scale_weight = proposed[i], log_scale = proposed[2 * STRIDE + i];
-        // At the usual scale, the coordinate is then a multiple of the effect less that share of the location.
-        const real location_weight = proposed[STRIDE + i] * exp((scale_weight - 1) * log_scale);
-        const real growth = exp(2 * (scale_weight - scale_weights[i]) * log_scale);
-        v.position[i] = coordinate_under(v, i, scale_weight, location_weight);
-        scale_weights[i] = scale_weight, stored(v, LOCATION_WEIGHTS)[i] = location_weight;
+        // At the usual scale, the spread then grows as that share's power of the scale, in spite of the floor. And the
+        // coordinate is a multiple of the effect, less the share of the location that is not centred.
+        const real usual = proposed[2 * STRIDE + i], least = FLOOR_SHARE * usual;
+        const real scale_weight = proposed[i] * (1 + FLOOR_SHARE * FLOOR_SHARE);
+        const real spread = spread_under(usual, scale_weight, least), ratio = spread / spread_at(v, i, usual);
+        const real location_weight = usual > 0 ? proposed[STRIDE + i] * spread / usual : 0, growth = ratio * ratio;
+        v.position[i] = coordinate_under(v, i, scale_weight, location_weight, least);
+        stored(v, SCALE_WEIGHTS)[i] = scale_weight, stored(v, LOCATION_WEIGHTS)[i] = location_weight;
+        stored(v, SCALE_FLOORS)[i] = least;
         v.variance[i] *= growth, moments[STRIDE + i] *= growth, moments[3 * STRIDE + i] /= growth;
     }
     c->has_new_centring = 0;

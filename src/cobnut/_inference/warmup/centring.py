@@ -21,6 +21,7 @@ CENTRING_VECTORS = dict.fromkeys(TUNING_ROWS, 1) | {
 }
 
 _MOST_VOTING_CHAINS = 64
+_FLOOR_SHARE = 0.25  # Of an element's usual scale.
 _STEP = 0.01  # Pooled shares are rounded, so that an element which the data say nothing of is exactly non-centred.
 
 
@@ -30,7 +31,7 @@ def declarations() -> str:
     A short warm-up has too few draws for that, and leaves the metric one window.
     """
     last = "((int)(0.85 * (warmup)) / ((warmup) < 250 ? 2 : 4))"
-    return defines({"FIRST_CENTRING": 20, "LAST_CENTRING(warmup)": last})
+    return defines({"FLOOR_SHARE": str(_FLOOR_SHARE), "FIRST_CENTRING": 20, "LAST_CENTRING(warmup)": last})
 
 
 def begin(chains: Chains, fits: Fits) -> None:
@@ -60,11 +61,18 @@ def pool_choices(chains: Chains) -> None:
     ordered = np.sort(proposals, 0)
     chosen = (ordered[len(voters) // 2] + ordered[(len(voters) - 1) // 2]) / 2
     chosen[:2] = np.round(chosen[:2] / _STEP) * _STEP
-    growth = np.exp((chosen[0] - chains.vectors("scale_weights")[0, 0].numpy(force=True)) * chosen[2])
+    weights, floors = (chains.vectors(name)[0, 0].numpy(force=True) for name in ("scale_weights", "scale_floors"))
+    shares, _, usual = chosen
+    growth = _spread(usual, shares * (1 + _FLOOR_SHARE**2), _FLOOR_SHARE * usual) / _spread(usual, weights, floors)
     history = chains.read("history")
     chains.write("history", history.mul_(torch.from_numpy(np.stack([growth, 1 / growth])).to(history.device)))
     chains.write_rows("proposed_centring", chosen[None])
     chains.states["has_new_centring"] = 1
+
+
+def _spread(scales: np.ndarray, weights: np.ndarray, floors: np.ndarray) -> np.ndarray:
+    """As `spread_under` in centring.h."""
+    return np.where(scales > 0, np.hypot(scales, floors), 1) ** weights
 
 
 def describe(chains: Chains, model: TracedModel) -> str:
@@ -76,6 +84,8 @@ def describe(chains: Chains, model: TracedModel) -> str:
             else "Off, so the model is sampled as written."
         )
     weights = chains.vectors("scale_weights")[0, 0].cpu()[chains.places[: model.dim]]
+    if chains.vectors("scale_floors")[0].any():
+        weights = weights / (1 + _FLOOR_SHARE**2)
     by_name, parts = Layout(model.free_shapes, weights.dtype, weights.dtype.itemsize).views(weights), []
     for name in (name for name in model.free_shapes if name in model.centring.covered):
         low, high = (f"{each.item():.0%}" for each in by_name[name].flatten()[model.centring.covered[name]].aminmax())

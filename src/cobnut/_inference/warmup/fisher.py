@@ -82,12 +82,14 @@ def lengthened(variances: np.ndarray, spreads: np.ndarray) -> np.ndarray:
     coordinates that hardly shortens the step, which goes as (Σ frequency⁴)^-¼.
     """
     import os
+
     P = float(os.environ.get("P", 0.75))
     slowness = np.maximum(spreads / variances, 1)
     caps = np.geomspace(slowness.max(), float(os.environ.get("L", 1)), 16)
     stiffness = np.square(slowness * np.maximum(slowness / caps[:, None], 1)).sum(1)
     cap = caps[(caps**P * stiffness**0.25).argmin()]
-    if os.environ.get("V"): print(np.sort(slowness)[::-1][:6].round(2), np.median(slowness), cap)
+    if os.environ.get("V"):
+        print(np.sort(slowness)[::-1][:6].round(2), np.median(slowness), cap)
     return variances * np.maximum(slowness / cap, 1)
 
 

@@ -161,7 +161,12 @@ class Pool:
         if not self.rank and 4 * self.broadcast.next_sync > self._settings.warmup:
             on_host = (_as_tensor(each).numpy(force=True) for each in (diagonal.variances, diagonal.spreads))
             variances = fisher.lengthened(*on_host)
-            _put(table, 0, diagonal.places, torch.from_numpy(variances).to(table.device) if isinstance(table, Tensor) else variances)
+            _put(
+                table,
+                0,
+                diagonal.places,
+                torch.from_numpy(variances).to(table.device) if isinstance(table, Tensor) else variances,
+            )
         return _as_tensor(table)
 
     def _add_rotation(self, table: Array, diagonal: fisher.Diagonal) -> None:
