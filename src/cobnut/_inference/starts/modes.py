@@ -60,10 +60,10 @@ class Survey(NamedTuple):
 
 def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey | None]:
     """None if the peaks are all one. `ends` are one fit's. `dtype` is that in which points are evaluated."""
-    peaks = _distinct_peaks(ends)
-    examined = yield from _beyond_a_valley(peaks.at(slice(2 * shape.modes)))
-    if len(examined.value) == 1:
+    peaks = _distinct((yield from _beyond_a_valley(_contending_peaks(ends))))
+    if len(peaks.value) == 1:
         return None
+    examined = peaks.at(slice(2 * shape.modes))
     places = _leading_places(examined, shape.leading)
     values, gradients, precisions = yield from _curvatures(examined, places, dtype)
     modes: list[_Mode] = []
@@ -91,26 +91,30 @@ def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Askin
     return Survey(_dealt(starts, [(end.entry, end.entry_variance) for end in others], chains), table, facts)
 
 
-def _distinct_peaks(ends: Ends) -> Ends:
-    """Of those that cannot be ruled out, highest first."""
-    ends = ends._replace(value=np.where(ends.converged, ends.value, -np.inf), paths=ends.paths.copy())
+def _contending_peaks(ends: Ends) -> Ends:
+    """Highest first."""
+    ends = ends._replace(value=np.where(ends.converged, ends.value, -np.inf))
     order = np.argsort(-ends.value, kind="stable")
-    left, found = order[are_contenders(ends)[order]], []
-    while len(left):
-        found.append(left[0])
-        is_apart = are_apart(ends.at(left), ends.at(left[0]))
-        ends.paths[left[0]] = ends.paths[left[~is_apart]].sum()
-        left = left[is_apart]
-    return ends.at(found)
+    return ends.at(order[are_contenders(ends)[order]])
 
 
 def _beyond_a_valley(peaks: Ends) -> Asking[Ends]:
     """The first, and those that the density dips on the way to. L-BFGS may stop anywhere along a very wide peak."""
     # At the golden section, since evenly spaced peaks have another one halfway.
     between, _ = yield peaks.peak + 0.382 * (peaks.peak[0] - peaks.peak)
-    is_kept = ~(between >= peaks.value - 1e-3)
-    is_kept[0] = True
+    is_kept = ~(between >= peaks.value - 1e-3) & are_apart(peaks, peaks.at(0))
+    peaks.paths[0], is_kept[0] = peaks.paths[~is_kept].sum(), True
     return peaks.at(is_kept)
+
+
+def _distinct(peaks: Ends) -> Ends:
+    left, found = np.arange(len(peaks.value)), []
+    while len(left):
+        found.append(left[0])
+        is_apart = are_apart(peaks.at(left), peaks.at(left[0]))
+        peaks.paths[left[0]] = peaks.paths[left[~is_apart]].sum()
+        left = left[is_apart]
+    return peaks.at(found)
 
 
 def _leading_places(peaks: Ends, count: int) -> np.ndarray:

@@ -43,8 +43,9 @@ _MOST_MODES, _MOST_LEADING = 16, 32
 _MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY = 8, 8  # Each of many fits has a table.
 VISITS_VECTORS = _MOST_MODES // 8
 
-# Evaluations of one chain, for each iteration of warm-up. With more chains, all together make as many as these do.
-_BUDGET, _FULLY_SEARCHING_CHAINS, _LONGEST_PATH = 0.4, 8, 0.25
+_MOST_SEARCHING_CHAINS = 64  # Of one fit.
+# Evaluations of one chain, for each iteration of warm-up: in all, if it is one of a few or of many; and on one path.
+_BUDGET, _BUDGET_OF_MANY, _FEW_CHAINS, _LONGEST_PATH = 0.4, 0.15, 16, 0.25
 
 SEARCH_STATE = (
     Field("int", "fit"),  # Its number, among those of the launch.
@@ -110,11 +111,13 @@ class Search:
     def begin(self, chains: Chains) -> None:
         fits, states, warmup = self._fits, chains.states, self._settings.warmup
         model_of = np.repeat(np.arange(len(fits.models)), np.multiply(fits.counts, self._chains))
-        states["iteration"], states["fit"] = -1, np.arange(len(states)) // self._chains
+        states["fit"], own = np.divmod(np.arange(len(states)), self._chains)
+        searching = self._chains if chains.has_given_starts else min(self._chains, _MOST_SEARCHING_CHAINS)
+        states["iteration"] = np.where(own < searching, -1, 0)
         states["first_prior_start"] = model_of * self._prior_rows
         states["coordinates"] = np.array([model.dim for model in fits.models])[model_of]
-        budget = _BUDGET * warmup * min(1, _FULLY_SEARCHING_CHAINS / self._chains)
-        plan = _Plan(budget, _LONGEST_PATH * warmup, self._chains, self._prior_rows)
+        budget = warmup * (_BUDGET if self._chains <= _FEW_CHAINS else _BUDGET_OF_MANY)
+        plan = _Plan(budget, _LONGEST_PATH * warmup, searching, self._prior_rows)
         chains.write("search", torch.tensor(plan, dtype=chains.wide, device="cpu"))
         starts = torch.zeros(self.arrays["prior_starts"].shape, dtype=chains.layout.dtype, device="cpu")
         for rows, model in zip(starts, fits.models, strict=True):
@@ -167,12 +170,13 @@ class Search:
 
 def _ends_of(chains: Chains, rivals: int) -> Ends:
     """Each group of `rivals` chains pools its ends. A chain that the user has given a start keeps to its own."""
-    counts = chains.states["ends"]
+    counts = chains.states["ends"].reshape(-1, rivals)[:, :_MOST_SEARCHING_CHAINS]
     most = max(1, counts.max())
-    rows = chains.read_rows("subtrees", _END_VECTORS * most, _ENDS_ROW).astype(float, copy=False)
-    rows = rows.reshape(len(counts) // rivals, rivals * most, _END_VECTORS, -1)
+    kept = chains.vectors("subtrees").unflatten(0, (-1, rivals))[:, :_MOST_SEARCHING_CHAINS, _ENDS_ROW:]
+    rows = kept[:, :, : _END_VECTORS * most].to("cpu", copy=True).numpy().astype(float, copy=False)
+    rows = rows.reshape(len(counts), -1, _END_VECTORS, chains.stride)
     peak, variance, entry, entry_variance, facts = np.moveaxis(rows, 2, 0)
-    exists = (np.arange(most) < counts[:, None]).reshape(len(facts), -1)
+    exists = (np.arange(most) < counts[..., None]).reshape(len(facts), -1)
     # In float32 a finite log density may overflow as it is stored.
     value = np.where(exists, facts[..., 0].clip(-1e300), -np.inf)
     return Ends(peak, variance, entry, entry_variance, value, facts[..., 1] != 0, facts[..., 2])

@@ -27,7 +27,6 @@ class Diagonal(NamedTuple):
     """The best diagonal metric, and what it was made from."""
 
     variances: Array
-    spreads: Array  # The variances of the positions.
     history: Array  # (draw, chain, 2, stride)
     means: Array
     weights: Array  # Of each chain's draws, as a column.
@@ -72,6 +71,7 @@ def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagona
         weights = xp.where(shares < 1, shares, 1) / (len(sizes) * len(history))
         of_positions, of_gradients = (weights * position_squares).sum(0), (weights * gradient_squares).sum(0)
         variances = xp.where(of_gradients > 0, (of_positions / of_gradients) ** 0.5, of_positions).clip(1e-30, 1e30)
+<<<<<<< HEAD
     return Diagonal(variances, of_positions, history, means, weights, places)
 
 
@@ -91,6 +91,9 @@ def lengthened(variances: np.ndarray, spreads: np.ndarray) -> np.ndarray:
     if os.environ.get("V"):
         print(np.sort(slowness)[::-1][:6].round(2), np.median(slowness), cap)
     return variances * np.maximum(slowness / cap, 1)
+=======
+    return Diagonal(variances, history, means, weights, places)
+>>>>>>> parent of 7b4a345 (Lengthen the metric of a few slow coordinates)
 
 
 def spectrum(positions: Array, gradients: Array, most: int) -> tuple[Array, Array]:
