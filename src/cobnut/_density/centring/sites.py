@@ -33,6 +33,7 @@ _MOST_SITES = 100  # Each takes a backward pass of its own.
 # A factor is undone by substitution, one row after another. That is cheap only if it is small, or if the model
 # computes it anyway.
 _LARGEST_FACTOR, _MOST_FACTOR_ELEMENTS = 32, 2**20
+_LARGEST_WRITTEN_FACTOR = 8  # In `factor @ z`. A larger one is a GP's, where centring costs more than it gains.
 
 
 @dataclass(frozen=True)
@@ -246,16 +247,12 @@ class _Chains:
         with untraced():
             is_factor = bool((factor.triu(1) == 0).all() & (factor.diagonal() > 0).all())
         axis = regions.axis_in(piece.region, seen, summed)
-<<<<<<< HEAD
         if (
             not is_factor
             or len(factor) > _LARGEST_WRITTEN_FACTOR
             or axis is None
             or seen.shape != call.results[0].shape
         ):
-=======
-        if not is_factor or axis is None or seen.shape != call.results[0].shape:
->>>>>>> parent of 7b4a345 (Lengthen the metric of a few slow coordinates)
             return None
         return _mixed(piece, factor, axis - len(piece.region.shape), self._tracer)
 

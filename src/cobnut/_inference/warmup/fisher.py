@@ -71,29 +71,7 @@ def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagona
         weights = xp.where(shares < 1, shares, 1) / (len(sizes) * len(history))
         of_positions, of_gradients = (weights * position_squares).sum(0), (weights * gradient_squares).sum(0)
         variances = xp.where(of_gradients > 0, (of_positions / of_gradients) ** 0.5, of_positions).clip(1e-30, 1e30)
-<<<<<<< HEAD
-    return Diagonal(variances, of_positions, history, means, weights, places)
-
-
-def lengthened(variances: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    """A diagonal metric's `variances`, raised for the few coordinates whose `spreads` exceed them most.
-
-    Those mix slowest, since the tree ends when the rest have turned. Raising them makes them stiffer, but among many
-    coordinates that hardly shortens the step, which goes as (Σ frequency⁴)^-¼.
-    """
-    import os
-
-    P = float(os.environ.get("P", 0.75))
-    slowness = np.maximum(spreads / variances, 1)
-    caps = np.geomspace(slowness.max(), float(os.environ.get("L", 1)), 16)
-    stiffness = np.square(slowness * np.maximum(slowness / caps[:, None], 1)).sum(1)
-    cap = caps[(caps**P * stiffness**0.25).argmin()]
-    if os.environ.get("V"):
-        print(np.sort(slowness)[::-1][:6].round(2), np.median(slowness), cap)
-    return variances * np.maximum(slowness / cap, 1)
-=======
     return Diagonal(variances, history, means, weights, places)
->>>>>>> parent of 7b4a345 (Lengthen the metric of a few slow coordinates)
 
 
 def spectrum(positions: Array, gradients: Array, most: int) -> tuple[Array, Array]:

@@ -158,18 +158,6 @@ class Pool:
         if self.rank or self._plan.worth_estimating(diagonal.draws, self._dim, steps_left):
             with np.errstate(all="ignore"):
                 self._add_rotation(table, diagonal)
-<<<<<<< HEAD
-        if not self.rank and 4 * self.broadcast.next_sync > self._settings.warmup:
-            on_host = (_as_tensor(each).numpy(force=True) for each in (diagonal.variances, diagonal.spreads))
-            variances = fisher.lengthened(*on_host)
-            _put(
-                table,
-                0,
-                diagonal.places,
-                torch.from_numpy(variances).to(table.device) if isinstance(table, Tensor) else variances,
-            )
-=======
->>>>>>> parent of 7b4a345 (Lengthen the metric of a few slow coordinates)
         return _as_tensor(table)
 
     def _add_rotation(self, table: Array, diagonal: fisher.Diagonal) -> None:
