@@ -21,11 +21,11 @@ from cobnut._results.contents import Contents, RunFacts
 from cobnut._results.diagnostics.measures import Chunk, measure
 from cobnut._results.io.mapped import streaming
 from cobnut._results.posterior import Posterior
-from cobnut._results.summary import COLUMNS
+from cobnut._results.diagnostics.measures import SUMMARY
 from cobnut._results.warnings import problems
 from cobnut._results.warnings.multimodality import MIN_CHAINS
 
-_STATISTICS = COLUMNS | {"lowest": Chunk.lowest, "highest": Chunk.highest}
+_STATISTICS = SUMMARY | {"lowest": Chunk.lowest, "highest": Chunk.highest}
 
 
 class Batch:
@@ -121,7 +121,7 @@ class Batch:
         if self._columns is None:
             self._columns = self._measured(1)
         elements = self._own_elements(place)
-        return self._names, np.stack([self._columns[name][place, elements] for name in COLUMNS], 1)
+        return self._names, np.stack([self._columns[name][place, elements] for name in SUMMARY], 1)
 
     def _own_elements(self, place: int) -> np.ndarray | slice:
         """Which of the group's elements the fit has: all but those in rows of padding."""

@@ -10,7 +10,7 @@ from cobnut._data.data_values import brief
 from cobnut._data.label_matching import find_labels
 from cobnut._many.batch import Batch
 from cobnut._results import Fit
-from cobnut._results.summary import COLUMNS
+from cobnut._results.diagnostics.measures import SUMMARY
 
 
 class Fits(Mapping[Any, Fit]):
@@ -74,7 +74,7 @@ class Fits(Mapping[Any, Fit]):
             return self._unpickled_summary.copy()
         labels, elements, tables, problems = [], [], [], []
         for label in self._labels:
-            names, table = [""], np.full((1, len(COLUMNS)), np.nan)
+            names, table = [""], np.full((1, len(SUMMARY)), np.nan)
             if label in self._places:
                 batch, place = self._places[label]
                 names, table = batch.rows(place)
@@ -83,7 +83,7 @@ class Fits(Mapping[Any, Fit]):
             tables.append(table)
             problems += [self.failures.get(label) or self.problems.get(label, "")] * len(names)
         levels = [pd.Index(labels, dtype=object, name=self._by), pd.Index(elements, dtype=object, name="element")]
-        frame = pd.DataFrame(np.concatenate(tables), pd.MultiIndex.from_arrays(levels), list(COLUMNS))
+        frame = pd.DataFrame(np.concatenate(tables), pd.MultiIndex.from_arrays(levels), list(SUMMARY))
         return frame.assign(problems=np.array(problems, dtype=object))
 
     def __repr__(self) -> str:

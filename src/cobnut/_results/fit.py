@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from cobnut._results.contents import Contents, RunFacts
+from cobnut._results.diagnostics.cache import Columns, SummaryCache
 from cobnut._results.inputs import Inputs
 from cobnut._results.posterior import Posterior
 
@@ -44,6 +45,7 @@ class Fit:
     _groups: Mapping[str, Posterior] = {}
     _homes: Mapping[str, str] = {}
     _inputs: Inputs | None = None
+    _summary: SummaryCache | None = None  # No pickle holds it.
 
     def __init__(self, contents: Contents) -> None:
         contents.check_shapes()
@@ -89,7 +91,8 @@ class Fit:
         """One row an element: mean, sd, quantiles, Monte Carlo errors, effective sample sizes and R-hat."""
         from cobnut._results.summary import summarise
 
-        return summarise(contents_of(self).posterior)
+        self._summary = self._summary or SummaryCache()
+        return summarise(contents_of(self).posterior, self._summary)
 
     def to_xarray(self) -> xr.DataTree:
         """The draws, the data and whatever has joined them, in ArviZ's groups. It shares memory with CPU draws."""
@@ -122,7 +125,8 @@ class Fit:
             return {name: values.detach().clone() for name, values in tensors.items()}
 
         groups = {name: dataclasses.replace(group, draws=copied(group.draws)) for name, group in self._groups.items()}
-        return vars(self) | {"_draws": copied(self._draws), "stats": copied(self.stats), "_groups": groups}
+        own = {name: value for name, value in vars(self).items() if name != "_summary"}
+        return own | {"_draws": copied(self._draws), "stats": copied(self.stats), "_groups": groups}
 
 
 def contents_of(fit: Fit) -> Contents:
@@ -173,6 +177,12 @@ def observed_data(fit: Fit) -> dict[str, Tensor]:
 def join_groups(fit: Fit, groups: Mapping[str, Posterior]) -> None:
     """Adds to `fit.to_xarray()`, as `cn.predict` and `cn.log_likelihood` promise. Nothing else changes a made fit."""
     fit._groups = {**fit._groups, **groups}
+
+
+def note_summary(fit: Fit, columns: Columns) -> None:
+    """Spares `fit.summary()` from computing these again. They are of the fit's draws as they are now."""
+    fit._summary = SummaryCache()
+    fit._summary.note(fit._draws, columns)
 
 
 def _listed(names: Iterable[str], most: int) -> str:

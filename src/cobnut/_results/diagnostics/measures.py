@@ -1,7 +1,8 @@
 """Compute any set of statistics in one pass over the draws, sharing the work that they have in common."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 
 import torch
@@ -9,11 +10,15 @@ from torch import Tensor
 
 from cobnut._results.diagnostics import ranks
 from cobnut._results.diagnostics.chunks import chunks
+from cobnut._results.diagnostics.compiled import KERNEL_COLUMNS, CompiledMeasures
 from cobnut._results.diagnostics.ess import effective_size
 from cobnut._results.diagnostics.rhat import grouped_rhat, lasting_rhat, plain_rhat
+from cobnut._results.io.mapped import working_device
 
 # Each half of a split chain needs two draws to have a variance.
 MIN_SPLIT_DRAWS = 4
+# Fewer values in all would not repay compiling a kernel, and the kernel counts an element's draws in 32 bits.
+FEWEST_COMPILED, MOST_COMPILED_DRAWS = 2**18, 2**27
 
 
 class Chunk:
@@ -79,6 +84,9 @@ class Chunk:
             return scale * (error / squares.mean((1, 2))).sqrt() / 2
 
         return self._defined(delta_method)
+
+    def value_of(self, statistic: "Statistic") -> Tensor:
+        return statistic(self)
 
     @property
     def draws(self) -> Tensor:
@@ -154,17 +162,60 @@ class Chunk:
 
 Statistic = Callable[[Chunk], Tensor]
 
+SUMMARY: dict[str, Statistic] = {
+    "mean": Chunk.mean,
+    "sd": Chunk.sd,
+    "q5": lambda chunk: chunk.quantile(0.05),
+    "q50": lambda chunk: chunk.quantile(0.5),
+    "q95": lambda chunk: chunk.quantile(0.95),
+    "mcse_mean": Chunk.mcse_mean,
+    "mcse_sd": Chunk.mcse_sd,
+    "ess_bulk": Chunk.ess_bulk,
+    "ess_tail": Chunk.ess_tail,
+    "r_hat": Chunk.rhat,
+}
+USUAL: dict[str, Statistic] = {"lowest": Chunk.lowest, "highest": Chunk.highest, **SUMMARY}
+"""What the summary and the checks need of every element. On the CPU, one kernel computes them all."""
+
+
+class _CompiledChunk(Chunk):
+    """Starts from what the kernel has found, and finishes the elements that it left."""
+
+    def __init__(self, draws: Tensor, score_table: Callable[[int, torch.device], Tensor], compiled: CompiledMeasures) -> None:
+        super().__init__(draws, score_table)
+        found = compiled(draws)
+        left = found.columns[:, KERNEL_COLUMNS.index("ess_bulk")].isnan()
+        if left.any():
+            rest = Chunk(draws[left], score_table)
+            found.columns[left] = torch.stack([USUAL[name](rest) for name in KERNEL_COLUMNS], 1)
+            found.bulk[left], found.folded[left] = rest._bulk, rest._folded
+        if compiled.keeps_scores:
+            self._bulk, self._folded = found.bulk, found.folded
+        self._known = dict(zip((USUAL[name] for name in KERNEL_COLUMNS), found.columns.unbind(1), strict=True))
+
+    def value_of(self, statistic: Statistic) -> Tensor:
+        return self._known[statistic] if statistic in self._known else statistic(self)
+
+
+def _compiled_for(variables: Sequence[Tensor], statistics: Iterable[Statistic]) -> CompiledMeasures | None:
+    if sum(each.numel() for each in variables) >= FEWEST_COMPILED and working_device(list(variables)).type == "cpu":
+        chains, draws = variables[0].shape[:2]
+        if draws >= MIN_SPLIT_DRAWS and chains * draws <= MOST_COMPILED_DRAWS:
+            with contextlib.suppress(RuntimeError):  # A saved fit can be summarised without a C compiler.
+                return CompiledMeasures(chains, draws, keeps_scores=not set(statistics) <= set(USUAL.values()))
+    return None
+
 
 def measure(variables: Sequence[Tensor], statistics: Mapping[str, Statistic]) -> dict[str, Tensor]:
     """Return each statistic as a float64 vector over all the variables' elements, in row-major order."""
     size = sum(math.prod(variable.shape[2:]) for variable in variables)
     device = variables[0].device if variables else torch.device("cpu")
     table = torch.full((len(statistics), size), math.nan, dtype=torch.float64, device=device)
-    score_table = cache(ranks.score_table)
+    score_table, compiled = cache(ranks.score_table), _compiled_for(variables, statistics.values())
     start = 0
-    for draws in chunks(variables):
+    for draws in chunks(variables, is_compiled=bool(compiled)):
         if draws.numel():
-            chunk = Chunk(draws, score_table)
-            table[:, start : start + len(draws)] = torch.stack([of(chunk) for of in statistics.values()])
+            chunk = _CompiledChunk(draws, score_table, compiled) if compiled else Chunk(draws, score_table)
+            table[:, start : start + len(draws)] = torch.stack(list(map(chunk.value_of, statistics.values())))
         start += len(draws)
     return dict(zip(statistics, table, strict=True))
