@@ -14,7 +14,7 @@ from cobnut._inference.engines import draw_buffer
 from cobnut._inference.run import checkpoints
 from cobnut._many.engine import ManyEngine
 from cobnut._results.fit import contents_of
-from cobnut._results.warnings import problems
+from cobnut._results.warnings import elements, problems
 from tests.compiler.lowering.test_chain_rule import Broken
 from tests.devices import needs_opencl
 from tests.results.builders import assert_same_draws
@@ -240,10 +240,10 @@ def test_warnings_come_from_the_checks_of_all_fits_together(monkeypatch):
 
     fits = cn.sample_many(model, table([5, 9]), by="shop", **QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr(problems, "measure", None)  # Measuring each fit again would take several times as long.
+        patch.setattr(elements, "measure", None)  # Measuring each fit again would take several times as long.
         made = list(fits.values())
     for fit in made:
-        alone = problems.find_problems(contents_of(fit), flat=(), max_depth=10, target_accept=0.8)
+        alone = problems.find_problems(contents_of(fit), flat=(), max_depth=10)
         assert fit.warnings == alone and "ESS" in alone[-1]
 
 

@@ -215,7 +215,7 @@ class TracedModel(Compilable):
             raise ValueError(run.faults[0])
         check_crossed_rows(run.tracer, run.terms, self.bound.entries)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
-        self.declarations = run.declarations
+        self.declarations, self.non_negative = run.declarations, run.non_negative
         check_truncations(run, total, self._run_at)
         self.coords = run.dimensions.coords
         self.factored, self.usage = run.factored, data_usage(run)

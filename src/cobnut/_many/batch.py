@@ -1,6 +1,6 @@
 """The draws of one group's fits: diagnosed all at once, and made into a `Fit` when one is asked for."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from cobnut._data.data import ROWS
 from cobnut._density.traced import TracedModel
-from cobnut._inference.engines.settings import Settings
+from cobnut._inference.engines.draw_buffer import dropped_names
 from cobnut._inference.run.attach_data import attach_data
+from cobnut._inference.run.clues import clues_of
+from cobnut._inference.run.options import Options
 from cobnut._inference.starts.report import ModeReport
 from cobnut._many.data_sets import DataSets
 from cobnut._many.groups import Group
@@ -18,14 +20,20 @@ from cobnut._model.run import Variable
 from cobnut._model.running import BoundModel
 from cobnut._results import Fit
 from cobnut._results.contents import Contents, RunFacts
-from cobnut._results.diagnostics.measures import Chunk, measure
+from cobnut._results.diagnostics.measures import SUMMARY, USUAL, measure
+from cobnut._results.fit import note_summary
 from cobnut._results.io.mapped import streaming
 from cobnut._results.posterior import Posterior
-from cobnut._results.diagnostics.measures import SUMMARY
 from cobnut._results.warnings import problems
+from cobnut._results.warnings.elements import MAX_RHAT, MIN_DRAWS, MIN_ESS, Dropped, Elements
 from cobnut._results.warnings.multimodality import MIN_CHAINS
+from cobnut._results.warnings.trajectories import MIN_DEPTH_SHARE, Clues, has_low_bfmi
 
-_STATISTICS = SUMMARY | {"lowest": Chunk.lowest, "highest": Chunk.highest}
+
+class BatchDraws(NamedTuple):
+    values: dict[str, Tensor]  # Each is (fit, chain, draw, ...),
+    stats: dict[str, Tensor]  # as are these.
+    dropped: dict[str, np.ndarray]  # The diagnostics of the parameters that are not kept, each (fit, element).
 
 
 class Batch:
@@ -33,18 +41,19 @@ class Batch:
         self,
         sets: DataSets,
         group: Group,
-        values: dict[str, Tensor],
-        stats: dict[str, Tensor],
+        draws: BatchDraws,
         seeds: list[int],
-        settings: Settings,
+        options: Options,
         report: dict[str, Any],
         device: torch.device,
     ) -> None:
-        """Each tensor is `(fit, chain, draw, ...)`."""
-        self._sets, self._group, self._values, self._stats = sets, group, values, stats
-        self._seeds, self._settings, self._report = seeds, settings, report
+        self._sets, self._group, (self._values, self._stats, self._dropped) = sets, group, draws
+        self._seeds, self._options, self._settings, self._report = seeds, options, options.settings, report
+        # Memory must not grow with the number of a store's draws, so they are thinned. But `ess=` must count them all.
+        self._is_bounded = options.store is not None and not options.goal
+        self.falls_short = np.zeros(len(seeds), bool)  # Of `ess=`, once checked.
         self.members: list[int] = group.members.tolist()
-        self._shapes = {name: each.shape[3:] for name, each in values.items()}
+        self._shapes = {name: each.shape[3:] for name, each in self._values.items()}
         self._device, self.problems = device, ["checks interrupted"] * len(self.members)
         # Each statistic, of the draws that `check` has judged, and of all the draws. They differ only in a long store.
         self._checked: dict[str, np.ndarray] | None = None
@@ -58,20 +67,31 @@ class Batch:
 
     def check(self) -> None:
         """Finds `problems`. If this is cut short, each fit is checked when it is asked for."""
-        # Memory must not grow with the number of a store's draws, so they are thinned here. Only `rows` reads them all.
-        every = problems.thinning(*self._stats["lp"].shape[1:]) if self._settings.streams else 1
+        every = problems.thinning(*self._stats["lp"].shape[1:]) if self._is_bounded else 1
         with streaming(self._values.values(), self._device):
             columns = self._measured(every)
-        self.problems, self._checked = self._screened(columns), columns
+        judged = self._with_dropped(columns)
+        if goal := self._options.goal:
+            self.falls_short = goal.shortfall(judged["ess"], judged["r_hat"], self._report["length"]) > 1
+        self.problems, self._checked = self._screened(judged), columns
         self._columns = columns if every == 1 else None
 
     def _measured(self, every: int) -> dict[str, np.ndarray]:
         """Each statistic, as `(fit, element)`."""
-        table = measure([each[:, :, ::every].movedim(0, 2) for each in self._values.values()], _STATISTICS)
+        table = measure([each[:, :, ::every].movedim(0, 2) for each in self._values.values()], USUAL)
         count, whole = len(self.members), torch.stack(list(table.values())).cpu()
         parts = whole.split([count * shape.numel() for shape in self._shapes.values()], 1) if self._shapes else [whole]
         columns = torch.cat([part.unflatten(1, (count, part.shape[1] // count)) for part in parts], 2)
         return dict(zip(table, columns.numpy(), strict=True))
+
+    def _with_dropped(self, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The range, R-hat and smaller ESS of every element, kept or not."""
+        kept = {name: columns[name] for name in ("lowest", "highest", "r_hat")}
+        kept["ess"] = np.minimum(columns["ess_bulk"], columns["ess_tail"])
+        if not self._dropped:
+            return kept
+        dropped = self._dropped | {"ess": self._dropped["ess_bulk"]}
+        return {name: np.concatenate([own, dropped[name]], 1) for name, own in kept.items()}
 
     def _screened(self, columns: dict[str, np.ndarray]) -> list[str]:
         """For each fit, a word for each kind of trouble. Chains apart are looked for only in `_warnings`."""
@@ -82,13 +102,15 @@ class Batch:
         everywhere = np.ones(len(self.members), bool)
         flags = {
             "interrupted": everywhere & (length < self._settings.kept),
-            "too few draws": everywhere & (length < problems.MIN_DRAWS),
+            "too few draws": everywhere & (length < MIN_DRAWS),
             "several modes": np.array([bool(self._modes(place).warnings) for place in range(len(self.members))]),
             "divergences": counts["diverging"] > 0,
-            "tree depth": counts["reached_max_treedepth"] >= problems.MIN_DEPTH_SHARE * chains * length,
+            "tree depth": counts["reached_max_treedepth"] >= MIN_DEPTH_SHARE * chains * length,
+            "energy": has_low_bfmi(self._stats["energy"]),
             "huge or not finite": (~(peak < problems.HUGE) & varies).any(1),
-            "R-hat": (columns["r_hat"] > problems.MAX_RHAT).any(1),
-            "ESS": (np.minimum(columns["ess_bulk"], columns["ess_tail"]) < problems.MIN_ESS).any(1),
+            "R-hat": (columns["r_hat"] > MAX_RHAT).any(1),
+            "ESS": (columns["ess"] < MIN_ESS).any(1),
+            "short of ess": self.falls_short,
             "stuck": ~varies.any(1) & bool(varies.size),
         }
         found = [""] * len(self.members)
@@ -144,10 +166,12 @@ class Batch:
             for name, each in usage.constants.items()
         }
         modes = self._modes(place)
+        # Only Ctrl-C leaves a fit short of its goal before the limit.
+        was_to_go_on = self.falls_short[place] and self._options.goal and not self._options.goal.is_at_limit(settings)
         facts = RunFacts(
             seed=self._seeds[place],
             warmup=settings.warmup,
-            complete=self._report["length"] == settings.kept,
+            complete=self._report["length"] == settings.kept and not was_to_go_on,
             warnings=modes.warnings,
             timings=timings,
             **self._report["facts"] | {"choices": self._report["facts"]["choices"] | {"modes": modes.choice}},
@@ -157,24 +181,45 @@ class Batch:
             draws=posterior.draws, stats=stats, dims=posterior.dims, coords=dimensions.coords, facts=facts
         )
         if self.problems[place] or settings.chains >= MIN_CHAINS:
-            contents = contents.with_warnings(self._warnings(place, contents, bound))
-        return Fit(attach_data(contents, bound, usage._replace(observed=observed, constants=constants)))
+            contents = contents.with_warnings(self._warnings(place, contents, bound, dimensions))
+        fit = Fit(attach_data(contents, bound, usage._replace(observed=observed, constants=constants)))
+        if self._columns and self._options.store is None:
+            note_summary(fit, self._own_columns(self._columns, place))
+        return fit
 
-    def _warnings(self, place: int, contents: Contents, bound: BoundModel) -> list[str]:
-        bad_gradient, measured = None, {}
-        if point := self._report["bad_gradients"].get(str(self.members[place])):
-            own = TracedModel(bound, None, self._sets.dtype)
-            bad_gradient = own.explain_failure(torch.tensor(point[: own.dim], dtype=own.dtype, device="cpu"))
-        if self._checked:
-            elements = self._own_elements(place)
-            measured = {name: column[place, elements] for name, column in self._checked.items()}
-            measured["rhat"] = measured["r_hat"]
-        return problems.find_problems(
+    def _own_columns(self, columns: dict[str, np.ndarray] | None, place: int) -> dict[str, np.ndarray]:
+        elements = self._own_elements(place)
+        return {name: column[place, elements] for name, column in (columns or {}).items()}
+
+    def _own_dropped(self, place: int, dimensions: Dimensions) -> Dropped | None:
+        if not self._dropped:
+            return None
+        traced = self._group.traced
+        shapes = {name: traced.shapes[name] for name in dropped_names(traced, list(self._values))}
+        dims = {name: dimensions.label(name, traced.dims[name], shape) for name, shape in shapes.items()}
+        return Dropped(shapes, dims, {name: column[place] for name, column in self._dropped.items()})
+
+    def _warnings(self, place: int, contents: Contents, bound: BoundModel, dimensions: Dimensions) -> list[str]:
+        def investigate() -> Clues:
+            points = [self._report[kind].get(str(self.members[place])) for kind in ("bad_gradients", "jumps")]
+            if not any(points):
+                return clues_of(self._group.traced, None, None)
+            return clues_of(
+                TracedModel(bound, None, self._sets.dtype, may_centre=self._options.reparameterize), *points
+            )
+
+        measured, dropped = self._own_columns(self._checked, place), self._own_dropped(place, dimensions)
+        found = problems.find_problems(
             contents,
             flat=self._group.traced.flat,
-            max_depth=self._report["max_depth"],
-            target_accept=self._report["target_accept"],
-            bounded=self._settings.streams,
-            bad_gradient=bad_gradient,
+            max_depth=self._options.nuts.max_depth,
+            bounded=self._is_bounded,
+            investigate=investigate,
+            dropped=dropped,
             measured=measured,
         )
+        if not (goal := self._options.goal) or not self.falls_short[place]:
+            return found
+        if not contents.facts.complete:
+            return [f"Sampling was interrupted before it reached ess={goal.ess:,g}.", *found]
+        return [goal.missed(Elements(contents.posterior, measured, dropped), self._settings), *found]

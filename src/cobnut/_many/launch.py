@@ -11,23 +11,25 @@ import torch
 from torch import Tensor
 
 from cobnut._density.traced import TracedModel
-from cobnut._inference.engines.draw_buffer import Draws, KeptValues, no_draws
+from cobnut._inference.engines.draw_buffer import Draws, KeptValues, computed_names, no_draws
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.settings import derived_seed
-from cobnut._inference.nuts.sampler import points_with_bad_gradients, statistics_of
+from cobnut._inference.nuts.sampler import points_beyond_jumps, points_with_bad_gradients, statistics_of
 from cobnut._inference.run.checkpoints import Checkpoints
 from cobnut._inference.run.choices import Choices, restart_engine, start_engine
 from cobnut._inference.run.driver import drive
 from cobnut._inference.run.options import Options
+from cobnut._inference.run.progress_bar import progress_bar
 from cobnut._inference.starts.report import without_modes
 from cobnut._inference.warmup import centring
 from cobnut._inference.warmup.metric_choice import DIAGONAL
 from cobnut._inference.warmup.pooled import warm_up_of
-from cobnut._many.batch import Batch
+from cobnut._many.batch import Batch, BatchDraws
 from cobnut._many.data_sets import DataSets
 from cobnut._many.engine import ManyEngine, kept_values
 from cobnut._many.groups import Group
 from cobnut._results.contents import Contents, RunFacts
+from cobnut._results.diagnostics.batch_means import BATCH_COLUMNS, measure_batches
 from cobnut._results.interrupts import deferring_interrupt
 from cobnut._results.io.store import Store
 from cobnut._runtime import Target, parse_device
@@ -45,11 +47,17 @@ class Launch:
         self._seeds = [derived_seed(options.settings.seed, str(sets.labels[number])) for number in self.members]
         self.draws, self.compile_seconds = self._no_draws(), 0.0
         self.report: dict[str, Any] = {"length": 0, "failures": {}}  # As JSON, for the other ranks.
+        # The diagnostics of the parameters that are not kept, as (statistic, fit, element).
+        self._dropped = torch.empty(len(BATCH_COLUMNS), len(self.members), 0, dtype=torch.float64, device="cpu")
+
+    def _kept(self) -> KeptValues:
+        if self._is_fused:
+            return kept_values(self._groups, self._names, self._options.settings.chains)
+        return KeptValues.of(self._groups[0].traced, self._names)
 
     def _no_draws(self) -> Draws:
-        traced, chains = self._groups[0].traced, self._options.settings.chains
-        kept = kept_values(self._groups, self._names, chains) if self._is_fused else KeptValues.of(traced, self._names)
-        return no_draws(kept, statistics_of(traced), len(self.members) * chains)
+        chains = len(self.members) * self._options.settings.chains
+        return no_draws(self._kept(), statistics_of(self._groups[0].traced), chains)
 
     def run(self, target: Target, store: Store | None, owner: str | None, shown: bool | None) -> None:
         """`owner` ties `store` to the whole call's. After Ctrl-C it keeps what it has, and raises."""
@@ -61,27 +69,34 @@ class Launch:
             self._prepare(store, owner, choices)
             checkpoints = Checkpoints(engine, store, 0, 0, {"choices": dataclasses.asdict(choices)})
         try:
-            drive(engine, shown, checkpoints)
+            with progress_bar(engine.settings, shown) as show:
+                drive(engine, show, checkpoints)
             if store and held < self._options.settings.kept:
                 store.verify()
         finally:
             with deferring_interrupt():
                 self.draws = self.stored(store) if store else engine.results()
+                self._measure_dropped(engine)
                 self.report = {
                     "length": self.draws[1]["lp"].shape[1],
                     "statistics": list(self.draws[1]),  # A store from an earlier release has fewer.
                     "failures": self._failures(engine),
-                    "bad_gradients": self._bad_gradients(engine),
+                    "bad_gradients": self._by_member(points_with_bad_gradients(engine.chains)),
+                    "jumps": self._by_member(points_beyond_jumps(engine.chains)),
+                    "dropped": list(self._dropped.shape),
                     "facts": choices.facts(
                         engine, {"reparameterize": self._centring(engine), "modes": without_modes(engine.chains).choice}
                     ),
-                    "max_depth": self._options.nuts.max_depth,
-                    "target_accept": float(self._options.nuts.target_accept),
                     "modes": {
                         str(self.members[fit]): list(each)
                         for fit, each in warm_up_of(engine).mode_reports(engine.chains).items()
                     },
                 }
+
+    def _measure_dropped(self, engine: Engine) -> None:
+        if moments := engine.dropped_moments():
+            side_by_side = moments.sums.unflatten(0, (len(self.members), -1)).movedim(0, 3).flatten(3)
+            self._dropped = measure_batches(moments._replace(sums=side_by_side)).unflatten(1, (len(self.members), -1))
 
     def _centring(self, engine: Engine) -> str:
         traced = self._groups[0].traced
@@ -129,8 +144,8 @@ class Launch:
         template = Contents(draws=values, stats=stats, facts=facts)
         if not store.description():
             own = {"owner": owner, "members": self.members, "parts": [template.chains]}
-            store.describe(own | {"options": self._options.recorded()}, template)
-        store.make_room(template, self._options.settings.kept)
+            store.describe(own | {"options": dataclasses.replace(self._options, goal=None).recorded()}, template)
+        store.make_room(template)
 
     @staticmethod
     def stored(store: Store) -> Draws:
@@ -138,8 +153,12 @@ class Launch:
         contents = store.load(verify=False)
         return contents.draws, contents.stats
 
-    def fetch(self, ranks: Ranks, device: torch.device) -> None:
-        """Every rank gets the draws."""
+    def fetch(self, ranks: Ranks, device: torch.device, store: Store | None) -> None:
+        """Every rank gets the draws, and the diagnostics of what was dropped."""
+        self._dropped = ranks.copy_from(self.rank, self._dropped, tuple(self.report["dropped"]))
+        if store:
+            self.draws = self.stored(store)
+            return
 
         def copied(group: dict[str, Tensor]) -> dict[str, Tensor]:
             shapes = {name: (len(own), self.report["length"], *own.shape[2:]) for name, own in group.items()}
@@ -159,14 +178,13 @@ class Launch:
             found[str(self.members[place])] = message
         return found
 
-    def _bad_gradients(self, engine: Engine) -> dict[str, list[float]]:
-        """By member, a point where its gradient was not finite. It is explained when that fit is asked for."""
-        chains, points = self._options.settings.chains, points_with_bad_gradients(engine.chains)
+    def _by_member(self, points: dict[int, Tensor]) -> dict[str, list[float]]:
+        """One of its chains' points for each member that has any. It is explained when that fit is asked for."""
+        chains = self._options.settings.chains
         return {str(self.members[chain // chains]): point.tolist() for chain, point in reversed(points.items())}
 
     def batches(self, device: torch.device) -> Iterator[Batch]:
         first, fits = 0, len(self.members)
-        settings = dataclasses.replace(self._options.settings, streams=self._options.store is not None)
         for group in self._groups:
             span = slice(first, first := first + len(group.members))
             values, stats = (
@@ -174,7 +192,15 @@ class Launch:
             )
             if self._is_fused:
                 values = group.traced.split(values["values"][..., : group.traced.size_of(self._names)], self._names)
-            yield Batch(self._sets, group, values, stats, self._seeds[span], settings, self.report, device)
+            draws = BatchDraws(values, stats, self._own_dropped(group, span))
+            yield Batch(self._sets, group, draws, self._seeds[span], self._options, self.report, device)
+
+    def _own_dropped(self, group: Group, span: slice) -> dict[str, np.ndarray]:
+        """Each statistic as (fit, element), or nothing. The group's dropped elements follow its own kept ones."""
+        traced, first = group.traced, self._kept().dropped.start
+        start, end = (traced.size_of(names) - first for names in (self._names, computed_names(traced, self._names)))
+        own = self._dropped[:, span, start:end]
+        return dict(zip(BATCH_COLUMNS, own.numpy(), strict=True)) if own.numel() else {}
 
 
 def into_launches(groups: Sequence[Group], sets: DataSets, options: Options, ranks: int) -> list[Launch]:

@@ -22,8 +22,8 @@ from cobnut._many.earlier_stores import grouped_as_before
 from cobnut._many.fits import Fits
 from cobnut._many.groups import PADDING, Grouping, into_groups
 from cobnut._many.identity import call_identity
-from cobnut._many.launch import Launch, into_launches
 from cobnut._many.padding import PaddingRule
+from cobnut._many.rounds import Rounds
 from cobnut._model.running import ModelFunction, on_host
 from cobnut._results.io.store import Store
 from cobnut._runtime import Target, open_target, parse_device
@@ -50,19 +50,11 @@ def sample_many(model: ModelFunction, data: Any, *, by: str, **options: Any) -> 
         target = compiler.target(grouping.groups[0].traced)
         asked = call_identity(sets, grouping, checked, by) if store or ranks.size > 1 else {}
         ranks = _opened(stack, store, ranks, checked, asked, target)
-        launches, compiled = into_launches(grouping.groups, sets, checked, ranks.size), time.perf_counter()
-        _run(launches, ranks, target, store, checked)
-        sampled, compiled = time.perf_counter(), compiled + sum(launch.compile_seconds for launch in launches)
-        failures = {number: with_notes(error) for number, error in grouping.failures.items()}
-        for launch in launches:
-            failures |= dict.fromkeys(() if launch.report["length"] else launch.members, "Sampling was interrupted.")
-            failures |= {int(number): message for number, message in launch.report["failures"].items()}
-        batches = [batch for launch in launches if launch.report["length"] for batch in launch.batches(target.device)]
-        with _until_interrupted(ranks):
-            for batch in batches:
-                batch.check()
-    timings = {"compile": compiled - started, "sample": sampled - compiled, "diagnose": time.perf_counter() - sampled}
-    fits = Fits(by, sets.labels, batches, failures, checked.settings.seed, timings)
+        rounds, compiled = Rounds(sets, ranks, target, store, checked), time.perf_counter() - started
+        rounds.run(grouping.groups)
+    failures = {number: with_notes(error) for number, error in grouping.failures.items()} | rounds.failures
+    timings = rounds.timings | {"compile": compiled + rounds.timings["compile"]}
+    fits = Fits(by, sets.labels, rounds.batches, failures, checked.settings.seed, timings)
     if ranks.rank == 0:
         _warn(fits)
     return fits
@@ -134,30 +126,6 @@ def _opened(
                 store.describe(asked | {"options": asked["options"] | {"seed": seed}, "device": kind}, None)
     options.settings = dataclasses.replace(options.settings, seed=seed)
     return ranks
-
-
-def _run(launches: list[Launch], ranks: Ranks, target: Target, store: Store | None, options: Options) -> None:
-    stores = [store and Store(store.folder / f"launch-{number}") for number in range(len(launches))]
-    with ranks.together(), _until_interrupted(ranks):
-        run_id = (store.description() or {}).get("id") if store else None
-        for number, (launch, own) in enumerate(zip(launches, stores, strict=True)):
-            if launch.rank == ranks.rank:
-                with own.locked(0) if own else contextlib.nullcontext():
-                    launch.run(
-                        target, own, run_id and f"{run_id}/{number}", options.progress if ranks.rank == 0 else False
-                    )
-    reports = ranks.gather([launch.report for launch in launches])
-    for number, (launch, own) in enumerate(zip(launches, stores, strict=True)) if ranks.size > 1 else ():
-        launch.report = reports[launch.rank][number]
-        if own:
-            launch.draws = launch.stored(own)
-        else:
-            launch.fetch(ranks, target.device)
-
-
-def _until_interrupted(ranks: Ranks) -> contextlib.AbstractContextManager[None]:
-    """Ctrl-C ends the block, and the call goes on to return what it has. Several ranks just stop."""
-    return contextlib.suppress(KeyboardInterrupt) if ranks.size == 1 else contextlib.nullcontext()
 
 
 def _warn(fits: Fits) -> None:

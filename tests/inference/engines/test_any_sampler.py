@@ -19,6 +19,7 @@ from cobnut._inference.engines.sampler import NEVER, Sampler, Statistic, WarmUp
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field
 from cobnut._inference.run.driver import drive
+from cobnut._inference.run.progress_bar import progress_bar
 from cobnut._runtime import open_target, parse_device
 from tests.inference.engines.metropolis import METROPOLIS
 from tests.statistics import assert_distributed
@@ -171,7 +172,9 @@ def test_a_slip_in_the_declarations_is_named(change, error, message):
 
 
 def test_the_progress_bar_needs_no_field_of_nuts(capsys):
-    drive(start(METROPOLIS, ON_CPU), shown=True)
+    engine = start(METROPOLIS, ON_CPU)
+    with progress_bar(engine.settings, shown=True) as show:
+        drive(engine, show)
     assert "100%" in capsys.readouterr().err
 
 

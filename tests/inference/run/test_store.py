@@ -21,7 +21,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference.engines import draw_buffer, engine
 from cobnut._inference.run import checkpoints
-from cobnut._inference.run.resuming import as_first_read
+from cobnut._inference.run.resuming import as_first_begun
 from cobnut._results.io import mapped
 from tests.results.builders import assert_same_draws, assert_same_fit
 from tests.stored_runs import DATA, always_writing, in_new_process, peak_memory, shops
@@ -199,9 +199,9 @@ def test_a_store_of_version_1_opens_and_goes_on(store):
 def test_a_store_of_version_1_goes_on_with_its_data_as_they_were_read_then(store):
     table = pd.DataFrame({"month": ["Jan", "Feb", "Mar"], "shop": ["a", "b", "Total"], "y": [1, 2, 3]})
     options = SimpleNamespace(store=store, resume=True)
-    assert as_first_read(table, options) is table
+    assert as_first_begun(table, options) is table
     shutil.copytree(Path(__file__).with_name("store-version-1"), store)
-    assert as_first_read(table, options).coords["month"] == ["Feb", "Jan", "Mar"]
+    assert as_first_begun(table, options).coords["month"] == ["Feb", "Jan", "Mar"]
 
 
 @pytest.mark.slow

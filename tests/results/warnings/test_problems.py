@@ -10,8 +10,8 @@ from cobnut._results.fit import contents_of
 from tests.results.builders import autoregressive, make_fit
 
 
-def problems(draws, *, flat=(), target_accept=0.8, **parts):
-    return find_problems(contents_of(make_fit(draws, **parts)), flat=flat, max_depth=10, target_accept=target_accept)
+def problems(draws, *, flat=(), **parts):
+    return find_problems(contents_of(make_fit(draws, **parts)), flat=flat, max_depth=10)
 
 
 def only(found, words):
@@ -46,9 +46,7 @@ def test_a_healthy_fit_has_none(x):
 
 def test_divergences(x):
     (text,) = problems({"x": x}, stats={"diverging": flags(12)})
-    assert "12 of 4,000 draws (0.3%) diverged" in text and "from 0.8 to 0.95" in text
-    (text,) = problems({"x": x}, stats={"diverging": flags(1)}, target_accept=0.99)
-    assert "already 0.99" in text
+    assert "12 of 4,000 draws (0.3%) diverged" in text and "target_accept" not in text
 
 
 def test_depth_limit(x):

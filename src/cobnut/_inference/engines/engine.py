@@ -105,7 +105,8 @@ class Engine:
         """Waits for the steps under way. If every chain has stopped for the host, does what they wait for."""
         before, states = self.chains.states, self.chains.refresh()
         steps, slowest = int((states["evaluations"] - before["evaluations"]).max()), self._slowest()
-        is_full, has_failures = slowest == self.draws.full_at, bool(states["failed"].any())
+        # Before an extension, chains may have run a few iterations that thinning drops beyond the window's last draw.
+        is_full, has_failures = slowest >= self.draws.full_at, bool(states["failed"].any())
         self._collect(everything=last or is_full or slowest == self.settings.iterations)
         self.draws.note_progress(self.common_count())
         if is_full:

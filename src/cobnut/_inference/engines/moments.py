@@ -13,6 +13,12 @@ from cobnut._runtime import Memory, Target, defines, kernel_source
 
 CHECKPOINT_KEY = "moments"
 _SHORTEST_BATCH = 4
+_BATCHES_A_FIT, _FEWEST_BATCHES = 128, 8  # With 128, an effective sample size has an error of about an eighth.
+
+
+def batches_for(chains: int) -> int:
+    """How many batches each chain of a fit gets."""
+    return max(_FEWEST_BATCHES, _BATCHES_A_FIT // chains // 2 * 2)
 
 
 class RunningMoments:

@@ -35,7 +35,8 @@ _HEADERS = (
 _STATE = (
     Field("int", "phase"),  # One of `PHASES`.
     Field("int", "attempt"),  # Counts the points tried for a start, and then the probes for a step size.
-    Field("i64", "divergences"),  # After warm-up.
+    Field("i64", "divergences"),  # After warm-up,
+    Field("i64", "divergences_at_jumps"),  # and those of them that were at a jump or an edge of the density.
     # The trajectory under way.
     Field("wide", "step"),  # The jittered step size, with the sign of the present direction.
     Field("wide", "first_energy"),
@@ -139,6 +140,14 @@ class Nuts(Sampler):
 
     def warm_up(self, settings: Settings, layout: Layout, target: Target) -> PooledWarmUp:
         return PooledWarmUp(self._fits, settings, self._first, self._plan, layout, target)
+
+
+def points_beyond_jumps(chains: Chains) -> dict[int, Tensor]:
+    """By chain, the last point at which it diverged for a jump or an edge, if a quarter of its divergences were so."""
+    states, points = chains.states, chains.vectors("estimators")[:, 2]  # JUMP_SLOT of tree.h.
+    are_many = torch.from_numpy(4 * states["divergences_at_jumps"] >= states["divergences"].clip(1))
+    found = (are_many & points.isfinite().all(1).cpu()).nonzero().flatten().tolist()
+    return dict(zip(found, points[found].cpu()[:, chains.places], strict=True))
 
 
 def points_with_bad_gradients(chains: Chains) -> dict[int, Tensor]:

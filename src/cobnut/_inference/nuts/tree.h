@@ -6,8 +6,9 @@
 // A tree stops doubling when retracing it would take this many times the leapfrog steps of the deepest unrefined one.
 #define MOST_REFINED_LENGTH 4
 
-// After warm-up the estimators are free. They then serve as a slot for a point whose gradient was not finite.
-enum { BAD_GRADIENT_SLOT = (ESTIMATORS - PROPOSALS) / 2 };
+// After warm-up the estimators are free. They then serve as slots for a point whose gradient was not finite, and for
+// one just beyond a jump or an edge of the density.
+enum { BAD_GRADIENT_SLOT = (ESTIMATORS - PROPOSALS) / 2, JUMP_SLOT };
 
 FUNCTION void save_proposal(Vectors v, int slot) {
     GLOBAL real *position = stored(v, PROPOSALS + 2 * slot), *gradient = position + STRIDE;
@@ -168,6 +169,10 @@ FUNCTION int advance_trajectory(Chain *c, const Settings *s, Vectors v, wide log
         outcome = refine(c, v, log_density, energy, subtree_slot(v, completed_levels(c)).last);
         if (outcome == UNDER_WAY || outcome == IRREVERSIBLE) return outcome == IRREVERSIBLE;
         log_density = c->refined_log_density, energy = c->refined_energy, halvings = c->chosen_halvings;
+    }
+    if (outcome == DIVERGED && c->halvings < c->most_halvings && c->iteration >= s->warmup) {  // It gave up early.
+        c->divergences_at_jumps++;
+        to_model_coordinates(v, stored(v, PROPOSALS + 2 * JUMP_SLOT));
     }
     if (outcome == DIVERGED || !is_finite(energy) || energy - c->first_energy > DIVERGENT_ERROR)
         return diverge(c, s, v, log_density, energy);

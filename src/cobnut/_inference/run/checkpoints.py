@@ -40,6 +40,7 @@ class Checkpoints:
             # A chain that found no start leaves its fit without draws. Only the other fits of a launch go on.
             draws = 0 if self._engine.failed and self._engine.settings.is_one_fit else self._engine.common_count()
             facts = {"warm_up": warm_up, "draws": draws, "seconds": seconds, **self._facts}
+            facts |= {"extended_to": self._engine.settings.draws} if self._engine.settings.may_extend else {}
             arrays |= {"counts": self._written, "checksums": self._checksums}
             self._store.write_checkpoint(self._part, arrays, facts)
             self._due = started + max(_SHORTEST_INTERVAL, (time.perf_counter() - started) / _SHARE)
@@ -67,5 +68,7 @@ def _restore(engine: Engine, saved: dict[str, Any]) -> bool:
         if not earlier_checkpoints.has_begun(arrays):
             return False
         arrays, warm_up = earlier_checkpoints.upgraded(arrays, warm_up)
+    if "extended_to" in saved:
+        engine.extend(saved["extended_to"])
     engine.restore(arrays, warm_up)
     return True

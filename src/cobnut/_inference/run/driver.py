@@ -4,31 +4,31 @@ import time
 
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.run.checkpoints import Checkpoints
-from cobnut._inference.run.progress_bar import progress_bar
+from cobnut._inference.run.progress_bar import Show
 from cobnut._runtime.ranks import ALONE, Ranks
 
 
 def drive(
-    engine: Engine, shown: bool | None = False, checkpoints: Checkpoints | None = None, in_step: Ranks = ALONE
+    engine: Engine, show: Show | None = None, checkpoints: Checkpoints | None = None, in_step: Ranks = ALONE
 ) -> None:
-    """`shown` is for the progress bar. The ranks `in_step` run the same chains, and so must take the same steps."""
+    """`show` moves a progress bar. The ranks `in_step` run the same chains, and so must take the same steps."""
     steps, chunk_seconds = 1, min(engine.chunk_seconds, engine.draws.chunk_seconds)
-    with progress_bar(engine.settings, shown) as show:
-        while True:
-            started = time.perf_counter()
-            engine.advance(steps)
-            with in_step.together():
-                progress = engine.progress()
-                seconds = time.perf_counter() - started
-                if checkpoints:
-                    checkpoints.write(now=progress.finished)
+    while True:
+        started = time.perf_counter()
+        engine.advance(steps)
+        with in_step.together():
+            progress = engine.progress()
+            seconds = time.perf_counter() - started
+            if checkpoints:
+                checkpoints.write(now=progress.finished)
+        if show:
             show(progress)
-            # The next chunk is sized by this one's speed.
-            steps = max(1, min(32 * steps, int(progress.steps / seconds * chunk_seconds)))
-            if in_step.size > 1:
-                steps = _agreed(in_step, engine, steps)
-            if progress.finished:
-                return
+        # The next chunk is sized by this one's speed.
+        steps = max(1, min(32 * steps, int(progress.steps / seconds * chunk_seconds)))
+        if in_step.size > 1:
+            steps = _agreed(in_step, engine, steps)
+        if progress.finished:
+            return
 
 
 def _agreed(ranks: Ranks, engine: Engine, steps: int) -> int:

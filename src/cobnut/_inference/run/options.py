@@ -11,8 +11,10 @@ from cobnut._density.engines import check_choice, check_engine
 from cobnut._density.identity import digest, is_same_call
 from cobnut._density.inverse import Inverse
 from cobnut._density.traced import TracedModel
+from cobnut._inference.engines.moments import batches_for
 from cobnut._inference.engines.settings import Settings, checked_seed
 from cobnut._inference.nuts.settings import NutsSettings
+from cobnut._inference.run.goal import Goal, goal_of
 from cobnut._inference.warmup.metric_choice import METRICS
 from cobnut._model.running import check_dtype
 from cobnut._runtime import open_target, parse_device
@@ -24,6 +26,7 @@ from cobnut._support.source_lines import warn_here
 class Options:
     settings: Settings
     nuts: NutsSettings
+    goal: Goal | None
     has_seed: bool
     device: str | torch.device
     dtype: torch.dtype
@@ -59,6 +62,8 @@ class Options:
         settings, init = self.settings, sorted((self.init or {}).items())
         return {
             **{name: getattr(settings, name) for name in ("chains", "warmup", "draws", "thin")},
+            "ess": self.goal and self.goal.ess,
+            "max_draws": self.goal and self.goal.max_draws,
             "max_depth": self.nuts.max_depth,
             "target_accept": float(self.nuts.target_accept),
             "seed": settings.seed if self.has_seed else None,
@@ -98,8 +103,10 @@ class Options:
 def options_of(*, seed: int | None, **given: Any) -> Options:
     lengths = {name: given.pop(name) for name in ("chains", "warmup", "draws", "thin")}
     settings = Settings(seed=checked_seed(seed), **lengths)
+    settings = dataclasses.replace(settings, batches=batches_for(settings.chains))
+    nuts = NutsSettings(given.pop("max_depth"), given.pop("target_accept"))
     return Options(
-        settings, NutsSettings(given.pop("max_depth"), given.pop("target_accept")), seed is not None, **given
+        settings, nuts, goal_of(given.pop("ess"), given.pop("max_draws"), settings), seed is not None, **given
     )
 
 

@@ -9,9 +9,11 @@ from rich.console import Console
 from cobnut._inference.engines.engine import Progress
 from cobnut._inference.engines.settings import Settings
 
+Show = Callable[[Progress], None]
+
 
 @contextlib.contextmanager
-def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Callable[[Progress], None]]:
+def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Show]:
     """Yields the function that moves the bar. With `shown=None`, it appears only on a terminal or in a notebook."""
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter if shown is None else shown):
@@ -29,6 +31,9 @@ def progress_bar(settings: Settings, shown: bool | None) -> Iterator[Callable[[P
             states = progress.states
             iterations = int(states["iteration"].sum())
             divergences = int(states["divergences"].sum()) if "divergences" in (states.dtype.names or ()) else 0
-            bar.update(task, description=stage, completed=iterations, divergences=divergences)
+            if progress.iterations > settings.iterations:
+                stage = f"Sampling on, to {progress.iterations - settings.warmup:,} draws"
+            total = len(states) * progress.iterations
+            bar.update(task, description=stage, total=total, completed=iterations, divergences=divergences)
 
         yield update

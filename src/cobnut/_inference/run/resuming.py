@@ -64,9 +64,10 @@ def _earlier_run(store: Store, options: Options, asked: dict[str, Any]) -> dict[
 def _change(found: dict[str, Any], asked: dict[str, Any], options: Options) -> str | None:
     if found.get("by") != asked.get("by"):
         return f"it was begun by cn.sample_many with by={found['by']!r}" if "by" in found else "cn.sample began it"
+    earlier = {"ess": None} | found["options"]  # Before version 4 of stores, no run had one.
     for name, value in asked["options"].items():
-        if value != found["options"].get(name, value) and (name != "seed" or options.has_seed):
-            return f"{name} is now {value!r}, and was {found['options'][name]!r}"
+        if value != earlier.get(name, value) and (name != "seed" or options.has_seed):
+            return f"{name} is now {value!r}, and was {earlier[name]!r}"
     if found["ranks"] != asked["ranks"]:
         return f"it was begun by {found['ranks']}, not by {asked['ranks']}"
     names = sorted(name for name in found["data"] | asked["data"] if found["data"].get(name) != asked["data"].get(name))

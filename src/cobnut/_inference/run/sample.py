@@ -24,6 +24,8 @@ def sample(
     chains: int = 4,
     warmup: int = 1000,
     draws: int = 1000,
+    ess: float | None = None,
+    max_draws: int = 32_000,
     seed: int | None = None,
     device: str | torch.device = "auto",
     dtype: torch.dtype = torch.float64,
@@ -47,6 +49,9 @@ def sample(
     `reparameterize`, warm-up centres each hierarchical effect as far as suits the data. Problems are raised
     as warnings and listed in `Fit.warnings`. Ctrl-C returns the draws that every chain has reached.
 
+    With `ess`, `draws` is the least. The run goes on until every element has that bulk and tail effective sample size
+    and an R-hat of at most 1.01, or until `max_draws` a chain, which warns.
+
     With `store`, a folder, draws and checkpoints go to the disk, and `resume=True` goes on from there. Under `torchrun`
     the ranks divide the work as `split` says, and each returns the whole result.
     """
@@ -55,6 +60,8 @@ def sample(
         chains=chains,
         warmup=warmup,
         draws=draws,
+        ess=ess,
+        max_draws=max_draws,
         seed=seed,
         device=device,
         dtype=dtype,

@@ -137,7 +137,8 @@ class Pool:
         if now == settings.warmup:
             broadcast = broadcast._replace(pool_step=median(report.step_sizes) if len(report.step_sizes) else 0.0)
         else:
-            steps_left = steps_a_draw * (settings.iterations - now)
+            # `draws` is not used, so that a longer run begins with the draws of a shorter one.
+            steps_left = steps_a_draw * (settings.warmup - now + max(settings.warmup, 1000))
             table = self._estimate(history(), steps_left)
             broadcast = broadcast._replace(has_metric=table is not None, pool_rank=-(-self.rank // 4) * 4)
         self._evaluations = report.evaluations

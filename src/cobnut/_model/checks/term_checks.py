@@ -12,6 +12,7 @@ from cobnut._model.terms import Term, TermKind, describe_term
 from cobnut._support.source_lines import located
 
 SOLVER_FAILED = "cn.odeint failed: the solution blew up, or needed more than max_steps steps."
+ALL_FINITE = "Each term is finite, but their sum or its gradient overflows."
 _NO_SENSITIVITY = (
     "cn.odeint has a solution, but may have failed on its derivatives. Those of f must be finite all along it."
 )
@@ -92,4 +93,4 @@ def explain(tracer: Tracer, terms: Sequence[Term], parameters: Iterable[str], en
                 return report(term._replace(line=blame.line or term.line), cause)
     if solver := next((each for each in tracer.failures if each.is_solver), None):
         return located(_NO_SENSITIVITY, solver.line)
-    return "Each term is finite, but their sum or its gradient overflows."
+    return ALL_FINITE

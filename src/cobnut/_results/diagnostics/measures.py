@@ -181,7 +181,9 @@ USUAL: dict[str, Statistic] = {"lowest": Chunk.lowest, "highest": Chunk.highest,
 class _CompiledChunk(Chunk):
     """Starts from what the kernel has found, and finishes the elements that it left."""
 
-    def __init__(self, draws: Tensor, score_table: Callable[[int, torch.device], Tensor], compiled: CompiledMeasures) -> None:
+    def __init__(
+        self, draws: Tensor, score_table: Callable[[int, torch.device], Tensor], compiled: CompiledMeasures
+    ) -> None:
         super().__init__(draws, score_table)
         found = compiled(draws)
         left = found.columns[:, KERNEL_COLUMNS.index("ess_bulk")].isnan()

@@ -27,7 +27,7 @@ from cobnut._results.io.mapped import map_array
 from cobnut._results.io.numpy_files import Header
 from cobnut._results.io.store_folder import StoreFolder
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _DESCRIPTION, _TEMPLATE, _ENDING = "cobnut-store.json", "cobnut-model.nc", "ending.json"
 _ANOTHER_RUN = "it belongs to another run"
 
@@ -37,7 +37,8 @@ class _Snapshot(NamedTuple):
 
     template: Contents
     checkpoints: dict[int, dict[str, Any] | None]  # By each part's first chain.
-    wanted: int  # Draws a chain.
+    wanted: int  # Draws a chain: with `ess=`, as far as the run has been extended,
+    room: int  # and as far as it may be.
 
     @property
     def length(self) -> int:
@@ -111,7 +112,7 @@ class Store(StoreFolder):
             raise self.damaged(self._description, _ANOTHER_RUN)
         return bool(description)
 
-    def make_room(self, template: Contents, draws: int) -> None:
+    def make_room(self, template: Contents) -> None:
         """Makes each array's file, with holes for its draws, and clears away what a killed run was writing."""
         has_begun = any(map(self.read_checkpoint, range(len(self._described()["parts"]))))
         with self._writing():
@@ -121,7 +122,7 @@ class Store(StoreFolder):
                 return
             for number, array in enumerate(arrays_of(template)):
                 with replacing(self._array(number)) as file:
-                    numpy_files.write_empty(file, *_layout(array, draws))
+                    numpy_files.write_empty(file, *_layout(array, _room(self._described()["options"])))
             self._sync(self.folder)
 
     def write_draws(
@@ -254,7 +255,9 @@ class Store(StoreFolder):
         for number, (group, name) in enumerate(places if length else ()):
             with self._reading(self._array(number)):
                 group[name] = map_array(self._array(number))[:, :length]
-        unfinished = f"The run has not ended: it holds {length:,} of {wanted:,} draws a chain. resume=True goes on."
+        least = "at least " if wanted < snapshot.room else ""
+        held = f"it holds {length:,} of {least}{wanted:,} draws a chain"
+        unfinished = f"The run has not ended: {held}. resume=True goes on."
         with self._reading(self._ending):
             facts = RunFacts.from_json(template.facts.as_json() | (ending or {"warnings": [unfinished]}))
         inputs = template.inputs and dataclasses.replace(template.inputs, first_draws=sum_of_first_draws(draws))
@@ -280,18 +283,20 @@ class Store(StoreFolder):
             if checksum != description.get("template"):
                 raise ValueError(_ANOTHER_RUN)
         with self._reading(self._description):
-            parts, wanted = description["parts"], description["options"]["draws"] // description["options"]["thin"]
+            parts, options = description["parts"], description["options"]
+            least, thin, room = options["draws"], options["thin"], _room(options)
             if sum(parts) != template.chains:
                 raise ValueError(_ANOTHER_RUN)
         checkpoints = {sum(parts[:part]): self.read_checkpoint(part) for part, chains in enumerate(parts) if chains}
-        return _Snapshot(template, checkpoints, wanted)
+        draws = max((each or {}).get("extended_to", least) for each in checkpoints.values())
+        return _Snapshot(template, checkpoints, draws // thin, room)
 
     def _check_arrays(self, snapshot: _Snapshot, in_full: bool) -> None:
         saved = {first_chain: each for first_chain, each in snapshot.checkpoints.items() if each}
         for number, array in enumerate(arrays_of(snapshot.template) if saved else ()):
             with self._reading(self._array(number)), open(self._array(number), "rb") as file:
                 header = numpy_files.read_header(file)
-                if (header.shape, header.dtype) != _layout(array, snapshot.wanted):
+                if (header.shape, header.dtype) != _layout(array, snapshot.room):
                     raise ValueError("it is another array's file")
                 for first_chain, checkpoint in saved.items():
                     if in_full and "checksums" in checkpoint:
@@ -314,6 +319,11 @@ class Store(StoreFolder):
 def arrays_of(contents: Contents) -> list[Tensor]:
     """The variables and then the statistics, which is the order of their files."""
     return [*contents.draws.values(), *contents.stats.values()]
+
+
+def _room(options: Mapping[str, Any]) -> int:
+    """The draws of a chain that each array's file has room for."""
+    return int((options.get("max_draws") or options["draws"]) // options["thin"])
 
 
 def _layout(template: Tensor, draws: int) -> tuple[tuple[int, ...], np.dtype]:
