@@ -23,6 +23,13 @@ def test_sample_then_summary(tmp_path):
     assert cobnut("summary", tmp_path / "fit.nc").stdout == sampled.stdout
 
 
+def test_ess_runs_on_to_its_limit():
+    options = "--draws", 100, "--ess", 1e5, "--max-draws", 300, "--seed", 1, "--device", "cpu"
+    sampled = cobnut("sample", MODEL, "--data", DATA, *options)
+    assert sampled.exit_code == 0 and "4 chains of 300 draws" in sampled.stdout
+    assert "stopped at max_draws=300 before reaching ess=100,000" in sampled.stderr
+
+
 def test_devices():
     assert cobnut("devices").stdout.startswith("cpu")
 

@@ -31,7 +31,8 @@ def test_each_fit_goes_on_as_far_as_it_needs(keep, device):
     assert "short of ess" in fits.problems["hopeless"] and "R-hat" in fits.problems["hopeless"]
     assert length(fits["hopeless"]) == 3000 and "do not mix in z (" in fits["hopeless"].warnings[0]
     for label in "easy", "other":
-        assert 50 < length(fit := fits[label]) < 3000 and is_usable(fit, 500) and fit.complete
+        fit = fits[label]
+        assert 50 < length(fit) < 3000 and is_usable(fit, 500) and fit.complete
         assert_same_draws(fit, cn.sample_many(shop, DATA, **options | {"draws": length(fit)})[label])
         assert fits.summary().loc[(label, "w"), "ess_bulk"] == fit.summary().loc["w", "ess_bulk"]
 

@@ -88,7 +88,7 @@ def many_sources():
 @functools.cache
 def batched_sources(size):
     def model(m):
-        m.add(m.param("x", shape=size).sin().sum() ** 2)
+        m.add(m.param("x", shape=size).sin().sum() ** 2 + m.param("dropped").cos())
 
     traced, target = TracedModel(model, None, torch.float64), Recorder(0)
     with mock.patch.object(batched, "capture", lambda *arguments: None):

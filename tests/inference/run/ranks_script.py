@@ -31,6 +31,11 @@ def recentred(m, x, y):
     m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * (x - x.mean()), 1), y)
 
 
+def two_modes(m):
+    m.param("w", D.Normal(0, 1))
+    m.add(-50 * (m.param("z", D.Normal(0, 3)).abs() - 2) ** 2)
+
+
 def error_of(call):
     try:
         call()
@@ -65,6 +70,18 @@ def everything(folder, rank, device):
     (folder / f"errors-{rank}.json").write_text(json.dumps(errors))
     torch.distributed.init_process_group("gloo")  # The program's own group is still free to be made.
     torch.distributed.barrier()
+
+
+def to_a_goal(folder, rank, device):
+    """With two chains, the third rank has none."""
+    common = {"warmup": 100, "draws": 40, "seed": 1, "device": device}
+    for name, options in {"chains": {"chains": 2}, "stored": {"chains": 2, "store": folder / "store"}}.items():
+        cn.sample(line, DATA, ess=600, keep="mean", **common | options).save(folder / f"{name}-{rank}.nc")
+    cn.sample(line, DATA, ess=300, split="rows", keep="b", **common).save(folder / f"rows-{rank}.nc")
+    # Only the last rank's chain is in the other mode.
+    apart = {"chains": 3, "init": {"z": torch.tensor([2.0, 2, -2])}, "keep": "w", "ess": 100, "max_draws": 200}
+    cn.sample(two_modes, **common | apart).save(folder / f"apart-{rank}.nc")
+    cn.sample_many(line, DATA, by="shop", ess=600, keep="mean", **common)[4].save(folder / f"many-{rank}.nc")
 
 
 def stored(folder, rank, device):

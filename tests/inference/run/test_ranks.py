@@ -91,6 +91,20 @@ def test_three_ranks_divide_chains_rows_and_data_sets(device, tmp_path):
 
 
 @pytest.mark.slow
+def test_three_ranks_go_on_together_to_an_effective_sample_size(device, tmp_path):
+    finished = torchrun(3, "to_a_goal", tmp_path, device)
+    assert finished.returncode == 0, finished.stderr
+    fits = {name: cn.load(tmp_path / f"{name}-0.nc") for name in ("chains", "stored", "rows", "apart", "many")}
+    for name, fit in fits.items():
+        assert_same_draws(cn.load(tmp_path / f"{name}-2.nc"), fit)
+        assert cn.load(tmp_path / f"{name}-2.nc").warnings == fit.warnings
+    for name, ess in {"chains": 600, "rows": 300, "many": 600}.items():
+        assert fits[name].summary()[["ess_bulk", "ess_tail"]].min(axis=None) >= ess
+    assert_same_draws(fits["stored"], fits["chains"])
+    assert "do not mix in z (" in fits["apart"].warnings[0] and fits["apart"]["w"].shape == (3, 200)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["chains", "rows"])
 def test_a_rank_that_dies_ends_the_job_which_then_resumes(split, device, tmp_path):
     """At first there is no torchrun to stop the others, so they must notice."""

@@ -1,7 +1,6 @@
 """The advice for divergences, deep trees and low E-BFMI, on draws whose trouble is planted."""
 
 import pytest
-import torch
 
 from cobnut._results import find_problems
 from cobnut._results.fit import contents_of
