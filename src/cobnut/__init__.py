@@ -5,6 +5,8 @@ from cobnut._data.data import Data
 from cobnut._density.density import Density, compile
 from cobnut._inference.approximate.laplace import laplace
 from cobnut._inference.approximate.optimize import optimize
+from cobnut._inference.approximate.pathfinder import pathfinder
+from cobnut._inference.approximate.variational import variational
 from cobnut._inference.run.sample import sample
 from cobnut._loops import odeint, scan
 from cobnut._many.sample_many import sample_many
@@ -37,10 +39,12 @@ __all__ = [
     "losses",
     "odeint",
     "optimize",
+    "pathfinder",
     "predict",
     "random",
     "sample",
     "sample_many",
     "sample_prior",
     "scan",
+    "variational",
 ]

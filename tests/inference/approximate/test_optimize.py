@@ -5,19 +5,10 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
+from tests.inference.approximate.approximate_cases import CENTRE, COVARIANCE, DATA, mixture, regression
 from tests.statistics import assert_distributed
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-RANDOM = np.random.default_rng(1)
-X = RANDOM.normal(size=(60, 3)) * [1e-3, 1, 1e3] + [0, 50, 0]
-DATA = {"X": np.column_stack([X, np.ones(60)]), "y": RANDOM.normal(size=60)}
-COVARIANCE = np.linalg.inv(DATA["X"].T @ DATA["X"])
-CENTRE = np.linalg.lstsq(DATA["X"], DATA["y"])[0]
-
-
-def regression(m, X, y):
-    m.observe("y", D.Normal(X @ m.param("b", shape=4), 1), y)
 
 
 def test_the_mode_of_a_badly_scaled_regression(device):
@@ -72,6 +63,61 @@ def test_a_mode_that_is_not_the_only_one():
         cn.optimize(lambda m: m.observe("y", D.Normal(m.param("a") + m.param("b"), 1), 1.0))
     with pytest.warns(UserWarning, match="no single mode|did not settle"):
         cn.optimize(lambda m: m.observe("y", D.Bernoulli(logits=m.param("b") * torch.tensor([-1, 2])), [0, 1]))
+
+
+@pytest.mark.slow_except("far")
+@pytest.mark.parametrize(
+    ("model", "mode"),
+    [(mixture([0.1, 0.9], (0, 1), (20, 1)), 20), (mixture([0.98, 0.02], (0, 1), (-30, 0.001)), -30)],
+    ids=["far", "narrow"],
+)
+def test_a_higher_mode_outside_the_box(model, mode, device):
+    for seed in range(3):
+        with pytest.warns(UserWarning, match="several modes"):
+            assert cn.optimize(model, seed=seed, device=device)["x"].item() == pytest.approx(mode)
+
+
+@pytest.mark.slow
+def test_the_one_frequency_among_many_that_fits():
+    def model(m, t, y):
+        m.observe("y", D.Normal(torch.sin(m.param("w", D.LogNormal(1, 1)) * t), 0.3), y)
+
+    t = np.random.default_rng(1).uniform(0, 10, 100)
+    for seed in range(10):
+        fit = cn.laplace(model, {"t": t, "y": np.sin(5 * t)}, seed=seed)  # No other mode has mass, so none warns.
+        assert fit["w"].mean().item() == pytest.approx(5, abs=0.002)
+
+
+def test_a_start_outside_the_box():
+    def model(m):
+        m.add((m.param("x", D.Normal(100, 10)) - 50).log())
+
+    assert cn.optimize(model)["x"].item() == pytest.approx(75 + 725**0.5)
+
+
+def test_a_plateau_that_the_prior_reaches_is_no_second_mode():
+    def model(m):
+        m.observe("y", D.Normal(0, 1 + m.param("s", D.LogNormal(0, 1)) + m.param("t", D.Gamma(1.0, 0.01))), 9.0)
+
+    assert cn.optimize(model)["t"].item() > 5
+
+
+def test_laplace_takes_the_mode_of_most_mass_and_optimize_the_highest(device):
+    def spiked(m):  # The spike at 1 is higher by 3, and has 1 / 50,000 of the mass.
+        x = m.param("x", shape=6)
+        m.add(torch.logaddexp(-(x + 12).square().sum() / 2, 3 - 50 * (x - 1).square().sum()))
+
+    with pytest.warns(UserWarning, match="several modes"):
+        assert cn.optimize(spiked, device=device)["x"].mean().item() == pytest.approx(1)
+    fit = cn.laplace(spiked, seed=1, device=device)
+    assert fit["x"].mean().item() == pytest.approx(-12, abs=0.05)
+    assert "1 of the 2 found" in fit.choices["method"]
+
+
+def test_laplace_mixes_the_modes_that_matter(device):
+    with pytest.warns(UserWarning, match="several modes, which differ in 'x'.*2 of them"):
+        fit = cn.laplace(mixture([0.3, 0.7], (0, 0.01), (20, 1)), seed=1, device=device)
+    assert_distributed(fit["x"], lambda x: 0.3 * stats.norm.cdf(x, 0, 0.01) + 0.7 * stats.norm.cdf(x, 20))
 
 
 def test_laplace_is_exact_for_a_normal_posterior(device):

@@ -1,1 +1,1 @@
-"""`cn.optimize` and `cn.laplace`."""
+"""`cn.optimize`, `cn.laplace`, `cn.pathfinder` and `cn.variational`."""
