@@ -29,8 +29,14 @@ KERNEL(make_keys, i64 rows, i64 size, i64 place_mask, const wide *draws, i64 *ke
 // Orders the draws by their sorted keys, and then those that differ only in their last bits. Returns whether it could.
 static int sort_draws(const wide *draws, const i64 *keys, i64 place_mask, const int *places, int size, Ranked *sorted) {
     i64 moves = 0;
+    wide highest = -INFINITY;
     for (int i = 0; i < size; i++) {
         const Ranked next = {draws[keys[i] & place_mask], places[keys[i] & place_mask]};
+        sorted[i] = next;
+        if (__builtin_expect(next.value >= highest, 1)) {
+            highest = next.value;
+            continue;
+        }
         int to = i;
         for (; to && sorted[to - 1].value > next.value; to--) sorted[to] = sorted[to - 1];
         sorted[to] = next;
@@ -47,10 +53,13 @@ static wide quantile(const Ranked *sorted, int size, wide probability) {
 
 // Puts each normal score in its draw's place. Tied values share the score of their average rank.
 static void score(const Ranked *sorted, int size, const wide *table, wide *scores) {
-    for (int first = 0, last = 0; first < size; first = ++last) {
+    for (i64 first = 0; first < size; first++) {
+        scores[sorted[first].place] = table[2 * first];
+        if (__builtin_expect(first + 1 == size || sorted[first + 1].value > sorted[first].value, 1)) continue;
+        i64 last = first + 1;
         while (last + 1 < size && sorted[last + 1].value == sorted[first].value) last++;
-        scores[sorted[first].place] = table[first + last];
-        for (int i = first + 1; i <= last; i++) scores[sorted[i].place] = table[first + last];
+        for (i64 i = first; i <= last; i++) scores[sorted[i].place] = table[first + last];
+        first = last;
     }
 }
 

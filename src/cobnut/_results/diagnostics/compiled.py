@@ -42,7 +42,7 @@ class CompiledMeasures:
         """`draws` are contiguous float64, (element, chain, draw)."""
         halves = (len(draws), 2 * self._chains, self._draws // 2)
         columns = draws.new_full((len(draws), len(KERNEL_COLUMNS)), math.nan)
-        measured = Measured(columns, draws.new_empty(halves), draws.new_empty(halves))
+        measured = Measured(columns, *draws.new_empty(2, *halves if self.keeps_scores else (len(draws), 0)))
         threads = max(1, min(torch.get_num_threads(), len(draws), draws.numel() // _VALUES_PER_THREAD))
         if threads == 1:
             self._fill(draws, *measured)
@@ -58,7 +58,9 @@ class CompiledMeasures:
         keys.numpy().sort()  # It uses SIMD, and is several times as quick as any sort that also returns the order.
         ranked, series = draws.new_empty(2 * size, 2), draws.new_empty(size + 2 * chains)
         centred = draws.new_zeros(2 * chains, self._draws // 2 + _PADDING)
-        inputs = bulk.stride(0) if self.keeps_scores else 0, draws, keys, self._places, self._scores
+        if not self.keeps_scores:  # Every element then uses the same row, which stays in the cache.
+            bulk, folded = draws.new_empty(2, 1, size).expand(-1, 2, -1)
+        inputs = bulk.stride(0), draws, keys, self._places, self._scores
         outputs = columns, bulk, folded, ranked, series, centred
         self._measure_rows(1, len(draws), chains, self._draws, mask, *inputs, *outputs)
 

@@ -190,7 +190,8 @@ class _CompiledChunk(Chunk):
         if left.any():
             rest = Chunk(draws[left], score_table)
             found.columns[left] = torch.stack([USUAL[name](rest) for name in KERNEL_COLUMNS], 1)
-            found.bulk[left], found.folded[left] = rest._bulk, rest._folded
+            if compiled.keeps_scores:
+                found.bulk[left], found.folded[left] = rest._bulk, rest._folded
         if compiled.keeps_scores:
             self._bulk, self._folded = found.bulk, found.folded
         self._known = dict(zip((USUAL[name] for name in KERNEL_COLUMNS), found.columns.unbind(1), strict=True))
