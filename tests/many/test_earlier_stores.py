@@ -57,6 +57,6 @@ def test_an_unfinished_store_gives_each_label_its_own_draws(name, tmp_path):
 @pytest.mark.slow
 def test_a_launch_refuses_the_draws_of_other_data_sets(tmp_path, monkeypatch):
     resumed("padded", tmp_path)
-    monkeypatch.setattr("cobnut._many.sample_many.into_launches", lambda *given: into_launches(*given)[::-1])
+    monkeypatch.setattr("cobnut._many.rounds.into_launches", lambda *given: into_launches(*given)[::-1])
     with pytest.raises(ValueError, match="it holds other data sets"):
         resumed("padded", tmp_path)

@@ -72,7 +72,7 @@ def many_sources():
     target, rows = Recorder(40 * 2**10), {name: torch.cat([each, each[:650]]) for name, each in DATA.items()}
     sets = DataSets(everything, rows | {"shop": [0] * 700 + [1] * 650}, "shop", torch.float32)
     groups = into_groups(sets, lambda traced: sampler_program(traced, ["shape"], target), _checked({})).groups
-    ManyEngine(groups, [1, 2], target, SETTINGS, NutsSettings(), ["shape"])
+    ManyEngine(groups, [1, 2], 1, target, SETTINGS, NutsSettings(), ["shape"])
     assert all("indices[-1]" in source for source in target.sources)
 
     def robust(m, y):
@@ -80,7 +80,7 @@ def many_sources():
 
     sets = DataSets(robust, {"shop": [0] * 9 + [1] * 70, "y": torch.linspace(0, 1, 79)}, "shop", torch.float32)
     groups = into_groups(sets, lambda traced: sampler_program(traced, ["a"], target), _checked({})).groups
-    ManyEngine(groups, [1, 2], target, SETTINGS, NutsSettings(), ["a"])
+    ManyEngine(groups, [1, 2], 1, target, SETTINGS, NutsSettings(), ["a"])
     assert any("(i0, indices[0]," in source for source in target.sources)
     return target.sources
 

@@ -48,6 +48,12 @@ def test_the_order_of_the_fields_does_not_matter(name, tmp_path, monkeypatch):
     check_resumed_draws(name, tmp_path)
 
 
+def test_it_cannot_be_given_a_goal(tmp_path):
+    store = shutil.copytree(Path(__file__).with_name("store-version-3-warming"), tmp_path / "store")
+    with pytest.raises(ValueError, match=r"ess is now 400\.0, and was None"):
+        cn.sample(correlated, store=store, resume=True, ess=400, **OPTIONS, **STORES["store-version-3-warming"])
+
+
 def test_that_check_rejects_two_fields_that_have_changed_places(tmp_path, monkeypatch):
     def swapped(*arguments, sound=raw_checkpoints._state):
         state = sound(*arguments)
