@@ -32,7 +32,10 @@ class Blocks(NamedTuple):
     starts: Sequence[int]
     size: int
     tuning_row: int = 0
-    """If not 0, starts from n times this lie in row n - 1 of `tuning`, whose rows are TUNING_STRIDE apart."""
+    """If not 0, starts from n times this lie in row n - 1 of another array: `tuning` for inputs, `reports` for outputs.
+
+    Their rows are TUNING_STRIDE apart. A team of several lanes skips the reports if that pointer is null.
+    """
 
     @classmethod
     def end_to_end(cls, shapes: Iterable[tuple[int, ...]]) -> "Blocks":
@@ -77,9 +80,10 @@ class Program:
 
 
 def generate(graph: Graph, functions: Mapping[str, Signature], dtype: torch.dtype, target: Target) -> Program:
-    """C for `functions`, each `wide name(input, output, scratch, tuning, TABLES, exchange, &failed)`, for a team.
+    """C for `functions`, each `wide name(input, output, scratch, tuning, reports, TABLES, exchange, &failed)`.
 
-    The caller defines WORK, the address space of `input` and `scratch`, and puts a barrier on each side of a call.
+    A whole team calls it. The caller defines WORK, the address space of `input` and `scratch`, and puts a barrier
+    on each side of a call.
     """
     with expression_scope():
         tables = Tables(dtype, target.wide)
@@ -149,7 +153,7 @@ def _function(name: str, graph: Graph, signature: Signature, memory: Memory, sim
     returned, failed = emitter.scalars(scalars)
     head = (
         f"FUNCTION wide {name}(WORK const real *restrict input, {signature.output_space} real *restrict output,\n"
-        "        WORK real *restrict scratch, GLOBAL real *restrict tuning, TABLE_PARAMETERS, SHARED wide *exchange,\n"
-        "        int *failed)"
+        "        WORK real *restrict scratch, GLOBAL const real *restrict tuning, GLOBAL real *restrict reports,\n"
+        "        TABLE_PARAMETERS, SHARED wide *exchange, int *failed)"
     )
     return c_function(head, [*emitter.lines, f"*failed = {failed} != 0;", f"return {returned};"]), emitter

@@ -5,7 +5,7 @@ KERNEL(compute_rows, i64 rows, GLOBAL const real *inputs, GLOBAL real *outputs, 
     int failed;
     for (i64 row = WORKER; row < rows; row += WORKERS) {
         const wide result = compute(inputs + row * INPUT_SIZE, outputs + row * OUTPUT_SIZE,
-                                    scratch + WORKER * SCRATCH_SIZE, 0, TABLES, exchange, &failed);
+                                    scratch + WORKER * SCRATCH_SIZE, 0, 0, TABLES, exchange, &failed);
         if (LANE == 0) results[row] = result;
         TEAM_BARRIER();
     }

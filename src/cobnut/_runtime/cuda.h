@@ -31,6 +31,7 @@ typedef long long i64;
     _Pragma("unroll") for (int rest = 0, full = (n) / LANES * LANES; rest < 2; rest++) \
         _Pragma("unroll 4") for (int base = rest * full; base < full + rest; base += LANES) \
             if (const int i = base + LANE; !rest || i < (n))
+#define KEEP_IN_MEMORY(variable) asm volatile("" ::"l"(&variable) : "memory")  // And so out of the registers.
 #define SHORT_LOOP
 #define OVERLAPPED _Pragma("unroll 8")  // For a short sequential loop, so that its loads start early.
 #define ROLLED _Pragma("unroll 1")

@@ -35,6 +35,7 @@ typedef int64_t i64;
 #define FOR_LANES(i, n, ...) PRAGMA(omp simd __VA_ARGS__) for (int i = 0; i < (n); i++)
 #define FOR_LANES_UNROLLED FOR_LANES
 #define SHORT_LOOP PRAGMA(GCC unroll 16)  // The loop around a short loop vectorises only if the short one is unrolled.
+#define KEEP_IN_MEMORY(variable)
 #define OVERLAPPED
 #define ROLLED
 #define TEAM_BARRIER()

@@ -29,6 +29,7 @@ typedef long i64;
 #define LANE_LOOP(i, n) for (int i = LANE; i < (n); i += LANES)
 #define FOR_LANES(i, n, ...) ROLLED LANE_LOOP(i, n)
 #define FOR_LANES_UNROLLED(i, n, ...) _Pragma("unroll 4") LANE_LOOP(i, n)
+#define KEEP_IN_MEMORY(variable)
 #define SHORT_LOOP
 // NVIDIA's OpenCL compiler has the addressing bug that cuda.py describes, and no option to switch that pass off.
 // Unrolled sequential loops trigger the bug, so there they stay rolled.

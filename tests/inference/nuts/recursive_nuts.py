@@ -37,11 +37,11 @@ def turns(points):
 
 
 def turns_in_three_quarters(points):
-    """Each span is judged at its outer end, and between the two points where it stops."""
+    """Each span is judged at its outer end."""
     momenta, quarter = np.array([point.momentum for point in points]), len(points) // 4
     total = 0
     for ordered in momenta, momenta[::-1]:
-        total += ordered[: 3 * quarter].sum(0) @ (ordered[0] + ordered[3 * quarter - 1 : 3 * quarter + 1].mean(0))
+        total += ordered[: 3 * quarter].sum(0) @ ordered[0]
     return total < 0
 
 
@@ -119,6 +119,7 @@ class Transition:
         self.steps, self.direction = self.steps + 1, step
         halvings, end, self.diverged = self.search(edge, step)
         self.refinements += halvings > 0
+        self.gradients += halvings > 0  # The kernel evaluates the step's start again.
         if halvings and not self.diverged:
             back, *_ = self.search(end, -step, halvings)
             if back >= halvings:  # The kernel does not retrace the attempt that it has made forwards.

@@ -135,9 +135,9 @@ def test_refined_steps_of_a_large_team(dim, runner):
 
 
 def test_the_twin_notices_missing_checks_of_three_quarters():
-    compare_with_twin(ON_CPU, 200, 0.4, 10, chains=30, target=autoregressive)
+    compare_with_twin(ON_CPU, 1000, 0.4, 10, spread=1.3, chains=12, target=autoregressive)
     with pytest.raises(AssertionError):
-        compare_with_twin(ON_CPU, 200, 0.4, 10, chains=30, target=autoregressive, quarters=False)
+        compare_with_twin(ON_CPU, 1000, 0.4, 10, spread=1.3, chains=12, target=autoregressive, quarters=False)
 
 
 @pytest.mark.slow
@@ -221,10 +221,10 @@ def test_exact_draws_stay_exact_where_steps_are_refined(runner, dtype):
 def test_invariance_rejects_refined_steps_that_are_not_checked_backwards():
     unchecked = """
         if (c->refining == BACKWARDS) return TAKEN;
-        const int ends = settled || c->halvings == c->most_halvings;
+        const int ends = settled || c->rare->halvings == c->most_halvings;
         if (ends && blew_up) return DIVERGED;
-        if (ends) c->chosen_halvings = c->halvings, c->refining = BACKWARDS;
-        begin_attempt(c, ends ? 0 : c->halvings + 1, error);
+        if (ends) c->rare->chosen_halvings = c->rare->halvings, c->refining = BACKWARDS;
+        begin_attempt(c, ends ? 0 : c->rare->halvings + 1, error);
         return UNDER_WAY;
     """
     with planted("judge_attempt", unchecked), pytest.raises(AssertionError, match="wrong distribution"):

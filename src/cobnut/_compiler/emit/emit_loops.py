@@ -145,7 +145,8 @@ class LoopWriter:
         element = self._values.element(write.target, write.indices)
         if self._loop.adds_to_memory(write):
             return _FOLD[str(write.operation)].format(element, value)
-        return f"{element} = {value};"
+        guard = "if (LANES == 1 || reports) " if element.startswith("(reports") else ""
+        return f"{guard}{element} = {value};"
 
     def _starts(self, depth: int) -> list[str]:
         return [f"wide {name} = {_identity(write)};" for name, write in self._accumulators[depth]]

@@ -40,7 +40,8 @@ class Memory:
         if node.op in ("input", "output"):
             length = self._tuning_rows[node.op]
             row, start = divmod(node.attr[1], length) if length and all(node.shape) else (0, node.attr[1])
-            return f"(tuning + {row - 1} * TUNING_STRIDE)" if row else node.op, start
+            other = "tuning" if node.op == "input" else "reports"
+            return f"({other} + {row - 1} * TUNING_STRIDE)" if row else node.op, start
         if _is_wide(node):
             if node not in self._offsets:
                 self._offsets[node] = self.totals_size

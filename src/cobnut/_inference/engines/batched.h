@@ -12,12 +12,13 @@ KERNEL(advance_chains, CHAIN_PARAMETERS, GLOBAL real *positions, GLOBAL real *gr
     wide *exchange = team_memory + WORKER * TEAM_WORDS;
 #endif
     for (i64 id = WORKER; id < chains; id += WORKERS) {
-        GLOBAL Chain *state = (GLOBAL Chain *)states + id;
+        GLOBAL State *state = (GLOBAL State *)states + id;
         GLOBAL real *work = vectors + id * vector_count * STRIDE;
         Vectors v = VECTORS;
         v.position = positions + id * STRIDE;
         v.gradient = gradients + id * STRIDE;
-        Chain chain = *state;
+        State rare = *state;
+        Chain chain = chain_of(&rare);
         chain.id = (int)id;
         if (chain.awaiting) {
             GLOBAL const wide *result = totals + id * totals_size;
@@ -31,6 +32,6 @@ KERNEL(advance_chains, CHAIN_PARAMETERS, GLOBAL real *positions, GLOBAL real *gr
         chain.awaiting = may_step(&chain, &settings) && (chain.iteration - warmup) / thin - collected[id] < SLOTS;
         if (chain.awaiting) prepare_step(&chain, &settings, v);
         TEAM_BARRIER();
-        if (LANE == 0) *state = chain;
+        if (LANE == 0) *state = state_of(&chain);
     }
 }

@@ -1,5 +1,5 @@
-// What an engine gives a sampler. Before this file come the struct `Chain` (state.py), and the sizes, the numbers of
-// the vectors and the EACH_ lists (chains.py). After it comes the sampler, which defines
+// What an engine gives a sampler. Before this file come the structs `State` and `Chain` (state.py), and the sizes, the
+// numbers of the vectors and the EACH_ lists (chains.py). After it comes the sampler, which defines
 //
 //     void prepare_step(Chain *c, const Settings *s, Vectors v)
 //         Moves `v.position` to where the density is needed next.
@@ -47,6 +47,22 @@ typedef struct {
 #define VECTORS \
     {EACH_WORK_VECTOR(VECTOR_ADDRESS) vectors + id * vector_count * STRIDE, starts + id * DIM, \
      statistics + id * window * STATISTIC_COUNT, exchange}
+
+#define LOAD_FIELD(name) c.name = rare->name;
+#define STORE_FIELD(name) state.name = c->name;
+
+FUNCTION Chain chain_of(State *rare) {
+    Chain c;
+    c.rare = rare;
+    EACH_COMMON_FIELD(LOAD_FIELD)
+    return c;
+}
+
+FUNCTION State state_of(const Chain *c) {
+    State state = *c->rare;
+    EACH_COMMON_FIELD(STORE_FIELD)
+    return state;
+}
 
 FUNCTION GLOBAL real *stored(Vectors v, int number) { return v.stored + number * STRIDE; }
 

@@ -128,11 +128,11 @@ class Chains:
         return self.vectors(name)[:, first : first + count].to("cpu", copy=True).numpy()
 
     def write_rows(self, name: str, values: np.ndarray) -> None:
-        """Sets the first of those vectors to `values`, shaped `(chains, count, stride)`."""
+        """Sets the first of those vectors to `values`, which broadcasts to `(chains, count, stride)`."""
         array = name if name in self._separate else "vectors"
         rows, first = self.read(array), self._rows[name].start
         own = rows[:, None] if name in self._separate else rows[:, first : first + values.shape[1]]
-        own.copy_(torch.from_numpy(values))
+        own.copy_(torch.from_numpy(values).to(own.device))
         self.write(array, rows)
 
     def position(self, chain: int) -> Tensor:

@@ -10,12 +10,14 @@
 #define OWN_TABLES TABLES
 #endif
 
-// In centred coordinates the generated functions need the chain's weights. The first statistic is then the log density,
-// which is kept in the model's own coordinates.
+// In centred coordinates the generated functions need the chain's weights. Once all chains have the same, they read the
+// first one's, which stay in the cache. The first statistic is the log density, which is kept in the model's own terms.
 #if IS_CENTRED
-#define TUNING stored(v, SCALE_WEIGHTS)
+#define TUNING \
+    (has_final_weights(&chain, &settings) ? vectors : v.stored) + SCALE_WEIGHTS * STRIDE, \
+    LANES == 1 || needs_reports(&chain, &settings) ? stored(v, SCALE_WEIGHTS) : 0
 #else
-#define TUNING 0
+#define TUNING 0, 0
 #endif
 
 // If some parameters are not kept, a draw is computed in the worker's own row, and goes from there to its two places.
@@ -38,9 +40,11 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *s
     WORK real *scratch = work + WORK_VECTORS * STRIDE;
 
     for (i64 id = WORKER; id < chains; id += WORKERS) {
-        GLOBAL Chain *state = (GLOBAL Chain *)states + id;
+        GLOBAL State *state = (GLOBAL State *)states + id;
         const Vectors v = VECTORS;
-        Chain chain = *state;
+        State rare = *state;
+        Chain chain = chain_of(&rare);
+        KEEP_IN_MEMORY(rare);
 #if CHAINS_A_FIT
         GLOBAL const i64 *row = fits + id / CHAINS_A_FIT * 4;
         const i64 fit[] = {row[0], row[1], row[2], row[3]};
@@ -76,7 +80,7 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *s
 
         TEAM_BARRIER();
         FOR_LANES(i, WORK_VECTORS * STRIDE) v.stored[i] = work[i];
-        if (LANE == 0) *state = chain;
+        if (LANE == 0) *state = state_of(&chain);
         TEAM_BARRIER();
     }
 }

@@ -13,6 +13,12 @@ class Field(NamedTuple):
     type: Literal["i64", "wide", "int"]
     name: str
     start: float = 0
+    is_rare: bool = False
+
+
+def rare(*fields: Field) -> tuple[Field, ...]:
+    """Fields that most steps do not use. They are `c->rare->name`, and leave a GPU's registers to the density."""
+    return tuple(field._replace(is_rare=True) for field in fields)
 
 
 ENGINE_FIELDS = (
@@ -37,10 +43,17 @@ class StateLayout:
 
     @property
     def declaration(self) -> str:
-        """The struct `Chain`, in C. It does not compile if its size differs from the dtype's."""
-        members = "".join(f"    {field.type} {field.name};\n" for field in self._fields)
-        check = f"typedef char chain_matches_its_dtype[sizeof(Chain) == {self.dtype.itemsize} ? 1 : -1];\n"
-        return f"typedef struct {{\n{members}}} Chain;\n{check}"
+        """In C: `State` as it lies in memory, which must have the dtype's size, and `Chain` as a sampler sees it."""
+        common = [field for field in self._fields if not field.is_rare]
+        whole, some = (
+            "".join(f"    {each.type} {each.name};\n" for each in fields) for fields in (self._fields, common)
+        )
+        return (
+            f"typedef struct {{\n{whole}}} State;\n"
+            f"typedef char state_matches_its_dtype[sizeof(State) == {self.dtype.itemsize} ? 1 : -1];\n"
+            f"typedef struct {{\n{some}    State *rare;\n}} Chain;\n"
+            f"#define EACH_COMMON_FIELD(X) {' '.join(f'X({field.name})' for field in common)}\n"
+        )
 
     def states(self, chains: int, values: Mapping[str, np.ndarray]) -> np.ndarray:
         """A record for each chain, with these values by name. The other fields have their starting values."""

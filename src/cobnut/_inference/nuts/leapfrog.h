@@ -1,9 +1,12 @@
 // The two halves of a leapfrog step, between which an engine evaluates the density.
 
+// It also keeps the position that it leaves, in case the step must be refined. Without a rotation the force is free.
 FUNCTION void kick_and_drift(const Chain *c, const Settings *s, Vectors v) {
     const real step = c->step * c->step_share;
     if (is_rotated(c)) {
-        FOR_LANES(i, SPAN) {
+        GLOBAL real *left = stored(v, LAST_POSITION);
+        FOR_LANES_UNROLLED(i, SPAN) {
+            left[i] = v.position[i];
             v.momentum[i] += step / 2 * v.force[i];
             v.force[i] = step * v.variance[i] * v.momentum[i];
         }
@@ -12,8 +15,13 @@ FUNCTION void kick_and_drift(const Chain *c, const Settings *s, Vectors v) {
     }
     FOR_LANES_UNROLLED(i, SPAN) {
         v.momentum[i] += step / 2 * v.gradient[i];
+        v.force[i] = v.position[i];
         v.position[i] += step * v.variance[i] * v.momentum[i];
     }
+}
+
+FUNCTION void undo_drift(const Chain *c, Vectors v) {
+    FOR_LANES(i, SPAN) v.position[i] = is_rotated(c) ? stored(v, LAST_POSITION)[i] : v.force[i];
 }
 
 // Ends the step, leaves the momentum in `copy` too, and returns the kinetic energy.

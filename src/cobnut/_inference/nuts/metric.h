@@ -24,17 +24,17 @@ FUNCTION void add_rotated(const Chain *c, const Settings *s, Vectors v, WORK rea
     TEAM_BARRIER();
 #else
     GLOBAL const real *restrict inner = s->pool + (1 + !transposed * POOL_ROWS) * STRIDE;
-    FOR_LANES(i, SPAN) to[i] += from[i];
+    FOR_LANES_UNROLLED(i, SPAN) to[i] += from[i];
     for (int row = 0; row < c->metric_rank; row += 4, inner += 4 * STRIDE, outer += 4 * STRIDE) {
         wide w = 0, x = 0, y = 0, z = 0;
-        FOR_LANES(i, SPAN, reduction(+: w, x, y, z)) {
+        FOR_LANES_UNROLLED(i, SPAN, reduction(+: w, x, y, z)) {
             w += inner[i] * from[i], x += inner[STRIDE + i] * from[i];
             y += inner[2 * STRIDE + i] * from[i], z += inner[3 * STRIDE + i] * from[i];
         }
         wide totals[] = {w, x, y, z};
         TEAM_REDUCE(SUM, totals, 4, v.exchange);
         const real first = totals[0], second = totals[1], third = totals[2], fourth = totals[3];
-        FOR_LANES(i, SPAN)
+        FOR_LANES_UNROLLED(i, SPAN)
             to[i] += first * outer[i] + second * outer[STRIDE + i]
                      + third * outer[2 * STRIDE + i] + fourth * outer[3 * STRIDE + i];
     }

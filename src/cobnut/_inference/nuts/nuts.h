@@ -15,7 +15,7 @@ FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v) {
             return;
         }
         if (c->sync_point != s->broadcast[SYNC_POINT]) take_broadcast(c, s, v);
-        if (c->modes > 1 && !c->has_tried_jump && c->phase == BUILDING && propose_jump(c, s, v)) {
+        if (c->modes > 1 && !c->rare->has_tried_jump && c->phase == BUILDING && propose_jump(c, s, v)) {
             c->phase = JUMPING;
             return;
         }
@@ -23,11 +23,8 @@ FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v) {
         const Bits bits = random_bits(c, s, FOR_JITTER, 0);
         c->step = c->step_size * (c->phase == PROBING ? 1 : 1 + STEP_JITTER * (2 * uniform(bits.x, bits.y) - 1));
     }
-    if (c->phase == BUILDING && !c->refining) {
-        if (c->leaf == 0) begin_subtree(c, s, v);
-        save_origin(c, v, STEP_START);
-    }
-    kick_and_drift(c, s, v);
+    if (c->leaf == 0 && c->phase == BUILDING && !c->refining) begin_subtree(c, s, v);
+    if (c->refining != RETURNING) kick_and_drift(c, s, v);
 }
 
 // The working position is the trajectory's draw.
@@ -40,21 +37,26 @@ FUNCTION int end_trajectory(Chain *c, const Settings *s, Vectors v, int solver_f
 #endif
         if (c->iteration + 1 == s->warmup) take_pool_step(c, s);
     } else {
-        c->divergences += c->diverged;
+        c->rare->divergences += c->diverged;
         c->diverged_unkept |= c->diverged;
         c->reached_limit_unkept |= c->reached_limit;
         c->solver_failed_unkept |= solver_failed & c->diverged;
     }
     const int kept = end_iteration(c, s, v);
     if (kept >= 0) c->diverged_unkept = c->reached_limit_unkept = c->solver_failed_unkept = 0;
-    c->steps = c->has_tried_jump = 0;
+    c->steps = c->rare->has_tried_jump = 0;
     return kept;
 }
 
 // Returns whether the trajectory, or the probe for a step size, has ended. The working position is then the draw.
 FUNCTION int finish_leapfrog(Chain *c, const Settings *s, Vectors v, wide log_density) {
     find_force(c, s, v);
-    const wide energy = kick(c, v, subtree_slot(v, completed_levels(c)).last) - log_density;
+    if (c->refining == RETURNING) {
+        c->steps++;
+        end_return(c, v);
+        return 0;
+    }
+    const wide energy = kick(c, v, subtree_slot(v, completed_levels(c->leaf)).last) - log_density;
 #if IS_CENTRED
     // A trajectory's first step is as typical as its draw, and here its locations and scales are at hand.
     if (!c->steps && c->phase == BUILDING && is_choosing_centring(c, s) && fabs(energy - c->first_energy) < 10)
@@ -95,7 +97,7 @@ FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_densit
         c->phase = BUILDING;
     } else if (phase == PLACED) {
         c->draw_log_density = log_density;
-        c->mode = nearest;
+        c->rare->mode = nearest;
         save_proposal(v, c->draw_slot);
         begin_adaptation(c, s, v);
     } else if (phase == BUILDING) {

@@ -8,14 +8,25 @@
 #define REFINED_ERROR 3.0       // A step whose energy changes by more is refined. At 2, normal posteriors lose 8%.
 #define DIVERGENT_ERROR 1000.0  // An attempt whose energy spans more is given up.
 #define MAX_HALVINGS 10         // With 5, a third of runs on Neal's funnel still diverge.
+#define WARM_UP_HALVINGS 3      // A chain that needs more then shortens its step, and does not hold up the rest.
 #define STEPS_TO_A_WALL 16
 
-enum { UNREFINED, FORWARDS, BACKWARDS };
+enum { UNREFINED, RETURNING, FORWARDS, BACKWARDS };
 enum { UNDER_WAY, TAKEN, IRREVERSIBLE, DIVERGED };
 
 // Early in warm-up most steps are far too long, and shortening all of them is cheaper than refining each.
 FUNCTION int allowed_halvings(const Chain *c, const Settings *s) {
-    return c->iteration < 0.4 * s->warmup ? 0 : MAX_HALVINGS;
+    return c->iteration < 0.4 * s->warmup ? 0 : c->iteration < s->warmup ? WARM_UP_HALVINGS : MAX_HALVINGS;
+}
+
+// Few steps are refined, so it is cheaper to evaluate the start of one again than to save the force at every step.
+// `momentum` is the one there. The first attempt, of no halvings, has ended with `coarser_error`.
+FUNCTION void begin_refining(Chain *c, Vectors v, GLOBAL const real *momentum, wide energy) {
+    undo_drift(c, v);
+    FOR_LANES(i, SPAN) v.momentum[i] = momentum[i];
+    c->refining = RETURNING;
+    c->rare->coarser_error = energy - c->end_energy;
+    c->refinements++;
 }
 
 // The position, force and momentum, from which an attempt can start.
@@ -33,14 +44,20 @@ FUNCTION void return_to_origin(const Chain *c, Vectors v) {
         v.position[i] = saved[i], force[i] = saved[STRIDE + i], v.momentum[i] = saved[2 * STRIDE + i];
 }
 
-FUNCTION wide origin_energy(const Chain *c) { return c->refining == FORWARDS ? c->end_energy : c->refined_energy; }
+FUNCTION wide origin_energy(const Chain *c) { return c->refining == FORWARDS ? c->end_energy : c->rare->refined_energy; }
 
 FUNCTION void begin_attempt(Chain *c, int halvings, wide coarser_error) {
-    c->halvings = halvings;
-    c->coarser_error = coarser_error;
+    c->rare->halvings = halvings;
+    c->rare->coarser_error = coarser_error;
     c->step_share = (c->refining == FORWARDS ? 1 : -1) / (wide)(1 << halvings);
-    c->substeps = 0;
-    c->lowest_energy = c->highest_energy = origin_energy(c);
+    c->rare->substeps = 0;
+    c->rare->lowest_energy = c->rare->highest_energy = origin_energy(c);
+}
+
+FUNCTION void end_return(Chain *c, Vectors v) {
+    save_origin(c, v, STEP_START);
+    c->refining = FORWARDS;
+    begin_attempt(c, 1, c->rare->coarser_error);
 }
 
 FUNCTION int needs_refining(const Chain *c, wide energy) {
@@ -55,22 +72,22 @@ FUNCTION int is_settled(wide error, wide coarser_error) {
 // Whether the search backwards, whose coarser attempts all failed, would stop where the search forwards did. That
 // attempt need not be made, since it retraces the same points.
 FUNCTION int reverses(const Chain *c, wide coarser_error) {
-    return c->halvings + 1 == c->most_halvings || is_settled(c->end_energy - c->refined_energy, coarser_error);
+    return c->rare->halvings + 1 == c->most_halvings || is_settled(c->end_energy - c->rare->refined_energy, coarser_error);
 }
 
 // What becomes of the step, now that an attempt has ended with this error.
 FUNCTION int judge_attempt(Chain *c, wide error, int settled, int blew_up) {
     if (c->refining == BACKWARDS) {
         if (settled) return IRREVERSIBLE;
-        if (c->halvings + 1 == c->chosen_halvings) return reverses(c, error) ? TAKEN : IRREVERSIBLE;
-    } else if (settled || c->halvings == c->most_halvings) {
+        if (c->rare->halvings + 1 == c->rare->chosen_halvings) return reverses(c, error) ? TAKEN : IRREVERSIBLE;
+    } else if (settled || c->rare->halvings == c->most_halvings) {
         if (blew_up) return DIVERGED;
-        c->chosen_halvings = c->halvings;
+        c->rare->chosen_halvings = c->rare->halvings;
         c->refining = BACKWARDS;
         begin_attempt(c, 0, NAN);
         return UNDER_WAY;
     }
-    begin_attempt(c, c->halvings + 1, error);
+    begin_attempt(c, c->rare->halvings + 1, error);
     return UNDER_WAY;
 }
 
@@ -78,17 +95,17 @@ FUNCTION int judge_attempt(Chain *c, wide error, int settled, int blew_up) {
 // momentum is in `copy` too, and whose density and energy are `refined_log_density` and `refined_energy`.
 FUNCTION int refine(Chain *c, Vectors v, wide log_density, wide energy, GLOBAL real *copy) {
     // Many sound steps, and then no density: the edge of the support, which shorter steps would meet as well.
-    const int is_wall = !is_finite(energy) && c->substeps >= STEPS_TO_A_WALL
-                        && c->highest_energy - c->lowest_energy <= REFINED_ERROR;
-    c->lowest_energy = energy < c->lowest_energy ? energy : c->lowest_energy;
-    c->highest_energy = energy > c->highest_energy ? energy : c->highest_energy;
-    const int blew_up = !is_finite(energy) || c->highest_energy - c->lowest_energy > DIVERGENT_ERROR;
-    if (++c->substeps < 1 << c->halvings && !blew_up) return UNDER_WAY;
+    const int is_wall = !is_finite(energy) && c->rare->substeps >= STEPS_TO_A_WALL
+                        && c->rare->highest_energy - c->rare->lowest_energy <= REFINED_ERROR;
+    c->rare->lowest_energy = energy < c->rare->lowest_energy ? energy : c->rare->lowest_energy;
+    c->rare->highest_energy = energy > c->rare->highest_energy ? energy : c->rare->highest_energy;
+    const int blew_up = !is_finite(energy) || c->rare->highest_energy - c->rare->lowest_energy > DIVERGENT_ERROR;
+    if (++c->rare->substeps < 1 << c->rare->halvings && !blew_up) return UNDER_WAY;
 
     const wide error = energy - origin_energy(c);
     const int was_forwards = c->refining == FORWARDS;
-    if (was_forwards) c->refined_log_density = log_density, c->refined_energy = energy;
-    const int outcome = judge_attempt(c, error, is_wall || is_settled(error, c->coarser_error), blew_up);
+    if (was_forwards) c->rare->refined_log_density = log_density, c->rare->refined_energy = energy;
+    const int outcome = judge_attempt(c, error, is_wall || is_settled(error, c->rare->coarser_error), blew_up);
     GLOBAL real *gradient = stored(v, STEP_END + 3);
     if (was_forwards && c->refining == BACKWARDS) {
         save_origin(c, v, STEP_END);

@@ -7,7 +7,7 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Chains
 from cobnut._inference.engines.sampler import Sampler, Statistic
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.engines.state import Field
+from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.starts.search import BORROWED_VECTORS, SEARCH_STATE, VISITS_VECTORS, Fits
 from cobnut._inference.warmup.centring import CENTRING_STATE, CENTRING_VECTORS
@@ -34,8 +34,10 @@ _HEADERS = (
 
 _STATE = (
     Field("int", "phase"),  # One of `PHASES`.
-    Field("int", "attempt"),  # Counts the points tried for a start, and then the probes for a step size.
-    Field("i64", "divergences"),  # After warm-up,
+    *rare(
+        Field("int", "attempt"),  # Counts the points tried for a start, and then the probes for a step size.
+        Field("i64", "divergences"),  # After warm-up,
+    ),
     Field("i64", "divergences_at_jumps"),  # and those of them that were at a jump or an edge of the density.
     # The trajectory under way.
     Field("wide", "step"),  # The jittered step size, with the sign of the present direction.
@@ -58,15 +60,17 @@ _STATE = (
     # The step that is being refined; see refinement.h.
     Field("int", "most_halvings"),
     Field("int", "refining"),  # The direction of the attempt under way.
-    Field("int", "halvings"),
-    Field("int", "substeps"),
     Field("wide", "step_share", start=1),  # Of the tree's step, that one leapfrog step takes.
-    Field("wide", "lowest_energy"),
-    Field("wide", "highest_energy"),
-    Field("wide", "coarser_error"),  # Of the attempt before.
-    Field("int", "chosen_halvings"),  # Of the attempt that settled, forwards.
-    Field("wide", "refined_log_density"),  # Where that ended.
-    Field("wide", "refined_energy"),
+    *rare(
+        Field("int", "halvings"),
+        Field("int", "substeps"),
+        Field("wide", "lowest_energy"),
+        Field("wide", "highest_energy"),
+        Field("wide", "coarser_error"),  # Of the attempt before.
+        Field("int", "chosen_halvings"),  # Of the attempt that settled, forwards.
+        Field("wide", "refined_log_density"),  # Where that ended.
+        Field("wide", "refined_energy"),
+    ),
     # The weights are sums of exp(first_energy - energy - log_weight_unit).
     Field("wide", "weight"),
     Field("wide", "subtree_weight"),
@@ -121,11 +125,12 @@ class Nuts(Sampler):
             "momentum_sum": 1,
             "proposals": 2 * 2,  # Two slots, each a position and a gradient.
             "estimators": 2 * 4,  # Each has a mean and a sum of squares, of positions and of gradients.
-            "step_start": 3,  # A position, a force and a momentum.
+            "last_position": 1,
+            "step_start": 3,  # A position, a force and a momentum, for refinement.h.
             "step_end": 4,  # The same, and a gradient.
             **(CENTRING_VECTORS if traced.centring else {}),
             "visits": VISITS_VECTORS,  # Counts the draws in each mode.
-            "subtrees": max(5 * settings.max_depth, BORROWED_VECTORS),
+            "subtrees": max(4 * settings.max_depth, BORROWED_VECTORS),
         }
         source = kernel_source("cobnut._inference", *_HEADERS)
         super().__init__(

@@ -12,12 +12,12 @@ enum { BAD_GRADIENT_SLOT = (ESTIMATORS - PROPOSALS) / 2, JUMP_SLOT };
 
 FUNCTION void save_proposal(Vectors v, int slot) {
     GLOBAL real *position = stored(v, PROPOSALS + 2 * slot), *gradient = position + STRIDE;
-    FOR_LANES(i, SPAN) position[i] = v.position[i], gradient[i] = v.gradient[i];
+    FOR_LANES_UNROLLED(i, SPAN) position[i] = v.position[i], gradient[i] = v.gradient[i];
 }
 
 FUNCTION void return_to_draw(const Chain *c, Vectors v) {
     GLOBAL const real *position = stored(v, PROPOSALS + 2 * c->draw_slot), *gradient = position + STRIDE;
-    FOR_LANES(i, SPAN) v.position[i] = position[i], v.gradient[i] = gradient[i];
+    FOR_LANES_UNROLLED(i, SPAN) v.position[i] = position[i], v.gradient[i] = gradient[i];
 }
 
 // Draws a momentum at the working position, which must be the last draw.
@@ -99,10 +99,10 @@ FUNCTION void weigh_step(Chain *c, const Settings *s, Vectors v, wide log_densit
     c->candidate_distance = c->distance;
 }
 
-// How many subtrees the step now under way completes.
-FUNCTION int completed_levels(const Chain *c) {
+// How many subtrees that leaf completes.
+FUNCTION int completed_levels(int leaf) {
     int levels = 0;
-    while (c->leaf >> levels & 1) levels++;
+    while (leaf >> levels & 1) levels++;
     return levels;
 }
 
@@ -123,7 +123,7 @@ FUNCTION int is_too_long(const Settings *s, i64 length) {
 
 // Takes in a step that has been taken as 2^halvings leapfrog steps. Returns whether the trajectory ends with it.
 FUNCTION int extend_trajectory(Chain *c, const Settings *s, Vectors v, wide log_density, wide energy, int halvings) {
-    const int levels = completed_levels(c);
+    const int levels = completed_levels(c->leaf);
     c->end_energy = energy;
     c->distance += c->step > 0 ? 1 : -1;
     c->length += 1 << halvings;
@@ -160,17 +160,17 @@ FUNCTION int advance_trajectory(Chain *c, const Settings *s, Vectors v, wide log
     if (!c->refining) c->tree_steps++;
     if (!c->refining && needs_refining(c, energy)) {
         count_acceptance(c, s, is_finite(energy) ? exp(c->first_energy - energy) : 0);
-        c->refinements++;
-        c->refining = FORWARDS;
-        begin_attempt(c, 0, NAN);
+        GLOBAL real *before = c->leaf ? subtree_slot(v, completed_levels(c->leaf - 1)).last : stored(v, NEAR_MOMENTUM);
+        begin_refining(c, v, before, energy);
+        return 0;
     }
     int outcome = TAKEN;
     if (c->refining) {
-        outcome = refine(c, v, log_density, energy, subtree_slot(v, completed_levels(c)).last);
+        outcome = refine(c, v, log_density, energy, subtree_slot(v, completed_levels(c->leaf)).last);
         if (outcome == UNDER_WAY || outcome == IRREVERSIBLE) return outcome == IRREVERSIBLE;
-        log_density = c->refined_log_density, energy = c->refined_energy, halvings = c->chosen_halvings;
+        log_density = c->rare->refined_log_density, energy = c->rare->refined_energy, halvings = c->rare->chosen_halvings;
     }
-    if (outcome == DIVERGED && c->halvings < c->most_halvings && c->iteration >= s->warmup) {  // It gave up early.
+    if (outcome == DIVERGED && c->rare->halvings < c->most_halvings && c->iteration >= s->warmup) {  // It gave up early.
         c->divergences_at_jumps++;
         to_model_coordinates(v, stored(v, PROPOSALS + 2 * JUMP_SLOT));
     }

@@ -13,7 +13,7 @@ import numpy as np
 from cobnut._inference.starts.search import PHASES
 
 _DROPPED_FIELDS = ("warmup_divergences", "region_log_density", "least_entropy", "most_entropy", "trees_cut_short")
-_VECTORS_A_LEVEL, _EARLIER_VECTORS_A_LEVEL = 5, 3  # Of the tree.
+_VECTORS_A_LEVEL, _EARLIER_VECTORS_A_LEVEL = 4, 3  # Of the tree.
 
 
 def is_earlier(arrays: Mapping[str, np.ndarray]) -> bool:

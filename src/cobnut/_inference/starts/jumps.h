@@ -5,12 +5,12 @@
 // poor approximation only lowers its rate. Only the *leading* coordinates are scaled and turned; the rest are shifted.
 
 FUNCTION GLOBAL const real *mode_of(const Chain *c, const Settings *s, int number) {
-    return s->modes + ((i64)c->fit * MOST_MODES + number) * MODE_SIZE;
+    return s->modes + ((i64)c->rare->fit * MOST_MODES + number) * MODE_SIZE;
 }
 
 // What estimates of the metric subtract from a position, so that the distance between modes does not enter them.
 FUNCTION GLOBAL const real *present_centre(const Chain *c, const Settings *s) {
-    return mode_of(c, s, c->mode) + CENTRE;
+    return mode_of(c, s, c->rare->mode) + CENTRE;
 }
 
 // Leaves the position's standard scores for that mode in the momentum, and returns the normal's log density there.
@@ -44,13 +44,13 @@ FUNCTION int nearest_mode(const Chain *c, const Settings *s, Vectors v) {
 
 // Returns whether it has moved the working position to another mode, `proposed_mode`.
 FUNCTION int propose_jump(Chain *c, const Settings *s, Vectors v) {
-    c->has_tried_jump = 1;
+    c->rare->has_tried_jump = 1;
     const Bits bits = random_bits(c, s, FOR_JITTER, 1);
     wide left = uniform(bits.x, bits.y);
     int other = 0;
     while (other + 1 < c->modes && (left -= mode_of(c, s, other)[CHANCE]) > 0) other++;
-    if (other == c->mode) return 0;
-    GLOBAL const real *from = mode_of(c, s, c->mode), *to = mode_of(c, s, other);
+    if (other == c->rare->mode) return 0;
+    GLOBAL const real *from = mode_of(c, s, c->rare->mode), *to = mode_of(c, s, other);
     for (int i = LANE; i < DIM; i += LANES) v.position[i] += to[CENTRE + i] - from[CENTRE + i];
     TEAM_BARRIER();
     for (int j = LANE; j < LEADING; j += LANES) {
@@ -59,7 +59,7 @@ FUNCTION int propose_jump(Chain *c, const Settings *s, Vectors v) {
         ROLLED for (int k = 0; k < LEADING; k++) value += to[COLOURING + k * LEADING + j] * v.momentum[k];
         v.position[i] = value;
     }
-    c->proposed_mode = other;
+    c->rare->proposed_mode = other;
     return 1;
 }
 
@@ -68,17 +68,17 @@ FUNCTION wide log_jump_factor(GLOBAL const real *from, GLOBAL const real *to) {
     return (wide)to[LOG_VOLUME] - from[LOG_VOLUME] + log((wide)from[CHANCE] / to[CHANCE]);
 }
 
-FUNCTION int is_reversible_jump(const Chain *c, int nearest) { return nearest == c->proposed_mode; }
+FUNCTION int is_reversible_jump(const Chain *c, int nearest) { return nearest == c->rare->proposed_mode; }
 
 // `nearest` is the mode of the proposed point. Leaves the working position at the chain's draw.
 FUNCTION void judge_jump(Chain *c, const Settings *s, Vectors v, wide log_density, int nearest) {
     const Bits bits = random_bits(c, s, FOR_JITTER, 1);
     const wide gain = log_density - c->draw_log_density
-                      + log_jump_factor(mode_of(c, s, c->mode), mode_of(c, s, c->proposed_mode));
+                      + log_jump_factor(mode_of(c, s, c->rare->mode), mode_of(c, s, c->rare->proposed_mode));
     if (is_sound(v, log_density) && is_reversible_jump(c, nearest) && log(uniform(bits.z, bits.w)) < gain) {
         c->draw_log_density = log_density;
-        c->mode = nearest;
-        c->jumps += c->iteration >= s->warmup;
+        c->rare->mode = nearest;
+        c->rare->jumps += c->iteration >= s->warmup;
         save_proposal(v, c->draw_slot);
     }
     return_to_draw(c, v);
@@ -87,8 +87,8 @@ FUNCTION void judge_jump(Chain *c, const Settings *s, Vectors v, wide log_densit
 // Notes the mode of a trajectory's draw. One that trajectories often enter by themselves is no separate mode.
 FUNCTION void note_mode(Chain *c, const Settings *s, Vectors v, int nearest) {
     if (c->iteration >= s->warmup) {
-        c->crossings += nearest != c->mode;
+        c->rare->crossings += nearest != c->rare->mode;
         if (LANE == 0) stored(v, VISITS)[nearest] += 1;
     }
-    c->mode = nearest;
+    c->rare->mode = nearest;
 }

@@ -25,12 +25,12 @@ FUNCTION GLOBAL real *facts_of(Vectors v, int number) { return end_of(v, number)
 
 // Starts come in turn from the prior and from the box (-2, 2).
 FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
-    const i64 number = (i64)c->attempt * (i64)s->search[FIT_CHAINS] + c->id;
-    const i64 row = c->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
+    const i64 number = (i64)c->rare->attempt * (i64)s->search[FIT_CHAINS] + c->id;
+    const i64 row = c->rare->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
     GLOBAL const real *prior = s->prior_starts + row * STRIDE;
     for (int i = LANE; i < DIM; i += LANES) {
-        const Bits bits = philox(s->seed, i, FOR_START, c->attempt, c->id);
-        const int from_prior = (c->attempt + c->id) % 2 && is_finite(prior[i]);
+        const Bits bits = philox(s->seed, i, FOR_START, c->rare->attempt, c->id);
+        const int from_prior = (c->rare->attempt + c->id) % 2 && is_finite(prior[i]);
         v.position[i] = starting_value(v, i, from_prior ? prior[i] : 4 * uniform(bits.x, bits.y) - 2);
         v.variance[i] = !is_padding(v, i) && !is_finite(v.start[i]);
     }
@@ -59,12 +59,12 @@ FUNCTION wide along_direction(Vectors v, GLOBAL const real *vector) {
 
 // Nocedal's two loops as one: from the newest pair to the oldest, then the diagonal, and back again.
 FUNCTION void choose_direction(Chain *c, Vectors v) {
-    const int count = c->pairs < PAIRS ? c->pairs : PAIRS;
+    const int count = c->rare->pairs < PAIRS ? c->rare->pairs : PAIRS;
     wide weights[PAIRS];
     FOR_LANES(i, SPAN) v.momentum[i] = v.variance[i] > 0 ? v.gradient[i] : 0;
     ROLLED for (int turn = 0; turn < 2 * count; turn++) {
         const int back = turn >= count, age = back ? 2 * count - 1 - turn : turn;
-        GLOBAL const real *pair = stored(v, PAIR_VECTORS + 2 * ((c->pairs - 1 - age) % PAIRS));
+        GLOBAL const real *pair = stored(v, PAIR_VECTORS + 2 * ((c->rare->pairs - 1 - age) % PAIRS));
         const wide product = along_direction(v, back ? pair + STRIDE : pair);
         if (!back) weights[age] = product;
         const real weight = back ? weights[age] - product : -product;
@@ -72,8 +72,8 @@ FUNCTION void choose_direction(Chain *c, Vectors v) {
         FOR_LANES(i, SPAN)
             v.momentum[i] = (v.momentum[i] + weight * other[i]) * (turn + 1 == count ? v.variance[i] : 1);
     }
-    c->slope = along_direction(v, stored(v, PROPOSALS + 1));
-    c->step = c->stretch / (count ? 1 : sqrt(c->slope));
+    c->rare->slope = along_direction(v, stored(v, PROPOSALS + 1));
+    c->step = c->rare->stretch / (count ? 1 : sqrt(c->rare->slope));
 }
 
 // Learns from the step just taken. A pair is its change of position and of gradient, scaled so that their product is 1.
@@ -89,7 +89,7 @@ FUNCTION wide add_pair(Chain *c, Vectors v) {
     wide totals[] = {curvature, a, b};
     TEAM_REDUCE(SUM, totals, 3, v.exchange);
     if (!(totals[0] > 0 && is_finite(totals[1]) && totals[2] > 0)) return NAN;
-    GLOBAL real *pair = stored(v, PAIR_VECTORS + 2 * (c->pairs++ % PAIRS));
+    GLOBAL real *pair = stored(v, PAIR_VECTORS + 2 * (c->rare->pairs++ % PAIRS));
     const wide unit = 1 / sqrt(totals[0]), scale = totals[1] / totals[0], share = totals[0] / totals[2];
     wide entropy = 0;
     FOR_LANES(i, SPAN, reduction(+: entropy)) {
@@ -108,15 +108,15 @@ FUNCTION wide add_pair(Chain *c, Vectors v) {
 
 // Before the first pair nothing is known of the scales, which a variance of zero says.
 FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
-    c->entry_mass = c->pairs ? mass : -INFINITY;
+    c->rare->entry_mass = c->rare->pairs ? mass : -INFINITY;
     GLOBAL real *entry = stored(v, ENTRY);
-    FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->pairs ? v.variance[i] : 0;
+    FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->rare->pairs ? v.variance[i] : 0;
 }
 
 // The earlier end that is within one standard deviation of the present point, or else -1.
 FUNCTION int same_end(const Chain *c, Vectors v) {
     GLOBAL const real *present = stored(v, PROPOSALS);
-    ROLLED for (int number = 0; number < c->ends; number++) {
+    ROLLED for (int number = 0; number < c->rare->ends; number++) {
         GLOBAL const real *end = end_of(v, number);
         wide distance = 0;
         for (int i = LANE; i < DIM; i += LANES) {
@@ -131,11 +131,11 @@ FUNCTION int same_end(const Chain *c, Vectors v) {
 
 FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
     const int same = same_end(c, v);
-    int number = c->ends;
+    int number = c->rare->ends;
     if (number == MOST_ENDS)  // It takes the place of the lowest.
         ROLLED for (int other = number = 0; other < MOST_ENDS; other++)
             if (facts_of(v, other)[VALUE] < facts_of(v, number)[VALUE]) number = other;
-    const int is_kept = same < 0 && (c->ends < MOST_ENDS || facts_of(v, number)[VALUE] < c->draw_log_density);
+    const int is_kept = same < 0 && (c->rare->ends < MOST_ENDS || facts_of(v, number)[VALUE] < c->draw_log_density);
     TEAM_BARRIER();
     if (same >= 0 && LANE == 0) facts_of(v, same)[PATHS] += 1;
     if (is_kept) {
@@ -146,20 +146,20 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
             end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
         }
         if (LANE == 0) facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
-        c->ends += c->ends < MOST_ENDS;
+        c->rare->ends += c->rare->ends < MOST_ENDS;
     }
     TEAM_BARRIER();
-    c->highest_end = fmax(c->highest_end, c->draw_log_density);
-    c->paths++;
+    c->rare->highest_end = fmax(c->rare->highest_end, c->draw_log_density);
+    c->rare->paths++;
 }
 
 // Begins another path, or waits for the host.
 FUNCTION void end_path(Chain *c, const Settings *s) {
     const int is_spent = c->evaluations >= (i64)s->search[BUDGET];
-    c->attempt++;
+    c->rare->attempt++;
     c->phase = STARTING;
-    const int all_agree = c->ends == 1 && c->paths * s->search[FIT_CHAINS] >= AGREEING_PATHS;
-    if (c->ends ? is_spent || all_agree : c->attempt == MAX_FAILED_STARTS) c->iteration = 0;
+    const int all_agree = c->rare->ends == 1 && c->rare->paths * s->search[FIT_CHAINS] >= AGREEING_PATHS;
+    if (c->rare->ends ? is_spent || all_agree : c->rare->attempt == MAX_FAILED_STARTS) c->iteration = 0;
 }
 
 // Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
@@ -170,28 +170,28 @@ FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_de
         end_path(c, s);
         return;
     }
-    if (is_start) c->phase = CLIMBING, c->pairs = c->path_steps = 0;
-    const wide gain = log_density - c->draw_log_density, expected = c->step * c->slope;
+    if (is_start) c->phase = CLIMBING, c->rare->pairs = c->rare->path_steps = 0;
+    const wide gain = log_density - c->draw_log_density, expected = c->step * c->rare->slope;
     int converged;
     if (is_start || (sound && gain > 1e-4 * expected)) {
         const wide mass = is_start ? NAN : log_density + add_pair(c, v);
-        if (!c->pairs || mass > c->entry_mass + 1 + c->coordinates) save_entry(c, v, mass);
-        c->stretch = is_start || is_finite(mass) ? 1 : 4 * c->stretch;
+        if (!c->rare->pairs || mass > c->rare->entry_mass + 1 + c->rare->coordinates) save_entry(c, v, mass);
+        c->rare->stretch = is_start || is_finite(mass) ? 1 : 4 * c->rare->stretch;
         c->draw_log_density = log_density;
         save_proposal(v, 0);
         choose_direction(c, v);
-        const int repeats = fabs(log_density - c->highest_end) < REPEATED_GAIN;
-        converged = !(c->slope > (!is_finite(mass) ? 0 : repeats ? REPEATED_GAIN : LEAST_GAIN));
+        const int repeats = fabs(log_density - c->rare->highest_end) < REPEATED_GAIN;
+        converged = !(c->rare->slope > (!is_finite(mass) ? 0 : repeats ? REPEATED_GAIN : LEAST_GAIN));
     } else {
         // To the peak of the parabola through both values and the slope, within limits.
         const wide share = sound ? expected / (2 * (expected - gain)) : 0;
         c->step *= share > 0.5 ? 0.5 : share > 0.1 ? share : 0.1;
         const wide rounding = (sizeof(real) == 8 ? 2e-16 : 2e-9) * fabs(c->draw_log_density);
-        converged = !(c->step * c->slope > LEAST_GAIN + rounding);
+        converged = !(c->step * c->rare->slope > LEAST_GAIN + rounding);
     }
-    const int leads = c->draw_log_density > c->highest_end + 1;
-    c->path_steps++;
-    const int may_go_on = c->path_steps < (i64)s->search[LONGEST_PATH] && (leads || c->path_steps < FOLLOWING_STEPS);
+    const int leads = c->draw_log_density > c->rare->highest_end + 1;
+    c->rare->path_steps++;
+    const int may_go_on = c->rare->path_steps < (i64)s->search[LONGEST_PATH] && (leads || c->rare->path_steps < FOLLOWING_STEPS);
     if (!converged && may_go_on) return;
     keep_end(c, v, converged);
     end_path(c, s);
@@ -200,13 +200,13 @@ FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_de
 // For the host, which has left POINTS positions in place of the pairs. Their gradients replace them, and their log
 // densities go into the vector after them.
 FUNCTION void propose_point(const Chain *c, Vectors v) {
-    GLOBAL const real *point = stored(v, PAIR_VECTORS + c->points_left - 1);
+    GLOBAL const real *point = stored(v, PAIR_VECTORS + c->rare->points_left - 1);
     for (int i = LANE; i < DIM; i += LANES) v.position[i] = point[i];
 }
 
 FUNCTION void report_point(Chain *c, Vectors v, wide log_density) {
-    GLOBAL real *point = stored(v, PAIR_VECTORS + --c->points_left);
+    GLOBAL real *point = stored(v, PAIR_VECTORS + --c->rare->points_left);
     for (int i = LANE; i < DIM; i += LANES) point[i] = v.gradient[i];
-    if (LANE == 0) stored(v, PAIR_VECTORS + POINTS)[c->points_left] = log_density;
-    if (!c->points_left) c->iteration = 0;
+    if (LANE == 0) stored(v, PAIR_VECTORS + POINTS)[c->rare->points_left] = log_density;
+    if (!c->rare->points_left) c->iteration = 0;
 }

@@ -14,7 +14,7 @@ import torch
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.engines.state import Field
+from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.starts import prior
 from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes
 from cobnut._inference.starts.modes import Asking, Survey, TableShape, survey
@@ -48,26 +48,28 @@ _MOST_SEARCHING_CHAINS = 64  # Of one fit.
 _BUDGET, _BUDGET_OF_MANY, _FEW_CHAINS, _LONGEST_PATH = 0.4, 0.15, 16, 0.25
 
 SEARCH_STATE = (
-    Field("int", "fit"),  # Its number, among those of the launch.
-    Field("int", "coordinates"),  # Of its fit.
-    Field("i64", "first_prior_start"),  # The row at which its fit's begin.
-    # The path under way (search.h).
-    Field("wide", "slope"),
-    Field("wide", "stretch"),  # Lengthens the step where the density does not curve down.
-    Field("wide", "entry_mass"),
-    Field("int", "pairs"),
-    Field("int", "path_steps"),
-    Field("int", "paths"),  # Those that have ended,
-    Field("int", "ends"),  # and how many distinct ends are kept.
-    Field("wide", "highest_end", start=-math.inf),
-    Field("int", "points_left"),
-    # Jumps between modes (jumps.h). The counts are of the iterations after warm-up.
-    Field("int", "modes"),
-    Field("int", "mode"),
-    Field("int", "proposed_mode"),
-    Field("int", "has_tried_jump"),
-    Field("int", "jumps"),
-    Field("int", "crossings"),
+    Field("int", "modes"),  # In its fit's table.
+    *rare(
+        Field("int", "fit"),  # Its number, among those of the launch.
+        Field("int", "coordinates"),  # Of its fit.
+        Field("i64", "first_prior_start"),  # The row at which its fit's begin.
+        # The path under way (search.h).
+        Field("wide", "slope"),
+        Field("wide", "stretch"),  # Lengthens the step where the density does not curve down.
+        Field("wide", "entry_mass"),
+        Field("int", "pairs"),
+        Field("int", "path_steps"),
+        Field("int", "paths"),  # Those that have ended,
+        Field("int", "ends"),  # and how many distinct ends are kept.
+        Field("wide", "highest_end", start=-math.inf),
+        Field("int", "points_left"),
+        # Jumps between modes (jumps.h). The counts are of the iterations after warm-up.
+        Field("int", "mode"),
+        Field("int", "proposed_mode"),
+        Field("int", "has_tried_jump"),
+        Field("int", "jumps"),
+        Field("int", "crossings"),
+    ),
 )
 
 

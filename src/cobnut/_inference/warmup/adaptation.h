@@ -24,25 +24,25 @@ FUNCTION void add_to_estimator(Vectors v, GLOBAL const real *centre, int estimat
 }
 
 FUNCTION void add_to_estimators(Chain *c, const Settings *s, Vectors v) {
-    add_to_estimator(v, present_centre(c, s), c->foreground, ++c->foreground_count);
-    add_to_estimator(v, present_centre(c, s), !c->foreground, ++c->background_count);
+    add_to_estimator(v, present_centre(c, s), c->rare->foreground, ++c->rare->foreground_count);
+    add_to_estimator(v, present_centre(c, s), !c->rare->foreground, ++c->rare->background_count);
 }
 
 FUNCTION void clear_background(Chain *c, Vectors v) {
-    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * !c->foreground);
+    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * !c->rare->foreground);
     FOR_LANES(i, SPAN) moments[i] = moments[STRIDE + i] = moments[2 * STRIDE + i] = moments[3 * STRIDE + i] = 0;
-    c->background_count = 0;
+    c->rare->background_count = 0;
 }
 
 FUNCTION void switch_estimators(Chain *c, Vectors v) {
-    c->foreground = !c->foreground;
-    c->foreground_count = c->background_count;
+    c->rare->foreground = !c->rare->foreground;
+    c->rare->foreground_count = c->rare->background_count;
     clear_background(c, v);
 }
 
 // A coordinate whose position or gradient has not varied keeps its scale.
 FUNCTION void update_metric(const Chain *c, Vectors v) {
-    GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
+    GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
     FOR_LANES(i, SPAN) {
         const wide variance = sqrt((wide)moments[STRIDE + i] / moments[3 * STRIDE + i]);
         v.variance[i] = (variance > 0) & (variance < INFINITY) ? bounded_variance(variance) : v.variance[i];
@@ -52,7 +52,7 @@ FUNCTION void update_metric(const Chain *c, Vectors v) {
 FUNCTION void begin_step_search(Chain *c) {
     c->phase = PROBING;
     c->step_size = 0.1;
-    c->attempt = c->probe_direction = 0;
+    c->rare->attempt = c->rare->probe_direction = 0;
 }
 
 // The variance is the search's estimate, or zero where that has none.
@@ -63,7 +63,7 @@ FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
         v.variance[i] = is_padding(v, i) ? 0 : unit ? 1 : v.variance[i] > 0 ? v.variance[i] : guess;
     }
     add_to_estimators(c, s, v);
-    c->window = FIRST_LATE_WINDOW;
+    c->rare->window = FIRST_LATE_WINDOW;
     c->phase = BUILDING;
     c->step_size = s->broadcast[FIXED_STEP];
     if (!unit) begin_step_search(c);
@@ -72,34 +72,34 @@ FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
 // Doubles or halves the step size until a single step's acceptance crosses the target, then starts dual averaging.
 FUNCTION void probe_step_size(Chain *c, const Settings *s, wide energy) {
     const int direction = is_finite(energy) && exp(c->first_energy - energy) > s->broadcast[TARGET_ACCEPT] ? 1 : -1;
-    const int crossed = direction == -c->probe_direction;
-    if (!crossed && ++c->attempt < MAX_PROBES && (direction < 0 || 2 * c->step_size < MAX_STEP_SIZE)) {
-        c->probe_direction = direction;
+    const int crossed = direction == -c->rare->probe_direction;
+    if (!crossed && ++c->rare->attempt < MAX_PROBES && (direction < 0 || 2 * c->step_size < MAX_STEP_SIZE)) {
+        c->rare->probe_direction = direction;
         c->step_size *= direction > 0 ? 2 : 0.5;
         return;
     }
     if (crossed && direction < 0) c->step_size /= 2;  // The last that was accepted.
     c->phase = BUILDING;
-    c->log_step_average = log(c->step_size);
-    c->log_step_centre = log(10 * c->step_size);
-    c->acceptance_error = c->updates = c->averaged = 0;
+    c->rare->log_step_average = log(c->step_size);
+    c->rare->log_step_centre = log(10 * c->step_size);
+    c->rare->acceptance_error = c->rare->updates = c->rare->averaged = 0;
 }
 
 // Dual averaging, with the constants of Hoffman and Gelman (arXiv:1111.4246).
 FUNCTION void update_step_size(Chain *c, const Settings *s, wide acceptance) {
-    const wide count = ++c->updates, root = sqrt(count);
-    c->acceptance_error += (s->broadcast[TARGET_ACCEPT] - acceptance - c->acceptance_error) / (count + 10);
-    const wide log_step = fmin(c->log_step_centre - c->acceptance_error * root / 0.05, log(MAX_STEP_SIZE));
-    const wide averaged_root = sqrt((wide)++c->averaged);
-    c->log_step_average += (log_step - c->log_step_average) / (averaged_root * sqrt(averaged_root));
-    c->step_size = exp(c->iteration + 1 == s->warmup ? c->log_step_average : log_step);
+    const wide count = ++c->rare->updates, root = sqrt(count);
+    c->rare->acceptance_error += (s->broadcast[TARGET_ACCEPT] - acceptance - c->rare->acceptance_error) / (count + 10);
+    const wide log_step = fmin(c->rare->log_step_centre - c->rare->acceptance_error * root / 0.05, log(MAX_STEP_SIZE));
+    const wide averaged_root = sqrt((wide)++c->rare->averaged);
+    c->rare->log_step_average += (log_step - c->rare->log_step_average) / (averaged_root * sqrt(averaged_root));
+    c->step_size = exp(c->iteration + 1 == s->warmup ? c->rare->log_step_average : log_step);
 }
 
 // Learns from the trajectory that has just ended. The working position is its draw.
 FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
     const int early = c->iteration < 0.3 * s->warmup;
     const wide metric_draws_left = 0.85 * s->warmup - c->iteration;
-    const int next_window = early ? EARLY_WINDOW : c->window + c->window / 2;
+    const int next_window = early ? EARLY_WINDOW : c->rare->window + c->rare->window / 2;
     const int late = next_window > metric_draws_left;
     update_step_size(c, s, (late ? c->symmetric_acceptance : c->acceptance) / c->tree_steps);
     if (metric_draws_left <= 0) return;
@@ -107,12 +107,12 @@ FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
     // A draw that has not moved, or diverged within a few steps, says nothing new about the posterior.
     const int least = c->diverged ? 4 : 0;
     if (c->draw_distance > least || c->draw_distance < -least) add_to_estimators(c, s, v);
-    if (!late && c->background_count >= (early ? EARLY_WINDOW : c->window)) {
+    if (!late && c->rare->background_count >= (early ? EARLY_WINDOW : c->rare->window)) {
         switch_estimators(c, v);
-        if (!early) c->window = next_window;
+        if (!early) c->rare->window = next_window;
     }
-    if (c->foreground_count < 3 || c->pooled) return;
+    if (c->rare->foreground_count < 3 || c->rare->pooled) return;
     update_metric(c, v);
-    if (!c->metric_changed) begin_step_search(c);
-    c->metric_changed = 1;
+    if (!c->rare->metric_changed) begin_step_search(c);
+    c->rare->metric_changed = 1;
 }

@@ -36,7 +36,17 @@ FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
 
 // The table of modes is in the first coordinates, so with several modes those stay.
 FUNCTION int is_choosing_centring(const Chain *c, const Settings *s) {
-    return c->iteration < LAST_CENTRING(s->warmup) && c->modes < 2;
+    return c->iteration < (int)s->broadcast[LAST_CENTRING] && c->modes < 2;
+}
+
+// Whether the locations and scales of the next point will be read. A divergence, which needs them, ends a refinement.
+FUNCTION int needs_reports(const Chain *c, const Settings *s) {
+    return c->iteration <= (int)s->broadcast[LAST_CENTRING] || c->refining;
+}
+
+// Whether the chains have chosen together, and all have passed a sync point since the last change.
+FUNCTION int has_final_weights(const Chain *c, const Settings *s) {
+    return c->sync_point && c->iteration > 2 * (int)s->broadcast[LAST_CENTRING] + 1;
 }
 
 // Draws at which a scale is above its mean count for less, or the few largest would decide.
@@ -44,7 +54,7 @@ FUNCTION void measure_centring(Chain *c, Vectors v) {
     GLOBAL real *sums = stored(v, CENTRING_SUMS);
     GLOBAL const real *scales = stored(v, SCALES), *locations = stored(v, LOCATIONS);
     GLOBAL const real *location_weights = stored(v, LOCATION_WEIGHTS);
-    const real share = 1.0 / ++c->centring_count;
+    const real share = 1.0 / ++c->rare->centring_count;
     FOR_LANES(i, SPAN) {
         const real log_scale = lane_log(scales[i] > 0 ? scales[i] : 1);
         const real offset = (1 - share) * (log_scale - sums[MEAN_LOG_SCALE * STRIDE + i]);
@@ -73,14 +83,14 @@ FUNCTION void propose_centring(Chain *c, Vectors v) {
         proposed[2 * STRIDE + i] = stored(v, SCALES)[i] > 0 ? exp(sums[MEAN_LOG_SCALE * STRIDE + i]) : 0;
         for (int row = 0; row <= LOCATION_SQUARES; row++) sums[row * STRIDE + i] = 0;
     }
-    c->has_new_centring = c->centring_count > 0;
-    c->centring_count = 0;
+    c->has_new_centring = c->rare->centring_count > 0;
+    c->rare->centring_count = 0;
 }
 
 // The weights change at the early sync points, whether or not the chains stop there.
 FUNCTION void end_centring_window(Chain *c, const Settings *s, Vectors v) {
     if (!is_choosing_centring(c, s)) return;
-    int end = LAST_CENTRING(s->warmup);
+    int end = (int)s->broadcast[LAST_CENTRING];
     while (end / 2 > c->iteration && end / 2 >= FIRST_CENTRING) end /= 2;
     if (c->iteration + 1 == end) propose_centring(c, v);
 }
@@ -88,7 +98,7 @@ FUNCTION void end_centring_window(Chain *c, const Settings *s, Vectors v) {
 // Moves the working position, and the chain's estimates of its scales, into the proposed coordinates.
 FUNCTION void take_centring(Chain *c, Vectors v) {
     GLOBAL const real *proposed = stored(v, PROPOSED_CENTRING);
-    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->foreground);
+    GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
     for (int i = LANE; i < DIM; i += LANES) {
         // At the usual scale, the spread then grows as that share's power of the scale, in spite of the floor. And the
         // coordinate is a multiple of the effect, less the share of the location that is not centred.

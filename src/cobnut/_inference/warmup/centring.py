@@ -7,12 +7,12 @@ from torch import Tensor
 from cobnut._density.centring.coordinates import TUNING_ROWS
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Chains
-from cobnut._inference.engines.state import Field
+from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.starts.search import Fits
 from cobnut._model.layout import Layout
 from cobnut._runtime import defines
 
-CENTRING_STATE = (Field("int", "centring_count"), Field("int", "has_new_centring"))
+CENTRING_STATE = (Field("int", "has_new_centring"), *rare(Field("int", "centring_count")))
 
 CENTRING_VECTORS = dict.fromkeys(TUNING_ROWS, 1) | {
     "own_weights": 1,  # Those that give the model's own coordinates.
@@ -20,21 +20,25 @@ CENTRING_VECTORS = dict.fromkeys(TUNING_ROWS, 1) | {
     "proposed_centring": 3,
 }
 
+_FIRST_CENTRING = 20  # No change is made before this iteration.
 _MOST_VOTING_CHAINS = 64
 _FLOOR_SHARE = 0.25  # Of an element's usual scale.
 _STEP = 0.01  # Pooled shares are rounded, so that an element which the data say nothing of is exactly non-centred.
 
 
-def declarations() -> str:
-    """The last change is at the sync point two before the last, so that the metric has time to follow.
+DECLARATIONS = defines({"FLOOR_SHARE": str(_FLOOR_SHARE), "FIRST_CENTRING": _FIRST_CENTRING})
 
-    A short warm-up has too few draws for that, and leaves the metric one window.
+
+def last_centring(warmup: int) -> int:
+    """The iteration of the last change, or 0 if warm-up is too short for any.
+
+    It is the sync point two before the last, so that the metric has time to follow. A short warm-up leaves it one.
     """
-    last = "((int)(0.85 * (warmup)) / ((warmup) < 250 ? 2 : 4))"
-    return defines({"FLOOR_SHARE": str(_FLOOR_SHARE), "FIRST_CENTRING": 20, "LAST_CENTRING(warmup)": last})
+    last = int(0.85 * warmup) // (2 if warmup < 250 else 4)
+    return last if last >= _FIRST_CENTRING else 0
 
 
-def begin(chains: Chains, fits: Fits) -> None:
+def begin(chains: Chains, fits: Fits, warmup: int) -> None:
     """The search is non-centred, since a centred hierarchy has no peak. Given starts are in the model's coordinates."""
     rows = np.zeros((len(fits.models), 1, chains.stride))
     for row, model in zip(rows, fits.models, strict=True):
@@ -42,7 +46,7 @@ def begin(chains: Chains, fits: Fits) -> None:
         own = {name: mask & model.centring.is_centred[name] for name, mask in model.centring.covered.items()}
         row[0, chains.places[: model.dim]] = _flat(model, own).numpy()
     rows = np.repeat(rows, np.multiply(fits.counts, len(chains.states) // sum(fits.counts)), 0)
-    for name in ("own_weights", *(TUNING_ROWS[:2] if chains.has_given_starts else ())):
+    for name in ("own_weights", *(TUNING_ROWS[:2] if chains.has_given_starts or not last_centring(warmup) else ())):
         chains.write_rows(name, rows)
 
 

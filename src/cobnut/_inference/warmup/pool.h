@@ -13,7 +13,7 @@ FUNCTION void record_draw(const Chain *c, const Settings *s, Vectors v) {
 // A chain whose own scales are far from the pool's is in another mode, or has not reached the typical set. It
 // adapts by itself.
 FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
-    if (c->foreground_count >= 3) update_metric(c, v);
+    if (c->rare->foreground_count >= 3) update_metric(c, v);
     wide objections = 0;  // Coordinates whose variance is far from the pool's.
     FOR_LANES(i, SPAN, reduction(+: objections))
         objections += (v.variance[i] > AGREEMENT * s->pool[i]) | (s->pool[i] > AGREEMENT * v.variance[i]);
@@ -32,14 +32,14 @@ FUNCTION void restart_estimators(Chain *c, const Settings *s, Vectors v) {
 // The median step size is broadcast once every chain has ended warm-up.
 FUNCTION void take_pool_step(Chain *c, const Settings *s) {
     const wide step = s->broadcast[POOL_STEP];
-    if (c->pooled && step < 2 * c->step_size && c->step_size < 2 * step) c->step_size = step;
+    if (c->rare->pooled && step < 2 * c->step_size && c->step_size < 2 * step) c->step_size = step;
 }
 
 // A chain that ends warm-up in a funnel's neck has a far shorter step than the rest. It soon leaves, and all would then
 // wait for it at every draw. So it tunes its step once more; in a narrow mode it comes to the same one again.
 FUNCTION void repeat_tuning(Chain *c, const Settings *s) {
     c->iteration = (i64)(0.85 * s->warmup) + 1;
-    c->averaged = 0;
+    c->rare->averaged = 0;
 }
 
 FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
@@ -48,13 +48,13 @@ FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
     if (2 * c->step_size <= s->broadcast[POOL_STEP]) repeat_tuning(c, s);
     if (s->broadcast[HAS_METRIC] == 0) return;
     const int was_rotated = c->metric_rank != 0;
-    c->pooled = agrees_with_pool(c, s, v);
-    c->metric_rank = c->pooled ? (int)s->broadcast[POOL_RANK] : 0;
+    c->rare->pooled = agrees_with_pool(c, s, v);
+    c->metric_rank = c->rare->pooled ? (int)s->broadcast[POOL_RANK] : 0;
     restart_estimators(c, s, v);
-    if (c->pooled) {
+    if (c->rare->pooled) {
         FOR_LANES(i, SPAN) v.variance[i] = s->pool[i];
-        c->averaged = 0;
-        c->metric_changed = 1;
+        c->rare->averaged = 0;
+        c->rare->metric_changed = 1;
     }
     if (was_rotated != (c->metric_rank != 0)) begin_step_search(c);
 }

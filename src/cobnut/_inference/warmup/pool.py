@@ -29,6 +29,7 @@ _MOST_RECORDING_CHAINS = 64
 _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of warm-up.
 _FEWEST_FOR_MEDIAN = 16  # With so many chains, early trees are also limited by what the median chain needs.
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
+_PROMISING_GAIN = 1.25
 _LARGEST_DENSE_TABLE = 2048  # Beyond this dimension, even a dense metric is kept as two factors; see metric.h.
 # A history of up to so many numbers is worked on by the host, in less time than a GPU takes to load its libraries.
 _LARGEST_ON_HOST = 2**20
@@ -50,6 +51,7 @@ class Broadcast(NamedTuple):
     # The recording chains record the draw of this iteration and of every n-th after it; none if n is zero.
     first_recorded: int = 0
     recorded_every: int = 0
+    last_centring: int = 0  # See centring.py.
 
 
 class Report(NamedTuple):
@@ -156,7 +158,13 @@ class Pool:
         shape = (1 + 2 * self.rows, history.shape[-1])
         table = history.new_zeros(shape) if isinstance(history, Tensor) else np.zeros(shape, history.dtype)
         _put(table, 0, diagonal.places, diagonal.variances)
-        if self.rank or self._plan.worth_estimating(diagonal.draws, self._dim, steps_left):
+        # Once an estimate has promised next to nothing, only the last one, from the most draws, is worth making.
+        is_promising = (
+            not self._plan.is_free
+            or (self.gain or math.inf) > _PROMISING_GAIN
+            or 2 * self.broadcast.next_sync > self._settings.warmup
+        )
+        if self.rank or (is_promising and self._plan.worth_estimating(diagonal.draws, self._dim, steps_left)):
             with np.errstate(all="ignore"):
                 self._add_rotation(table, diagonal)
         return _as_tensor(table)

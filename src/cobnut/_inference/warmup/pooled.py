@@ -9,7 +9,7 @@ from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.sampler import WarmUp
 from cobnut._inference.engines.settings import Settings
-from cobnut._inference.engines.state import Field
+from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.starts.report import ModeReport, report_modes, visits_of
 from cobnut._inference.starts.search import Fits, Search
 from cobnut._inference.warmup import centring
@@ -21,21 +21,23 @@ from cobnut._runtime import Target, defines
 ADAPTATION_STATE = (
     # The step size, and its dual averaging (adaptation.h).
     Field("wide", "step_size"),
-    Field("int", "probe_direction"),  # Whether the search for a first step size is doubling it or halving it.
-    Field("wide", "log_step_centre"),  # What dual averaging shrinks towards.
-    Field("wide", "acceptance_error"),
-    Field("int", "updates"),
-    Field("wide", "log_step_average"),
-    Field("int", "averaged"),  # The updates in that average.
-    # The chain's own estimate of the metric.
-    Field("int", "foreground"),  # Which of the two estimators is in use.
-    Field("int", "foreground_count"),
-    Field("int", "background_count"),
-    Field("int", "window"),  # The draws after which the background estimator takes over.
-    Field("int", "metric_changed"),
-    # Its place in the pool (pool.h).
+    *rare(
+        Field("int", "probe_direction"),  # Whether the search for a first step size is doubling it or halving it.
+        Field("wide", "log_step_centre"),  # What dual averaging shrinks towards.
+        Field("wide", "acceptance_error"),
+        Field("int", "updates"),
+        Field("wide", "log_step_average"),
+        Field("int", "averaged"),  # The updates in that average.
+        # The chain's own estimate of the metric.
+        Field("int", "foreground"),  # Which of the two estimators is in use.
+        Field("int", "foreground_count"),
+        Field("int", "background_count"),
+        Field("int", "window"),  # The draws after which the background estimator takes over.
+        Field("int", "metric_changed"),
+        # Its place in the pool (pool.h).
+        Field("int", "pooled"),  # Whether it uses the pool's metric.
+    ),
     Field("int", "sync_point"),  # How many it has heard of.
-    Field("int", "pooled"),  # Whether it uses the pool's metric.
     Field("int", "metric_rank"),  # Of the metric's rotation; zero for a diagonal metric.
 )
 
@@ -50,7 +52,9 @@ class PooledWarmUp(WarmUp):
                 f"to {2**24:,} together, and run more chains."
             )
         self._settings, self._wide, stride = settings, target.wide, stride_of(layout)
-        self.pool = pool = Pool(settings, first, plan, layout)
+        self.pool = pool = Pool(
+            settings, first._replace(last_centring=centring.last_centring(settings.warmup)), plan, layout
+        )
         self._fits, self.search = fits, Search(fits, settings, layout)
         self.next_sync, self.work = 0, pool.rows * layout.size
         self.arrays = {
@@ -66,12 +70,12 @@ class PooledWarmUp(WarmUp):
             "AGREEMENT": AGREEMENT,
         }
         names = f"enum {{ {', '.join(Broadcast._fields).upper()} }};\n"
-        self.declarations = defines(constants) + names + self.search.declarations + centring.declarations()
+        self.declarations = defines(constants) + names + self.search.declarations + centring.DECLARATIONS
 
     def begin(self, chains: Chains) -> None:
         self.search.begin(chains)
         if chains.is_centred:
-            centring.begin(chains, self._fits)
+            centring.begin(chains, self._fits, self._settings.warmup)
 
     def upload(self, chains: Chains) -> None:
         chains.write("broadcast", torch.tensor(self.pool.broadcast, dtype=self._wide, device="cpu"))
