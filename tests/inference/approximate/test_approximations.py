@@ -149,7 +149,8 @@ def test_a_posterior_that_ends_at_a_wall(method, device):
 
 def test_pathfinder_weighs_modes_and_variational_says_that_it_cannot(device):
     model = mixture([0.3, 0.7], (0, 0.1), (20, 1))
-    fit = cn.pathfinder(model, draws=16_000, seed=1, device=device)
+    with pytest.warns(UserWarning, match="several modes, which differ in 'x'"):
+        fit = cn.pathfinder(model, draws=16_000, seed=1, device=device)
     assert_distributed(apart(fit["x"]), lambda x: 0.3 * stats.norm.cdf(x, 0, 0.1) + 0.7 * stats.norm.cdf(x, 20))
     with pytest.warns(UserWarning, match="one normal cannot reach, at other values of 'x'"):
         cn.variational(model, seed=1, device=device)

@@ -26,10 +26,16 @@ from cobnut._model.running import ModelFunction, on_host
 from cobnut._results import Fit
 
 MOST_PATHS = 1024
-_CANDIDATES_A_PATH = 4
+_CANDIDATES_A_PATH = 8
 _FIRST_TURNS, _GROWTH, _MOST_TURNS = 4, 0.4, 1000
 _ELBO_DRAWS, _FINAL_DRAWS = 5, 20
 _LEAST_SHARE = 1e-4
+_COMPARABLE, _OUT_OF_REACH = 5, 5  # In nats of the ELBO, and in standard deviations beyond a typical draw.
+
+_SEVERAL = (
+    "The posterior has several modes, which differ in {name!r}. The draws come from those that a path reached, each by "
+    "its mass, so a mean may lie between them. There may be more: see whether more paths change the answer."
+)
 
 
 @on_host()
@@ -52,19 +58,23 @@ def pathfinder(
     objective = Objective(model, data, device, seed)
     check_memory(objective, draws)
     normals, elbos = best_normals(objective, init, paths)
-    proposals = Proposals(objective, _mixture(normals, elbos, "Pathfinder", []), draws)
+    proposals = Proposals(objective, _mixture(objective, normals, elbos, "Pathfinder", []), draws)
     if proposals.is_poor:
         polished, bound, has_settled = fit_normal(objective, normals[int(elbos.argmax())], "low_rank")
         method = "Pathfinder's weights were poor, so variational inference improved its best normal"
         elbos = torch.cat([elbos, elbos.new_tensor([bound])])
-        mixture = _mixture([*normals, polished], elbos, method, [] if has_settled else [STILL_RISING])
+        mixture = _mixture(objective, [*normals, polished], elbos, method, [] if has_settled else [STILL_RISING])
         proposals = Proposals(objective, mixture, draws)
     return proposals.resampled(worth=draws / 4)
 
 
-def _mixture(normals: list[Normal], elbos: Tensor, method: str, warnings: list[str]) -> Approximation:
+def _mixture(
+    objective: Objective, normals: list[Normal], elbos: Tensor, method: str, warnings: list[str]
+) -> Approximation:
     shares = (elbos / 2).softmax(0)  # Flatter than the masses that the ELBOs suggest, since those are noisy.
     kept = (shares >= _LEAST_SHARE).nonzero()[:, 0].tolist()
+    if name := other_mode(objective, normals, elbos):
+        warnings = [*warnings, _SEVERAL.format(name=name)]
     return Approximation(
         normals=[normals[number] for number in kept],
         shares=shares[kept] / shares[kept].sum(),
@@ -73,6 +83,17 @@ def _mixture(normals: list[Normal], elbos: Tensor, method: str, warnings: list[s
         advice="Use cn.sample.",
         warnings=warnings,
     )
+
+
+def other_mode(objective: Objective, normals: list[Normal], elbos: Tensor) -> str | None:
+    """A parameter in which a normal of comparable mass lies where the best one's draws never go."""
+    best = normals[int(elbos.argmax())]
+    for number in (elbos > elbos.max() - _COMPARABLE).nonzero()[:, 0].tolist():
+        other = normals[number]
+        distance = best.to_noise(other.mean[None]).norm()
+        if distance > objective.dim**0.5 + _OUT_OF_REACH:
+            return objective.largest_in(((other.mean - best.mean) / best.scale).abs())
+    return None
 
 
 def best_normals(objective: Objective, init: Mapping[str, Any] | None, count: int) -> tuple[list[Normal], Tensor]:

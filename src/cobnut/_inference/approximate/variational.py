@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from cobnut._density.engines import check_choice
 from cobnut._inference.approximate.ascent import STILL_RISING, fit_normal
-from cobnut._inference.approximate.normal import Normal
 from cobnut._inference.approximate.objective import Objective
-from cobnut._inference.approximate.pathfinder import best_normals
+from cobnut._inference.approximate.pathfinder import best_normals, other_mode
 from cobnut._inference.approximate.resampling import Approximation, Proposals, check_memory
 from cobnut._inference.engines.settings import checked_count, checked_seed
 from cobnut._model.running import ModelFunction, on_host
@@ -55,7 +53,8 @@ def variational(
     normals, elbos = best_normals(objective, init, _PATHS)
     normal, bound, has_settled = fit_normal(objective, normals[int(elbos.argmax())], family)
     warnings = [] if has_settled else [STILL_RISING]
-    if (name := _other_mode(objective, normal, bound, normals, elbos)) is not None:
+    # Pareto k cannot show a mode that no proposal reaches.
+    if name := other_mode(objective, [*normals, normal], torch.cat([elbos, elbos.new_tensor([bound])])):
         warnings.append(_SEVERAL.format(name=name))
     approximation = Approximation(
         normals=[normal],
@@ -66,17 +65,6 @@ def variational(
         warnings=warnings,
     )
     return Proposals(objective, approximation, draws).resampled(worth=draws)
-
-
-def _other_mode(objective: Objective, normal: Normal, bound: float, others: list[Normal], elbos: Tensor) -> str | None:
-    """A parameter in which another path's normal has mass where no proposal will go. Pareto k cannot show that."""
-    means = torch.stack([other.mean for other in others])
-    start = others[int(elbos.argmax())]
-    distances = normal.to_noise(means).norm(dim=1).minimum(start.to_noise(means).norm(dim=1))
-    is_missed = (elbos > bound - 4) & (distances > objective.dim**0.5 + 5)
-    if not is_missed.any():
-        return None
-    return objective.largest_in(((means[is_missed][0] - normal.mean) / normal.scale).abs())
 
 
 _SEVERAL = (
