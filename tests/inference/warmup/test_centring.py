@@ -1,6 +1,7 @@
 """Hierarchies under the default settings, against quadrature."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def check_schools(model, **options):
 def test_centred_schools_are_right_and_quick(runner, dtype):
     fit = check_schools(centred, dtype=dtype, **runner)
     assert not fit.stats["diverging"].any() and ess_for_1000_gradients(fit) > 50
-    assert fit.choices["reparameterize"].startswith("'theta', written centred, is 0% to ")
+    assert re.fullmatch(r"'theta', written centred, is \d% to 1?\d% centred.", fit.choices["reparameterize"])
     model = cn.compile(centred, SCHOOLS, device="cpu")
     own = model.log_density_and_gradient(model.unconstrain({name: fit[name].cpu() for name in fit}))[0]
     assert (own - fit.stats["lp"].cpu()).abs().quantile(0.99) < (1e-8 if dtype == torch.float64 else 1e-2)

@@ -2,7 +2,6 @@
 
 An element with the effect `location + scale * z` gets the coordinate `a * location + scale ** c * z`, after Gorinova,
 Moore and Hoffman (arXiv:1906.03028). The weights (a, c) are (0, 0) for the non-centred form and (1, 1) for the centred.
-In that power the scale has a *floor*, added in quadrature, or any c above 0 would leave a funnel where it is small.
 Under a Cholesky factor, an element's location and scale are those given the elements before it.
 
 The model is not traced again. Its own coordinates, which were the graph's inputs, become results of the new ones.
@@ -27,6 +26,7 @@ from cobnut._model.layout import Layout
 from cobnut._model.run import Run
 from cobnut._support.torch_internals import untraced
 
+FLOOR_SHARE = 0.25
 TUNING_ROWS = ("scale_weights", "location_weights", "scale_floors", "scales", "locations")
 """The rows of a generated function's `tuning`, each laid out as a point. It reads three, and writes the rest."""
 
@@ -168,7 +168,7 @@ def _of_piece(
         location = torch.where(location.abs() < math.inf, location, 0)
     # Elements that share a scale have one floor, so its logarithm is taken once.
     floors = floors[tuple(map(slice, (1,) * (floors.dim() - scale.dim()) + scale.shape))]
-    log_ratio = scale_weights * (-0.5 * (scale * scale + floors * floors).log())
+    log_ratio = -log_spread(scale, scale_weights, floors)
     ratio = log_ratio.exp()
     standard = ratio * (coordinates if location is None else coordinates - location_weights * location)
     if piece.mixing is not None:
@@ -179,6 +179,18 @@ def _of_piece(
         return standard, *reported, log_ratio.sum()
     assert location is not None
     return location + scale * standard, *reported, (log_ratio + scale.log()).sum()
+
+
+def log_spread(scale: Tensor, weights: Tensor, floors: Tensor) -> Tensor:
+    """The logarithm of `scale ** weights`, except that the scale has a floor. centring.h has the same formula.
+
+    Without one, any weight above 0 would leave a funnel where the scale is small. It fades out as the weight nears 1,
+    since an effect that the data pin down needs the exact power. The floor is FLOOR_SHARE of the usual scale, and there
+    the slope is the weight.
+    """
+    exact = weights.square().square().square()
+    floored = (scale * scale + floors * floors).log() * ((1 + FLOOR_SHARE**2) / 2)
+    return exact * scale.log() + (weights - exact) * floored
 
 
 def _unmixed(piece: Piece, sides: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

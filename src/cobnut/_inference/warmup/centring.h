@@ -12,9 +12,12 @@
 // Each is a vector: the mean log scale, and then the sums of both regressions.
 enum { MEAN_LOG_SCALE, SCALE_PRODUCTS, SCALE_SQUARES, LOCATION_PRODUCTS, LOCATION_SQUARES };
 
-// What a standard score is multiplied by in a coordinate. An element that is not centred has a scale of zero.
+// What a standard score is multiplied by in a coordinate: see `log_spread` in coordinates.py. An element that
+// belongs to no hierarchy has a scale of zero.
 FUNCTION real spread_under(real scale, real weight, real least) {
-    return lane_exp(weight / 2 * lane_log(scale > 0 ? scale * scale + least * least : 1));
+    const real fourth = weight * weight * weight * weight, exact = fourth * fourth;
+    const real floored = lane_log(scale > 0 ? scale * scale + least * least : 1) * (1 + FLOOR_SHARE * FLOOR_SHARE) / 2;
+    return lane_exp(exact * lane_log(scale > 0 ? scale : 1) + (weight - exact) * floored);
 }
 
 FUNCTION real spread_at(Vectors v, int i, real scale) {
@@ -100,10 +103,8 @@ FUNCTION void take_centring(Chain *c, Vectors v) {
     GLOBAL const real *proposed = stored(v, PROPOSED_CENTRING);
     GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
     for (int i = LANE; i < DIM; i += LANES) {
-        // At the usual scale, the spread then grows as that share's power of the scale, in spite of the floor. And the
-        // coordinate is a multiple of the effect, less the share of the location that is not centred.
-        const real usual = proposed[2 * STRIDE + i], least = FLOOR_SHARE * usual;
-        const real scale_weight = proposed[i] * (1 + FLOOR_SHARE * FLOOR_SHARE);
+        // At the usual scale, the coordinate is a multiple of the effect, less the share of the location not centred.
+        const real usual = proposed[2 * STRIDE + i], least = FLOOR_SHARE * usual, scale_weight = proposed[i];
         const real spread = spread_under(usual, scale_weight, least), ratio = spread / spread_at(v, i, usual);
         const real location_weight = usual > 0 ? proposed[STRIDE + i] * spread / usual : 0, growth = ratio * ratio;
         v.position[i] = coordinate_under(v, i, scale_weight, location_weight, least);

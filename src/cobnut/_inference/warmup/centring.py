@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._density.centring.coordinates import TUNING_ROWS
+from cobnut._density.centring.coordinates import FLOOR_SHARE, TUNING_ROWS, log_spread
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Chains
 from cobnut._inference.engines.state import Field, rare
@@ -22,11 +22,10 @@ CENTRING_VECTORS = dict.fromkeys(TUNING_ROWS, 1) | {
 
 _FIRST_CENTRING = 20  # No change is made before this iteration.
 _MOST_VOTING_CHAINS = 64
-_FLOOR_SHARE = 0.25  # Of an element's usual scale.
-_STEP = 0.01  # Pooled shares are rounded, so that an element which the data say nothing of is exactly non-centred.
+_LEAST_SHARE = 0.005  # Below this a share is noise, which a tiny scale would magnify.
 
 
-DECLARATIONS = defines({"FLOOR_SHARE": str(_FLOOR_SHARE), "FIRST_CENTRING": _FIRST_CENTRING})
+DECLARATIONS = defines({"FLOOR_SHARE": str(FLOOR_SHARE), "FIRST_CENTRING": _FIRST_CENTRING})
 
 
 def last_centring(warmup: int) -> int:
@@ -64,19 +63,16 @@ def pool_choices(chains: Chains) -> None:
     proposals = chains.vectors("proposed_centring")[:_MOST_VOTING_CHAINS].numpy(force=True)[voters]
     ordered = np.sort(proposals, 0)
     chosen = (ordered[len(voters) // 2] + ordered[(len(voters) - 1) // 2]) / 2
-    chosen[:2] = np.round(chosen[:2] / _STEP) * _STEP
-    weights, floors = (chains.vectors(name)[0, 0].numpy(force=True) for name in ("scale_weights", "scale_floors"))
-    shares, _, usual = chosen
-    growth = _spread(usual, shares * (1 + _FLOOR_SHARE**2), _FLOOR_SHARE * usual) / _spread(usual, weights, floors)
+    chosen[:2] = np.where(chosen[:2] < _LEAST_SHARE, 0, chosen[:2])
+    weights, floors = (chains.vectors(name)[0, 0].cpu() for name in ("scale_weights", "scale_floors"))
+    shares, _, usual = torch.from_numpy(chosen)
+    growth = (
+        (log_spread(usual, shares, FLOOR_SHARE * usual) - log_spread(usual, weights, floors)).exp().where(usual > 0, 1)
+    )
     history = chains.read("history")
-    chains.write("history", history.mul_(torch.from_numpy(np.stack([growth, 1 / growth])).to(history.device)))
+    chains.write("history", history.mul_(torch.stack([growth, 1 / growth]).to(history.device)))
     chains.write_rows("proposed_centring", chosen[None])
     chains.states["has_new_centring"] = 1
-
-
-def _spread(scales: np.ndarray, weights: np.ndarray, floors: np.ndarray) -> np.ndarray:
-    """As `spread_under` in centring.h."""
-    return np.where(scales > 0, np.hypot(scales, floors), 1) ** weights
 
 
 def describe(chains: Chains, model: TracedModel) -> str:
@@ -88,8 +84,6 @@ def describe(chains: Chains, model: TracedModel) -> str:
             else "Off, so the model is sampled as written."
         )
     weights = chains.vectors("scale_weights")[0, 0].cpu()[chains.places[: model.dim]]
-    if chains.vectors("scale_floors")[0].any():
-        weights = weights / (1 + _FLOOR_SHARE**2)
     by_name, parts = Layout(model.free_shapes, weights.dtype, weights.dtype.itemsize).views(weights), []
     for name in (name for name in model.free_shapes if name in model.centring.covered):
         low, high = (f"{each.item():.0%}" for each in by_name[name].flatten()[model.centring.covered[name]].aminmax())
