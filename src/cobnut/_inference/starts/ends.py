@@ -8,7 +8,8 @@ import numpy as np
 # An end is ruled out if its region would hold next to no mass even were it this many times wider than the best one's,
 # in every coordinate, and level throughout.
 _WIDEST, _NEGLIGIBLE = 10_000, 1e-5
-_FEWEST_STARTS, _CHAINS_A_START = 4, 4
+_MOST_STARTS = 16
+_BEHIND = 20  # A path that is lower than the best by this, and by one more for each coordinate, gives no start.
 
 
 class Ends(NamedTuple):
@@ -28,8 +29,11 @@ class Ends(NamedTuple):
 
 def are_contenders(ends: Ends) -> np.ndarray:
     """Those that cannot be ruled out."""
-    dims = (ends.variance > 0).sum(-1).max(-1, keepdims=True)
-    return ends.value > ends.value.max(-1, keepdims=True) - dims * math.log(_WIDEST) + math.log(_NEGLIGIBLE)
+    return ends.value > ends.value.max(-1, keepdims=True) - _dims(ends) * math.log(_WIDEST) + math.log(_NEGLIGIBLE)
+
+
+def _dims(ends: Ends) -> np.ndarray:
+    return (ends.variance > 0).sum(-1).max(-1, keepdims=True)
 
 
 def are_apart(ends: Ends, other: Ends) -> np.ndarray:
@@ -50,6 +54,6 @@ def choose_ends(ends: Ends, chains: int) -> np.ndarray:
     A path that stopped below a peak has shown nothing. One that stopped above it may lead to a higher mode.
     """
     highest_peak = np.where(ends.converged, ends.value, -np.inf).max(1, keepdims=True)
-    counts = (are_contenders(ends) & (ends.value >= highest_peak - 1)).sum(1, keepdims=True)
-    counts = counts.clip(1, max(_FEWEST_STARTS, chains // _CHAINS_A_START))
+    lowest = np.maximum(highest_peak - 1, ends.value.max(1, keepdims=True) - _BEHIND - _dims(ends))
+    counts = ((ends.value >= lowest) & (ends.paths > 0)).sum(1, keepdims=True).clip(1, _MOST_STARTS)
     return np.take_along_axis(np.argsort(-ends.value, 1, kind="stable"), np.arange(chains) % counts, 1)
