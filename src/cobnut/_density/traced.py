@@ -19,7 +19,8 @@ from cobnut._compiler.program import Blocks, Signature, shortened_lengths
 from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._density.centring.coordinates import centre
-from cobnut._density.centring.sites import Operands, find_sites
+from cobnut._density.centring.effects import Operands
+from cobnut._density.centring.sites import find_sites
 from cobnut._density.compilable import Compilable
 from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors, explain
 from cobnut._model.checks.truncation import check_truncations

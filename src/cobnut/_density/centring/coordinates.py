@@ -20,8 +20,9 @@ from cobnut._compiler.ir.graph import Call, Graph, Value, View, views_of
 from cobnut._compiler.program import Blocks, Signature
 from cobnut._compiler.tracing.gradients import gradients
 from cobnut._compiler.tracing.trace import Tracer
+from cobnut._density.centring.pieces import Piece
 from cobnut._density.centring.regions import unexpanded
-from cobnut._density.centring.sites import Piece, Site
+from cobnut._density.centring.sites import Site
 from cobnut._model.layout import Layout
 from cobnut._model.run import Run
 from cobnut._support.torch_internals import untraced
