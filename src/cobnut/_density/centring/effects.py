@@ -111,10 +111,10 @@ class Effects:
         """What the call's result is, if its operand at `place` is `reached`. None if it is no such effect."""
         if call.name in _POINTWISE:
             shape = call.results[0].shape
-            is_whole = reached.numbers is not None and reached.numbers.size == math.prod(shape)
-            reached = reached._replace(numbers=np.reshape(reached.numbers, shape) if is_whole else None)
+            if (numbers := reached.numbers) is not None:  # Broadcasting repeats the elements, as a gather does.
+                reached = reached._replace(numbers=numbers.reshape(shape) if numbers.size == math.prod(shape) else None)
             piece = self._shifted(call, place, reached) if call.name == "add" else self._scaled(call, place, reached)
-            return piece and reached._replace(piece=piece)
+            return reached._replace(piece=piece) if piece else None
         if call.name in _PRODUCTS and (piece := self._mixed(call, place, reached)):
             return reached._replace(piece=piece)
         if call.name in (*_PRODUCTS, "cumsum"):
