@@ -1,4 +1,4 @@
-"""Simulation-based calibration (Talts et al., arXiv:1804.06788) of varying intercepts and slopes under an LKJ prior.
+"""Simulation-based calibration (Talts et al., arXiv:1804.06788) of two hierarchies, one written centred.
 
 NumPy draws the truth from the prior. Its rank among the posterior's draws must then be uniform.
 """
@@ -34,7 +34,20 @@ def simulate(generator):
     return np.array([correlation, abs(correlation), *scale, *mean, *effects[0]]), {"group": GROUP, "x": X, "y": y}
 
 
-def check_calibration(model, device, runs=RUNS):
+def centred_levels(m, group, y, scale=1.0):
+    mu, tau = m.param("mu", D.Normal(0, 1)), m.param("tau", D.HalfNormal(scale))
+    level = m.param("level", D.Normal(mu, tau), shape=GROUPS)
+    m.observe("y", D.Normal(level[group], 1), y)
+    m.record("checked", torch.stack([mu, tau, level[0], (level[1] - mu) / tau]))
+
+
+def simulate_levels(generator):
+    mu, tau, z = generator.normal(), abs(generator.normal()), generator.normal(size=GROUPS)
+    level = mu + tau * z
+    return np.array([mu, tau, level[0], z[1]]), {"group": GROUP, "y": generator.normal(level[GROUP])}
+
+
+def check_calibration(model, device, runs=RUNS, simulate=simulate):
     generator, ranks = np.random.default_rng(1), []
     options = {"chains": 1, "warmup": 300, "draws": 10 * KEPT, "thin": 10, "keep": "checked", "engine": "fused"}
     for seed in range(runs):
@@ -47,6 +60,15 @@ def check_calibration(model, device, runs=RUNS):
 
 def test_correlated_intercepts_and_slopes(device):
     check_calibration(varying_slopes, device)
+
+
+def test_a_centred_hierarchy(device):
+    check_calibration(centred_levels, device, simulate=simulate_levels)
+
+
+def test_calibration_rejects_a_wrong_prior_of_the_scale():
+    with pytest.raises(AssertionError, match="not calibrated"):
+        check_calibration(lambda m, group, y: centred_levels(m, group, y, 0.3), "cpu", 100, simulate_levels)
 
 
 def test_calibration_rejects_a_wrong_concentration():

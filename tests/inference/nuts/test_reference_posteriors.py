@@ -19,23 +19,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
 
-# For each of four chains: enough for an ESS of 1,000, in the tails too. Rounding gives a seed other draws on another
-# processor, so each length leaves a margin of half or more.
-DRAWS = {"diamonds": 1000, "lotka_volterra": 1000, "radon_all": 2000, "gp_pois_regr": 10_000}
-# With four chains, one of gp_pois_regr's sticks in 5 to 10% of runs. With 32, thirty seeds all had an ESS over 4,000.
-ON_A_CPU = {"irt_2pl": {"chains": 16, "draws": 20_000}, "gp_pois_regr": {"chains": 32, "draws": 2000}}
-ON_A_GPU = {"irt_2pl": {"chains": 512, "draws": 2500, "thin": 10}}
-# One stay far out in these tails can double the sd of a whole run. With 4 x 40,000 draws that sd misses by 10% for 6
-# seeds in 20, and for 2 with target_accept=0.95. The median of 16 runs' sds misses less than once in 1,000 resamples.
-HEAVY_TAILED = {"irt_2pl": {"a[9]": ("a", 8), "a[12]": ("a", 11)}}
-
-
-def assert_heavy_tail_matches(draws, expected, label):
-    runs = draws.cpu().double().reshape(16, -1)
-    assert abs(runs.std(1).quantile(0.5) / expected["sd"] - 1) <= 0.1, f"{label}: wrong sd"
-    assert runs.std() >= 0.9 * expected["sd"], f"{label}: wrong sd"  # A stay in the tail can only widen it.
-    width = runs.quantile(0.95) - runs.quantile(0.05)
-    assert abs(width / (expected["q95"] - expected["q05"]) - 1) <= 0.1, f"{label}: wrong interval"
+# The least draws of each of four chains. An ESS of 1,000 alone leaves a skewed element's sd off by 10% for some seeds.
+DRAWS = {"diamonds": 1000, "lotka_volterra": 1000, "radon_all": 2000, "irt_2pl": 10_000}
+# These have a tail index under 3, so their sd has no Monte Carlo error: even 100,000 independent draws miss the
+# reference's by 10% in a fifth of tries or more. The width of their 90% interval stands in for it.
+WITHOUT_A_FOURTH_MOMENT = {"irt_2pl": ("a[9]", "a[12]")}
 
 
 def assert_matches_reference(fit, name):
@@ -46,17 +34,16 @@ def assert_matches_reference(fit, name):
         error = (row["mcse_mean"] ** 2 + expected["mcse_mean"] ** 2) ** 0.5
         assert row["ess_bulk"] >= 1000, f"{label}: too few draws"
         assert abs(row["mean"] - expected["mean"]) <= 5 * error, f"{label}: wrong mean"
-        if label in HEAVY_TAILED.get(name, {}):
-            variable, place = HEAVY_TAILED[name][label]
-            assert_heavy_tail_matches(fit[variable][..., place], expected, label)
+        if label in WITHOUT_A_FOURTH_MOMENT.get(name, ()):
+            spread = (row["q95"] - row["q5"]) / (expected["q95"] - expected["q05"])
         else:
-            assert abs(row["sd"] / expected["sd"] - 1) <= 0.1, f"{label}: wrong sd"
+            spread = row["sd"] / expected["sd"]
+        assert abs(spread - 1) <= 0.1, f"{label}: wrong spread"
 
 
 def fit_reference(name, device, model=None, engine="fused", **options):
     factor = 1 if device == "cpu" else 16  # A GPU prefers more chains to longer ones.
-    draws = max(500, DRAWS.get(name, 5000) // factor)
-    lengths = {"chains": 4 * factor, "draws": draws} | (ON_A_CPU if device == "cpu" else ON_A_GPU).get(name, {})
+    lengths = {"chains": 4 * factor, "draws": max(1000, DRAWS.get(name, 5000) // factor), "ess": 1000}
     return cn.sample(
         model or MODELS[name], read_data(FOLDER, name), seed=1, device=device, engine=engine, **lengths | options
     )
@@ -92,11 +79,9 @@ def test_the_comparison_rejects_a_scale_error_of_five_percent():
         assert_matches_reference(fit_reference("sblrc", "cpu", model), "sblrc")
 
 
-@pytest.mark.parametrize(("chains", "scale", "fault"), [(16, 1.15, "sd"), (4, 0, "sd"), (2, 3, "interval")])
-def test_the_comparison_of_heavy_tails_rejects_a_wrong_spread(chains, scale, fault):
-    draws = torch.randn(16, 5000, generator=torch.Generator().manual_seed(1))
-    expected = {"sd": 1, "q05": -1.645, "q95": 1.645}
-    assert_heavy_tail_matches(draws, expected, "x")
-    draws[:chains] *= scale
-    with pytest.raises(AssertionError, match=f"wrong {fault}"):
-        assert_heavy_tail_matches(draws, expected, "x")
+@pytest.mark.slow
+def test_the_comparison_rejects_a_spread_that_is_a_fifth_too_wide():
+    fit = fit_reference("sblrc", "cpu")
+    fit["beta"].add_(0.2 * (fit["beta"] - fit["beta"].mean((0, 1))))
+    with pytest.raises(AssertionError, match="wrong spread"):
+        assert_matches_reference(fit, "sblrc")

@@ -110,6 +110,17 @@ def test_auto_takes_a_metric_only_where_it_pays():
     assert plain.stats["n_steps"].sum() > 20 * fits["dense"].stats["n_steps"].sum()
 
 
+@pytest.mark.slow
+def test_auto_finds_one_slow_direction_among_hundreds(device):
+    def model(m, y):
+        x = m.param("x", D.Normal(0, 1), shape=400)
+        m.add(-((x - x.mean()) ** 2) * y / 2)
+
+    fits = [cn.sample(model, {"y": 99.0}, seed=1, device=device, metric=metric) for metric in ("auto", "diagonal")]
+    quick, slow = (cn.diagnostics.ess_bulk(fit["x"].mean(-1)) / fit.stats["n_steps"].sum() for fit in fits)
+    assert fits[0].metric == "low_rank" and quick > 5 * slow
+
+
 def two_modes(weight, scale, dim=3):
     def model(m):
         x = m.param("x", shape=dim)

@@ -21,7 +21,9 @@ def funnel(m):
 
 
 def slow_chains(device):
-    fit = cn.sample(funnel, chains=3072, warmup=500, draws=10, seed=1, device=device, metric="diagonal")
+    fit = cn.sample(
+        funnel, chains=3072, warmup=500, draws=10, seed=1, device=device, metric="diagonal", reparameterize=False
+    )
     sizes = fit.stats["step_size"].mean(1)
     return (sizes < 0.55 * sizes.median()).sum()
 
@@ -58,7 +60,9 @@ def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device, monkey
 
     left_out, results = [], engine.Engine.results
     monkeypatch.setattr(engine.Engine, "results", noting_the_unpooled)
-    options = {"chains": 1024, "warmup": 100, "draws": 10, "seed": 1, "device": device}
+    options = {"chains": 1024, "warmup": 100, "draws": 10, "seed": 1, "device": device, "reparameterize": False}
+    starts = 4 * torch.rand(1024, 4, generator=torch.Generator().manual_seed(1)) - 2
+    options["init"] = {"x": starts[:, :3], "scale": starts[:, 3].exp()}  # The search would leave none to arrive late.
     cn.sample(far_and_narrow, **options)
     with planted("restart_estimators"):
         fit = cn.sample(far_and_narrow, **options)
