@@ -18,7 +18,7 @@ from cobnut._compiler.lowering.lowerings import LOWERINGS
 from cobnut._compiler.program import Blocks, Signature, shortened_lengths
 from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._density.centring.coordinates import centre
+from cobnut._density.centring.coordinates import centre, is_replaced
 from cobnut._density.centring.effects import Operands
 from cobnut._density.centring.sites import find_sites
 from cobnut._density.compilable import Compilable
@@ -101,11 +101,11 @@ class TracedModel(Compilable):
         dtype: torch.dtype,
         counted: Callable[[Run], Iterable[Term]] = lambda run: run.terms,
         may_centre: bool = False,
-        adds_jacobian: bool = True,
+        has_priors: bool = True,
     ) -> None:
         """The density is the sum of the `counted` terms. A `BoundModel` brings its own data.
 
-        With `may_centre`, a hierarchy also gets a `centring`, whose density has its Jacobian if it `adds_jacobian`.
+        With `may_centre`, a hierarchy also gets a `centring`, whose own terms count if the density `has_priors`.
         """
         self.dtype, self.may_centre = check_dtype(dtype), may_centre
         with torch_settings(dtype):
@@ -118,14 +118,7 @@ class TracedModel(Compilable):
             self.views = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
             self._note_values(run)
             with run.tracer:
-                total = sum((term.value.sum() for term in counted(run)), torch.zeros(()))
-                gradients = self._gradients(run.tracer, total)
-                total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
-                failed = _solver_failed(run.tracer, total)
-                overflows = _overflow_flags(run.tracer, total)
-                for flag in overflows if failed is None else [failed, *overflows]:
-                    total = torch.where(flag, math.nan, total)
-            self.integers_may_outgrow = bool(overflows)
+                total, gradients, failed = self._total(run, counted(run))
             self.log_density = Signature(
                 list(map(run.tracer.view, gradients)),
                 run.tracer.view(total),
@@ -134,7 +127,22 @@ class TracedModel(Compilable):
             self.graph = Graph(list(self.graph.inputs), list(self.graph.calls))  # Centring records more.
             with run.tracer, run.tracer.uncounted():
                 sites = find_sites(run, operands, run.tracer.view(total)) if operands else []
-                self.centring = centre(run, sites, total, gradients, adds_jacobian) if sites else None
+                if any(site.is_centred for site in sites):
+                    total, gradients, _ = self._total(
+                        run, (each for each in counted(run) if not is_replaced(each, sites))
+                    )
+                self.centring = centre(run, sites, total, gradients, has_priors) if sites else None
+
+    def _total(self, run: Run, terms: Iterable[Term]) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        """The sum of the terms, its gradients, and whether a solver failed."""
+        total = sum((term.value.sum() for term in terms), torch.zeros(()))
+        gradients = self._gradients(run.tracer, total)
+        total = torch.where(total.isnan(), -math.inf, total) if run.marks_with_nan else total
+        failed, overflows = _solver_failed(run.tracer, total), _overflow_flags(run.tracer, total)
+        for flag in overflows if failed is None else [failed, *overflows]:
+            total = torch.where(flag, math.nan, total)
+        self.integers_may_outgrow = bool(overflows)
+        return total, gradients, failed
 
     def for_sampler(
         self, names: Iterable[str], layout: Layout, output_space: str

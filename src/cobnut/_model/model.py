@@ -9,7 +9,7 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
 from cobnut._model.angles import is_one_turn, lives_on_circle
-from cobnut._model.checks.truncation import Declaration, Truncation
+from cobnut._model.checks.truncation import Declaration, Truncation, writes_to
 from cobnut._model.checks.validity import Validity, along
 from cobnut._model.dimensions import Dims, Shape, expands_to
 from cobnut._model.log_probs import fault_in
@@ -56,7 +56,7 @@ class Model:
         validity = Validity(run.tracer, subject)
         validity.check_bounds(chosen)
         run.free_shapes[name] = transform.free_shape(whole)
-        run.declarations[name] = Declaration(prior, transform, whole)
+        run.declarations[name] = Declaration(prior, transform, whole, writes_to(prior))
         if isinstance(transform, Angle) or innermost(chosen) is unit_vector:
             run.auxiliary.add(name)
         if isinstance(low := bounds(chosen)[0], int | float) and low >= 0:

@@ -173,6 +173,11 @@ def keep_in_graphs(operator: Operator) -> None:
     torch.fx.node.has_side_effect(operator)
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    """How many times the tensor, or any view of it, has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def name_of(operator: Operator) -> str:
     return str(operator._schema.name).removeprefix("aten::")
 

@@ -69,6 +69,12 @@ FORMS = {
     "torch's": (lambda m: m.param("x", torch.distributions.Normal(0, positive(m, "tau", 5))), {"x": 5}),
     "log-normal": (lambda m: m.param("x", D.LogNormal(real(m, "mu"), positive(m, "tau")), shape=5), {"x": 5}),
     "Student's": (lambda m: m.param("x", D.StudentT(3, real(m, "mu"), 2), shape=5), {"x": 5}),
+    "free degrees": (lambda m: m.param("x", D.StudentT(positive(m, "df"), 1, positive(m, "tau")), shape=5), {"x": 5}),
+    "Laplace": (lambda m: m.param("x", D.Laplace(real(m, "mu"), positive(m, "tau")), shape=5), {"x": 5}),
+    "multivariate t": (
+        lambda m: m.param("x", D.MultivariateStudentT(positive(m, "df"), X[:3], scale_tril=factor(m)), shape=2),
+        {"x": 6},
+    ),
     "by its factor": (
         lambda m: m.param(
             "x", D.MultivariateNormal(real(m, "mu", 3), scale_tril=positive(m, "sd", (3, 1)) * factor(m)), shape=4
@@ -99,7 +105,21 @@ FORMS = {
     "masked": (masked_scale, {"z": 5}),
 }
 
+
+class Tilted(D.Normal):
+    def log_prob(self, value):
+        return super().log_prob(value) + value.tanh()
+
+
+def with_a_location_that_changes(m):
+    mu = real(m, "mu")
+    x = m.param("x", D.Normal(mu, 2), shape=5)
+    return x + mu.clamp_(max=5)
+
+
 LEFT_ALONE = {
+    "a density of the user's": lambda m: m.param("x", Tilted(0, positive(m, "tau")), shape=5),
+    "a location that is then changed": with_a_location_that_changes,
     "a regression": lambda m: real(m, "a") + m.param("b", STANDARD) * X,
     "a scale of either sign": lambda m: real(m, "tau") * m.param("z", STANDARD, shape=5),
     "another family": lambda m: m.param("x", D.Gamma(2, positive(m, "rate")), shape=5),

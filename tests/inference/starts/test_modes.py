@@ -108,6 +108,14 @@ def test_labels_that_can_swap_do_so_evenly():
     assert "between 6 peaks" in fit.choices["modes"] and not has_warning(fit, "R-hat")
 
 
+@pytest.mark.slow
+def test_more_modes_than_the_table_holds_are_reported():
+    fit = cn.sample(
+        lambda m: m.observe("y", D.Normal(m.param("x", D.Normal(0, 2), shape=6).abs(), 0.1), torch.ones(6)), seed=1
+    )
+    assert has_warning(fit, "so many peaks")
+
+
 def frequency(m, t, y):
     m.observe("y", D.Normal(torch.sin(m.param("w", D.LogNormal(1, 1)) * t), 0.3), y)
 

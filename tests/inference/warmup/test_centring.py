@@ -64,8 +64,8 @@ def test_centred_schools_are_right_and_quick(runner, dtype):
 
 
 @pytest.mark.slow
-def test_that_check_rejects_a_missing_jacobian(monkeypatch):
-    monkeypatch.setattr(traced, "centre", lambda *given, sound=traced.centre: sound(*given[:-1], False))
+def test_that_check_rejects_a_prior_that_counts_twice(monkeypatch):
+    monkeypatch.setattr(traced, "is_replaced", lambda term, sites: False)
     with pytest.raises(AssertionError, match=r"wrong mean|too noisy"):
         check_schools(centred)
 
@@ -75,6 +75,15 @@ def test_refined_steps_alone_remove_the_bias():
     fit = cn.sample(funnel, chains=128, draws=4000, seed=1, reparameterize=False)
     assert_mean((fit["v"] < -3).double(), 0.1587, largest_error=0.012)  # Without them it is 0.02.
     assert fit.choices["reparameterize"].startswith("Off")
+
+
+@pytest.mark.slow
+def test_a_scale_below_the_rounding_of_its_location_is_no_peak(device):
+    def model(m):
+        m.param("x", D.Normal(m.param("mu", D.Normal(1000, 1)), m.param("tau", D.LogNormal(-12, 2))), shape=30)
+
+    fit = cn.sample(model, chains=16, draws=300, seed=1, dtype=torch.float32, device=device)
+    assert_mean(fit["tau"].log(), -12, largest_error=0.1)
 
 
 @pytest.mark.slow

@@ -4,6 +4,9 @@ An element with the effect `location + scale * z` gets the coordinate `a * locat
 Moore and Hoffman (arXiv:1906.03028). The weights (a, c) are (0, 0) for the non-centred form and (1, 1) for the centred.
 Under a Cholesky factor, an element's location and scale are those given the elements before it.
 
+A centred prior is replaced by that of z, which is at hand. To find z again from the effect would lose all its digits
+where the scale is small beside the location, and leave false peaks there.
+
 The model is not traced again. Its own coordinates, which were the graph's inputs, become results of the new ones.
 """
 
@@ -20,11 +23,13 @@ from cobnut._compiler.ir.graph import Call, Graph, Value, View, views_of
 from cobnut._compiler.program import Blocks, Signature
 from cobnut._compiler.tracing.gradients import gradients
 from cobnut._compiler.tracing.trace import Tracer
+from cobnut._density.centring.families import standard_log_density
 from cobnut._density.centring.pieces import Piece
 from cobnut._density.centring.regions import unexpanded
 from cobnut._density.centring.sites import Site
 from cobnut._model.layout import Layout
 from cobnut._model.run import Run
+from cobnut._model.terms import Term, TermKind
 from cobnut._support.torch_internals import untraced
 
 FLOOR_SHARE = 0.25
@@ -41,6 +46,7 @@ class _Mapped(NamedTuple):
     scales: Tensor
     locations: Tensor | None
     log_jacobian: Tensor
+    log_density: Tensor  # What the site adds to the terms that are kept.
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,16 @@ def _in_tuning(layout: Layout, row: str, start: int) -> int:
     return (1 + TUNING_ROWS.index(row)) * layout.size + start
 
 
-def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tensor], adds_jacobian: bool) -> Centring:
-    """Call it under the run's tracer. `slopes` are the gradients of `total`; parents come first among the `sites`."""
+def is_replaced(term: Term, sites: Sequence[Site]) -> bool:
+    is_prior = term.kind in (TermKind.PRIOR, TermKind.JACOBIAN)
+    return is_prior and any(site.is_centred and site.name == term.site for site in sites)
+
+
+def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tensor], has_priors: bool) -> Centring:
+    """Call it under the run's tracer. Parents come first among the `sites`.
+
+    `total` sums the terms that are not replaced, and `slopes` are its gradients.
+    """
     tracer, names = run.tracer, list(run.free_shapes)
     own, own_values = dict(zip(names, tracer.inputs, strict=True)), dict(zip(names, tracer.graph.inputs, strict=True))
     mapped = {site.name: _mapped(tracer, site, own[site.name]) for site in sites}
@@ -97,14 +111,14 @@ def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tens
         with tracer.differentiating():
             # As a recorded copy it counts as a gradient, so a value that is not finite is not hidden by a guard.
             (slope,) = tracer.record("clone", (found[site.name].detach(),), [own[site.name]], frozenset())
-            pulled = (each.own * slope).sum() + (each.log_jacobian if adds_jacobian else 0)
+            pulled = (each.own * slope).sum() + (each.log_density if has_priors else 0)
             wanted = [each.coordinates, *(own[name] for name in parents)]
             found[site.name], *shares = gradients(pulled * tracer.one(), wanted, tracer.inputs)  # type: ignore[assignment]
             found |= {
                 name: found[name] + share for name, share in zip(parents, shares, strict=True) if share is not None
             }
     log_jacobian = sum((each.log_jacobian for each in mapped.values()), torch.zeros(()))
-    density = total + log_jacobian if adds_jacobian else total
+    density = sum((each.log_density for each in mapped.values() if has_priors), total)
     reported = [("scales", name, each.scales) for name, each in mapped.items()]
     reported += [("locations", name, each.locations) for name, each in mapped.items() if each.locations is not None]
 
@@ -144,42 +158,50 @@ def _mapped(tracer: Tracer, site: Site, own: Tensor) -> _Mapped:
         coordinates, *weights = (tracer.input(each, None) for each in given)
     inputs = coordinates, *(each.detach() for each in weights)
     if site.pieces[0].region.shape == own.shape:
-        return _Mapped(coordinates, weights, *_of_piece(site.pieces[0], site.is_centred, *inputs))
+        piece = site.pieces[0]
+        standard, scales, locations, log_ratio, mixed = _standardised(piece, *inputs)
+        if not site.is_centred:
+            return _Mapped(coordinates, weights, standard, scales, locations, log_ratio, log_ratio)
+        assert piece.scale is not None and piece.location is not None
+        scale = unexpanded(piece.scale)
+        effect = unexpanded(piece.location) + scale * (standard if mixed is None else standard + mixed)
+        log_jacobian, log_prior = (
+            log_ratio + scale.log().expand_as(own).sum(),
+            standard_log_density(site.prior, standard),
+        )
+        return _Mapped(coordinates, weights, effect, scales, locations, log_jacobian, log_ratio + log_prior)
     values, scales, locations = coordinates.clone(), torch.zeros(own.shape), torch.zeros(own.shape)
     log_jacobian = torch.zeros(())
     for piece in site.pieces:
-        *parts, share = _of_piece(piece, site.is_centred, *(each.as_strided(*piece.region) for each in inputs))
+        *parts, log_ratio, _ = _standardised(piece, *(each.as_strided(*piece.region) for each in inputs))
         for whole, part in zip((values, scales, locations), parts, strict=True):
             if part is not None:
                 whole.as_strided(*piece.region).copy_(part)
-        log_jacobian = log_jacobian + share
-    return _Mapped(coordinates, weights, values, scales, locations, log_jacobian)
+        log_jacobian = log_jacobian + log_ratio
+    return _Mapped(coordinates, weights, values, scales, locations, log_jacobian, log_jacobian)
 
 
-def _of_piece(
-    piece: Piece, is_centred: bool, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor, floors: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """The model's coordinates, the scales, the locations, and the log Jacobian."""
+def _standardised(
+    piece: Piece, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor, floors: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None]:
+    """z; the scales and locations to report; the log Jacobian of z; and mixing @ z."""
     assert piece.scale is not None
     # The model may ignore an element whose scale has underflowed, or whose location is NaN, and so must this.
-    least, scale, location = torch.finfo(coordinates.dtype).tiny ** 0.25, unexpanded(piece.scale), piece.location
+    least, scale, location = torch.finfo(coordinates.dtype).tiny ** 0.45, unexpanded(piece.scale), piece.location
     scale = torch.where((scale > least) & (scale < 1 / least), scale, least)
     if location is not None:
         location = unexpanded(location)
         location = torch.where(location.abs() < math.inf, location, 0)
     # Elements that share a scale have one floor, so its logarithm is taken once.
     floors = floors[tuple(map(slice, (1,) * (floors.dim() - scale.dim()) + scale.shape))]
-    log_ratio = -log_spread(scale, scale_weights, floors)
+    log_ratio, mixed = -log_spread(scale, scale_weights, floors), None
     ratio = log_ratio.exp()
     standard = ratio * (coordinates if location is None else coordinates - location_weights * location)
     if piece.mixing is not None:
         standard, mixed = _unmixed(piece, standard, location_weights * scale * ratio)
         location = scale * mixed if location is None else location + scale * mixed
-    reported = scale.expand_as(standard), None if location is None else location.expand_as(standard)
-    if not is_centred:
-        return standard, *reported, log_ratio.sum()
-    assert location is not None
-    return location + scale * standard, *reported, (log_ratio + scale.log()).sum()
+    locations = None if location is None else location.expand_as(standard)
+    return standard, scale.expand_as(standard), locations, log_ratio.sum(), mixed
 
 
 def log_spread(scale: Tensor, weights: Tensor, floors: Tensor) -> Tensor:

@@ -1,33 +1,32 @@
 """Finds the parameters that have a location or a scale made of other parameters.
 
-Either the prior states them, or the prior is standard and the model goes on to scale and shift the parameter. Any
-functions of other parameters make valid coordinates, so a wrong guess here could only make a run slower.
+Either the prior states them, or the prior is standard and the model goes on to scale and shift the parameter. In the
+second case any functions of other parameters make valid coordinates, so a wrong guess could only make a run slower.
 """
 
 import graphlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor, distributions
 
 from cobnut._compiler.ir.graph import View, views_of
 from cobnut._density.centring.effects import Effects, Operands
+from cobnut._density.centring.families import degrees_of_freedom, location_scale_prior
 from cobnut._density.centring.pieces import Piece, under_factor
 from cobnut._density.centring.regions import Region
-from cobnut._model.checks.truncation import elementwise
 from cobnut._model.run import Run
 from cobnut._support.torch_internals import untraced
-from cobnut.distributions import Logistic, MultivariateStudentT
 
-_UNIVARIATE = (distributions.Normal, distributions.StudentT, distributions.Cauchy, distributions.Laplace, Logistic)
-_MULTIVARIATE = (distributions.MultivariateNormal, MultivariateStudentT)
 _MOST_SITES = 100  # Each takes a backward pass of its own.
 
 
 @dataclass
 class Site:
     name: str
+    prior: Any
     is_centred: bool  # Whether the model's own coordinates are the effect, and not z.
     pieces: list[Piece]
     parents: set[str] = field(default_factory=set)
@@ -47,17 +46,18 @@ def find_sites(run: Run, operands: Operands, density: View) -> list[Site]:
 
 
 def _candidate(run: Run, name: str, free: Tensor, effects: Effects) -> Site:
-    prior, whole = elementwise(run.declarations[name].prior), Region.whole(tuple(free.shape))
-    if isinstance(prior, _MULTIVARIATE):
+    prior, whole = location_scale_prior(run.declarations[name]), Region.whole(tuple(free.shape))
+    if prior is None:
+        return Site(name, prior, True, [])
+    if prior.event_shape:
         piece = under_factor(whole, prior._unbroadcasted_scale_tril, -1, run.tracer)
-        return Site(name, True, [piece.plus(prior.loc)] if piece else [])
-    if not isinstance(prior, (*_UNIVARIATE, distributions.LogNormal)):
-        return Site(name, True, [])
+        return Site(name, prior, True, [piece.plus(prior.loc)] if piece else [])
     if run.tracer.is_traced(prior.loc) or run.tracer.is_traced(prior.scale):
-        return Site(name, True, [Piece(whole, prior.scale, prior.loc)])
+        return Site(name, prior, True, [Piece(whole, prior.scale, prior.loc)])
     with untraced():
-        is_standard = isinstance(prior, _UNIVARIATE) and bool(((prior.loc == 0) & (prior.scale == 1)).all())
-    return Site(name, False, effects.pieces_of(free) if is_standard else [])
+        is_standard = bool(((prior.loc == 0) & (prior.scale == 1)).all())
+    is_standard &= not isinstance(prior, distributions.LogNormal)
+    return Site(name, prior, False, effects.pieces_of(free) if is_standard else [])
 
 
 def _without_cycles(candidates: list[Site], parents: "_Parents") -> dict[str, Site]:
@@ -73,7 +73,7 @@ def _without_cycles(candidates: list[Site], parents: "_Parents") -> dict[str, Si
             if (names := parents.of(piece.tensors)) and not _reaches(names, site.name, sites):
                 pieces.append(piece)
                 taken_locations.append(parents.of([piece.location]))
-                site.parents |= names
+                site.parents |= names | parents.of([degrees_of_freedom(site.prior) if site.is_centred else None])
         if pieces:
             sites[site.name] = replace(site, pieces=pieces)
     return sites

@@ -57,9 +57,16 @@ class Survey(NamedTuple):
     table: np.ndarray  # Empty unless there are several modes.
     facts: dict[str, Any]  # As JSON, for the fit's warnings.
 
+    @property
+    def may_miss_modes(self) -> bool:
+        return len(self.table) > 0 or self.facts["is_rugged"]
 
-def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey | None]:
-    """None if the peaks are all one. `ends` are one fit's. `dtype` is that in which points are evaluated."""
+
+def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey | None]:
+    """None if the peaks are all one.
+
+    `ends` are one fit's, and `highest_lost` the best peak that they had no room for. Points are evaluated in `dtype`.
+    """
     peaks = _distinct((yield from _beyond_a_valley(_contending_peaks(ends))))
     if len(peaks.value) == 1:
         return None
@@ -83,7 +90,9 @@ def survey(ends: Ends, chains: int, shape: TableShape, dtype: np.dtype) -> Askin
     count = min(int((weights > _LEAST_WEIGHT).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
     lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
-    is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or (weights[count:] > _LEAST_STARTING_WEIGHT).any())
+    has_lost = highest_lost > peaks.value[0] + np.log(_LEAST_STARTING_WEIGHT)
+    has_lost |= (weights[count:] > _LEAST_STARTING_WEIGHT).any()
+    is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
     starts = [(mode.centre, mode.variance) for mode in modes[: (weights > _LEAST_STARTING_WEIGHT).sum()]]
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))

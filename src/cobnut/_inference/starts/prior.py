@@ -38,7 +38,7 @@ def prior_starts(traced: TracedModel, count: int, seed: int, may_use_data: bool 
 
 
 def _drawn(declaration: Declaration, count: int) -> Tensor | None:
-    prior, transform, shape = declaration
+    prior, transform, shape, _ = declaration
     if prior is None:
         return None
     try:

@@ -55,7 +55,8 @@ def report_modes(
     elif len(listed) > 1:
         warnings.append(
             f"The posterior has several modes, which differ most in {name!r}. The chains jumped between them, so their "
-            f"shares of the draws are their probabilities: {', '.join(listed)}. A mean may describe none of them; look "
+            f"shares of the draws are their probabilities, among the modes found: {', '.join(listed)}."
+            " A mean may describe none of them; look "
             "at a histogram, or if they only swap labels, order the parameter."
         )
     return ModeReport(choice, warnings)

@@ -13,6 +13,7 @@
 #define MAX_FAILED_STARTS 100
 #define AGREEING_PATHS 64   // A chain looks no further once its share of so many have all ended at one peak.
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
+#define SECOND_SEARCH 5     // How many times longer than the first.
 #define LEAST_GAIN 1e-8
 #define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
 
@@ -136,6 +137,8 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
         ROLLED for (int other = number = 0; other < MOST_ENDS; other++)
             if (facts_of(v, other)[VALUE] < facts_of(v, number)[VALUE]) number = other;
     const int is_kept = same < 0 && (c->rare->ends < MOST_ENDS || facts_of(v, number)[VALUE] < c->draw_log_density);
+    if (same < 0 && c->rare->ends == MOST_ENDS && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged))
+        c->rare->highest_lost = fmax(c->rare->highest_lost, is_kept ? (wide)facts_of(v, number)[VALUE] : c->draw_log_density);
     TEAM_BARRIER();
     if (same >= 0 && LANE == 0) facts_of(v, same)[PATHS] += 1;
     if (is_kept) {
@@ -155,10 +158,11 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
 
 // Begins another path, or waits for the host.
 FUNCTION void end_path(Chain *c, const Settings *s) {
-    const int is_spent = c->evaluations >= (i64)s->search[BUDGET];
+    const int is_spent = c->evaluations >= (i64)s->search[BUDGET] * (c->rare->searches_again ? SECOND_SEARCH : 1);
     c->rare->attempt++;
     c->phase = STARTING;
-    const int all_agree = c->rare->ends == 1 && c->rare->paths * s->search[FIT_CHAINS] >= AGREEING_PATHS;
+    const int all_agree = c->rare->ends == 1 && !c->rare->searches_again
+                          && c->rare->paths * s->search[FIT_CHAINS] >= AGREEING_PATHS;
     if (c->rare->ends ? is_spent || all_agree : c->rare->attempt == MAX_FAILED_STARTS) c->iteration = 0;
 }
 

@@ -1,7 +1,7 @@
 """The host's side of the search for starting points. search.h is the chains'.
 
 Chains search at iteration -1, and then wait. If a fit may have several modes, the host sends its chains back to that
-iteration to evaluate points for it, as often as it needs. Then it places each chain at its start.
+iteration to evaluate points for it, and if it has, to search for longer. Then it places each chain at its start.
 """
 
 import math
@@ -36,7 +36,7 @@ PHASES = (
 """What a chain is doing. Checkpoints hold these numbers, so a new phase goes last."""
 
 # Rows among the subtrees' vectors. Points to evaluate take the place of L-BFGS's pairs, which come first.
-_POINTS, _ENTRY_ROW, _ENDS_ROW, _MOST_ENDS, _END_VECTORS = 8, 10, 12, 6, 5
+_POINTS, _ENTRY_ROW, _ENDS_ROW, _MOST_ENDS, _END_VECTORS = 8, 10, 12, 8, 5
 BORROWED_VECTORS = _ENDS_ROW + _MOST_ENDS * _END_VECTORS
 
 _MOST_MODES, _MOST_LEADING = 16, 32
@@ -62,6 +62,8 @@ SEARCH_STATE = (
         Field("int", "paths"),  # Those that have ended,
         Field("int", "ends"),  # and how many distinct ends are kept.
         Field("wide", "highest_end", start=-math.inf),
+        Field("wide", "highest_lost", start=-math.inf),  # Of the peaks that there was no room to keep.
+        Field("int", "searches_again"),
         Field("int", "points_left"),
         # Jumps between modes (jumps.h). The counts are of the iterations after warm-up.
         Field("int", "mode"),
@@ -134,15 +136,34 @@ class Search:
             if self._surveys is None:  # Also after a checkpoint is restored, since the ends are still in place.
                 self._ends = ends = _ends_of(chains, 1 if chains.has_given_starts else self._chains)
                 several = [] if chains.has_given_starts else np.flatnonzero(may_have_several_modes(ends)).tolist()
+                lost = chains.states["highest_lost"].reshape(self._count, -1).max(1)
                 dtype = np.dtype(f"f{chains.layout.dtype.itemsize}")
-                asking = {fit: survey(ends.at(fit), self._chains, self._shape, dtype) for fit in several}
+                asking = {fit: survey(ends.at(fit), lost[fit], self._chains, self._shape, dtype) for fit in several}
                 self._surveys = _Surveys(asking, self._chains)
             else:
                 self._surveys.take_answers(chains)
-            if not self._surveys.ask(chains):
-                self._place(chains, self._ends, self._surveys.finished)
-                self.has_ended, self._surveys = True, None
-                del self._ends
+            if self._surveys.ask(chains):
+                return
+            found, self._surveys = self._surveys.finished, None
+            if not self._search_again(chains, [fit for fit, each in found.items() if each.may_miss_modes]):
+                self._place(chains, self._ends, found)
+                self.has_ended = True
+            del self._ends
+
+    def _search_again(self, chains: Chains, fits: list[int]) -> bool:
+        """Once, for those fits. Where there are two modes there may be more, and one that is missed has no weight."""
+        states = chains.states
+        if not fits or states["searches_again"].any():
+            return False
+        again = np.isin(states["fit"], fits) & (states["attempt"] > 0)
+        for name, value in {
+            "searches_again": 1,
+            "iteration": -1,
+            "evaluations": 0,
+            "phase": PHASES.index("STARTING"),
+        }.items():
+            states[name][again] = value
+        return True
 
     def _place(self, chains: Chains, ends: Ends, surveys: dict[int, Survey]) -> None:
         states, rivals = chains.states, len(chains.states) // len(ends.value)

@@ -21,6 +21,7 @@ from cobnut._model.checks.validity import arguments
 from cobnut._model.terms import Term, TermKind
 from cobnut._special.logarithms import log_add_exp
 from cobnut._support.source_lines import Line, located
+from cobnut._support.torch_internals import write_count
 from cobnut.constraints._interface import Shape, Transform
 from cobnut.constraints._supports import Ordered, SumToZero, bounds, innermost
 from cobnut.constraints._transforms import transform_onto
@@ -53,6 +54,12 @@ class Declaration(NamedTuple):
     prior: Distribution | None
     transform: Transform
     shape: Shape
+    writes: int = 0  # `writes_to` the prior, until then.
+
+
+def writes_to(prior: Distribution | None) -> int:
+    """Tells whether the model goes on to change a prior's arguments in place."""
+    return sum(write_count(value) for _, value, _ in arguments(prior)) if prior else 0
 
 
 class _Run(Protocol):
@@ -114,7 +121,7 @@ def _ancestors(run: _Run) -> set[str]:
 
 def _coordinates(declaration: Declaration, level: float) -> Tensor:
     """Puts each element at that quantile of its prior. Not finite where there is none, or it is out of the support."""
-    prior, transform, shape = declaration
+    prior, transform, shape, _ = declaration
     prior, at = elementwise(prior), torch.tensor(level, dtype=torch.float64)
     with contextlib.suppress(NotImplementedError):
         if isinstance(prior, _ELLIPTICAL):
