@@ -13,6 +13,7 @@ typedef long long i64;
 #define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_TEAMS) name(__VA_ARGS__)
 #define FUNCTION static __device__ __forceinline__
 #define OUTLINED_FUNCTION static __device__ __noinline__
+#define RARE_FUNCTION FUNCTION  // A call would move the chain's state out of the registers.
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY(type, name, size) __shared__ type name[size]

@@ -26,6 +26,7 @@ typedef int64_t i64;
 #define KERNEL(name, ...) void name(i64 WORKER, i64 WORKERS, __VA_ARGS__)
 #define FUNCTION static inline __attribute__((always_inline))
 #define OUTLINED_FUNCTION static __attribute__((noinline, unused))
+#define RARE_FUNCTION OUTLINED_FUNCTION  // Inlining the sampler's rare work would double the time to compile.
 #define GLOBAL
 #define SHARED
 #define READ_ONLY restrict

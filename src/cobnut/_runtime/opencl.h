@@ -14,6 +14,7 @@ typedef long i64;
 #define KERNEL(name, ...) __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void name(__VA_ARGS__)
 #define FUNCTION static inline __attribute__((always_inline))
 #define OUTLINED_FUNCTION static __attribute__((noinline))
+#define RARE_FUNCTION FUNCTION
 #define GLOBAL __global
 #define SHARED __local
 #define SHARED_ARRAY(type, name, size) __local type name[size]

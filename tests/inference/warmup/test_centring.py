@@ -127,6 +127,32 @@ def test_init_is_in_the_model_s_own_terms(runner):
 
 
 @pytest.mark.slow
+def test_effects_may_all_start_at_zero():
+    check_schools(centred, init={"theta": torch.zeros(8)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_the_ridge_of_a_well_informed_hierarchy_is_not_taken_for_modes(dtype):
+    data = {"y": np.random.default_rng(3).normal(5, 10, 40), "se": np.full(40, 0.005)}
+    for seed in range(12):
+        fit = cn.sample(centred, data, seed=seed, dtype=dtype)
+        assert fit["tau"].log().mean().item() == pytest.approx(mean_log_tau(**data), abs=0.02)
+        assert not any("mode" in warning for warning in fit.warnings if "R-hat" not in warning)
+
+
+@pytest.mark.slow
+def test_modes_beside_a_hierarchy_get_their_weights(device):
+    def model(m, y, se):
+        centred(m, y, se)
+        m.param("x", D.Mixture(D.Categorical(torch.tensor([0.2, 0.8])), [D.Normal(-4, 0.2), D.Normal(4, 0.2)]))
+
+    fit = cn.sample(model, SCHOOLS, chains=16, seed=1, device=device)
+    assert_mean((fit["x"] > 0).double(), 0.8, largest_error=0.01)
+    assert_mean(fit["tau"].log(), mean_log_tau(**SCHOOLS), largest_error=0.04)
+
+
+@pytest.mark.slow
 def test_each_of_many_fits_is_centred_for_its_own_data(device):
     sets = {"weak": SCHOOLS, "strong": SCHOOLS | {"se": [0.1] * 8}}
     rows = {name: [value for each in sets.values() for value in each[name]] for name in SCHOOLS}

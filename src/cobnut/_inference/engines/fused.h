@@ -22,7 +22,8 @@
 
 // If some parameters are not kept, a draw is computed in the worker's own row, and goes from there to its two places.
 #ifdef DROPPED_SIZE
-#define DRAW_PARAMETERS GLOBAL real *kept_values, GLOBAL real *rows, GLOBAL wide *moments, GLOBAL const i64 *batch_length
+#define DRAW_PARAMETERS \
+    GLOBAL real *kept_values, GLOBAL real *rows, GLOBAL wide *moments, GLOBAL const i64 *batch_length
 #define DRAW_ROW(place) (rows + WORKER * ROW_SIZE)
 #else
 #define DRAW_PARAMETERS GLOBAL real *kept_values

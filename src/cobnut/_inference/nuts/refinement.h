@@ -21,7 +21,7 @@ FUNCTION int allowed_halvings(const Chain *c, const Settings *s) {
 
 // Few steps are refined, so it is cheaper to evaluate the start of one again than to save the force at every step.
 // `momentum` is the one there. The first attempt, of no halvings, has ended with `coarser_error`.
-FUNCTION void begin_refining(Chain *c, Vectors v, GLOBAL const real *momentum, wide energy) {
+RARE_FUNCTION void begin_refining(Chain *c, Vectors v, GLOBAL const real *momentum, wide energy) {
     undo_drift(c, v);
     FOR_LANES(i, SPAN) v.momentum[i] = momentum[i];
     c->refining = RETURNING;
@@ -44,7 +44,9 @@ FUNCTION void return_to_origin(const Chain *c, Vectors v) {
         v.position[i] = saved[i], force[i] = saved[STRIDE + i], v.momentum[i] = saved[2 * STRIDE + i];
 }
 
-FUNCTION wide origin_energy(const Chain *c) { return c->refining == FORWARDS ? c->end_energy : c->rare->refined_energy; }
+FUNCTION wide origin_energy(const Chain *c) {
+    return c->refining == FORWARDS ? c->end_energy : c->rare->refined_energy;
+}
 
 FUNCTION void begin_attempt(Chain *c, int halvings, wide coarser_error) {
     c->rare->halvings = halvings;
@@ -54,7 +56,7 @@ FUNCTION void begin_attempt(Chain *c, int halvings, wide coarser_error) {
     c->rare->lowest_energy = c->rare->highest_energy = origin_energy(c);
 }
 
-FUNCTION void end_return(Chain *c, Vectors v) {
+RARE_FUNCTION void end_return(Chain *c, Vectors v) {
     save_origin(c, v, STEP_START);
     c->refining = FORWARDS;
     begin_attempt(c, 1, c->rare->coarser_error);
@@ -72,7 +74,8 @@ FUNCTION int is_settled(wide error, wide coarser_error) {
 // Whether the search backwards, whose coarser attempts all failed, would stop where the search forwards did. That
 // attempt need not be made, since it retraces the same points.
 FUNCTION int reverses(const Chain *c, wide coarser_error) {
-    return c->rare->halvings + 1 == c->most_halvings || is_settled(c->end_energy - c->rare->refined_energy, coarser_error);
+    const wide error = c->end_energy - c->rare->refined_energy;
+    return c->rare->halvings + 1 == c->most_halvings || is_settled(error, coarser_error);
 }
 
 // What becomes of the step, now that an attempt has ended with this error.
@@ -93,7 +96,7 @@ FUNCTION int judge_attempt(Chain *c, wide error, int settled, int blew_up) {
 
 // Takes in a leapfrog step of an attempt. When the tree's step is TAKEN, the working vectors are at its end, whose
 // momentum is in `copy` too, and whose density and energy are `refined_log_density` and `refined_energy`.
-FUNCTION int refine(Chain *c, Vectors v, wide log_density, wide energy, GLOBAL real *copy) {
+RARE_FUNCTION int refine(Chain *c, Vectors v, wide log_density, wide energy, GLOBAL real *copy) {
     // Many sound steps, and then no density: the edge of the support, which shorter steps would meet as well.
     const int is_wall = !is_finite(energy) && c->rare->substeps >= STEPS_TO_A_WALL
                         && c->rare->highest_energy - c->rare->lowest_energy <= REFINED_ERROR;

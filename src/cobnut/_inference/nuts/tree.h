@@ -106,7 +106,7 @@ FUNCTION int completed_levels(int leaf) {
     return levels;
 }
 
-FUNCTION int diverge(Chain *c, const Settings *s, Vectors v, wide log_density, wide energy) {
+RARE_FUNCTION int diverge(Chain *c, const Settings *s, Vectors v, wide log_density, wide energy) {
     // A likely point whose energy is not finite has a bad gradient. The host explains the last such point.
     const int is_likely = is_finite(log_density) && -log_density - c->first_energy < DIVERGENT_ERROR;
     if (is_likely && !is_finite(energy) && c->iteration >= s->warmup) {
@@ -168,9 +168,11 @@ FUNCTION int advance_trajectory(Chain *c, const Settings *s, Vectors v, wide log
     if (c->refining) {
         outcome = refine(c, v, log_density, energy, subtree_slot(v, completed_levels(c->leaf)).last);
         if (outcome == UNDER_WAY || outcome == IRREVERSIBLE) return outcome == IRREVERSIBLE;
-        log_density = c->rare->refined_log_density, energy = c->rare->refined_energy, halvings = c->rare->chosen_halvings;
+        log_density = c->rare->refined_log_density, energy = c->rare->refined_energy;
+        halvings = c->rare->chosen_halvings;
     }
-    if (outcome == DIVERGED && c->rare->halvings < c->most_halvings && c->iteration >= s->warmup) {  // It gave up early.
+    const int gave_up_early = outcome == DIVERGED && c->rare->halvings < c->most_halvings;
+    if (gave_up_early && c->iteration >= s->warmup) {
         c->divergences_at_jumps++;
         to_model_coordinates(v, stored(v, PROPOSALS + 2 * JUMP_SLOT));
     }

@@ -30,7 +30,7 @@ FUNCTION wide standardise(const Chain *c, GLOBAL const real *mode, Vectors v) {
 }
 
 // Of the working position, whose standard scores for that mode it leaves in the momentum.
-FUNCTION int nearest_mode(const Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION int nearest_mode(const Chain *c, const Settings *s, Vectors v) {
     int nearest = 0;
     wide highest = -INFINITY;
     TEAM_BARRIER();
@@ -43,7 +43,7 @@ FUNCTION int nearest_mode(const Chain *c, const Settings *s, Vectors v) {
 }
 
 // Returns whether it has moved the working position to another mode, `proposed_mode`.
-FUNCTION int propose_jump(Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION int propose_jump(Chain *c, const Settings *s, Vectors v) {
     c->rare->has_tried_jump = 1;
     const Bits bits = random_bits(c, s, FOR_JITTER, 1);
     wide left = uniform(bits.x, bits.y);
@@ -71,13 +71,14 @@ FUNCTION wide log_jump_factor(GLOBAL const real *from, GLOBAL const real *to) {
 FUNCTION int is_reversible_jump(const Chain *c, int nearest) { return nearest == c->rare->proposed_mode; }
 
 // `nearest` is the mode of the proposed point. Leaves the working position at the chain's draw.
-FUNCTION void judge_jump(Chain *c, const Settings *s, Vectors v, wide log_density, int nearest) {
+RARE_FUNCTION void judge_jump(Chain *c, const Settings *s, Vectors v, wide log_density, int nearest) {
     const Bits bits = random_bits(c, s, FOR_JITTER, 1);
     const wide gain = log_density - c->draw_log_density
                       + log_jump_factor(mode_of(c, s, c->rare->mode), mode_of(c, s, c->rare->proposed_mode));
     if (is_sound(v, log_density) && is_reversible_jump(c, nearest) && log(uniform(bits.z, bits.w)) < gain) {
         c->draw_log_density = log_density;
         c->rare->mode = nearest;
+        c->rare->has_jumped = 1;
         c->rare->jumps += c->iteration >= s->warmup;
         save_proposal(v, c->draw_slot);
     }

@@ -35,6 +35,8 @@ def report_modes(
     """`facts` are from that fit's survey, and `visits` from `visits_of`."""
     weights, warnings = np.array(facts["weights"]), [_RUGGED] if facts["is_rugged"] else []
     own = chains.states["fit"] == fit
+    if traced.centring and not chains.states["has_jumped"][own].any():  # See `is_choosing_centring`.
+        return ModeReport("The search ended at several points, but no jump between them was accepted.", [])
     counts = visits[own].sum(0)[: len(weights)]
     shares = counts / max(1, counts.sum())
     if (np.maximum(shares, weights) >= _LEAST_SHARE).sum() < 2 or not counts.any():

@@ -25,7 +25,7 @@ FUNCTION GLOBAL real *end_of(Vectors v, int number) { return stored(v, ENDS + EN
 FUNCTION GLOBAL real *facts_of(Vectors v, int number) { return end_of(v, number) + (END_VECTORS - 1) * STRIDE; }
 
 // Starts come in turn from the prior and from the box (-2, 2).
-FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     const i64 number = (i64)c->rare->attempt * (i64)s->search[FIT_CHAINS] + c->id;
     const i64 row = c->rare->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
     GLOBAL const real *prior = s->prior_starts + row * STRIDE;
@@ -137,8 +137,10 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
         ROLLED for (int other = number = 0; other < MOST_ENDS; other++)
             if (facts_of(v, other)[VALUE] < facts_of(v, number)[VALUE]) number = other;
     const int is_kept = same < 0 && (c->rare->ends < MOST_ENDS || facts_of(v, number)[VALUE] < c->draw_log_density);
-    if (same < 0 && c->rare->ends == MOST_ENDS && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged))
-        c->rare->highest_lost = fmax(c->rare->highest_lost, is_kept ? (wide)facts_of(v, number)[VALUE] : c->draw_log_density);
+    if (same < 0 && c->rare->ends == MOST_ENDS && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
+        const wide lost = is_kept ? facts_of(v, number)[VALUE] : c->draw_log_density;
+        c->rare->highest_lost = fmax(c->rare->highest_lost, lost);
+    }
     TEAM_BARRIER();
     if (same >= 0 && LANE == 0) facts_of(v, same)[PATHS] += 1;
     if (is_kept) {
@@ -167,7 +169,7 @@ FUNCTION void end_path(Chain *c, const Settings *s) {
 }
 
 // Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
-FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_density) {
+RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_density) {
     const int is_start = c->phase == STARTING, sound = is_sound(v, log_density);
     if (is_start && !sound) {
         to_model_coordinates(v, stored(v, FAR_POSITION));  // For the error, should no start be found.
@@ -195,7 +197,8 @@ FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_de
     }
     const int leads = c->draw_log_density > c->rare->highest_end + 1;
     c->rare->path_steps++;
-    const int may_go_on = c->rare->path_steps < (i64)s->search[LONGEST_PATH] && (leads || c->rare->path_steps < FOLLOWING_STEPS);
+    const int steps = c->rare->path_steps;
+    const int may_go_on = steps < (i64)s->search[LONGEST_PATH] && (leads || steps < FOLLOWING_STEPS);
     if (!converged && may_go_on) return;
     keep_end(c, v, converged);
     end_path(c, s);

@@ -44,6 +44,7 @@ _MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY = 8, 8  # Each of many fits has a tab
 VISITS_VECTORS = _MOST_MODES // 8
 
 _MOST_SEARCHING_CHAINS = 64  # Of one fit.
+_TRIES_BESIDE_INIT = 8
 # Evaluations of one chain, for each iteration of warm-up: in all, if it is one of a few or of many; and on one path.
 _BUDGET, _BUDGET_OF_MANY, _FEW_CHAINS, _LONGEST_PATH = 0.4, 0.15, 16, 0.25
 
@@ -69,6 +70,7 @@ SEARCH_STATE = (
         Field("int", "mode"),
         Field("int", "proposed_mode"),
         Field("int", "has_tried_jump"),
+        Field("int", "has_jumped"),  # Warm-up included.
         Field("int", "jumps"),
         Field("int", "crossings"),
     ),
@@ -122,6 +124,8 @@ class Search:
         states["coordinates"] = np.array([model.dim for model in fits.models])[model_of]
         budget = warmup * (_BUDGET if self._chains <= _FEW_CHAINS else _BUDGET_OF_MANY)
         plan = _Plan(budget, _LONGEST_PATH * warmup, searching, self._prior_rows)
+        if chains.has_given_starts:  # With effects held fixed, the scale of a hierarchy would climb down its funnel.
+            plan = plan._replace(budget=min(budget, _TRIES_BESIDE_INIT), longest_path=0)
         chains.write("search", torch.tensor(plan, dtype=chains.wide, device="cpu"))
         starts = torch.zeros(self.arrays["prior_starts"].shape, dtype=chains.layout.dtype, device="cpu")
         for rows, model in zip(starts, fits.models, strict=True):

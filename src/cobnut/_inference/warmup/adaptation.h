@@ -56,7 +56,7 @@ FUNCTION void begin_step_search(Chain *c) {
 }
 
 // The variance is the search's estimate, or zero where that has none.
-FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION void begin_adaptation(Chain *c, const Settings *s, Vectors v) {
     const int unit = s->broadcast[FIXED_STEP] != 0;
     for (int i = LANE; i < DIM; i += LANES) {
         const wide guess = v.gradient[i] == 0 ? 1 : bounded_variance(1 / fabs((wide)v.gradient[i]));
@@ -96,7 +96,7 @@ FUNCTION void update_step_size(Chain *c, const Settings *s, wide acceptance) {
 }
 
 // Learns from the trajectory that has just ended. The working position is its draw.
-FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION void adapt(Chain *c, const Settings *s, Vectors v) {
     const int early = c->iteration < 0.3 * s->warmup;
     const wide metric_draws_left = 0.85 * s->warmup - c->iteration;
     const int next_window = early ? EARLY_WINDOW : c->rare->window + c->rare->window / 2;

@@ -32,14 +32,15 @@ FUNCTION real coordinate_under(Vectors v, int i, real scale_weight, real locatio
 }
 
 // The working position, in the coordinates that the model declares.
-FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
+RARE_FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
     GLOBAL const real *own = stored(v, OWN_WEIGHTS);
     for (int i = LANE; i < DIM; i += LANES) to[i] = coordinate_under(v, i, own[i], own[i], 0);
 }
 
-// The table of modes is in the first coordinates, so with several modes those stay.
+// The table of modes is in the first coordinates, so those stay once a chain has jumped. If none does, the peaks were
+// probably points on the curved ridge of a hierarchy that needs centring, and the table goes.
 FUNCTION int is_choosing_centring(const Chain *c, const Settings *s) {
-    return c->iteration < (int)s->broadcast[LAST_CENTRING] && c->modes < 2;
+    return c->iteration < (int)s->broadcast[LAST_CENTRING] && !c->rare->has_jumped;
 }
 
 // Whether the locations and scales of the next point will be read. A divergence, which needs them, ends a refinement.
@@ -53,7 +54,7 @@ FUNCTION int has_final_weights(const Chain *c, const Settings *s) {
 }
 
 // Draws at which a scale is above its mean count for less, or the few largest would decide.
-FUNCTION void measure_centring(Chain *c, Vectors v) {
+RARE_FUNCTION void measure_centring(Chain *c, Vectors v) {
     GLOBAL real *sums = stored(v, CENTRING_SUMS);
     GLOBAL const real *scales = stored(v, SCALES), *locations = stored(v, LOCATIONS);
     GLOBAL const real *location_weights = stored(v, LOCATION_WEIGHTS);
@@ -78,7 +79,7 @@ FUNCTION wide centred_share(wide products, wide squares) {
 }
 
 // Leaves the chain's own choice in PROPOSED_CENTRING: the shares of the scale and of the location, and the usual scale.
-FUNCTION void propose_centring(Chain *c, Vectors v) {
+RARE_FUNCTION void propose_centring(Chain *c, Vectors v) {
     GLOBAL real *sums = stored(v, CENTRING_SUMS), *proposed = stored(v, PROPOSED_CENTRING);
     for (int i = LANE; i < DIM; i += LANES) {
         proposed[i] = centred_share(sums[SCALE_PRODUCTS * STRIDE + i], sums[SCALE_SQUARES * STRIDE + i]);
@@ -95,11 +96,12 @@ FUNCTION void end_centring_window(Chain *c, const Settings *s, Vectors v) {
     if (!is_choosing_centring(c, s)) return;
     int end = (int)s->broadcast[LAST_CENTRING];
     while (end / 2 > c->iteration && end / 2 >= FIRST_CENTRING) end /= 2;
-    if (c->iteration + 1 == end) propose_centring(c, v);
+    const int awaits_jumps = c->modes > 1 && 2 * end + 1 < (int)s->broadcast[LAST_CENTRING];
+    if (c->iteration + 1 == end && !awaits_jumps) propose_centring(c, v);
 }
 
 // Moves the working position, and the chain's estimates of its scales, into the proposed coordinates.
-FUNCTION void take_centring(Chain *c, Vectors v) {
+RARE_FUNCTION void take_centring(Chain *c, Vectors v) {
     GLOBAL const real *proposed = stored(v, PROPOSED_CENTRING);
     GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
     for (int i = LANE; i < DIM; i += LANES) {
@@ -112,12 +114,12 @@ FUNCTION void take_centring(Chain *c, Vectors v) {
         stored(v, SCALE_FLOORS)[i] = least;
         v.variance[i] *= growth, moments[STRIDE + i] *= growth, moments[3 * STRIDE + i] /= growth;
     }
-    c->has_new_centring = 0;
+    c->has_new_centring = c->modes = 0;
 }
 
 #else
 
-FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
+RARE_FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
     for (int i = LANE; i < DIM; i += LANES) to[i] = v.position[i];
 }
 

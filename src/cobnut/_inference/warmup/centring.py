@@ -57,7 +57,7 @@ def _flat(model: TracedModel, masks: dict[str, Tensor]) -> Tensor:
 def pool_choices(chains: Chains) -> None:
     """If the chains have proposed new weights, gives them all the median, and rescales the recorded draws to match."""
     voters = np.flatnonzero(chains.states["has_new_centring"][:_MOST_VOTING_CHAINS])
-    if not len(voters):
+    if not len(voters) or chains.states["has_jumped"].any():
         chains.states["has_new_centring"] = 0
         return
     proposals = chains.vectors("proposed_centring")[:_MOST_VOTING_CHAINS].numpy(force=True)[voters]

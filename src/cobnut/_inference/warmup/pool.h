@@ -23,7 +23,7 @@ FUNCTION int agrees_with_pool(const Chain *c, const Settings *s, Vectors v) {
 
 // The next sync point must judge a chain by the draws that the pool will use. A short warm-up ends before the
 // estimators' own windows would forget the first draws, whose spread would keep the chain out of the pool for good.
-FUNCTION void restart_estimators(Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION void restart_estimators(Chain *c, const Settings *s, Vectors v) {
     switch_estimators(c, v);
     switch_estimators(c, v);
     add_to_estimators(c, s, v);
@@ -42,7 +42,7 @@ FUNCTION void repeat_tuning(Chain *c, const Settings *s) {
     c->rare->averaged = 0;
 }
 
-FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
+RARE_FUNCTION void take_broadcast(Chain *c, const Settings *s, Vectors v) {
     c->sync_point = (int)s->broadcast[SYNC_POINT];
     take_pool_step(c, s);
     if (2 * c->step_size <= s->broadcast[POOL_STEP]) repeat_tuning(c, s);
