@@ -97,6 +97,16 @@ def test_two_modes_among_many_coordinates(device):
 
 
 @pytest.mark.slow
+def test_modes_whose_many_other_coordinates_differ_in_width(device):
+    def model(m):
+        side = m.param("side", mixture([0.3, 0.7], D.Normal(-5, 0.2), D.Normal(5, 0.2)))
+        m.add(D.Normal(0, torch.where(side > 0, 1.0, 3.0)).log_prob(m.param("x", shape=150)))
+
+    fit = cn.sample(model, chains=16, draws=300, seed=1, device=device)
+    assert_mean((fit["side"] > 0).double(), 0.7, largest_error=0.02)
+
+
+@pytest.mark.slow
 def test_labels_that_can_swap_do_so_evenly():
     def model(m, y):
         means = m.param("means", D.Normal(0, 5), shape=3)
@@ -131,7 +141,7 @@ def test_no_chain_starts_in_a_mode_of_no_mass(device):
 @pytest.mark.slow
 def test_peaks_that_trajectories_cross_are_not_called_modes():
     fit = cn.sample(lambda m: m.param("x", mixture([0.5, 0.5], D.Normal(-1.4, 1), D.Normal(1.4, 1))), seed=1)
-    assert not fit.warnings and "No valley" in fit.choices["modes"]
+    assert not fit.warnings and "often cross" in fit.choices["modes"]
 
 
 def beside_a_spike(log_density, size):

@@ -2,7 +2,7 @@
 //
 // It maps the normal approximation of the mode that the chain is nearest to onto another's, as in Tawn, Moores and
 // Roberts (arXiv:2112.12908). It is refused unless the new point is nearest to that other, so it undoes itself, and a
-// poor approximation only lowers its rate. Only the *leading* coordinates are scaled and turned; the rest are shifted.
+// poor approximation only lowers its rate. Only the *leading* coordinates are turned; the rest are just scaled.
 
 FUNCTION GLOBAL const real *mode_of(const Chain *c, const Settings *s, int number) {
     return s->modes + ((i64)c->rare->fit * MOST_MODES + number) * MODE_SIZE;
@@ -51,7 +51,8 @@ RARE_FUNCTION int propose_jump(Chain *c, const Settings *s, Vectors v) {
     while (other + 1 < c->modes && (left -= mode_of(c, s, other)[CHANCE]) > 0) other++;
     if (other == c->rare->mode) return 0;
     GLOBAL const real *from = mode_of(c, s, c->rare->mode), *to = mode_of(c, s, other);
-    for (int i = LANE; i < DIM; i += LANES) v.position[i] += to[CENTRE + i] - from[CENTRE + i];
+    for (int i = LANE; i < DIM; i += LANES)
+        v.position[i] = to[CENTRE + i] + (v.position[i] - from[CENTRE + i]) * to[WIDTHS + i] / from[WIDTHS + i];
     TEAM_BARRIER();
     for (int j = LANE; j < LEADING; j += LANES) {
         const int i = (int)to[PLACES + j];

@@ -17,6 +17,8 @@ _LEAST_STARTING_WEIGHT = 1e-3
 _EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their weights are misjudged.
 _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
 _MANY_LONE_PEAKS = 4
+_DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
+_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class TableShape:
 
     @property
     def offsets(self) -> dict[str, int]:
-        sizes = {"CENTRE": self.stride, "PLACES": self.leading, "WHITENING": self.leading**2}
+        sizes = {"CENTRE": self.stride, "WIDTHS": self.stride, "PLACES": self.leading, "WHITENING": self.leading**2}
         sizes |= {"COLOURING": self.leading**2, "HEIGHT": 1, "LOG_VOLUME": 1, "CHANCE": 1, "MODE_SIZE": 0}
         return dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
 
@@ -40,10 +42,11 @@ class _Mode(NamedTuple):
     height: float
     precision: np.ndarray  # Of the leading coordinates.
     paths: float
+    widths: np.ndarray  # Of the other coordinates, beside the first peak's. One for the leading.
 
     @property
     def log_mass(self) -> float:
-        return self.height - np.linalg.slogdet(self.precision)[1] / 2
+        return self.height + np.log(self.widths).sum() - np.linalg.slogdet(self.precision)[1] / 2
 
     def squared_distance(self, point: np.ndarray, places: np.ndarray) -> float:
         offset = (point - self.centre)[places]
@@ -73,11 +76,12 @@ def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtyp
     examined = peaks.at(slice(2 * shape.modes))
     places = _leading_places(examined, shape.leading)
     values, gradients, precisions = yield from _curvatures(examined, places, dtype)
+    widths = yield from _other_widths(examined, places, dtype)
     modes: list[_Mode] = []
     others = []  # Ends that no normal describes: at a wall, on a ridge, or not yet at a peak.
     for number in range(len(values)):
         end = examined.at(number)
-        if not (mode := _as_mode(end, values[number], gradients[number], precisions[number], places)):
+        if not (mode := _as_mode(end, values[number], gradients[number], precisions[number], widths[number], places)):
             others.append(end)
         elif all(
             min(a.squared_distance(b.centre, places) for a, b in ((each, mode), (mode, each))) > 1 for each in modes
@@ -87,13 +91,14 @@ def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtyp
     others += [ends.at(number) for number in np.flatnonzero(~ends.converged & (ends.value > peaks.value[0] + 1))]
     modes.sort(key=lambda mode: -mode.log_mass)
     weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
-    count = min(int((weights > _LEAST_WEIGHT).sum()), shape.modes)
+    doubted = np.array([mode.log_mass - modes[0].log_mass for mode in modes]) + _DOUBT * (peaks.variance[0] > 0).sum()
+    count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
     lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
     has_lost = highest_lost > peaks.value[0] + np.log(_LEAST_STARTING_WEIGHT)
     has_lost |= (weights[count:] > _LEAST_STARTING_WEIGHT).any()
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
-    starts = [(mode.centre, mode.variance) for mode in modes[: (weights > _LEAST_STARTING_WEIGHT).sum()]]
+    starts = [(mode.centre, mode.variance) for mode in modes[: (doubted > np.log(_LEAST_STARTING_WEIGHT)).sum()]]
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
@@ -156,7 +161,27 @@ def _curvatures(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tupl
     return values, gradients, (precisions + precisions.swapaxes(1, 2)) / 2
 
 
-def _as_mode(end: Ends, value: float, gradient: np.ndarray, precision: np.ndarray, places: np.ndarray) -> _Mode | None:
+def _other_widths(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[np.ndarray]:
+    """By peak and coordinate, from the Hessian's diagonal as random signs probe it (Bekas, Kokiopoulou and Saad, 2007).
+
+    All peaks get the same probes, so where their curvatures agree the widths are exactly 1.
+    """
+    scales, widths = np.sqrt(peaks.variance[0]), np.ones(peaks.peak.shape)
+    scales[places] = 0
+    if not scales.any():
+        return widths
+    moves = _DIFFERENCE * scales * np.random.default_rng(0).choice([-1, 1], (_PROBES, len(scales)))
+    points = (peaks.peak[:, None, None] + np.stack([moves, -moves])).astype(dtype)
+    _, slopes = yield points.reshape(-1, len(scales))
+    slopes = slopes.reshape(points.shape)
+    curvatures = ((slopes[:, 1] - slopes[:, 0]) / (points[:, 0] - points[:, 1])).mean(1)
+    is_measured = (scales > 0) & ((curvatures > 0) & np.isfinite(curvatures)).all(0)
+    return np.where(is_measured, np.sqrt(curvatures[0] / curvatures), widths)
+
+
+def _as_mode(
+    end: Ends, value: float, gradient: np.ndarray, precision: np.ndarray, widths: np.ndarray, places: np.ndarray
+) -> _Mode | None:
     """None unless the density curves down in every direction, and peaks within one standard deviation."""
     unit = precision.diagonal() ** -0.5
     scaled = precision * unit * unit[:, None]
@@ -167,7 +192,7 @@ def _as_mode(end: Ends, value: float, gradient: np.ndarray, precision: np.ndarra
     centre[places] += step
     variance[places] = unit * covariance.diagonal() ** 0.5
     return (
-        _Mode(centre, variance, value + gradient @ step / 2, precision, float(end.paths))
+        _Mode(centre, variance, value + gradient @ step / 2, precision, float(end.paths), widths)
         if gradient @ step < 1
         else None
     )
@@ -196,12 +221,14 @@ def _table(modes: list[_Mode], weights: np.ndarray, places: np.ndarray, shape: T
         whitening = vectors * values**0.5 @ vectors.T / unit[:, None]
         colouring = vectors * values**-0.5 @ vectors.T * unit
         chance = (1 - _EVEN_SHARE) * weight + _EVEN_SHARE / len(modes)
+        spread = np.log(mode.widths).sum()
         parts: list[Any] = [
-            np.pad(mode.centre, (0, shape.stride - len(mode.centre))),
+            mode.centre,
+            mode.widths,
             np.pad(places, (0, spare), "edge"),
             np.pad(whitening, (0, spare)).ravel(),
             np.pad(np.pad(colouring, [(0, 0), (0, spare)], "edge"), [(0, spare), (0, 0)]).ravel(),
-            [mode.height - modes[0].height, -np.log(values).sum() / 2, chance],
+            [mode.height - modes[0].height + spread, spread - np.log(values).sum() / 2, chance],
         ]
         rows.append(np.concatenate(parts))
     return np.array(rows)

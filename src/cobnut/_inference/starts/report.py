@@ -47,7 +47,7 @@ def report_modes(
     name = _parameter_at(chains, traced, facts["place"])
     choice = f"Chains jumped {jumps:,} times between {len(weights)} peaks, which differ most in {name!r}."
     if crossings >= _LEAST_CROSSING_RATE * expected:
-        return ModeReport(f"{choice} No valley separates them.", warnings)
+        return ModeReport(f"{choice} Trajectories often cross between them too.", warnings)
     if jumps < min(_FEWEST_JUMPS, _LEAST_JUMP_RATE * expected):
         warnings.append(
             f"The posterior has several modes, which differ most in {name!r}, and the chains moved between them only "
