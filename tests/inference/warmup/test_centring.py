@@ -142,6 +142,16 @@ def test_the_ridge_of_a_well_informed_hierarchy_is_not_taken_for_modes(dtype):
 
 
 @pytest.mark.slow
+def test_strong_data_overcome_a_prior_that_has_a_peak_at_a_tiny_scale():
+    def model(m, y):
+        level = m.param("level", D.Normal(0, m.param("tau", D.LogNormal(-7, 0.7))), shape=len(y))
+        m.observe("y", D.Normal(level, 0.5), y)
+
+    y = np.random.default_rng(4).normal(0, 2, 60)  # The peak at the prior's own scale has a weight of e^-300.
+    assert all(cn.sample(model, {"y": y}, draws=100, seed=seed)["tau"].min() > 0.5 for seed in range(6))
+
+
+@pytest.mark.slow
 def test_modes_beside_a_hierarchy_get_their_weights(device):
     def model(m, y, se):
         centred(m, y, se)

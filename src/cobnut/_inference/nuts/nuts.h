@@ -15,7 +15,7 @@ FUNCTION void prepare_step(Chain *c, const Settings *s, Vectors v) {
             return;
         }
         if (c->sync_point != s->broadcast[SYNC_POINT]) take_broadcast(c, s, v);
-        if (c->modes > 1 && !c->rare->has_tried_jump && c->phase == BUILDING && propose_jump(c, s, v)) {
+        if (c->phase == BUILDING && may_jump(c, s) && propose_jump(c, s, v)) {
             c->phase = JUMPING;
             return;
         }
@@ -72,7 +72,7 @@ FUNCTION int finish_step(Chain *c, const Settings *s, Vectors v, wide log_densit
     const int phase = c->phase;
     if (phase == BUILDING || phase == PROBING) {
         if (!finish_leapfrog(c, s, v, log_density)) return -1;
-    } else if (phase == STARTING || phase == CLIMBING) {
+    } else if (phase == STARTING || phase == CLIMBING || phase == RELEASED) {
         advance_search(c, s, v, log_density);
         return -1;
     } else if (phase == EVALUATING) {

@@ -42,6 +42,11 @@ RARE_FUNCTION int nearest_mode(const Chain *c, const Settings *s, Vectors v) {
     return nearest;
 }
 
+// A chain must first have left its mode's peak for the bulk, or a poor approximation would take it away for good.
+FUNCTION int may_jump(const Chain *c, const Settings *s) {
+    return c->modes > 1 && !c->rare->has_tried_jump && c->iteration >= s->warmup / 20;
+}
+
 // Returns whether it has moved the working position to another mode, `proposed_mode`.
 RARE_FUNCTION int propose_jump(Chain *c, const Settings *s, Vectors v) {
     c->rare->has_tried_jump = 1;

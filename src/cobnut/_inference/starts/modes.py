@@ -91,18 +91,30 @@ def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtyp
     others += [ends.at(number) for number in np.flatnonzero(~ends.converged & (ends.value > peaks.value[0] + 1))]
     modes.sort(key=lambda mode: -mode.log_mass)
     weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
-    doubted = np.array([mode.log_mass - modes[0].log_mass for mode in modes]) + _DOUBT * (peaks.variance[0] > 0).sum()
+    doubted = np.array([_most_log_weight(mode, modes[0]) for mode in modes])
+    order = np.argsort(doubted < np.log(_LEAST_WEIGHT), kind="stable")
+    modes, weights, doubted = [modes[number] for number in order], weights[order], doubted[order]
     count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
     lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
     has_lost = highest_lost > peaks.value[0] + np.log(_LEAST_STARTING_WEIGHT)
     has_lost |= (weights[count:] > _LEAST_STARTING_WEIGHT).any()
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
-    starts = [(mode.centre, mode.variance) for mode in modes[: (doubted > np.log(_LEAST_STARTING_WEIGHT)).sum()]]
+    starts = [
+        (mode.centre, mode.variance)
+        for mode, most in zip(modes, doubted, strict=True)
+        if most > np.log(_LEAST_STARTING_WEIGHT)
+    ]
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
     return Survey(_dealt(starts, [(end.entry, end.entry_variance) for end in others], chains), table, facts)
+
+
+def _most_log_weight(mode: _Mode, heaviest: _Mode) -> float:
+    """The peak of a hierarchy is narrower than its bulk, so half of what a mode loses by being narrow is in doubt."""
+    weight, height = mode.log_mass - heaviest.log_mass, mode.height - heaviest.height
+    return weight + max(0, height - weight) / 2 + _DOUBT * (mode.variance > 0).sum()
 
 
 def _contending_peaks(ends: Ends) -> Ends:

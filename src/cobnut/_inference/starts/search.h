@@ -14,6 +14,7 @@
 #define AGREEING_PATHS 64   // A chain looks no further once its share of so many have all ended at one peak.
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
 #define SECOND_SEARCH 5     // How many times longer than the first.
+#define HELD_STEPS 8
 #define LEAST_GAIN 1e-8
 #define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
 
@@ -25,13 +26,15 @@ FUNCTION GLOBAL real *end_of(Vectors v, int number) { return stored(v, ENDS + EN
 FUNCTION GLOBAL real *facts_of(Vectors v, int number) { return end_of(v, number) + (END_VECTORS - 1) * STRIDE; }
 
 // Starts come in turn from the prior and from the box (-2, 2).
+FUNCTION int is_from_prior(const Chain *c) { return (c->rare->attempt + c->id) % 2; }
+
 RARE_FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     const i64 number = (i64)c->rare->attempt * (i64)s->search[FIT_CHAINS] + c->id;
     const i64 row = c->rare->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
     GLOBAL const real *prior = s->prior_starts + row * STRIDE;
     for (int i = LANE; i < DIM; i += LANES) {
         const Bits bits = philox(s->seed, i, FOR_START, c->rare->attempt, c->id);
-        const int from_prior = (c->rare->attempt + c->id) % 2 && is_finite(prior[i]);
+        const int from_prior = is_from_prior(c) && is_finite(prior[i]);
         v.position[i] = starting_value(v, i, from_prior ? prior[i] : 4 * uniform(bits.x, bits.y) - 2);
         v.variance[i] = !is_padding(v, i) && !is_finite(v.start[i]);
     }
@@ -168,15 +171,29 @@ FUNCTION void end_path(Chain *c, const Settings *s) {
     if (c->rare->ends ? is_spent || all_agree : c->rare->attempt == MAX_FAILED_STARTS) c->iteration = 0;
 }
 
+// A hierarchy whose effects are random is best explained by a scale of zero, and a path would go there at once. So from
+// the box, it first fits the effects with all else held. Returns whether a new path begins so.
+FUNCTION int hold_all_but_effects(Chain *c, const Settings *s, Vectors v, int holds) {
+#if IS_CENTRED
+    if (is_from_prior(c) || s->search[LONGEST_PATH] < 4 * HELD_STEPS) return 0;
+    for (int i = LANE; i < DIM; i += LANES) v.variance[i] = !is_padding(v, i) && (!holds || stored(v, SCALES)[i] > 0);
+#endif
+    return IS_CENTRED && holds;
+}
+
 // Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
 RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_density) {
-    const int is_start = c->phase == STARTING, sound = is_sound(v, log_density);
+    const int is_start = c->phase != CLIMBING, sound = is_sound(v, log_density);
     if (is_start && !sound) {
         to_model_coordinates(v, stored(v, FAR_POSITION));  // For the error, should no start be found.
         end_path(c, s);
         return;
     }
-    if (is_start) c->phase = CLIMBING, c->rare->pairs = c->rare->path_steps = 0;
+    if (is_start) {
+        c->phase = CLIMBING;
+        c->rare->pairs = c->rare->path_steps = 0;
+        c->rare->is_held = hold_all_but_effects(c, s, v, !c->rare->is_held);
+    }
     const wide gain = log_density - c->draw_log_density, expected = c->step * c->rare->slope;
     int converged;
     if (is_start || (sound && gain > 1e-4 * expected)) {
@@ -194,6 +211,12 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
         c->step *= share > 0.5 ? 0.5 : share > 0.1 ? share : 0.1;
         const wide rounding = (sizeof(real) == 8 ? 2e-16 : 2e-9) * fabs(c->draw_log_density);
         converged = !(c->step * c->rare->slope > LEAST_GAIN + rounding);
+    }
+    if (c->rare->is_held) {
+        if (!converged && ++c->rare->path_steps < HELD_STEPS) return;
+        return_to_draw(c, v);
+        c->phase = RELEASED;
+        return;
     }
     const int leads = c->draw_log_density > c->rare->highest_end + 1;
     c->rare->path_steps++;

@@ -32,6 +32,7 @@ PHASES = (
     "JUMPING",
     "RECENTRING",
     "RECENTRED",
+    "RELEASED",
 )
 """What a chain is doing. Checkpoints hold these numbers, so a new phase goes last."""
 
@@ -58,6 +59,7 @@ SEARCH_STATE = (
         Field("wide", "slope"),
         Field("wide", "stretch"),  # Lengthens the step where the density does not curve down.
         Field("wide", "entry_mass"),
+        Field("int", "is_held"),
         Field("int", "pairs"),
         Field("int", "path_steps"),
         Field("int", "paths"),  # Those that have ended,
