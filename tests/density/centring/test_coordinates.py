@@ -48,7 +48,8 @@ def scale_from_a_scan(m):
     rate = m.param("rate", D.Beta(2, 2))
     z = m.param("z", STANDARD, shape=8)
     _, variances = cn.scan(lambda last, x: (rate * last + x * x,) * 2, positive(m, "first"), X)
-    return cn.scan(lambda last, shock: (rate * last + shock,) * 2, 0.0, variances.sqrt() * z)[1]
+    effects = (variances.sqrt() * z)[GROUP]
+    return cn.scan(lambda last, effect: (rate * last + effect,) * 2, 0.0, effects)[1]
 
 
 def changed_in_place(m):
@@ -122,6 +123,10 @@ LEFT_ALONE = {
     "a location that is then changed": with_a_location_that_changes,
     "a regression": lambda m: real(m, "a") + m.param("b", STANDARD) * X,
     "a scale of either sign": lambda m: real(m, "tau") * m.param("z", STANDARD, shape=5),
+    "a random walk": lambda m: (positive(m, "tau") * m.param("z", STANDARD, shape=5)).cumsum(0),
+    "a scan's steps": lambda m: cn.scan(
+        lambda x, step: (x / 2 + step,) * 2, 0.0, positive(m, "tau") * m.param("z", STANDARD, shape=5)
+    )[1],
     "another family": lambda m: m.param("x", D.Gamma(2, positive(m, "rate")), shape=5),
     "a narrowed support": lambda m: m.param(
         "x", D.Normal(0, positive(m, "tau")), shape=3, support=cn.constraints.ordered

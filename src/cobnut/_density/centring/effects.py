@@ -85,8 +85,20 @@ class Effects:
             numbers = regions.read(memory, next(view for view in views_of(call) if view.base is value))
             if call.name == "clone":
                 yield from self._uses(call.results[0], regions.written(numbers, call.results[0]), shape)
-            elif call.is_users and (region := regions.region_of(numbers, shape)):
+            elif call.is_users and not self._accumulates(call) and (region := regions.region_of(numbers, shape)):
                 yield self._followed(Piece(region), value, memory, call, shape)
+
+    def _accumulates(self, first: Call) -> bool:
+        """Whether the elements are the steps of a series. The data then inform their sums, and centring each one loses."""
+        calls, seen = [first], set[Value]()
+        for call in calls:
+            if call.name in ("cumsum", "loop_item"):
+                return True
+            is_elementwise = call.name in (*_POINTWISE, "clone", "cat") and not call.loops
+            if is_elementwise and call.results[0] not in seen:
+                seen.add(call.results[0])
+                calls += self._users[call.results[0]]
+        return False
 
     def _followed(self, piece: Piece, value: object, memory: np.ndarray | None, call: Call, shape: Shape) -> Piece:
         """Through one call after another, for as long as each result has a single user."""
@@ -117,7 +129,7 @@ class Effects:
             return reached._replace(piece=piece) if piece else None
         if call.name in _PRODUCTS and (piece := self._mixed(call, place, reached)):
             return reached._replace(piece=piece)
-        if call.name in (*_PRODUCTS, "cumsum"):
+        if call.name in _PRODUCTS:
             return _Reached(reached.piece, None, may_shift=False)
         if call.name in _GATHERS and place == 0:
             return reached._replace(numbers=None)
