@@ -1,7 +1,7 @@
 """A store that an earlier format left unfinished goes on to the draws that its own writer would have made.
 
 Each store was stopped in the middle of a trajectory. Beside it lie the draws of the same run, unbroken, from the same
-commit. Those writers did not refine steps, so here refining is switched off. So few iterations of a normal model
+commit. The writers of versions 1 to 3 did not refine steps, so for those refining is switched off. So few iterations
 do not magnify another processor's rounding.
 """
 
@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import cobnut as cn
+from cobnut import distributions as D
 from cobnut._inference.nuts import sampler
 from cobnut._inference.run import raw_checkpoints
-from tests.everything import correlated
+from tests.everything import correlated, two_modes
 from tests.planted import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -46,6 +48,29 @@ def test_it_goes_on_as_its_writer_would_have(name, tmp_path):
 def test_the_order_of_the_fields_does_not_matter(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sampler, "_STATE", sampler._STATE[::-1])
     check_resumed_draws(name, tmp_path)
+
+
+def hierarchy_with_two_modes(m):
+    two_modes(m)
+    m.param("effects", D.Normal(0, m.param("tau", D.LogNormal(0, 1))), shape=2)
+
+
+def centred_hierarchy(m):
+    effects = m.param("effects", D.Normal(m.param("mu", D.Normal(0, 1)), m.param("tau", D.LogNormal(0, 0.3))), shape=3)
+    m.observe("y", D.Normal(effects, torch.tensor([0.1, 1, 10])), torch.ones(3))
+
+
+VERSION_4 = {"store-version-4-jumping": hierarchy_with_two_modes, "store-version-4-centred": centred_hierarchy}
+OPTIONS_4 = {"chains": 2, "warmup": 100, "draws": 8, "max_depth": 3, "seed": 1, "device": "cpu", "keep": "effects"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VERSION_4)
+def test_version_4_goes_on_with_its_weights_and_its_modes(name, tmp_path):
+    store = shutil.copytree(Path(__file__).with_name(name), tmp_path / "store")
+    assert not cn.load(store).complete
+    fit = cn.sample(VERSION_4[name], store=store, resume=True, **OPTIONS_4)
+    np.testing.assert_allclose(fit["effects"], np.load(Path(__file__).with_name(f"{name}.npy")), atol=1e-4)
 
 
 def test_it_cannot_be_given_a_goal(tmp_path):

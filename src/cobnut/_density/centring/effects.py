@@ -89,7 +89,7 @@ class Effects:
                 yield self._followed(Piece(region), value, memory, call, shape)
 
     def _accumulates(self, first: Call) -> bool:
-        """Whether the elements are the steps of a series. The data then inform their sums, and centring each one loses."""
+        """Whether the elements are the steps of a series. The data inform their sums, so centring each one loses."""
         calls, seen = [first], set[Value]()
         for call in calls:
             if call.name in ("cumsum", "loop_item"):

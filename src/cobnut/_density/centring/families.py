@@ -42,5 +42,5 @@ def standard_log_density(prior: Any, standard: Tensor) -> Tensor:
     )
     if family is D.MultivariateStudentT:
         size = standard.shape[-1]
-        return family(df, torch.zeros(size), scale_tril=torch.eye(size)).log_prob(standard).sum()
+        return family(prior.df, torch.zeros(size), scale_tril=torch.eye(size)).log_prob(standard).sum()
     return (family(0.0, 1.0) if df is None else family(df, 0.0, 1.0)).log_prob(standard).sum()

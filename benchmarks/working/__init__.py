@@ -1,0 +1,1 @@
+"""Ten models at working size, with simulated data."""
