@@ -48,7 +48,8 @@ def report_modes(
     choice = f"Chains jumped {jumps:,} times between {len(weights)} peaks, which differ most in {name!r}."
     if crossings >= _LEAST_CROSSING_RATE * expected:
         return ModeReport(f"{choice} Trajectories often cross between them too.", warnings)
-    if jumps < min(_FEWEST_JUMPS, _LEAST_JUMP_RATE * expected):
+    has_given_up = not chains.states["modes"][own].all()  # A chain of many fits decides that by itself.
+    if has_given_up or jumps < min(_FEWEST_JUMPS, _LEAST_JUMP_RATE * expected):
         warnings.append(
             f"The posterior has several modes, which differ most in {name!r}, and the chains moved between them only "
             f"{jumps:,} times, so the share of draws in each is not its probability. Raise draws, or separate the "
