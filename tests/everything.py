@@ -35,6 +35,12 @@ def everything(m, group, y):
 
 
 def two_modes(m):
-    """A run on it surveys, jumps and refines its steps."""
+    """A run on it surveys and jumps."""
     m.param("side", D.Mixture(D.Categorical(torch.ones(2)), [D.Normal(-3, 0.02), D.Normal(3, 1)]))
     m.param("x", D.Normal(0, 1), shape=4)
+
+
+def two_modes_and_a_wall(m):
+    """Even a few dozen draws meet the wall, and so refine a step."""
+    two_modes(m)
+    m.add(-1000 * (m.param("w", D.Normal(0, 1)) - 0.5).relu().square())

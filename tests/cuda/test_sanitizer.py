@@ -18,7 +18,7 @@ from cobnut._runtime import open_target, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from tests.devices import needs_cuda
-from tests.everything import DATA, correlated, everything, two_modes
+from tests.everything import DATA, correlated, everything, two_modes_and_a_wall
 
 pytestmark = [
     pytest.mark.slow,
@@ -38,7 +38,7 @@ def fused(lanes):
         cn.sample(everything, DATA, warmup=0, engine="fused", **SHORT)
         for metric in ("dense", "low_rank"):
             assert cn.sample(correlated, warmup=30, engine="fused", metric=metric, **SHORT).metric == metric
-        fit = cn.sample(two_modes, warmup=100, engine="fused", **SHORT | {"draws": 30})
+        fit = cn.sample(two_modes_and_a_wall, warmup=100, engine="fused", **SHORT | {"draws": 30})
         assert "jumped" in fit.choices["modes"] and fit.stats["n_refinements"].any()
 
 

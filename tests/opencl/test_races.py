@@ -15,7 +15,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import DATA, correlated, everything, two_modes
+from tests.everything import DATA, correlated, everything, two_modes_and_a_wall
 
 pytestmark = [
     pytest.mark.slow,
@@ -36,7 +36,9 @@ def sampler(metric):
 
 
 def modes():
-    fit = cn.sample(two_modes, chains=2, warmup=100, draws=30, max_depth=2, seed=1, device="opencl", metric="diagonal")
+    fit = cn.sample(
+        two_modes_and_a_wall, chains=2, warmup=100, draws=30, max_depth=2, seed=1, device="opencl", metric="diagonal"
+    )
     assert "jumped" in fit.choices["modes"] and fit.stats["n_refinements"].any()
 
 

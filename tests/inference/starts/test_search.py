@@ -61,3 +61,24 @@ def test_chains_do_not_start_down_a_funnel_that_has_no_peak(size):
     y = torch.linspace(-2, 2, size)
     fit = cn.sample(model, {"y": y}, chains=16, warmup=300, draws=20, seed=1)
     assert fit["scale"].min() > 0.2 and "no second mode" in fit.choices["modes"]
+
+
+@pytest.mark.slow
+def test_no_chain_starts_down_a_funnel_that_cannot_be_centred():
+    def model(m, y):
+        shape = m.param("spread", D.HalfNormal(1)) ** -2
+        rates = m.param("rate", D.Gamma(shape, shape / m.param("mu", D.Normal(0, 3)).exp()), shape=len(y))
+        m.observe("y", D.Poisson(rates), y)
+
+    generator = torch.Generator().manual_seed(0)
+    y = torch.poisson((1 + 0.6 * torch.randn(300, generator=generator)).exp(), generator)
+    for seed in range(20):  # With no more weight on the entropy than on the density, a quarter of the runs would.
+        assert cn.sample(model, {"y": y}, draws=20, seed=seed)["spread"].min() > 0.2
+
+
+def test_a_sphere_of_equal_peaks_is_one_mode():
+    def model(m):
+        m.param("direction", shape=3, support=cn.constraints.unit_vector)
+
+    fit = cn.sample(model, chains=16, seed=1)
+    assert not fit.warnings and "no second mode" in fit.choices["modes"]

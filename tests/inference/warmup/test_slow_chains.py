@@ -66,5 +66,5 @@ def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device, monkey
     cn.sample(far_and_narrow, **options)
     with planted("restart_estimators"):
         fit = cn.sample(far_and_narrow, **options)
-    assert left_out[0] < 8 < left_out[1]  # About one chain in 4,000 is too late even so. With the bug, one in 25 is.
+    assert left_out[0] < 60 < left_out[1]  # About 7 chains are too late even so. With the bug, about 400 are.
     assert "metrics of their own" in fit.choices["metric"]

@@ -19,6 +19,7 @@ _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in st
 _MANY_LONE_PEAKS = 4
 _DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
 _PROBES = 8
+_STEEPEST_FALL = 5  # In nats, one standard deviation from a peak. A normal falls by a half.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Mode(NamedTuple):
     variance: np.ndarray
     height: float
     precision: np.ndarray  # Of the leading coordinates.
-    paths: float
+    end: Ends
     widths: np.ndarray  # Of the other coordinates, beside the first peak's. One for the leading.
 
     @property
@@ -92,16 +93,19 @@ def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtyp
     modes.sort(key=lambda mode: -mode.log_mass)
     weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
     doubted = np.array([_most_log_weight(mode, modes[0]) for mode in modes])
+    is_ridge = yield from _are_on_ridges(modes, places)
+    others += [modes[number].end for number in np.flatnonzero(is_ridge & (doubted > np.log(_LEAST_STARTING_WEIGHT)))]
     order = np.argsort(doubted < np.log(_LEAST_WEIGHT), kind="stable")
+    order = order[~is_ridge[order]]
     modes, weights, doubted = [modes[number] for number in order], weights[order], doubted[order]
     count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
-    lone = sum(mode.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
+    lone = sum(mode.end.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
     has_lost = highest_lost > peaks.value[0] + np.log(_LEAST_STARTING_WEIGHT)
     has_lost |= (weights[count:] > _LEAST_STARTING_WEIGHT).any()
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
     starts = [
-        (mode.centre, mode.variance)
+        (mode.end.peak, mode.variance) if count > 1 else (mode.end.entry, mode.end.entry_variance)
         for mode, most in zip(modes, doubted, strict=True)
         if most > np.log(_LEAST_STARTING_WEIGHT)
     ]
@@ -203,11 +207,20 @@ def _as_mode(
     step, centre, variance = covariance @ gradient, end.peak.copy(), end.variance.copy()
     centre[places] += step
     variance[places] = unit * covariance.diagonal() ** 0.5
-    return (
-        _Mode(centre, variance, value + gradient @ step / 2, precision, float(end.paths), widths)
-        if gradient @ step < 1
-        else None
-    )
+    return _Mode(centre, variance, value + gradient @ step / 2, precision, end, widths) if gradient @ step < 1 else None
+
+
+def _are_on_ridges(modes: list[_Mode], places: np.ndarray) -> Asking[np.ndarray]:
+    """Whether the density bends away on both sides of each one's longest axis, as round a ring of equal peaks."""
+    if not modes:
+        return np.zeros(0, bool)
+    points = np.array([[mode.centre] * 2 for mode in modes])
+    for pair, mode in zip(points, modes, strict=True):
+        unit = mode.precision.diagonal() ** -0.5
+        values, vectors = np.linalg.eigh(mode.precision * unit * unit[:, None])
+        pair[:, places] += np.outer([1, -1], unit * vectors[:, 0] / values[0] ** 0.5)
+    heights, _ = yield points.reshape(-1, points.shape[-1])
+    return ~(heights.reshape(-1, 2) > np.array([[mode.height - _STEEPEST_FALL] for mode in modes])).any(1)
 
 
 def _lies_on(mode: _Mode, end: Ends, places: np.ndarray) -> bool:

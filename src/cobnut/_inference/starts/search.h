@@ -15,6 +15,8 @@
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
 #define SECOND_SEARCH 5     // How many times longer than the first.
 #define HELD_STEPS 8
+// Down a funnel the density gains what the entropy loses, and at a weight of 1 the estimate's noise would decide.
+#define ENTROPY_WEIGHT 1.5
 #define LEAST_GAIN 1e-8
 #define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
 
@@ -197,7 +199,7 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
     const wide gain = log_density - c->draw_log_density, expected = c->step * c->rare->slope;
     int converged;
     if (is_start || (sound && gain > 1e-4 * expected)) {
-        const wide mass = is_start ? NAN : log_density + add_pair(c, v);
+        const wide mass = is_start ? NAN : log_density + ENTROPY_WEIGHT * add_pair(c, v);
         if (!c->rare->pairs || mass > c->rare->entry_mass + 1 + c->rare->coordinates) save_entry(c, v, mass);
         c->rare->stretch = is_start || is_finite(mass) ? 1 : 4 * c->rare->stretch;
         c->draw_log_density = log_density;
