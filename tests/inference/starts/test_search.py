@@ -82,3 +82,16 @@ def test_a_sphere_of_equal_peaks_is_one_mode():
 
     fit = cn.sample(model, chains=16, seed=1)
     assert not fit.warnings and "no second mode" in fit.choices["modes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_false_peaks_on_the_ridge_of_a_precise_hierarchy_do_not_stop_its_centring(dtype):
+    def model(m, y):
+        effects = D.Normal(m.param("mu", D.Normal(0, 1000)), m.param("tau", D.HalfCauchy(5)))
+        m.observe("y", D.Normal(m.param("theta", effects, shape=(len(y), 1)), m.param("sigma", D.HalfCauchy(5))), y)
+
+    noise = torch.randn(40, 5, generator=torch.Generator().manual_seed(0))
+    y = 100 + 10 * noise[:, :1] + 0.01 * noise[:, 1:]
+    for seed in range(12):  # A chain that stays non-centred gives over 100.
+        assert cn.sample(model, {"y": y}, draws=100, seed=seed, dtype=dtype)["tau"].median(1).values.max() < 30

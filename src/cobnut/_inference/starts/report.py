@@ -36,7 +36,7 @@ def report_modes(
     weights, warnings = np.array(facts["weights"]), [_RUGGED] if facts["is_rugged"] else []
     own = chains.states["fit"] == fit
     if traced.centring and not chains.states["has_jumped"][own].any():  # See `is_choosing_centring`.
-        return ModeReport("The search ended at several points, but no jump between them was accepted.", [])
+        return ModeReport("The search ended at several points, but no jumps showed them to be modes.", [])
     counts = visits[own].sum(0)[: len(weights)]
     shares = counts / max(1, counts.sum())
     if (np.maximum(shares, weights) >= _LEAST_SHARE).sum() < 2 or not counts.any():
