@@ -221,7 +221,8 @@ def _are_on_ridges(modes: list[_Mode], places: np.ndarray) -> Asking[np.ndarray]
         values, vectors = np.linalg.eigh(mode.precision * unit * unit[:, None])
         pair[:, places] += np.outer([1, -1], unit * vectors[:, 0] / values[0] ** 0.5)
     heights, _ = yield points.reshape(-1, points.shape[-1])
-    return ~(heights.reshape(-1, 2) > np.array([[mode.height - _STEEPEST_FALL] for mode in modes])).any(1)
+    falls = np.array([[mode.height] for mode in modes]) - heights.reshape(-1, 2)
+    return (falls < _STEEPEST_FALL).sum(1) == 0
 
 
 def _lies_on(mode: _Mode, end: Ends, places: np.ndarray) -> bool:
