@@ -54,10 +54,10 @@ def _candidate(run: Run, name: str, free: Tensor, effects: Effects) -> Site:
         return Site(name, prior, True, [piece.plus(prior.loc)] if piece else [])
     if run.tracer.is_traced(prior.loc) or run.tracer.is_traced(prior.scale):
         return Site(name, prior, True, [Piece(whole, prior.scale, prior.loc)])
-    with untraced():
-        is_standard = bool(((prior.loc == 0) & (prior.scale == 1)).all())
-    is_standard &= not isinstance(prior, distributions.LogNormal)
-    return Site(name, prior, False, effects.pieces_of(free) if is_standard else [])
+    pieces = [] if isinstance(prior, distributions.LogNormal) else effects.pieces_of(free)
+    with untraced():  # The values are read last, since `sample_many` parts the data sets that answer differently.
+        is_standard = pieces and bool(((prior.loc == 0) & (prior.scale == 1)).all())
+    return Site(name, prior, False, pieces if is_standard else [])
 
 
 def _without_cycles(candidates: list[Site], parents: "_Parents") -> dict[str, Site]:
