@@ -1,7 +1,8 @@
 """What a CSV file of a million rows costs to load, beside `pandas.read_csv`. Run `python -m benchmarks.reading`.
 
-cobnut's side ends when every column is the tensor that a model receives. Each figure is the least of three new
-processes: seconds by the clock, CPU seconds, and the growth of peak memory.
+cobnut's side ends when every column is the tensor that a model receives. Each figure is the least of nine new
+processes: seconds by the clock, CPU seconds, and the growth of peak memory. The two sides take turns, so that a busy
+spell of the machine falls on both.
 """
 
 import csv
@@ -18,6 +19,7 @@ from benchmarks.timing import in_new_process
 from cobnut._data.data import Data, entry_names, read_entry
 
 ROWS = 10**6
+REPEATS = 9
 
 
 def files():
@@ -46,8 +48,9 @@ def cost(read, path, options):
     return time.perf_counter() - started, time.process_time() - used, (peak_host_bytes() - before) / 2**20
 
 
-def least_cost(read, path, options):
-    return np.min([in_new_process(cost, read, path, options) for _ in range(3)], axis=0)
+def least_costs(path, options):
+    sides = ((with_cobnut, path, {}), (pd.read_csv, path, options))
+    return np.min([[in_new_process(cost, *side) for side in sides] for _ in range(REPEATS)], axis=0)
 
 
 def main():
@@ -56,7 +59,7 @@ def main():
         path = Path(folder, "data.csv")
         for name, table, writing, reading in files():
             table.to_csv(path, index=False, **writing)
-            sides = zip(least_cost(with_cobnut, path, {}), least_cost(pd.read_csv, path, reading), strict=True)
+            sides = least_costs(path, reading).T
             print(f"| {name} |", *(f"{ours:.3g} | {ours / theirs:.1f} |" for ours, theirs in sides))
 
 

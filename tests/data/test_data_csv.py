@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from cobnut._data.data import Data, dimension_labels, entry_names, read_entry
+from cobnut._data.data import Data, column_lengths, dimension_labels, entry_names, read_entry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -213,3 +213,20 @@ def test_a_file_that_pandas_reads_on_several_cores_gives_the_same(tmp_path):
         data = Data(tmp_path / name, factors="zip")
         found.append((data.coords, [read(data, name) for name in entry_names(data)]))
     assert found[0] == found[1] and found[0][0]["zip"] == ["007"] and found[0][0]["quoted"] == ["x", "y,z"]
+
+
+@pytest.mark.parametrize("row", [0, 65_535, 65_536, 199_998])
+def test_a_short_row_is_found_anywhere_in_a_long_file(load, row):
+    with pytest.raises(ValueError, match=f"Line {row + 2} .* 2 cells"):
+        load("g,x,y\n" + '"a",1,2\n' * row + "a,1\n" + "a,1,2,\n" + '"a",1,2\n' * (199_998 - row))
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("before", [2**16 - 1, 2**17])
+def test_an_accent_is_read_anywhere_in_a_long_file(load, saved_as, before):
+    data = load("g,y\n" + "a" * (before - 7) + ",1\nélan,2\n", saved_as)
+    assert data.coords["g"][1] == "élan"
+
+
+def test_the_columns_of_a_file_have_lengths_before_they_are_read(load):
+    assert column_lengths(load(CLEAN)) == [3, 3, 3]

@@ -90,8 +90,11 @@ class Spelling:
 class TextColumn(Unparsed):
     """A column of a `CsvFile`. Unless pandas found plain numbers in it, each distinct cell is interpreted once."""
 
-    def __init__(self, file: Any, cells: pd.Series) -> None:
-        self.file, self._cells, self._parsed = file, cells, dict[bool, Any]()
+    def __init__(self, file: Any, cells: pd.Series, factorized: tuple[np.ndarray, pd.Index] | None) -> None:
+        self.file, self._cells, self._factorized, self._parsed = file, cells, factorized, dict[bool, Any]()
+
+    def __len__(self) -> int:
+        return len(self._cells)
 
     def parse(self, name: str, factor: bool) -> Any:
         is_number = self.file.trusts_numbers and self._cells.dtype.kind in "bif"
@@ -106,7 +109,7 @@ class TextColumn(Unparsed):
         file, cells, name = self.file, self._cells, self._cells.name
         if text or pd.api.types.infer_dtype(cells) != "string" or (not file.is_text[name] and cells.hasnans):
             cells = file.split(text or file.text, name)[name].iloc[file.rows]
-        rows, distinct = pd.factorize(cells)
+        rows, distinct = (cells is self._cells and self._factorized) or pd.factorize(cells)
         words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
         markers = [word for word in words if word and not file.spelling.is_filled(word)]
         # R quotes every label, and so tells NA from "NA". Other programs quote only what they must.

@@ -14,7 +14,7 @@ from cobnut._data import csv_layout as layout
 from cobnut._data.csv_cells import Spelling, TextColumn, looks_numeric
 from cobnut._data.data_frames import by_name
 from cobnut._data.data_values import Repeated
-from cobnut._data.total_rows import rows_without_totals
+from cobnut._data.total_rows import rows_without_totals, text_columns
 
 _QUOTING_OPTIONS = {"quotechar", "quoting", "escapechar", "doublequote", "dialect", "lineterminator"}
 _EXACT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}  # Later, the default.
@@ -75,9 +75,11 @@ class CsvFile:
             frame = self.split(self.text)
         if not len(frame):
             raise ValueError(f"{self.path} has a header, {list(frame)!r:.80}, but no rows. Check the file.")
-        self.rows = rows_without_totals(self.path, frame, self.totals)
+        texts = text_columns(frame)
+        self.rows = rows_without_totals(self.path, frame, self.totals, texts)
+        texts = texts if isinstance(self.rows, slice) else {}  # They have the labels of the rows that were dropped.
         columns: dict[str, Any] = {
-            str(name): column if self._is_typed(name, place) else TextColumn(self, column)
+            str(name): column if self._is_typed(name, place) else TextColumn(self, column, texts.get(place))
             for place, (name, column) in enumerate(frame.iloc[self.rows].items())
         }
         # pandas calls a second `y` column `y.1`, and a model would silently get the first.

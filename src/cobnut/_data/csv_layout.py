@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from statistics import mode
 
+import numpy as np
+
 from cobnut._data.csv_cells import looks_numeric
 from cobnut._data.data_values import MISSING
+from cobnut._data.threads import map_in_threads
 
 QUOTED = rb'"(?:[^"]++|"")*+"'
+_PIECE = 2**19  # The bytes that are searched at a time, which stay in a core's cache.
 
 Row = tuple[int, int, list[str]]  # Its position in the file, from 0; the offset of its end; and its cells.
 
@@ -68,8 +72,13 @@ def header_position(path: str, sample: list[Row]) -> int:
 
 def is_regular(text: bytes, sep: str, header: Row) -> bool:
     """A quick proof that every row is as wide as the header, from the separators, quotes and line ends alone."""
-    (_, start, names), others = header, bytes(set(range(256)) - set(b'"\n' + sep.encode()))
-    marks = text.translate(None, others)[len(text[:start].translate(None, others)) :].replace(b'""', b"")
+    (_, start, names), characters = header, np.frombuffer(text, np.uint8)
+
+    def marks_from(offset: int) -> bytes:
+        piece = characters[offset : offset + _PIECE]
+        return piece.compress((piece == ord(sep)) | (piece == ord('"')) | (piece == ord("\n"))).tobytes()
+
+    marks = b"".join(map_in_threads(marks_from, range(start, len(text), _PIECE))).replace(b'""', b"")
     marks = re.sub(rb'"[^"\n]*+"', b"", marks).rstrip(b"\n") + b"\n"
     return marks == (sep.encode() * (len(names) - 1) + b"\n") * marks.count(b"\n")
 

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -242,7 +242,7 @@ def read_values(data: Data, own_name: str) -> Values:
 def column_lengths(data: Data) -> list[int]:
     """The length of each column, if the source is a table."""
     columns = data._entries.values() if data._is_table else ()
-    return [len(getattr(column, "cells", column)) for column in columns]
+    return [len(column) for column in columns if isinstance(column, Sized)]
 
 
 def read_entry(data: Data, name: str, dtype: torch.dtype) -> Entry | None:

@@ -1,6 +1,7 @@
 """Opens a local data file: unpacks it, and turns it into UTF-8 text for the reader of its format."""
 
 import bz2
+import codecs
 import csv
 import gzip
 import io
@@ -103,17 +104,24 @@ def _as_utf8(path: Path, raw: bytes, encoding: str | None, errors: str | None) -
             raw = raw.decode(encoding or "utf-8", errors or "strict").encode()
         except (UnicodeError, LookupError) as error:
             raise ValueError(f"Cannot read {path}: {error}. Give another encoding=, or leave it out.") from None
-    elif not raw.isascii():
-        # Left to its threshold, the library prefers Windows-1252 for sound UTF-8 that has many symbols.
-        readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
-        if not any("utf_8" in each.could_be_from_charset for each in readings):
-            raw = next((str(each).encode() for each in readings if each.bom or each.chaos < 0.2), b"\0")
+    elif not _is_utf8(raw):
+        readings = charset_normalizer.from_bytes(raw, cp_isolation=["utf_16", "cp1252"], threshold=math.inf)
+        raw = next((str(each).encode() for each in readings if each.bom or each.chaos < 0.2), b"\0")
     if b"\0" in raw:
         raise ValueError(
             f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Give its encoding, such as encoding='cp1251', "
             "or save it as UTF-8 CSV or as xlsx."
         )
     return raw.removeprefix(b"\xef\xbb\xbf")
+
+
+def _is_utf8(raw: bytes) -> bool:
+    """Decodes a piece at a time, since a copy of a long file would cost more than the decoding."""
+    pieces = (raw[start : start + 2**16] for start in range(0, len(raw), 2**16))
+    try:
+        return raw.isascii() or all(codecs.iterdecode(pieces, "utf-8"))
+    except UnicodeDecodeError:
+        return False
 
 
 def _sheet_as_csv(path: Path, sheet_name: str | int | None) -> bytes:

@@ -148,7 +148,7 @@ def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[li
     _check_years(name, labels, fields, spelling)
     dayfirst = spelling.dayfirst
     ambiguous = [label for label, each in zip(labels, fields, strict=True) if each and _is_ambiguous(each)]
-    if dayfirst is None and (shown := orders_shown(labels)):
+    if dayfirst is None and (shown := _orders(labels, fields)):
         if len(shown) > 1:
             raise ValueError(
                 f"{name!r} has {shown[True]!r}, with the day first, and {shown[False]!r}, with the month first. "
@@ -162,10 +162,14 @@ def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[li
 
 def orders_shown(labels: list[Any]) -> dict[bool, Any]:
     """For each value of `dayfirst` that some date needs, one such date."""
+    return _orders(labels, [*map(_fields, labels)]) if _are_mostly_dates(labels) else {}
+
+
+def _orders(labels: list[Any], fields: list[dict[str, str] | None]) -> dict[bool, Any]:
     shown: dict[bool, Any] = {}
-    for label in labels if _are_mostly_dates(labels) else ():
-        if (fields := _fields(label)) and "first" in fields:
-            first, middle = int(fields["first"]), int(fields["middle"])
+    for label, each in zip(labels, fields, strict=True):
+        if each and "first" in each:
+            first, middle = int(each["first"]), int(each["middle"])
             if min(first, middle) <= 12 < max(first, middle):
                 shown.setdefault(first > 12, label)
     return shown
