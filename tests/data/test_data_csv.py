@@ -215,16 +215,26 @@ def test_a_file_that_pandas_reads_on_several_cores_gives_the_same(tmp_path):
     assert found[0] == found[1] and found[0][0]["zip"] == ["007"] and found[0][0]["quoted"] == ["x", "y,z"]
 
 
-@pytest.mark.parametrize("row", [0, 65_535, 65_536, 199_998])
-def test_a_short_row_is_found_anywhere_in_a_long_file(load, row):
-    with pytest.raises(ValueError, match=f"Line {row + 2} .* 2 cells"):
-        load("g,x,y\n" + '"a",1,2\n' * row + "a,1\n" + "a,1,2,\n" + '"a",1,2\n' * (199_998 - row))
+@pytest.mark.parametrize("row", [0, 300, 2**18])  # pandas starts a new chunk at the last.
+@pytest.mark.parametrize(
+    ("ragged", "cells"), [("a,1", 2), ("a,1,2,3", 4), ("a,1\na,1,2,", 2), ('"a,b",1', 2), ("a,1,2,3\na,1", 4)]
+)
+def test_a_ragged_row_is_found_anywhere_in_a_long_file(load, row, ragged, cells):
+    with pytest.raises(ValueError, match=f"Line {row + 2} .* {cells} cells"):
+        load("g,x,y\n" + "a,1,2\n" * row + ragged + "\na,1,2" * 10)
+
+
+@pytest.mark.parametrize(
+    ("late", "y"), [("a,1,5,,", [5]), ('"a,b",1,5', [5]), ("a,1,", [None]), (",,", []), (",,,,", [])]
+)
+def test_an_unusual_row_is_read_far_down_a_file(load, late, y):
+    assert read(load("g,x,y\n" + "a,1,2\n" * 300 + late + "\na,1,3\n"), "y") == [2] * 300 + y + [3]
 
 
 @pytest.mark.parametrize("saved_as", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("before", [2**16 - 1, 2**17])
-def test_an_accent_is_read_anywhere_in_a_long_file(load, saved_as, before):
-    data = load("g,y\n" + "a" * (before - 7) + ",1\nélan,2\n", saved_as)
+@pytest.mark.parametrize("rows", [300, 40_000])  # pandas reads the longer file on several cores.
+def test_a_late_accent_settles_the_encoding(load, saved_as, rows):
+    data = load("g,y\n" + f"{'a' * 300},1\n" * rows + "élan,2\n", saved_as)
     assert data.coords["g"][1] == "élan"
 
 

@@ -1,5 +1,6 @@
 """A CSV file as columns. pandas splits it and converts the plain numbers, in one pass."""
 
+import contextlib
 import io
 import re
 import warnings
@@ -17,6 +18,8 @@ from cobnut._data.data_values import Repeated
 from cobnut._data.total_rows import rows_without_totals, text_columns
 
 _QUOTING_OPTIONS = {"quotechar", "quoting", "escapechar", "doublequote", "dialect", "lineterminator"}
+# With no other option than these, pandas returns every cell of a row, and a blank for each that the row lacks.
+_WHOLE_ROW_OPTIONS = {"sep", "skiprows", "decimal", "thousands", "na_values", "true_values", "false_values"}
 _EXACT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}  # Later, the default.
 
 
@@ -32,6 +35,7 @@ class CsvFile:
         text = (text if b"\n" in text else text.replace(b"\r", b"\n")) + last_newline
         footer_lines = self.options.pop("skipfooter", 0)
         self.text = text.rsplit(b"\n", footer_lines + 1)[0] + b"\n" if footer_lines else text
+        self._is_checked_later = False
         self._header, self._first_cells = self._find_layout()
         self.spelling = Spelling(self.options, self._first_cells)
         if callable(options.get("on_bad_lines")) or len((self.options["sep"] or "").encode()) != 1:
@@ -56,19 +60,35 @@ class CsvFile:
             options["skiprows"] = sample[0][0]
             if not {"on_bad_lines", "nrows"} & options.keys():
                 header = sample[0]
-        if is_plain and not (header and layout.is_regular(self.text, sep, header)):
-            self.text = layout.checked_rows(self.path, self.text, sep, header)
-            options.setdefault("usecols", header and range(len(header[2])))  # Any further cells are empty.
+        if header and len(header[2]) > 1 and options.keys() <= _WHOLE_ROW_OPTIONS:
+            self._is_checked_later = layout.is_regular(self.text[: sample[-1][1]], sep, header)
+        if is_plain and not self._is_checked_later and not (header and layout.is_regular(self.text, sep, header)):
+            self._check_rows(header)
         if options["sep"] == sep and mode(len(cells) for _, _, cells in sample) == 1:
             self.text, self.options = self.text.rstrip() + b"\n", {"skip_blank_lines": False} | options
         return header, {cell for _, _, cells in sample for cell in cells}
+
+    def _check_rows(self, header: layout.Row | None) -> None:
+        self.text = layout.checked_rows(self.path, self.text, self.options["sep"], header)
+        self.options.setdefault("usecols", header and range(len(header[2])))  # Any further cells are empty.
+
+    def _checked_frame(self, source: bytes | str) -> pd.DataFrame:
+        """If the first rows fit the header, the rest are checked after the split, when that costs least."""
+        if not (self._is_checked_later and self._header):
+            return self.split(source)
+        with contextlib.suppress(ValueError):  # The check of each row names the fault better than pandas does.
+            frame, file = self.split(source), (self.text, self.options["sep"], self._header)
+            if layout.is_full(*file, frame) or layout.is_regular(*file):
+                return frame
+        self._check_rows(self._header)
+        return self.split(self.text)
 
     def columns(self, on_disk: bytes | None = None) -> dict[str, Any]:
         """The columns by name, not yet interpreted.
 
         If the text is unchanged from `on_disk`, pandas is given the path, which it can read on several cores.
         """
-        frame = self.split(self.path if self.text is on_disk else self.text)
+        frame = self._checked_frame(self.path if self.text is on_disk else self.text)
         blank = np.ones(len(frame), dtype=bool)  # Such a row may be bare separators, which `is_regular` lets pass.
         if self._header and all((blank := blank & column.isna().to_numpy()).any() for _, column in frame.items()):
             self.text = layout.checked_rows(self.path, self.text, self.options["sep"], self._header)

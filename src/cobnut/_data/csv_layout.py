@@ -6,13 +6,12 @@ from itertools import islice, takewhile
 from statistics import mode
 
 import numpy as np
+import pandas as pd
 
 from cobnut._data.csv_cells import looks_numeric
 from cobnut._data.data_values import MISSING
-from cobnut._data.threads import map_in_threads
 
 QUOTED = rb'"(?:[^"]++|"")*+"'
-_PIECE = 2**19  # The bytes that are searched at a time, which stay in a core's cache.
 
 Row = tuple[int, int, list[str]]  # Its position in the file, from 0; the offset of its end; and its cells.
 
@@ -70,15 +69,23 @@ def header_position(path: str, sample: list[Row]) -> int:
     return start
 
 
+def is_full(text: bytes, sep: str, header: Row, frame: pd.DataFrame) -> bool:
+    """The quickest proof that every row is as wide as the header, once pandas has read them as `frame`.
+
+    No row is short, since pandas would have padded it with a blank. So if no separator is left over, none is long.
+    """
+    _, start, names = header
+    if frame.shape[1] != len(names) or frame.iloc[:, -1].hasnans:
+        return False
+    characters, step = np.frombuffer(text, np.uint8), 2**16  # A piece of that size stays in the processor's cache.
+    marks = sum(np.count_nonzero(characters[at : at + step] == ord(sep)) for at in range(start, len(text), step))
+    return bool(marks == (len(names) - 1) * len(frame))
+
+
 def is_regular(text: bytes, sep: str, header: Row) -> bool:
     """A quick proof that every row is as wide as the header, from the separators, quotes and line ends alone."""
-    (_, start, names), characters = header, np.frombuffer(text, np.uint8)
-
-    def marks_from(offset: int) -> bytes:
-        piece = characters[offset : offset + _PIECE]
-        return piece.compress((piece == ord(sep)) | (piece == ord('"')) | (piece == ord("\n"))).tobytes()
-
-    marks = b"".join(map_in_threads(marks_from, range(start, len(text), _PIECE))).replace(b'""', b"")
+    (_, start, names), others = header, bytes(set(range(256)) - set(b'"\n' + sep.encode()))
+    marks = text.translate(None, others)[len(text[:start].translate(None, others)) :].replace(b'""', b"")
     marks = re.sub(rb'"[^"\n]*+"', b"", marks).rstrip(b"\n") + b"\n"
     return marks == (sep.encode() * (len(names) - 1) + b"\n") * marks.count(b"\n")
 

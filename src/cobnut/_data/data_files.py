@@ -1,7 +1,6 @@
 """Opens a local data file: unpacks it, and turns it into UTF-8 text for the reader of its format."""
 
 import bz2
-import codecs
 import csv
 import gzip
 import io
@@ -39,15 +38,28 @@ def read_file(source: str | os.PathLike[str], options: dict[str, Any], totals: s
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         text = _sheet_as_csv(path, options.pop("sheet_name", None))
         return CsvFile(str(path), text, options | {"sep": ","}, totals).columns(), True
-    text, suffix = _unpack(path)
-    on_disk = text if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file() else None
-    text = _as_utf8(path, text, options.pop("encoding", None), options.pop("encoding_errors", None))
-    if not text or text.isspace():
+    raw, suffix = _unpack(path)
+    encoding, errors = options.pop("encoding", None), options.pop("encoding_errors", None)
+    if suffix == ".json":
+        _refuse_options(path, options)
+        return read_json(str(path), _content(path, _as_utf8(path, raw, encoding, errors))), False
+    on_disk = raw if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file() else None
+    if not (encoding or errors or b"\0" in raw):
+        # pandas refuses a cell that is not UTF-8, so the usual file need not be decoded beforehand.
+        try:
+            return CsvFile(str(path), _content(path, raw), options, totals).columns(on_disk), True
+        except ValueError:
+            if _is_utf8(raw):
+                raise
+    text = _content(path, _as_utf8(path, raw, encoding, errors))
+    return CsvFile(str(path), text, options, totals).columns(on_disk), True
+
+
+def _content(path: Path, text: bytes) -> bytes:
+    """The text without a byte order mark. It must not be empty."""
+    if not (text := text.removeprefix(b"\xef\xbb\xbf")) or text.isspace():
         raise ValueError(f"{path} is empty. Give a CSV file with a header row, or a JSON object.")
-    if suffix != ".json":
-        return CsvFile(str(path), text, options, totals).columns(on_disk), True
-    _refuse_options(path, options)
-    return read_json(str(path), text), False
+    return text
 
 
 def _refuse_options(path: Path, options: dict[str, Any]) -> None:
@@ -112,16 +124,15 @@ def _as_utf8(path: Path, raw: bytes, encoding: str | None, errors: str | None) -
             f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Give its encoding, such as encoding='cp1251', "
             "or save it as UTF-8 CSV or as xlsx."
         )
-    return raw.removeprefix(b"\xef\xbb\xbf")
+    return raw
 
 
 def _is_utf8(raw: bytes) -> bool:
-    """Decodes a piece at a time, since a copy of a long file would cost more than the decoding."""
-    pieces = (raw[start : start + 2**16] for start in range(0, len(raw), 2**16))
     try:
-        return raw.isascii() or all(codecs.iterdecode(pieces, "utf-8"))
+        raw.decode()
     except UnicodeDecodeError:
         return False
+    return True
 
 
 def _sheet_as_csv(path: Path, sheet_name: str | int | None) -> bytes:

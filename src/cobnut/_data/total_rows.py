@@ -217,7 +217,9 @@ def _are_sums_of_blocks(values: np.ndarray, marked: np.ndarray, blocks: np.ndarr
 def _is_bare_total(row: int, numeric: list[pd.Series], texts: list[Labels]) -> bool:
     """Whether the row, whatever it is called, is the exact sum of all others in half the columns that it fills."""
     filled = [column for column in numeric if pd.notna(column.iloc[row])]
-    sums = [column for column in filled if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
+    # No part can exceed its sum, so the first few rows rule out most columns.
+    largest = (column for column in filled if not (column.iloc[:1000] > column.iloc[row]).any())
+    sums = [column for column in largest if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
     # Small counts add up by chance.
     parts = sum((column > 0).sum() - 1 for column in sums if column.iloc[row] >= 20 or column.iloc[row] % 1)
     if 2 * len(sums) < len(filled) or parts < 4:
