@@ -85,13 +85,7 @@ def test_a_sphere_of_equal_peaks_is_one_mode():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        torch.float64,
-        pytest.param(torch.float32, marks=pytest.mark.xfail(reason="Jumps between false peaks stop centring")),
-    ],
-)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_false_peaks_on_the_ridge_of_a_precise_hierarchy_do_not_stop_its_centring(dtype):
     def model(m, y):
         effects = D.Normal(m.param("mu", D.Normal(0, 1000)), m.param("tau", D.HalfCauchy(5)))

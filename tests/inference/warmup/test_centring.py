@@ -132,13 +132,7 @@ def test_effects_may_all_start_at_zero():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        torch.float64,
-        pytest.param(torch.float32, marks=pytest.mark.xfail(reason="Jumps between false peaks stop centring")),
-    ],
-)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_the_ridge_of_a_well_informed_hierarchy_is_not_taken_for_modes(dtype):
     data = {"y": np.random.default_rng(3).normal(5, 10, 40), "se": np.full(40, 0.005)}
     for seed in range(12):

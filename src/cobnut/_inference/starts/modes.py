@@ -1,21 +1,17 @@
 """Tells modes from the search's other ends, by the curvature at each, and makes the table that jumps.h reads."""
 
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cobnut._inference.starts.ends import Ends, are_apart, are_contenders
-
-_Result = TypeVar("_Result")
-Asking: TypeAlias = Generator[np.ndarray, tuple[np.ndarray, np.ndarray], _Result]
-"""Yields points, and is sent their log densities and gradients. So many fits can share the chains' launches."""
+from cobnut._inference.starts.asking import Asking
+from cobnut._inference.starts.ends import Ends
+from cobnut._inference.starts.peaks import separate_peaks
 
 _LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
 _LEAST_STARTING_WEIGHT = 1e-3
 _EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their weights are misjudged.
-IDLE_CHANCES = 1.02 * _EVEN_SHARE  # A mode's chance times the number of modes is less, if its weight is near zero.
 _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
 _MANY_LONE_PEAKS = 4
 _DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
@@ -67,38 +63,21 @@ class Survey(NamedTuple):
         return len(self.table) > 0 or self.facts["is_rugged"]
 
 
-def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtype: np.dtype) -> Asking[Survey | None]:
+def survey(
+    ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtype: np.dtype, has_hierarchies: bool
+) -> Asking[Survey | None]:
     """None if the peaks are all one.
 
     `ends` are one fit's, and `highest_lost` the best peak that they had no room for. Points are evaluated in `dtype`.
     """
-    peaks = _distinct((yield from _beyond_a_valley(_contending_peaks(ends))))
-    if len(peaks.value) == 1:
+    peaks, in_doubt = yield from separate_peaks(ends, has_hierarchies)
+    if len(peaks.value) == 1 and not in_doubt:
         return None
     examined = peaks.at(slice(2 * shape.modes))
     places = _leading_places(examined, shape.leading)
-    values, gradients, precisions = yield from _curvatures(examined, places, dtype)
-    widths = yield from _other_widths(examined, places, dtype)
-    modes: list[_Mode] = []
-    others = []  # Ends that no normal describes: at a wall, on a ridge, or not yet at a peak.
-    for number in range(len(values)):
-        end = examined.at(number)
-        if not (mode := _as_mode(end, values[number], gradients[number], precisions[number], widths[number], places)):
-            others.append(end)
-        elif all(
-            min(a.squared_distance(b.centre, places) for a, b in ((each, mode), (mode, each))) > 1 for each in modes
-        ):
-            modes.append(mode)
-    others = [end for end in others if not any(_lies_on(mode, end, places) for mode in modes)]
+    modes, others = yield from _examine(examined, places, dtype)
     others += [ends.at(number) for number in np.flatnonzero(~ends.converged & (ends.value > peaks.value[0] + 1))]
-    modes.sort(key=lambda mode: -mode.log_mass)
-    weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
-    doubted = np.array([_most_log_weight(mode, modes[0]) for mode in modes])
-    is_ridge = yield from _are_on_ridges(modes, places)
-    others += [modes[number].end for number in np.flatnonzero(is_ridge & (doubted > np.log(_LEAST_STARTING_WEIGHT)))]
-    order = np.argsort(doubted < np.log(_LEAST_WEIGHT), kind="stable")
-    order = order[~is_ridge[order]]
-    modes, weights, doubted = [modes[number] for number in order], weights[order], doubted[order]
+    modes, weights, doubted, on_ridges = yield from _weigh(modes, places)
     count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
     lone = sum(mode.end.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
@@ -113,39 +92,44 @@ def survey(ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtyp
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
-    return Survey(_dealt(starts, [(end.entry, end.entry_variance) for end in others], chains), table, facts)
+    entries = [(end.entry, end.entry_variance) for end in others + on_ridges + in_doubt]
+    return Survey(_dealt(starts, entries, chains), table, facts)
+
+
+def _examine(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tuple[list[_Mode], list[Ends]]]:
+    """The distinct modes; and the ends that no normal describes, being at a wall, on a ridge or not yet at a peak."""
+    values, gradients, precisions = yield from _curvatures(peaks, places, dtype)
+    widths = yield from _other_widths(peaks, places, dtype)
+    modes: list[_Mode] = []
+    others = []
+    for number in range(len(values)):
+        end = peaks.at(number)
+        if not (mode := _as_mode(end, values[number], gradients[number], precisions[number], widths[number], places)):
+            others.append(end)
+        elif all(
+            min(a.squared_distance(b.centre, places) for a, b in ((each, mode), (mode, each))) > 1 for each in modes
+        ):
+            modes.append(mode)
+    return modes, [end for end in others if not any(_lies_on(mode, end, places) for mode in modes)]
+
+
+def _weigh(modes: list[_Mode], places: np.ndarray) -> Asking[tuple[list[_Mode], np.ndarray, np.ndarray, list[Ends]]]:
+    """The modes, with those that may matter first; their weights; the most that the logarithms of those may be; and
+    the ends of the modes that prove to be points of a ridge."""
+    modes = sorted(modes, key=lambda mode: -mode.log_mass)
+    weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
+    doubted = np.array([_most_log_weight(mode, modes[0]) for mode in modes])
+    is_ridge = yield from _are_on_ridges(modes, places)
+    on_ridges = [modes[number].end for number in np.flatnonzero(is_ridge & (doubted > np.log(_LEAST_STARTING_WEIGHT)))]
+    order = np.argsort(doubted < np.log(_LEAST_WEIGHT), kind="stable")
+    order = order[~is_ridge[order]]
+    return [modes[number] for number in order], weights[order], doubted[order], on_ridges
 
 
 def _most_log_weight(mode: _Mode, heaviest: _Mode) -> float:
     """The peak of a hierarchy is narrower than its bulk, so half of what a mode loses by being narrow is in doubt."""
     weight, height = mode.log_mass - heaviest.log_mass, mode.height - heaviest.height
     return weight + max(0, height - weight) / 2 + _DOUBT * (mode.variance > 0).sum()
-
-
-def _contending_peaks(ends: Ends) -> Ends:
-    """Highest first."""
-    ends = ends._replace(value=np.where(ends.converged, ends.value, -np.inf))
-    order = np.argsort(-ends.value, kind="stable")
-    return ends.at(order[are_contenders(ends)[order]])
-
-
-def _beyond_a_valley(peaks: Ends) -> Asking[Ends]:
-    """The first, and those that the density dips on the way to. L-BFGS may stop anywhere along a very wide peak."""
-    # At the golden section, since evenly spaced peaks have another one halfway.
-    between, _ = yield peaks.peak + 0.382 * (peaks.peak[0] - peaks.peak)
-    is_kept = ~(between >= peaks.value - 1e-3) & are_apart(peaks, peaks.at(0))
-    peaks.paths[0], is_kept[0] = peaks.paths[~is_kept].sum(), True
-    return peaks.at(is_kept)
-
-
-def _distinct(peaks: Ends) -> Ends:
-    left, found = np.arange(len(peaks.value)), []
-    while len(left):
-        found.append(left[0])
-        is_apart = are_apart(peaks.at(left), peaks.at(left[0]))
-        peaks.paths[left[0]] = peaks.paths[left[~is_apart]].sum()
-        left = left[is_apart]
-    return peaks.at(found)
 
 
 def _leading_places(peaks: Ends, count: int) -> np.ndarray:

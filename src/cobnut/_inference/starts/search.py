@@ -16,8 +16,9 @@ from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.starts import prior
+from cobnut._inference.starts.asking import POINTS, Questions
 from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes
-from cobnut._inference.starts.modes import IDLE_CHANCES, Asking, Survey, TableShape, survey
+from cobnut._inference.starts.modes import Survey, TableShape, survey
 from cobnut._model.layout import Layout
 from cobnut._runtime import defines
 
@@ -37,7 +38,7 @@ PHASES = (
 """What a chain is doing. Checkpoints hold these numbers, so a new phase goes last."""
 
 # Rows among the subtrees' vectors. Points to evaluate take the place of L-BFGS's pairs, which come first.
-_POINTS, _ENTRY_ROW, _ENDS_ROW, _MOST_ENDS, _END_VECTORS = 8, 10, 12, 8, 5
+_ENTRY_ROW, _ENDS_ROW, _MOST_ENDS, _END_VECTORS = 10, 12, 8, 5
 BORROWED_VECTORS = _ENDS_ROW + _MOST_ENDS * _END_VECTORS
 
 _MOST_MODES, _MOST_LEADING = 16, 32
@@ -72,7 +73,7 @@ SEARCH_STATE = (
         Field("int", "mode"),
         Field("int", "proposed_mode"),
         Field("int", "has_tried_jump"),
-        Field("int", "has_jumped"),  # Warm-up included, but see `judge_jump`.
+        Field("int", "has_jumped"),  # Warm-up included.
         Field("int", "jumps"),
         Field("int", "crossings"),
     ),
@@ -104,17 +105,17 @@ class Search:
         self._shape = shape = TableShape(most[0], min(most[1], layout.dim), stride)
         self.has_ended = False
         self.facts: dict[int, dict[str, Any]] = {}  # `Survey.facts`, of the fits that had several peaks.
-        self._surveys: _Surveys | None = None
+        self._surveys: Questions[Survey | None] | None = None
         self.arrays = {
             "search": SharedArray("const wide", (len(_Plan._fields),), is_saved=False),
             "prior_starts": SharedArray("const real", (len(fits.models), self._prior_rows, stride), is_saved=False),
             "modes": SharedArray("const real", (self._count, shape.modes, shape.offsets["MODE_SIZE"])),
         }
-        rows = {"POINTS": _POINTS, "ENTRY_ROW": _ENTRY_ROW, "ENDS_ROW": _ENDS_ROW, "END_VECTORS": _END_VECTORS}
+        rows = {"POINTS": POINTS, "ENTRY_ROW": _ENTRY_ROW, "ENDS_ROW": _ENDS_ROW, "END_VECTORS": _END_VECTORS}
         sizes = {"MOST_ENDS": _MOST_ENDS, "MOST_MODES": shape.modes, "LEADING": shape.leading}
         lists = (PHASES, _Plan._fields, Ends._fields[_END_VECTORS - 1 :])
         enums = "".join(f"enum {{ {', '.join(names).upper()} }};\n" for names in lists)
-        self.declarations = defines(rows | sizes | shape.offsets | {"IDLE_CHANCES": str(IDLE_CHANCES)}) + enums
+        self.declarations = defines(rows | sizes | shape.offsets) + enums
 
     def begin(self, chains: Chains) -> None:
         fits, states, warmup = self._fits, chains.states, self._settings.warmup
@@ -144,13 +145,16 @@ class Search:
                 several = [] if chains.has_given_starts else np.flatnonzero(may_have_several_modes(ends)).tolist()
                 lost = chains.states["highest_lost"].reshape(self._count, -1).max(1)
                 dtype = np.dtype(f"f{chains.layout.dtype.itemsize}")
-                asking = {fit: survey(ends.at(fit), lost[fit], self._chains, self._shape, dtype) for fit in several}
-                self._surveys = _Surveys(asking, self._chains)
+                alike = self._chains, self._shape, dtype, chains.is_centred
+                self._surveys = Questions(
+                    {fit: survey(ends.at(fit), lost[fit], *alike) for fit in several}, self._chains
+                )
             else:
                 self._surveys.take_answers(chains)
             if self._surveys.ask(chains):
+                chains.states["phase"] = PHASES.index("EVALUATING")
                 return
-            found, self._surveys = self._surveys.finished, None
+            found, self._surveys = {fit: each for fit, each in self._surveys.finished.items() if each}, None
             if not self._search_again(chains, [fit for fit, each in found.items() if each.may_miss_modes]):
                 self._place(chains, self._ends, found)
                 self.has_ended = True
@@ -209,50 +213,3 @@ def _ends_of(chains: Chains, rivals: int) -> Ends:
     # In float32 a finite log density may overflow as it is stored.
     value = np.where(exists, facts[..., 0].clip(-1e300), -np.inf)
     return Ends(peak, variance, entry, entry_variance, value, facts[..., 1] != 0, facts[..., 2])
-
-
-class _Surveys:
-    """Runs the surveys of many fits together. Each fit's own chains evaluate its points."""
-
-    def __init__(self, asking: dict[int, Asking[Survey | None]], chains: int) -> None:
-        self._asking, self._chains = asking, chains
-        self._points = {fit: next(each) for fit, each in asking.items()}
-        self._answers: dict[int, list[np.ndarray]] = {fit: [] for fit in asking}
-        self.finished: dict[int, Survey] = {}
-
-    def _next_points(self, fit: int) -> np.ndarray:
-        done = sum(map(len, self._answers[fit]))
-        return self._points[fit][done : done + _POINTS * self._chains]
-
-    def _slots(self, fit: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The chain and the row of each of so many points."""
-        rows, chains = np.divmod(np.arange(count), self._chains)
-        return fit * self._chains + chains, rows
-
-    def ask(self, chains: Chains) -> bool:
-        """Gives the chains their next points. Returns whether there were any."""
-        if not self._points:
-            return False
-        states, rows = chains.states, np.zeros((len(chains.states), _POINTS, chains.stride))
-        for fit in self._points:
-            points = self._next_points(fit)
-            slots = self._slots(fit, len(points))
-            rows[slots] = points
-            np.add.at(states["points_left"], slots[0], 1)
-        states["phase"], states["iteration"] = PHASES.index("EVALUATING"), -np.sign(states["points_left"])
-        chains.write_rows("subtrees", rows)
-        return True
-
-    def take_answers(self, chains: Chains) -> None:
-        rows = chains.read_rows("subtrees", _POINTS + 1).astype(float)
-        for fit in list(self._points):
-            own, row = self._slots(fit, len(self._next_points(fit)))
-            self._answers[fit].append(np.column_stack([rows[own, _POINTS, row], rows[own, row]]))
-            if len(self._next_points(fit)):
-                continue
-            answers, self._answers[fit] = np.concatenate(self._answers[fit]), []
-            try:
-                self._points[fit] = self._asking[fit].send((answers[:, 0], answers[:, 1:]))
-            except StopIteration as stop:
-                self.finished |= {fit: stop.value} if stop.value else {}
-                del self._points[fit]

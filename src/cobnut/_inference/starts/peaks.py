@@ -1,0 +1,68 @@
+"""Finds which of the search's ends are separate peaks. L-BFGS may stop anywhere along a wide peak or a narrow ridge."""
+
+import numpy as np
+
+from cobnut._inference.starts.asking import Asking, Hierarchies
+from cobnut._inference.starts.ends import Ends, are_apart, are_contenders
+
+_GOLDEN_SECTION = 0.382  # Evenly spaced peaks have another one halfway.
+_LEAST_DIP = 1e-3  # In nats.
+_LEAST_SHARE_OF_DIP = 1e-3
+_MOST_LEVELS = 8  # Of effects whose locations or scales are effects.
+
+
+def separate_peaks(ends: Ends, has_hierarchies: bool) -> Asking[tuple[Ends, list[Ends]]]:
+    """The highest, and then those that the density dips on the way to; and the ends that are in doubt.
+
+    An end is in doubt if nearly all of its dip comes from the bend of a hierarchy's ridge. The hierarchy then needs
+    centring more than it needs jumps, which would rule that out.
+    """
+    peaks = _contending(ends)
+    between, _ = yield _towards_first(peaks.peak)
+    dips = peaks.value - between
+    is_kept, is_doubted = ~(dips <= _LEAST_DIP) & are_apart(peaks, peaks.at(0)), np.zeros(len(dips), bool)
+    if has_hierarchies and is_kept.any():
+        points = yield from _along_ridge(np.concatenate([peaks.peak[:1], peaks.peak[is_kept]]))
+        between, _ = yield points[1:]
+        ridge_dips = dips.copy()
+        ridge_dips[is_kept] = peaks.value[is_kept] - between
+        is_kept &= ~(ridge_dips <= _LEAST_DIP)
+        is_doubted = is_kept & (ridge_dips < _LEAST_SHARE_OF_DIP * dips)
+    peaks.paths[0], is_kept[0] = peaks.paths[~is_kept].sum(), True
+    return _distinct(peaks.at(is_kept & ~is_doubted)), [peaks.at(number) for number in np.flatnonzero(is_doubted)]
+
+
+def _contending(ends: Ends) -> Ends:
+    ends = ends._replace(value=np.where(ends.converged, ends.value, -np.inf))
+    order = np.argsort(-ends.value, kind="stable")
+    return ends.at(order[are_contenders(ends)[order]])
+
+
+def _towards_first(points: np.ndarray) -> np.ndarray:
+    return points + _GOLDEN_SECTION * (points[0] - points)
+
+
+def _along_ridge(peaks: np.ndarray) -> Asking[np.ndarray]:
+    """As `_towards_first`, in centred coordinates.
+
+    The search is non-centred, so where the data pin the effects down it meets a thin, curved ridge. Between effects
+    that ridge is straight.
+    """
+    locations, scales = yield Hierarchies(peaks)
+    points, effects = _towards_first(peaks), _towards_first(locations + scales * peaks)
+    for _ in range(_MOST_LEVELS):
+        locations, scales = yield Hierarchies(points)
+        before, points = points, np.where(scales > 0, (effects - locations) / scales, points)
+        if np.array_equal(before, points, equal_nan=True):
+            break
+    return points
+
+
+def _distinct(peaks: Ends) -> Ends:
+    left, found = np.arange(len(peaks.value)), []
+    while len(left):
+        found.append(left[0])
+        is_apart = are_apart(peaks.at(left), peaks.at(left[0]))
+        peaks.paths[left[0]] = peaks.paths[left[~is_apart]].sum()
+        left = left[is_apart]
+    return peaks.at(found)
