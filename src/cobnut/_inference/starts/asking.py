@@ -1,7 +1,7 @@
 """Lets the host have the chains evaluate points, for many fits in the same launches."""
 
 from collections.abc import Generator
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -26,9 +26,18 @@ class Questions(Generic[_Result]):
 
     def __init__(self, asking: dict[int, Asking[_Result]], chains: int) -> None:
         self._asking, self._chains = asking, chains
-        self._open = {fit: next(each) for fit, each in asking.items()}
+        self._open: dict[int, np.ndarray | Hierarchies] = {}
         self._answers: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {fit: [] for fit in asking}
         self.finished: dict[int, _Result] = {}
+        for fit in asking:
+            self._go_on(fit, None)
+
+    def _go_on(self, fit: int, answers: Any) -> None:
+        try:
+            self._open[fit] = self._asking[fit].send(answers)
+        except StopIteration as stop:
+            self.finished[fit] = stop.value
+            self._open.pop(fit, None)
 
     def _next_points(self, fit: int) -> np.ndarray:
         question, done = self._open[fit], sum(len(first) for first, _ in self._answers[fit])
@@ -69,8 +78,4 @@ class Questions(Generic[_Result]):
                 continue
             first, second = map(np.concatenate, zip(*self._answers[fit], strict=True))
             self._answers[fit] = []
-            try:
-                self._open[fit] = self._asking[fit].send((first, second))
-            except StopIteration as stop:
-                self.finished[fit] = stop.value
-                del self._open[fit]
+            self._go_on(fit, (first, second))

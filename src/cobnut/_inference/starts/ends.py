@@ -48,6 +48,11 @@ def may_have_several_modes(ends: Ends) -> np.ndarray:
     return (are_contenders(ends._replace(value=values)) & are_apart(ends, best)).any(1)
 
 
+def are_unfinished(ends: Ends) -> np.ndarray:
+    """Paths that ran out of steps not far behind the best, and so may have been on the way to another mode."""
+    return ~ends.converged & (ends.value > ends.value.max(-1, keepdims=True) - _BEHIND - _dims(ends))
+
+
 def choose_ends(ends: Ends, chains: int) -> np.ndarray:
     """For fits with one mode, the end whose entry each chain starts from: the best few in turn.
 

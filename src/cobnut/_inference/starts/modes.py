@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobnut._inference.starts.asking import Asking
-from cobnut._inference.starts.ends import Ends
-from cobnut._inference.starts.peaks import separate_peaks
+from cobnut._inference.starts.ends import Ends, choose_ends
+from cobnut._inference.starts.peaks import separate_peaks, unfinished_beyond_a_valley
 
 _LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
 _LEAST_STARTING_WEIGHT = 1e-3
@@ -70,9 +70,10 @@ def survey(
 
     `ends` are one fit's, and `highest_lost` the best peak that they had no room for. Points are evaluated in `dtype`.
     """
-    peaks, in_doubt = yield from separate_peaks(ends, has_hierarchies)
-    if len(peaks.value) == 1 and not in_doubt:
-        return None
+    unfinished = yield from unfinished_beyond_a_valley(ends, has_hierarchies)
+    peaks, in_doubt = (yield from separate_peaks(ends, has_hierarchies)) if ends.converged.any() else (None, [])
+    if peaks is None or len(peaks.value) == 1:
+        return _without_table(ends, unfinished + in_doubt, chains, shape) if unfinished or in_doubt else None
     examined = peaks.at(slice(2 * shape.modes))
     places = _leading_places(examined, shape.leading)
     modes, others = yield from _examine(examined, places, dtype)
@@ -92,8 +93,14 @@ def survey(
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
-    entries = [(end.entry, end.entry_variance) for end in others + on_ridges + in_doubt]
+    entries = [(end.entry, end.entry_variance) for end in others + on_ridges + in_doubt + unfinished]
     return Survey(_dealt(starts, entries, chains), table, facts)
+
+
+def _without_table(ends: Ends, others: list[Ends], chains: int, shape: TableShape) -> Survey:
+    best = [ends.at(number) for number in choose_ends(ends.at(np.newaxis), chains)[0]]
+    starts = _dealt(*([(end.entry, end.entry_variance) for end in each] for each in (best, others)), chains=chains)
+    return Survey(starts, np.empty((0, shape.offsets["MODE_SIZE"])), {"weights": [], "place": 0, "is_rugged": False})
 
 
 def _examine(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tuple[list[_Mode], list[Ends]]]:

@@ -3,10 +3,12 @@
 import numpy as np
 
 from cobnut._inference.starts.asking import Asking, Hierarchies
-from cobnut._inference.starts.ends import Ends, are_apart, are_contenders
+from cobnut._inference.starts.ends import Ends, are_apart, are_contenders, are_unfinished
 
 _GOLDEN_SECTION = 0.382  # Evenly spaced peaks have another one halfway.
 _LEAST_DIP = 1e-3  # In nats.
+_DEEP = 5  # Trajectories seldom cross a valley of so many nats.
+_MOST_UNFINISHED = 15
 _LEAST_SHARE_OF_DIP = 1e-3
 _MOST_LEVELS = 8  # Of effects whose locations or scales are effects.
 
@@ -18,18 +20,33 @@ def separate_peaks(ends: Ends, has_hierarchies: bool) -> Asking[tuple[Ends, list
     centring more than it needs jumps, which would rule that out.
     """
     peaks = _contending(ends)
-    between, _ = yield _towards_first(peaks.peak)
-    dips = peaks.value - between
-    is_kept, is_doubted = ~(dips <= _LEAST_DIP) & are_apart(peaks, peaks.at(0)), np.zeros(len(dips), bool)
-    if has_hierarchies and is_kept.any():
-        points = yield from _along_ridge(np.concatenate([peaks.peak[:1], peaks.peak[is_kept]]))
-        between, _ = yield points[1:]
-        ridge_dips = dips.copy()
-        ridge_dips[is_kept] = peaks.value[is_kept] - between
-        is_kept &= ~(ridge_dips <= _LEAST_DIP)
-        is_doubted = is_kept & (ridge_dips < _LEAST_SHARE_OF_DIP * dips)
+    straight, dips = yield from _dips(peaks, has_hierarchies)
+    is_kept = ~(dips <= _LEAST_DIP) & are_apart(peaks, peaks.at(0))
+    is_doubted = is_kept & (dips < _LEAST_SHARE_OF_DIP * straight)
     peaks.paths[0], is_kept[0] = peaks.paths[~is_kept].sum(), True
     return _distinct(peaks.at(is_kept & ~is_doubted)), [peaks.at(number) for number in np.flatnonzero(is_doubted)]
+
+
+def unfinished_beyond_a_valley(ends: Ends, has_hierarchies: bool) -> Asking[list[Ends]]:
+    """Of the paths that ran out of steps, those that a deep valley parts from the highest end, the deepest first."""
+    order = np.argsort(-ends.value, kind="stable")
+    ends = ends.at([order[0], *order[1:][are_unfinished(ends)[order[1:]]][:_MOST_UNFINISHED]])
+    if len(ends.value) == 1:
+        return []
+    _, dips = yield from _dips(ends, has_hierarchies)
+    return [ends.at(number) for number in np.argsort(-dips, kind="stable") if dips[number] > _DEEP]
+
+
+def _dips(ends: Ends, has_hierarchies: bool) -> Asking[tuple[np.ndarray, np.ndarray]]:
+    """How far the density falls from each end towards the first: on the straight line, and by the better way."""
+    between, _ = yield _towards_first(ends.peak)
+    straight = ends.value - between
+    dips, is_open = straight.copy(), ~(straight <= _LEAST_DIP)
+    if has_hierarchies and is_open[1:].any():
+        is_open[0] = True
+        between, _ = yield (yield from _along_ridge(ends.peak[is_open]))
+        dips[is_open] = np.fmin(straight[is_open], ends.value[is_open] - between)
+    return straight, dips
 
 
 def _contending(ends: Ends) -> Ends:

@@ -17,6 +17,7 @@
 #define HELD_STEPS 8
 // Down a funnel the density gains what the entropy loses, and at a weight of 1 the estimate's noise would decide.
 #define ENTROPY_WEIGHT 1.5
+#define NEAR 100  // The squared distance between two ends in standard deviations, over one more than their heights' gap.
 #define LEAST_GAIN 1e-8
 #define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
 
@@ -119,30 +120,42 @@ FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
     FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->rare->pairs ? v.variance[i] : 0;
 }
 
-// The earlier end that is within one standard deviation of the present point, or else -1.
-FUNCTION int same_end(const Chain *c, Vectors v) {
+// The earlier end that is within one standard deviation of the present point, or else -1. Of two ends that are near,
+// the lower gets its bit set in `crowding`. The present point's bit is MOST_ENDS.
+FUNCTION int same_end(const Chain *c, Vectors v, int *crowding) {
     GLOBAL const real *present = stored(v, PROPOSALS);
     ROLLED for (int number = 0; number < c->rare->ends; number++) {
-        GLOBAL const real *end = end_of(v, number);
+        GLOBAL const real *end = end_of(v, number), *facts = facts_of(v, number);
         wide distance = 0;
         for (int i = LANE; i < DIM; i += LANES) {
             const wide offset = present[i] - end[i];
             if (v.variance[i] > 0) distance += offset * offset / fmax(v.variance[i], end[STRIDE + i]);
         }
         TEAM_REDUCE(SUM, &distance, 1, v.exchange);
-        if (distance < 1 && facts_of(v, number)[CONVERGED] != 0) return number;
+        if (distance < 1 && facts[CONVERGED] != 0) return number;
+        const wide rise = c->draw_log_density - facts[VALUE];
+        *crowding |= (facts[CROWDS] != 0) << number;
+        if (distance < NEAR * (1 + fabs(rise))) *crowding |= 1 << (rise > 0 ? number : MOST_ENDS);
     }
     return -1;
 }
 
+// The lowest of those that crowd a higher end, or else of all. Paths that stop at many places round one wide peak would
+// otherwise push out every lower mode.
+FUNCTION int end_to_lose(const Chain *c, Vectors v, int crowding) {
+    int lost = MOST_ENDS;
+    wide lowest = !crowding || crowding >> MOST_ENDS ? c->draw_log_density : INFINITY;
+    ROLLED for (int number = 0; number < MOST_ENDS; number++)
+        if ((!crowding || crowding >> number & 1) && facts_of(v, number)[VALUE] < lowest)
+            lowest = facts_of(v, lost = number)[VALUE];
+    return lost;
+}
+
 FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
-    const int same = same_end(c, v);
-    int number = c->rare->ends;
-    if (number == MOST_ENDS)  // It takes the place of the lowest.
-        ROLLED for (int other = number = 0; other < MOST_ENDS; other++)
-            if (facts_of(v, other)[VALUE] < facts_of(v, number)[VALUE]) number = other;
-    const int is_kept = same < 0 && (c->rare->ends < MOST_ENDS || facts_of(v, number)[VALUE] < c->draw_log_density);
-    if (same < 0 && c->rare->ends == MOST_ENDS && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
+    int crowding = 0;
+    const int same = same_end(c, v, &crowding), is_full = c->rare->ends == MOST_ENDS;
+    const int number = is_full ? end_to_lose(c, v, crowding) : c->rare->ends, is_kept = same < 0 && number < MOST_ENDS;
+    if (same < 0 && is_full && !crowding && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
         const wide lost = is_kept ? facts_of(v, number)[VALUE] : c->draw_log_density;
         c->rare->highest_lost = fmax(c->rare->highest_lost, lost);
     }
@@ -155,7 +168,12 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
             end[i] = present[i], end[STRIDE + i] = v.variance[i];
             end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
         }
-        if (LANE == 0) facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
+        if (LANE == 0) {
+            ROLLED for (int other = 0; other < c->rare->ends; other++) facts_of(v, other)[CROWDS] = crowding >> other & 1;
+            facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
+            facts[CROWDS] = crowding >> MOST_ENDS;
+        }
+        TEAM_BARRIER();
         c->rare->ends += c->rare->ends < MOST_ENDS;
     }
     TEAM_BARRIER();

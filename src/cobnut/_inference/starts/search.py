@@ -17,7 +17,7 @@ from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.starts import prior
 from cobnut._inference.starts.asking import POINTS, Questions
-from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes
+from cobnut._inference.starts.ends import Ends, are_unfinished, choose_ends, may_have_several_modes
 from cobnut._inference.starts.modes import Survey, TableShape, survey
 from cobnut._model.layout import Layout
 from cobnut._runtime import defines
@@ -113,7 +113,7 @@ class Search:
         }
         rows = {"POINTS": POINTS, "ENTRY_ROW": _ENTRY_ROW, "ENDS_ROW": _ENDS_ROW, "END_VECTORS": _END_VECTORS}
         sizes = {"MOST_ENDS": _MOST_ENDS, "MOST_MODES": shape.modes, "LEADING": shape.leading}
-        lists = (PHASES, _Plan._fields, Ends._fields[_END_VECTORS - 1 :])
+        lists = (PHASES, _Plan._fields, (*Ends._fields[_END_VECTORS - 1 :], "crowds"))
         enums = "".join(f"enum {{ {', '.join(names).upper()} }};\n" for names in lists)
         self.declarations = defines(rows | sizes | shape.offsets) + enums
 
@@ -142,7 +142,8 @@ class Search:
         with np.errstate(all="ignore"):
             if self._surveys is None:  # Also after a checkpoint is restored, since the ends are still in place.
                 self._ends = ends = _ends_of(chains, 1 if chains.has_given_starts else self._chains)
-                several = [] if chains.has_given_starts else np.flatnonzero(may_have_several_modes(ends)).tolist()
+                is_open = may_have_several_modes(ends) | (self._settings.is_one_fit & (are_unfinished(ends).sum(1) > 0))
+                several = [] if chains.has_given_starts else np.flatnonzero(is_open).tolist()
                 lost = chains.states["highest_lost"].reshape(self._count, -1).max(1)
                 dtype = np.dtype(f"f{chains.layout.dtype.itemsize}")
                 alike = self._chains, self._shape, dtype, chains.is_centred
