@@ -93,13 +93,16 @@ def survey(
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
-    entries = [(end.entry, end.entry_variance) for end in others + on_ridges + in_doubt + unfinished]
-    return Survey(_dealt(starts, entries, chains), table, facts)
+    return Survey(_dealt(starts, _entries(others + on_ridges + in_doubt + unfinished), chains), table, facts)
+
+
+def _entries(ends: list[Ends]) -> list[tuple[np.ndarray, np.ndarray]]:
+    return [(end.entry, end.entry_variance) for end in ends]
 
 
 def _without_table(ends: Ends, others: list[Ends], chains: int, shape: TableShape) -> Survey:
     best = [ends.at(number) for number in choose_ends(ends.at(np.newaxis), chains)[0]]
-    starts = _dealt(*([(end.entry, end.entry_variance) for end in each] for each in (best, others)), chains=chains)
+    starts = _dealt(_entries(best), _entries(others), chains)
     return Survey(starts, np.empty((0, shape.offsets["MODE_SIZE"])), {"weights": [], "place": 0, "is_rugged": False})
 
 
