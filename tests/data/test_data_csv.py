@@ -42,7 +42,7 @@ SAME_AS_CLEAN = {
     "trailing separators": (CLEAN.replace("\n", ",\n"), {}),
     "one trailing separator": (CLEAN.replace("-0.5", "-0.5,,"), {}),
     "decomposed accent": (CLEAN.replace("ü", "u\u0308"), {}),
-    "NA among numbers": (CLEAN.replace("2,\n", "2,NA\n"), {}),
+    "NA among numbers": (CLEAN.replace("2,\n", "2,NA\n"), {"factors": "site"}),
     "encoding": (CLEAN, {"saved_as": "cp1252", "encoding": "cp1252"}),
     "sep": (CLEAN.replace(",", "|"), {"delimiter": "|"}),
     "skiprows": ("a,b,c\n\n" + CLEAN, {"skiprows": 1}),
@@ -100,6 +100,12 @@ def test_same_result_as_the_clean_file(load, case):
         ("x,y\n1,y\n2,N/A\n3,n\n", {}, [1, -1, 0]),
         ("x,y\n1,Yes\n2,NA\n", {}, [0, -1]),
         ("x,y\n1,NO\n2,NA\n", {}, [1, 0]),
+        ("x,y\nNA,US\n2,NA\n", {}, [1, 0]),
+        ('x,y\nNA,male\n2,"NA"\n', {}, [1, 0]),
+        ("x,y\nNA,Mild\n2,None\n", {}, [0, 1]),
+        ("x,y\nNA,male\n2,NA\n", {"na_values": "NA"}, [0, -1]),
+        ("x,y\nNA,male\n2,NA\n", {"coords": {"y": ["male", "NA"]}}, [0, 1]),
+        ("x,y\nNA,2024-01-05\n2,NA\n", {}, [0, -1]),
         ("x,y\n1,T\n2,NA\n3,F\n", {"keep_default_na": False}, [2, 1, 0]),
         ('x,y\n1,"a\n,\nb"\n,\n2,"a\n\nb"\n', {}, [1, 0]),
         ("x\ty\n0.5\t1.200\n", {}, [1.2]),
@@ -152,6 +158,8 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x;y\n1;1,5\n2;2.5\n", {}, "'2.5' in row 1 .*decimal="),
         ("x;y\n1;1.5\n", {"thousands": "."}, "'1.5' in row 0"),
         ("x,y\n1,5%\n2,6%\n", {}, "'5%' .*symbol"),
+        ("x,y\n1,male\nNA,female\n2,NA\n", {}, "'y' has 'NA'.* in 'x' .*na_values='NA'.*factors="),
+        ("x,y\n" + "1,M\n" * 300 + "null,F\n2,null\n", {}, "'y' has 'null'"),
         ("x,y,y\n1,2,3\n", {}, "more than one entry named 'y'.*names="),
         ("x,Y,Y \n1,2,3\n", {}, "could mean"),
     ],
@@ -210,7 +218,7 @@ def test_a_file_that_pandas_reads_on_several_cores_gives_the_same(tmp_path):
     found = []
     for name in ("parallel.csv", "serial.dat"):
         (tmp_path / name).write_text(text)
-        data = Data(tmp_path / name, factors="zip")
+        data = Data(tmp_path / name, factors=["zip", "g"])
         found.append((data.coords, [read(data, name) for name in entry_names(data)]))
     assert found[0] == found[1] and found[0][0]["zip"] == ["007"] and found[0][0]["quoted"] == ["x", "y,z"]
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,8 @@ class Spelling:
         # Finds a mark that groups no thousands, as in 1.5, which must not become 15.
         self.stray_mark = self.thousands and rf"{re.escape(self.thousands)}(?<=\d.)(?!\d{{3}}(?!\d))\d"
         self.missing = MISSING if options.get("keep_default_na", True) and options.get("na_filter", True) else set()
+        forms = ((word, word.upper(), word.title(), word.replace("nan", "NaN")) for word in self.missing)
+        self.markers = set(chain(*forms))  # As programs spell them.
         self.truth = {word.lower(): True for word in ["true", *(options.get("true_values") or ())]}
         self.truth |= {word.lower(): False for word in ["false", *(options.get("false_values") or ())]}
 
@@ -104,12 +106,23 @@ class TextColumn(Unparsed):
             self._parsed[factor] = self.file.spelling.interpret(name, *self.words(), factor)
         return self._parsed[factor]
 
+    def refuse_blank_marker(self, name: str, labels: list[Any]) -> None:
+        """Refuses a label such as NA if the file writes its blanks that way, as readr does, and quotes do not tell."""
+        for word in sorted(self.file.spelling.markers.intersection(labels)):
+            is_namibia = all(re.fullmatch("[A-Z]{2}", str(label)) for label in labels)
+            if not (is_namibia or self._is_quoted(word)) and (other := self.file.numbers_with(word)) is not None:
+                raise ValueError(
+                    f"Column {name!r} has {word!r} among its labels, and in {other!r} that marks a blank. Pass "
+                    f"na_values={word!r} to cn.Data if it is a blank here too, or factors=[{name!r}] if it is a label."
+                )
+
     def words(self, text: bytes | None = None) -> tuple[np.ndarray, list[str]]:
         """For each row its position among the distinct cells, and those. A blank is the empty word."""
         file, cells, name = self.file, self._cells, self._cells.name
         if text or pd.api.types.infer_dtype(cells) != "string" or (not file.is_text[name] and cells.hasnans):
             cells = file.split(text or file.text, name)[name].iloc[file.rows]
         rows, distinct = (cells is self._cells and self._factorized) or pd.factorize(cells)
+        self._factorized = None  # The result is cached, so this would only hold memory.
         words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
         markers = [word for word in words if word and not file.spelling.is_filled(word)]
         # R quotes every label, and so tells NA from "NA". Other programs quote only what they must.

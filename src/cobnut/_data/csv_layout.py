@@ -38,10 +38,11 @@ def first_rows(text: bytes, sep: str, skip: int) -> list[Row]:
 
 def separator(text: bytes, skip: int) -> str:
     """The mark that splits the most rows. The comma loses a tie, because it is also a decimal mark."""
-    marks = [sep for sep in "\t;|," if sep.encode() in text[: 2**20]]
-    counts = {sep: sum(len(cells) > 1 for _, _, cells in first_rows(text, sep, skip)) for sep in marks}
+    marks = [sep for sep in "\t;|" if sep.encode() in text[: 2**20]]
+    samples = {sep: first_rows(text, sep, skip) for sep in [*marks, ","]}
+    counts = {sep: sum(len(cells) > 1 for _, _, cells in sample) for sep, sample in samples.items()}
     best = max(counts, key=counts.__getitem__) if any(counts.values()) else ","
-    name, *rows = [",".join(cells) for _, _, cells in first_rows(text, best, skip)] or [""]
+    name, *rows = [",".join(cells) for _, _, cells in samples[best]] or [""]
     # A single column may have decimal commas. A tab splits nothing, and implies no decimal mark.
     is_one_column = best == "," and "," not in name and any("," in row for row in rows)
     return "\t" if is_one_column and all(looks_numeric(row) or row.lower() in MISSING for row in rows) else best

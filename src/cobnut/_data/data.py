@@ -177,6 +177,9 @@ class Data:
         is_settled = levels is not None and None not in find_by_spelling(values.labels or [], levels)
         if (required or values.alphabetical) and named is not False and not is_settled:
             values = self._as_dates(name, values, required)
+        is_declared = levels is not None or name in self._factors or self._is_new_rows
+        if values.labels and not is_declared and isinstance(column := self._entries[name], TextColumn):
+            column.refuse_blank_marker(name, values.labels)
         if values.dayfirst is not None:
             self._orders_used.add(values.dayfirst)
         return values

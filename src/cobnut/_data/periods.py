@@ -109,8 +109,12 @@ def _months_or_days(labels: list[Any]) -> dict[Any, Any]:
 
 
 def _weekdays(labels: list[Any]) -> dict[Any, Any]:
-    found = _matched(labels, [rf"(?P<weekday>{'|'.join(WEEKDAYS)})\.?"])
-    return _from_the_start({label: WEEKDAYS[each["weekday"]] for label, each in found.items()}, 7)
+    found = {}
+    for label in (label for label in labels if not is_blank(label)):
+        if (word := str(label).lower().removesuffix(".")) not in WEEKDAYS:
+            return {}
+        found[label] = WEEKDAYS[word]
+    return _from_the_start(found, 7)
 
 
 def _times_of_day(labels: list[Any]) -> dict[Any, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, takewhile
 from typing import NamedTuple
 
@@ -159,31 +160,39 @@ def _blank_totals(labels: Labels, numeric: list[pd.Series]) -> np.ndarray | bool
 
 def _unnamed_subtotals(texts: list[Labels], numeric: list[pd.Series]) -> np.ndarray | bool:
     """The rows with one label, whatever that is, if each is the exact sum of its block."""
-    for values in _amounts(numeric):
-        for labels in texts:
-            if (marked := _holding_half(labels, values)) is None:
+    for column, codes in zip(numeric, map_in_threads(partial(_likely_labels, texts), numeric), strict=True):
+        for labels, code in zip(texts, codes, strict=True):
+            if code is None:
                 continue
+            (values,), marked = _amounts([column]), labels.codes == code
             others = [each for each in texts if each is not labels]
             if any(_are_sums_of_blocks(values, marked, each) for each in _blocks(labels, marked, others, numeric)):
-                return marked
+                return np.asarray(marked)
     return False
 
 
-def _holding_half(labels: Labels, values: np.ndarray) -> np.ndarray | None:
-    """The rows with the label that holds as much as all others together, and in fewer rows, as subtotals must.
+def _likely_labels(texts: list[Labels], column: pd.Series) -> list[int | None]:
+    (values,) = _amounts([column])
+    with np.errstate(all="ignore"):  # Each thread has its own setting.
+        largest = values.max()
+        return [_holding_half(labels, values, largest) for labels in texts]
+
+
+def _holding_half(labels: Labels, values: np.ndarray, largest: float) -> int | None:
+    """The code of the label that holds as much as all others together, and in fewer rows, as subtotals must.
 
     Only amounts of both signs allow several such labels. The one with the largest amounts is then taken.
     """
     sums = labels.sums(values)
-    holds_half = np.abs(2 * sums - sums.sum()) < _EXACT * (np.abs(sums).sum() + values.max())  # The sums may cancel.
+    holds_half = np.abs(2 * sums - sums.sum()) < _EXACT * (np.abs(sums).sum() + largest)  # The sums may cancel.
     if not holds_half.any():
         return None
     filled = labels.sums(np.abs(np.sign(values)))
     holds_half &= (filled > 1) & (2 * filled < filled.sum())
     if not holds_half.any():
         return None
-    code = (labels.sums(np.abs(values)) * holds_half).argmax()
-    return np.asarray(labels.codes == (code if code < len(labels.distinct) else -1))
+    code = int((labels.sums(np.abs(values)) * holds_half).argmax())
+    return code if code < len(labels.distinct) else -1
 
 
 def _blocks(labels: Labels, marked: np.ndarray, others: list[Labels], numeric: list[pd.Series]) -> Iterator[np.ndarray]:
@@ -199,7 +208,8 @@ def _blocks(labels: Labels, marked: np.ndarray, others: list[Labels], numeric: l
     blocks = np.zeros(len(marked), dtype=np.int64)
     for codes, distinct in chain(others, map(_labels, numeric)):
         codes, size = codes + 1, len(distinct) + 1
-        if np.array_equal(*(np.bincount(codes[rows], minlength=size) > 0 for rows in (marked, ~marked))):
+        in_marked, in_others = (np.bincount(codes[rows], minlength=size) > 0 for rows in (marked, ~marked))
+        if np.array_equal(in_marked, in_others):
             blocks = pd.factorize(blocks * size + codes)[0]
     yield blocks
 
