@@ -118,6 +118,51 @@ def test_a_share_that_varies_only_where_the_prior_lies_is_refused(name, dtype):
         TracedModel(with_units(*VARYING_FAR_OUT[name]), None, dtype)
 
 
+def path(step):
+    return cn.scan(lambda level, _: (level + step, level), torch.zeros(()), torch.arange(3))[1]
+
+
+def without_priors(case):
+    def model(m):
+        prior, support = case(m.param("mu"), m.param("tau", support=C.positive))
+        m.param("x", prior, support=support, shape=3)
+
+    return model
+
+
+# Neither the points about zero nor any prior leads to where these shares change.
+VARYING_UNSEEN = {
+    "a hinge": lambda mu, tau: (D.Normal((mu - 40).relu(), tau), C.positive),
+    "a peak": lambda mu, tau: (D.Normal((-((2000 - mu) ** 2)).exp(), tau), C.positive),
+    "a window": lambda mu, tau: (D.Uniform(mu - 50, mu + 50), C.greater_than(-100.0)),
+    "a ceiling": lambda mu, tau: (D.Uniform(0, tau), C.interval(0, 1e6)),
+    "a scan": lambda mu, tau: (D.Normal(path(mu), tau), C.positive),
+    "a scan, ordered": lambda mu, tau: (D.Normal(mu + path(tau), 1), C.ordered),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", VARYING_UNSEEN)
+def test_a_share_that_varies_out_of_sight_is_refused(name, dtype):
+    with pytest.raises(ValueError, match="keeps a share of its prior"):
+        TracedModel(without_priors(VARYING_UNSEEN[name]), None, dtype)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda mu, tau: (D.Normal(0, path(mu).exp()), C.positive),
+        lambda mu, tau: (D.Cauchy(2, 1 + (mu - 40).relu()), C.less_than(2.0)),
+        lambda mu, tau: (D.Uniform(0, 50 * mu.sigmoid() + 1), C.interval(0, 100)),
+        lambda mu, tau: (D.Uniform(mu - 0.3, mu + 0.3), C.interval(mu - 0.3, mu + 0.3)),
+    ],
+    ids=["half, after a scan", "half, after a hinge", "a bound that is never reached", "its own bounds"],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_share_that_is_constant_everywhere_is_legal(case, dtype):
+    assert TracedModel(without_priors(case), None, dtype).shapes["x"] == (3,)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("units", [(1e6, 0.1), (0, 1e5)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

@@ -2,7 +2,7 @@
 
 A support does not renormalise, so that mass would multiply the prior of those parameters. The mass seldom has a closed
 form, but it is always a function of some quantities that do. The model is run at several points, about zero and
-where the priors lie, and those invariants must not change.
+where the priors lie, and those invariants must not change. An argument of which they show nothing is refused too.
 """
 
 import contextlib
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 from torch.distributions.constraints import Constraint
 
-from cobnut._compiler.ir.graph import tensors_in
+from cobnut import distributions
+from cobnut._compiler.ir.graph import needed_calls, same_bits, tensors_in
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.validity import arguments
 from cobnut._model.terms import Term, TermKind
@@ -27,16 +28,23 @@ from cobnut.constraints._supports import Ordered, SumToZero, bounds, innermost
 from cobnut.constraints._transforms import transform_onto
 from cobnut.distributions._base.family import Family
 from cobnut.distributions._base.foreign import as_family
-from cobnut.distributions._base.support import log_density
+from cobnut.distributions._base.support import log_density, support_of
 from cobnut.distributions._combinators.mass import interval_mass
 from cobnut.distributions._multivariate.multivariate_student_t import MultivariateStudentT
 
 _DISTANCES = (1.0, -1.0, 4.0, -4.0, 12.0, -12.0)  # How far the points lie from zero, in unconstrained coordinates.
 # The quantiles of their priors at which parameters are put, taking turns. A point uses the priors at the last one.
 _PRIOR_LEVELS = ((0.6, 0.7), (0.999, 0.999), (0.001, 0.999), (0.001, 0.001), (0.999, 0.001))
+_FAR_VALUES = (1e4, -1e4, 1e9, -1e9)
 _MOST_INTEGRALS = 10_000
 _LEVELS = (0.05, 0.4, 0.9)
 _ELLIPTICAL = (MultivariateNormal, torch.distributions.LowRankMultivariateNormal, MultivariateStudentT)
+_SYMMETRIC = {
+    getattr(module, name)
+    for module in (distributions, torch.distributions)
+    for name in ("Normal", "Cauchy", "StudentT", "Laplace", "Logistic")
+    if hasattr(module, name)
+}
 
 
 class Truncation(NamedTuple):
@@ -71,32 +79,86 @@ class _Run(Protocol):
 
 def check_truncations(first: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -> None:
     """`run_at` runs the model at a point of `dim` unconstrained coordinates."""
-    if not (truncations := first.truncations):
+    truncations = {name: each for name, each in first.truncations.items() if not _keeps_a_half(first.tracer, each)}
+    if not truncations:
         return
+    inputs = {name: _inputs(each) for name, each in truncations.items()}
+    # The places among those inputs of the ones that depend on parameters, and have not yet been seen to change.
+    unmoved = {name: {n for n, each in enumerate(own) if first.tracer.is_traced(each)} for name, own in inputs.items()}
+    for name in (name for name in truncations if _follows_a_loop(first.tracer, inputs[name])):
+        raise _refusal(name, truncations[name], "may depend")  # A trace holds only the loop's first step.
     found: dict[str, list[Tensor]] = {name: [] for name in truncations}
+
+    def compare(run: _Run, tolerance: float | None) -> None:
+        """Without a `tolerance`, the point is in the parameters' own units, and serves for no later comparison."""
+        for name, truncation in ((name, each) for name, each in run.truncations.items() if name in truncations):
+            with torch.no_grad():
+                now, given = _invariants(truncation), _inputs(truncation)
+                allowed = tolerance or 1e-3 + 100 * _rounding(truncation)
+            unmoved[name] = {n for n in unmoved[name] if same_bits(inputs[name][n].detach(), given[n].detach())}
+            if now is not None and not now.isnan().all():
+                if any(_differ(earlier, now, allowed) for earlier in found[name][: None if tolerance else 2]):
+                    raise _refusal(name, truncation, "depends")
+                found[name] += [now] if tolerance else []
+
+    for point, tolerance in _about_zero(dim):
+        compare(run_at(point), tolerance)
+    for name in (name for name in truncations if len(found[name]) < 2):
+        raise _refusal(name, truncations[name], "may depend")
+    for run in _where_priors_lie(first, dim, run_at):
+        compare(run, None)
+    # A prior with bounds of its own may lose nothing at all until a parameter is very large.
+    if any((each[0] == math.inf).any() for each in found.values()):
+        for run in _far_out(first, run_at):
+            compare(run, None)
+    for name in (name for name in truncations if unmoved[name]):
+        raise _refusal(name, truncations[name], "may depend")
+
+
+def _keeps_a_half(tracer: Tracer, truncation: Truncation) -> bool:
+    """Whether it cuts a symmetric prior at a fixed centre, which holds whatever the other arguments are."""
+    prior, ends = elementwise(truncation.prior), [torch.as_tensor(end) for end in bounds(truncation.support)]
+    if type(prior) not in _SYMMETRIC or innermost(truncation.support).event_dim:
+        return False
+    is_fixed = not any(map(tracer.is_traced, [prior.loc, *ends]))
+    return is_fixed and all((end.isinf() | (end == prior.loc)).all() for end in ends)
+
+
+def _inputs(truncation: Truncation) -> list[Tensor]:
+    """The tensors on which the share may depend."""
+    given = [value for _, value, _ in arguments(truncation.prior)]
+    return tensors_in([given, bounds(truncation.support), bounds(support_of(truncation.prior) or truncation.support)])
+
+
+def _follows_a_loop(tracer: Tracer, tensors: list[Tensor]) -> bool:
+    views = [tracer.view(each) for each in tensors if tracer.is_traced(each)]
+    return any(call.name == "loop_end" for call in needed_calls(tracer.graph, views))
+
+
+def _about_zero(dim: int) -> Iterator[tuple[Tensor, float]]:
+    """Points, each with the tolerance of a comparison there."""
     for place, distance in enumerate(_DISTANCES):
         spread = (torch.arange(dim) * 0.618034 + place * 0.381966) % 1
         point = distance * (0.5 + 0.5 * spread) if abs(distance) > 1 else distance * (1.5 * spread - 0.45)
         # Far out, arguments of very different sizes meet, and the model's own arithmetic loses digits.
-        tolerance = torch.finfo(point.dtype).eps ** 0.6 * math.exp(abs(distance))
-        for name, truncation in run_at(point).truncations.items():
-            with torch.no_grad():
-                now = _invariants(truncation)
-            if now is not None and not now.isnan().all():
-                if any(_differ(earlier, now, tolerance) for earlier in found[name]):
-                    raise _refusal(name, truncation, "depends")
-                found[name].append(now)
-    for name in (name for name in truncations if len(found[name]) < 2):
-        raise _refusal(name, truncations[name], "may depend")
-    for name, truncation in _where_priors_lie(first, dim, run_at):
-        with torch.no_grad():
-            now, tolerance = _invariants(truncation), 1e-3 + 100 * _rounding(truncation)
-        if now is not None and any(_differ(earlier, now, tolerance) for earlier in found[name][:2]):
-            raise _refusal(name, truncation, "depends")
+        yield point, torch.finfo(point.dtype).eps ** 0.6 * math.exp(abs(distance))
 
 
-def _where_priors_lie(run: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -> Iterator[tuple[str, Truncation]]:
-    """The truncations at points in the parameters' own units. Near zero, a year or a price may change nothing."""
+def _far_out(first: _Run, run_at: Callable[[Tensor], _Run]) -> Iterator[_Run]:
+    """Runs with every parameter that can be very large at such a value, of either sign."""
+    for value in _FAR_VALUES:
+        moved = [
+            torch.full(each.transform.free_shape(each.shape), math.nan)
+            if each.transform.factored
+            else each.transform.inverse(torch.full(each.shape, value)).detach()
+            for each in first.declarations.values()
+        ]
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            yield run_at(torch.cat([each.flatten() for each in moved]).nan_to_num(0.5, 0.5, 0.5))
+
+
+def _where_priors_lie(run: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -> Iterator[_Run]:
+    """Runs at points in the parameters' own units. Near zero, a year or a price may change nothing."""
     point, ancestors = torch.full((dim,), 0.5), _ancestors(run)
     for levels in _PRIOR_LEVELS:
         declared = (each if name in ancestors else each._replace(prior=None) for name, each in run.declarations.items())
@@ -105,7 +167,7 @@ def _where_priors_lie(run: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -> 
         point = moved.to(point.dtype).where(moved.isfinite(), point)
         with contextlib.suppress(torch.linalg.LinAlgError):  # The model need not be defined in its priors' tails.
             run = run_at(point)
-            yield from run.truncations.items()
+            yield run
 
 
 def _ancestors(run: _Run) -> set[str]:
