@@ -49,6 +49,27 @@ def test_an_ode_of_twelve_states_has_its_closed_form(with_a_scan):
     assert_another_model(model, fit)
 
 
+def test_a_prediction_traces_no_sensitivities_and_a_model_may_still_take_gradients():
+    wanted = []
+
+    def decay(m, t, y):
+        rate = m.param("rate", D.LogNormal(0, 0.3))
+        wanted.append(rate.requires_grad)
+        m.observe("y", D.Normal(cn.odeint(lambda now, z: -rate * z, 1.0, t), 1), y)
+
+    def force(m, t, y):
+        b = m.param("b", D.Normal(0, 1))
+        (slope,) = torch.autograd.grad(b**3, b, create_graph=True)
+        m.observe("y", D.Normal(m.record("mean", slope * (t - t.mean())), 1), y)
+
+    fit = sampled(decay, {"t": SPREAD, "y": SPREAD})
+    wanted.clear()
+    cn.predict(decay, fit, {"t": SPREAD + 1})
+    assert sum(wanted) == 1  # The run that repeats the fit's density, whose sensitivities set its steps.
+    fit = sampled(force, {"t": SPREAD, "y": SPREAD})
+    torch.testing.assert_close(cn.predict(force, fit, {"t": [3.5]})["mean"][..., 0], 6 * fit["b"] ** 2)
+
+
 def test_a_scan_of_many_rows_has_its_closed_form():
     steps, outside = [], {"late": 0.0}
 

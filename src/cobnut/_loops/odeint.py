@@ -136,5 +136,5 @@ def _solve(problem: Problem) -> Solution:
         with untraced(), EagerLoop(tracer.lines):
             taken = solve_in_python(problem)
         solution = Solution(*map(tracer.stand_in, taken, solution))
-    tracer.failures.append(Failure(~solution.succeeded, current_line()))
+    tracer.failures.append(Failure(~solution.succeeded, current_line(), rtol=problem.limits.rtol))
     return solution

@@ -63,6 +63,8 @@ class BoundModel:
 
     spares: Mapping[str, Any] = {}  # `Run.spares` of another run, so that both fill their masked rows alike.
     outcomes: Sequence[str] | None = None  # While predicting: the entries that the fit observed.
+    draw: Mapping[str, torch.Tensor] = {}  # While predicting: values of the parameters for the dry runs.
+    differentiates = True  # While predicting: whether the model's own code needs gradients to its parameters.
 
     def __init__(
         self, function: ModelFunction, data: Any, dtype: torch.dtype, frozen: Mapping[str, Any] | None = None

@@ -1,6 +1,7 @@
 """What `cn.predict` and `cn.log_likelihood` share: the parameters that they take from a fit, and their result."""
 
 import time
+import warnings
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -12,6 +13,7 @@ from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.fitted_rows import level_growth
 from cobnut._prediction.freezing.fitted_state import FittedState
 from cobnut._prediction.new_data import bind
+from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._prediction.replay.replay import Replay
 from cobnut._prediction.same_model import check_same_model
 from cobnut._results.contents import Contents, RunFacts
@@ -42,8 +44,22 @@ def fitted_state(bound: BoundModel, fit: Fit) -> FittedState | None:
         fitted_data = bind(bound.function, fit, None, None)
     except ValueError as error:
         raise ValueError(f"This is not the model that was fitted, and cannot take the fit's data. {error}") from None
-    check_same_model(fitted_data, fit, inputs)
+    dry_run = _first_run(fitted_data)
+    check_same_model(fitted_data, dry_run, fit, inputs)
+    bound.differentiates = fitted_data.differentiates
+    if dry_run.may_hide_changes and contents_of(fit).length:
+        bound.draw = fitted_data.draw = {name: fit[name][0, -1].cpu() for name in inputs.parameters if name in fit}
     return None if has_fitted_data(bound, fit) else FittedState(fit, fitted_data, bound)
+
+
+def _first_run(bound: BoundModel) -> DryRun:
+    """Turns gradients off unless the model fails without them. Most of an ODE's cost is that of its sensitivities."""
+    with warnings.catch_warnings(action="ignore"):
+        bound.differentiates = False
+        if (dry_run := DryRun(bound)).error:
+            bound.differentiates = True
+            return DryRun(bound)
+    return dry_run
 
 
 def parameters_of(replay: Replay, fit: Fit, names: Iterable[str], resized: Iterable[str] = ()) -> dict[str, Tensor]:

@@ -28,10 +28,10 @@ _DENSITY = None  # Its key among the names of the recorded quantities.
 _ROUGHLY = 1e-3  # What a solver's tolerance or an ill-conditioned matrix may do to a density, as a share of its terms.
 
 
-def check_same_model(own: BoundModel, fit: Fit, inputs: Inputs) -> None:
-    """`own` has the fit's data."""
+def check_same_model(own: BoundModel, dry_run: DryRun, fit: Fit, inputs: Inputs) -> None:
+    """`own` has the fit's data, and `dry_run` is of it."""
     with warnings.catch_warnings(action="ignore"):
-        cause = _other_parameters(own, fit, inputs) or _other_values(own, fit, inputs)
+        cause = _other_parameters(dry_run, fit, inputs) or _other_values(own, fit, inputs)
     if cause:
         message = (
             f"This is not the model that was fitted: {cause}. Its code has changed, or a value that it takes from "
@@ -47,8 +47,8 @@ def gives_the_fitted_density(bound: BoundModel, fit: Fit) -> bool:
     return any(each.get(_DENSITY, math.inf) <= torch.finfo(bound.dtype).eps ** 0.75 for each in gaps)
 
 
-def _other_parameters(own: BoundModel, fit: Fit, inputs: Inputs) -> str | None:
-    dry_run, before = DryRun(own), inputs.parameters
+def _other_parameters(dry_run: DryRun, fit: Fit, inputs: Inputs) -> str | None:
+    before = inputs.parameters
     if dry_run.error:
         return f"on the fitted data it fails with:\n{with_notes(dry_run.error)}\nIt ran then"
     if lacking := [name for name in before if name not in dry_run.run.free_shapes]:

@@ -138,6 +138,12 @@ CENTRED_WITH_PARAMETERS = {
     "a product": lambda v: v - W @ v,
     "einsum": lambda v: v - torch.einsum("j,j->", W, v),
     "a ratio": lambda v: v / (W * v).sum(),
+    "a ratio to a product": lambda v: v / (W @ v),
+    "a ratio, with weights in percent": lambda v: 100 * v / (100 * W * v).sum(),
+    "in logs": lambda v: v - (v + W.log()).logsumexp(0),
+    "in logs, with any weights": lambda v: v - (v + (7 * W).log()).logsumexp(0),
+    "in the exponent": lambda v: v - (v + W.log()).exp().sum().log(),
+    "the logarithm of a total": lambda v: v * v.sum().log(),
     "an origin": lambda v: v - v[0],
     "a region's total": lambda v: v - torch.zeros(2).index_add(0, REGION, W * v)[REGION],
 }
@@ -146,6 +152,9 @@ SHARES = {
     "a ratio": lambda v: v / v.sum(),
     "weighted": lambda v: (lambda terms: terms / terms.sum())(W * v),
     "in logs": lambda v: v - v.logsumexp(0),
+    "weighted, in logs": lambda v: v + W.log() - (v + W.log()).logsumexp(0),
+    "weighted, by a product": lambda v: W * v / (W @ v),
+    "of a market, beside an outside option": lambda v: 500 * v / (1 + v.sum()),
     "in a region": lambda v: v / torch.zeros(2).index_add(0, REGION, v)[REGION],
 }
 
@@ -230,12 +239,33 @@ WEIGHTED_MEANS = {
     "counts in the numerator": lambda d: sizes(d) * utility(d) / totals(d, utility(d)),
     "counts in logarithms": lambda d: d.b * d.x - totals(d, utility(d)).log() + sizes(d).log(),
     "by a matrix": lambda d: utility(d) / ((one_hot(d.g, 3).T / 4) @ utility(d))[d.g],
+    "given weights in the exponent": lambda d: utility(d) / totals(d, (d.b * d.x + (d.x * 0 + 0.25).log()).exp()),
+    "any weights": lambda d: utility(d) / totals(d, utility(d) * d.x),
+    "a flag, and weights of 1 or 2": lambda d: (lambda u: u / totals(d, u * (1 + (d.x > 1.4))))(
+        (d.b * (d.g > 0)).exp()
+    ),
+    "weights in logsumexp": lambda d: (
+        d.b * d.x - torch.stack([(d.b * d.x + d.x.log())[d.g == j].logsumexp(0) for j in range(3)])[d.g]
+    ),
 }
 
 
 @pytest.mark.parametrize("name", WEIGHTED_MEANS)
 def test_a_mean_in_disguise_is_no_normalising_total(fit, name):
     assert_refused(fit, WEIGHTED_MEANS[name], "dividing after the sum")
+
+
+@pytest.mark.parametrize("name", ["over a number", "counts in the numerator", "any weights"])
+def test_a_mean_is_told_from_a_share_in_any_units(name):
+    """A coefficient near 1 would overflow, and make every reading of the total NaN."""
+    model, shares = of_mean(WEIGHTED_MEANS[name]), of_mean(lambda d: utility(d) / totals(d, utility(d)))
+    fit = without_sums(with_draws(of_mean(lambda d: d.x), OLD | {"x": 1e5 * X}, b=column(1.1e-5, 2e-5)[None]))
+    new = NEW | {"x": 1e5 * NEW["x"]}
+    with pytest.raises(ValueError, match="dividing after the sum"):
+        cn.predict(model, fit, new)
+    torch.testing.assert_close(
+        cn.predict(shares, fit, new)["mean"][0, 0], (1.1 * NEW["x"]).view(2, 2).softmax(1).flatten()
+    )
 
 
 @pytest.mark.parametrize("weights", [lambda d: 1 / d.x, lambda d: 1 / sizes(d)], ids=["prices", "counts"])
@@ -321,16 +351,48 @@ def test_the_fold_says_whose_summaries_blocks_of_another_length_have():
     torch.testing.assert_close(in_blocks_of_two(lambda x, J, T: x.view(J, T), lambda p: p - p.mean()), new - old.mean())
 
 
-def test_a_matrix_at_other_times_is_a_forecast_of_the_fitted_series():
-    def model(m, x, y):
-        m.observe("y", D.Normal(m.record("mean", m.param("b", D.Normal(0, 1)) * centred(x)), 1), y)
+def at_other_times(feature, x, dims=None, levels=False):
+    """Fits four series at three times, and predicts `x`."""
 
-    old, new = X.view(4, 3), X[:8].view(4, 2) ** 2
-    fit = with_draws(model, {"x": old, "y": old}, b=column(1, 1)[None])
-    for later in (new, new[:, :1]):  # Centred by itself, a single time would always give zero.
-        torch.testing.assert_close(
-            cn.predict(model, fit, {"x": later})["mean"][0, 0], later - old.mean(1, keepdim=True)
-        )
+    def model(m, x, y):
+        b = m.param("b", D.Normal(0, 1), shape=(len(x), 1) if levels else ())
+        m.observe("y", D.Normal(m.record("mean", b * feature(m, x)), 1), y, dims=dims)
+
+    data = cn.Data({"x": X.view(4, 3), "y": X.view(4, 3)}, coords={"series": list("abcd")})
+    fit = with_draws(model, data, b=torch.ones(1, 2, *[4, 1] * levels).double())
+    return cn.predict(model, fit, {"x": x})["mean"][0, 0]
+
+
+LATER, MEANS = X[:8].view(4, 2) ** 2, X.view(4, 3).mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("feature", [centred, lambda p: p - p[:, :1], lambda p: p.softmax(1)])
+def test_a_matrix_of_another_width_may_hold_the_fitted_series_or_others(feature):
+    with pytest.raises(ValueError, match=r"(?s)fitted series at other times.*dims=.*m.constant.*summaries.py, line"):
+        at_other_times(lambda m, x: feature(x), LATER)
+
+
+@pytest.mark.slow_except("named")
+@pytest.mark.parametrize("how", [{"dims": "series"}, {"levels": True}], ids=["named", "with parameters"])
+def test_the_fitted_series_keep_their_summaries_at_other_times(how):
+    for later in (LATER, LATER[:, :1]):  # Centred by itself, a single time would always give zero.
+        torch.testing.assert_close(at_other_times(lambda m, x: centred(x), later, **how), later - MEANS)
+
+
+def test_the_fitted_series_in_their_fitted_shape_may_be_at_other_times_or_not():
+    new, how = X.view(4, 3) ** 2, {"dims": "series"}
+    with pytest.raises(ValueError, match=r"(?s)other rows or other columns.*m.constant.*summaries.py, line"):
+        at_other_times(lambda m, x: centred(x), new, **how)
+    found = at_other_times(lambda m, x: (x - x.mean()).cumsum(1) - m.constant("means", x.mean(1, True)), new, **how)
+    torch.testing.assert_close(found, (new - X.mean()).cumsum(1) - MEANS)
+
+
+def test_a_matrix_of_another_width_is_right_where_it_has_one_meaning():
+    longer = torch.cat([X.view(4, 3), LATER], 1)
+    torch.testing.assert_close(at_other_times(lambda m, x: centred(x), longer), longer - MEANS)
+    torch.testing.assert_close(at_other_times(lambda m, x: x - x.mean(), LATER), LATER - X.mean())
+    found = at_other_times(lambda m, x: x - m.constant("means", x.mean(1, keepdim=True)), LATER)
+    torch.testing.assert_close(found, LATER - MEANS)
 
 
 def filtered(d, series):
@@ -363,7 +425,7 @@ def test_a_scan_of_parameters_keeps_the_summaries_in_its_step(fit):
 
 
 @pytest.mark.slow
-def test_the_checks_take_only_the_first_steps_of_a_long_scan():
+def test_the_checks_take_no_steps_of_a_long_scan_in_python():
     steps = []
 
     def model(m, x, y):
@@ -378,6 +440,69 @@ def test_the_checks_take_only_the_first_steps_of_a_long_scan():
     found = cn.predict(model, fit, {"x": column(4e4, 2e4, 0)})
     torch.testing.assert_close(found["mean"][0, 0], column(0, 2, 2))
     assert len(steps) < len(x) / 4
+
+
+def test_the_checks_see_the_late_rows_of_a_long_scan():
+    def model(m, x, y):
+        b = m.param("b", D.Normal(0, 1))
+        m.observe("y", D.Normal(filtered(Columns(b=b), x.flip(0).cumsum(0).flip(0)), 1), y)
+
+    x = (torch.arange(5000) >= 2000).double()  # The first rows alone have nothing still to come.
+    fit = with_draws(model, {"x": x, "y": x}, b=column(0.5, 0.5)[None])
+    with pytest.raises(ValueError, match="would depend on its companions"):
+        cn.predict(model, fit, {"x": column(1, 0, 1)})
+
+
+def decay(d, start=1.0):
+    return cn.odeint(lambda t, level: -d.b * level, start, d.x)
+
+
+@pytest.fixture(scope="module")
+def slow_decay():
+    """With a rate near 1, nothing would be left at these times to compare."""
+    return without_sums(with_draws(of_mean(lambda d: d.x), OLD | {"x": 1e4 * X}, b=column(1e-4, 2e-4)[None]))
+
+
+AROUND_AN_ODE = {
+    "what is still to come": lambda d: decay(d).flip(0).cumsum(0).flip(0),
+    "a norm of the solution": lambda d: torch.layer_norm(decay(d), d.x.shape),
+    "a column from numpy": lambda d: decay(d) * torch.from_numpy(d.x.numpy()[::-1].cumsum()[::-1].copy()),
+    "scaled times": lambda d: decay(Columns(d, x=1e4 * torch.layer_norm(d.x, d.x.shape))),
+    "a start from the last carry": lambda d: decay(d, cn.scan(lambda s, x: (s + d.b * x, None), 0.0, d.x)[0]),
+    "a mean in the slope": lambda d: cn.odeint(lambda t, level: -(d.b * d.x).mean() * level / 1e4, 1.0, d.x),
+}
+
+
+@pytest.mark.slow_except("what is still to come")
+@pytest.mark.parametrize("name", AROUND_AN_ODE)
+def test_the_checks_see_past_an_ode(slow_decay, name):
+    with pytest.raises(ValueError, match="would depend on its companions"):
+        cn.predict(of_mean(AROUND_AN_ODE[name]), slow_decay, NEW | {"x": 1e4 * column(2, 3, 5, 6)})
+
+
+@pytest.mark.slow
+def test_summaries_before_and_after_an_ode_keep_their_fitted_values(slow_decay):
+    def mean(d):
+        path = decay(d, d.x.mean())
+        return path - path.mean()
+
+    later = column(2, 3, 5, 6)
+    found = cn.predict(of_mean(mean), slow_decay, NEW | {"x": 1e4 * later})["mean"][0, 0]
+    torch.testing.assert_close(found, 1e4 * X.mean() * ((1 - later).exp() - (1 - X).exp().mean()), rtol=1e-4, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rtol", [1e-6, 1e-3])
+def test_the_error_of_the_solver_is_no_dependence_on_other_rows(slow_decay, rtol):
+    def mean(d):
+        def spring(t, y):
+            return 20 * d.b * torch.stack([y[1], -y[0]])
+
+        return cn.odeint(spring, column(1, 0), d.x, rtol=rtol)[:, 0]
+
+    later = column(2, 3, 5, 6)
+    found = cn.predict(of_mean(mean), slow_decay, NEW | {"x": 1e4 * later})["mean"][0, 0]
+    torch.testing.assert_close(found, (20 * (later - 1)).cos(), rtol=0, atol=100 * rtol)
 
 
 def without_data(fit):

@@ -84,6 +84,11 @@ def stabilised(d):
     return shifted / totals(d, shifted)
 
 
+def stabilised_in_logs(d):
+    top = table(d).scatter_reduce(0, d.g, (d.b * d.x).detach(), "amax", include_self=False)[d.g]
+    return d.b * d.x - (top + totals(d, (d.b * d.x - top).exp()).log())
+
+
 def group_by_group(d):
     shares = torch.zeros(len(d.x))
     for level in range(int(d.g.max()) + 1):
@@ -107,6 +112,11 @@ SHARES = {
     "logarithm": lambda d: d.b * d.x - totals(d, utility(d)).log(),
     "outside option": lambda d: utility(d) / (1 + totals(d, utility(d))),
     "stabilised": stabilised,
+    "stabilised in logarithms": stabilised_in_logs,
+    "revenue": lambda d: 3 * d.x * utility(d) / (1 + totals(d, utility(d))),
+    "times the outside share": lambda d: utility(d) * (1 / (1 + totals(d, utility(d)))),
+    "with an offset": lambda d: (d.x.log() + d.b * d.x).exp() / totals(d, utility(d)),
+    "nested": lambda d: d.b * d.x + (d.b - 1) * totals(d, utility(d)).log(),
     "group by group": group_by_group,
     "in place": in_place,
     "indicators": by_indicators,

@@ -56,6 +56,7 @@ class Failure(NamedTuple):
     happened: torch.Tensor
     line: Line | None
     is_solver: bool = True
+    rtol: float = 0.0  # A solver's tolerance.
 
 
 class Tracer(DispatchMode):

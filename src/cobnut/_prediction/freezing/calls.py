@@ -90,6 +90,7 @@ class CallWatcher(TorchFunctionMode):
     """Hands the model's calls to `see`. cobnut's own calls, and those under `vmap`, are not intercepted."""
 
     run: Run
+    bound: BoundModel
 
     def __init__(self) -> None:
         super().__init__()
@@ -105,7 +106,7 @@ class CallWatcher(TorchFunctionMode):
 
         @functools.wraps(bound.function)
         def watched(m: Model, /, **data: Any) -> None:
-            self.run = run_of(m)
+            self.run, self.bound = run_of(m), bound
             self.run.tracer.around_steps = functools.partial(guarded_only_by, self)
             with self:
                 bound.function(m, **data)

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from cobnut._compiler.ir.graph import same_bits
 from cobnut._data.data import Entry, listed_labels
+from cobnut._model.dimensions import Shape
 from cobnut._model.model import Model, run_of
 from cobnut._model.running import BoundModel, ModelFunction
-from cobnut._prediction.replay.dry_run import DryRun
+from cobnut._prediction.replay.dry_run import CANNOT_RUN, DryRun
+from cobnut._prediction.replay.replay import Replay
 from cobnut._results.fit import Fit, inputs_of, observed_data
 
 RowChoice = Callable[[int], Tensor]
@@ -46,8 +48,9 @@ class FittedRows:
         counts: the entries that give a number of rows, such as `N`.
     """
 
-    def __init__(self, fit: Fit, fitted_data: BoundModel, new: BoundModel) -> None:
-        self._fitted_data, self.new = fitted_data, new
+    def __init__(self, fit: Fit, fitted_data: BoundModel, new: BoundModel, panel: Shape = ()) -> None:
+        """The rows of an entry whose shape begins with `panel` lie along its second axis."""
+        self._fitted_data, self.new, self._panel = fitted_data, new, panel
         # The model must take the path that it takes on the new data, which may lack their outcomes.
         absent = {name: entry for name, entry in new.entries.items() if entry.value is None}
         self.fitted = with_entries(fitted_data, absent)
@@ -71,6 +74,10 @@ class FittedRows:
         old = {name: each for name, each in old.items() if each.numel()}
         new = {name: each for name in old if (each := self._tensor(self.new, name)).dim() == old[name].dim()}
         axes = {name: _changed_axis(old[name], new.get(name, old[name])) for name in old}
+        # An outcome that is absent has its rows where a predictor of its shape has them.
+        by_shape = {old[name].shape: axes[name] for name in new if axes[name]}
+        axes |= {name: by_shape.get(old[name].shape, 0) for name in old.keys() - new.keys()}
+        axes |= {name: 1 for name in old if old[name].shape[:2] == self._panel}
         sizes = {name: old[name].shape[axis] for name, axis in axes.items()}
         now = {name: each.shape[axes[name]] for name, each in new.items()}
         self.observed = observed = {sizes[name] for name in self.outcomes & old.keys()} or {
@@ -110,6 +117,44 @@ class FittedRows:
                 if DryRun(self._with_rows(self._fitted_data, twice, [*sure, *some])).succeeded:
                     return [*sure, *some]
         return sure + doubtful
+
+    def unidentified_series(self) -> list[int]:
+        """The number of series in each outcome whose rows lie along a later axis, unless they are the fitted series.
+
+        They are if the new rows begin with the fitted ones, or if the model's parameters or labels belong to them.
+        """
+        matrices = [name for name, axis in self.axes.items() if axis]
+        lengths = {len(self._tensor(self._fitted_data, name)) for name in matrices}
+        outcomes = [self._tensor(self._fitted_data, name) for name in self.outcomes]
+        lengths &= {extent for each in outcomes if each.dim() > 1 for extent in each.shape}
+        if not lengths or self.start_with_fitted_rows(with_outcomes=False):
+            return []
+        return [length for length in lengths if self._takes_other_series(length)]
+
+    def panel_of_fitted_series(self) -> Shape:
+        """The shape of a matrix outcome that the new data keep, if the model ties it to the fitted series. Else ()."""
+        pairs = [(self._tensor(self._fitted_data, name), self._tensor(self.new, name)) for name in self.axes]
+        if any(new.dim() and new.shape != old.shape for old, new in pairs) or self.start_with_fitted_rows(False):
+            return ()
+        shapes = (tuple(self._tensor(self._fitted_data, name).shape[:2]) for name in sorted(self.outcomes))
+        return next((each for each in shapes if each[1:] > (1,) and not self._takes_other_series(each[0])), ())
+
+    def _takes_other_series(self, length: int) -> bool:
+        """Whether the model runs on twice as many series with the same parameters, or their labels have changed."""
+        entries = {}
+        for name, entry in self._fitted_data.entries.items():
+            if isinstance(value := entry.value, Tensor) and value.shape[:1] == (length,):
+                if self._tensor(self.new, name).shape[:1] not in ((), (length,)):
+                    continue  # It runs along the rows, which were as many as the series.
+                if entry.is_codes and name in self.changed_context:
+                    return True
+                entries[name] = dataclasses.replace(entry, value=torch.cat([value, value]))
+            elif type(value) is int and value == length and name not in self.counts:
+                entries[name] = dataclasses.replace(entry, value=2 * length)
+        try:
+            return Replay(with_entries(self._fitted_data, entries)).shapes == Replay(self._fitted_data).shapes
+        except CANNOT_RUN:
+            return False
 
     @property
     def real_predictors(self) -> list[str]:

@@ -48,10 +48,10 @@ def _quietly() -> Any:
 class FittedState:
     """Finds the model's summaries on `fitted_data`, so as to freeze them on the `new` data."""
 
-    def __init__(self, fit: Fit, fitted_data: BoundModel, new: BoundModel) -> None:
-        self._fit = fit
+    def __init__(self, fit: Fit, fitted_data: BoundModel, new: BoundModel, panel: Shape = ()) -> None:
+        self._fit, self._fitted_data = fit, fitted_data
         with _quietly():
-            self.rows = rows = FittedRows(fit, fitted_data, new)
+            self.rows = rows = FittedRows(fit, fitted_data, new, panel)
             self._doubled = shapes_on_doubled_rows(rows)
             has_new_context = rows.level_growth or rows.changed_context
             in_new_context = ShapeRecorder(rows.in_new_context, with_values=True) if has_new_context else None
@@ -149,9 +149,9 @@ class FittedState:
 
     @functools.cached_property
     def _in_full(self) -> DryRun:
-        """The run on the fitted data, with every step of its scans."""
+        """The run on the fitted data, with every step of its scans and ODEs."""
         with _quietly():
-            return self._fitted.in_full(self.rows.fitted) if self._fitted.has_a_scan else self._fitted
+            return self._fitted.in_full(self.rows.fitted) if self._fitted.has_a_loop else self._fitted
 
     @functools.cached_property
     def _statements_with_rows(self) -> list[str]:
@@ -208,6 +208,7 @@ class FittedState:
                 check_external_columns(self.rows, self._fitted_calls)
                 check_path(self.rows, self._finder, self._freezer)
             self._check_ambiguities(names)
+            self._check_row_axis(names)
             events = self._finder.single_events
             by_row = [name for name in self._statements_with_rows if name in names and name not in events]
             check_rows_alone(self.rows, self._finder, self._run_frozen, [*by_row, *priors])
@@ -237,13 +238,31 @@ class FittedState:
                 )
                 raise ValueError(located(message, lines[entry]))
 
+    def _run_on_new_rows(self) -> tuple[Freezer, DryRun]:
+        freezer = Freezer(self._fitted_calls, self._freezer.distinct)
+        return freezer, self._fitted.in_full(freezer.watching(self.rows.new))
+
+    def _check_row_axis(self, names: Collection[str]) -> None:
+        """Raises ValueError if a matrix of the fitted series and shape may be at other times, and that matters."""
+        has_classes = any(each.classes for each in self._fitted.statements.values())
+        if has_classes or not (panel := self.rows.panel_of_fitted_series()) or self.by_row:
+            return
+        later = FittedState(self._fit, self._fitted_data, self.rows.new, panel)._run_on_new_rows()[1]
+        frozen = self._run_on_new_rows()[1]
+        for name in (name for name in names if name in self._statements_with_rows and is_changed(frozen, later, name)):
+            message = (
+                f"{name!r} uses a summary or an origin along one axis of a matrix of shape {panel}. The new one has "
+                "that shape too, so it may hold other rows or other columns, such as later times. For the fitted "
+                "value, use m.constant. For the new one, compute it outside the model, and give it as data."
+            )
+            raise ValueError(located(message, self._fitted.run.lines[name]))
+
     def _check_ambiguities(self, names: Collection[str]) -> None:
         """Raises ValueError if a call could mean the fitted rows or the new ones, and the two give other numbers."""
         fitted_calls = self._all_fitted_calls()
         if not any(saved.ambiguity or saved.repeated_value or saved.constant for saved in fitted_calls):
             return
-        freezer = Freezer(self._fitted_calls, self._freezer.distinct)
-        frozen = self._fitted.in_full(freezer.watching(self.rows.new))
+        freezer, frozen = self._run_on_new_rows()
         used = frozen.run.tracer.origins([each.tensors for each in frozen.statements.values()])
         for origin, conflict in freezer.conflicts.items():
             if origin in used or not frozen.run.constants or self._escapes_the_constants(conflict):

@@ -192,7 +192,7 @@ class Freezer(CallWatcher):
             with untraced():
                 self._tensors[id(fitted)] = tracer.input(
                     fitted.value.to(torch.get_default_dtype()), Origin("parameter", name)
-                )
+                ).requires_grad_(self.bound.differentiates)
         return self._tensors[id(fitted)].to(fitted.value.dtype, copy=True)
 
     @staticmethod

@@ -1,12 +1,12 @@
 """Finds normalising totals: sums over rows that depend on parameters, and end in a denominator or a logarithm.
 
 A group's normalising total, as in a conditional logit, is part of the likelihood of that group's rows. So it is
-computed on the new rows. A total that is divided by data is a mean, and keeps its fitted value. One whose terms
-are divided instead, so that their weights add up to 1, may be either.
+computed on the new rows. It must show itself by making shares: its own terms are divided by it. A total that is divided
+by data is a mean, and keeps its fitted value. One with weights that its numerator lacks may be either.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,7 +29,8 @@ _BY_INDEX = {"index_add", "scatter_add", "scatter_reduce", "index_reduce", "inde
 _TOTALS = {"sum", "nansum", "prod", "matmul", "rmatmul", "mm", "mv", "dot", "einsum"}
 _DIVISIONS = {"div", "truediv", "itruediv", "true_divide", "divide"}
 _SCALINGS = _DIVISIONS | {"mul", "rmul", "multiply"}
-_SHIFTS = {"add", "sub"}
+_SHIFTS = {"add", "sub", "iadd", "isub", "subtract"}
+_MOST_FACTORS = 8  # A loop in Python would make a list as long as the rows.
 _INVERTS = {"reciprocal", "rdiv", "rtruediv", "log", "log1p", "log2", "log10"}
 _PASSES_ON = {
     "getitem", "gather", "index_select", "take", "take_along_dim", "repeat_interleave", "stack", "cat", "setitem",
@@ -40,7 +41,8 @@ _PASSES_ON = {
 _AMBIGUOUS_TOTAL = (
     "The model adds up some of its rows, in a quantity that depends on parameters, and that total may be the fitted "
     "rows' or the new ones'. For the fitted one, write it as a mean, dividing after the sum, or as a total of the data "
-    "alone. For the new one, fold the groups into a panel, as in x.view(-1, size).sum(1)."
+    "alone. For the new one, divide the very terms that it adds up, as in w * u / total[group] if it is of w * u; or "
+    "fold the groups into a panel, as in x.view(-1, size).sum(1)."
 )
 
 
@@ -55,9 +57,14 @@ class _Total:
     selects: bool = False  # Its operand has only some of the rows.
     masks: bool = False  # Some rows of its operand count for nothing.
     is_averaged: bool = False
-    is_weighted: bool = True  # At every visit, the weights of its terms add up to 1.
     is_relative: bool = False  # The rows are scaled by it so that they average 1, as in `n[g] * u / total[g]`.
-    terms: Tensor | None = None
+    is_inverted: bool = False  # So a product with it is a division.
+    makes_shares: bool = False
+    log_terms: list[Tensor] = field(default_factory=list)  # From each visit.
+
+    @property
+    def may_be_a_mean(self) -> bool:
+        return self.is_averaged or self.is_relative or not self.makes_shares
 
 
 class Totals:
@@ -66,21 +73,17 @@ class Totals:
         self._totals: dict[CallSite, _Total] = {}
         self._call_sites = WeakIdKeyDictionary()  # For a tensor, the call sites of the totals that it carries.
         self._behind = WeakIdKeyDictionary()  # And those of all the totals that it is computed from.
-        self._scalings = WeakIdKeyDictionary()  # For a function of parameters times or over data, that call.
+        self._factors = WeakIdKeyDictionary()  # For a product, or a sum of logarithms: its latest factors.
 
-    def add(self, tracer: Tracer, call: Call, results: list[Tensor], axes: Axes, doubled: list[float] | None) -> None:
-        """Records a summary that depends on parameters, if it is a sum or a maximum.
-
-        `doubled` are its `largest_terms` when every row is given twice. Weights that the model computes then halve.
-        """
+    def add(self, tracer: Tracer, call: Call, results: list[Tensor], axes: Axes) -> None:
+        """Records a summary that depends on parameters, if it is a sum or a maximum."""
         if not (how := _kind_of_total(call)):
             return
         new = _Total(current_line(), tracer.origins(call.operands), how == "max", call.name in _NORMALISERS)
         total = self._totals.setdefault(call.site, new)
         total.visits += 1
-        halves = any(now < 0.6 * old for old, now in zip(largest_terms(tracer, call), doubled or (), strict=False))
-        total.is_weighted &= halves or self._has_unit_weights(tracer, call)
-        total.terms = tensors_in(call.operands)[-1]
+        total.makes_shares |= call.name in _NORMALISERS and not call.name.endswith("logsumexp")
+        total.log_terms += _log_terms(tracer, call)
         with untraced():
             for each, own in zip(call.operands, axes, strict=True):
                 if isinstance(each, Tensor) and own:
@@ -90,33 +93,19 @@ class Totals:
                     total.by_group |= call.name in _BY_INDEX or is_partition
                     total.selects |= len(counts) not in self._lengths and each.numel() not in self._lengths
                     total.masks |= not counts.all()
+        if not total.makes_shares or call.name not in _NORMALISERS:
+            self._behind[results[0]] = {call.site}
         if call.name not in _NORMALISERS:
-            self._call_sites[results[0]] = self._behind[results[0]] = {call.site}
-
-    def _has_unit_weights(self, tracer: Tracer, call: Call) -> bool:
-        """Whether each group's sum is 1 once its terms are 1, but for the data by which they were last scaled."""
-        if call.name not in _BY_INDEX | _TOTALS - {"prod"}:
-            return False
-
-        def on_ones(call: Call, through: bool) -> Tensor:
-            ones = {
-                number: on_ones(self._scalings[each], False)
-                if through and each in self._scalings
-                else torch.ones_like(each)
-                for number, each in enumerate(call.operands)
-                if isinstance(each, Tensor) and tracer.is_traced(each)
-            }
-            start = {0: torch.zeros_like(call.operands[0])} if call.name in _BY_INDEX else {}
-            return call.with_operands(ones | start).run()
-
-        with untraced():
-            sums = on_ones(call, True)
-            return bool(sums.any()) and torch.allclose(sums, (sums != 0).to(sums.dtype))
+            self._call_sites[results[0]] = {call.site}
 
     def follow(self, tracer: Tracer, call: Call, results: list[Tensor]) -> None:
+        """For every call, since any may use a total."""
+        self._follow_total(tracer, call, results)
+        self._follow_shares(tracer, call, results)
+
+    def _follow_total(self, tracer: Tracer, call: Call, results: list[Tensor]) -> None:
         """Records whether the call divides by a total, takes its logarithm, averages it, or passes it on."""
         operands = call.operands
-        self._follow_weights(tracer, call, results)
         call_sites: list[set[CallSite]] = [
             self._call_sites.get(each, set()) if isinstance(each, Tensor) else set() for each in operands
         ]
@@ -125,9 +114,8 @@ class Totals:
         is_negative_power = call.name == "pow" and isinstance(operands[1], int | float) and operands[1] < 0
         if call.name in _DIVISIONS or call.name in _INVERTS or is_negative_power:
             for call_site in call_sites[1 if call.name in _DIVISIONS else 0]:
-                total = self._totals[call_site]
-                total.normalises = True
-                total.is_weighted &= operands[0] is not total.terms  # Terms over their own total are shares.
+                self._totals[call_site].normalises = True
+                self._totals[call_site].is_inverted |= not call.name.startswith("log")
         if call.name in _DIVISIONS and not tracer.is_traced(operands[1]):
             for call_site in call_sites[0]:
                 self._totals[call_site].is_averaged = True
@@ -136,23 +124,32 @@ class Totals:
         elif call.target is not None:
             self._call_sites.pop(call.target, None)
 
-    def _follow_weights(self, tracer: Tracer, call: Call, results: list[Tensor]) -> None:
-        if call.name in _SCALINGS and call.target is None and sum(map(tracer.is_traced, call.operands)) == 1:
-            self._scalings[results[0]] = call
-        if not (behind := set().union(*(self._behind.get(each, ()) for each in tensors_in(call.operands)))):
+    def _follow_shares(self, tracer: Tracer, call: Call, results: list[Tensor]) -> None:
+        """Records whether the call puts a total's own terms over it, and whether the result then averages 1."""
+        traced = [each for each in tensors_in(call.operands) if tracer.is_traced(each)]
+        factors = [*traced, *(factor for each in traced for factor in self._factors.get(each, ()))]
+        combines = call.name in _SCALINGS | _SHIFTS
+        if (combines or call.name == "exp") and call.target is None:
+            self._factors[results[0]] = factors[:_MOST_FACTORS]
+        if not (behind := set().union(*(self._behind.get(each, ()) for each in traced))):
             return
-        self._behind.update((each, behind) for each in results)
-        if call.name in _SCALINGS | _SHIFTS and _averages_one(results[0], call.name in _SHIFTS):
-            for call_site in behind:
-                self._totals[call_site].is_relative = True
+        for call_site in behind if combines else ():
+            total, is_in_logs = self._totals[call_site], call.name in _SHIFTS
+            total.is_relative |= _averages_one(results[0], is_in_logs)
+            if total.normalises and not total.makes_shares:
+                numerators = [each for each in factors if call_site not in self._behind.get(each, ())]
+                divides = is_in_logs or total.is_inverted or call.name in _DIVISIONS
+                total.makes_shares = _are_shares(results[0], is_in_logs) or (
+                    divides and _holds_terms(numerators, total.log_terms, is_in_logs)
+                )
+        self._behind.update((each, behind | self._behind.get(each, set())) for each in results)
 
     def shares(self, tag: Callable[[CallSite], Origin]) -> set[CallSite]:
         """The totals that normalise and are no means in disguise, and the maxima that shift their terms."""
         found = {
             call_site
             for call_site, total in self._totals.items()
-            if total.normalises and not total.is_maximum
-            if not (total.is_averaged or total.is_weighted or total.is_relative)
+            if total.normalises and not (total.is_maximum or total.may_be_a_mean)
         }
         behind = frozenset().union(*(self._totals[call_site].origins for call_site in found))
         return found | {site for site, total in self._totals.items() if total.is_maximum and tag(site) in behind}
@@ -171,9 +168,7 @@ class Totals:
             is_grouped = total.by_group or is_one_of_several or normalises_a_subset or tag(call_site) in in_one_event
             if total.is_maximum or (total.is_averaged and not total.normalises):
                 continue
-            may_be_a_mean = total.is_averaged or (
-                (total.is_weighted or total.is_relative) and tag(call_site) not in in_one_event
-            )
+            may_be_a_mean = total.is_averaged if tag(call_site) in in_one_event else total.may_be_a_mean
             if total.normalises and is_grouped and not may_be_a_mean:
                 normalising.add(call_site)
             elif total.by_group or total.selects or (total.masks and total.normalises):
@@ -196,15 +191,49 @@ def _averages_one(tensor: Tensor, is_in_logs: bool) -> bool:
         return bool(errors.mean().abs() < 100 * torch.finfo(tensor.dtype).eps * errors.abs().mean())
 
 
-def largest_terms(tracer: Tracer, call: Call) -> list[float]:
-    """The largest size in each real operand of a sum that depends on parameters. Empty for any other call."""
-    is_in_logs = call.name.endswith("logsumexp")
-    if not (is_in_logs or call.name in _BY_INDEX | _TOTALS) or not any(map(tracer.is_traced, call.operands)):
-        return []
+def _log_terms(tracer: Tracer, call: Call) -> list[Tensor]:
+    """The logarithms of what the call adds up. Empty if it weights them itself, as `w @ v` does."""
+    operands = [each for each in tensors_in(call.operands[call.name in _BY_INDEX :]) if each.is_floating_point()]
     with untraced():
-        terms = [each.detach() for each in tensors_in(call.operands[call.name in _BY_INDEX :])]
-        real = [each for each in terms if each.is_floating_point() and each.numel()]
-        return [(each.max().exp() if is_in_logs else each.abs().max()).item() for each in real]
+        terms = [each.detach() for each in operands if tracer.is_traced(each)]
+        weights = [each for each in operands if not tracer.is_traced(each)]
+        if len(terms) != 1 or not all(((each == 0) | (each == 1)).all() for each in weights):
+            return []
+        return [(terms[0].clone() if call.name.endswith("logsumexp") else terms[0].abs().log()).flatten()]
+
+
+def _holds_terms(factors: list[Tensor], log_terms: list[Tensor], are_logs: bool) -> bool:
+    """Whether a factor of the numerator has all the terms, or the numerator itself, which comes first, only terms."""
+    with untraced():
+        terms = _counted(torch.cat([torch.zeros(0), *log_terms]))
+        logs = [_counted(each.detach() if are_logs else each.detach().abs().log()) for each in factors]
+        exponents = [] if are_logs else [_counted(each.detach()) for each in factors[1:]]
+        is_a_choice = any(len(each) > 1 and _is_among(each, terms) for each in logs[:1])
+        return is_a_choice or (len(terms) > 0 and any(_is_among(terms, each) for each in logs + exponents))
+
+
+def _counted(logs: Tensor) -> Tensor:
+    """Sorted, and without the terms that are masked, as by -1e9."""
+    return logs[logs.isfinite() & (logs > -1e8)].to(torch.get_default_dtype()).sort().values
+
+
+def _is_among(some: Tensor, others: Tensor) -> bool:
+    """Whether each value occurs in `others` at least as often, to rounding. Both are sorted."""
+    slack = 16 * torch.finfo(some.dtype).eps * (1 + some.abs())
+
+    def count(values: Tensor, within: Tensor) -> Tensor:
+        return torch.searchsorted(values, some + within) - torch.searchsorted(values, some - within)
+
+    return bool((count(some, slack) <= count(others, 2 * slack)).all())
+
+
+def _are_shares(tensor: Tensor, is_in_logs: bool) -> bool:
+    """Whether they lie between 0 and 1 and add up to a number of groups. Parameters do not do that by chance."""
+    with untraced():
+        shares = (tensor.detach().double().exp() if is_in_logs else tensor.detach().double()).flatten()
+        total, slack = shares.sum(), 16 * torch.finfo(torch.get_default_dtype()).eps
+        is_whole = total > 0.5 and (total - total.round()).abs() < slack * total.sqrt()
+        return bool(is_whole and shares.min() >= 0 and shares.min() < 1 - slack and shares.max() <= 1 + slack)
 
 
 def _kind_of_total(call: Call) -> str | None:

@@ -13,7 +13,7 @@ from cobnut._model.origins import data_names
 from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.fitted_rows import FittedRows, RowChoice
 from cobnut._prediction.freezing.summaries.finder import SummaryFinder
-from cobnut._prediction.replay.dry_run import MOST_STEPS_IN_PYTHON, DryRun, StatementKind
+from cobnut._prediction.replay.dry_run import DryRun, StatementKind
 from cobnut._support.source_lines import Line, located
 
 FrozenRun = Callable[[BoundModel], DryRun]
@@ -38,8 +38,10 @@ def check_rows_alone(rows: FittedRows, finder: SummaryFinder, run_frozen: Frozen
             message = f"{_subject(whole, name)} depends on the rows' ranks, which new rows would change."
             raise ValueError(located(f"{message} {ADVICE}", finder.ranks[tag]))
     for order in _orders(finder):
-        choice, all_rows = _run_in_order(rows, whole, run_frozen, order)
-        first, altered = _runs_without_the_last_rows(rows, run_frozen, choice)
+        all_rows = (
+            whole if order is torch.arange and not whole.has_a_loop else run_frozen(rows.with_outcome_rows(order))
+        )
+        first, altered = _runs_without_the_last_rows(rows, run_frozen, order)
         for name in names:
             has_moved = not all(
                 _is_at_the_ends(changed, not finder.opaque) for changed in changed_rows(all_rows, first, name)
@@ -54,18 +56,6 @@ def check_rows_alone(rows: FittedRows, finder: SummaryFinder, run_frozen: Frozen
                         next(iter(finder.opaque), None) or whole.run.lines[name],
                     )
                 )
-
-
-def _run_in_order(rows: FittedRows, whole: DryRun, run_frozen: FrozenRun, order: RowChoice) -> tuple[RowChoice, DryRun]:
-    """The rows to check, and a run on them. A scan's steps are taken in Python, so only the first rows, if they run."""
-
-    def start(count: int) -> Tensor:
-        return order(count)[:MOST_STEPS_IN_PYTHON]
-
-    is_long_scan = whole.has_a_scan and max(rows.observed) > MOST_STEPS_IN_PYTHON
-    if is_long_scan and not (run := run_frozen(rows.with_outcome_rows(start))).error:
-        return start, run
-    return order, whole if order is torch.arange and not whole.has_a_scan else run_frozen(rows.with_outcome_rows(order))
 
 
 def _runs_without_the_last_rows(
@@ -133,7 +123,7 @@ def _with_another_end(rows: Tensor) -> Tensor:
 def _is_changed_throughout(one: DryRun, other: DryRun, name: str) -> bool:
     """Whether the first element and most others differ. Rows may lie along any axis, so it counts elements."""
     pairs = zip(tensors_at(one, name), tensors_at(other, name), strict=False)
-    changed = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape and not one.follows_a_solver(a)]
+    changed = [differences(a, b, one.solver_error(a)).flatten() for a, b in pairs if a.shape == b.shape]
     return any(len(each) > 2 and each[0] and each.sum() > 0.75 * len(each) for each in changed)
 
 
@@ -163,16 +153,16 @@ def is_changed(one: DryRun, other: DryRun, name: str) -> bool:
 def changed_rows(one: DryRun, other: DryRun, name: str) -> Iterator[Tensor]:
     """For each tensor of a statement, whether each row that the two runs have in common differs."""
     for a, b in zip(tensors_at(one, name), tensors_at(other, name), strict=False):
-        if a.dim() == b.dim() and not one.follows_a_solver(a):
+        if a.dim() == b.dim():
             axis = next((axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]), 0)
-            if (changed := differences(a, b)).numel():
+            if (changed := differences(a, b, one.solver_error(a))).numel():
                 yield torch.atleast_1d(changed).movedim(axis, 0).unsqueeze(-1).flatten(1).any(1)
 
 
-def differences(a: Tensor, b: Tensor) -> Tensor:
-    """Which elements differ by more than rounding, over the part of each axis that both have."""
+def differences(a: Tensor, b: Tensor, error: float = 0.0) -> Tensor:
+    """Which elements differ by more than rounding and a relative `error`, over the part of each axis that both have."""
     common = tuple(slice(min(extents)) for extents in zip(a.shape, b.shape, strict=True))
-    share = torch.finfo(a.dtype).eps ** 0.4 if a.is_floating_point() else 0.0
+    share = max(error, torch.finfo(a.dtype).eps ** 0.4) if a.is_floating_point() else 0.0
     a, b = a.detach()[common].double(), b.detach()[common].double()
     sizes = a.abs().nan_to_num(0, 0, 0)
     scale = sizes.mean().item() if a.numel() else 0.0

@@ -13,7 +13,6 @@ from cobnut._model.origins import Origin
 from cobnut._model.running import BoundModel
 from cobnut._prediction.freezing.calls import Call, CallSite, CallWatcher
 from cobnut._prediction.freezing.fitted_rows import FittedRows, twice
-from cobnut._prediction.freezing.normalising_totals import largest_terms
 from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._support.torch_internals import untraced
 
@@ -52,7 +51,6 @@ class ShapeRecorder(CallWatcher):
         self.thinned: dict[tuple[CallSite, int], Tensor] = {}  # What each call such as `x[::10]` gave.
         self.shapes: dict[tuple[CallSite, int], Shapes] = {}
         self.values: dict[tuple[CallSite, int], list[Any]] = {}  # None for an operand that is not external.
-        self.largest_terms: dict[tuple[CallSite, int], list[float]] = {}  # Of each sum that depends on parameters.
         self._with_values = with_values
         self.dry_run = DryRun(self.watching(bound))
 
@@ -63,8 +61,6 @@ class ShapeRecorder(CallWatcher):
         if call.key in self._held:
             with untraced():
                 result = self.run.tracer.data(self._held[call.key], Origin("constant", "held"))
-        if terms := largest_terms(self.run.tracer, call):
-            self.largest_terms[call.key] = terms
         if self._thins(call):
             self.thinned[call.key] = copied(result)
         self.shapes[call.key] = Shapes.of(call, result)

@@ -16,7 +16,7 @@ from cobnut._model.model import Model, as_tensor, check_distribution, run_of
 from cobnut._model.origins import Origin
 from cobnut._model.run import Reading, Run
 from cobnut._model.running import BoundModel, torch_settings
-from cobnut._prediction.replay.replay import TracedRun
+from cobnut._prediction.replay.replay import TracedRun, has_a_loop
 from cobnut._prediction.replay.snapshot import tensors_of
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
@@ -24,7 +24,7 @@ from cobnut.constraints._interface import Transform
 CANNOT_RUN = (ValueError, RuntimeError, LookupError, AssertionError, ArithmeticError, TypeError, AttributeError)
 """What a correct model may raise on rows that it was not written for."""
 
-MOST_STEPS_IN_PYTHON = 2000
+_MOST_STEPS_IN_PYTHON = 2000
 """A longer scan is quicker to compile than to run step by step."""
 
 
@@ -45,7 +45,8 @@ class Statement(NamedTuple):
 class DryRun:
     """Runs the model once. An error is not raised, but kept as `error`, with the `statements` that came before it.
 
-    A parameter's element has the same value whatever the parameter's size, so runs on other rows can be compared.
+    A parameter's element has the same value whatever the parameter's size, so runs on other rows can be compared. That
+    value is arbitrary, unless the model's `draw` has one.
     """
 
     def __init__(self, bound: BoundModel, perturbed: dict[str, int] | None = None, exact: bool = False) -> None:
@@ -56,6 +57,7 @@ class DryRun:
         self.statements: dict[str, Statement] = {}
         self.error: Exception | None = None
         self._perturbed, self._phases = perturbed or {}, defaultdict[str, int](itertools.count().__next__)
+        self._bound = bound
         try:
             with torch_settings(bound.dtype):
                 bound.run(self._read, exact, make_model=self._make_model)
@@ -69,30 +71,36 @@ class DryRun:
         return not self.error and all(itertools.starmap(expands_to, observed))
 
     @property
-    def has_a_scan(self) -> bool:
-        return any(call.name == "loop_results" for call in self.run.tracer.graph.calls)
+    def has_a_loop(self) -> bool:
+        return has_a_loop(self.run.tracer.graph.calls)
 
-    def follows_a_solver(self, tensor: Tensor) -> bool:
-        """Such a tensor cannot be compared: a trace holds only an ODE's first step, which depends on the last time."""
+    @property
+    def may_hide_changes(self) -> bool:
+        """Whether arbitrary parameters overflow, or may in a loop. Values that are lost compare equal to each other."""
+        tensors = (each for statement in self.statements.values() for each in statement.tensors)
+        return self.has_a_loop or not all(each.isfinite().all() for each in tensors if self.run.tracer.is_traced(each))
+
+    def solver_error(self, tensor: Tensor) -> float:
+        """How far other times may move it, as a share: they give an ODE other steps, whose errors add up."""
         tracer = self.run.tracer
         calls = needed_calls(tracer.graph, [tracer.view(tensor)]) if tracer.failures else []
-        return any(call.kwargs.get("conditional") for call in calls)
+        follows_a_solver = any(call.kwargs.get("conditional") for call in calls)
+        return max(each.rtol for each in tracer.failures) ** 0.5 if follows_a_solver else 0.0
 
     def in_full(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> "DryRun":
-        """Another run of this model, whose values are to be compared, so it takes every step of a scan."""
+        """Another run of this model, whose values are to be compared, so it takes every step of a scan or an ODE."""
         extents = [extent for each in bound.entries.values() for extent in getattr(each.value, "shape", ())]
         has_a_solver = any(each.is_solver for each in self.run.tracer.failures)  # An exact run would solve in Python.
-        is_short = max(extents, default=0) <= MOST_STEPS_IN_PYTHON and not has_a_solver
-        other = DryRun(bound, perturbed, exact=self.has_a_scan and is_short)
-        if self.has_a_scan and not is_short:
-            other._run_compiled_scans(bound)
+        is_short = max(extents, default=0) <= _MOST_STEPS_IN_PYTHON and not has_a_solver
+        other = DryRun(bound, perturbed, exact=self.has_a_loop and is_short)
+        if self.has_a_loop and not is_short:
+            other._run_compiled_loops(bound)
         return other
 
-    def _run_compiled_scans(self, bound: BoundModel) -> None:
+    def _run_compiled_loops(self, bound: BoundModel) -> None:
         """Writes into the statements' tensors, which are copies, so that they keep their origins."""
         stated = [tensor for each in self.statements.values() for tensor in (*each.tensors, each.value)]
         tensors = [each for each in stated if each is not None and self.run.tracer.is_traced(each)]
-        tensors = [each for each in tensors if not self.follows_a_solver(each)]
         for tensor, value in zip(tensors, TracedRun(bound, self.run).true_values(tensors), strict=True):
             tensor.detach().copy_(value)
 
@@ -109,7 +117,13 @@ class DryRun:
                 along = torch.arange(extent).view(-1, *[1] * (len(shape) - axis - 1))
                 shift = 0.3 if self._perturbed.get(name) == axis else 0.0
                 steps += along * (2 + axis) ** 0.5 + shift * (along == 0)
-            return Reading(tracer.input(transform.forward(0.1 + 0.8 * (steps % 1))[0], Origin("parameter", name)))
+            value = transform.forward(0.1 + 0.8 * (steps % 1))[0]
+            if (draw := self._bound.draw.get(name)) is not None and draw.dim() == value.dim():
+                common = [slice(min(extents)) for extents in zip(draw.shape, value.shape, strict=True)]
+                if (moved := self._perturbed.get(name)) is not None:
+                    common[moved] = slice(1, common[moved].stop)
+                value[tuple(common)] = draw[tuple(common)].to(value)
+            return Reading(tracer.input(value, Origin("parameter", name)).requires_grad_(self._bound.differentiates))
 
 
 def _classes(dist: Distribution) -> int:

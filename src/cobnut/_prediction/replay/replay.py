@@ -1,5 +1,6 @@
 """Compiles a model as a function of its parameters' constrained values, and runs it for a chunk of draws at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -68,9 +69,10 @@ def torch_target(device: str | torch.device, default: str | torch.device) -> Tar
     return open_target(chosen)
 
 
-def _read_constrained(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+def _read_constrained(bound: BoundModel, tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
     with untraced():
-        return Reading(tracer.input(transform.forward(probe(shape, 0.5))[0], Origin("parameter", name)))
+        value = tracer.input(transform.forward(probe(shape, 0.5))[0], Origin("parameter", name))
+        return Reading(value.requires_grad_(bound.differentiates))
 
 
 class _UnoptimisedHost(Host):
@@ -103,13 +105,13 @@ class TracedRun(Compilable):
     def true_values(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A trace takes only the first step of a scan or an ODE, so the tensors that follow one are compiled."""
         tracer, values = self.run.tracer, [each.detach() for each in tensors]
-        if not _has_a_loop(self.graph.calls):
+        if not has_a_loop(self.graph.calls):
             return values
         views = {place: tracer.view(each) for place, each in enumerate(tensors) if tracer.is_traced(each)}
         leaves = {
             place: Leaf(view, values[place].dtype)
             for place, view in views.items()
-            if values[place].numel() and _has_a_loop(needed_calls(self.graph, [view]))
+            if values[place].numel() and has_a_loop(needed_calls(self.graph, [view]))
         }
         function = self.function(list(leaves.values()), _UnoptimisedHost())
         with torch.no_grad():
@@ -118,7 +120,7 @@ class TracedRun(Compilable):
         return values
 
 
-def _has_a_loop(calls: Sequence[Call]) -> bool:
+def has_a_loop(calls: Sequence[Call]) -> bool:
     return any(call.name == "loop_end" for call in calls)
 
 
@@ -128,7 +130,7 @@ class Replay(TracedRun):
     def __init__(self, bound: BoundModel, make_model: Callable[[Run], Model] = Model) -> None:
         try:
             with torch_settings(bound.dtype):
-                run = bound.run(_read_constrained, make_model=make_model)
+                run = bound.run(functools.partial(_read_constrained, bound), make_model=make_model)
         except (AttributeError, TypeError, ValueError) as error:
             if isinstance(bound, WithoutOutcomes) and bound.absent and "None" in str(error):
                 raise ValueError(f"{bound.refusal('failed')}\n{with_notes(error)}") from error

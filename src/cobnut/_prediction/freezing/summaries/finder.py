@@ -17,7 +17,7 @@ from torch import Tensor
 from cobnut._compiler.ir.graph import tensors_in
 from cobnut._model.origins import Origin, data_names
 from cobnut._prediction.freezing.calls import ODE_ARGUMENT, Axes, Call, CallSite, CallWatcher, is_in_an_ode
-from cobnut._prediction.freezing.fitted_calls import Ambiguity, FittedCall, FittedCalls, RepeatedValue
+from cobnut._prediction.freezing.fitted_calls import Ambiguity, FittedCall, FittedCalls, FittedValue, RepeatedValue
 from cobnut._prediction.freezing.fitted_rows import FittedRows
 from cobnut._prediction.freezing.normalising_totals import Totals
 from cobnut._prediction.freezing.repeated_values import constant_column, picks_alike, written_alike
@@ -52,6 +52,12 @@ _OTHER_BLOCK_LENGTH = (
     "fitted blocks, or blocks of their own. For the fitted summaries, fold with x.view(blocks, -1), or use m.constant. "
     "For the new ones, fold with x.view(-1, length), or compute them outside the model, and give them as a column."
 )
+_OTHER_WIDTH = (
+    "The model takes a summary or an origin from each series of a matrix, and the new matrix has another number of "
+    "columns. It may hold the fitted series at other times, or other series. For the fitted values, name the series, "
+    'with dims="series" in m.observe and their labels in coords; or use m.constant. For the new ones, give the matrix '
+    "flat and fold it with x.view(-1, length), or compute them outside the model."
+)
 
 
 class SummaryFinder(CallWatcher):
@@ -67,7 +73,8 @@ class SummaryFinder(CallWatcher):
         self._row_axes = RowAxes(rows.lengths)
         # The summaries that take rows by an index, each with the names of its columns.
         self._gathered: list[tuple[Call, FittedCall, list[str], Line | None]] = []
-        self._blocks: set[int] = set()  # The number of blocks in each panel whose blocks have changed in length.
+        # The number of blocks in each panel whose blocks have changed in length, with the error if that matters.
+        self._blocks = dict.fromkeys(rows.unidentified_series(), _OTHER_WIDTH)
         self._in_loops: set[CallSite] = set()
         self._starts_from_a_row = False  # Whether the latest ODE's `y0` is a row's value.
         self.fitted_calls: FittedCalls = defaultdict(dict)
@@ -90,7 +97,7 @@ class SummaryFinder(CallWatcher):
             return result
         counts = (self._rows.fitted.entries[name].value for name in self._rows.counts)
         if folds_by_count(call, shapes, self._doubled.shapes.get(call.key), list(counts)):
-            self._blocks.add(len(results[0]))
+            self._blocks[len(results[0])] = _OTHER_BLOCK_LENGTH
         if call.name == ODE_ARGUMENT and self._restarts(call):
             return result
         if in_loop := bool(tracer.loops(results)):
@@ -108,6 +115,7 @@ class SummaryFinder(CallWatcher):
             self._classify_summary(call, results, saved, axes)
         elif not (is_summary or in_loop):
             self.levels.follow(call, result, axes, has_rows)
+        self._doubt_the_blocks(saved, [each.value for each in saved.operands.values() if isinstance(each, FittedValue)])
         if is_pick(call) and any(axes) and not has_rows and not tracer.is_traced(results[0]):
             saved.fallback = self.marks.save(results[0])
         if saved.operands or saved.fallback or is_summary:
@@ -155,7 +163,7 @@ class SummaryFinder(CallWatcher):
     def _classify_summary(self, call: Call, results: list[Tensor], saved: FittedCall, axes: Axes) -> None:
         """Records why a summary might not be frozen after all: as a normalising total, or as a repeated value."""
         if any(fitted.snapshot for fitted in saved.result or saved.summary or ()):
-            self._totals.add(self.run.tracer, call, results, axes, self._doubled.largest_terms.get(call.key))
+            self._totals.add(self.run.tracer, call, results, axes)
         else:
             saved.constant = constant_column(call, axes)
         if saved.result:
@@ -163,8 +171,13 @@ class SummaryFinder(CallWatcher):
         of_a_panel = any(
             own and each.dim() > 1 for each, own in zip(call.operands, axes, strict=True) if torch.is_tensor(each)
         )
-        if of_a_panel and not saved.repeated_value and not self._blocks.isdisjoint(results[0].shape):
-            saved.ambiguity = Ambiguity(_OTHER_BLOCK_LENGTH, current_line())
+        if of_a_panel and not saved.repeated_value:
+            self._doubt_the_blocks(saved, results[:1])
+
+    def _doubt_the_blocks(self, saved: FittedCall, frozen: list[Tensor]) -> None:
+        """Marks the call as ambiguous if what it freezes has an element for each block."""
+        for blocks in self._blocks.keys() & {extent for each in frozen for extent in each.shape}:
+            saved.ambiguity = Ambiguity(self._blocks[blocks], current_line())
 
     def _mark_repeated_values(self, call: Call, saved: FittedCall, axes: Axes) -> None:
         """Marks a summary that only passes on a value that is the same in every row, or in all of a group's."""

@@ -116,7 +116,7 @@ class LevelTables:
             else:
                 self._mixed = dict.fromkeys(self._tables(array), current_line()) | self._mixed
         if tables:
-            self._totals.add(tracer, call, results, [[] for _ in call.operands], None)
+            self._totals.add(tracer, call, results, [[] for _ in call.operands])
             self._with_parameters.append((_Combination(call.site, tables, current_line()), is_view(results[0])))
             self._marks.tag_results(call, results)
 
