@@ -139,6 +139,35 @@ def test_no_chain_starts_in_a_mode_of_no_mass(device):
 
 
 @pytest.mark.slow
+def test_no_chain_follows_an_unfinished_path_to_a_mode_of_no_mass():
+    def model(m, t, y):
+        def effects(name, scale):
+            prior = D.Normal(m.param(f"{name}_mean", D.Normal(0, scale)), m.param(f"{name}_sd", D.HalfNormal(scale)))
+            return m.param(name, prior, shape=(len(y), 1))
+
+        wave = effects("amplitude", 1) * torch.sin(m.param("w", D.LogNormal(0.5, 0.7)) * t)
+        m.observe("y", D.Normal(effects("level", 5) + wave, m.param("sigma", D.HalfNormal(1))), y)
+
+    rng = np.random.default_rng(0)
+    t = rng.uniform(0, 6, (30, 8))
+    y = rng.normal(rng.normal(0, 3, (30, 1)) + rng.normal(0.5, 0.1, (30, 1)) * np.sin(2 * t), 0.5)
+    fits = (cn.sample(model, {"t": t, "y": y}, draws=50, seed=seed) for seed in range(10))
+    assert sum((fit["w"] - 2).abs().max() < 0.3 for fit in fits) >= 6  # If half of the chains follow such paths, none.
+
+
+@pytest.mark.slow
+def test_far_peaks_of_no_mass_do_not_push_out_a_near_mode(device):
+    centres = torch.tensor([-0.45, 0.45, *range(8, 64, 8), *range(-56, 0, 8)])
+    log_weights = torch.tensor([math.log(0.6), math.log(0.4), *[-30] * 14])
+
+    def model(m):
+        m.add((log_weights + D.Normal(centres, 0.1).log_prob(m.param("x", D.Normal(0, 30)))).logsumexp(0))
+
+    for seed in range(3):
+        assert_mean((cn.sample(model, seed=seed, device=device)["x"] > 0).double(), 0.4, largest_error=0.02)
+
+
+@pytest.mark.slow
 def test_peaks_that_trajectories_cross_are_not_called_modes():
     fit = cn.sample(lambda m: m.param("x", mixture([0.5, 0.5], D.Normal(-1.4, 1), D.Normal(1.4, 1))), seed=1)
     assert not fit.warnings and "often cross" in fit.choices["modes"]

@@ -8,6 +8,8 @@ import numpy as np
 # An end is ruled out if its region would hold next to no mass even were it this many times wider than the best one's,
 # in every coordinate, and level throughout.
 _WIDEST, _NEGLIGIBLE = 10_000, 1e-5
+LEAST_STARTING_WEIGHT = 1e-3  # Beside the heaviest mode's, for a mode to get a chain.
+DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
 _MOST_STARTS = 16
 _BEHIND = 20  # A path that is lower than the best by this, and by one more for each coordinate, gives no start.
 
@@ -49,8 +51,12 @@ def may_have_several_modes(ends: Ends) -> np.ndarray:
 
 
 def are_unfinished(ends: Ends) -> np.ndarray:
-    """Paths that ran out of steps not far behind the best, and so may have been on the way to another mode."""
-    return ~ends.converged & (ends.value > ends.value.max(-1, keepdims=True) - _BEHIND - _dims(ends))
+    """Paths that ran out of steps as high as a mode that gets a chain, and so may have been on the way to one.
+
+    No jump brings a chain back from such a mode, so a lower path would mostly strand it where there is no mass.
+    """
+    lowest = ends.value.max(-1, keepdims=True) + math.log(LEAST_STARTING_WEIGHT) - DOUBT * _dims(ends)
+    return ~ends.converged & (ends.value > lowest)
 
 
 def choose_ends(ends: Ends, chains: int) -> np.ndarray:

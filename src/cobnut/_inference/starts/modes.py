@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobnut._inference.starts.asking import Asking
-from cobnut._inference.starts.ends import Ends, choose_ends
+from cobnut._inference.starts.ends import DOUBT, LEAST_STARTING_WEIGHT, Ends, choose_ends
 from cobnut._inference.starts.peaks import separate_peaks, unfinished_beyond_a_valley
 
 _LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
-_LEAST_STARTING_WEIGHT = 1e-3
 _EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their weights are misjudged.
 _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
 _MANY_LONE_PEAKS = 4
-_DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
 _PROBES = 8
 _STEEPEST_FALL = 5  # In nats, one standard deviation from a peak. A normal falls by a half.
 
@@ -82,13 +80,13 @@ def survey(
     count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
     lone = sum(mode.end.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
-    has_lost = highest_lost > peaks.value[0] + np.log(_LEAST_STARTING_WEIGHT)
-    has_lost |= (weights[count:] > _LEAST_STARTING_WEIGHT).any()
+    has_lost = highest_lost > peaks.value[0] + np.log(LEAST_STARTING_WEIGHT)
+    has_lost |= (weights[count:] > LEAST_STARTING_WEIGHT).any()
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
     starts = [
         (mode.end.peak, mode.variance) if count > 1 else (mode.end.entry, mode.end.entry_variance)
         for mode, most in zip(modes, doubted, strict=True)
-        if most > np.log(_LEAST_STARTING_WEIGHT)
+        if most > np.log(LEAST_STARTING_WEIGHT)
     ]
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
@@ -130,7 +128,7 @@ def _weigh(modes: list[_Mode], places: np.ndarray) -> Asking[tuple[list[_Mode], 
     weights = np.exp([mode.log_mass - modes[0].log_mass for mode in modes])
     doubted = np.array([_most_log_weight(mode, modes[0]) for mode in modes])
     is_ridge = yield from _are_on_ridges(modes, places)
-    on_ridges = [modes[number].end for number in np.flatnonzero(is_ridge & (doubted > np.log(_LEAST_STARTING_WEIGHT)))]
+    on_ridges = [modes[number].end for number in np.flatnonzero(is_ridge & (doubted > np.log(LEAST_STARTING_WEIGHT)))]
     order = np.argsort(doubted < np.log(_LEAST_WEIGHT), kind="stable")
     order = order[~is_ridge[order]]
     return [modes[number] for number in order], weights[order], doubted[order], on_ridges
@@ -139,7 +137,7 @@ def _weigh(modes: list[_Mode], places: np.ndarray) -> Asking[tuple[list[_Mode], 
 def _most_log_weight(mode: _Mode, heaviest: _Mode) -> float:
     """The peak of a hierarchy is narrower than its bulk, so half of what a mode loses by being narrow is in doubt."""
     weight, height = mode.log_mass - heaviest.log_mass, mode.height - heaviest.height
-    return weight + max(0, height - weight) / 2 + _DOUBT * (mode.variance > 0).sum()
+    return weight + max(0, height - weight) / 2 + DOUBT * (mode.variance > 0).sum()
 
 
 def _leading_places(peaks: Ends, count: int) -> np.ndarray:

@@ -121,8 +121,8 @@ FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
 }
 
 // The earlier end that is within one standard deviation of the present point, or else -1. Of two ends that are near,
-// the lower gets its bit set in `crowding`. The present point's bit is MOST_ENDS.
-FUNCTION int same_end(const Chain *c, Vectors v, int *crowding) {
+// the lower gets its bit set in `crowding`, unless it is a peak itself. The present point's bit is MOST_ENDS.
+FUNCTION int same_end(const Chain *c, Vectors v, int converged, int *crowding) {
     GLOBAL const real *present = stored(v, PROPOSALS);
     ROLLED for (int number = 0; number < c->rare->ends; number++) {
         GLOBAL const real *end = end_of(v, number), *facts = facts_of(v, number);
@@ -135,7 +135,8 @@ FUNCTION int same_end(const Chain *c, Vectors v, int *crowding) {
         if (distance < 1 && facts[CONVERGED] != 0) return number;
         const wide rise = c->draw_log_density - facts[VALUE];
         *crowding |= (facts[CROWDS] != 0) << number;
-        if (distance < NEAR * (1 + fabs(rise))) *crowding |= 1 << (rise > 0 ? number : MOST_ENDS);
+        const int is_peak = rise > 0 ? facts[CONVERGED] != 0 : converged;
+        if (!is_peak && distance < NEAR * (1 + fabs(rise))) *crowding |= 1 << (rise > 0 ? number : MOST_ENDS);
     }
     return -1;
 }
@@ -153,9 +154,9 @@ FUNCTION int end_to_lose(const Chain *c, Vectors v, int crowding) {
 
 FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
     int crowding = 0;
-    const int same = same_end(c, v, &crowding), is_full = c->rare->ends == MOST_ENDS;
+    const int same = same_end(c, v, converged, &crowding), is_full = c->rare->ends == MOST_ENDS;
     const int number = is_full ? end_to_lose(c, v, crowding) : c->rare->ends, is_kept = same < 0 && number < MOST_ENDS;
-    if (same < 0 && is_full && !crowding && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
+    if (same < 0 && is_full && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
         const wide lost = is_kept ? facts_of(v, number)[VALUE] : c->draw_log_density;
         c->rare->highest_lost = fmax(c->rare->highest_lost, lost);
     }
