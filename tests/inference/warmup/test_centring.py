@@ -187,5 +187,10 @@ def test_ends_round_a_wide_peak_do_not_push_out_a_lower_mode():
 
 
 @pytest.mark.slow
+def test_the_second_search_does_not_lose_a_mode_that_the_first_found():
+    assert all(beside_forty_groups(1.0, seed) > 0.1 for seed in range(10))
+
+
+@pytest.mark.slow
 def test_a_mode_that_only_unfinished_paths_lead_to_gets_a_chain():
     assert all(0 < beside_forty_groups(0.3, seed) < 1 for seed in range(12))

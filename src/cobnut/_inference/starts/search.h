@@ -18,6 +18,7 @@
 // Down a funnel the density gains what the entropy loses, and at a weight of 1 the estimate's noise would decide.
 #define ENTROPY_WEIGHT 1.5
 #define NEAR 100  // The squared distance between two ends in standard deviations, over one more than their heights' gap.
+#define PEAK_LEAD 20  // In nats: how much higher an unfinished path must be to take the place of a peak.
 #define LEAST_GAIN 1e-8
 #define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
 
@@ -141,21 +142,29 @@ FUNCTION int same_end(const Chain *c, Vectors v, int converged, int *crowding) {
     return -1;
 }
 
-// The lowest of those that crowd a higher end, or else of all. Paths that stop at many places round one wide peak would
-// otherwise push out every lower mode.
-FUNCTION int end_to_lose(const Chain *c, Vectors v, int crowding) {
+// The highest end counts as a peak, since it leads to one that is no lower.
+FUNCTION wide worth_of_end(const Chain *c, wide value, int converged) {
+    const int is_highest = (real)value >= (real)fmax(c->rare->highest_end, c->draw_log_density);
+    return value + (converged || is_highest ? PEAK_LEAD : 0);
+}
+
+// The least worth keeping of those that crowd a higher end, or else of all. Paths that stop at many places round one
+// wide peak would otherwise push out every lower mode.
+FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged, int crowding) {
     int lost = MOST_ENDS;
-    wide lowest = !crowding || crowding >> MOST_ENDS ? c->draw_log_density : INFINITY;
-    ROLLED for (int number = 0; number < MOST_ENDS; number++)
-        if ((!crowding || crowding >> number & 1) && facts_of(v, number)[VALUE] < lowest)
-            lowest = facts_of(v, lost = number)[VALUE];
+    wide least = !crowding || crowding >> MOST_ENDS ? worth_of_end(c, c->draw_log_density, converged) : INFINITY;
+    ROLLED for (int number = 0; number < MOST_ENDS; number++) {
+        const wide worth = worth_of_end(c, facts_of(v, number)[VALUE], facts_of(v, number)[CONVERGED] != 0);
+        if ((!crowding || crowding >> number & 1) && worth < least) least = worth, lost = number;
+    }
     return lost;
 }
 
 FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
     int crowding = 0;
     const int same = same_end(c, v, converged, &crowding), is_full = c->rare->ends == MOST_ENDS;
-    const int number = is_full ? end_to_lose(c, v, crowding) : c->rare->ends, is_kept = same < 0 && number < MOST_ENDS;
+    const int number = is_full ? end_to_lose(c, v, converged, crowding) : c->rare->ends;
+    const int is_kept = same < 0 && number < MOST_ENDS;
     if (same < 0 && is_full && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
         const wide lost = is_kept ? facts_of(v, number)[VALUE] : c->draw_log_density;
         c->rare->highest_lost = fmax(c->rare->highest_lost, lost);
