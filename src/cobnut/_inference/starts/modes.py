@@ -11,6 +11,7 @@ from cobnut._inference.starts.peaks import separate_peaks, unfinished_beyond_a_v
 
 _LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
 _EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their weights are misjudged.
+IDLE_CHANCES = 1.02 * _EVEN_SHARE  # A mode's chance times the number of modes is less, if its weight is near zero.
 _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
 _MANY_LONE_PEAKS = 4
 _PROBES = 8

@@ -18,7 +18,7 @@ from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.starts import prior
 from cobnut._inference.starts.asking import POINTS, Questions
 from cobnut._inference.starts.ends import Ends, are_unfinished, choose_ends, may_have_several_modes
-from cobnut._inference.starts.modes import Survey, TableShape, survey
+from cobnut._inference.starts.modes import IDLE_CHANCES, Survey, TableShape, survey
 from cobnut._model.layout import Layout
 from cobnut._runtime import defines
 
@@ -73,7 +73,7 @@ SEARCH_STATE = (
         Field("int", "mode"),
         Field("int", "proposed_mode"),
         Field("int", "has_tried_jump"),
-        Field("int", "has_jumped"),  # Warm-up included.
+        Field("int", "has_jumped"),  # Warm-up included, but see `judge_jump`.
         Field("int", "jumps"),
         Field("int", "crossings"),
     ),
@@ -115,7 +115,7 @@ class Search:
         sizes = {"MOST_ENDS": _MOST_ENDS, "MOST_MODES": shape.modes, "LEADING": shape.leading}
         lists = (PHASES, _Plan._fields, (*Ends._fields[_END_VECTORS - 1 :], "crowds"))
         enums = "".join(f"enum {{ {', '.join(names).upper()} }};\n" for names in lists)
-        self.declarations = defines(rows | sizes | shape.offsets) + enums
+        self.declarations = defines(rows | sizes | shape.offsets | {"IDLE_CHANCES": str(IDLE_CHANCES)}) + enums
 
     def begin(self, chains: Chains) -> None:
         fits, states, warmup = self._fits, chains.states, self._settings.warmup
