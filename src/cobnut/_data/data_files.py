@@ -22,6 +22,7 @@ from cobnut._data.csv_files import CsvFile
 from cobnut._data.data_frames import frame_entries
 from cobnut._data.data_values import brief
 from cobnut._data.json_files import read_json
+from cobnut._data.threads import map_in_threads
 
 _MIB = 2**20
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
@@ -89,9 +90,26 @@ def _check_size(path: Path, size: int, limit: int) -> None:
         )
 
 
+def _read_bytes(path: Path) -> bytes:
+    """Reads a long file in pieces, on several cores, since most of the cost is the first touch of new memory."""
+    size, step = path.stat().st_size, 4 * _MIB
+    if size <= step:  # A pipe has no size.
+        return path.read_bytes()
+    content = io.BytesIO(bytes(size))
+
+    def read_piece(start: int) -> int:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.readinto(view[start : start + step])
+
+    with content.getbuffer() as view:
+        count = sum(map_in_threads(read_piece, range(0, size, step)))
+    return content.getvalue()[:count]
+
+
 def _unpack(path: Path) -> tuple[bytes, str]:
     """The content, and the suffix that tells its format."""
-    raw, suffix, name = path.read_bytes(), path.suffix.lower(), path.stem
+    raw, suffix, name = _read_bytes(path), path.suffix.lower(), path.stem
     openers: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
     if suffix not in (*openers, ".zip"):
         return raw, suffix
