@@ -45,12 +45,15 @@ class Work:
 
 def measure(calls: Sequence[Call], lengths: Mapping[int, int]) -> Work:
     """The work of `calls`. `lengths` maps each number of rows that least squares condenses to the number left."""
-    work, rounds = Work(), {}
+    work, rounds, members = Work(), {}, dict[int, int]()
     for call in calls:
         if call.name == "loop_end":
             rounds[call.args[0]] = _TYPICAL_ROUNDS if call.kwargs["conditional"] else call.args[1]
+            members |= {call.args[0]: call.args[1]} if call.kwargs["side_by_side"] else {}
     for call in calls:
+        before = work.serial
         _add(work, call, math.prod(rounds.get(loop, 1) for loop in call.loops), lengths)
+        work.serial = before + (work.serial - before) / math.prod(members.get(loop, 1) for loop in call.loops)
     return work
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from cobnut._compiler.build.parallel_scans import allow_parallel_scans
 from cobnut._compiler.emit.emit import Emitter
 from cobnut._compiler.emit.emit_values import Memory
 from cobnut._compiler.emit.tables import Tables
@@ -114,13 +115,14 @@ def check_addressable(scratch_size: int, tables: Sequence[torch.Tensor]) -> None
 def support(emitters: Iterable[Emitter]) -> str:
     """What generated functions call."""
     outlined = {op: text for emitter in emitters for op, text in emitter.outlined.items()}
-    headers = kernel_source("cobnut._compiler.emit", "special.h", "team.h", "matrices.h")
+    headers = kernel_source("cobnut._compiler.emit", "special.h", "team.h", "affine_scan.h", "matrices.h")
     return "\n".join([defines({"LONG_SEGMENT": LONG_SEGMENT}) + headers, *outlined.values()])
 
 
 def plan(graph: Graph, signature: Signature, simd: bool) -> tuple[list[Step], list[Expr]]:
     """The steps that write the outputs; then the scalar to return, and whether a solver failed."""
     inputs, outputs = signature.blocks(graph)
+    allow_parallel_scans(not simd)
     arrays = iter(lower(graph, inputs.starts, signature.views))
     writes = [
         write
@@ -148,7 +150,7 @@ def c_function(head: str, lines: Sequence[str]) -> str:
 
 def _function(name: str, graph: Graph, signature: Signature, memory: Memory, simd: bool) -> tuple[str, Emitter]:
     steps, scalars = plan(graph, signature, simd)
-    emitter = Emitter(memory, capacity=signature.capacity)
+    emitter = Emitter(memory, capacity=signature.capacity, simd=simd)
     emitter.emit(steps)
     returned, failed = emitter.scalars(scalars)
     head = (

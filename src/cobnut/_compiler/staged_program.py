@@ -72,7 +72,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
         emitters, texts = [], []
         for number, stage in enumerate(stages):
             if isinstance(stage, Stage):
-                emitters.append(_emit(stage, memory, scalars if stage is stages[-1] else None))
+                emitters.append(_emit(stage, memory, scalars if stage is stages[-1] else None, target.simd))
                 calls.append(KernelCall(f"run_stage{number}", stage.parts, emitters[-1].work))
                 texts.append(c_function(f"FUNCTION void stage{number}(STAGE_PARAMETERS)", emitters[-1].lines))
                 texts.append(f"STAGE_KERNEL(run_stage{number}, stage{number}, {stage.parts})\n")
@@ -90,8 +90,8 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
     return StagedProgram(Template.of(source).source, calls, tables, team.lanes, *sizes)
 
 
-def _emit(stage: Stage, memory: Memory, scalars: list[Expr] | None) -> Emitter:
-    emitter = Emitter(memory, stage.parts)
+def _emit(stage: Stage, memory: Memory, scalars: list[Expr] | None, simd: bool) -> Emitter:
+    emitter = Emitter(memory, stage.parts, simd=simd)
     emitter.emit(stage.steps)
     if scalars is None:
         emitter.save_registers()

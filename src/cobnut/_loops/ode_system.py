@@ -27,6 +27,15 @@ class Problem(NamedTuple):
     limits: Limits
 
 
+class Population(NamedTuple):
+    """Independent problems, which differ only in their items of some tensors."""
+
+    size: int
+    tensors: Sequence[Tensor]  # The members lie along the first axis.
+    member: Callable[[Sequence[Tensor]], Problem]
+    limits: Limits
+
+
 class Solution(NamedTuple):
     succeeded: Tensor
     values: Tensor  # (time, state)

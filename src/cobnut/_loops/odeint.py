@@ -1,24 +1,27 @@
 """`cn.odeint`: its arguments, and the gradients of its times."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from cobnut._compiler.tracing.exact_runs import EagerLoop
 from cobnut._compiler.tracing.readable import active_tracer, is_sampled
-from cobnut._compiler.tracing.trace import Failure
-from cobnut._loops.ode_system import Limits, Problem, Solution
+from cobnut._compiler.tracing.trace import Failure, Tracer
+from cobnut._loops.ode_system import Limits, Population, Problem, Solution
 from cobnut._loops.plain_ode import solve_in_python
 from cobnut._loops.switches import Field, mark_as_time, suspend_watching
-from cobnut._loops.traced_ode import trace_ode
+from cobnut._loops.traced_ode import trace_ode, trace_population
+from cobnut._loops.vmapped_ode import population_of
 from cobnut._support.source_lines import current_line, error_here
-from cobnut._support.torch_internals import untraced
+from cobnut._support.torch_internals import VmapLevel, requires_grad, untraced
 
 _MOST_STEPS = 10**8
+_Task = TypeVar("_Task", Problem, Population)
 
 
 def odeint(
@@ -52,11 +55,11 @@ def _odeint(f: Callable[..., Tensor], y0: Any, t0: Any, times: Any, args: tuple[
     if not y0.numel():
         return y0.expand(len(times), *y0.shape).clone()
     start, origin = y0.flatten(), t0.detach()
-    if t0.requires_grad and torch.is_grad_enabled():  # To first order, a later start is an earlier value.
+    if requires_grad(t0) and torch.is_grad_enabled():  # To first order, a later start is an earlier value.
         start = start - field(torch.zeros_like(origin), start.detach()).detach() * _change(t0, y0)
     problem = Problem(field, start, times.detach() - origin, origin, limits)
     succeeded, values, slopes = _solve(problem)
-    if times.requires_grad and torch.is_grad_enabled():
+    if requires_grad(times) and torch.is_grad_enabled():
         values = values + slopes.detach() * _change(times, y0).unsqueeze(1)
     return (values * torch.where(succeeded, 1.0, math.nan)).reshape(len(times), *y0.shape)
 
@@ -85,27 +88,39 @@ def _checked_times(t0: Any, times: Any, device: torch.device) -> tuple[Tensor, T
     t0 = times.min() if t0 is None else torch.as_tensor(t0, dtype=torch.float64, device=device)
     if t0.numel() != 1:
         raise error_here(f"cn.odeint: t0 has shape {tuple(t0.shape)}. Give one number, the time at which y is y0.")
-    # Times from parameters that are out of order are a failure, like any other.
-    known_times, known_start = not is_sampled(times), not is_sampled(t0)
-    with untraced():
-        if known_times:
-            _check_order(times)
-        if known_times and known_start and not -math.inf < t0.item() <= times[0].item():
-            raise error_here(
-                f"cn.odeint: the solution starts at t0={t0.item()}, and times[0] is {times[0].item()}. "
-                "Give a finite t0 that is no later than any of the times."
-            )
+    _check_times(t0.reshape(()), times)
     return t0.reshape(()), times
 
 
-def _check_order(times: Tensor) -> None:
-    bad = ~times.isfinite() | torch.cat([times[:1].isnan(), times[1:] < times[:-1]])
+def _check_times(start: Tensor, times: Tensor) -> None:
+    """Any leading axes are those of members."""
+    if vmap := VmapLevel.current():
+        with vmap.outside():
+            return _check_times(vmap.whole(start), vmap.whole(times))
+    # Times from parameters that are out of order are a failure, like any other.
+    known_times, known_start = not is_sampled(times), not is_sampled(start)
+    with untraced():
+        if known_times:
+            _check_order(times.reshape(-1, times.shape[-1]))
+        if known_times and known_start and (bad := ~(start.isfinite() & (start <= times[..., 0]))).any():
+            first, at = start[bad][0].item(), times[..., 0][bad][0].item()
+            raise error_here(
+                f"cn.odeint: the solution starts at t0={first}, and times[0] is {at}. "
+                "Give a finite t0 that is no later than any of the times."
+            )
+    return None
+
+
+def _check_order(rows: Tensor) -> None:
+    """There is a row for each member of a `vmap`."""
+    bad = ~rows.isfinite() | torch.cat([rows[:, :1].isnan(), rows[:, 1:] < rows[:, :-1]], 1)
     if bad.any():
-        place = int(bad.nonzero()[0])
-        after = f", after {times[place - 1].item()}" if place else ""
+        member, place = bad.nonzero()[0].tolist()
+        after = f", after {rows[member, place - 1].item()}" if place else ""
+        whose, remedy = f" of member {member}", " Pad a short series by repeating its last time."
         raise error_here(
-            f"cn.odeint: times must be finite and in order, but times[{place}] is {times[place].item()}{after}. "
-            "Sort the rows by time."
+            f"cn.odeint: times must be finite and in order, but times[{place}]{whose * (len(rows) > 1)} is "
+            f"{rows[member, place].item()}{after}. Sort the rows by time.{remedy * (len(rows) > 1)}"
         )
 
 
@@ -128,13 +143,34 @@ def _checked_field(f: Callable[..., Tensor], args: tuple[Any, ...], shape: torch
 
 
 def _solve(problem: Problem) -> Solution:
+    if not (vmap := VmapLevel.current()):
+        return _in_model_or_python(problem, trace_ode, solve_in_python)
+    with vmap.outside():
+        population = population_of(vmap, problem)
+        if not population.tensors:
+            return _solve(problem)
+        if VmapLevel.current():  # The outer members run side by side.
+            whole = _one_by_one(_solve, population)
+        else:
+            whole = _in_model_or_python(population, trace_population, functools.partial(_one_by_one, solve_in_python))
+    return Solution(*map(vmap.batched, whole))
+
+
+def _one_by_one(solve: Callable[[Problem], Solution], population: Population) -> Solution:
+    members = zip(*(each.unbind() for each in population.tensors), strict=True)
+    return Solution(*map(torch.stack, zip(*(solve(population.member(items)) for items in members), strict=True)))
+
+
+def _in_model_or_python(
+    task: _Task, trace: Callable[[Tracer, _Task], Solution | None], run: Callable[[_Task], Solution]
+) -> Solution:
     tracer = active_tracer()
-    solution = trace_ode(tracer, problem) if tracer else None
+    solution = trace(tracer, task) if tracer else None
     if not (tracer and solution):
-        return solve_in_python(problem)
+        return run(task)
     if tracer.exact:
         with untraced(), EagerLoop(tracer.lines):
-            taken = solve_in_python(problem)
+            taken = run(task)
         solution = Solution(*map(tracer.stand_in, taken, solution))
-    tracer.failures.append(Failure(~solution.succeeded, current_line(), rtol=problem.limits.rtol))
+    tracer.failures.append(Failure(~solution.succeeded.all(), current_line(), rtol=task.limits.rtol))
     return solution

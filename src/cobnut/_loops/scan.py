@@ -8,10 +8,10 @@ from torch import Tensor
 
 from cobnut._compiler.tracing.exact_runs import EagerLoop
 from cobnut._compiler.tracing.readable import active_tracer
-from cobnut._loops.traced_scan import trace_scan
+from cobnut._loops.traced_scan import FlatStep, trace_scan
 from cobnut._loops.trees import as_tensors, describe, flatten, unflatten
 from cobnut._support.source_lines import error_here
-from cobnut._support.torch_internals import untraced
+from cobnut._support.torch_internals import VmapLevel, untraced
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[Any, Any]:
@@ -29,15 +29,40 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tup
             f"cn.scan: xs is {describe(checked.xs)}. Give one or more tensors with the same length along their first "
             "axis; torch.arange(n) counts n steps."
         )
-    tracer = active_tracer()
-    results = trace_scan(tracer, checked, first, series) if tracer and len(series[0]) else None
-    if results is None:
-        results = _run(checked, first, series)
-    elif tracer and tracer.exact:
-        with untraced(), EagerLoop(tracer.lines), tracer.around_steps():
-            taken = _run(checked, first, series)
-        results = list(map(tracer.stand_in, taken, results))
+    results = _scan(checked, first, series)
     return unflatten(checked.carry, results[: len(first)]), unflatten(checked.y, results[len(first) :])
+
+
+def _scan(step: FlatStep, first: list[Tensor], series: list[Tensor]) -> list[Tensor]:
+    """The last carry, then the ys."""
+    if not ((tracer := active_tracer()) and len(series[0])):
+        return _run(step, first, series)
+    if vmap := VmapLevel.current():
+        return _as_one_batch(vmap, step, first, series)
+    if (results := trace_scan(tracer, step, first, series)) is None:
+        return _run(step, first, series)
+    if not tracer.exact:
+        return results
+    with untraced(), EagerLoop(tracer.lines), tracer.around_steps():
+        taken = _run(step, first, series)
+    return list(map(tracer.stand_in, taken, results))
+
+
+def _as_one_batch(vmap: VmapLevel, step: FlatStep, first: list[Tensor], series: list[Tensor]) -> list[Tensor]:
+    """A loop whose carry holds all the members. The compiler finds again that they are independent."""
+    differs = list(map(vmap.batches, series))
+
+    def whole_step(carry: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        with vmap.inside_again():
+            own = [vmap.batched(each) if is_batched else each for each, is_batched in zip(items, differs, strict=True)]
+            following, ys = step(list(map(vmap.batched, carry)), own)
+        return list(map(vmap.whole, following)), list(map(vmap.whole, ys))
+
+    with vmap.outside():
+        by_step = [vmap.whole(each).transpose(0, 1) if vmap.batches(each) else each for each in series]
+        results = _scan(whole_step, list(map(vmap.whole, first)), by_step)
+        results[len(first) :] = [each.transpose(0, 1) for each in results[len(first) :]]
+    return list(map(vmap.batched, results))
 
 
 class _Step:
@@ -67,7 +92,7 @@ class _Step:
         return flatten(following), flatten(y)
 
 
-def _run(step: _Step, carry: list[Tensor], series: list[Tensor]) -> list[Tensor]:
+def _run(step: FlatStep, carry: list[Tensor], series: list[Tensor]) -> list[Tensor]:
     if not len(series[0]):  # Only a step can tell the shapes of y.
         _, y = step([each.clone() for each in carry], [each.new_zeros(each.shape[1:]) for each in series])
         return [*carry, *(each.new_zeros(0, *each.shape) for each in y)]

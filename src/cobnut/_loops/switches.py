@@ -44,6 +44,7 @@ _READ_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 _TIME, _STATE = 1, 2
 _watching: contextvars.ContextVar["_Watcher | None"] = contextvars.ContextVar("watching", default=None)
+_times: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("times", default=None)
 
 
 class Switch(NamedTuple):
@@ -102,10 +103,22 @@ def for_autograd(field: Field, at_start: Evaluation) -> Field:
 
 def mark_as_time(time: Tensor) -> Tensor:
     """Tells the watcher, if there is one, that f is to get this very tensor as t."""
+    if (times := _times.get()) is not None:
+        times.append(time)
     if watcher := _watching.get():
         with unguarded():
             watcher.mark(time, _TIME)
     return time
+
+
+@contextlib.contextmanager
+def noting_times() -> Iterator[list[Tensor]]:
+    """Collects the tensors that are marked as times."""
+    token = _times.set(times := list[Tensor]())
+    try:
+        yield times
+    finally:
+        _times.reset(token)
 
 
 @contextlib.contextmanager

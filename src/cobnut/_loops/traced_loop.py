@@ -47,11 +47,13 @@ class TracedLoop:
         restored: Sequence[tuple[State, Tensor]] = (),
         reverse: bool = False,
         conditional: bool = False,
+        side_by_side: bool = False,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Ends the body. Returns the last states, and each of `series` from every iteration.
 
         A `conditional` loop ends early, once its first state is false, and keeps no failures from within. `restored`
-        gives an earlier pass's states the values that they had at this iteration.
+        gives an earlier pass's states the values that they had at this iteration. A loop without states may be
+        `side_by_side`: a lane then takes each iteration, with the loops inside it.
         """
         tracer = self.tracer
         inside = [each for each in tracer.failures if self.varies(each.happened) and not conditional]
@@ -61,7 +63,8 @@ class TracedLoop:
         args = (self.number, self.count, updates, kept, [(state.number, value) for state, value in restored])
         like = [*following, *(each.expand(self.count, *each.shape) for each in kept)]
         loops = tracer.loops(args) - {self.number}
-        results = tracer.record("loop_end", args, like, loops, reverse=reverse, conditional=conditional)
+        kind = {"reverse": reverse, "conditional": conditional, "side_by_side": side_by_side}
+        results = tracer.record("loop_end", args, like, loops, **kind)
         end = len(states) + len(series)
         tracer.failures += [
             each._replace(happened=flags.any()) for each, flags in zip(inside, results[end:], strict=True)

@@ -5,7 +5,7 @@ both Jacobians from autograd. The backward pass is then one product with S.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,27 +14,79 @@ from cobnut._compiler.build.buffers import is_tiny
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._loops.dormand_prince import Solver
 from cobnut._loops.jumps import time_per_gap
-from cobnut._loops.ode_system import Parts, Problem, Solution
-from cobnut._loops.switches import Field, for_autograd, watch
+from cobnut._loops.ode_blocks import Probe, independent_blocks
+from cobnut._loops.ode_system import Parts, Population, Problem, Solution
+from cobnut._loops.switches import Field, for_autograd, noting_times, watch
 from cobnut._loops.traced_loop import Reads, TracedLoop, check_first_order, partial_gradients
+from cobnut._support.torch_internals import untraced
+
+
+class _Linearisation(NamedTuple):
+    solution: Solution
+    sensitivities: list[Tensor]  # One, or none if no gradient is wanted.
+    sources: list[Tensor]  # What its columns are of.
 
 
 def trace_ode(tracer: Tracer, problem: Problem) -> Solution | None:
     """None if no parameter enters the problem."""
-    start, times = problem.start, problem.times
-    reads, probe, failures = Reads(), TracedLoop(tracer, 1), list(tracer.failures)
-    with probe.body():
-        time, y = probe.state(times[0]).value, probe.state(start).value
-        with reads.watching(tracer):
-            slope = problem.field(time, y).clone()  # In case it returns a tensor from outside as it is.
-    tracer.failures = list(failures)
-    outside = [each for each in reads.made_before() if tracer.loops(each) <= tracer.open_loops.keys()]
-    if not any(map(tracer.is_traced, [start, times, *outside])):
+    call = _Call(tracer, problem)
+    if not any(map(tracer.is_traced, [problem.start, problem.times, *call.outside])):
         return None
-    start = start.to(torch.promote_types(start.dtype, slope.dtype))
-    problem = problem._replace(start=start)
+    if blocks := independent_blocks(call.problem, call.probe):
+        population, places = blocks
+        succeeded, *parts = _side_by_side(tracer, population)
+        order = places.flatten().argsort()
+        return Solution(succeeded.all(), *(each.transpose(0, 1).flatten(1)[:, order] for each in parts))
+    (succeeded, values, slopes), sensitivities, sources = _solve(tracer, call)
+    return Solution(succeeded, _Linearised.apply(values, *sensitivities, *sources) if sources else values, slopes)
+
+
+def trace_population(tracer: Tracer, population: Population) -> Solution | None:
+    """The members lie along the first axis of each result. None if no parameter enters any of their problems."""
+    call = _Call(tracer, population.member([each[0] for each in population.tensors]))
+    is_traced = any(map(tracer.is_traced, [call.problem.start, call.problem.times, *call.outside]))
+    return _side_by_side(tracer, population) if is_traced else None
+
+
+def _side_by_side(tracer: Tracer, population: Population) -> Solution:
+    loop = TracedLoop(tracer, population.size)
+    with loop.body():
+        items = [loop.item(each).requires_grad_(each.requires_grad) for each in population.tensors]
+        solution, sensitivities, sources = _solve(tracer, _Call(tracer, population.member(items)))
+    succeeded, values, slopes, *sensitivities = loop.close([], [], [*solution, *sensitivities], side_by_side=True)[1]
+    wholes = dict(zip(map(id, items), population.tensors, strict=True))
+    sources = [
+        wholes[id(each)] if id(each) in wholes else each.expand(population.size, *each.shape) for each in sources
+    ]
+    return Solution(succeeded, _Linearised.apply(values, *sensitivities, *sources) if sources else values, slopes)
+
+
+class _Call:
+    """What one call of f shows, on a time and a state that are not known."""
+
+    def __init__(self, tracer: Tracer, problem: Problem) -> None:
+        reads, loop, failures = Reads(), TracedLoop(tracer, 1), list(tracer.failures)
+        with loop.body():
+            time, y = loop.state(problem.times[0]).value, loop.state(problem.start).value
+            first = len(tracer.graph.calls)
+            with reads.watching(tracer), noting_times() as times:
+                slope = problem.field(time, y).clone()  # In case it returns a tensor from outside as it is.
+        tracer.failures = failures
+        self.given = problem.start
+        self.problem = problem._replace(start=problem.start.to(torch.promote_types(problem.start.dtype, slope.dtype)))
+        self.outside = [each for each in reads.made_before() if tracer.loops(each) <= tracer.open_loops.keys()]
+        calls = [call for call in tracer.graph.calls[first:] if loop.number in call.loops]
+        with untraced():
+            unchanging = {
+                tracer.view(each): each for each in reads.all() if tracer.loops(each) <= tracer.open_loops.keys()
+            }
+            self.probe = Probe(calls, tracer.view(times[0]), tracer.view(y), tracer.view(slope), unchanging)
+
+
+def _solve(tracer: Tracer, call: _Call) -> _Linearisation:
+    problem, start, failures = call.problem, call.problem.start, list(tracer.failures)
     wanted = torch.is_grad_enabled()
-    captured = [each for each in outside if wanted and each.requires_grad and each.numel()]
+    captured = [each for each in call.outside if wanted and each.requires_grad and each.numel()]
     for_start = len(start) if wanted and start.requires_grad else 0  # Columns of the sensitivities.
     with torch.no_grad():
         system = _Sensitivities(tracer, problem, captured, for_start)
@@ -44,10 +96,7 @@ def trace_ode(tracer: Tracer, problem: Problem) -> Solution | None:
             first.append(torch.eye(*shape) if for_start else torch.zeros(shape))
         succeeded, (values, *sensitivities), slopes = Solver(problem, system, _Traced(tracer), first).solve()
     tracer.failures = failures  # A solver that fails within the field only makes this one try a shorter step.
-    if sensitivities:
-        sources = [start, *captured] if for_start else captured
-        values = _Linearised.apply(values, sensitivities[0], *sources)
-    return Solution(succeeded, values, slopes)
+    return _Linearisation(Solution(succeeded, values, slopes), sensitivities, [call.given] * bool(for_start) + captured)
 
 
 class _Sensitivities:
@@ -115,6 +164,8 @@ class _Sensitivities:
 
 
 class _Linearised(torch.autograd.Function):
+    """All its tensors may have a first axis of members."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, sensitivities: Tensor, *sources: Tensor) -> Tensor:
         ctx.saved = sensitivities, [each.shape for each in sources]
@@ -127,7 +178,8 @@ class _Linearised(torch.autograd.Function):
         if grads[0] is None:
             return (None,) * (2 + len(shapes))
         check_first_order("cn.odeint")
-        parts = (grads[0].unsqueeze(-1) * sensitivities).sum((0, 1)).split([shape.numel() for shape in shapes])
+        columns = [shape[sensitivities.dim() - 3 :].numel() for shape in shapes]
+        parts = (grads[0].unsqueeze(-1) * sensitivities).sum((-3, -2)).split(columns, -1)
         return None, None, *(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))
 
 

@@ -14,18 +14,24 @@ COEFFICIENTS LOG_SERIES[] = {
     0.666666666666667, 0.3999999999989889, 0.28571428626253836, 0.22222211089379496, 0.1818289243253687,
     0.15331611722055008, 0.14617807153417325};
 
+FUNCTION double less_multiple_of_ln2(double x, double k) { return (x - k * LN2[0]) - k * LN2[1]; }
+
+FUNCTION double exp_near_zero(double r) {
+    const double r2 = r * r;
+    double even = EXP_SERIES[6] + r2 * EXP_SERIES[8], odd = EXP_SERIES[7] + r2 * EXP_SERIES[9];
+    even = EXP_SERIES[0] + r2 * (EXP_SERIES[2] + r2 * (EXP_SERIES[4] + r2 * even));
+    odd = EXP_SERIES[1] + r2 * (EXP_SERIES[3] + r2 * (EXP_SERIES[5] + r2 * odd));
+    return 1 + (r + r2 * (even + r * odd));
+}
+
 // exp(x) = 2^k exp(r) with |r| <= ln(2) / 2.
 FUNCTION double inline_exp(double x) {
     x = x < -746 ? -746 : x;
     x = x > 710 ? 710 : x;
     const double shifted = x * LN2[2] + 0x1.8p52, k = shifted - 0x1.8p52;  // Rounds k into the low bits.
-    const double r = (x - k * LN2[0]) - k * LN2[1], r2 = r * r;
-    double even = EXP_SERIES[6] + r2 * EXP_SERIES[8], odd = EXP_SERIES[7] + r2 * EXP_SERIES[9];
-    even = EXP_SERIES[0] + r2 * (EXP_SERIES[2] + r2 * (EXP_SERIES[4] + r2 * even));
-    odd = EXP_SERIES[1] + r2 * (EXP_SERIES[3] + r2 * (EXP_SERIES[5] + r2 * odd));
     // 2^k in two factors, since it may itself be out of range.
     const u64 biased = bits_of(shifted) + 2046, half_way = biased >> 1;
-    return (1 + (r + r2 * (even + r * odd))) * from_bits(half_way << 52) * from_bits((biased - half_way) << 52);
+    return exp_near_zero(less_multiple_of_ln2(x, k)) * from_bits(half_way << 52) * from_bits((biased - half_way) << 52);
 }
 
 // The biased exponent of the power of two nearest to x.

@@ -215,3 +215,55 @@ def _core_decompositions() -> dict[Operator, Callable[..., Any]]:
     from torch._decomp import core_aten_decompositions
 
     return core_aten_decompositions().decomp_table
+
+
+def requires_grad(tensor: torch.Tensor) -> bool:
+    """Under `vmap` a batched tensor says that it does not, whatever lies beneath."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+class VmapLevel:
+    """The innermost `torch.vmap` that is running."""
+
+    def __init__(self, level: int, size: int) -> None:
+        self._level, self.size = level, size
+
+    @classmethod
+    def current(cls) -> "VmapLevel | None":
+        if torch.compiler.is_compiling():
+            return None
+        top = torch._C._functorch.peek_interpreter_stack()
+        if top is None or top.key() != torch._C._functorch.TransformType.Vmap:
+            return None
+        return cls(top.level(), torch._C._functorch.CVmapInterpreterPtr(top).batchSize())
+
+    def batches(self, item: Any) -> bool:
+        return isinstance(item, torch.Tensor) and torch._C._functorch.maybe_get_level(item) == self._level
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All members' values along a first axis, whether or not they differ. Call it `outside`."""
+        with unguarded():
+            value, dim = torch._C._functorch._unwrap_batched(tensor, self._level)
+        return value.expand(self.size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+    def batched(self, whole: torch.Tensor) -> torch.Tensor:
+        with unguarded():
+            return torch._C._functorch._add_batch_dim(whole, 0, self._level)
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        self._layer = torch._C._functorch.pop_dynamic_layer_stack()
+        try:
+            yield
+        finally:
+            torch._C._functorch.push_dynamic_layer_stack(self._layer)
+
+    @contextlib.contextmanager
+    def inside_again(self) -> Iterator[None]:
+        torch._C._functorch.push_dynamic_layer_stack(self._layer)
+        try:
+            yield
+        finally:
+            self._layer = torch._C._functorch.pop_dynamic_layer_stack()

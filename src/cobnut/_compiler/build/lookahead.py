@@ -6,7 +6,9 @@ depend on the forward pass's history alone.
 
 from collections.abc import Mapping, Sequence
 
+from cobnut._compiler.build.array import Array
 from cobnut._compiler.build.buffers import stored
+from cobnut._compiler.build.recurrences import Recurrence
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.passes import after_pass
@@ -16,7 +18,19 @@ from cobnut._compiler.ir.substitute import rebuild, substitute
 _FEWEST_ITERATIONS = 16
 
 
-def look_ahead(values: Sequence[Expr], iteration: Expr, restored: Mapping[Expr, Expr]) -> list[Expr]:
+def looking_ahead(recurrence: Recurrence) -> Recurrence:
+    if recurrence.conditional:
+        return recurrence
+    carried, series = recurrence.carried, recurrence.series
+    values = [*(each.next for each in carried), *(each.element for each in series)]
+    found = iter(_look_ahead(values, recurrence.iteration, dict(recurrence.restored)))
+    return recurrence._replace(
+        carried=tuple(each._replace(next=next(found)) for each in carried),
+        series=tuple(Array(each.shape, next(found)) for each in series),
+    )
+
+
+def _look_ahead(values: Sequence[Expr], iteration: Expr, restored: Mapping[Expr, Expr]) -> list[Expr]:
     """The same `values` of a loop's body. `restored` has the cells that are set from a history."""
     if iteration.attr[1] < _FEWEST_ITERATIONS:
         return list(values)

@@ -10,12 +10,21 @@ from typing import NamedTuple
 
 from cobnut._compiler.build.array import Array
 from cobnut._compiler.build.buffers import assemble, dense, is_tiny, outcome, points
-from cobnut._compiler.build.lookahead import look_ahead
 from cobnut._compiler.ir.algebra import as_real
-from cobnut._compiler.ir.expr import Expr, Kind, buffer, make
-from cobnut._compiler.ir.finiteness import note_closed
+from cobnut._compiler.ir.expr import EXPENSIVE, Expr, Kind, buffer, make, walk
+from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.positions import axes_of, variables
 from cobnut._compiler.ir.substitute import Piece, load, substitute
+
+Results = tuple[list[Array], list[Array]]
+"""The cells' last values, and each series with the iterations along its first axis."""
+
+
+class Patch(NamedTuple):
+    """A write to part of a cell. Each index is one position, or an axis of the value."""
+
+    indices: tuple[Expr, ...]
+    value: Array
 
 
 class Carried(NamedTuple):
@@ -24,6 +33,14 @@ class Carried(NamedTuple):
     cell: Expr
     first: Expr
     next: Expr
+    patches: tuple[Patch, ...] | None = None  # If given, writing these makes the next value.
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        if self.patches is None:
+            return self.first, self.next
+        places = (as_real(index) for patch in self.patches for index in patch.indices if not index.axes)
+        return self.first, *(patch.value.element for patch in self.patches), *places
 
 
 class Recurrence(NamedTuple):
@@ -33,6 +50,16 @@ class Recurrence(NamedTuple):
     carried: tuple[Carried, ...]
     restored: tuple[tuple[Expr, Expr], ...]  # Cells of the forward loop, and their values at this iteration.
     series: tuple[Array, ...]  # Kept from every iteration.
+    member: Expr | None = None  # An iteration. If given, the whole loop runs once for each, and in any order.
+    undone: tuple[Carried, ...] = ()  # Cells of the forward loop that are restored by patches.
+
+    @property
+    def own_loops(self) -> frozenset[int]:
+        return self.iteration.loops | (self.member.loops if self.member else frozenset())
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return (self.member.attr[1],) if self.member else ()
 
     @property
     def length(self) -> int:
@@ -41,20 +68,31 @@ class Recurrence(NamedTuple):
     @property
     def values(self) -> tuple[Expr, ...]:
         return (
-            *(value for each in self.carried for value in (each.first, each.next)),
+            *(value for each in (*self.carried, *self.undone) for value in each.values),
             *(value for _, value in self.restored),
             *(each.element for each in self.series),
         )
 
     def finals(self, node: Expr) -> list[Expr]:
-        return [outcome(node, place, each.cell.shape, register=True) for place, each in enumerate(self.carried)]
+        shapes = ((*each.cell.shape, *self.members) for each in self.carried)
+        return [outcome(node, place, shape, register=not self.member) for place, shape in enumerate(shapes)]
+
+    def result(self, node: Expr, number: int) -> Expr:
+        """The finals are numbered first, and then the series."""
+        if number < len(self.carried):
+            return self.finals(node)[number]
+        return self.kept(node, number - len(self.carried), self.iteration, ())[0]
 
     def kept(self, node: Expr, place: int, iteration: Expr, indices: Sequence[Expr]) -> tuple[Expr, tuple[Expr, ...]]:
-        """Where an element of a series lies. A tiny item's elements each get a row, for lanes to read later."""
+        """Where an element of a series lies. A tiny item's elements each get a row, for lanes to read later.
+
+        With members, `indices` end in the member's.
+        """
         shape, number = self.series[place].shape, len(self.carried) + place
         if is_tiny(shape):
-            return outcome(node, number, (*shape, self.length)), (*indices, iteration)
-        return outcome(node, number, (self.length, *shape)), (iteration, *indices)
+            places = (*indices[: len(shape)], iteration, *indices[len(shape) :])
+            return outcome(node, number, (*shape, self.length, *self.members)), places
+        return outcome(node, number, (self.length, *shape, *self.members)), (iteration, *indices)
 
 
 def iteration_of(loop: int, count: int) -> Expr:
@@ -68,12 +106,17 @@ def cells_of(loop: int, number: int, shape: tuple[int, ...]) -> list[Expr]:
 
 
 def from_cells(shape: tuple[int, ...], cells: Sequence[Expr]) -> Array:
+    return from_parts(shape, list(map(Array.of_buffer, cells)))
+
+
+def from_parts(shape: tuple[int, ...], parts: Sequence[Array]) -> Array:
+    """A state, from the value of each of its cells. Any further dimensions of those follow its own."""
     if not is_tiny(shape):
-        return Array.of_buffer(cells[0])
-    boxes = (tuple(range(at, at + 1) for at in point.values()) for point in points(axes_of(shape)))
-    return Array.of_buffer(
-        assemble(shape, [Piece(box, load(cell, [])) for box, cell in zip(boxes, cells, strict=True)])
-    )
+        return parts[0]
+    rest = parts[0].shape if parts else ()
+    boxes = ((*(range(at, at + 1) for at in point.values()), *map(range, rest)) for point in points(axes_of(shape)))
+    pieces = [Piece(box, part.element) for box, part in zip(boxes, parts, strict=True)]
+    return Array.of_buffer(assemble((*shape, *rest), pieces))
 
 
 def for_cells(value: Array) -> list[Expr]:
@@ -86,27 +129,26 @@ def carry(cell: Expr, first: Expr, following: Expr) -> Carried:
     return Carried(cell, first, Array.of_buffer(dense(cell.shape, following)).element if cell.shape else following)
 
 
-def _looking_ahead(recurrence: Recurrence) -> Recurrence:
-    if recurrence.conditional:
-        return recurrence
-    carried, series = recurrence.carried, recurrence.series
-    values = [*(each.next for each in carried), *(each.element for each in series)]
-    found = iter(look_ahead(values, recurrence.iteration, dict(recurrence.restored)))
-    return recurrence._replace(
-        carried=tuple(each._replace(next=next(found)) for each in carried),
-        series=tuple(Array(each.shape, next(found)) for each in series),
-    )
+def node_of(recurrence: Recurrence) -> Expr:
+    outer = frozenset().union(*(value.loops for value in recurrence.values)) - recurrence.own_loops
+    return buffer("recurrence", recurrence.values, recurrence, (), loops=outer)
 
 
-def close(recurrence: Recurrence) -> tuple[list[Expr], list[Array]]:
-    """The cells' last values, and each series with the iterations along its first axis."""
-    recurrence = _looking_ahead(recurrence)
-    values = recurrence.values
-    outer = frozenset().union(*(value.loops for value in values)) - recurrence.iteration.loops
-    node, series = buffer("recurrence", values, recurrence, (), loops=outer), []
-    note_closed(node, recurrence.iteration)
+def results_of(recurrence: Recurrence) -> Results:
+    """With members, each array has those along a last dimension."""
+    node, series = node_of(recurrence), []
     for place, item in enumerate(recurrence.series):
-        shape = (recurrence.length, *item.shape)
+        shape = (recurrence.length, *item.shape, *recurrence.members)
         iteration, *indices = variables(shape)
         series.append(Array(shape, load(*recurrence.kept(node, place, iteration, indices))))
-    return recurrence.finals(node), series
+    return list(map(Array.of_buffer, recurrence.finals(node))), series
+
+
+def read_item(source: Expr, indices: Sequence[Expr]) -> Expr:
+    """An element of a buffer from outside a loop. With all lanes at work, a cheap one is computed, not stored."""
+    if source.op == "stored":
+        value = source.args[0]
+        nodes = walk([value], lambda node: bool(node.axes) and node.op != "load")
+        if sum(FUNCTIONS[node.op].cost for node in nodes if node.op in FUNCTIONS and node.axes) < EXPENSIVE:
+            return substitute(value, dict(zip(axes_of(source.shape), indices, strict=True)))
+    return load(source, indices)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from cobnut._compiler.emit.emit_loops import LoopWriter, braced
+from cobnut._compiler.emit.emit_members import MemberWriter
 from cobnut._compiler.emit.emit_values import Memory, Values
 from cobnut._compiler.emit.template import hole, holes
 from cobnut._compiler.ir.algebra import mask_of
@@ -15,7 +16,7 @@ _SHORT_BODY = 48  # Lines. Iterations of a longer body need not overlap, since e
 
 
 class Emitter:
-    def __init__(self, memory: Memory, parts: int = 1, capacity: int | None = None) -> None:
+    def __init__(self, memory: Memory, parts: int = 1, capacity: int | None = None, simd: bool = False) -> None:
         """If `parts` teams share the steps, each knows its own as `part`. `capacity` is that of a `Signature`."""
         self.lines: list[str] = []
         self.work = 0  # Rough instructions, summed over lanes.
@@ -26,7 +27,7 @@ class Emitter:
         self._written: set[Expr] = set()  # Since the last barrier.
         self._filled: set[Expr] = set()
         self._registers: list[Expr] = []
-        self._parts, self._capacity = parts, capacity
+        self._parts, self._capacity, self._simd = parts, capacity, simd
 
     def emit(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -43,6 +44,8 @@ class Emitter:
                     self._routine(step)
                 case Assign():
                     self._assign(step)
+                case Repeat(side_by_side=True):
+                    self._members(step)
                 case Repeat():
                     self._repeat(step)
                 case Barrier():
@@ -101,6 +104,13 @@ class Emitter:
         overlaps = simple and len(self.lines) <= _SHORT_BODY and not step.condition
         self.lines = [*outside, *braced(f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head}", self.lines)]
         self._registers = registers
+
+    def _members(self, step: Repeat) -> None:
+        self.scalars(step.scalars)
+        writer = MemberWriter(step, self._values, self._memory, self._simd, self._parts)
+        self.work += writer.work * step.iteration.attr[1]
+        self.width = max(self.width, step.iteration.attr[1])
+        self._append(writer.lines, writer.reads, writer.written)
 
     def _routine(self, step: Routine) -> None:
         arguments = [*map(self._memory.pointer, (step.target, *step.operands)), *map(hole, step.sizes)]

@@ -11,7 +11,7 @@ from cobnut._compiler.schedule.steps import IDENTITY, SHORT_LOOP, Loop, Write
 
 _SMALL_BODY = 120  # Rough instructions.
 _SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
-_FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
+FOLD = {"SUM": "{0} += {1};", "PRODUCT": "{0} *= {1};", "MAXIMUM": "{0} = {1} > {0} ? {1} : {0};"}
 _TEAM_BATCH = 32  # The most values that one TEAM_REDUCE takes.
 
 Accumulators = list[tuple[str, Write]]
@@ -48,7 +48,7 @@ class LoopWriter:
             self._accumulators[depth].append((name, write))
             name += "[k]" if depth > 0 and loop.batch > 1 else ""
             self._body.append(
-                self._products.fold(name, value) if argument else _FOLD[write.operation].format(name, value)
+                self._products.fold(name, value) if argument else FOLD[write.operation].format(name, value)
             )
         elif loop.batch > 1:
             self._held.append((self._values.new_name("held"), write))
@@ -144,7 +144,7 @@ class LoopWriter:
     def _store(self, write: Write, value: str) -> str:
         element = self._values.element(write.target, write.indices)
         if self._loop.adds_to_memory(write):
-            return _FOLD[str(write.operation)].format(element, value)
+            return FOLD[str(write.operation)].format(element, value)
         guard = "if (LANES == 1 || reports) " if element.startswith("(reports") else ""
         return f"{guard}{element} = {value};"
 

@@ -48,10 +48,14 @@ class Memory:
                 self.totals_size += math.prod(node.shape)
             return "totals", self._offsets[node]
         if node not in self._offsets:
-            count = math.prod(node.shape)
-            self._offsets[node] = self.scratch_size + (-self.scratch_size % 8 if count >= 8 else 0)
-            self.scratch_size = self._offsets[node] + count
+            self._offsets[node] = self.reserve(math.prod(node.shape))
         return "scratch", self._offsets[node]
+
+    def reserve(self, count: int) -> int:
+        """The offset of so many new numbers of scratch."""
+        offset = self.scratch_size + (-self.scratch_size % 8 if count >= 8 else 0)
+        self.scratch_size = offset + count
+        return offset
 
     def pointer(self, node: Expr) -> str:
         array, offset = self.start(node)
@@ -69,6 +73,15 @@ class Values:
         self._counter = itertools.count()
         self._names: dict[Expr, str] = {}
         self._local: list[Expr] = []
+        self._private: Mapping[Expr, str] | None = None
+
+    @contextlib.contextmanager
+    def in_member(self, member: Expr, private: Mapping[Expr, str]) -> Iterator[None]:
+        """The body of members that run side by side. `private` has C for an element of each one's own buffers."""
+        with self.scope(member):
+            self._private = private
+            yield
+            self._private = None
 
     def begin(self, loop: Loop) -> None:
         for node in self._local:
@@ -111,6 +124,8 @@ class Values:
         return self._spelled(root, narrow)
 
     def element(self, target: Expr, indices: Sequence[Expr]) -> str:
+        if self._private and target in self._private:
+            return self._private[target].format(self.operand(flatten(indices, row_major(target.shape)), False))
         array, offset = self._memory.start(target)
         return f"{array}[{self.operand(flatten(indices, row_major(target.shape), offset), False)}]"
 
@@ -172,11 +187,12 @@ class Values:
             case "sub" if all(arg.op == "mul" and arg.varies for arg in node.args):
                 # A fused multiply-add would round one product and not the other, so that equal ones left a difference.
                 return "{0} == {1} ? 0 * {0} : {0} - {1}".format(*args)
+        in_loop = bool(node.axes) or self._private is not None
         if source := FUNCTIONS[node.op].source:
             self.outlined[source] = source
-        elif self._outlines and not node.axes and FUNCTIONS[node.op].cost > 1:
+        elif self._outlines and not in_loop and FUNCTIONS[node.op].cost > 1:
             return self._outlined_call(node.op, args)
-        return FUNCTIONS[node.op].in_c(args, in_loop=bool(node.axes))
+        return FUNCTIONS[node.op].in_c(args, in_loop)
 
     def _outlined_call(self, op: str, args: list[str]) -> str:
         names = ["a", "b"][: len(args)]

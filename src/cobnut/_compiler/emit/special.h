@@ -3,6 +3,23 @@
 #define PI 3.141592653589793
 #define ROOT_HALF 0.7071067811865476
 #define LOG_ROOT_TWO_PI 0.9189385332046728
+#define LOG_TWO 0.6931471805599453
+
+// The rest of x is clamped for an x that is infinite, or so large that rounding is all that is left of it.
+FUNCTION wide exp_exponent(wide x) { return rint(x * (1 / LOG_TWO)); }
+FUNCTION wide exp_rest(wide x, wide rest) { return fabs(rest) <= 0.36 ? rest : x != x ? x : 0; }
+#ifdef NO_FLOAT64
+FUNCTION wide exp_fraction(wide x) { return exp(exp_rest(x, x - exp_exponent(x) * LOG_TWO)); }
+#define power_of_two exp2
+#else
+FUNCTION wide exp_fraction(wide x) { return exp_near_zero(exp_rest(x, less_multiple_of_ln2(x, exp_exponent(x)))); }
+
+// Of a whole number. It is zero where it would be subnormal.
+FUNCTION wide power_of_two(wide k) {
+    k = k < -1023 ? -1023 : k;
+    return from_bits(bits_of((k > 1024 ? 1024 : k) + (0x1p52 + 1023)) << 52);
+}
+#endif
 
 // Reflection (5.5.4), recurrence up to 10 (5.5.2), then the asymptotic series (5.11.2).
 OUTLINED_FUNCTION wide digamma(wide x) {

@@ -14,6 +14,20 @@ FUNCTION int share_of(int part, int share, int extent) {
     return extent - part * share < share ? extent - part * share : share;
 }
 
+// On the host, the first of each block of members among this team's share. The last block overlaps the one before it,
+// so that none has a remainder. A share is never less than a block.
+#define FOR_MEMBER_BLOCKS(first, part, parts, count, block) \
+    for (int start = (int)((i64)(count) * (part) / (parts)), end = (int)((i64)(count) * ((part) + 1) / (parts)), first; \
+         first = start + (block) < end ? start : end - (block), start < end; start += (block))
+
+#if LANES == 1
+FUNCTION int any_member(const int *flags, int count) {
+    int any = 0;
+    FOR_LANES(k, count, reduction(|: any)) any |= flags[k];
+    return any;
+}
+#endif
+
 // A sum of log1p(x), for x >= 0, kept as the product of the 1 + x, less 1; see logarithms.py. A target that cannot
 // vectorise that, or whose `wide` has too little range, defines SUMS_LOGARITHMS.
 #ifdef SUMS_LOGARITHMS

@@ -122,5 +122,6 @@ class _SchedulePrinter(ExpressionPrinter):
         # What an earlier pass over the same iterations computed is stale.
         own = step.iteration.loops
         self.forget([node for node in self._texts if node.kind is not Kind.BUFFER and own <= node.loops])
-        with self.block(self.loop_head(step.iteration, step.reverse, step.condition)):
+        head = self.loop_head(step.iteration, step.reverse, step.condition)
+        with self.block(f"{head[:-1]} (lanes):" if step.side_by_side else head):
             self.steps(step.body)

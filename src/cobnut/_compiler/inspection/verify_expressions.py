@@ -113,7 +113,7 @@ def _verify_dependencies(node: Expr) -> None:
             require(len(node.loops) == 1, "A cell must belong to one sequential loop.")
             loops = node.loops
         case "recurrence":
-            loops -= attribute_of(node).iteration.loops
+            loops -= attribute_of(node).own_loops
     require(node.axes == axes, "An expression's axes must be those that are free in it.")
     require(node.varies == varies, "An expression must vary exactly if it depends on an input or a loop.")
     require(node.loops == loops, "An expression's loops must be those whose iteration or cells it reads.")

@@ -68,7 +68,8 @@ def _verify_stage(stage: Stage) -> None:
             is_apart = all(axis in write.kept or _has_index(write, "part") for write in step.writes)
             require(is_apart, "Two parts must not write the same element.")
         else:
-            require(stage.parts == 1 or isinstance(step, SumSegments), "Several parts must divide their step.")
+            is_divided = isinstance(step, SumSegments) or (isinstance(step, Repeat) and step.side_by_side)
+            require(stage.parts == 1 or is_divided, "Several parts must divide their step.")
 
 
 def _has_index(write: Write, op: str) -> bool:

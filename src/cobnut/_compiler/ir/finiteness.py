@@ -12,6 +12,7 @@ _FINITE_IF_THE_ARGUMENTS_ARE = {
     "add", "sub", "mul", "exact_mul", "abs", "floor", "ceil", "trunc", "round", "copysign", "select", "from_index",
     "sin", "cos", "atan", "tanh", "asinh", "erf", "erfc", "load",
     "input", "stored", "assembly", "reduction", "scatter", "prefix_sum", "recurrence", "outcome", "final", "product",
+    "affine_scan",
 }  # fmt: skip
 _FINITE_IF_POSITIVE = {"reciprocal", "sqrt", "log", "log1p"}
 
@@ -81,7 +82,7 @@ def _keeps_finite(node: Expr) -> bool:
         return is_decay(node)
     if node.op in _FINITE_IF_POSITIVE:
         return _is_positive(node.args[0]) or (node.op == "log1p" and is_decay(node.args[0]))
-    return (node.attr[1][0] if node.op == "external" else node.op) in _FINITE_IF_THE_ARGUMENTS_ARE
+    return (node.attr[1][0] if node.op in ("external", "routine") else node.op) in _FINITE_IF_THE_ARGUMENTS_ARE
 
 
 def _is_positive(x: Expr) -> bool:

@@ -1,5 +1,6 @@
 """The elementary functions: each one's spelling in C, its equivalent in torch for constants, and its cost."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,17 @@ class Function(NamedTuple):
 
     def in_c(self, args: Sequence[str], in_loop: bool) -> str:
         return self.template.format(*args, lane="lane_" if in_loop else "scalar_")
+
+
+_LOG_TWO = math.log(2)
+
+
+def _exp_exponent(x: torch.Tensor) -> torch.Tensor:
+    return (x / _LOG_TWO).round()
+
+
+def _exp_fraction(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x.isinf(), 0, x - _exp_exponent(x) * _LOG_TWO).clamp(-0.36, 0.36).exp()
 
 
 _C_LIBRARY = (
@@ -48,7 +60,11 @@ FUNCTIONS: dict[str, Function] = {
     "shifted_log": Function("{lane}log({}) + {}", lambda total, shift: total.log() + shift, 20),
     # Its second argument bounds the first; see logarithms.py.
     "bounded_log1p": Function("{lane}log1p({})", lambda x, bits: x.log1p(), 20),
-    # These are in special.h.
+    # These are in special.h. exp(x) is its fraction times two to its exponent; see outer_sums.py.
+    "exp_exponent": Function("exp_exponent({})", _exp_exponent, 2),
+    "exp_fraction": Function("exp_fraction({})", _exp_fraction, 18),
+    "power_of_two": Function("power_of_two({})", torch.exp2, 3),
+    "log_of_scaled": Function("{lane}log({}) + {} * LOG_TWO", lambda total, shift: total.log() + shift * _LOG_TWO, 20),
     "lgamma": Function("log_gamma({})", torch.lgamma, 80),
     "digamma": Function("digamma({})", torch.digamma, 80),
     "zeta": Function("hurwitz_zeta({}, {})", torch.special.zeta, 200),

@@ -19,18 +19,25 @@ from cobnut._compiler.schedule.steps import (
     Routine,
     Step,
     Write,
+    flattened,
     loop_over,
     with_fills,
 )
-from cobnut._compiler.schedule.writes import has_gaps, hoisted, invariants, parts_of, phases_of
+from cobnut._compiler.schedule.writes import has_gaps, hoisted, invariants, note_read_results, parts_of, phases_of
 
 
 def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool) -> list[Step]:
     """The steps that carry out `outputs` and fill what `scalars` read. With `simd`, lanes hold short loops only."""
+    note_read_results([*(write.value for write in outputs), *scalars])
     scheduler = _Scheduler(simd)
     scheduler.run([*outputs, *scalars])
     after_pass("schedule", scheduler.steps, scalars)
     return scheduler.steps
+
+
+def _scalars_of(roots: Sequence[Expr]) -> list[Expr]:
+    nodes = walk(roots, lambda each: bool(each.axes) and each.varies and each.op != "load")
+    return [each for each in nodes if not each.axes and each.kind is not Kind.BUFFER]
 
 
 class _Scheduler:
@@ -74,7 +81,7 @@ class _Scheduler:
             item = stack.pop()
             if item in needs:
                 continue
-            parts: Iterable[Expr | Write] = [item.value] if isinstance(item, Write) else parts_of(item)
+            parts: Iterable[Expr | Write] = item.reads if isinstance(item, Write) else parts_of(item)
             waiting = [
                 part
                 for part in dict.fromkeys(parts)
@@ -98,7 +105,20 @@ class _Scheduler:
         elif node.op == "external":
             self.steps.append(CallTorch(node))
         elif node.op == "recurrence":
-            self._repeat(node)
+            (self._members if node.attr[1].member else self._repeat)(node)
+
+    def _members(self, node: Expr) -> None:
+        """They run side by side, unless one needs the whole team."""
+        member = _Scheduler(simd=False)
+        member._ready = self._ready - {node}
+        member.run(invariants(node, of_one_member=True))
+        member._repeat(node)
+        is_plain = all(
+            isinstance(each, Loop | Fill | Assign | Barrier) or (isinstance(each, Repeat) and not each.side_by_side)
+            for each in flattened(member.steps)
+        )
+        scalars = _scalars_of(invariants(node))
+        self.steps.append(Repeat(node.attr[1].member, False, None, scalars, member.steps, side_by_side=is_plain))
 
     def _repeat(self, node: Expr) -> None:
         """The body has a scheduler of its own: what it computes holds for one iteration."""
@@ -106,12 +126,11 @@ class _Scheduler:
         body = _Scheduler(self._simd)
         body._ready = set(self._ready)
         body._set(phases.restore, declares=True)
-        body.run([*phases.keep, *(write.value for write in phases.update)])
+        body.run([*phases.keep, *(each for write in phases.update for each in write.reads)])
         if any(not in_register(write.target) for write in phases.update):
             body.steps.append(Barrier())
         body._set(phases.update, declares=False)
-        unchanging = walk(invariants(node), lambda each: bool(each.axes) and each.varies and each.op != "load")
-        scalars = [each for each in unchanging if not each.axes and each.kind is not Kind.BUFFER]
+        scalars = _scalars_of(invariants(node, of_one_member=True))
         condition = recurrence.carried[0].cell if recurrence.conditional else None
         self._set(phases.start, declares=True)
         self.steps.append(Repeat(recurrence.iteration, recurrence.reverse, condition, scalars, body.steps))

@@ -14,9 +14,20 @@ from cobnut._compiler.build.buffers import renaming
 from cobnut._compiler.ir.expr import Axis, Kind, buffer, literal, make, size
 from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable, variables
 from cobnut._compiler.ir.substitute import load
-from cobnut._compiler.schedule.steps import CallTorch, Fill, Loop, Step, SumSegments, Write, loop_over, with_fills
+from cobnut._compiler.schedule.steps import (
+    CallTorch,
+    Fill,
+    Loop,
+    Repeat,
+    Step,
+    SumSegments,
+    Write,
+    loop_over,
+    with_fills,
+)
 
 _MOST_PARTS = 1024
+_MEMBERS_A_THREAD = 256
 _FEWEST_PARTS = 4  # Fewer do not repay two more launches.
 
 
@@ -71,6 +82,8 @@ def _spread(step: Step, team: Team) -> Iterator[tuple[Step, int]]:
         yield from _spread_loop(step, team)
     elif isinstance(step, SumSegments) and step.partial.shape[-1] >= _FEWEST_PARTS * team.grain:
         yield step, min(_MOST_PARTS, step.partial.shape[-1] // team.grain)
+    elif isinstance(step, Repeat) and step.side_by_side:
+        yield step, min(_MOST_PARTS, -(-step.iteration.attr[1] // (_MEMBERS_A_THREAD if team.simd else team.lanes)))
     else:
         yield step, 1
 

@@ -1,9 +1,10 @@
 """A program as a list of steps, in the order that a team runs them."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cobnut._compiler.ir.expr import Axis, Expr, size
+from cobnut._compiler.ir.expr import Axis, Expr, in_register, size
 
 _WARP, _ROWS_TOGETHER = 32, 4
 
@@ -17,6 +18,11 @@ class Write(NamedTuple):
     domain: tuple[Axis, ...]  # Shortest axis first.
     operation: str | None = None
     key: Expr | None = None  # For a scatter: the group of each row, which completes `indices`.
+
+    @property
+    def reads(self) -> list[Expr]:
+        """Its value, and the indices that are known only in the kernel."""
+        return [self.value, *(index for index in self.indices if index.varies)]
 
     @property
     def kept(self) -> frozenset[Axis]:
@@ -101,13 +107,14 @@ class Barrier(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """A sequential loop, which every lane runs."""
+    """A sequential loop, which every lane runs; or, side by side, members that each run on a lane of their own."""
 
     iteration: Expr
     reverse: bool
     condition: Expr | None  # A register. The loop ends when it is zero.
     scalars: list[Expr]  # What the body reads that never changes.
     body: list["Step"]
+    side_by_side: bool = False
 
 
 class CallTorch(NamedTuple):
@@ -140,6 +147,22 @@ def loop_over(writes: list[Write], simd: bool) -> Loop:
     # An axis that is summed goes inside those that are kept, so that no sum has to come back to memory.
     others = sorted(domain[:-1], key=lambda axis: any(write.kept and axis not in write.kept for write in writes))
     return Loop((domain[-1], *others), domain[-1], writes, simd=simd)
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """With those inside sequential loops."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from flattened(step.body)
+
+
+def private_buffers(members: Repeat) -> list[Expr]:
+    """The memory that a member fills for itself, as against its part of the loop's results."""
+    loops = (step for step in flattened(members.body) if isinstance(step, Loop))
+    writes = [write for loop in loops for write in loop.writes if members.iteration not in write.indices]
+    fills = [step.target for step in flattened(members.body) if isinstance(step, Fill)]
+    return list(dict.fromkeys(each for each in (*(write.target for write in writes), *fills) if not in_register(each)))
 
 
 def with_fills(loop: Loop) -> list[Step]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cobnut._compiler.build.buffers import axes_to_unroll, points, renaming, stored
-from cobnut._compiler.build.recurrences import Recurrence
+from cobnut._compiler.build.recurrences import Carried, Recurrence
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, scoped_dict, walk
 from cobnut._compiler.ir.positions import Position, affine, axes_of, in_loop_order, variable, variables
 from cobnut._compiler.ir.substitute import Piece, load, pieces_of, replace, substitute
@@ -58,40 +58,59 @@ def phases_of(node: Expr) -> Phases:
     def fill(pairs: Iterable[tuple[Expr, Expr]]) -> list[Write]:
         return [write for target, value in pairs for write in stores(target, variables(target.shape), value)]
 
-    cells = (load(each.cell, variables(each.cell.shape)) for each in recurrence.carried)
+    def patch(cells: Iterable[Carried]) -> list[Write]:
+        patches = ((each.cell, indices, value.element) for each in cells for indices, value in each.patches or ())
+        return [write for each in patches for write in stores(*each)]
+
+    member = [recurrence.member] if recurrence.member else []
+    kept = [
+        (*recurrence.kept(node, place, recurrence.iteration, [*variables(item.shape), *member]), item.element)
+        for place, item in enumerate(recurrence.series)
+    ]
+    finals = [
+        (final, [*variables(each.cell.shape), *member], load(each.cell, variables(each.cell.shape)))
+        for final, each in zip(recurrence.finals(node), recurrence.carried, strict=True)
+    ]
+
+    def results(items: Iterable[tuple[Expr, Sequence[Expr], Expr]]) -> list[Write]:
+        return [write for each in items if each[0] in scoped_dict("read results") for write in stores(*each)]
+
     return Phases(
-        fill((each.cell, each.first) for each in recurrence.carried),
-        fill(recurrence.restored),
-        [
-            write
-            for place, item in enumerate(recurrence.series)
-            for write in stores(
-                *recurrence.kept(node, place, recurrence.iteration, variables(item.shape)), item.element
-            )
-        ],
-        fill((each.cell, each.next) for each in recurrence.carried),
-        fill(zip(recurrence.finals(node), cells, strict=True)),
+        fill((each.cell, each.first) for each in (*recurrence.carried, *recurrence.undone)),
+        fill(recurrence.restored) + patch(recurrence.undone),
+        results(kept),
+        fill((each.cell, each.next) for each in recurrence.carried if each.patches is None) + patch(recurrence.carried),
+        results(finals),
     )
 
 
-def invariants(node: Expr) -> list[Expr]:
-    """The largest expressions in a recurrence that are the same at every iteration."""
-    known = scoped_dict("invariants")
-    if node not in known:
-        own, found, seen = node.attr[1].iteration.loops, [], set()
+def note_read_results(roots: Iterable[Expr]) -> None:
+    """Call it before scheduling a function. A loop then keeps only the results that the function reads."""
+    for name in ("read results", "invariants"):
+        scoped_dict(name).clear()
+    nodes = walk(roots, lambda node: node.varies)
+    scoped_dict("read results").update(dict.fromkeys(node for node in nodes if node.op in ("outcome", "final")))
+
+
+def invariants(node: Expr, of_one_member: bool = False) -> list[Expr]:
+    """The largest expressions in a recurrence that are the same at every iteration, of all members or of one."""
+    known, recurrence = scoped_dict("invariants"), node.attr[1]
+    own = recurrence.iteration.loops if of_one_member else recurrence.own_loops
+    if (node, own) not in known:
+        found, seen = [], set()
         stack: list[Expr | Write] = [write for phase in phases_of(node) for write in phase]
         while stack:
             item = stack.pop()
             if isinstance(item, Write):
-                stack.append(item.value)
+                stack += item.reads
             elif item not in seen:
                 seen.add(item)
                 if own.isdisjoint(item.loops):
                     found.append(item)
                 else:
                     stack += parts_of(item)
-        known[node] = found
-    return known[node]
+        known[node, own] = found
+    return known[node, own]
 
 
 def has_gaps(target: Expr) -> bool:

@@ -27,7 +27,9 @@ def _spare_axis(extent: int, number: int) -> Axis:
 
 
 def _take(source: Array, indices: Sequence[Expr]) -> Expr:
-    value = source.in_memory().at(indices)
+    # What changes in a loop would be stored at every iteration, for the few elements that are read.
+    is_few = source.element.loops and size(frozenset().union(*(index.axes for index in indices))) <= _FEW
+    value = (source if is_few else source.in_memory()).at(indices)
     for index in indices:
         if index.varies:  # torch would raise; a kernel rejects the proposal.
             raw, extent = index.args[0], index.attr

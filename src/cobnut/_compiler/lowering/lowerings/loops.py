@@ -4,8 +4,24 @@ import itertools
 
 from cobnut._compiler.build import recurrences
 from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.recurrences import Recurrence, cells_of, for_cells, from_cells, iteration_of
+from cobnut._compiler.build.lookahead import looking_ahead
+from cobnut._compiler.build.members import as_members
+from cobnut._compiler.build.parallel_scans import as_parallel_scan
+from cobnut._compiler.build.patches import in_place
+from cobnut._compiler.build.recurrences import (
+    Recurrence,
+    Results,
+    cells_of,
+    for_cells,
+    from_cells,
+    from_parts,
+    iteration_of,
+    node_of,
+    results_of,
+)
+from cobnut._compiler.build.stateless import without_loop
 from cobnut._compiler.ir.algebra import as_real
+from cobnut._compiler.ir.finiteness import note_closed
 from cobnut._compiler.ir.graph import Value
 from cobnut._compiler.ir.positions import variables
 from cobnut._compiler.lowering.lowerings.registry import lowers
@@ -32,6 +48,7 @@ def _end(
     restored: list[tuple[int, Array]],
     reverse: bool,
     conditional: bool,
+    side_by_side: bool,
 ) -> list[Array]:
     cells = [cells_of(loop, number, first.shape) for number, first, _ in states]
     carried = [
@@ -46,12 +63,17 @@ def _end(
     ]
     wanted = [Array(each.shape, as_real(each.element)) for each in series]
     items = tuple(dict.fromkeys(wanted))  # A y is often the carry, whose history is kept anyway.
-    last, kept = recurrences.close(
-        Recurrence(iteration_of(loop, count), reverse, conditional, tuple(carried), tuple(earlier), items)
-    )
+    recurrence = Recurrence(iteration_of(loop, count), reverse, conditional, tuple(carried), tuple(earlier), items)
+    last, kept = (side_by_side and without_loop(recurrence)) or _close(recurrence)
     rest = iter(last)
     finals = [
-        from_cells(first.shape, list(itertools.islice(rest, len(own))))
+        from_parts(first.shape, list(itertools.islice(rest, len(own))))
         for own, (_, first, _) in zip(cells, states, strict=True)
     ]
     return [*finals, *(kept[items.index(each)] for each in wanted)]
+
+
+def _close(recurrence: Recurrence) -> Results:
+    """The first that applies: a lane for each member, a parallel scan, or a loop that every lane runs."""
+    note_closed(node_of(recurrence), recurrence.iteration)
+    return as_members(recurrence) or as_parallel_scan(recurrence) or results_of(in_place(looking_ahead(recurrence)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cobnut._compiler.build.array import Array
+from cobnut._compiler.build.outer_sums import softmax_of_outer_sum
 from cobnut._compiler.ir.algebra import (
     Operand,
     add,
@@ -48,7 +49,7 @@ def pointwise(names: str, formula: Callable[..., Operand], options: int = 0) -> 
 
 
 def exp(x: Operand) -> Expr:
-    return apply("exp", x)
+    return softmax_of_outer_sum(as_real(x)) or apply("exp", x)
 
 
 def less(a: Operand, b: Operand) -> Expr:
@@ -149,10 +150,24 @@ def power(x: Expr, exponent: float) -> Expr:
     return apply("sqrt", x) if exponent == 0.5 else functools.reduce(mul, [x] * int(exponent))
 
 
-_NOT_ATENS = {"exact_mul", "exact_div", "guard", "shifted_log", "bounded_log1p", "and", "or", "not"}
-for _name in FUNCTIONS.keys() - _NOT_ATENS - {"round"}:
+_NOT_ATENS = {
+    "exact_mul",
+    "exact_div",
+    "guard",
+    "shifted_log",
+    "bounded_log1p",
+    "exp_exponent",
+    "exp_fraction",
+    "power_of_two",
+    "log_of_scaled",
+    "and",
+    "or",
+    "not",
+}
+for _name in FUNCTIONS.keys() - _NOT_ATENS - {"round", "exp"}:
     pointwise(f"{_name} special_{_name}", functools.partial(apply, _name))
 
+pointwise("exp", exp)
 pointwise("sub", lambda a, b, alpha=1: sub(a, mul(b, alpha)))
 pointwise("rsub", lambda a, b, alpha=1: sub(b, mul(a, alpha)))
 pointwise("div", _divide)

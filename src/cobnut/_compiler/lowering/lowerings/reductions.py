@@ -7,6 +7,7 @@ from typing import Any
 
 from cobnut._compiler.build.array import Array
 from cobnut._compiler.build.buffers import prefix_sum, reduce
+from cobnut._compiler.build.outer_sums import log_sum_exp_of_outer_sum
 from cobnut._compiler.ir.algebra import add, apply, as_bool, div, finite_or_zero, mul, neg, select, sub
 from cobnut._compiler.ir.expr import Axis, Expr, size
 from cobnut._compiler.ir.graph import Value
@@ -65,6 +66,8 @@ def _shift_and_total(x: Expr, axes: list[Axis]) -> tuple[Expr, Expr]:
 
 
 def _log_sum_exp(x: Expr, axes: list[Axis]) -> Expr:
+    if cheaper := log_sum_exp_of_outer_sum(x, axes):
+        return cheaper
     shift, total = _shift_and_total(x, axes)
     return apply("shifted_log", total, shift)
 

@@ -1,0 +1,173 @@
+"""Independent scans, batched by hand or by `torch.vmap`, each of which a lane runs alone."""
+
+import random
+
+import pytest
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+from tests.compiler.checks import assert_matches_eager
+from tests.loops.paths import kinds_of_loops, steps_of
+
+STEPS, MEMBERS = 9, 37
+Y = torch.sin(torch.arange(STEPS * MEMBERS, dtype=torch.float64) * 1.3).view(STEPS, MEMBERS)
+LENGTHS = torch.arange(MEMBERS) * 5 % STEPS + 1
+
+
+def own_and_shared(own, shared):
+    return cn.scan(lambda h, y: ((own * h + shared * y).tanh(), h * y), shared.expand(MEMBERS), Y)
+
+
+def forward_algorithm(move, means):
+    emissions = D.Normal(means, 0.7).log_prob(Y[..., None])
+    step = lambda a, e: ((a[..., None] + move.log_softmax(1)).logsumexp(-2) + e, None)  # noqa: E731
+    return cn.scan(step, emissions[0], emissions[1:])[0].logsumexp(-1)
+
+
+def members_last(move, start):
+    return cn.scan(lambda h, y: ((move @ h).sin() + y, h[0] * h[1]), start, Y)
+
+
+def kalman(root, noise):
+    """The covariance is the same for all series, so its gradient is a sum over them, at every step."""
+    move = torch.tensor([[1.0, 1], [0, 0.9]])
+
+    def step(carry, y):
+        mean, covariance = carry
+        variance = covariance[0, 0] + noise.exp()
+        gain, error = covariance[:, 0] / variance, y - mean[:, 0]
+        rest = covariance - gain[:, None] * covariance[0]
+        following = (mean + error[:, None] * gain) @ move.T, move @ rest @ move.T + root @ root.T
+        return following, D.Normal(0, variance.sqrt()).log_prob(error).sum()
+
+    return cn.scan(step, (torch.zeros(MEMBERS, 2), torch.eye(2)), Y)[1]
+
+
+def shared_items(rates, start):
+    return cn.scan(lambda h, x: (h * x[0].sigmoid() + x[1], h), start, (rates, Y))[1]
+
+
+def learning(rate, values):
+    """Each subject changes the value of the option that it chose."""
+
+    def step(q, y):
+        choice = (y[:, None] > 0.3).long() + (y[:, None] > -0.5)
+        chosen = q.gather(1, choice)
+        return q.scatter(1, choice, chosen + rate.sigmoid()[:, None] * (1 - chosen)), q.log_softmax(1).gather(1, choice)
+
+    return cn.scan(step, values.expand(MEMBERS, 3), Y)[1]
+
+
+def ragged(own, shared):
+    def one(y, length, own):
+        def step(h, x):
+            following = torch.where(x[1] < length, (own * h + shared * x[0]).tanh(), h)
+            return following, following * shared
+
+        return cn.scan(step, 0.0, (y, torch.arange(STEPS)))
+
+    return torch.vmap(one, (1, 0, 0))(Y, LENGTHS, own)
+
+
+def nested_vmap(own, shared):
+    one = lambda y, own: cn.scan(lambda h, y: ((own * h + shared * y).tanh(), h), shared, y)[1]  # noqa: E731
+    return torch.vmap(torch.vmap(one, (1, 0)), (None, 0))(Y, own)
+
+
+def only_the_closure_is_batched(own, start):
+    return torch.vmap(lambda own: cn.scan(lambda h, y: ((own * h).sin() + y, None), start, Y[:, 0])[0])(own)
+
+
+INDEPENDENT = {
+    "own_and_shared": (own_and_shared, [(MEMBERS,), ()]),
+    "two_states": (forward_algorithm, [(2, 2), (2,)]),
+    "three_states": (forward_algorithm, [(3, 3), (3,)]),
+    "seven_states": (forward_algorithm, [(7, 7), (7,)]),
+    "members_last": (members_last, [(2, 2), (2, MEMBERS)]),
+    "large_state": (members_last, [(11, 11), (11, MEMBERS)]),
+    "kalman": (kalman, [(2, 2), ()]),
+    "shared_items": (shared_items, [(STEPS,), (MEMBERS,)]),
+    "learning": (learning, [(MEMBERS,), (3,)]),
+    "ragged": (ragged, [(MEMBERS,), ()]),
+    "nested_vmap": (nested_vmap, [(2, MEMBERS), ()]),
+    "closure": (only_the_closure_is_batched, [(MEMBERS,), (2,)]),
+}
+
+
+@pytest.mark.slow_except("fused-cpu-own_and_shared", "fused-cpu-kalman", "fused-cpu-ragged", "batched-cpu-three_states")
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_members_match_eager(name, runner):
+    assert_matches_eager(*INDEPENDENT[name], **runner)
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_both_passes_run_side_by_side(name):
+    assert kinds_of_loops(steps_of(*INDEPENDENT[name])) == ["members", "members"]
+
+
+@pytest.mark.slow
+def test_members_in_float32(runner):
+    assert_matches_eager(*INDEPENDENT["three_states"], dtype=torch.float32, tolerance=1e-4, **runner)
+
+
+@pytest.mark.slow
+def test_many_members_are_shared_among_teams(runner):
+    def function(own):
+        return cn.scan(lambda h, y: ((own * h + y).tanh(), h), own, Y[:, 0])
+
+    assert_matches_eager(function, [(1031,)], **runner)
+
+
+MIXING = {
+    "mean": lambda h: h - h.mean(),
+    "neighbour": lambda h: h + h.roll(1),
+    "first": lambda h: h * h[0],
+    "running_sum": lambda h: h.cumsum(0) / 9,
+    "largest": lambda h: h - h.max(),
+    "gather": lambda h: h[LENGTHS],
+}
+
+
+@pytest.mark.slow_except("mean")
+@pytest.mark.parametrize("name", MIXING)
+def test_members_that_mix_stay_in_one_loop(name, device):
+    def function(start):
+        return cn.scan(lambda h, y: (MIXING[name](h).sin() + y, h), start, Y)
+
+    assert "members" not in kinds_of_loops(steps_of(function, [(MEMBERS,)]))
+    assert_matches_eager(function, [(MEMBERS,)], device)
+
+
+def random_step(seed):
+    """Mostly independent members, with a shared state beside them, and now and then an operation that mixes them."""
+    pick = random.Random(seed).choice
+    for_members = [
+        lambda h, s, y, own, w: (h @ w).tanh(),
+        lambda h, s, y, own, w: h * own[:, None].sigmoid() + y[:, None],
+        lambda h, s, y, own, w: h.log_softmax(1) * s.sin(),
+        lambda h, s, y, own, w: torch.where(y[:, None] > 0, h, h.flip(1) * s[0].cos()),
+        lambda h, s, y, own, w: torch.stack([h[:, 1], h.sum(1).sin(), own * y], 1),
+        lambda h, s, y, own, w: (h[..., None] + w).logsumexp(1) - h.amax(1, keepdim=True),
+        lambda h, s, y, own, w: (h.square() + s.exp()).sqrt() / 2,
+    ]
+    chosen = [pick(for_members) for _ in range(3)] + [pick([lambda h, *_: h] * 5 + [lambda h, *_: h - h.mean(0)])]
+    for_shared = pick([lambda s, h, w: (w @ s).tanh(), lambda s, h, w: s, lambda s, h, w: s / 2 + h.sin().mean(0)])
+    for_item = pick([lambda s, h: h, lambda s, h: h.T * s[0], lambda s, h: (h * s).sum(), lambda s, h: s])
+
+    def function(start, shared, own, w):
+        def step(carry, y):
+            h, s = carry
+            for each in chosen:
+                h = each(h, s, y, own, w)
+            return (h, for_shared(s, h, w)), for_item(s, h)
+
+        return cn.scan(step, (start, shared), Y)
+
+    return function
+
+
+@pytest.mark.slow_except("0")
+@pytest.mark.parametrize("seed", range(10))
+def test_random_batched_scans(seed, device):
+    assert_matches_eager(random_step(seed), [(MEMBERS, 3), (3,), (MEMBERS,), (3, 3)], device, tolerance=1e-9)

@@ -1,0 +1,80 @@
+"""Affine recurrences, which a GPU's team solves together."""
+
+import pytest
+import torch
+
+import cobnut as cn
+from tests.compiler.checks import assert_matches_eager
+from tests.devices import needs_cuda, needs_opencl
+from tests.loops.paths import kinds_of_loops, steps_of
+
+STEPS = 531
+Y = torch.sin(torch.arange(STEPS, dtype=torch.float64) * 1.3)
+TEAMS = [
+    pytest.param("cuda", "fused", marks=needs_cuda),
+    pytest.param("cuda", "batched", marks=needs_cuda),
+    pytest.param("opencl", "fused", marks=[needs_opencl, pytest.mark.slow]),
+]
+
+
+def autoregression(phi, shocks):
+    return cn.scan(lambda h, shock: (phi.tanh() * h + shock,) * 2, shocks[0], shocks)
+
+
+def varying_and_masked(rates, start):
+    step = lambda h, x: (torch.where(x[1] > -0.9, h * x[0].sigmoid() - x[1], h), h.sin())  # noqa: E731
+    return cn.scan(step, start, (rates, Y))
+
+
+def second_order(phi, start):
+    return cn.scan(lambda h, y: (torch.stack([phi.tanh() / 2 @ h + y, h[0]]), h), start, Y)
+
+
+def four_coupled(move, start):
+    return cn.scan(lambda h, y: (move.tanh() / 4 @ h + y, h[0]), start, Y)
+
+
+def garch(weights, start):
+    """The variance is affine in itself, though not in the residual that the other cell carries."""
+
+    def step(carry, y):
+        error, variance = carry
+        following = y - weights[0].tanh() * error, 0.1 + weights[1].sigmoid() * variance + error.square()
+        return following, error / variance.sqrt()
+
+    return cn.scan(step, (start, start.exp()), Y)
+
+
+def nonlinear(weight, start):
+    return cn.scan(lambda h, y: ((weight.tanh() * h + y).square().add(1).sqrt(), h), start, Y)
+
+
+def explosive_at_zero(weight, start):
+    """The product of the factors overflows, and the state never leaves zero."""
+    return cn.scan(lambda h, y: (h * 1e3, None), torch.zeros(()) * weight.detach(), Y)[0] + weight * start
+
+
+AFFINE = {
+    "autoregression": (autoregression, [(), (STEPS,)]),
+    "varying": (varying_and_masked, [(STEPS,), ()]),
+    "second_order": (second_order, [(2,), (2,)]),
+    "four_coupled": (four_coupled, [(4, 4), (4,)]),
+    "garch": (garch, [(2,), ()]),
+}
+OTHERS = {"nonlinear": (nonlinear, [(), ()]), "explosive": (explosive_at_zero, [(), ()])}
+
+
+@pytest.mark.parametrize("name", AFFINE | OTHERS)
+@pytest.mark.parametrize(("device", "engine"), TEAMS)
+def test_parallel_scans_match_eager(name, device, engine):
+    assert_matches_eager(*(AFFINE | OTHERS)[name], device, engine=engine)
+
+
+@pytest.mark.parametrize("name", AFFINE)
+def test_an_affine_recurrence_leaves_no_sequential_loop_but_on_the_host(name):
+    assert set(kinds_of_loops(steps_of(*AFFINE[name], simd=False))) == {"affine_scan"}
+    assert set(kinds_of_loops(steps_of(*AFFINE[name]))) == {"sequential"}
+
+
+def test_the_reverse_pass_of_any_small_carry_is_affine():
+    assert kinds_of_loops(steps_of(*OTHERS["nonlinear"], simd=False)) == ["sequential", "affine_scan"]
