@@ -165,7 +165,7 @@ class _Formula:
             )
             for term in zip(*numbers, strict=True)
         ]
-        return self._add(_Step(lambda *values: sum(values, 0), terms))  # type: ignore[arg-type,return-value]
+        return self._add(_Step(lambda *values: sum(values, 0), terms))  # type: ignore[arg-type]
 
     def _moved(self, call: Call, taken: Callable[[Tensor], Tensor]) -> int:
         views: list[View] = []
@@ -206,10 +206,10 @@ class _Formula:
             def field(time: Tensor, y: Tensor) -> Tensor:
                 values = [mark_as_time((problem.origin + time).to(y.dtype)), *y.unbind()]
                 for number, step in list(enumerate(self._steps))[len(values) :]:
-                    is_computed = isinstance(step, _Step)
-                    values.append(
-                        step.function(*(values[at] for at in step.operands)) if is_computed else given[number]
-                    )
+                    if isinstance(step, _Step):
+                        values.append(step.function(*(values[at] for at in step.operands)))
+                    else:
+                        values.append(given[number])
                 return torch.stack([values[number] for number in self._slopes])
 
             return problem._replace(field=field, start=items[0])

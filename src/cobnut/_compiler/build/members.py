@@ -78,7 +78,7 @@ class _Member:
         return {each.cell for each in shared if not self._array(Array(each.cell.shape, each.next), None)}
 
     def results(self) -> Results | None:
-        old, carried, restored = self._recurrence, [], []
+        old, carried, restored = self._recurrence, [], list[tuple[Expr, Expr]]()
         for each in old.carried:
             dim, of = self._dims.get(each.cell), self._share if each.cell in self._summed else self._value
             first, following = (self._array(Array(each.cell.shape, x), dim, of) for x in (each.first, each.next))
@@ -132,7 +132,7 @@ class _Member:
         if dim is not None:
             indices.insert(dim, self._index)
         element = (of or self._value)(array.at(indices))
-        return element and Array(shape, element)
+        return Array(shape, element) if element else None
 
     def _is_inside(self, node: Expr) -> bool:
         return self._loop in node.loops or not self._index.loops.isdisjoint(node.loops)

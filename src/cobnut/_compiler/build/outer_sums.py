@@ -44,7 +44,7 @@ def _count(node: Expr) -> int:
 
 def _split(x: Expr) -> tuple[Expr, Expr] | None:
     """exp(x) as a fraction and an exponent of two, if its terms are far fewer than its elements."""
-    terms, stack = [], [x]
+    terms, stack = list[Expr](), [x]
     while stack:
         node = stack.pop()
         if node.op == "add" and (node.axes, node.loops) == (x.axes, x.loops) and len(terms) + len(stack) < 4:
