@@ -34,9 +34,10 @@ class TracedLoop:
         number, loops = next(self.tracer.numbers), frozenset(self.tracer.open_loops)
         return State(number, first, *self.tracer.record("loop_state", (self.number, number), [first], loops))
 
-    def item(self, series: Tensor) -> Tensor:
+    def item(self, series: Tensor, of_member: bool = False) -> Tensor:
+        """The items `of_member`s are not the steps of a series, since nothing is carried from one to the next."""
         loops = frozenset(self.tracer.open_loops)
-        return self.tracer.record("loop_item", (self.number, series), [series[0]], loops)[0]
+        return self.tracer.record("loop_item", (self.number, series), [series[0]], loops, of_member=of_member)[0]
 
     def close(
         self,

@@ -51,7 +51,7 @@ def trace_population(tracer: Tracer, population: Population) -> Solution | None:
 def _side_by_side(tracer: Tracer, population: Population) -> Solution:
     loop = TracedLoop(tracer, population.size)
     with loop.body():
-        items = [loop.item(each).requires_grad_(each.requires_grad) for each in population.tensors]
+        items = [loop.item(each, of_member=True).requires_grad_(each.requires_grad) for each in population.tensors]
         solution, sensitivities, sources = _solve(tracer, _Call(tracer, population.member(items)))
     succeeded, values, slopes, *sensitivities = loop.close([], [], [*solution, *sensitivities], side_by_side=True)[1]
     wholes = dict(zip(map(id, items), population.tensors, strict=True))

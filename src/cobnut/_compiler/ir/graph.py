@@ -57,6 +57,11 @@ class Call(NamedTuple):
     cotangents: tuple[int, ...] = ()  # In a backward pass, the places of the arguments that are gradients.
     reads_saved: bool = False  # Whether the other arguments are then all from the forward pass.
 
+    @property
+    def reads_a_series(self) -> bool:
+        """Whether it gives a loop one item at each step."""
+        return self.name == "loop_item" and not self.kwargs["of_member"]
+
 
 @dataclass
 class Graph:

@@ -92,7 +92,7 @@ class Effects:
         """Whether the elements are the steps of a series. The data inform their sums, so centring each one loses."""
         calls, seen = [first], set[Value]()
         for call in calls:
-            if call.name in ("cumsum", "loop_item"):
+            if call.name == "cumsum" or call.reads_a_series:
                 return True
             is_elementwise = call.name in (*_POINTWISE, "clone", "cat") and not call.loops
             if is_elementwise and call.results[0] not in seen:

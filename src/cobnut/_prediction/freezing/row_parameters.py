@@ -47,7 +47,7 @@ def is_a_series(fitted: DryRun, name: str, axis: int, run_frozen: functools.part
 def feeds_a_loop(fitted: DryRun, name: str, most_steps: float = math.inf) -> bool:
     """A trace holds only a loop's first step, so whatever is fed to one is taken to be carried along."""
     tracer = fitted.run.tracer
-    fed = [view for call in tracer.graph.calls if call.name == "loop_item" for view in views_of(call)]
+    fed = [view for call in tracer.graph.calls if call.reads_a_series for view in views_of(call)]
     fed = [view for view in fed if view.shape and view.shape[0] <= most_steps]
     behind = [*fed, *(view for call in needed_calls(tracer.graph, fed) for view in views_of(call))]
     return any(view.base is tracer.view(fitted.run.variables[name].value).base for view in behind)

@@ -33,7 +33,7 @@ def _state(result: Value, loop: int, number: int) -> Array:
 
 
 @lowers("loop_item")
-def _item(result: Value, loop: int, series: Array) -> Array:
+def _item(result: Value, loop: int, series: Array, of_member: bool) -> Array:
     """Lanes compute the whole series before the loop, which is quicker than one item at a time inside it."""
     return Array(result.shape, series.in_memory().at([iteration_of(loop, series.shape[0]), *variables(result.shape)]))
 
