@@ -34,6 +34,16 @@ def everything(m, group, y):
     m.add(cn.odeint(lambda t, z: -weights[3] * z, shape, [0.0, 0.1, 0.2], rtol=1e-3))
 
 
+def loops(m, group, y):
+    """Members side by side, a parallel scan, and a carry that is changed in place."""
+    move, rates = m.param("move", D.Normal(0, 1), shape=(3, 3)), m.param("rates", D.Normal(0, 1), shape=35)
+    emissions = y[:420].view(4, 35, 3) * rates[:, None]
+    m.add(cn.scan(lambda a, e: ((a[..., None] + move).logsumexp(-2) + e, None), emissions[0], emissions)[0] / 99)
+    m.add(-cn.odeint(lambda t, z: -rates.exp() * z, torch.ones(35), [0.0, 0.1], rtol=1e-3))
+    m.add(-cn.scan(lambda h, x: (h * move[0, 0].tanh() + x, h), rates[0], y[:150])[1].square() / 999)
+    m.add(-cn.scan(lambda r, k: (r.index_put((k,), r[k + 1].sin()), None), rates, group[50:55])[0].square())
+
+
 def two_modes(m):
     """A run on it surveys and jumps."""
     m.param("side", D.Mixture(D.Categorical(torch.ones(2)), [D.Normal(-3, 0.02), D.Normal(3, 1)]))

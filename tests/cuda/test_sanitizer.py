@@ -18,7 +18,7 @@ from cobnut._runtime import open_target, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from tests.devices import needs_cuda
-from tests.everything import DATA, correlated, everything, two_modes_and_a_wall
+from tests.everything import DATA, correlated, everything, loops, two_modes_and_a_wall
 
 pytestmark = [
     pytest.mark.slow,
@@ -42,9 +42,9 @@ def fused(lanes):
         assert "jumped" in fit.choices["modes"] and fit.stats["n_refinements"].any()
 
 
-def densities():
+def densities(model):
     for engine in ("fused", "batched"):
-        density = cn.compile(everything, DATA, device="cuda", engine=engine)
+        density = cn.compile(model, DATA, device="cuda", engine=engine)
         q = torch.full((3, density.dim), 0.1, dtype=torch.float64, device="cuda")
         assert density.log_density_and_gradient(q)[0].isfinite().all()
 
@@ -99,7 +99,8 @@ def planted():
 CASES = {
     "fused, a warp": lambda: fused(32),
     "fused, a block": lambda: fused(128),
-    "densities": densities,
+    "densities": lambda: densities(everything),
+    "loops": lambda: densities(loops),
     "batched": in_batches,
     "many": many,
     "operations, float32": lambda: operations(torch.float32),

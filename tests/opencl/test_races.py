@@ -15,7 +15,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import DATA, correlated, everything, two_modes_and_a_wall
+from tests.everything import DATA, correlated, everything, loops, two_modes_and_a_wall
 
 pytestmark = [
     pytest.mark.slow,
@@ -23,8 +23,8 @@ pytestmark = [
 ]
 
 
-def density():
-    compiled = cn.compile(everything, DATA, device="opencl")
+def density(model):
+    compiled = cn.compile(model, DATA, device="opencl")
     assert (
         compiled.log_density_and_gradient(torch.full((2, compiled.dim), 0.1, dtype=torch.float64))[0].isfinite().all()
     )
@@ -59,7 +59,8 @@ def without_barriers():
 
 
 CASES = {
-    "density": density,
+    "density": lambda: density(everything),
+    "loops": lambda: density(loops),
     "dense": lambda: sampler("dense"),
     "low_rank": lambda: sampler("low_rank"),
     "modes": modes,
@@ -79,7 +80,7 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "dense", "low_rank", "modes", "many"])
+@pytest.mark.parametrize("case", ["density", "loops", "dense", "low_rank", "modes", "many"])
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 

@@ -30,7 +30,7 @@ from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut._support.torch_internals import no_distribution_checks
 from cobnut.distributions._discrete.saddle_point import poisson_mass
 from cobnut.linalg import _kernels as linalg
-from tests.everything import DATA, everything
+from tests.everything import DATA, everything, loops
 from tests.recorder import Recorder
 
 SETTINGS = Settings(chains=4, warmup=100, draws=10, seed=1)
@@ -62,6 +62,13 @@ def nuts(traced, metric):
 def fused_sources(dtype, metric, shared_bytes):
     traced, target = TracedModel(everything, DATA, dtype), Recorder(shared_bytes)
     FusedEngine(traced, target, SETTINGS, nuts(traced, metric), list(traced.shapes))
+    RowKernel(traced, traced.log_density, target)
+    return target.sources
+
+
+@functools.cache
+def loop_sources():
+    traced, target = TracedModel(loops, DATA, torch.float32), Recorder(0)
     RowKernel(traced, traced.log_density, target)
     return target.sources
 
@@ -128,6 +135,7 @@ every_kind = pytest.mark.parametrize(
     [
         pytest.param(lambda: fused_sources(torch.float64, "dense", 40 * 2**10), id="fused-float64"),
         pytest.param(lambda: fused_sources(torch.float32, "low_rank", 0), id="fused-float32"),
+        pytest.param(loop_sources, id="loops"),
         pytest.param(many_sources, id="many"),
         pytest.param(lambda: batched_sources(2000), id="batched"),
         pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),

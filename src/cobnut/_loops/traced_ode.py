@@ -120,9 +120,7 @@ class _Sensitivities:
         return [slope.detach(), self._product(by_state, parts[1]) + by_columns]
 
     def _product(self, jacobian: Tensor, sensitivities: Tensor) -> Tensor:
-        """In a large system each slope depends on few components, so most of the Jacobian is zero."""
-        if is_tiny(jacobian.shape[:1]):
-            return jacobian @ sensitivities
+        """Each slope depends on few components, so much of the Jacobian is zero."""
         loops = self._tracer.loops(jacobian) | self._tracer.loops(sensitivities)
         return self._tracer.record("sparse_product", (jacobian, sensitivities), [sensitivities], loops)[0]
 

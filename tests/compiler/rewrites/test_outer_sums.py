@@ -21,7 +21,9 @@ def forward(move, start, offset):
 @pytest.mark.slow_except("fused-cpu-zeros")
 @pytest.mark.parametrize("offset", [LEFT_TO_RIGHT, LEFT_TO_RIGHT.clamp(min=-1e30)], ids=["zeros", "mask"])
 def test_states_far_behind_keep_their_digits(offset, runner):
-    assert_matches_eager(lambda *args: forward(*args, offset), [(STATES, STATES), (6, STATES)], tolerance=1e-9, **runner)
+    assert_matches_eager(
+        lambda *args: forward(*args, offset), [(STATES, STATES), (6, STATES)], tolerance=1e-9, **runner
+    )
 
 
 def pairs(a, b):
@@ -47,5 +49,5 @@ def test_it_takes_no_exponential_for_each_pair():
     def model(m):
         m.add(forward(m.param("move", shape=(STATES, STATES)), m.param("start", shape=(6, STATES)), 0))
 
-    body = cn.compile(model, device="cpu", engine="fused").source.partition("wide log_density(")[2]
+    body = cn.compile(model, device="cpu", engine="fused").source.partition("wide compute(")[2]
     assert "power_of_two(" in body and "_exp(" not in body

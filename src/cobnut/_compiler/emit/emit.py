@@ -109,7 +109,7 @@ class Emitter:
         self.scalars(step.scalars)
         writer = MemberWriter(step, self._values, self._memory, self._simd, self._parts)
         self.work += writer.work * step.iteration.attr[1]
-        self.width = max(self.width, step.iteration.attr[1])
+        self.width = max(self.width, 2 * step.iteration.attr[1] - 1)  # A second round would double the time.
         self._append(writer.lines, writer.reads, writer.written)
 
     def _routine(self, step: Routine) -> None:

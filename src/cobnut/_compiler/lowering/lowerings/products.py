@@ -1,13 +1,16 @@
 """Matrix products, as sums of pointwise products or, in the batched engine, as calls to BLAS."""
 
+import functools
+
 from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.buffers import reduce
+from cobnut._compiler.build.buffers import is_tiny, reduce, unrolled
 from cobnut._compiler.build.externals import PRODUCT, can_be_external, external, window
 from cobnut._compiler.build.matrices import transposed
 from cobnut._compiler.costs import pays_for_blas
 from cobnut._compiler.ir.algebra import add, apply, argument, mul, select
+from cobnut._compiler.ir.expr import Axis, Expr, is_literal, literal
 from cobnut._compiler.ir.graph import Value
-from cobnut._compiler.ir.positions import axes_of
+from cobnut._compiler.ir.positions import axes_of, variable
 from cobnut._compiler.lowering.lowerings.registry import lowers
 
 
@@ -29,6 +32,13 @@ def _sparse_product(result: Value, a: Array, b: Array) -> Array:
     """Of two matrices. A zero of `a` skips its row of `b`, whatever that holds."""
     inner, row, column = axes_of([a.shape[1], *result.shape])
     factor = a.along([row, inner])
+    if is_tiny(a.shape):  # Only the zeros that are known now are skipped, since a test would cost more than it saves.
+
+        def own_sum(point: dict[Axis, int]) -> Expr:
+            pairs = ((a.at([point[row], k]), b.at([k, variable(column)])) for k in range(inner.extent))
+            return functools.reduce(add, (mul(x, y) for x, y in pairs if not is_literal(x, 0)), literal(0))
+
+        return Array.over([row, column], unrolled([row], own_sum, column))
     terms = select(apply("ne", factor, 0), mul(factor, b.along([inner, column])), 0)
     return Array.over([row, column], reduce("SUM", terms, [inner]))
 
