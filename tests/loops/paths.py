@@ -1,7 +1,9 @@
-"""Tells which way the compiler took with a function's loops."""
+"""Tells which way the compiler took with a function's loops, and chooses where a case runs."""
 
+import itertools
 import math
 
+import pytest
 import torch
 
 import cobnut as cn
@@ -10,6 +12,7 @@ from cobnut._compiler.program import plan
 from cobnut._compiler.schedule.steps import Loop, Repeat, Routine
 from cobnut._density.traced import TracedModel
 from tests.compiler.checks import weighted
+from tests.devices import RUNNERS
 
 
 def steps_of(function, shapes, data=None, simd=True):
@@ -32,3 +35,13 @@ def elements_written(steps):
     own = (size(step.order) * len(step.writes) for step in steps if isinstance(step, Loop))
     inner = (step.iteration.attr[1] * elements_written(step.body) for step in steps if isinstance(step, Repeat))
     return math.fsum([*own, *inner])
+
+
+def on_runners(names, everywhere):
+    """Parametrises `name` and `runner`. Every case runs on the fused engine's CPU and on CUDA; some on all runners."""
+    cases = []
+    for name, runner in itertools.product(names, RUNNERS):
+        (runner,), marks = (runner.values, runner.marks) if hasattr(runner, "marks") else ((runner,), ())
+        if name in everywhere or runner == "fused-cpu" or runner.endswith("cuda"):
+            cases.append(pytest.param(name, runner, marks=marks, id=f"{runner}-{name}"))
+    return pytest.mark.parametrize(("name", "runner"), cases, indirect=["runner"])

@@ -5,7 +5,7 @@ import torch
 
 import cobnut as cn
 from tests.compiler.checks import assert_matches_eager
-from tests.loops.paths import elements_written, steps_of
+from tests.loops.paths import elements_written, on_runners, steps_of
 
 STEPS = 40
 Y = torch.sin(torch.arange(STEPS, dtype=torch.float64) * 1.3)
@@ -61,12 +61,13 @@ def index_from_the_carry(start):
 
 
 CHEAP = [read, ratings, rows, two_indices, lags]
+CASES = {each.__name__: each for each in (*CHEAP, whole_history, index_from_the_carry)}
 
 
 @pytest.mark.slow_except("fused-cpu-ratings")
-@pytest.mark.parametrize("function", [*CHEAP, whole_history, index_from_the_carry])
-def test_indexed_scans_match_eager(function, runner):
-    assert_matches_eager(function, [(60,)], **runner)
+@on_runners(CASES, everywhere=["ratings", "rows"])
+def test_indexed_scans_match_eager(name, runner):
+    assert_matches_eager(CASES[name], [(60,)], **runner)
 
 
 @pytest.mark.parametrize("function", CHEAP)

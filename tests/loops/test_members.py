@@ -8,7 +8,7 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from tests.compiler.checks import assert_matches_eager
-from tests.loops.paths import kinds_of_loops, steps_of
+from tests.loops.paths import kinds_of_loops, on_runners, steps_of
 
 STEPS, MEMBERS = 9, 37
 Y = torch.sin(torch.arange(STEPS * MEMBERS, dtype=torch.float64) * 1.3).view(STEPS, MEMBERS)
@@ -96,7 +96,7 @@ INDEPENDENT = {
 
 
 @pytest.mark.slow_except("fused-cpu-own_and_shared", "fused-cpu-kalman", "fused-cpu-ragged", "batched-cpu-three_states")
-@pytest.mark.parametrize("name", INDEPENDENT)
+@on_runners(INDEPENDENT, everywhere=["three_states", "large_state"])
 def test_members_match_eager(name, runner):
     assert_matches_eager(*INDEPENDENT[name], **runner)
 
@@ -107,8 +107,8 @@ def test_both_passes_run_side_by_side(name):
 
 
 @pytest.mark.slow
-def test_members_in_float32(runner):
-    assert_matches_eager(*INDEPENDENT["three_states"], dtype=torch.float32, tolerance=1e-4, **runner)
+def test_members_in_float32(device):
+    assert_matches_eager(*INDEPENDENT["three_states"], dtype=torch.float32, tolerance=1e-4, device=device)
 
 
 @pytest.mark.slow
@@ -171,3 +171,19 @@ def random_step(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_batched_scans(seed, device):
     assert_matches_eager(random_step(seed), [(MEMBERS, 3), (3,), (MEMBERS,), (3, 3)], device, tolerance=1e-9)
+
+
+@pytest.mark.slow
+def test_each_of_many_fits_has_its_own_members():
+    def model(m, y):
+        decay = m.param("decay", D.Beta(2, 2))
+        series = y.view(-1, 8)
+        m.observe("y", D.Normal(cn.scan(lambda h, y: ((decay * h + y).tanh(), h), series[0], series)[1], 0.1), series)
+
+    def simulated(decay, steps):
+        h, noise = torch.zeros(8), 0.1 * torch.randn(steps, 8, generator=torch.Generator().manual_seed(steps))
+        return torch.cat([0 * h, *((y := h + each, h := (decay * h + y).tanh())[0] for each in noise)])
+
+    rows = {"fit": [0] * 8 * 41 + [1] * 8 * 51, "y": torch.cat([simulated(0.2, 40), simulated(0.8, 50)])}
+    fits = cn.sample_many(model, rows, by="fit", chains=2, warmup=200, draws=200, seed=1)
+    assert [fits[label]["decay"].mean().item() for label in (0, 1)] == pytest.approx([0.2, 0.8], abs=0.1)

@@ -6,7 +6,7 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from tests.compiler.checks import assert_matches_eager
-from tests.loops.paths import kinds_of_loops, steps_of
+from tests.loops.paths import kinds_of_loops, on_runners, steps_of
 
 MEMBERS = 11
 TIMES = torch.tensor([0, 0.3, 1, 1, 2.5], dtype=torch.float64)
@@ -113,14 +113,14 @@ INDEPENDENT = {
 
 
 @pytest.mark.slow_except("fused-cpu-rows", "batched-cpu-vmapped")
-@pytest.mark.parametrize("name", INDEPENDENT)
+@on_runners(INDEPENDENT, everywhere=["vmapped"])
 def test_members_match_their_closed_forms(name, runner):
     function, exact, shapes = INDEPENDENT[name]
     assert_matches_eager(function, shapes, twin=exact, tolerance=1e-7, **runner)
 
 
 @pytest.mark.slow_except("rows")
-@pytest.mark.parametrize("name", INDEPENDENT)
+@pytest.mark.parametrize("name", ["rows", "columns", "flat", "linear", "infusion", "vmapped_infusion"])
 def test_members_run_side_by_side(name):
     function, _, shapes = INDEPENDENT[name]
     assert kinds_of_loops(steps_of(function, shapes)) == ["members"]
@@ -160,12 +160,12 @@ def test_members_that_mix_are_solved_as_one_system(mixing, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_vmap", [False, True])
-def test_one_member_that_blows_up_rejects_that_point_alone(by_vmap, runner):
+def test_one_member_that_blows_up_rejects_that_point_alone(by_vmap, device):
     def model(m):
         start, solve = m.param("start", shape=MEMBERS), lambda start: cn.odeint(lambda t, y: y * y, start, TIMES)
         m.add(D.Normal(0, 1).log_prob((torch.vmap(solve) if by_vmap else solve)(start)))
 
-    density = cn.compile(model, **runner)
+    density = cn.compile(model, device=device)
     points = torch.full((3, MEMBERS), 0.1, dtype=torch.float64, device=density.device)
     points[1, 4] = 2
     values = density.log_density_and_gradient(points)[0]

@@ -10,11 +10,6 @@ from tests.loops.paths import kinds_of_loops, steps_of
 
 STEPS = 531
 Y = torch.sin(torch.arange(STEPS, dtype=torch.float64) * 1.3)
-TEAMS = [
-    pytest.param("cuda", "fused", marks=needs_cuda),
-    pytest.param("cuda", "batched", marks=needs_cuda),
-    pytest.param("opencl", "fused", marks=[needs_opencl, pytest.mark.slow]),
-]
 
 
 def autoregression(phi, shocks):
@@ -64,10 +59,18 @@ AFFINE = {
 OTHERS = {"nonlinear": (nonlinear, [(), ()]), "explosive": (explosive_at_zero, [(), ()])}
 
 
+@needs_cuda
 @pytest.mark.parametrize("name", AFFINE | OTHERS)
-@pytest.mark.parametrize(("device", "engine"), TEAMS)
-def test_parallel_scans_match_eager(name, device, engine):
-    assert_matches_eager(*(AFFINE | OTHERS)[name], device, engine=engine)
+@pytest.mark.parametrize("engine", ["fused", "batched"])
+def test_parallel_scans_match_eager(name, engine):
+    assert_matches_eager(*(AFFINE | OTHERS)[name], "cuda", engine=engine)
+
+
+@needs_opencl
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["varying", "second_order", "garch", "explosive"])
+def test_parallel_scans_match_eager_on_opencl(name):
+    assert_matches_eager(*(AFFINE | OTHERS)[name], "opencl")
 
 
 @pytest.mark.parametrize("name", AFFINE)

@@ -7,7 +7,7 @@ components, the time, and numbers from outside, which can be replayed on scalars
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,25 +47,46 @@ class _Step(NamedTuple):
     operands: Sequence[int]  # Earlier steps.
 
 
-def independent_blocks(problem: Problem, probe: Probe) -> tuple[Population, Tensor] | None:
-    """The members, and the place in the whole state of each one's components."""
-    for places in _layouts(len(problem.start)):
+class _Given(NamedTuple):
+    """One number from outside, or one for each member."""
+
+    tensor: Tensor
+    place: int | slice | Tensor
+
+
+class Layout(NamedTuple):
+    """How the whole state holds its members' components: side by side for each member, or for each component."""
+
+    components: int
+    by_member: bool
+
+    def split(self, state: Tensor) -> Tensor:
+        """(member, component)"""
+        return state.view(-1, self.components) if self.by_member else state.view(self.components, -1).T
+
+    def joined(self, solutions: Tensor) -> Tensor:
+        """From (member, time, component) to (time, whole state)."""
+        return solutions.movedim(0, 1 if self.by_member else 2).flatten(1)
+
+
+def independent_blocks(problem: Problem, probe: Probe) -> tuple[Population, Layout] | None:
+    size = len(problem.start)
+    counts = range(1, min(_LARGEST_MEMBER, size // 2) + 1) if size >= _FEWEST_COMPONENTS else ()
+    for layout in (Layout(count, order) for count in counts if size % count == 0 for order in (False, True)):
         try:
             with unwatched():
-                formula = _Formula(probe, places)
+                formula = _Formula(probe, layout.split(torch.arange(size)))
         except (_Mixed, RecursionError):
             continue
-        return formula.population(problem), places
+        return formula.population(problem, layout.split(problem.start.contiguous())), layout
     return None
 
 
-def _layouts(size: int) -> Iterator[Tensor]:
-    for components in range(1, min(_LARGEST_MEMBER, size // 2) + 1) if size >= _FEWEST_COMPONENTS else ():
-        if size % components == 0:
-            with unwatched():
-                places = torch.arange(size)
-                both = places.view(components, -1).T, places.view(-1, components)
-            yield from both[: min(2, components)]
+def _as_index(numbers: Tensor) -> slice | Tensor:
+    """A view where one will do, since the gradient of a gather is a scatter."""
+    first, second, last = numbers[[0, 1, -1]].tolist()
+    is_even = second > first and bool((numbers.diff() == second - first).all())
+    return slice(first, last + 1, second - first) if is_even else numbers
 
 
 def _laid_out(value: Value, contents: Tensor) -> Tensor:
@@ -99,11 +120,11 @@ class _Formula:
     def __init__(self, probe: Probe, places: Tensor) -> None:
         self._probe, self._places = probe, places
         self._made_by = {value: call for call in probe.calls for value in call.results}
-        self._steps: list[_Step | tuple[Tensor, Tensor] | None] = [None] * (1 + places.shape[1])
+        self._steps: list[_Step | _Given | None] = [None] * (1 + places.shape[1])
         self._known: dict[tuple[Any, ...], int] = {}
         self._slopes = [self._element(probe.slope, own) for own in places.T]
 
-    def _add(self, step: _Step | tuple[Tensor, Tensor]) -> int:
+    def _add(self, step: _Step | _Given) -> int:
         if len(self._steps) > _MOST_OPERATIONS:
             raise _Mixed
         self._steps.append(step)
@@ -125,7 +146,8 @@ class _Formula:
                 raise _Mixed
             return 1 + int(same.nonzero())
         if view in probe.outside:
-            return self._add((probe.outside[view], numbers[0] if (places == places[0]).all() else numbers))
+            index = int(numbers[0]) if (places == places[0]).all() else _as_index(numbers)
+            return self._add(_Given(probe.outside[view], index))
         call = self._made_by.get(view.base)  # type: ignore[arg-type]
         if call is None or call.is_complex or len(call.results) > 1:
             raise _Mixed
@@ -191,13 +213,10 @@ class _Formula:
             raise _Mixed
         return self._element(views[int(operand[0])], numbers)
 
-    def population(self, problem: Problem) -> Population:
+    def population(self, problem: Problem, starts: Tensor) -> Population:
         # Each is gathered once, outside the loops, so that autograd takes the gradient back to its tensor.
-        outside = {
-            number: step[0].flatten()[step[1]]
-            for number, step in enumerate(self._steps)
-            if step is not None and not isinstance(step, _Step)
-        }
+        steps = enumerate(self._steps)
+        outside = {number: step.tensor.flatten()[step.place] for number, step in steps if isinstance(step, _Given)}
         varying = [number for number, each in outside.items() if each.dim()]
 
         def member(items: Sequence[Tensor]) -> Problem:
@@ -214,7 +233,7 @@ class _Formula:
 
             return problem._replace(field=field, start=items[0])
 
-        tensors = [problem.start[self._places], *(outside[number] for number in varying)]
+        tensors = [starts, *(outside[number] for number in varying)]
         return Population(len(self._places), tensors, member, problem.limits)
 
 

@@ -33,10 +33,9 @@ def trace_ode(tracer: Tracer, problem: Problem) -> Solution | None:
     if not any(map(tracer.is_traced, [problem.start, problem.times, *call.outside])):
         return None
     if blocks := independent_blocks(call.problem, call.probe):
-        population, places = blocks
+        population, layout = blocks
         succeeded, *parts = _side_by_side(tracer, population)
-        order = places.flatten().argsort()
-        return Solution(succeeded.all(), *(each.transpose(0, 1).flatten(1)[:, order] for each in parts))
+        return Solution(succeeded.all(), *map(layout.joined, parts))
     (succeeded, values, slopes), sensitivities, sources = _solve(tracer, call)
     return Solution(succeeded, _Linearised.apply(values, *sensitivities, *sources) if sources else values, slopes)
 

@@ -18,11 +18,11 @@ def forward(move, start, offset):
     return cn.scan(lambda a, e: ((a[..., None] + move + offset).logsumexp(-2) + e, None), start, EMISSIONS)[0]
 
 
-@pytest.mark.slow_except("fused-cpu-zeros")
+@pytest.mark.slow_except("cpu-zeros")
 @pytest.mark.parametrize("offset", [LEFT_TO_RIGHT, LEFT_TO_RIGHT.clamp(min=-1e30)], ids=["zeros", "mask"])
-def test_states_far_behind_keep_their_digits(offset, runner):
+def test_states_far_behind_keep_their_digits(offset, device):
     assert_matches_eager(
-        lambda *args: forward(*args, offset), [(STATES, STATES), (6, STATES)], tolerance=1e-9, **runner
+        lambda *args: forward(*args, offset), [(STATES, STATES), (6, STATES)], tolerance=1e-9, device=device
     )
 
 
