@@ -1,5 +1,7 @@
 """The compiler's other entry point: a function for a whole batch, as kernels with torch's operations between them."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,10 +17,13 @@ from cobnut._compiler.ir.graph import Graph, map_leaves
 from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import row_major
 from cobnut._compiler.program import Signature, c_function, check_addressable, memory_for, plan, support
-from cobnut._compiler.schedule.stages import Stage, Team, into_stages, is_wide
+from cobnut._compiler.schedule.parts import Team
+from cobnut._compiler.schedule.stages import Stage, into_stages, kernels_of
+from cobnut._compiler.schedule.steps import CallTorch
 from cobnut._runtime import Target, defines, kernel_source
 
-_LANES = 128
+USUAL_ROWS = 128
+_FULL_DEVICE = 2**16  # The lanes that occupy a large GPU.
 _ROW_ALIGNMENT = 32  # Elements. BLAS has quicker kernels for aligned rows.
 
 
@@ -43,41 +48,46 @@ class TorchCall(NamedTuple):
 class KernelCall(NamedTuple):
     name: str
     parts: int
+    team: Team
     work: int  # Rough instructions for one row.
 
 
 @dataclass(frozen=True)
 class StagedProgram:
-    """A row of `totals` ends with the function's scalar in place 0, and whether a solver failed in place 1."""
+    """A row of `totals` ends with the function's scalar in place 0, and whether a solver failed in place 1.
+
+    `source` is compiled for each size of team among its kernels.
+    """
 
     source: str
     calls: list[KernelCall | TorchCall]
     tables: tuple[torch.Tensor, ...]
-    lanes: int
     input_size: int
     output_size: int
     scratch_size: int
     totals_size: int
 
 
-def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, target: Target) -> StagedProgram:
+def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, target: Target, rows: int) -> StagedProgram:
+    """The program takes any number of rows, and is quickest with about `rows`."""
+    room = None if target.simd else max(1, _FULL_DEVICE // 2 ** (rows - 1).bit_length())
     with expression_scope():
         allow_externals()
         memory = memory_for(graph, signature, Tables(dtype))
         steps, scalars = plan(graph, signature, target.simd)
-        team = Team(1 if target.simd else _LANES if any(map(is_wide, steps)) else 32, target.simd)
-        stages = into_stages(steps, team)
+        stages = into_stages(steps, scalars, room)
         after_pass("stages", stages, scalars)
         calls: list[KernelCall | TorchCall] = []
         emitters, texts = [], []
-        for number, stage in enumerate(stages):
-            if isinstance(stage, Stage):
-                emitters.append(_emit(stage, memory, scalars if stage is stages[-1] else None, target.simd))
-                calls.append(KernelCall(f"run_stage{number}", stage.parts, emitters[-1].work))
-                texts.append(c_function(f"FUNCTION void stage{number}(STAGE_PARAMETERS)", emitters[-1].lines))
-                texts.append(f"STAGE_KERNEL(run_stage{number}, stage{number}, {stage.parts})\n")
-            else:
-                calls.append(_torch_call(stage.node, memory, dtype))
+        for number, kernel in enumerate(kernels_of(stages)):
+            if isinstance(kernel, CallTorch):
+                calls.append(_torch_call(kernel.node, memory, dtype))
+                continue
+            own = [_emit(stage, memory, scalars if stage is stages[-1] else None, target.simd) for stage in kernel]
+            parts, work = sum(stage.parts for stage in kernel), sum(emitter.work for emitter in own)
+            calls.append(KernelCall(f"run_stage{number}", parts, kernel[0].team, work))
+            texts.append(_kernel_text(f"stage{number}", kernel, own))
+            emitters += own
         tables = memory.tables.packed()
     scratch_size = -(-memory.scratch_size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     check_addressable(scratch_size, tables)
@@ -87,7 +97,24 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
         {"WORK": "GLOBAL", "TUNING_STRIDE": "INPUT_SIZE", **dict(zip(names, sizes, strict=True))}
     ) + support(emitters)
     source = "\n".join([start, kernel_source("cobnut._compiler.emit", "stage.h"), *texts])
-    return StagedProgram(Template.of(source).source, calls, tables, team.lanes, *sizes)
+    return StagedProgram(Template.of(source).source, calls, tables, *sizes)
+
+
+def _kernel_text(name: str, stages: Sequence[Stage], emitters: Sequence[Emitter]) -> str:
+    """Each stage takes a range of the kernel's parts. Those of one team come first, since they take the longest."""
+    pairs = sorted(zip(stages, emitters, strict=True), key=lambda pair: pair[0].parts)
+    *starts, parts = [0, *itertools.accumulate(stage.parts for stage, _ in pairs)]
+    functions, calls, (lanes, together) = [], [], stages[0].team
+    for number, (start, (stage, emitter)) in enumerate(zip(starts, pairs, strict=True)):
+        own = f"{name}_{number}" if len(stages) > 1 else name
+        functions.append(c_function(f"FUNCTION void {own}(STAGE_PARAMETERS)", emitter.lines))
+        calls.append(
+            f"{'else ' * (number > 0)}if (part < {start + stage.parts}) {own}(STAGE_ARGUMENTS, part - {start});"
+        )
+    if len(stages) > 1:
+        functions.append(c_function(f"FUNCTION void {name}(STAGE_PARAMETERS)", calls))
+    kernel = f"STAGE_KERNEL(run_{name}, {name}, {parts}, {together})"
+    return "\n".join([f"#if LANES == {lanes}", *functions, kernel, "#endif", ""])
 
 
 def _emit(stage: Stage, memory: Memory, scalars: list[Expr] | None, simd: bool) -> Emitter:

@@ -10,7 +10,7 @@ from torch import Tensor
 from cobnut._compiler.build.externals import PRODUCT
 from cobnut._compiler.ir.graph import Graph, leaves, map_leaves
 from cobnut._compiler.program import Signature
-from cobnut._compiler.staged_program import KernelCall, Operand, TorchCall
+from cobnut._compiler.staged_program import USUAL_ROWS, KernelCall, Operand, TorchCall
 from cobnut._density.compilable import Compilable
 from cobnut._density.rows import WORK_PER_THREAD
 from cobnut._density.torch_calls import Rows, any_operation, exact_arithmetic, product
@@ -32,16 +32,26 @@ class BoundCalls(NamedTuple):
 
 
 class BatchFunction:
-    def __init__(self, traced: Compilable, signature: Signature, target: Target, graph: Graph | None = None) -> None:
-        self._program = program = traced.stages(signature, target, graph)
+    def __init__(
+        self,
+        traced: Compilable,
+        signature: Signature,
+        target: Target,
+        graph: Graph | None = None,
+        rows: int = USUAL_ROWS,
+    ) -> None:
+        """It takes any number of rows, and is quickest with about `rows`."""
+        self._program = program = traced.stages(signature, target, graph, rows)
         self._target = target
         self.row_bytes = program.scratch_size * traced.dtype.itemsize + program.totals_size * 8
-        self.source = prelude(target.dialect, traced.dtype, program.lanes) + program.source
+        kernels = [call for call in program.calls if isinstance(call, KernelCall)]
+        sources = {
+            team.lanes: prelude(target.dialect, traced.dtype, team.lanes) + program.source for _, _, team, _ in kernels
+        }
+        self.source = sources[kernels[-1].team.lanes]
         self._tables = list(map(target.upload, program.tables))
         self._kernels = {
-            call.name: target.load(self.source, call.name, program.lanes)
-            for call in program.calls
-            if isinstance(call, KernelCall)
+            name: target.load(sources[team.lanes], name, team.lanes * team.together) for name, _, team, _ in kernels
         }
         operands = leaves([[call.args, call.kwargs] for call in program.calls if isinstance(call, TorchCall)])
         constants = [each for each in operands if isinstance(each, Operand) and isinstance(each.source, Tensor)]
@@ -92,7 +102,7 @@ class BatchFunction:
         tasks = rows * call.parts
         if self._target.simd:
             return self._target.workers(max(1, min(tasks, rows * call.work // WORK_PER_THREAD)), 1)
-        return self._target.streaming_workers(tasks)
+        return self._target.streaming_workers(-(-tasks // call.team.together))
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """What the function returns and what it writes, for inputs `(..., n)`."""

@@ -9,7 +9,7 @@ import torch
 from cobnut._compiler.ir.expr import MAX_EXPRESSIONS, TooLong
 from cobnut._compiler.ir.graph import Graph
 from cobnut._compiler.program import Program, Signature, generate
-from cobnut._compiler.staged_program import StagedProgram, generate_stages
+from cobnut._compiler.staged_program import USUAL_ROWS, StagedProgram, generate_stages
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._runtime import Target
 from cobnut._support.source_lines import located
@@ -24,9 +24,11 @@ class Compilable:
         with self._compiling(graph or self.graph):
             return generate(graph or self.graph, functions, self.dtype, target)
 
-    def stages(self, signature: Signature, target: Target, graph: Graph | None = None) -> StagedProgram:
+    def stages(
+        self, signature: Signature, target: Target, graph: Graph | None = None, rows: int = USUAL_ROWS
+    ) -> StagedProgram:
         with self._compiling(graph or self.graph):
-            return generate_stages(graph or self.graph, signature, self.dtype, target)
+            return generate_stages(graph or self.graph, signature, self.dtype, target, rows)
 
     @contextlib.contextmanager
     def _compiling(self, graph: Graph) -> Iterator[None]:

@@ -42,7 +42,7 @@ def compile_with(traced, damaged_pass, damage):
             damage(*made)
 
     with observing(observer):
-        traced.stages(traced.log_density, Recorder(), Graph(list(traced.graph.inputs), list(traced.graph.calls)))
+        traced.stages(traced.log_density, Recorder(), Graph(list(traced.graph.inputs), list(traced.graph.calls)), 4)
 
 
 def first(items, kind, condition=lambda item: True):
@@ -112,6 +112,10 @@ def share_the_sums(stages, _):
     change_write("parts", lambda write: write._replace(target=write.target.args[0], indices=write.indices[1:]))(steps)
 
 
+def join_the_kernels(stages, _):
+    stages[:] = [stage._replace(beside=True) if isinstance(stage, Stage) else stage for stage in stages]
+
+
 def call_torch_in_a_kernel(stages, _):
     stages[first(stages, CallTorch)] = Stage([stages[first(stages, CallTorch)]], 1)
 
@@ -176,6 +180,7 @@ DAMAGE = {
         "undivided step": (change_parts(False, 2), "divide their step"),
         "race for a sum": (share_the_sums, "the same element"),
         "torch in a kernel": (call_torch_in_a_kernel, "between kernels"),
+        "one kernel": (join_the_kernels, "must not depend on each other"),
         "shared end": (lambda stages, _: stages.append(Stage([], 2)), "The last stage"),
     },
 }

@@ -39,7 +39,7 @@ FUNCTION int any_member(const int *flags, int count) {
 #endif
 
 // totals[row][g] = the sum of partials[row][starts[g] : starts[g + 1]]. A lane owns a short group, and the team
-// shares each long one; `long_groups` lists those and ends with -1. This team is one of `parts`.
+// shares each long one; `long_groups` lists those, and is padded with -1. This team is one of `parts`.
 FUNCTION void sum_segments(WORK real *restrict totals, WORK const real *restrict partials, GLOBAL const int *starts,
                            GLOBAL const int *long_groups, int rows, int groups, int chunks, int part, int parts,
                            SHARED wide *exchange) {
@@ -48,17 +48,20 @@ FUNCTION void sum_segments(WORK real *restrict totals, WORK const real *restrict
             const int first = starts[group], end = starts[group + 1];
             if (end - first > LONG_SEGMENT) continue;
             real total = 0;
+#if LANES == 1
             for (int chunk = first; chunk < end; chunk++) total += partials[chunk];
+#else
+            ROLLED for (int chunk = first; chunk < end; chunk += 8)  // Eight loads then wait for memory together.
+                UNROLLED for (int k = 0; k < 8; k++) total += chunk + k < end ? partials[chunk + k] : 0;
+#endif
             totals[group] = total;
         }
-        if (chunks <= LONG_SEGMENT) continue;
-        for (GLOBAL const int *group = long_groups; *group >= 0; group++) {
-            if ((group - long_groups) % parts != part) continue;
-            const int first = starts[*group], count = starts[*group + 1] - first;
+        for (int place = parts - 1 - part; place < chunks / LONG_SEGMENT && long_groups[place] >= 0; place += parts) {
+            const int group = long_groups[place], first = starts[group], count = starts[group + 1] - first;
             wide total = 0;
-            FOR_LANES(chunk, count, reduction(+: total)) total += partials[first + chunk];
+            FOR_LANES_UNROLLED(chunk, count, reduction(+: total)) total += partials[first + chunk];
             TEAM_REDUCE(SUM, &total, 1, exchange);
-            if (LANE == 0) totals[*group] = total;
+            if (LANE == 0) totals[group] = total;
         }
     }
 }

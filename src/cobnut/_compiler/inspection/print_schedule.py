@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from cobnut._compiler.build.externals import external_of
 from cobnut._compiler.inspection.print_expressions import ExpressionPrinter
 from cobnut._compiler.ir.expr import Expr, Kind, walk
-from cobnut._compiler.schedule.stages import Stage
+from cobnut._compiler.schedule.stages import Stage, kernels_of
 from cobnut._compiler.schedule.steps import (
     Assign,
     Barrier,
@@ -38,13 +38,15 @@ def segments_text(writes: list[Write], finishes: Sequence[SumSegments]) -> str:
 def stages_text(stages: Sequence[Stage | CallTorch], scalars: Sequence[Expr]) -> str:
     kernels = [stage for stage in stages if isinstance(stage, Stage)]
     printer = _SchedulePrinter([step for stage in kernels for step in stage.steps], scalars)
-    for number, stage in enumerate(stages):
-        if isinstance(stage, CallTorch):
-            printer.steps([stage])
+    for number, kernel in enumerate(kernels_of(stages)):
+        if isinstance(kernel, CallTorch):
+            printer.steps([kernel])
             continue
-        with printer.block(f"kernel {number}" + (f", in {stage.parts} parts:" if stage.parts > 1 else ":")):
-            printer.steps(stage.steps)
-            printer.end(scalars if stage is stages[-1] else ())
+        for stage in kernel:
+            head = f"{'also ' * stage.beside}kernel {number}"
+            with printer.block(head + (f", in {stage.parts} parts:" if stage.parts > 1 else ":")):
+                printer.steps(stage.steps)
+                printer.end(scalars if stage is stages[-1] else ())
     return "\n".join(printer.lines)
 
 

@@ -11,7 +11,8 @@ from cobnut._compiler.inspection.print_schedule import schedule_text
 from cobnut._compiler.inspection.rules import require, showing
 from cobnut._compiler.inspection.verify_expressions import ExpressionVerifier, verify_indices
 from cobnut._compiler.ir.expr import Expr, Kind, in_register, size, walk
-from cobnut._compiler.schedule.stages import Stage
+from cobnut._compiler.schedule.accesses import predecessors
+from cobnut._compiler.schedule.stages import Stage, kernels_of
 from cobnut._compiler.schedule.steps import (
     IDENTITY,
     Assign,
@@ -55,6 +56,10 @@ def verify_stages(
             _verify_stage(stage)
         memory.run(stage.steps if isinstance(stage, Stage) else [stage])
     memory.finish(scalars)
+    for kernel in (each for each in kernels_of(stages) if isinstance(each, list)):
+        *others, last = predecessors([stage.steps for stage in kernel], scalars if kernel[-1] is stages[-1] else ())
+        is_apart = not any(others) and last <= {len(kernel) - 1}
+        require(is_apart, "The stages of one kernel must not depend on each other.")
 
 
 def _verify_stage(stage: Stage) -> None:

@@ -1,132 +1,124 @@
-"""Cuts a list of steps into kernels, so that a large loop can spread over a whole device.
+"""Cuts a list of steps into as few kernels as their dependence allows.
 
-A large loop gets a kernel of its own, in which many teams each take a part of one axis. A sum across that axis leaves a
-partial sum for each part, and a later step adds those in order: no atomics, and the same bits on every run. The small
-steps in between run on one team a chain.
+Teams cannot wait for each other within a kernel, so a step that many share must end before its results are read. Steps
+that do not depend on each other share a kernel, side by side. Small ones run in turn on one team a chain, as late as
+they can.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from cobnut._compiler.build.buffers import renaming
-from cobnut._compiler.ir.expr import Axis, Kind, buffer, literal, make, size
-from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable, variables
-from cobnut._compiler.ir.substitute import load
-from cobnut._compiler.schedule.steps import (
-    CallTorch,
-    Fill,
-    Loop,
-    Repeat,
-    Step,
-    SumSegments,
-    Write,
-    loop_over,
-    with_fills,
-)
+from cobnut._compiler.ir.expr import Expr, size
+from cobnut._compiler.schedule.accesses import predecessors
+from cobnut._compiler.schedule.parts import BLOCK, MEMBERS, MOST_LANES, THREAD, WARP, WARPS, Team, spread
+from cobnut._compiler.schedule.steps import Assign, CallTorch, Loop, Repeat, Step, SumSegments, flattened
 
-_MOST_PARTS = 1024
-_MEMBERS_A_THREAD = 256
-_FEWEST_PARTS = 4  # Fewer do not repay two more launches.
-
-
-class Team(NamedTuple):
-    lanes: int
-    simd: bool
-
-    @property
-    def grain(self) -> int:
-        """The points of a loop that make a part."""
-        return 2**14 if self.simd else 8 * self.lanes
+_USUAL_LANES = 128
 
 
 class Stage(NamedTuple):
     steps: list[Step]
     parts: int  # Teams for each chain.
+    team: Team = THREAD
+    beside: bool = False  # Whether it is in the same kernel as the stage before it.
 
 
-def is_wide(step: Step) -> bool:
-    """Whether it has work for more lanes than the fewest that a GPU's team can have."""
-    return isinstance(step, Loop) and step.lane_axis is not None and step.lane_axis.extent > 256
+class _Task(NamedTuple):
+    steps: list[Step]
+    parts: int
+    team: Team | None  # None for a small one.
 
 
-def into_stages(steps: Sequence[Step], team: Team) -> list[Stage | CallTorch]:
-    """The kernels and torch's calls, in order. The last is a kernel of one part, which returns the scalars."""
+def into_stages(steps: Sequence[Step], scalars: Sequence[Expr], room: int | None) -> list[Stage | CallTorch]:
+    """The stages and torch's calls, in order. The last is a stage of one part, which returns the scalars.
+
+    `room` is how many of a GPU's lanes fall to each chain, or None on a CPU.
+    """
+    tasks = _tasks(steps, room)
+    before = predecessors([task.steps for task in tasks], scalars)
+    tasks.append(_Task([], 1, None))
     stages: list[Stage | CallTorch] = []
-
-    def last_single_team_stage() -> Stage:
-        last = stages[-1] if stages else None
-        if not (isinstance(last, Stage) and last.parts == 1):
-            stages.append(last := Stage([], 1))
-        return last
-
-    for step, parts in (pair for each in steps for pair in _spread(each, team)):
-        if isinstance(step, CallTorch):
-            stages.append(step)
-        elif parts == 1:
-            last_single_team_stage().steps.append(step)
+    waiting, done = list(range(len(tasks))), set[int]()
+    while waiting:
+        ready = [number for number in waiting[:-1] if before[number] <= done]
+        calls = [number for number in ready if isinstance(tasks[number].steps[0], CallTorch)]
+        apart = [tasks[number].team for number in ready if tasks[number].team in (WARPS, MEMBERS)]
+        if calls:
+            taken = calls
+            stages += [step for number in calls for step in tasks[number].steps if isinstance(step, CallTorch)]
+        elif apart:
+            taken = [number for number in ready if tasks[number].team == apart[0]]
+            stages += _kernel([tasks[number] for number in taken], room)
         else:
-            stages.append(Stage([step], parts))
-    last_single_team_stage()
+            shared, small = [each for each in ready if tasks[each].team], _small(tasks, waiting, before, done)
+            small += waiting[-1:] if len(shared + small) == len(waiting) - 1 and before[-1].isdisjoint(shared) else []
+            taken = shared + small
+            stages += _kernel([*(tasks[number] for number in shared), *_strands(tasks, small, before, room)], room)
+        done.update(taken)
+        waiting = [number for number in waiting if number not in done]
     return stages
 
 
-def _spread(step: Step, team: Team) -> Iterator[tuple[Step, int]]:
-    if isinstance(step, Fill) and math.prod(step.target.shape) >= _FEWEST_PARTS * team.grain:
-        domain = in_loop_order(axis for axis in axes_of(step.target.shape) if axis.extent > 1)
-        step = loop_over(
-            [Write(step.target, tuple(variables(step.target.shape)), literal(step.value), domain)], team.simd
-        )
-    if isinstance(step, Loop) and size(step.order) >= _FEWEST_PARTS * team.grain:
-        yield from _spread_loop(step, team)
-    elif isinstance(step, SumSegments) and step.partial.shape[-1] >= _FEWEST_PARTS * team.grain:
-        yield step, min(_MOST_PARTS, step.partial.shape[-1] // team.grain)
-    elif isinstance(step, Repeat) and step.side_by_side:
-        yield step, min(_MOST_PARTS, -(-step.iteration.attr[1] // (_MEMBERS_A_THREAD if team.simd else team.lanes)))
-    else:
-        yield step, 1
+def kernels_of(stages: Sequence[Stage | CallTorch]) -> Iterator[list[Stage] | CallTorch]:
+    kernel: list[Stage] = []
+    for stage, following in zip(stages, [*stages[1:], None], strict=True):
+        if isinstance(stage, CallTorch):
+            yield stage
+            continue
+        kernel.append(stage)
+        if not (isinstance(following, Stage) and following.beside):
+            yield kernel
+            kernel = []
 
 
-def _split(loop: Loop, team: Team) -> tuple[Axis, int]:
-    """The axis that gives the most parts, and each one's share of it. The lanes' own axis is preferred."""
-    wanted, width = min(_MOST_PARTS, size(loop.order) // team.grain), 64 if team.simd else team.lanes
-
-    def share(axis: Axis) -> int:
-        # A share of the lanes' axis is a multiple of their number, so that none idles.
-        unit = width if axis == loop.lane_axis else 2
-        return -(-axis.extent // (wanted * unit)) * unit
-
-    def merit(axis: Axis) -> int:
-        parts = -(-axis.extent // share(axis))
-        return 2 * parts if axis == loop.lane_axis else parts
-
-    axis = max(loop.order, key=merit)
-    return axis, share(axis)
+def _tasks(steps: Sequence[Step], room: int | None) -> list[_Task]:
+    tasks: list[_Task] = []
+    for step, parts, team in (each for whole in steps for each in spread(whole, room)):
+        if isinstance(step, Repeat) and not team and tasks and isinstance(tasks[-1].steps[-1], Assign):
+            tasks[-1].steps.append(step)  # The loop changes the registers that were just declared.
+        else:
+            tasks.append(_Task([step], parts, team))
+    return tasks
 
 
-def _spread_loop(loop: Loop, team: Team) -> Iterator[tuple[Step, int]]:
-    axis, share = _split(loop, team)
-    parts = -(-axis.extent // share)
-    part = make("part", (), parts, Kind.INDEX, varies=True, bounds=(0, parts - 1))
-    crossing = [write for write in loop.writes if write.operation and axis not in write.kept]
-    partial = {write: buffer("parts", (write.target,), None, (parts, *write.target.shape)) for write in crossing}
-    writes = [
-        write._replace(target=partial[write], indices=(part, *write.indices)) if write in partial else write
-        for write in loop.writes
-    ]
-    *fills, shared = with_fills(replace(loop, writes=writes, split=(axis, share)))
-    for fill in fills:
-        if isinstance(fill, Fill) and fill.target.op == "parts":  # The schedule has filled the others.
-            yield from _spread(fill, team)
-    yield shared, parts
-    totals: dict[tuple[Axis, ...], list[Write]] = {}
-    for write, memory in partial.items():
-        names = renaming(each for each in axes_of(memory.shape) if each.extent > 1)
-        indices = [variable(names.get(each, each)) for each in axes_of(memory.shape)]
-        domain = tuple(names.values())
-        total = Write(write.target, tuple(indices[1:]), load(memory, indices), domain, write.operation)
-        totals.setdefault(domain, []).append(total)
-    for group in totals.values():
-        for step in with_fills(loop_over(group, team.simd)):
-            yield from _spread(step, team)
+def _small(tasks: Sequence[_Task], waiting: Sequence[int], before: Sequence[set[int]], done: set[int]) -> list[int]:
+    """Those that one team can run now, in turn."""
+    reached = set(done)
+    for number in waiting[:-1]:
+        if not tasks[number].team and not isinstance(tasks[number].steps[0], CallTorch) and before[number] <= reached:
+            reached.add(number)
+    return sorted(reached - done)
+
+
+def _strands(tasks: Sequence[_Task], small: list[int], before: Sequence[set[int]], room: int | None) -> Iterator[_Task]:
+    """The small tasks, joined. Where lanes are to spare, an independent strand with a long loop has its own team."""
+    strands: list[set[int]] = []
+    for number in small if room and room >= 4 * MOST_LANES else ():
+        joined = [strand for strand in strands if not strand.isdisjoint(before[number])]
+        strands = [*(strand for strand in strands if strand not in joined), {number}.union(*joined)]
+    own = [each for each in strands[:-1] if any(_width(tasks[number].steps) > WARP for number in each)]
+    for numbers in filter(None, [*own, set(small).difference(*own)]):
+        yield _Task([step for number in sorted(numbers) for step in tasks[number].steps], 1, None)
+
+
+def _kernel(tasks: Sequence[_Task], room: int | None) -> list[Stage]:
+    team = next((task.team for task in tasks if task.team), None if room else THREAD)
+    if team is None:
+        width = max(_width(task.steps) for task in tasks)
+        most = min(MOST_LANES, max(room or 0, _USUAL_LANES if width > BLOCK.lanes else WARP))
+        team = Team(max(WARP, min(2 ** (width - 1).bit_length(), 2 ** (most.bit_length() - 1))))
+    return [Stage(task.steps, task.parts, team, place > 0) for place, task in enumerate(tasks)]
+
+
+def _width(steps: Sequence[Step]) -> int:
+    """How many lanes they can occupy."""
+    widths = [1]
+    for step in flattened(steps):
+        if isinstance(step, Loop) and step.lane_axis:
+            widths.append(size(step.order[:2]) if step.is_flat else step.lane_axis.extent)
+        elif isinstance(step, SumSegments):
+            widths.append(step.target.shape[-1])
+        elif target := getattr(step, "target", None):
+            widths.append(min(_USUAL_LANES, math.prod(target.shape)))
+    return max(widths)

@@ -50,7 +50,8 @@ class BatchedEngine(Engine):
         kept = KeptValues.of(traced, names)
         super().__init__(target, settings, sampler, layout, kept)
         graph, *functions = traced.for_sampler(computed_names(traced, names), layout, "WORK")
-        self._density, self._values = (BatchFunction(traced, each, target, graph) for each in functions)
+        self._density = BatchFunction(traced, functions[0], target, graph, chains)
+        self._values = BatchFunction(traced, functions[1], target, graph)
         slot_bytes = chains * (self._values.row_bytes + (layout.size + kept.row_size) * real.itemsize)
         self._slots = min(max(2, _SLOT_BYTES // slot_bytes), _MOST_SLOTS, settings.kept)
         own: Arrays = {

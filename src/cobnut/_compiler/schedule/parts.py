@@ -1,0 +1,148 @@
+"""Spreads a large step over many teams, each of which takes a part of one axis.
+
+A sum across that axis leaves a partial sum for each part, and a later step adds those in order: no atomics, and the
+same bits on every run.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from cobnut._compiler.build.buffers import renaming
+from cobnut._compiler.ir.expr import Axis, Kind, buffer, literal, make, size, walk
+from cobnut._compiler.ir.functions import FUNCTIONS
+from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable, variables
+from cobnut._compiler.ir.substitute import load
+from cobnut._compiler.schedule.steps import Fill, Loop, Repeat, Step, SumSegments, Write, loop_over, with_fills
+
+WARP, MOST_LANES = 32, 512
+_MOST_PARTS = 1024
+_POINTS_A_THREAD, _MEMBERS_A_THREAD, _SIMD_UNIT = 2**14, 256, 64
+_FEWEST_THREADS = 4
+_MANY_POINTS = 2**14
+_SPARE_ROOM = 2 * MOST_LANES  # With less, one team a chain occupies the device.
+_MOST_TURNS = 32  # Of one lane.
+# In rough instructions: a lane's wait for memory in each turn, and the two launches that spreading a step may add.
+_WAIT, _LAUNCHES = 60, 700
+
+
+class Team(NamedTuple):
+    lanes: int
+    together: int = 1  # How many make a thread block.
+
+
+THREAD = Team(1)
+BLOCK = Team(256)
+"""For a step of moderate size. Small steps can run beside it."""
+WARPS = Team(WARP, 1)
+"""For a large one. The warps of a block take the same rows for different chains, and so find them in the cache."""
+MEMBERS = Team(WARP)
+"""For long sequential work, which wants every register that a lane can have."""
+
+
+class Spread(NamedTuple):
+    step: Step
+    parts: int = 1
+    team: Team | None = None  # None if one team of any size will do.
+
+
+def spread(step: Step, room: int | None) -> Iterator[Spread]:
+    """`step` and the steps that then finish it. `room` is how many of a GPU's lanes fall to a chain; None on a CPU."""
+    if isinstance(step, Fill) and math.prod(step.target.shape) >= _MANY_POINTS:
+        domain = in_loop_order(axis for axis in axes_of(step.target.shape) if axis.extent > 1)
+        write = Write(step.target, tuple(variables(step.target.shape)), literal(step.value), domain)
+        step = loop_over([write], not room)
+    if isinstance(step, Loop) and (team := _team_for(step, room)):
+        yield from _spread_loop(step, team, room)
+    elif isinstance(step, SumSegments):
+        yield _spread_segments(step, room)
+    elif isinstance(step, Repeat) and step.side_by_side:
+        parts = min(_MOST_PARTS, -(-step.iteration.attr[1] // (WARP if room else _MEMBERS_A_THREAD)))
+        yield Spread(step, parts, MEMBERS if room else THREAD if parts > 1 else None)
+    else:
+        yield Spread(step)
+
+
+def _team_for(loop: Loop, room: int | None) -> Team | None:
+    points = size(loop.order)
+    if not room:
+        return THREAD if points >= _FEWEST_THREADS * _POINTS_A_THREAD else None
+    if not loop.lane_axis or points < 2 * MOST_LANES:
+        return None
+    if points >= _MANY_POINTS:
+        return WARPS
+    extent, team = loop.lane_axis.extent, BLOCK if loop.lane_axis.extent >= BLOCK.lanes else WARPS
+    turns = points // extent * -(-extent // MOST_LANES)
+    is_full = room < _SPARE_ROOM and team is BLOCK
+    return None if is_full or turns * (_WAIT + _cost(loop)) < _LAUNCHES else team
+
+
+def _cost(loop: Loop) -> int:
+    """Rough instructions at each point."""
+    nodes = walk((write.value for write in loop.writes), lambda node: bool(node.axes) and node not in loop.reloads)
+    inner = (node for node in nodes if node.axes and node.varies)
+    return sum(FUNCTIONS[node.op].cost if node.op in FUNCTIONS and node not in loop.reloads else 1 for node in inner)
+
+
+def _spread_segments(step: SumSegments, room: int | None) -> Spread:
+    chunks, groups = step.partial.shape[-1], step.target.shape[-1]
+    if not room:
+        parts = min(_MOST_PARTS, chunks // _POINTS_A_THREAD)
+        return Spread(step, parts, THREAD) if parts >= _FEWEST_THREADS else Spread(step)
+    if chunks < 2 * MOST_LANES:
+        return Spread(step)
+    # A part takes a lane's worth of short groups, and a few of the long ones.
+    team = BLOCK if groups >= chunks // 4 else WARPS
+    most_long = min(groups, step.long_groups.shape[0])
+    wanted = max(-(-groups // team.lanes), min(most_long, room // team.lanes * (4 if team is WARPS else 0)))
+    return Spread(step, min(_MOST_PARTS, wanted), team)
+
+
+def _split(loop: Loop, team: Team, room: int | None) -> tuple[Axis, int]:
+    """The axis that gives the most parts, and each one's share of it. The lanes' own axis is preferred."""
+    points = size(loop.order)
+    grain = team.lanes * min(_MOST_TURNS, -(-points // (2 * room))) if room else _POINTS_A_THREAD
+    wanted = min(_MOST_PARTS, -(-points // grain))
+
+    def share(axis: Axis) -> int:
+        # A share of the lanes' axis is a multiple of their number, so that none idles.
+        unit = 2 if axis != loop.lane_axis else team.lanes if room else _SIMD_UNIT
+        return -(-axis.extent // (wanted * unit)) * unit
+
+    def merit(axis: Axis) -> int:
+        parts = -(-axis.extent // share(axis))
+        return 2 * parts if axis == loop.lane_axis else parts
+
+    axis = max(loop.order, key=merit)
+    return axis, share(axis)
+
+
+def _spread_loop(loop: Loop, team: Team, room: int | None) -> Iterator[Spread]:
+    axis, share = _split(loop, team, room)
+    parts = -(-axis.extent // share)
+    if parts == 1:
+        yield Spread(loop)
+        return
+    part = make("part", (), parts, Kind.INDEX, varies=True, bounds=(0, parts - 1))
+    crossing = [write for write in loop.writes if write.operation and axis not in write.kept]
+    partial = {write: buffer("parts", (write.target,), None, (parts, *write.target.shape)) for write in crossing}
+    writes = [
+        write._replace(target=partial[write], indices=(part, *write.indices)) if write in partial else write
+        for write in loop.writes
+    ]
+    *fills, shared = with_fills(replace(loop, writes=writes, split=(axis, share)))
+    for fill in fills:
+        if isinstance(fill, Fill) and fill.target.op == "parts":  # The schedule has filled the others.
+            yield from spread(fill, room)
+    yield Spread(shared, parts, team)
+    totals: dict[tuple[Axis, ...], list[Write]] = {}
+    for write, memory in partial.items():
+        names = renaming(each for each in axes_of(memory.shape) if each.extent > 1)
+        indices = [variable(names.get(each, each)) for each in axes_of(memory.shape)]
+        domain = tuple(names.values())
+        total = Write(write.target, tuple(indices[1:]), load(memory, indices), domain, write.operation)
+        totals.setdefault(domain, []).append(total)
+    for group in totals.values():
+        for step in with_fills(loop_over(group, not room)):
+            yield from spread(step, room)
