@@ -16,10 +16,14 @@ from benchmarks import results
 from benchmarks.machine import describe_run
 from benchmarks.report import page
 from benchmarks.report.leads import leads_of
-from benchmarks.workloads import PEERS, POSTERIORS
+from benchmarks.workloads import PEERS, POSTERIORS, WORKING
 
 # Each is a module and its function from the options to rows. A module is imported only when its part runs.
 PARTS = {
+    "steps": ("working.parts", "step_rows"),
+    "gradients": ("working.parts", "gradient_rows"),
+    "fits": ("working.parts", "fit_rows"),
+    "growth": ("working.parts", "growth_rows"),
     "nuts": ("nuts", "rows"),
     "start": ("overheads", "start_rows"),
     "rows": ("overheads", "scaling_rows"),
@@ -38,8 +42,8 @@ PARTS = {
     "gp-held-out": ("gp", "held_out_rows"),
 }
 ON_POSTERIORS = ("nuts", "start", "engines", "metrics", "opencl")
-GPU_ONLY = ("large", "opencl")
-MODELS = (*POSTERIORS, "robust", "logistic", "hierarchy")
+LEFT_OUT = {"cpu": ("steps", "large", "opencl"), "cuda": ("gradients",)}
+MODELS = (*WORKING, *POSTERIORS, "robust", "logistic", "hierarchy")
 PEER_NAMES = tuple(dict.fromkeys([*PEERS["cpu"], *PEERS["cuda"], "cupy"]))
 
 
@@ -58,20 +62,24 @@ def parse(arguments):
     add("--cores", type=int, default=1, help="for --device cpu; with N above 1, the file is cpuN.json")
     add("--out", type=Path, default=results.FOLDER, metavar="FOLDER", help="the default also rewrites the manual")
     add("--parts", nargs="+", choices=PARTS, metavar="PART", help=f"of {', '.join(PARTS)}")
-    add("--models", nargs="+", choices=MODELS, metavar="MODEL", help="for nuts, engines and metrics")
+    add("--models", nargs="+", choices=MODELS, metavar="MODEL", help="for the parts that have several")
+    add("--scale", type=float, default=1, help="multiplies the working models' rows, for a quick trial")
     add("--peers", nargs="*", choices=PEER_NAMES, metavar="PEER", help=f"of {', '.join(PEER_NAMES)}")
     add("--peer-python", default=sys.executable, help="a Python with benchmarks/peers/requirements.txt")
     add("--seeds", nargs="+", type=int, help="default: 1 2 3, and 1 to 9 for metrics on the CPU")
     add("--peer-seeds", nargs="+", type=int, help="default: --seeds if given, else 1 2 3 on the CPU and 1 on a GPU")
     add("--lengths", nargs="+", type=lengths, default=[], metavar="MODEL:PEER=WARMUP+DRAWS", help="* stands for any")
     add("--peer-limit", type=int, default=0, help="seconds after which a peer's run is stopped")
-    add("--cold-limit", type=float, default=120, help="seconds for all of a side's cold starts on the CPU")
+    add("--cold-limit", type=float, default=120, help="seconds for a side's cold starts, or for a usable answer")
     add("--commit", help="the commit to record, where there is no git")
     options = parser.parse_args(arguments)
     if not options.posteriors and set(ON_POSTERIORS) & set(options.parts or PARTS):
         parser.error(f"the parts {', '.join(ON_POSTERIORS)} need --posteriors")
-    if options.device == "cpu" and set(GPU_ONLY) & set(options.parts or ()):
-        parser.error(f"the parts {', '.join(GPU_ONLY)} need --device cuda")
+    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if set(LEFT_OUT[options.device]) & set(options.parts or ()):
+        parser.error(f"--device {options.device} lacks the parts {', '.join(LEFT_OUT[options.device])}")
+    if not 0.05 <= options.scale <= 100:
+        parser.error(f"--scale is {options.scale}, but must lie between 0.05 and 100")
     if not shutil.which(options.peer_python):
         parser.error(f"--peer-python {options.peer_python} is not a program")
     if not 1 <= options.cores <= len(os.sched_getaffinity(0)):
@@ -93,7 +101,7 @@ def measure(options, run):
     device = f"cpu{options.cores}" if options.device == "cpu" and options.cores > 1 else options.device
     failures = 0
     for part in options.parts or PARTS:
-        for found in rows_of(part, options) if options.device == "cuda" or part not in GPU_ONLY else ():
+        for found in rows_of(part, options) if part not in LEFT_OUT[options.device] else ():
             row = {"part": part} | found | {"run": run}
             results.add(options.out, device, [row])
             failures += "error" in row
@@ -107,7 +115,6 @@ def main(arguments=None):
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC reads the driver's cache, which would hide our compile time.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the peers' processes end too.
     warnings.simplefilter("ignore")
-    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if options.device == "cpu":  # New processes inherit the cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.cores :])
         os.environ["OMP_NUM_THREADS"] = str(options.cores)

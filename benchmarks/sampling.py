@@ -21,7 +21,14 @@ def smallest_ess(blocks):
     return torch.stack([cn.diagnostics.ess_bulk(block).min() for block in blocks]).min().item()
 
 
+def varying(block):
+    """As `(chain, draw, element)`, less the elements that the support fixes, as it does a Cholesky factor's zeros."""
+    block = block.reshape(*block.shape[:2], -1)
+    return block[..., (block != block[:1, :1]).any(1).any(0)] if block.shape[2] > 1 else block
+
+
 def judge(blocks):
+    blocks = list(map(varying, blocks))
     ess, rhat = smallest_ess(blocks), torch.stack([cn.diagnostics.rhat(block).max() for block in blocks]).max().item()
     if not math.isfinite(ess + rhat):
         raise ValueError(f"The ESS is {ess} and R-hat {rhat}: some draws are not finite, or never move.")

@@ -49,6 +49,29 @@ SHORTENED = {
 }
 GOAL_ESS, GOAL_RHAT = 400, 1.01  # Of a cold start.
 
+# The working models, and the microseconds that a step should take on an H200 at each number of chains.
+STEP_CHAINS = (4, 128)
+STEP_GOALS = {
+    "crossed": (60, 500),
+    "volatility": (40, 80),
+    "horseshoe": (35, 70),
+    "spatial": (30, 90),
+    "saas": (110, 120),
+    "exact_gp": (1000, 8000),
+    "pharmacokinetics": (150, 200),
+    "hmm": (200, 650),
+    "network": (70, 750),
+    "ordinal": (45, 170),
+}
+WORKING = tuple(STEP_GOALS)
+FITTED = tuple(model for model in WORKING if model != "network")  # Its posterior has many modes.
+GROWING = tuple(model for model in WORKING if model not in ("saas", "exact_gp"))  # Their cost is cubic.
+WORKING_FIT = Workload(4, 1000, 1000)
+SHORTENED_FITS = {
+    "cpu": {"exact_gp": (100, 100), "crossed": (300, 300)},
+    "cuda": {"exact_gp": (200, 200), "pharmacokinetics": (100, 100), "hmm": (300, 300)},
+}
+
 
 def chosen(known, asked):
     """In the order asked, so that a run that may be cut short can put the dearest last."""
@@ -72,6 +95,11 @@ def workload_of(model, peer, device, overrides):
             if key in table:
                 return Workload(work.chains, *table[key])
     return work
+
+
+def working_fit(model, device, overrides):
+    asked = (overrides.get((name, peer)) for name in (model, "*") for peer in ("numpyro", "*"))
+    return Workload(WORKING_FIT.chains, *next(filter(None, asked), SHORTENED_FITS[device].get(model, WORKING_FIT[1:])))
 
 
 def reaches_goal(run):

@@ -44,7 +44,7 @@ def device_blocks(device, rows):
         own = [row for row in rows if row["part"] == part]
         sources = Sources(own)
         if part != "nuts":
-            blocks[part] = paragraphs(sources.caption(device), table(tables.lines(part, own, sources)))
+            blocks[part] = paragraphs(sources.caption(device), with_footnotes(table(tables.lines(part, own, sources))))
         elif device in PEERS:
             for name, lines in nuts.TABLES.items():
                 found = table(lines(own, sources, device), words=1 + (name == "nuts"))

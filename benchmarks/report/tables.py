@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.report import leads
+from benchmarks.report import leads, working
 from benchmarks.report.text import count, number, percent, rhat, spread
 
 
@@ -116,6 +116,10 @@ def gp_held_out(row):
 
 # The heading of the names, and a function from a row to its line, or to a list of lines.
 TABLES = {
+    "steps": ("a step of", working.steps),
+    "gradients": ("a gradient of", working.microseconds),
+    "fits": ("model", working.fits),
+    "growth": ("model", working.growth),
     "start": ("case", start),
     "rows": ("size", growth),
     "logistic": ("a step of", logistic),

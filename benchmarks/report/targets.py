@@ -4,11 +4,11 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.report import leads
+from benchmarks.report import leads, working
 from benchmarks.report.leads import Lead
 from benchmarks.report.text import device_title
 from benchmarks.timing import EVERY_ROW
-from benchmarks.workloads import PEERS, POSTERIORS
+from benchmarks.workloads import FITTED, GROWING, PEERS, POSTERIORS, WORKING
 
 
 class Figure(NamedTuple):
@@ -62,6 +62,40 @@ def nuts(models, peers, mean=False):
         return Figure(lead, "; ".join(notes), all(pairs))
 
     return measure
+
+
+def over_working(part, names, lead_of, mean):
+    """The geometric mean of the leads in those rows, or the worst."""
+
+    def measure(found):
+        rows = (found[part][name] for name in names if name in found[part])
+        if not (each := {row["name"]: lead for row in rows if (lead := lead_of(row))}):
+            raise KeyError(names)
+        lead, is_whole = leads.mean_of(each.values()) if mean else leads.least(each.values()), len(each) == len(names)
+        notes = [name for name in each if each[name] is lead] + [f"{len(each)} of {len(names)}"] * (not is_whole)
+        return Figure(lead, "; ".join(notes), is_whole)
+
+    return measure
+
+
+def step_lead(row):
+    return leads.time_lead(row) and Lead(leads.time_lead(row))
+
+
+def fit_lead(row):
+    return row["theirs"] and leads.nuts_lead(row)
+
+
+def working_targets(*comparisons):
+    """Each comparison has what it measures, its part, its rows, their leads, and the least mean and worst lead."""
+    for what, part, names, lead_of, mean, least in comparisons:
+        yield Target(
+            f"Working models: {what}, geometric mean", "at least", mean, over_working(part, names, lead_of, True)
+        )
+        yield Target(f"Working models: {what}, worst", "at least", least, over_working(part, names, lead_of, False))
+    for what, value in (("a step", working.time_growth), ("memory", working.memory_growth)):
+        measure = worst("growth", value, max, lambda row: row["name"] in GROWING, len(GROWING))
+        yield Target(f"Working models: growth of {what} with ten times the rows", "at most", 12, measure)
 
 
 def over_torch(row):
@@ -159,7 +193,16 @@ def cpu_tensors():
     yield Target("Inverse over torch, from 256 rows up", "at least", 1, inverses)
 
 
-TARGETS = {"cuda": [*gpu_nuts(), *gpu_tensors()], "cpu": [*cpu_nuts(), *cpu_tensors()], "cpu2": [*cpu_tensors()]}
+GPU_WORKING = working_targets(
+    ("a step over NumPyro's", "steps", working.GOALS, step_lead, 7, 2),
+    ("ESS a second over NumPyro's", "fits", FITTED, fit_lead, 30, 8),
+)
+CPU_WORKING = working_targets(("a gradient over JAX's", "gradients", WORKING, step_lead, 4, 1))
+TARGETS = {
+    "cuda": [*GPU_WORKING, *gpu_nuts(), *gpu_tensors()],
+    "cpu": [*CPU_WORKING, *cpu_nuts(), *cpu_tensors()],
+    "cpu2": [*cpu_tensors()],
+}
 
 
 def verdict(target, figure):

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import results
-from benchmarks.__main__ import GPU_ONLY, PARTS
+from benchmarks.__main__ import LEFT_OUT, PARTS
 from benchmarks.report import nuts, page, tables
 from benchmarks.report.__main__ import main
 from benchmarks.workloads import PEERS, POSTERIORS
@@ -36,7 +36,7 @@ def test_the_page_and_its_plots_agree_with_the_committed_results():
 def test_every_part_has_a_table_and_a_place_on_the_page():
     assert {*tables.TABLES, "nuts"} == set(PARTS)
     names = {f"{name}-{device}" for name in (*PARTS, *nuts.TABLES) for device in PEERS}
-    names -= {f"{part}-cpu" for part in GPU_ONLY}
+    names -= {f"{part}-{device}" for device, parts in LEFT_OUT.items() for part in parts}
     names |= {"targets", "losses", "failures", "operations-cpu2", "inverse-cpu2"}
     assert sorted(page.BLOCK.findall(page.PAGE.read_text(encoding="utf-8"))) == sorted(names)
 
