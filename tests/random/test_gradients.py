@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import mpmath
+import numpy as np
 import pytest
 import torch
 from scipy import special, stats
@@ -66,6 +67,22 @@ def test_against_quadrature(family, device):
     for dtype, tolerance in TOLERANCE.items():
         got = getattr(cn.random, f"{family}_grad")(*torch.tensor(points, dtype=dtype, device=device).T)
         assert got.dtype == dtype and got.tolist() == pytest.approx(expected, rel=tolerance, abs=0)
+
+
+@both_precisions
+@pytest.mark.parametrize("family", ["gamma", "beta"])
+def test_a_mixed_batch_is_right_in_any_order(family, dtype, device):
+    """Neighbours need different methods, and converge after different numbers of steps."""
+    random, law = np.random.default_rng(1), getattr(stats, family)
+    a, *b = np.exp(random.uniform(-1, 7, (1 + (family == "beta"), 1003))).astype("f").astype("d")
+    x = law.ppf(random.uniform(0.02, 0.98, a.shape), a, *b).astype("f").astype("d")
+    expected = (law.cdf(x, a * (1 - 1e-6), *b) - law.cdf(x, a * (1 + 1e-6), *b)) / (2e-6 * a * law.pdf(x, a, *b))
+    x[::50] = expected[::50] = 0
+    gradient, points = getattr(cn.random, f"{family}_grad"), torch.tensor(np.stack([a, *b, x])).to(device, dtype)
+    got = gradient(*points)
+    assert got.tolist() == pytest.approx(expected, rel=max(1e-6, TOLERANCE[dtype]), abs=0)
+    for chosen in (random.permutation(len(x)), np.arange(1, 12), np.array([7])):
+        assert torch.equal(gradient(*points[:, chosen]), got[chosen])
 
 
 def test_the_gradient_is_zero_at_the_ends(device):

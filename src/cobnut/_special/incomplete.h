@@ -44,11 +44,13 @@ FUNCTION Secant digamma_series(num u, num v) {
     return horner_step(horner_step(p, NUM(1.0 / 12), u, v), 0, u, v);
 }
 
+// The recurrence's terms 1 / (a + k) are taken in pairs from both ends, which halves the divisions.
 FUNCTION num positive_digamma(num a) {
-    const num u = over(a + DIGAMMA_SHIFT);
-    num sum = u / 2 + digamma_series(u * u, 0).value;
-    for (int k = 0; k < DIGAMMA_SHIFT; k++) sum += over(a + k);
-    return log(a + DIGAMMA_SHIFT) - sum;
+    const num u = over(a + DIGAMMA_SHIFT), middle = a + NUM(DIGAMMA_SHIFT - 1) / 2;
+    num pairs = 0;
+    UNROLLED for (int k = DIGAMMA_SHIFT / 2; k < DIGAMMA_SHIFT; k++)
+        pairs += over((a + k) * (a + (DIGAMMA_SHIFT - 1 - k)));
+    return log(a + DIGAMMA_SHIFT) - (u / 2 + digamma_series(u * u, 0).value + 2 * pairs * middle);
 }
 
 // digamma(total) - digamma(a), where total = a + gap. Every term has the gap as a factor, so the result is accurate
@@ -56,7 +58,7 @@ FUNCTION num positive_digamma(num a) {
 FUNCTION num digamma_rise(num a, num gap, num total) {
     const num u = over(a + DIGAMMA_SHIFT), v = over(total + DIGAMMA_SHIFT);
     num sum = gap * v * u * (NUM(0.5) + (u + v) * digamma_series(u * u, v * v).secant);
-    for (int k = 0; k < DIGAMMA_SHIFT; k++) sum += gap * over(total + k) * over(a + k);
+    UNROLLED for (int k = 0; k < DIGAMMA_SHIFT; k++) sum += gap * over(total + k) * over(a + k);
     return log1p(gap * u) + sum;
 }
 
@@ -110,25 +112,39 @@ FUNCTION Fraction fraction_start(Dual beta) {
 // if they are NaN, which ends the loop.
 FUNCTION int has_settled(Fraction f, num score) {
     const num scale = fabs(score * f.sum.value) + fabs(f.sum.slope);
-    return !(fabs(f.change.value) > FRACTION_TOLERANCE * fabs(f.sum.value) ||
-             fabs(f.change.slope) > FRACTION_TOLERANCE * scale);
+    return !((fabs(f.change.value) > FRACTION_TOLERANCE * fabs(f.sum.value)) |
+             (fabs(f.change.slope) > FRACTION_TOLERANCE * scale));
 }
 
-// w / (a times the lower tail), and its derivative in a or, if `in_b`, in b. The fraction is DiDonato and Morris's
-// (Algorithm 708, 1992), which takes lambda = a y - b x and so does not cancel. For the gamma, x = 0 and y = 1.
-FUNCTION Dual lower_fraction(num a, num bx, num x, num y, int in_b, num score) {
-    const num da = in_b ? 0 : 1, dbx = in_b ? x : 0, lambda = a * y - bx, dlambda = da * y - dbx;
-    num r = over(a + 1);
+// The fraction for w / (a times the lower tail), and its derivative in a or, if `in_b`, in b. It is DiDonato and
+// Morris's (Algorithm 708, 1992), which takes lambda = a y - b x and so does not cancel. The gamma has x = 0 and y = 1.
+typedef struct {
+    num a, bx, x, y;
+    int in_b;
+} Lower;
+
+// Here and in a step, r = 1 / (a + 2 m - 1), and `next` is the next step's r.
+FUNCTION Fraction lower_start(Lower p, num r) {
     // The leading term's derivative in a is written so that y does not cancel.
-    Fraction f = fraction_start(dual((lambda + 1) * r, in_b ? -x * r : (bx - x) * r * r));
+    return fraction_start(dual((p.a * p.y - p.bx + 1) * r, p.in_b ? -p.x * r : (p.bx - p.x) * r * r));
+}
+
+FUNCTION Fraction lower_step(Fraction f, Lower p, num m, num r, num next, int is_first) {
+    const num a = p.a, bx = p.bx, x = p.x, y = p.y, da = p.in_b ? 0 : 1, dbx = p.in_b ? x : 0;
+    const num lambda = a * y - bx, dlambda = da * y - dbx, rise = ((a + (m - 1)) * x + bx) * r, fall = bx - m * x;
+    const Dual weight = is_first ? dual(r, -da * r * r) : dual(m * ((a + (m - 1)) * r), da * m * m * r * r);
+    const Dual alpha = times(times(weight, dual(rise, (x - da * rise) * r)), dual(fall, dbx));
+    const Dual main = times(dual((a + m) * next, da * (m + 1) * next * next), dual(lambda + 1 + m * (1 + y), dlambda));
+    const Dual denominator = dual(m + m * fall * r + main.value, m * r * (dbx - da * fall * r) + main.slope);
+    return fraction_step(f, alpha, denominator, is_first);
+}
+
+FUNCTION Dual lower_fraction(Lower p, num score) {
+    num r = over(p.a + 1);
+    Fraction f = lower_start(p, r);
     for (num m = 1; m <= FRACTION_STEPS; m++) {
-        const num next = over(a + (2 * m + 1)), rise = ((a + (m - 1)) * x + bx) * r, fall = bx - m * x;
-        const Dual weight = m == 1 ? dual(r, -da * r * r) : dual(m * ((a + (m - 1)) * r), da * m * m * r * r);
-        const Dual alpha = times(times(weight, dual(rise, (x - da * rise) * r)), dual(fall, dbx));
-        const Dual main =
-            times(dual((a + m) * next, da * (m + 1) * next * next), dual(lambda + 1 + m * (1 + y), dlambda));
-        const Dual denominator = dual(m + m * fall * r + main.value, m * r * (dbx - da * fall * r) + main.slope);
-        f = fraction_step(f, alpha, denominator, m == 1);
+        const num next = over(p.a + (2 * m + 1));
+        f = lower_step(f, p, m, r, next, m == 1);
         if (has_settled(f, score)) return f.sum;
         r = next;
     }
@@ -136,10 +152,16 @@ FUNCTION Dual lower_fraction(num a, num bx, num x, num y, int in_b, num score) {
 }
 
 // w / (the gamma's upper tail), and its derivative in a, by Legendre's fraction (DLMF 8.9.2).
+FUNCTION Fraction upper_start(num a, num x) { return fraction_start(dual(x - a + 1, -1)); }
+
+FUNCTION Fraction upper_step(Fraction f, num a, num x, num m, int is_first) {
+    return fraction_step(f, dual(m * (a - m), m), dual(x - a + (2 * m + 1), -1), is_first);
+}
+
 FUNCTION Dual upper_fraction(num a, num x, num score) {
-    Fraction f = fraction_start(dual(x - a + 1, -1));
+    Fraction f = upper_start(a, x);
     for (num m = 1; m <= FRACTION_STEPS; m++) {
-        f = fraction_step(f, dual(m * (a - m), m), dual(x - a + (2 * m + 1), -1), m == 1);
+        f = upper_step(f, a, x, m, m == 1);
         if (has_settled(f, score)) return f.sum;
     }
     return dual(NAN, NAN);
@@ -157,50 +179,99 @@ FUNCTION Tail tail_of(int is_upper, num scale, Dual sum, num score) {
     return tail;
 }
 
+FUNCTION int is_past_the_mean(num a, num x) { return x - a > NUM(1.5); }
+
 // A lower tail's score is that of w / a, which has no pole at a = 0.
+FUNCTION num gamma_score(num a, num log_x, int is_upper) { return log_x - positive_digamma(is_upper ? a : a + 1); }
+
+FUNCTION Lower gamma_lower(num a, num x) {
+    const Lower made = {a, x, 0, 1, 0};
+    return made;
+}
+
 FUNCTION Tail gamma_tail(num a, num x, num log_x) {
-    const int is_upper = x - a > NUM(1.5);
-    const num score = log_x - positive_digamma(is_upper ? a : a + 1);
+    const int is_upper = is_past_the_mean(a, x);
+    const num score = gamma_score(a, log_x, is_upper);
     if (is_upper) return tail_of(1, 1, upper_fraction(a, x, score), score);
-    return tail_of(0, a, lower_fraction(a, x, 0, 1, 0, score), score);
+    return tail_of(0, a, lower_fraction(gamma_lower(a, x), score), score);
 }
 
 // Here y = 1 - x. The upper tail of Beta(a, b) at x is the lower tail of Beta(b, a) at y.
 FUNCTION int is_past_the_middle(num a, num b, num x, num y) { return b * x - a * y > NUM(1.5) * (y - x); }
 
-FUNCTION Tail beta_tail(num a, num b, num x, num y, num log_x) {
-    const int is_upper = is_past_the_middle(a, b, x, y);
-    const num score = log_x + digamma_rise(is_upper ? a : a + 1, is_upper ? b : b - 1, a + b);
-    const num near = is_upper ? b : a;
-    const Dual sum =
-        lower_fraction(near, is_upper ? a * y : b * x, is_upper ? y : x, is_upper ? x : y, is_upper, score);
-    return tail_of(is_upper, near, sum, score);
+FUNCTION num beta_score(num a, num b, num log_x, int is_upper) {
+    return log_x + digamma_rise(is_upper ? a : a + 1, is_upper ? b : b - 1, a + b);
 }
 
+FUNCTION Lower beta_lower(num a, num b, num x, num y, int is_upper) {
+    const Lower made = {is_upper ? b : a, is_upper ? a * y : b * x, is_upper ? y : x, is_upper ? x : y, is_upper};
+    return made;
+}
+
+FUNCTION Tail beta_tail(num a, num b, num x, num y, num log_x) {
+    const int is_upper = is_past_the_middle(a, b, x, y);
+    const num score = beta_score(a, b, log_x, is_upper);
+    const Lower lower = beta_lower(a, b, x, y, is_upper);
+    return tail_of(is_upper, lower.a, lower_fraction(lower, score), score);
+}
+
+// The arguments of `central_slope`.
+typedef struct {
+    num mu, nu, size, tau;
+} Centred;
+
+FUNCTION Centred gamma_centred(num a, num x) {
+    const Centred made = {0, 1, a, (x - a) * over(a)};
+    return made;
+}
+
+FUNCTION Centred beta_centred(num a, num b, num x, num y) {
+    const num share = over(a + b), nu = b * share, size = a * nu;
+    const Centred made = {a * share, nu, size, (b * x - a * y) * over(size)};
+    return made;
+}
+
+FUNCTION int is_central(Centred c) { return (c.size >= CENTRAL_SIZE) & (fabs(c.tau) < CENTRAL_WIDTH); }
+
 FUNCTION num gamma_slope(num a, num x, num log_x) {
-    const num tau = (x - a) * over(a);
-    return a >= CENTRAL_SIZE && fabs(tau) < CENTRAL_WIDTH ? central_slope(0, 1, a, tau) : gamma_tail(a, x, log_x).slope;
+    const Centred c = gamma_centred(a, x);
+    return is_central(c) ? central_slope(c.mu, c.nu, c.size, c.tau) : gamma_tail(a, x, log_x).slope;
 }
 
 // For a small b the upper tail is nearly 1 and barely depends on a, so the fraction's derivative cancels. In the power
 // series  y^b / (b B) (1 + b sum (1 - a)_n y^n / (n! (b + n))),  b is a factor of the derivative.
+FUNCTION int needs_series(num a, num b, num x, num y) { return (b < 1) & is_past_the_middle(a, b, x, y); }
+
+typedef struct {
+    num sum;
+    Dual term;
+    int has_settled;
+} Series;
+
+FUNCTION Series series_start(num b, num score) {
+    const Series made = {score * over(b), dual(1, 0), 0};
+    return made;
+}
+
+FUNCTION Series series_step(Series s, num a, num b, num y, num score, num n) {
+    const num share = y * over(n), weight = over(b + n);
+    s.term = times(s.term, dual((n - a) * share, -share));
+    s.sum += (score * s.term.value + s.term.slope) * weight;
+    s.has_settled = !((fabs(score * s.term.value) + fabs(s.term.slope)) * weight > FRACTION_TOLERANCE * fabs(s.sum));
+    return s;
+}
+
 FUNCTION num slope_for_small_b(num a, num b, num y, num log_x) {
-    const num score = digamma_rise(a, b, a + b), lead = score * over(b);
-    Dual term = dual(1, 0);
-    num sum = lead;
-    for (num n = 1; n <= FRACTION_STEPS; n++) {
-        const num share = y * over(n), weight = over(b + n);
-        term = times(term, dual((n - a) * share, -share));
-        sum += (score * term.value + term.slope) * weight;
-        if (!((fabs(score * term.value) + fabs(term.slope)) * weight > FRACTION_TOLERANCE * fabs(sum))) break;
-    }
-    return sum * exp(-a * log_x);
+    const num score = digamma_rise(a, b, a + b);
+    Series s = series_start(b, score);
+    for (num n = 1; n <= FRACTION_STEPS && !s.has_settled; n++) s = series_step(s, a, b, y, score, n);
+    return s.sum * exp(-a * log_x);
 }
 
 FUNCTION num beta_slope(num a, num b, num x, num y, num log_x) {
-    const num share = over(a + b), mu = a * share, nu = b * share, size = a * nu, tau = (b * x - a * y) * over(size);
-    if (size >= CENTRAL_SIZE && fabs(tau) < CENTRAL_WIDTH) return central_slope(mu, nu, size, tau);
-    if (b < 1 && is_past_the_middle(a, b, x, y)) return slope_for_small_b(a, b, y, log_x);
+    const Centred c = beta_centred(a, b, x, y);
+    if (is_central(c)) return central_slope(c.mu, c.nu, c.size, c.tau);
+    if (needs_series(a, b, x, y)) return slope_for_small_b(a, b, y, log_x);
     return beta_tail(a, b, x, y, log_x).slope;
 }
 
@@ -211,7 +282,7 @@ typedef struct {
 
 FUNCTION Split split_at(num logit) {
     const num odds = exp(-fabs(logit)), large = over(1 + odds), log_large = -log1p(odds);
-    const Split low = {odds * large, large, log_large + logit, log_large};
-    const Split high = {large, odds * large, log_large, log_large - logit};
-    return logit < 0 ? low : high;
+    const Split made = {logit < 0 ? odds * large : large, logit < 0 ? large : odds * large,
+                        logit < 0 ? log_large + logit : log_large, logit < 0 ? log_large : log_large - logit};
+    return made;
 }

@@ -21,14 +21,29 @@ _MESSAGES = {
         "cobnut.random.beta_grad: x holds {}. Give values from 0 to 1.",
     ),
 }
-_HEADERS = ("_special/incomplete.h", "random/implicit_gradients.h")
-# incomplete.h computes in the type `num`. For the gradients that is the kernel's own precision.
-_IN_OWN_PRECISION = """
+_HEADERS = ("_special/incomplete.h", "_special/simd_slopes.h", "random/implicit_gradients.h")
+# incomplete.h computes in the type `num`. For the gradients that is the kernel's own precision. On the host it runs
+# inside SIMD loops, so its short loops must be unrolled, and its functions be those that vectorise.
+_PREAMBLE = """
 typedef real num;
 #define NUM_IS_DOUBLE DOUBLE
+#define IS_BETA (OPERANDS == 3)
+#define point {name}_point
+#if LANES == 1
+#undef UNROLLED
+#undef exp
+#undef log
+#undef log1p
+#define UNROLLED PRAGMA(GCC unroll 32)
+#define exp lane_exp
+#define log lane_log
+#define log1p lane_log1p
+#endif
 """
 KERNELS = {
-    name: pointwise_kernel(*_HEADERS, element=f"{name}_element", messages=messages, preamble=_IN_OWN_PRECISION)
+    name: pointwise_kernel(
+        *_HEADERS, element=f"{name}_element", messages=messages, preamble=_PREAMBLE.format(name=name)
+    )
     for name, messages in _MESSAGES.items()
 }
 
