@@ -39,6 +39,7 @@ FUNCTION real checked_row(FLAG_PARAMETERS, GLOBAL const real *entries, int row, 
     return fabs(squares - 1) <= 2 * R(ALLOWANCE) ? 0 : raise_flag(FLAGS, 2, sqrt(squares));
 }
 
+#if LANES > 1  // The host's kernels are in lkj_host.h.
 #define SMALL 16  // A lane owns a factor up to this size, and a team shares a larger one by rows.
 
 // destination[i] = weight * (the constant, or its derivative, plus the sum of `term` over the rows of factor i).
@@ -87,4 +88,5 @@ KERNEL(run, FLAG_PARAMETERS, i64 count, i64 dim, GLOBAL const real *factors, GLO
     if (!eta_gradient) return;
     SUM_OVER_ROWS(2 * log_diagonal, 1, READ(1, i), eta_gradient)
 }
+#endif
 #endif

@@ -16,6 +16,7 @@ _MESSAGES = tuple(
     f"LKJCholesky: the value {fault}. Give the lower Cholesky factor of a correlation matrix."
     for fault in ("holds {} above its diagonal", "holds {} on its diagonal", "has a row of length {}")
 )
+_HEADERS = ("distributions/_multivariate/lkj.h", "distributions/_multivariate/lkj_host.h")
 _ENTRIES_PER_TILE = 256
 
 
@@ -23,7 +24,7 @@ _ENTRIES_PER_TILE = 256
 def kernel(allowance: float) -> StridedKernel:
     """`allowance` is how far from 1 a row's length may be. Zero turns validation off."""
     settings = (("VALIDATES", int(allowance > 0)), ("ALLOWANCE", repr(allowance)))
-    return StridedKernel(("distributions/_multivariate/lkj.h",), _MESSAGES, settings)
+    return StridedKernel(_HEADERS, _MESSAGES, settings)
 
 
 def _launch(allowance: float, factors: Tensor, operands: Sequence[Tensor], *results: Tensor | None) -> None:
