@@ -49,6 +49,25 @@ def explosive_at_zero(weight, start):
     return cn.scan(lambda h, y: (h * 1e3, None), torch.zeros(()) * weight.detach(), Y)[0] + weight * start
 
 
+def lagged_blank(weight, start):
+    """A blank stays in the carry for one step, and is never read."""
+
+    def step(carry, y):
+        last, level = carry
+        return (y, weight.tanh() * level + torch.where(last.isnan(), 0, last)), level
+
+    return cn.scan(step, (0.0, start), torch.where(Y > 1, torch.nan, Y))[1]
+
+
+def leaves_minus_infinity(weight, start):
+    return cn.scan(lambda h, y: (torch.where(y > 0, weight * y, h - torch.inf), h.exp()), start, Y)[1]
+
+
+def stays_at_minus_infinity(weight, start):
+    """The product of the factors underflows, and the state still remembers where it began."""
+    return cn.scan(lambda h, y: (h * 1e-3 + y, None), start - torch.inf, Y)[0].exp() + weight
+
+
 AFFINE = {
     "autoregression": (autoregression, [(), (STEPS,)]),
     "varying": (varying_and_masked, [(STEPS,), ()]),
@@ -56,7 +75,10 @@ AFFINE = {
     "four_coupled": (four_coupled, [(4, 4), (4,)]),
     "garch": (garch, [(2,), ()]),
 }
-OTHERS = {"nonlinear": (nonlinear, [(), ()]), "explosive": (explosive_at_zero, [(), ()])}
+NOT_FINITE = {
+    each.__name__: (each, [(), ()]) for each in (lagged_blank, leaves_minus_infinity, stays_at_minus_infinity)
+}
+OTHERS = {"nonlinear": (nonlinear, [(), ()]), "explosive": (explosive_at_zero, [(), ()]), **NOT_FINITE}
 
 
 @needs_cuda
@@ -68,7 +90,7 @@ def test_parallel_scans_match_eager(name, engine):
 
 @needs_opencl
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["varying", "second_order", "garch", "explosive"])
+@pytest.mark.parametrize("name", ["varying", "second_order", "garch", "explosive", *NOT_FINITE])
 def test_parallel_scans_match_eager_on_opencl(name):
     assert_matches_eager(*(AFFINE | OTHERS)[name], "opencl")
 

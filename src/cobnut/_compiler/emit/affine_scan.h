@@ -12,14 +12,26 @@ typedef struct {
     wide at[MOST_COUPLED][MOST_COUPLED + 1];
 } AffineMap;
 
-// A product of many factors may overflow where the states, being zero, do not.
-FUNCTION wide times_state(wide factor, wide x) { return x == 0 && fabs(factor) == INFINITY ? 0 : factor * x; }
+// A factor of zero means that the step does not read that state, which may be NaN or infinite. And a product of many
+// factors may overflow where the states, being zero, do not.
+FUNCTION wide times_state(wide factor, wide x) {
+    return factor == 0 || (x == 0 && fabs(factor) == INFINITY) ? 0 : factor * x;
+}
+
+// It stops short of underflow, so that a NaN or an infinity still reaches every state that reads it.
+FUNCTION wide times_factor(wide later, wide earlier) {
+    const wide product = times_state(later, earlier), least = sizeof(wide) == 8 ? 0x1p-1022 : 0x1p-126;
+    return later != 0 && earlier != 0 && fabs(product) < least ? copysign(least, product) : product;
+}
 
 FUNCTION AffineMap composed(AffineMap later, AffineMap earlier, int size) {
     AffineMap both = later;
     EACH_COMPONENT(i) EACH_COLUMN(j) {
         wide total = j == MOST_COUPLED ? later.at[i][j] : 0;
-        EACH_COMPONENT(k) total += times_state(later.at[i][k], earlier.at[k][j]);
+        EACH_COMPONENT(k) {
+            const wide a = later.at[i][k], b = earlier.at[k][j];
+            total += j == MOST_COUPLED ? times_state(a, b) : times_factor(a, b);
+        }
         both.at[i][j] = total;
     }
     return both;
