@@ -177,3 +177,32 @@ def test_a_member_s_times_out_of_order_are_named():
     times[2, -1] = 0
     with pytest.raises(ValueError, match=r"times\[4\] of member 2 is 0.0, after .* repeating its last time"):
         torch.vmap(lambda times: cn.odeint(lambda t, y: -y, 1.0, times))(times)
+
+
+class HalfGradient(torch.autograd.Function):
+    """Its gradient is not that of the operations in its forward pass."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+OWN_GRADIENTS = {
+    "function": lambda y, rate: HalfGradient.apply(y) * rate,
+    "detached_state": lambda y, rate: y * rate * y.detach(),
+    "detached_rate": lambda y, rate: y * rate * rate.detach(),
+}
+
+
+@pytest.mark.slow_except("function")
+@pytest.mark.parametrize("name", OWN_GRADIENTS)
+def test_a_batched_ode_keeps_the_gradient_that_f_defines(name, device):
+    def function(log_rate):
+        rate = log_rate.exp()
+        return cn.odeint(lambda t, y: -OWN_GRADIENTS[name](y, rate), torch.ones(5), [0.5], t0=0, rtol=1e-9)
+
+    assert_matches_eager(function, [(5,)], device, tolerance=1e-6, points=1)

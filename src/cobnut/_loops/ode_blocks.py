@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.ir.graph import Call, Value, View, map_leaves, views_of
+from cobnut._compiler.ir.graph import Call, Value, View, map_leaves, tensors_in, views_of
+from cobnut._compiler.tracing.trace import Tracer
 from cobnut._loops.ode_system import Population, Problem
 from cobnut._loops.switches import mark_as_time
 from cobnut._support.torch_internals import unwatched
@@ -34,6 +36,31 @@ class Probe(NamedTuple):
     state: View
     slope: View
     outside: dict[View, Tensor]  # All else that the calls read.
+
+
+class GradientCuts(TorchFunctionMode):
+    """Finds `detach`, `no_grad` or an `autograd.Function` on what a loop carries. The calls do not show those, so a
+    replay of them would have another gradient."""
+
+    def __init__(self, tracer: Tracer, loop: int) -> None:
+        super().__init__()
+        self._tracer, self._loop, self._is_wanted = tracer, loop, torch.is_grad_enabled()
+        self.found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        detaches = func in (torch.detach, Tensor.detach, Tensor.detach_, Tensor.data.__get__)  # type: ignore[attr-defined]
+        if self._is_wanted and (detaches or not torch.is_grad_enabled()):
+            self.found |= self._loop in self._tracer.loops(tensors_in(result))
+        return result
+
+
+def by_view(tracer: Tracer, tensors: Sequence[Tensor]) -> dict[View, Tensor]:
+    """Leaves out a view that is read both with its gradient and detached, since a call does not tell which it reads."""
+    pairs = [(tracer.view(each), each) for each in tensors]
+    found = dict(pairs)
+    ambiguous = {view for view, each in pairs if each.requires_grad != found[view].requires_grad}
+    return {view: each for view, each in found.items() if view not in ambiguous}
 
 
 class _Mixed(Exception):

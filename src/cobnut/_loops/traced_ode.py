@@ -14,11 +14,11 @@ from cobnut._compiler.build.buffers import is_tiny
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._loops.dormand_prince import Solver
 from cobnut._loops.jumps import time_per_gap
-from cobnut._loops.ode_blocks import Probe, independent_blocks
+from cobnut._loops.ode_blocks import GradientCuts, Probe, by_view, independent_blocks
 from cobnut._loops.ode_system import Parts, Population, Problem, Solution
 from cobnut._loops.switches import Field, for_autograd, noting_times, watch
 from cobnut._loops.traced_loop import Reads, TracedLoop, check_first_order, partial_gradients
-from cobnut._support.torch_internals import untraced
+from cobnut._support.torch_internals import guarded, untraced
 
 
 class _Linearisation(NamedTuple):
@@ -32,7 +32,7 @@ def trace_ode(tracer: Tracer, problem: Problem) -> Solution | None:
     call = _Call(tracer, problem)
     if not any(map(tracer.is_traced, [problem.start, problem.times, *call.outside])):
         return None
-    if blocks := independent_blocks(call.problem, call.probe):
+    if call.probe and (blocks := independent_blocks(call.problem, call.probe)):
         population, layout = blocks
         succeeded, *parts = _side_by_side(tracer, population)
         return Solution(succeeded.all(), *map(layout.joined, parts))
@@ -68,7 +68,7 @@ class _Call:
         with loop.body():
             time, y = loop.state(problem.times[0]).value, loop.state(problem.start).value
             first = len(tracer.graph.calls)
-            with reads.watching(tracer), noting_times() as times:
+            with reads.watching(tracer), noting_times() as times, guarded(), GradientCuts(tracer, loop.number) as cuts:
                 slope = problem.field(time, y).clone()  # In case it returns a tensor from outside as it is.
         tracer.failures = failures
         self.given = problem.start
@@ -76,10 +76,11 @@ class _Call:
         self.outside = [each for each in reads.made_before() if tracer.loops(each) <= tracer.open_loops.keys()]
         calls = [call for call in tracer.graph.calls[first:] if loop.number in call.loops]
         with untraced():
-            unchanging = {
-                tracer.view(each): each for each in reads.all() if tracer.loops(each) <= tracer.open_loops.keys()
-            }
-            self.probe = Probe(calls, tracer.view(times[0]), tracer.view(y), tracer.view(slope), unchanging)
+            unchanging = by_view(
+                tracer, [each for each in reads.all() if tracer.loops(each) <= tracer.open_loops.keys()]
+            )
+            probe = Probe(calls, tracer.view(times[0]), tracer.view(y), tracer.view(slope), unchanging)
+        self.probe = None if cuts.found else probe
 
 
 def _solve(tracer: Tracer, call: _Call) -> _Linearisation:
