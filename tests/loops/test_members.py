@@ -13,6 +13,7 @@ from tests.loops.paths import kinds_of_loops, on_runners, steps_of
 STEPS, MEMBERS = 9, 37
 Y = torch.sin(torch.arange(STEPS * MEMBERS, dtype=torch.float64) * 1.3).view(STEPS, MEMBERS)
 LENGTHS = torch.arange(MEMBERS) * 5 % STEPS + 1
+CHOICES = (Y > 0.3).long() + (Y > -0.5)
 
 
 def own_and_shared(own, shared):
@@ -59,6 +60,29 @@ def learning(rate, values):
     return cn.scan(step, values.expand(MEMBERS, 3), Y)[1]
 
 
+def learning_by_index(rate, values):
+    def step(q, choice):
+        rows, following = torch.arange(MEMBERS), q.clone()
+        following[rows, choice] += rate.sigmoid() * (1 - q[rows, choice])
+        return following, q.log_softmax(1)[rows, choice]
+
+    return cn.scan(step, values.expand(MEMBERS, 3), CHOICES)[1]
+
+
+def learning_by_vmap(rates, values):
+    """The indices are batched, and so are a distribution's arguments and a sum of booleans."""
+
+    def one(group, choices):
+        def step(q, choice):
+            following, reward = q.clone(), (choice > 0) * 1 + (choice > 1)
+            following[choice] += rates[group].sigmoid() * (reward - q[choice])
+            return following, D.Categorical(logits=q).log_prob(choice) * ((choice == 0) + (choice == 2))
+
+        return cn.scan(step, values + 0 * group, choices)[1]
+
+    return torch.vmap(one, (0, 1))(LENGTHS % 2, CHOICES)
+
+
 def ragged(own, shared):
     def one(y, length, own):
         def step(h, x):
@@ -89,13 +113,21 @@ INDEPENDENT = {
     "kalman": (kalman, [(2, 2), ()]),
     "shared_items": (shared_items, [(STEPS,), (MEMBERS,)]),
     "learning": (learning, [(MEMBERS,), (3,)]),
+    "learning_by_index": (learning_by_index, [(MEMBERS,), (3,)]),
+    "learning_by_vmap": (learning_by_vmap, [(2,), (3,)]),
     "ragged": (ragged, [(MEMBERS,), ()]),
     "nested_vmap": (nested_vmap, [(2, MEMBERS), ()]),
     "closure": (only_the_closure_is_batched, [(MEMBERS,), (2,)]),
 }
 
 
-@pytest.mark.slow_except("fused-cpu-own_and_shared", "fused-cpu-kalman", "fused-cpu-ragged", "batched-cpu-three_states")
+@pytest.mark.slow_except(
+    "fused-cpu-own_and_shared",
+    "fused-cpu-kalman",
+    "fused-cpu-ragged",
+    "fused-cpu-learning_by_vmap",
+    "batched-cpu-three_states",
+)
 @on_runners(INDEPENDENT, everywhere=["three_states", "large_state"])
 def test_members_match_eager(name, runner):
     assert_matches_eager(*INDEPENDENT[name], **runner)
@@ -137,6 +169,14 @@ def test_members_that_mix_stay_in_one_loop(name, device):
 
     assert "members" not in kinds_of_loops(steps_of(function, [(MEMBERS,)]))
     assert_matches_eager(function, [(MEMBERS,)], device)
+
+
+def test_a_diagonal_is_indexed_by_one_range_twice(device):
+    def step(h, choice):
+        rows = torch.arange(5)
+        return h.index_put((rows, rows, choice), h[rows, rows, choice].sin(), accumulate=True), h[rows, rows, choice]
+
+    assert_matches_eager(lambda start: cn.scan(step, start, CHOICES[:, :5]), [(5, 5, 3)], device)
 
 
 def random_step(seed):

@@ -58,9 +58,12 @@ def unguarded() -> Any:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    """For use as a key. No mode sees the call, and so none takes it for a model reading its data's size."""
+    """For use as a key. No mode sees the call, and so none takes it for a model reading its data's size.
+
+    Under `torch.vmap`, it is the storage of all the members.
+    """
     with unguarded():
-        return tensor.untyped_storage()
+        return torch.func.debug_unwrap(tensor).untyped_storage()
 
 
 def extents_of(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.callers import caller, module_of
 from cobnut._model.checks.label_codes import LabelCodes
 from cobnut._support.source_lines import error_here, is_users
-from cobnut._support.torch_internals import transforms_are_active, untraced, unwatched
+from cobnut._support.torch_internals import storage_of, transforms_are_active, untraced, unwatched
 
 _LARGEST = 9.2e18  # Of int64, less a margin for the rounding of a result that is judged in floats.
 
@@ -148,7 +148,7 @@ class WholeNumbers(TorchFunctionMode):
         else:
             result = self._run_or_retry_as_floats(call, operands)
         if is_sum_of_booleans:
-            self._sums_of_booleans.add(result.untyped_storage())
+            self._sums_of_booleans.add(storage_of(result))
         return result
 
     def _run_or_retry_as_floats(self, call: _Call, operands: list[Tensor]) -> Any:
@@ -284,7 +284,7 @@ class WholeNumbers(TorchFunctionMode):
         """Whether torch would have given booleans, and we give counts."""
         if call.name not in ("add", "iadd", "mul", "imul") or len(operands) != 2 or transforms_are_active():
             return False
-        sums = [each.untyped_storage() in self._sums_of_booleans for each in operands]
+        sums = [storage_of(each) in self._sums_of_booleans for each in operands]
         are_booleans = all(is_sum or each.dtype == torch.bool for each, is_sum in zip(operands, sums, strict=True))
         return are_booleans and (any(sums) or "add" in call.name) and all(_is_whole(each.dtype) for each in operands)
 
@@ -292,10 +292,10 @@ class WholeNumbers(TorchFunctionMode):
         if not self._sums_of_booleans or transforms_are_active():
             return
         if call.name in ("long", "to"):
-            self._sums_of_booleans.discard(call.args[0].untyped_storage())
+            self._sums_of_booleans.discard(storage_of(call.args[0]))
         index = call.args[1] if call.name in ("getitem", "setitem") else ()
         used_as_booleans = call.args if call.name in _LOGIC else index
-        if any(each.untyped_storage() in self._sums_of_booleans for each in tensors_in(used_as_booleans)):
+        if any(storage_of(each) in self._sums_of_booleans for each in tensors_in(used_as_booleans)):
             raise error_here(
                 "The model selects with a sum of booleans, which counts them: True + True is 2. For a mask of the "
                 "rows where either holds, write a | b. To index by the count, write (a + b).long()."

@@ -101,10 +101,22 @@ def _advanced(shape: Sequence[int], selectors: Sequence[Array | None]) -> tuple[
     start = min(given) if max(given) - min(given) == len(given) - 1 else 0
     axes = axes_of([*sliced[:start], *common, *sliced[start:]])
     inner, outer = axes[start : start + len(common)], iter(axes[:start] + axes[start + len(common) :])
-    return axes, [
+    indices = [
         as_index(given[dim].along(inner), extent) if dim in given else variable(next(outer))
         for dim, extent in enumerate(shape)
     ]
+    return axes, _with_plain_rows(indices, shape) if any(index.loops for index in indices) else indices
+
+
+def _with_plain_rows(indices: Sequence[Expr], shape: Sequence[int]) -> list[Expr]:
+    """Puts an axis for each `torch.arange`, as in x[torch.arange(n), choice], which shows that no rows are mixed."""
+    plain = list(indices)
+    for dim, index in enumerate(indices):
+        if not index.varies and [axis.extent for axis in index.axes] == [shape[dim]]:
+            (axis,) = index.axes
+            if variable(axis) not in plain and (evaluate(index, [axis]) == torch.arange(axis.extent)).all():
+                plain[dim] = variable(axis)
+    return plain
 
 
 @lowers("index", "_unsafe_index")
