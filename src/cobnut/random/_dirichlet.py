@@ -41,27 +41,20 @@ def _run(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
     return core.div_(core.sum(-1, keepdim=True)).clamp_(*open_unit_interval(dtype)).to(dtype)
 
 
-def _is_largest(values: Tensor) -> Tensor:
-    return torch.arange(values.shape[-1], device=values.device) == values.argmax(-1, keepdim=True)
-
-
-def _slopes(a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
-    """The s_j of this module's docstring.
+def _slopes(a: Tensor, key: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The s_j of this module's docstring, and the index of each draw's largest part.
 
     Each needs the sum of the other parts. Subtracting from the total gives that, except for the largest part, where it
     could cancel. So for that part the others are summed directly.
     """
     a, logs = _gamma.redrawn(a, key, dtype)
-    largest = _is_largest(a)
-    rest = torch.where(largest, a.masked_fill(largest, 0).sum(-1, keepdim=True), a.sum(-1, keepdim=True) - a)
-    logs = logs - logs.amax(-1, keepdim=True)
-    largest, sizes = _is_largest(logs), logs.exp()
-    log_rest = torch.where(
-        largest,
-        logs.masked_fill(largest, -torch.inf).logsumexp(-1, keepdim=True),
-        (sizes.sum(-1, keepdim=True) - sizes).log(),
-    )
-    return capped(logit_beta_slope(a, rest, logs - log_rest))
+    largest = a.argmax(-1, keepdim=True)
+    rest = (a.sum(-1, keepdim=True) - a).scatter(-1, largest, a.scatter(-1, largest, 0).sum(-1, keepdim=True))
+    top, largest = logs.max(-1, keepdim=True)
+    logs = logs - top
+    sizes, log_others = logs.exp(), logs.scatter(-1, largest, -torch.inf).logsumexp(-1, keepdim=True)
+    log_rest = (sizes.sum(-1, keepdim=True) - sizes).log().scatter(-1, largest, log_others)
+    return capped(logit_beta_slope(a, rest, logs - log_rest)), largest
 
 
 def _backward(
@@ -69,19 +62,20 @@ def _backward(
 ) -> list[Tensor]:
     if not x.shape[-1]:
         return [grad]
-    slopes, largest = _slopes(a, key, dtype), _is_largest(x)
+    slopes, largest = _slopes(a, key, dtype)
     x, grad = x.to(slopes.dtype), grad.to(slopes.dtype)
     # The parts sum to 1, so subtracting a constant from `grad` changes nothing. Subtracting the largest part's gradient
     # avoids computing 1 - x, which could cancel.
-    weighted = x * (grad - torch.where(largest, grad, 0).sum(-1, keepdim=True))
-    return [(weighted - x * weighted.sum(-1, keepdim=True)) * slopes]
+    weighted = x * (grad - grad.gather(-1, largest))
+    return [torch.addcmul(weighted, x, weighted.sum(-1, keepdim=True), value=-1) * slopes]
 
 
 def _jvp(tangents: Sequence[Tensor], x: Tensor, a: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
     if not x.shape[-1]:
         return tangents[0]
-    moves = _slopes(a, key, dtype) * tangents[0]
-    moves = moves - torch.where(_is_largest(x), moves, 0).sum(-1, keepdim=True)
+    slopes, largest = _slopes(a, key, dtype)
+    moves = slopes * tangents[0]
+    moves = moves - moves.gather(-1, largest)
     return x * (moves - (x * moves).sum(-1, keepdim=True))
 
 
