@@ -54,3 +54,14 @@ def two_modes_and_a_wall(m):
     """Even a few dozen draws meet the wall, and so refine a step."""
     two_modes(m)
     m.add(-1000 * (m.param("w", D.Normal(0, 1)) - 0.5).relu().square())
+
+
+_ROWS = torch.arange(16_500)
+CROSSED = {"person": _ROWS**2 % 1201, "item": (_ROWS % 97 - 40).clamp(min=0), "y": (_ROWS % 3 == 0).double()}
+
+
+def crossed(m, person, item, y):
+    """Large enough that the batched engine takes the rows in tiles, and has stages side by side."""
+    ability, difficulty = m.param("ability", D.Normal(0, 1), shape=1201), m.param("difficulty", shape=57)
+    m.add((m.param("other", shape=3000).exp() + 1).log().sin())
+    m.observe("y", D.Bernoulli(logits=ability[person] - difficulty[item]), y)

@@ -18,7 +18,8 @@ from cobnut._runtime import open_target, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from tests.devices import needs_cuda
-from tests.everything import DATA, correlated, everything, loops, two_modes_and_a_wall
+from tests.everything import CROSSED, DATA, correlated, crossed, everything, loops, two_modes_and_a_wall
+from tests.staged import as_on_a_gpu
 
 pytestmark = [
     pytest.mark.slow,
@@ -47,6 +48,12 @@ def densities(model):
         density = cn.compile(model, DATA, device="cuda", engine=engine)
         q = torch.full((3, density.dim), 0.1, dtype=torch.float64, device="cuda")
         assert density.log_density_and_gradient(q)[0].isfinite().all()
+
+
+def stages():
+    for chains in (3, 128):
+        traced, compiled = as_on_a_gpu(crossed, CROSSED, "cuda", chains=chains)
+        assert compiled(torch.full((3, traced.dim), 0.1, dtype=torch.float64, device="cuda"))[1].isfinite().all()
 
 
 def in_batches():
@@ -101,6 +108,7 @@ CASES = {
     "fused, a block": lambda: fused(128),
     "densities": lambda: densities(everything),
     "loops": lambda: densities(loops),
+    "stages": stages,
     "batched": in_batches,
     "many": many,
     "operations, float32": lambda: operations(torch.float32),

@@ -15,7 +15,8 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import DATA, correlated, everything, loops, two_modes_and_a_wall
+from tests.everything import CROSSED, DATA, correlated, crossed, everything, loops, two_modes_and_a_wall
+from tests.staged import as_on_a_gpu
 
 pytestmark = [
     pytest.mark.slow,
@@ -28,6 +29,11 @@ def density(model):
     assert (
         compiled.log_density_and_gradient(torch.full((2, compiled.dim), 0.1, dtype=torch.float64))[0].isfinite().all()
     )
+
+
+def stages():
+    traced, compiled = as_on_a_gpu(crossed, CROSSED, "opencl")
+    assert compiled(torch.full((1, traced.dim), 0.1, dtype=torch.float64))[1].isfinite().all()
 
 
 def sampler(metric):
@@ -61,6 +67,7 @@ def without_barriers():
 CASES = {
     "density": lambda: density(everything),
     "loops": lambda: density(loops),
+    "stages": stages,
     "dense": lambda: sampler("dense"),
     "low_rank": lambda: sampler("low_rank"),
     "modes": modes,
@@ -80,7 +87,7 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "loops", "dense", "low_rank", "modes", "many"])
+@pytest.mark.parametrize("case", ["density", "loops", "stages", "dense", "low_rank", "modes", "many"])
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 

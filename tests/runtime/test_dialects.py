@@ -10,6 +10,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._density.batches import BatchFunction
 from cobnut._density.rows import RowKernel
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines import batched
@@ -30,7 +31,7 @@ from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut._support.torch_internals import no_distribution_checks
 from cobnut.distributions._discrete.saddle_point import poisson_mass
 from cobnut.linalg import _kernels as linalg
-from tests.everything import DATA, everything, loops
+from tests.everything import CROSSED, DATA, crossed, everything, loops
 from tests.recorder import Recorder
 
 SETTINGS = Settings(chains=4, warmup=100, draws=10, seed=1)
@@ -104,6 +105,13 @@ def batched_sources(size):
 
 
 @functools.cache
+def stage_sources():
+    traced, target = TracedModel(crossed, CROSSED, torch.float32), Recorder(0)
+    BatchFunction(traced, traced.log_density, target, rows=4)
+    return target.sources
+
+
+@functools.cache
 def operation_sources(dtype):
     """The kernels that the tensor operations ask for, forward and backward. None of them is run."""
     found = set()
@@ -138,6 +146,7 @@ every_kind = pytest.mark.parametrize(
         pytest.param(loop_sources, id="loops"),
         pytest.param(many_sources, id="many"),
         pytest.param(lambda: batched_sources(2000), id="batched"),
+        pytest.param(stage_sources, id="stages"),
         pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),
         pytest.param(lambda: operation_sources(torch.float16), id="operations-float16"),
         pytest.param(inverse_sources, id="inverses"),

@@ -27,7 +27,7 @@ _TYPICAL_ROUNDS = 4  # Iterations of a loop that stops on a condition, as an ODE
 def pays_for_blas(a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether to give BLAS a product of these shapes. One with two short sides is better written out in each row."""
     sides = sorted([a[-2] if a[1:] else 1, a[-1], b[-1] if b[1:] else 1])
-    return sides[1] > 8 and math.prod(sides) >= 2**14
+    return sides[1] > (16 if sides[0] == 1 else 8) and math.prod(sides) >= 2**14
 
 
 @dataclass

@@ -119,7 +119,7 @@ def support(emitters: Iterable[Emitter]) -> str:
     return "\n".join([defines({"LONG_SEGMENT": LONG_SEGMENT}) + headers, *outlined.values()])
 
 
-def plan(graph: Graph, signature: Signature, simd: bool) -> tuple[list[Step], list[Expr]]:
+def plan(graph: Graph, signature: Signature, simd: bool, room: int | None = None) -> tuple[list[Step], list[Expr]]:
     """The steps that write the outputs; then the scalar to return, and whether a solver failed."""
     inputs, outputs = signature.blocks(graph)
     allow_parallel_scans(not simd)
@@ -131,7 +131,7 @@ def plan(graph: Graph, signature: Signature, simd: bool) -> tuple[list[Step], li
         for write in stores(buffer("output", (), start, array.shape), variables(array.shape), as_real(array.element))
     ]
     scalars = [as_real(next(arrays).element) if view else literal(0) for view in (signature.returns, signature.failed)]
-    return schedule(writes, scalars, simd), scalars
+    return schedule(writes, scalars, simd, room), scalars
 
 
 def shortened_lengths(graph: Graph, signature: Signature) -> dict[int, int]:

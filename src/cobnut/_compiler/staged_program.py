@@ -74,7 +74,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
     with expression_scope():
         allow_externals()
         memory = memory_for(graph, signature, Tables(dtype))
-        steps, scalars = plan(graph, signature, target.simd)
+        steps, scalars = plan(graph, signature, target.simd, room)
         stages = into_stages(steps, scalars, room)
         after_pass("stages", stages, scalars)
         calls: list[KernelCall | TorchCall] = []
@@ -113,7 +113,7 @@ def _kernel_text(name: str, stages: Sequence[Stage], emitters: Sequence[Emitter]
         )
     if len(stages) > 1:
         functions.append(c_function(f"FUNCTION void {name}(STAGE_PARAMETERS)", calls))
-    kernel = f"STAGE_KERNEL(run_{name}, {name}, {parts}, {together})"
+    kernel = f"STAGE_KERNEL(run_{name}, {name}, {parts}, {together}, {max(each.shared for each in emitters)})"
     return "\n".join([f"#if LANES == {lanes}", *functions, kernel, "#endif", ""])
 
 

@@ -21,6 +21,7 @@ class Emitter:
         self.lines: list[str] = []
         self.work = 0  # Rough instructions, summed over lanes.
         self.width = 1  # Of the longest loop over lanes.
+        self.shared = 0  # The words of `exchange` that it needs for more than sums across lanes.
         self._memory = memory
         self._values = Values(memory)
         self.outlined = self._values.outlined
@@ -149,7 +150,7 @@ class Emitter:
     def _row_count(self, loop: Loop) -> str | None:
         """C that reads where the lanes may stop, if the loop does nothing but add up masked rows of padded data."""
         rows = loop.lane_axis
-        if not rows or rows.extent != self._capacity or loop.is_flat:
+        if not rows or rows.extent != self._capacity or loop.is_flat or loop.tile:
             return None
         masks = []
         for write in loop.writes:
@@ -166,6 +167,7 @@ class Emitter:
             self._bind(register, name)
         self.work += sum(cost * size(loop.order[:depth]) for depth, cost in enumerate(self._values.costs))
         self.width = max(self.width, loop.lane_axis.extent if loop.lane_axis else 1)
+        self.shared = max(self.shared, writer.scatters.shared)
         written = {write.target for write in loop.writes if not in_register(write.target)}
         self._append(writer.lines, self._values.reads, written)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from cobnut._compiler.emit.emit_products import Products
+from cobnut._compiler.emit.emit_scatters import Scatters
 from cobnut._compiler.emit.emit_values import Values
 from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.evaluate import is_table
@@ -31,6 +32,7 @@ class LoopWriter:
         self._accumulators: list[Accumulators] = [[] for _ in range(len(loop.order) + 1)]  # By their depth.
         self._body: list[str] = []
         self._held: Accumulators = []  # What a batch of rows stores once all are computed.
+        self.scatters = Scatters(loop, values)
         values.begin(loop)
         for write in loop.writes:
             self._add(write)
@@ -41,6 +43,9 @@ class LoopWriter:
         }
 
     def _add(self, write: Write) -> None:
+        if write.key:
+            self._body += self.scatters.hold(write, write.key, self._values.operand(write.value, narrow=False))
+            return
         loop, argument = self._loop, self._products.take(write)
         value, depth = self._values.operand(argument or write.value, narrow=False), loop.depth_of(write)
         if write.operation and depth < len(loop.order):
@@ -115,6 +120,8 @@ class LoopWriter:
         if loop.split and loop.split[0] == axis:
             shifts.append(f"part * {hole(loop.split[1])}")
             extent = f"share_of(part, {hole(loop.split[1])}, {extent})"
+        if loop.tile:
+            return self._in_tiles(loop.tile.rows, shifts, extent, body)
         if axis == loop.lane_axis and (block := self._products.block()):
             shifts.append(f"block * {block}")
             blocks = f"for (int block = 0; block <= ({extent} - 1) / ({block}); block++)"
@@ -128,6 +135,15 @@ class LoopWriter:
             return braced(f"SHORT_LOOP {head}" if short else head, body)
         lines = self._over_lanes(depth, index, extent, body)
         return braced(blocks, lines) if blocks else lines
+
+    def _in_tiles(self, rows: int, shifts: list[str], extent: str, body: list[str]) -> list[str]:
+        start = (
+            f"const int first = {' + '.join([*shifts, f'tile * {rows}'])}, count = share_of(tile, {rows}, {extent});"
+        )
+        lines = self.scatters.around(
+            self._over_lanes(0, "own0", "count", ["const int i0 = first + own0;", *body]), "count"
+        )
+        return braced(f"ROLLED for (int tile = 0; tile <= ({extent} - 1) / {rows}; tile++)", [start, *lines])
 
     def _over_lanes(self, depth: int, index: str, extent: str, body: list[str]) -> list[str]:
         loop = self._loop

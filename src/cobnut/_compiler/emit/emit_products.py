@@ -3,7 +3,7 @@
 from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.expr import Expr, size
 from cobnut._compiler.rewrites.logarithms import bounded_argument
-from cobnut._compiler.schedule.steps import Loop, Write
+from cobnut._compiler.schedule.steps import WARP, Loop, Write
 
 # A lane's product grows by at most _MOST_BITS between two checks. If a check finds it over _LIMIT, its logarithm moves
 # to the sum and it starts again, so it never overflows.
@@ -15,12 +15,13 @@ class Products:
         self._loop, self._bits = loop, 0
         self._sums: list[str] = []
         self._inner = loop.batch * size(loop.order[loop.order.index(loop.lane_axis) + 1 :]) if loop.lane_axis else 0
+        self._turns = loop.tile.rows // (1 if loop.simd else WARP) if loop.tile else 1  # The fewest between two checks.
 
     def take(self, write: Write) -> Expr | None:
         """The x of a sum of log1p(x) that will be a product."""
         is_total = write.operation == "SUM" and self._inner and not self._loop.depth_of(write)
         found = bounded_argument(write.value) if is_total else None
-        if found is None or found[1] * self._inner > _MOST_BITS:
+        if found is None or found[1] * self._inner * self._turns > _MOST_BITS:
             return None
         self._bits = max(self._bits, found[1] * self._inner)
         return found[0]

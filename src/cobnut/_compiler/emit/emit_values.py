@@ -66,7 +66,7 @@ class Values:
     """Declares the values that one loop after another needs. Scalars outlive the loop that first used them."""
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+        self.memory = memory
         # In a long, unrolled function, inlining each exponential would multiply the compiler's time.
         self._outlines = expression_count() > _LONG_PROGRAM
         self.outlined: dict[str, str] = {}  # C definitions, by operation.
@@ -126,7 +126,7 @@ class Values:
     def element(self, target: Expr, indices: Sequence[Expr]) -> str:
         if self._private and target in self._private:
             return self._private[target].format(self.operand(flatten(indices, row_major(target.shape)), False))
-        array, offset = self._memory.start(target)
+        array, offset = self.memory.start(target)
         return f"{array}[{self.operand(flatten(indices, row_major(target.shape), offset), False)}]"
 
     def _is_composite(self, node: Expr) -> bool:
@@ -206,6 +206,8 @@ class Values:
             (axis for axis in self._loop.order if axis in node.axes),
             key=lambda axis: axis == self._loop.lane_axis,
         )
-        array, offset = self._memory.tables.of_expression(node, axes)
+        tables, is_flag = self.memory.tables, node.kind is Kind.BOOL and bool(axes)
+        array, offset, bit = tables.of_flag(node, axes) if is_flag else (*tables.of_expression(node, axes), 0)
         place = flatten([variable(axis) for axis in axes], row_major([axis.extent for axis in axes]), offset)
-        return f"{array}[{self.operand(place, False)}]" + (" != 0" if node.kind is Kind.BOOL else "")
+        element = f"{array}[{self.operand(place, False)}]"
+        return f"({element} & {bit}) != 0" if is_flag else element + (" != 0" if node.kind is Kind.BOOL else "")

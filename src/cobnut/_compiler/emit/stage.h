@@ -1,5 +1,5 @@
 // The kernel around the stages that run side by side. Neighbouring tasks are the same part of different chains, so
-// `teams` of them in one thread block share cached data.
+// `teams` of them in one thread block share cached data. Each team has at least `words` of `exchange`.
 #define STAGE_PARAMETERS \
     GLOBAL const real *restrict input, GLOBAL real *restrict output, GLOBAL real *restrict scratch, \
     GLOBAL wide *restrict totals, GLOBAL const real *restrict tuning, GLOBAL real *restrict reports, \
@@ -12,15 +12,16 @@
 #define TEAM 0
 #endif
 
-#define STAGE_KERNEL(name, function, parts, teams) \
+#define STAGE_KERNEL(name, function, parts, teams, words) \
     TEAMS_KERNEL(name, teams, i64 rows, GLOBAL const real *inputs, GLOBAL real *outputs, GLOBAL real *scratch, \
                  GLOBAL wide *totals, GLOBAL real *tuning, i64 tuning_size, i64 rows_a_tuning, TABLE_PARAMETERS) { \
-        SHARED_ARRAY(wide, exchange, TEAMS(teams) * EXCHANGE_SIZE); \
+        enum { WORDS = words > EXCHANGE_SIZE ? words : EXCHANGE_SIZE }; \
+        SHARED_ARRAY(wide, exchange, TEAMS(teams) * WORDS); \
         for (i64 task = WORKER * TEAMS(teams) + TEAM; task < rows * parts; task += WORKERS * TEAMS(teams)) { \
             const i64 row = task % rows; \
             GLOBAL real *own = tuning + row / rows_a_tuning * tuning_size; \
             function(inputs + row * INPUT_SIZE, outputs + row * OUTPUT_SIZE, scratch + row * SCRATCH_SIZE, \
-                     totals + row * TOTALS_SIZE, own, own, TABLES, exchange + TEAM * EXCHANGE_SIZE, \
+                     totals + row * TOTALS_SIZE, own, own, TABLES, exchange + TEAM * WORDS, \
                      (int)(task / rows)); \
         } \
     }

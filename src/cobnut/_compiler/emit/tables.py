@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from cobnut._compiler.ir.evaluate import evaluate
-from cobnut._compiler.ir.expr import Axis, Expr, Kind, contents
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, contents, size
 
 ALIGNMENT = 16  # Elements: a whole SIMD register or memory sector.
+_BITS = 31
 _ROWS_AT_ONCE = 8  # A row count is rounded up to this, so that a SIMD loop has no remainder to run one by one.
 
 
@@ -17,6 +18,8 @@ class Tables:
         self._parts: dict[str, list[torch.Tensor]] = {name: [] for name in self._dtypes}
         self._sizes = dict.fromkeys(self._dtypes, 0)
         self._places: dict[Hashable, tuple[str, int]] = {}
+        self._bits: dict[Hashable, tuple[str, int, int]] = {}
+        self._words: dict[Hashable, list[tuple[tuple[str, int], torch.Tensor]]] = {}  # Of each flag, by their axes.
 
     def of_expression(self, node: Expr, axes: Sequence[Axis]) -> tuple[str, int]:
         """The array and offset at which `node` is tabulated, row-major over `axes`."""
@@ -25,6 +28,20 @@ class Tables:
             name = "indices" if node.kind is Kind.INDEX else "reals" if axes else "scalars"
             self._places[key] = self._append(name, evaluate(node, axes))
         return self._places[key]
+
+    def of_flag(self, node: Expr, axes: Sequence[Axis]) -> tuple[str, int, int]:
+        """The same for a truth, and its bit. Those over the same axes share a word, which one load then serves."""
+        key, words = (node, *axes), self._words.setdefault(tuple(axes), [])
+        if key not in self._bits:
+            if len(words) % _BITS == 0:
+                place = self._append("indices", torch.zeros(size(axes), dtype=torch.int32))
+                words.append((place, self._parts["indices"][-1]))
+            else:
+                words.append(words[-1])
+            (place, word), bit = words[-1], 1 << (len(words) - 1) % _BITS
+            word += evaluate(node, axes).flatten() * bit
+            self._bits[key] = (*place, bit)
+        return self._bits[key]
 
     def of_buffer(self, node: Expr, name: str) -> tuple[str, int]:
         if (name, node) not in self._places:

@@ -103,7 +103,8 @@ class _SchedulePrinter(ExpressionPrinter):
                 self.text(node)
         axes = ", ".join(self.axis(axis) + (" (lanes)" if axis == loop.lane_axis else "") for axis in loop.order)
         split = f", each part taking {loop.split[1]} of {self.axis(loop.split[0])}" if loop.split else ""
-        with self.block(f"for {axes}{split}:"):
+        tiles = f", in tiles of {loop.tile.rows}" if loop.tile else ""
+        with self.block(f"for {axes}{split}{tiles}:"):
             for node, reload in loop.reloads.items():
                 self.stand_for(node, reload)
             self._writes(loop.writes)
@@ -111,7 +112,7 @@ class _SchedulePrinter(ExpressionPrinter):
     def _writes(self, writes: Sequence[Write]) -> None:
         for write in writes:
             value, assignment = self.text(write.value), _ASSIGNMENTS.get(write.operation, f"{write.operation}=")
-            self.add(f"{self.element(write.target, write.indices)} {assignment} {value}")
+            self.add(f"{self.element(write.target, write.places)} {assignment} {value}")
 
     def _assign(self, step: Assign) -> None:
         if step.writes:

@@ -70,27 +70,34 @@ def _verify_stage(stage: Stage) -> None:
         if isinstance(step, Loop) and step.split:
             axis, share = step.split
             require(axis in step.order and stage.parts == -(-axis.extent // share), "The parts must cover their axis.")
-            is_apart = all(axis in write.kept or _has_index(write, "part") for write in step.writes)
+            is_apart = all(
+                axis in write.kept or _has_index(write, "part") or _is_pieces(step, write) for write in step.writes
+            )
             require(is_apart, "Two parts must not write the same element.")
         else:
             is_divided = isinstance(step, SumSegments) or (isinstance(step, Repeat) and step.side_by_side)
             require(stage.parts == 1 or is_divided, "Several parts must divide their step.")
 
 
+def _is_pieces(loop: Loop, write: Write) -> bool:
+    """Whether it is a scatter to pieces, each of which lies within a tile and so within a part."""
+    return bool(loop.tile and loop.split and write.key in loop.tile.slots and loop.split[1] % loop.tile.rows == 0)
+
+
 def _has_index(write: Write, op: str) -> bool:
     return any(index.op == op for index in write.indices)
 
 
-def _verify_write(expressions: ExpressionVerifier, write: Write) -> None:
-    expressions.verify([write.target, *write.indices, write.value])
+def _verify_write(expressions: ExpressionVerifier, write: Write, in_tiles: bool = False) -> None:
+    expressions.verify([write.target, *write.places, write.value])
     require(write.target.kind is Kind.BUFFER and write.target.op not in _GIVEN, "A write must be to a kernel's buffer.")
     kinds = write.value.kind is Kind.REAL and all(index.kind is Kind.INDEX for index in write.indices)
     require(kinds, "A write must have a REAL value, and INDEX indices.")
-    require(write.key is None, "A scatter must have become a segmented sum.")
+    require(write.key is None or in_tiles, "A scatter must have become a segmented sum, or lie in a loop of tiles.")
     require(write.operation is None or write.operation in IDENTITY, "A write's operation must be one that C has.")
     require((write.value.axes | write.kept).issubset(write.domain), "Each axis of a write must be in its domain.")
     require(write.operation or write.kept == set(write.domain), "Each point of a store must have its own element.")
-    verify_indices(write.indices, write.target.shape)
+    verify_indices(write.places, write.target.shape)
 
 
 def _verify_sum_segments(expressions: ExpressionVerifier, step: SumSegments) -> None:
@@ -150,7 +157,7 @@ class _Memory:
     def _loop(self, loop: Loop) -> None:
         require(loop.lane_axis in (loop.order or [None]), "Lanes must divide one of a loop's axes.")
         for write in loop.writes:
-            _verify_write(self._expressions, write)
+            _verify_write(self._expressions, write, bool(loop.tile))
             require(sorted(write.domain) == sorted(loop.order), "A write's domain must be its loop's axes.")
             require(loop.split or not _has_index(write, "part"), "Only a loop that teams share may have parts.")
         # No lane waits for another within a loop, so it may read only what earlier steps wrote.
@@ -160,7 +167,8 @@ class _Memory:
             is_ready = not loop.adds_to_memory(write) or self._is_full(write.target)
             require(is_ready, "A sum that comes back to memory must start from a fill.")
             counters = [index for index in write.indices if index.op in ("iteration", "part")]
-            self._write(write.target, size(write.kept) * math.prod(index.bounds[1] + 1 for index in counters))
+            own = write.target.shape[-1] if write.key else size(write.kept)
+            self._write(write.target, own * math.prod(index.bounds[1] + 1 for index in counters))
 
     def _assign(self, step: Assign) -> None:
         self._read_scalars([write.value for write in step.writes])

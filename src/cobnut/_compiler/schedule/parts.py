@@ -14,9 +14,9 @@ from cobnut._compiler.ir.expr import Axis, Kind, buffer, literal, make, size, wa
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable, variables
 from cobnut._compiler.ir.substitute import load
-from cobnut._compiler.schedule.steps import Fill, Loop, Repeat, Step, SumSegments, Write, loop_over, with_fills
+from cobnut._compiler.schedule.steps import WARP, Fill, Loop, Repeat, Step, SumSegments, Write, loop_over, with_fills
 
-WARP, MOST_LANES = 32, 512
+MOST_LANES = 512
 _MOST_PARTS = 1024
 _POINTS_A_THREAD, _MEMBERS_A_THREAD, _SIMD_UNIT = 2**14, 256, 64
 _FEWEST_THREADS = 4
@@ -70,7 +70,7 @@ def _team_for(loop: Loop, room: int | None) -> Team | None:
         return THREAD if points >= _FEWEST_THREADS * _POINTS_A_THREAD else None
     if not loop.lane_axis or points < 2 * MOST_LANES:
         return None
-    if points >= _MANY_POINTS:
+    if points >= _MANY_POINTS or loop.tile:
         return WARPS
     extent, team = loop.lane_axis.extent, BLOCK if loop.lane_axis.extent >= BLOCK.lanes else WARPS
     turns = points // extent * -(-extent // MOST_LANES)
@@ -102,12 +102,24 @@ def _spread_segments(step: SumSegments, room: int | None) -> Spread:
 def _split(loop: Loop, team: Team, room: int | None) -> tuple[Axis, int]:
     """The axis that gives the most parts, and each one's share of it. The lanes' own axis is preferred."""
     points = size(loop.order)
-    grain = team.lanes * min(_MOST_TURNS, -(-points // (2 * room))) if room else _POINTS_A_THREAD
+    # Where each row ends in a sum across the lanes, that sum must be repaid by the turns within one row.
+    rows = loop.order[: loop.order.index(loop.lane_axis)] if loop.lane_axis else ()
+    turns = _MOST_TURNS * (
+        size(rows)
+        if any(each.operation and loop.lane_axis not in each.kept and each.kept for each in loop.writes)
+        else 1
+    )
+    grain = team.lanes * min(turns, -(-points // (2 * room))) if room else _POINTS_A_THREAD
+    if loop.tile:  # On a CPU, each part has a sum for every group.
+        grain = (
+            loop.tile.rows if room else max(grain, 2 * sum(each.target.shape[-1] for each in loop.writes if each.key))
+        )
     wanted = min(_MOST_PARTS, -(-points // grain))
+    width = loop.tile.rows if loop.tile else team.lanes if room else _SIMD_UNIT
 
     def share(axis: Axis) -> int:
         # A share of the lanes' axis is a multiple of their number, so that none idles.
-        unit = 2 if axis != loop.lane_axis else team.lanes if room else _SIMD_UNIT
+        unit = width if axis == loop.lane_axis else 2
         return -(-axis.extent // (wanted * unit)) * unit
 
     def merit(axis: Axis) -> int:
@@ -125,7 +137,9 @@ def _spread_loop(loop: Loop, team: Team, room: int | None) -> Iterator[Spread]:
         yield Spread(loop)
         return
     part = make("part", (), parts, Kind.INDEX, varies=True, bounds=(0, parts - 1))
-    crossing = [write for write in loop.writes if write.operation and axis not in write.kept]
+    crossing = [
+        write for write in loop.writes if write.operation and axis not in write.kept and not (write.key and room)
+    ]
     partial = {write: buffer("parts", (write.target,), None, (parts, *write.target.shape)) for write in crossing}
     writes = [
         write._replace(target=partial[write], indices=(part, *write.indices)) if write in partial else write

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, buffer, in_register, size, walk
+from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import variable
 from cobnut._compiler.ir.substitute import load, replace
+from cobnut._compiler.schedule.scatters import in_pieces, may_reorder, reordered, tile_for
 from cobnut._compiler.schedule.segments import Chunks
 from cobnut._compiler.schedule.steps import (
     Assign,
@@ -18,6 +20,8 @@ from cobnut._compiler.schedule.steps import (
     Repeat,
     Routine,
     Step,
+    SumSegments,
+    Tile,
     Write,
     flattened,
     loop_over,
@@ -25,11 +29,16 @@ from cobnut._compiler.schedule.steps import (
 )
 from cobnut._compiler.schedule.writes import has_gaps, hoisted, invariants, note_read_results, parts_of, phases_of
 
+_FOLLOWS = 5  # Rough instructions that cost less than a store and a load.
 
-def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool) -> list[Step]:
-    """The steps that carry out `outputs` and fill what `scalars` read. With `simd`, lanes hold short loops only."""
+
+def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool, room: int | None = None) -> list[Step]:
+    """The steps that carry out `outputs` and fill what `scalars` read. With `simd`, lanes hold short loops only.
+
+    `room` is how many of a GPU's lanes fall to each chain, if the steps are to be cut into stages.
+    """
     note_read_results([*(write.value for write in outputs), *scalars])
-    scheduler = _Scheduler(simd)
+    scheduler = _Scheduler(simd, room)
     scheduler.run([*outputs, *scalars])
     after_pass("schedule", scheduler.steps, scalars)
     return scheduler.steps
@@ -41,9 +50,9 @@ def _scalars_of(roots: Sequence[Expr]) -> list[Expr]:
 
 
 class _Scheduler:
-    def __init__(self, simd: bool) -> None:
+    def __init__(self, simd: bool, room: int | None = None) -> None:
         self.steps: list[Step] = []
-        self._simd = simd
+        self._simd, self._room = simd, room
         self._ready: set[Expr] = set()  # Expressions whose buffers are all filled.
         self._started: set[Expr] = set()
         self._computed_in: dict[Expr, Loop] = {}
@@ -149,6 +158,9 @@ class _Scheduler:
     def _fuse(self, writes: list[Write]) -> None:
         for write in writes:
             self._start(write.target)
+        if tile := tile_for(writes, self._simd, self._room):
+            self._tiled_loop(writes, tile)
+            return
         plain = [write for write in writes if write.key is None]
         scatters: dict[tuple[Expr, Axis, int], list[Write]] = defaultdict(list)
         for write in writes:
@@ -163,11 +175,24 @@ class _Scheduler:
         if plain:
             self._plain_loop(plain)
         for (key, rows, groups), group in scatters.items():
-            self._chunked_loop(Chunks(key, rows, groups), group)
+            self._chunked_loop(Chunks(key, rows, groups, self._room), group)
 
     def _plain_loop(self, writes: list[Write]) -> None:
         reloads, fresh = self._reloads(writes)
         loop = self._append_loop(writes, reloads)
+        self._computed_in.update(dict.fromkeys(fresh, loop))
+
+    def _tiled_loop(self, writes: list[Write], tile: int) -> None:
+        reloads, fresh = self._reloads(writes)
+        if not self._simd and not reloads and may_reorder(writes):
+            writes, fresh = reordered(writes, tile), []
+        if self._simd:
+            loop, finishes = loop_over(writes, simd=True), list[SumSegments]()
+            loop.tile = Tile(tile, {})
+        else:
+            loop, finishes = in_pieces(writes, tile)
+        loop.reloads = reloads
+        self.steps += [*with_fills(loop), *finishes]
         self._computed_in.update(dict.fromkeys(fresh, loop))
 
     def _chunked_loop(self, chunks: Chunks, writes: list[Write]) -> None:
@@ -202,8 +227,22 @@ class _Scheduler:
 
         reached = walk((write.value for write in writes), lambda node: costly(node) and not known(node))
         nodes = list(filter(costly, reached))
-        reloads = {node: self._keep(node, domain) for node in nodes if known(node)}
-        return reloads, [node for node in nodes if node not in reloads]
+        reloads = {node: self._keep(node, domain) for node in self._worth_keeping(list(filter(known, nodes)), axes)}
+        return reloads, [node for node in nodes if not known(node)]
+
+    def _worth_keeping(self, wanted: list[Expr], axes: frozenset[Axis]) -> list[Expr]:
+        """Those of `wanted` that do not follow cheaply from the others."""
+        candidates, chosen, costs = set(wanted), [], dict[Expr, int]()
+        for node in walk(wanted, lambda each: each.axes == axes and each.cost >= EXPENSIVE and each not in self._kept):
+            if node.axes != axes or node.cost < EXPENSIVE:
+                costs[node] = node.cost if node.axes == axes else 0
+                continue
+            own = FUNCTIONS[node.op].cost if node.op in FUNCTIONS else 1
+            costs[node] = EXPENSIVE if node in self._kept else own + sum(costs[arg] for arg in set(node.args))
+            if node in candidates and costs[node] > _FOLLOWS:
+                chosen.append(node)
+                costs[node] = 1
+        return chosen
 
     def _keep(self, node: Expr, domain: tuple[Axis, ...]) -> Expr:
         if node not in self._kept:

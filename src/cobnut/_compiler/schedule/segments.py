@@ -16,17 +16,27 @@ from cobnut._compiler.ir.positions import variable
 from cobnut._compiler.ir.substitute import load, replace
 from cobnut._compiler.schedule.steps import SumSegments, Write
 
+_SHORT_CHUNK = 4
 LONG_SEGMENT = 32
 """A group with more chunks than this is summed by the whole team."""
+
+
+def segment_tables(counts: torch.Tensor, most: int) -> tuple[Expr, Expr]:
+    """A `SumSegments`' starts and long groups, for groups with these `counts` among at `most` so many chunks."""
+    long_groups = (counts > LONG_SEGMENT).nonzero().flatten()
+    padding = torch.full([most // LONG_SEGMENT + 1 - len(long_groups)], -1)
+    return constant(torch.cat([counts.new_zeros(1), counts.cumsum(0)])), constant(torch.cat([long_groups, padding]))
 
 
 class Chunks:
     """The rows of one loop, in chunks that each belong to one group."""
 
-    def __init__(self, key: Expr, rows: Axis, groups: int) -> None:
+    def __init__(self, key: Expr, rows: Axis, groups: int, room: int | None) -> None:
         occupied = min(groups, rows.extent)
         # Long chunks waste padding, short ones cost a gather and a partial sum each.
         length = max(1, int(math.sqrt(2 * rows.extent / occupied)))
+        if room:  # With few chains, shorter chunks occupy more of a GPU.
+            length = min(length, max(_SHORT_CHUNK, -(-rows.extent // room)))
         most_chunks = (rows.extent + occupied * (length - 1)) // length  # Whatever the sizes of the groups.
         count = -(-most_chunks // 8) * 8
         self._rows, self._step, self.lane_axis = rows, Axis(length, -1), Axis(count, -2)
@@ -34,17 +44,14 @@ class Chunks:
         group_of_row, order = evaluate(key, [rows]).sort(stable=True)
         sizes = torch.bincount(group_of_row, minlength=groups)
         chunk_counts = -(-sizes // length)
-        starts = torch.cat([sizes.new_zeros(1), chunk_counts.cumsum(0)])
-        shift = starts[:-1] * length - (sizes.cumsum(0) - sizes)
+        shift = (chunk_counts.cumsum(0) - chunk_counts) * length - (sizes.cumsum(0) - sizes)
         slots = torch.arange(rows.extent) + shift[group_of_row]
         row_of_slot = torch.full([count * length], -1).index_put_((slots,), order).reshape(count, length)
         group_of_chunk = sizes.new_zeros(count).index_put_((slots // length,), group_of_row)
-        long_groups = (chunk_counts > LONG_SEGMENT).nonzero().flatten()
-        ends = torch.full([count // LONG_SEGMENT + 1 - len(long_groups)], -1)
 
         slot = [variable(self.lane_axis), variable(self._step)]
         self._occupied = load(constant(row_of_slot >= 0), slot)
-        self._starts, self._long_groups = constant(starts), constant(torch.cat([long_groups, ends]))
+        self._starts, self._long_groups = segment_tables(chunk_counts, count)
         self._replacements = {
             variable(rows): as_index(load(constant(row_of_slot.clamp(min=0)), slot), rows.extent),
             key: as_index(load(constant(group_of_chunk), slot[:1]), groups),

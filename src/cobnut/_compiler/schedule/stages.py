@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from cobnut._compiler.ir.expr import Expr, size
 from cobnut._compiler.schedule.accesses import predecessors
-from cobnut._compiler.schedule.parts import BLOCK, MEMBERS, MOST_LANES, THREAD, WARP, WARPS, Team, spread
-from cobnut._compiler.schedule.steps import Assign, CallTorch, Loop, Repeat, Step, SumSegments, flattened
+from cobnut._compiler.schedule.parts import BLOCK, MEMBERS, MOST_LANES, THREAD, WARPS, Team, spread
+from cobnut._compiler.schedule.steps import WARP, Assign, CallTorch, Loop, Repeat, Step, SumSegments, flattened
 
 _USUAL_LANES = 128
 

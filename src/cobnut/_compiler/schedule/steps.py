@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cobnut._compiler.ir.expr import Axis, Expr, in_register, size
 
-_WARP, _ROWS_TOGETHER = 32, 4
+WARP, _ROWS_TOGETHER = 32, 4
 
 
 class Write(NamedTuple):
@@ -25,8 +25,27 @@ class Write(NamedTuple):
         return [self.value, *(index for index in self.indices if index.varies)]
 
     @property
+    def places(self) -> tuple[Expr, ...]:
+        """An index for each dimension of the target."""
+        return (*self.indices, self.key) if self.key else self.indices
+
+    @property
     def kept(self) -> frozenset[Axis]:
         return frozenset().union(*(index.axes for index in self.indices))
+
+
+class Slots(NamedTuple):
+    """What each lane does in each turn, to add up a tile by one key."""
+
+    rows: Expr  # The row of the tile that it adds.
+    pieces: Expr  # The piece that this ends, or -1.
+
+
+class Tile(NamedTuple):
+    """How a loop takes its rows, if it scatters them itself; see scatters.py."""
+
+    rows: int
+    slots: dict[Expr, Slots]  # On a GPU, for each key.
 
 
 @dataclass
@@ -39,6 +58,7 @@ class Loop:
     reloads: dict[Expr, Expr] = field(default_factory=dict)  # What an earlier loop stored, and how to read it.
     split: tuple[Axis, int] | None = None  # If several teams share the loop: an axis, and how much each takes of it.
     simd: bool = False
+    tile: Tile | None = None
 
     @property
     def is_flat(self) -> bool:
@@ -46,12 +66,12 @@ class Loop:
         first = frozenset(self.order[:2])
         if self.simd or self.split or len(first) < 2 or self.order[0] != self.lane_axis:
             return False
-        return self.order[0].extent < _WARP and all(first <= write.kept or not write.kept for write in self.writes)
+        return self.order[0].extent < WARP and all(first <= write.kept or not write.kept for write in self.writes)
 
     @property
     def batch(self) -> int:
         """How many rows a GPU's lanes take together, where each row ends in a sum across them."""
-        if self.simd or self.split or self.order[1:] != (self.lane_axis,):
+        if self.simd or self.order[1:] != (self.lane_axis,) or (self.split and self.split[0] != self.lane_axis):
             return 1
         return _ROWS_TOGETHER if any(write.operation and self.depth_of(write) == 1 for write in self.writes) else 1
 
@@ -61,6 +81,8 @@ class Loop:
 
     def adds_to_memory(self, write: Write) -> bool:
         """Whether a reduction comes back to an element of its target, which must then be filled first."""
+        if write.key:
+            return self.simd
         return write.operation is not None and not write.kept.issuperset(self.order[: self.depth_of(write)])
 
 
