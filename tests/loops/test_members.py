@@ -45,6 +45,17 @@ def kalman(root, noise):
     return cn.scan(step, (torch.zeros(MEMBERS, 2), torch.eye(2)), Y)[1]
 
 
+def kalman_with_gaps(move, noise):
+    """Each series has its own covariance. torch folds those into one tall matrix, to multiply them by `move`."""
+
+    def step(carry, y):
+        mean, covariance = move @ carry[0], move @ carry[1] @ move.T + noise.exp() * torch.eye(2)
+        gain = torch.where(y > -0.5, covariance[0] / (covariance[0, 0] + 1), 0)
+        return (mean + gain * (y - mean[0]), covariance - gain[:, None] * covariance[0]), mean[0]
+
+    return torch.vmap(lambda y: cn.scan(step, (torch.zeros(2), torch.eye(2)), y)[1], 1)(Y)
+
+
 def shared_items(rates, start):
     return cn.scan(lambda h, x: (h * x[0].sigmoid() + x[1], h), start, (rates, Y))[1]
 
@@ -111,6 +122,7 @@ INDEPENDENT = {
     "members_last": (members_last, [(2, 2), (2, MEMBERS)]),
     "large_state": (members_last, [(11, 11), (11, MEMBERS)]),
     "kalman": (kalman, [(2, 2), ()]),
+    "kalman_with_gaps": (kalman_with_gaps, [(2, 2), ()]),
     "shared_items": (shared_items, [(STEPS,), (MEMBERS,)]),
     "learning": (learning, [(MEMBERS,), (3,)]),
     "learning_by_index": (learning_by_index, [(MEMBERS,), (3,)]),

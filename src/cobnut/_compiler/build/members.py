@@ -6,6 +6,7 @@ A cell without the members' dimension is either *replicated*, if every member ca
 in sums over the members, as a shared parameter's gradient is, so each member carries its own share.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -24,9 +25,9 @@ from cobnut._compiler.build.recurrences import (
     read_item,
     results_of,
 )
-from cobnut._compiler.ir.algebra import apply, select, within
+from cobnut._compiler.ir.algebra import add, apply, select, within
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, is_literal, walk
-from cobnut._compiler.ir.positions import axes_of, variables
+from cobnut._compiler.ir.positions import affine, axes_of, variables
 from cobnut._compiler.ir.substitute import Piece, load, pieces_of, rebuild, substitute
 
 _FEWEST = 5  # Fewer are written out.
@@ -198,11 +199,20 @@ class _Member:
         if of == self._share:
             if operation != "SUM":
                 return None
-            for axis in sorted(axis for axis in over if axis.extent == self._count):
-                if term := self._value(substitute(value, {axis: self._index})):
-                    return reduce("SUM", term, over - {axis})
+            for axis in sorted(axis for axis in over if axis.extent % self._count == 0):
+                if own := self._own_terms(value, axis):
+                    return reduce("SUM", own, over - {axis})
         found = of(value)
         return found and reduce(operation, found, over)
+
+    def _own_terms(self, value: Expr, axis: Axis) -> Expr | None:
+        """The member's part of a sum along `axis`. A matrix product folds each member's few rows into one such axis."""
+        rows = axis.extent // self._count
+        if not is_tiny([rows]):
+            return None
+        places = (affine([(self._index, rows)], row) for row in range(rows))
+        terms = [term for place in places if (term := self._value(substitute(value, {axis: place})))]
+        return functools.reduce(add, terms) if len(terms) == rows else None
 
     def _read_assembly(
         self, source: Expr, indices: list[Expr], own: list[int], of: Callable[[Expr], Expr | None]
