@@ -8,7 +8,7 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from tests.compiler.checks import assert_matches_eager
-from tests.loops.paths import kinds_of_loops, on_runners, steps_of
+from tests.loops.paths import elements_written, kinds_of_loops, on_runners, steps_of
 
 STEPS, MEMBERS = 9, 37
 Y = torch.sin(torch.arange(STEPS * MEMBERS, dtype=torch.float64) * 1.3).view(STEPS, MEMBERS)
@@ -239,3 +239,15 @@ def test_each_of_many_fits_has_its_own_members():
     rows = {"fit": [0] * 8 * 41 + [1] * 8 * 51, "y": torch.cat([simulated(0.2, 40), simulated(0.8, 50)])}
     fits = cn.sample_many(model, rows, by="fit", chains=2, warmup=200, draws=200, seed=1)
     assert [fits[label]["decay"].mean().item() for label in (0, 1)] == pytest.approx([0.2, 0.8], abs=0.1)
+
+
+def test_the_gradient_of_a_sliced_series_is_summed_where_it_lies(device):
+    y = torch.sin(torch.arange(65 * 130, dtype=torch.float64)).view(65, 130, 1)
+
+    def function(weights):
+        items = y * weights
+        return cn.scan(lambda h, x: ((h + x).sin(), None), items[0], items[1:])[0]
+
+    assert_matches_eager(function, [(2,)], device)
+    # Each pass writes once for each item, and one sum reads them. A copy would make it four.
+    assert elements_written(steps_of(function, [(2,)])) < 3.5 * 2 * y.numel()

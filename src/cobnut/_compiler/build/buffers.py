@@ -16,12 +16,13 @@ from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, buffer, constant, is_literal, literal, size, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.passes import after_pass
-from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable
-from cobnut._compiler.ir.substitute import Piece, load, substitute
+from cobnut._compiler.ir.positions import affine, axes_of, in_loop_order, variable
+from cobnut._compiler.ir.substitute import Piece, load, pieces_of, replace, substitute
 from cobnut._compiler.rewrites.least_squares import condensed
 from cobnut._compiler.rewrites.logarithms import FEWEST_TERMS, split_logarithms
 
 _TINY, _SHORT, _SHORT_IF_CHEAP = 4, 8, 32
+_LARGE_COPY = 2**14
 
 _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "SUM": algebra.add,
@@ -170,6 +171,8 @@ def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr
         return unrolled(kept, lambda point: reduce(operation, substitute(value, point), over))
     if operation == "SUM" and len(value.axes) == 1 and (fewer := condensed(value, min(over))):
         return functools.reduce(algebra.add, (reduce("SUM", term, term.axes) for term in fewer))
+    if operation == "SUM" and (stretches := _by_stretches(value, over)):
+        return functools.reduce(algebra.add, (reduce("SUM", *each) for each in stretches))
     if operation == "SUM" and not kept and size(over) >= FEWEST_TERMS:
         rest, logarithms = split_logarithms(value)
         if logarithms:
@@ -180,6 +183,36 @@ def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr
     names = renaming(value.axes)
     attr = (operation, tuple(names[axis] for axis in kept))
     return load(buffer("reduction", (_rename(value, names),), attr, _extents(kept)), list(map(variable, kept)))
+
+
+def _by_stretches(value: Expr, over: frozenset[Axis]) -> list[tuple[Expr, frozenset[Axis]]]:
+    """The sum as a few sums, if it reads a large concatenation of buffers, which then need not be copied."""
+    nodes = walk([value], lambda node: node.varies and not over.isdisjoint(node.axes) and node.op != "load")
+    for node in (node for node in nodes if node.op == "load" and node.args[0].op == "assembly"):
+        pieces, indices = pieces_of(node.args[0]), node.args[1:]
+        if not any(piece.value.op == "load" and size(piece.axes) >= _LARGE_COPY for piece in pieces):
+            continue
+        for dim, index in enumerate(indices):
+            spans = sorted({piece.box[dim] for piece in pieces}, key=lambda span: span.start)
+            is_own = index.op == "axis" and index.attr in over and sum(index.attr in each.axes for each in indices) == 1
+            is_whole = is_own and [at for span in spans[:4] for at in span] == list(range(index.attr.extent))
+            if is_whole and 1 < len(spans) <= 3:
+                return [_stretch(value, over, node, dim, span) for span in spans]
+    return []
+
+
+def _stretch(value: Expr, over: frozenset[Axis], read: Expr, dim: int, span: range) -> tuple[Expr, frozenset[Axis]]:
+    source, *indices = read.args
+    axis = Axis(len(span), 1 + max(each.ordinal for each in value.axes | over))  # A name that is not in use.
+    old, indices[dim] = indices[dim], variable(axis)
+    pieces = [
+        Piece((*box[:dim], range(len(span)), *box[dim + 1 :]), piece)
+        for box, piece in pieces_of(source)
+        if box[dim] == span
+    ]
+    part = assemble((*source.shape[:dim], len(span), *source.shape[dim + 1 :]), pieces)
+    changes = {old: affine([(indices[dim], 1)], span.start), read: load(part, indices)}
+    return replace(value, changes, old.axes), over - old.axes | {axis}
 
 
 def scatter_add(value: Expr, key: Expr, rows: Axis, groups: Axis) -> Expr:
