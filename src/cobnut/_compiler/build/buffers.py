@@ -51,7 +51,8 @@ def axes_to_unroll(value: Expr, domain: Iterable[Axis]) -> tuple[Axis, ...]:
 
 def _worth_unrolling(value: Expr, axes: Sequence[Axis]) -> bool:
     def repeated(node: Expr) -> bool:
-        return node.varies and not node.axes.isdisjoint(axes)
+        """Whether it would be written out more often than a short axis's elements are."""
+        return node.varies and size(node.axes.intersection(axes)) > _SHORT
 
     if not _SHORT < size(axes) <= _SHORT_IF_CHEAP:
         return size(axes) <= _SHORT
