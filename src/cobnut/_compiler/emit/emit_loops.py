@@ -132,6 +132,8 @@ class LoopWriter:
         if axis != loop.lane_axis:
             short = loop.order[0] == loop.lane_axis and size(loop.order[1:]) <= SHORT_LOOP
             head = f"for (int {index} = 0; {index} < {extent}; {index}++)"
+            if loop.descends and not depth:
+                head = f"for (int {index} = {extent} - 1; {index} >= 0; {index}--)"
             return braced(f"SHORT_LOOP {head}" if short else head, body)
         lines = self._over_lanes(depth, index, extent, body)
         return braced(blocks, lines) if blocks else lines

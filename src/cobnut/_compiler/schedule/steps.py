@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cobnut._compiler.ir.expr import Axis, Expr, in_register, size
 
 WARP, _ROWS_TOGETHER = 32, 4
+_CACHED = 2**15  # Numbers that fit in any CPU's own cache.
 
 
 class Write(NamedTuple):
@@ -74,6 +75,17 @@ class Loop:
         if self.simd or self.order[1:] != (self.lane_axis,) or (self.split and self.split[0] != self.lane_axis):
             return 1
         return _ROWS_TOGETHER if any(write.operation and self.depth_of(write) == 1 for write in self.writes) else 1
+
+    @property
+    def descends(self) -> bool:
+        """Whether a CPU takes the outermost axis backwards.
+
+        A product with a large matrix and its gradient are two passes over it, of which one sums over the outer axis.
+        Each then starts with the rows that the other has left in the cache.
+        """
+        if not self.simd or self.split or size(self.order) < _CACHED or self.order[0] == self.lane_axis:
+            return False
+        return any(map(self.adds_to_memory, self.writes))
 
     def depth_of(self, write: Write) -> int:
         """How many loops enclose the accumulator of a reduction: it lives across all those inside."""
