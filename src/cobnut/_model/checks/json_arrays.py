@@ -40,10 +40,10 @@ class JsonIndices:
         return bool(self._names)
 
     def mark(self, tensor: Tensor, name: str) -> None:
-        self._names[_storage(tensor)] = name
+        self._names[storage_of(tensor)] = name
 
     def unmark(self, tensor: Tensor) -> None:
-        self._names.pop(_storage(tensor), None)
+        self._names.pop(storage_of(tensor), None)
 
     def find(self, tracer: Tracer, tree: Any) -> str | None:
         whole = (tracer.whole_series(torch.func.debug_unwrap(x)) for x in tensors_in(tree) if x.dtype != torch.bool)
@@ -89,16 +89,12 @@ class _JsonArrays(TorchFunctionMode):
         if sources and all(sources):
             self._indices.mark(result, str(sources[0]))
         elif name == "arange" and len(args) == 1:
-            self._ranges.add(_storage(result))
+            self._ranges.add(storage_of(result))
         return result
 
     def _lists_classes(self, item: Any) -> bool:
         """As in `g[:, None] == torch.arange(K)`."""
-        return isinstance(item, Tensor) and item.numel() > 1 and _storage(item) in self._ranges
-
-
-def _storage(tensor: Tensor) -> Any:
-    return storage_of(torch.func.debug_unwrap(tensor))
+        return isinstance(item, Tensor) and item.numel() > 1 and storage_of(item) in self._ranges
 
 
 def _is_empty(item: Any) -> bool:
