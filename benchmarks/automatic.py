@@ -15,6 +15,7 @@ from benchmarks.sampling import parameters, smallest_ess
 from benchmarks.timing import time_work
 from benchmarks.workloads import METRIC_SEEDS, POSTERIORS, WORKLOADS, chosen
 from cobnut._density.traced import TracedModel
+from cobnut._inference.run.job import Job
 from cobnut._inference.run.options import starts_of
 
 METRICS = ("diagonal", "dense", "low_rank")
@@ -96,7 +97,7 @@ def metric_rows(options):
 def opencl_row(name, options):
     data, seconds = read_data(options.posteriors, name), {}
     for device in ("cuda", "opencl"):
-        with mock.patch("cobnut._inference.run.job.Job._diagnose"):  # Not timed, and slow on the host.
+        with mock.patch.object(Job, "_diagnosed", lambda job, result, *_: result):  # Not timed, and slow on the host.
             fits = (run(name, data, WORKLOADS["cuda"], device=device, engine="fused") for _ in range(4))
             seconds[device] = [fit.timings["sample"] for fit in fits][1:]
     return {"seeds": [1], "sample_seconds": seconds}

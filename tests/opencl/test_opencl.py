@@ -127,6 +127,16 @@ def test_an_array_beyond_the_devices_largest(limit):
         cn.sample(blocks, device="opencl")
 
 
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[:, 1:3], np.s_[2:, 3:], np.s_[:1, 2:], np.s_[3:], np.s_[:, :0]])
+def test_a_slice_moves_by_itself(part):
+    target, expected = opencl.OpenCL(0), torch.arange(60.0).view(5, 4, 3)
+    array = target.upload(expected)
+    assert torch.equal(target.download(array[part]), expected[part])
+    expected[part] = new = torch.tensor([-1.0, -2.0, -3.0])
+    target.overwrite(array[part], new)
+    assert torch.equal(target.download(array), expected)
+
+
 def test_what_opencl_cannot_do():
     with pytest.raises(ValueError, match="engine='batched' needs PyTorch"):
         cn.sample(blocks, device="opencl", engine="batched")
@@ -143,5 +153,6 @@ def test_draws_that_leave_in_several_parts_are_the_same(options, monkeypatch):
     whole = cn.sample(blocks, **options)
     for size in (1, 1200, 20_000):
         monkeypatch.setattr("cobnut._runtime.async_download._STAGE_BYTES", size)
+        monkeypatch.setattr("cobnut._runtime.async_download._PIECE_BYTES", size // 3)
         parts = cn.sample(blocks, **options)
         torch.testing.assert_close({**parts, **parts.stats}, {**whole, **whole.stats}, rtol=0, atol=0)

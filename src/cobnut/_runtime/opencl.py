@@ -127,11 +127,31 @@ class OpenCL:
         return array
 
     def overwrite(self, array: Memory, tensor: torch.Tensor) -> None:
-        if array.size:
-            array.set(np.array(np.broadcast_to(tensor.numpy(force=True), array.shape), array.dtype, order="C"))
+        values = np.ascontiguousarray(np.broadcast_to(tensor.numpy(force=True), array.shape), array.dtype)
+        _transfer(array, values, is_upload=True)
 
     def download(self, array: Memory) -> torch.Tensor:
-        return torch.from_numpy(array.get())
+        values = np.empty(array.shape, array.dtype)
+        _transfer(array, values, is_upload=False)
+        return torch.from_numpy(values)
+
+
+def _transfer(array: Memory, values: np.ndarray, is_upload: bool) -> None:
+    """Copies between the host and an array that may have gaps between its rows, and waits."""
+    import pyopencl as cl
+
+    if not values.size:
+        return
+    ends = (array.base_data, values) if is_upload else (values, array.base_data)
+    if array.flags.c_contiguous:
+        cl.enqueue_copy(array.queue, *ends, **{"dst_offset" if is_upload else "src_offset": array.offset})
+        return
+    assert array[0].flags.c_contiguous
+    pitch, width = array.strides[0], values.nbytes // len(values)
+    origins = {"buffer_origin": (array.offset % pitch, array.offset // pitch), "host_origin": (0, 0)}
+    cl.enqueue_copy(
+        array.queue, *ends, **origins, region=(width, len(values)), buffer_pitches=(pitch,), host_pitches=(width,)
+    )
 
 
 def is_array(candidate: Any) -> bool:

@@ -56,7 +56,7 @@ class Target(Protocol):
     def upload(self, tensor: torch.Tensor) -> Memory: ...
 
     def overwrite(self, array: Memory, tensor: torch.Tensor) -> None:
-        """`tensor` broadcasts to the array's shape."""
+        """`tensor` broadcasts to the array's shape. Here and in `download`, the array may be sliced on two axes."""
 
     def download(self, array: Memory) -> torch.Tensor:
         """A tensor on `device`. It may share the array's memory."""

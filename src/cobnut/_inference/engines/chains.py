@@ -119,21 +119,22 @@ class Chains:
         """Sends `states`, with whatever the host has changed in them, to the device."""
         self.write("states", torch.from_numpy(self.states.view(np.int64).reshape(len(self.states), -1)))
 
-    def vectors(self, name: str) -> Tensor:
-        """Those of that name, shaped `(chains, count, stride)`."""
-        return self.read(name)[:, None] if name in self._separate else self.read("vectors")[:, self._rows[name]]
+    def _block(self, name: str) -> Memory:
+        """The vectors of that name, where they lie. All vectors together are far too many to copy from OpenCL."""
+        return self.memory[name][:, None] if name in self._separate else self.memory["vectors"][:, self._rows[name]]
+
+    def vectors(self, name: str, rows: slice = slice(None), chains: int | None = None) -> Tensor:
+        """Those of that name, shaped `(chains, count, stride)`; or some `rows` of them, for the first `chains`."""
+        return self._target.download(self._block(name)[:chains, rows])
 
     def read_rows(self, name: str, count: int, first: int = 0) -> np.ndarray:
         """A copy of some of those vectors, on the host."""
-        return self.vectors(name)[:, first : first + count].to("cpu", copy=True).numpy()
+        return self.vectors(name, slice(first, first + count)).to("cpu", copy=True).numpy()
 
     def write_rows(self, name: str, values: np.ndarray) -> None:
         """Sets the first of those vectors to `values`, which broadcasts to `(chains, count, stride)`."""
-        array = name if name in self._separate else "vectors"
-        rows, first = self.read(array), self._rows[name].start
-        own = rows[:, None] if name in self._separate else rows[:, first : first + values.shape[1]]
-        own.copy_(torch.from_numpy(values).to(own.device))
-        self.write(array, rows)
+        own = self._block(name)[:, : values.shape[1]]
+        self._target.overwrite(own, torch.from_numpy(values).to(self._target.device))
 
     def position(self, chain: int) -> Tensor:
         """In unconstrained coordinates, without padding."""

@@ -206,8 +206,14 @@ def _ends_of(chains: Chains, rivals: int) -> Ends:
     """Each group of `rivals` chains pools its ends. A chain that the user has given a start keeps to its own."""
     counts = chains.states["ends"].reshape(-1, rivals)[:, :_MOST_SEARCHING_CHAINS]
     most = max(1, counts.max())
-    kept = chains.vectors("subtrees").unflatten(0, (-1, rivals))[:, :_MOST_SEARCHING_CHAINS, _ENDS_ROW:]
-    rows = kept[:, :, : _END_VECTORS * most].to("cpu", copy=True).numpy().astype(float, copy=False)
+    used = slice(_ENDS_ROW, _ENDS_ROW + _END_VECTORS * int(most))
+    kept = chains.vectors("subtrees", used, _MOST_SEARCHING_CHAINS if len(counts) == 1 else None)
+    rows = (
+        kept.unflatten(0, (len(counts), -1))[:, :_MOST_SEARCHING_CHAINS]
+        .to("cpu", copy=True)
+        .numpy()
+        .astype(float, copy=False)
+    )
     rows = rows.reshape(len(counts), -1, _END_VECTORS, chains.stride)
     peak, variance, entry, entry_variance, facts = np.moveaxis(rows, 2, 0)
     exists = (np.arange(most) < counts[..., None]).reshape(len(facts), -1)

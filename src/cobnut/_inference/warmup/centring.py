@@ -60,11 +60,11 @@ def pool_choices(chains: Chains) -> None:
     if not len(voters) or chains.states["has_jumped"].any():
         chains.states["has_new_centring"] = 0
         return
-    proposals = chains.vectors("proposed_centring")[:_MOST_VOTING_CHAINS].numpy(force=True)[voters]
+    proposals = chains.vectors("proposed_centring", chains=_MOST_VOTING_CHAINS).numpy(force=True)[voters]
     ordered = np.sort(proposals, 0)
     chosen = (ordered[len(voters) // 2] + ordered[(len(voters) - 1) // 2]) / 2
     chosen[:2] = np.where(chosen[:2] < _LEAST_SHARE, 0, chosen[:2])
-    weights, floors = (chains.vectors(name)[0, 0].cpu() for name in ("scale_weights", "scale_floors"))
+    weights, floors = (chains.vectors(name, chains=1)[0, 0].cpu() for name in ("scale_weights", "scale_floors"))
     shares, _, usual = torch.from_numpy(chosen)
     growth = (
         (log_spread(usual, shares, FLOOR_SHARE * usual) - log_spread(usual, weights, floors)).exp().where(usual > 0, 1)
@@ -83,7 +83,7 @@ def describe(chains: Chains, model: TracedModel) -> str:
             if model.may_centre
             else "Off, so the model is sampled as written."
         )
-    weights = chains.vectors("scale_weights")[0, 0].cpu()[chains.places[: model.dim]]
+    weights = chains.vectors("scale_weights", chains=1)[0, 0].cpu()[chains.places[: model.dim]]
     by_name, parts = Layout(model.free_shapes, weights.dtype, weights.dtype.itemsize).views(weights), []
     for name in (name for name in model.free_shapes if name in model.centring.covered):
         low, high = (f"{each.item():.0%}" for each in by_name[name].flatten()[model.centring.covered[name]].aminmax())
