@@ -67,6 +67,22 @@ def infusion_exactly(onset, rate):
     return -(-rate.exp() * (TIMES[:, None] + 2 - ONSETS - onset.sigmoid()).relu()).expm1() / rate.exp()
 
 
+def weekly(rates, shared):
+    """A rate for each member and period, and one for each period that all share."""
+
+    def f(t, y):
+        period = torch.searchsorted(torch.tensor([1.0, 2]), t)
+        return (
+            -torch.nn.functional.linear(y, torch.eye(2), torch.zeros(2)) * (rates[t.long()] + shared[period])[:, None]
+        )
+
+    return cn.odeint(f, torch.ones(MEMBERS, 2), TIMES, **EXACT).mean(-1)
+
+
+def weekly_exactly(rates, shared):
+    return (-(TIMES[:, None] - torch.arange(3)).clamp(0, 1) @ (rates + shared[:, None])).exp()
+
+
 def vmapped(rate, loss):
     def one(rate, times):
         f = lambda t, y: torch.stack([-rate * y[0], rate * y[0] - loss.exp() * y[1]])  # noqa: E731
@@ -105,6 +121,7 @@ INDEPENDENT = {
     "flat": (flat, rows_exactly, [(MEMBERS,), (MEMBERS,)]),
     "linear": (linear, linear_exactly, [(3, 3), (MEMBERS, 3)]),
     "infusion": (infusion, infusion_exactly, [(MEMBERS,), ()]),
+    "weekly": (weekly, weekly_exactly, [(3, MEMBERS), (3,)]),
     "vmapped": (vmapped, vmapped_exactly, [(MEMBERS,), ()]),
     "vmapped_large": (vmapped_large, linear_exactly, [(5, 5), (MEMBERS, 5)]),
     "vmapped_infusion": (vmapped_infusion, infusion_exactly, [(MEMBERS,), ()]),
@@ -120,7 +137,7 @@ def test_members_match_their_closed_forms(name, runner):
 
 
 @pytest.mark.slow_except("rows")
-@pytest.mark.parametrize("name", ["rows", "columns", "flat", "linear", "infusion", "vmapped_infusion"])
+@pytest.mark.parametrize("name", ["rows", "columns", "flat", "linear", "infusion", "weekly", "vmapped_infusion"])
 def test_members_run_side_by_side(name):
     function, _, shapes = INDEPENDENT[name]
     assert kinds_of_loops(steps_of(function, shapes)) == ["members"]

@@ -75,10 +75,11 @@ class _Step(NamedTuple):
 
 
 class _Given(NamedTuple):
-    """One number from outside, or one for each member."""
+    """A number or a row of numbers from outside."""
 
     tensor: Tensor
     place: int | slice | Tensor
+    is_own: bool  # Whether each member has its own, along a first axis.
 
 
 class Layout(NamedTuple):
@@ -173,8 +174,8 @@ class _Formula:
                 raise _Mixed
             return 1 + int(same.nonzero())
         if view in probe.outside:
-            index = int(numbers[0]) if (places == places[0]).all() else _as_index(numbers)
-            return self._add(_Given(probe.outside[view], index))
+            is_own = bool((places != places[0]).any())
+            return self._add(_Given(probe.outside[view], _as_index(numbers) if is_own else int(numbers[0]), is_own))
         call = self._made_by.get(view.base)  # type: ignore[arg-type]
         if call is None or call.is_complex or len(call.results) > 1:
             raise _Mixed
@@ -183,22 +184,25 @@ class _Formula:
     def _result(self, call: Call, taken: Callable[[Tensor], Tensor]) -> int:
         """`taken` picks the wanted elements of a tensor that has the result's shape."""
         name, args, result = call.name, call.args, call.results[0]
+        if name == "index" and any(view not in self._probe.outside for view in views_of(call)[1:]):
+            return self._looked_up(call, taken)
         if name in _MOVES | _GATHERS or name == "overwrite":
             return self._moved(call, taken)
+        if name in ("searchsorted", "bucketize"):
+            return self._searched(call, taken)
         if name in ("copy", "_to_copy"):
             source = args[name == "copy"]
             return self._add(_Step(lambda x: x.to(result.dtype), [self._element(source, taken(_numbers(source)))]))
-        if name == "sum":
-            dims = (args[1] if args[1:] else None) or range(len(args[0].shape))
-            return self._sum(
-                [args[0]],
-                [_numbers(args[0]).movedim(tuple(dims), tuple(range(len(dims)))).reshape(-1, *result.shape)],
-                taken,
-            )
-        if name in _PRODUCTS:
-            a, b = _numbers(args[0]), _numbers(args[1])
-            both = (a.T, b[:, None]) if name == "mv" else (a.movedim(-1, 0)[..., None], b.movedim(-2, 0)[..., None, :])
-            return self._sum(args[:2], both, taken)
+        if name in ("sum", "mean"):
+            dims = tuple((args[1] if args[1:] else None) or range(len(args[0].shape)))
+            terms = _numbers(args[0]).movedim(dims, tuple(range(len(dims)))).reshape(-1, *result.shape)
+            total = self._sum([args[0]], [terms], taken)
+            return total if name == "sum" else self._add(_Step(lambda x: x / len(terms), [total]))
+        if name.removeprefix("add") in _PRODUCTS and not call.kwargs:
+            a, b = map(_numbers, args[-2:])
+            both = (a.T, b[:, None]) if b.dim() == 1 else (a.movedim(-1, 0)[..., None], b.movedim(-2, 0)[..., None, :])
+            terms_of_sum = [self._element(base, taken(_numbers(base))) for base in args[:-2]]
+            return self._add(_Step(_total, [*terms_of_sum, self._sum(args[-2:], both, taken)]))
         if not _is_pointwise(name):
             raise _Mixed
         operands = [self._element(view, taken(_numbers(view))) for view in views_of(call)]
@@ -214,7 +218,28 @@ class _Formula:
             )
             for term in zip(*numbers, strict=True)
         ]
-        return self._add(_Step(lambda *values: sum(values, 0), terms))  # type: ignore[arg-type]
+        return self._add(_Step(_total, terms))
+
+    def _looked_up(self, call: Call, taken: Callable[[Tensor], Tensor]) -> int:
+        """A table from outside at one index that changes, as a rate for each week is."""
+        table, index, *others = views_of(call)
+        if others or table not in self._probe.outside or math.prod(index.shape) > 1:
+            raise _Mixed
+        dim = call.args[1].index(index)
+        rows = _numbers(table).unbind(dim)
+        numbers = torch.stack([taken(row.reshape(call.results[0].shape)) for row in rows], 1)
+        is_own = bool((numbers != numbers[0]).any())
+        row = self._add(_Given(self._probe.outside[table], numbers if is_own else numbers[0], is_own))
+        place = self._element(index, torch.zeros(len(numbers), dtype=torch.long))
+        return self._add(_Step(lambda row, place: row[place[None]][0], [row, place]))
+
+    def _searched(self, call: Call, taken: Callable[[Tensor], Tensor]) -> int:
+        edges, value = call.args[:2] if call.name == "searchsorted" else call.args[1::-1]
+        if edges not in self._probe.outside or len(edges.shape) > 1 or len(views_of(call)) > 2:
+            raise _Mixed
+        given = self._add(_Given(self._probe.outside[edges], slice(None), False))
+        operands = [given, self._element(value, taken(_numbers(value)))]
+        return self._add(_Step(functools.partial(_replay, call), operands[:: 1 if call.name == "searchsorted" else -1]))
 
     def _moved(self, call: Call, taken: Callable[[Tensor], Tensor]) -> int:
         views: list[View] = []
@@ -242,9 +267,9 @@ class _Formula:
 
     def population(self, problem: Problem, starts: Tensor) -> Population:
         # Each is gathered once, outside the loops, so that autograd takes the gradient back to its tensor.
-        steps = enumerate(self._steps)
-        outside = {number: step.tensor.flatten()[step.place] for number, step in steps if isinstance(step, _Given)}
-        varying = [number for number, each in outside.items() if each.dim()]
+        givens = {number: step for number, step in enumerate(self._steps) if isinstance(step, _Given)}
+        outside = {number: each.tensor.flatten()[each.place] for number, each in givens.items()}
+        varying = [number for number, each in givens.items() if each.is_own]
 
         def member(items: Sequence[Tensor]) -> Problem:
             given = outside | dict(zip(varying, items[1:], strict=True))
@@ -262,6 +287,10 @@ class _Formula:
 
         tensors = [starts, *(outside[number] for number in varying)]
         return Population(len(self._places), tensors, member, problem.limits)
+
+
+def _total(*terms: Tensor) -> Tensor:
+    return functools.reduce(torch.add, terms)
 
 
 def _product(*factors: Tensor) -> Tensor:

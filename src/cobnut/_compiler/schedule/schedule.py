@@ -120,7 +120,7 @@ class _Scheduler:
         """They run side by side, unless one needs the whole team."""
         member = _Scheduler(simd=False)
         member._ready = self._ready - {node}
-        member.run(invariants(node, of_one_member=True))
+        member.run([each for each in invariants(node, of_one_member=True) if each not in self._ready])
         member._repeat(node)
         is_plain = all(
             isinstance(each, Loop | Fill | Assign | Barrier) or (isinstance(each, Repeat) and not each.side_by_side)
