@@ -44,6 +44,14 @@ def loops(m, group, y):
     m.add(-cn.scan(lambda r, k: (r.index_put((k,), r[k + 1].sin()), None), rates, group[50:55])[0].square())
 
 
+def covariances(m, group, y):
+    """Sweeps of several matrices at once, and of one with more tiles than a warp has lanes."""
+    x = m.param("x", D.Normal(0, 1), shape=(45, 2))
+    for roots in (x.view(9, 5, 2), x):
+        size = roots.shape[-2]
+        m.add(D.MultivariateNormal(roots[..., 0], roots @ roots.mT + torch.eye(size)).log_prob(y[:size]))
+
+
 def two_modes(m):
     """A run on it surveys and jumps."""
     m.param("side", D.Mixture(D.Categorical(torch.ones(2)), [D.Normal(-3, 0.02), D.Normal(3, 1)]))

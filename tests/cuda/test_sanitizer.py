@@ -17,8 +17,9 @@ from cobnut._inference.engines import batched
 from cobnut._runtime import open_target, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
+from cobnut.linalg._blocked_sweep import Record, bound_sweep
 from tests.devices import needs_cuda
-from tests.everything import CROSSED, DATA, correlated, crossed, everything, loops, two_modes_and_a_wall
+from tests.everything import CROSSED, DATA, correlated, covariances, crossed, everything, loops, two_modes_and_a_wall
 from tests.staged import as_on_a_gpu
 
 pytestmark = [
@@ -26,7 +27,7 @@ pytestmark = [
     needs_cuda,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer"),
 ]
-OUR_KERNELS = "^(run|run_chains|run_stage[0-9]+|advance_chains|compute_rows)$"
+OUR_KERNELS = "^(run|run_chains|run_stage[0-9]+|advance_chains|compute_rows|sweep_block|start_blocks|mirror)$"
 SHORT = {"chains": 3, "draws": 3, "max_depth": 3, "seed": 1, "device": "cuda", "progress": False}
 
 
@@ -91,6 +92,8 @@ def inverses():
         matrices = torch.randn(3, size, size, dtype=torch.float64, device="cuda").tril(-1)
         for scale in (0.01, 100):  # The second loses digits, and is done again by substitution.
             cn.linalg.tri_inverse(scale * matrices, unit_diagonal=True)
+    matrices = torch.eye(150, dtype=torch.float64, device="cuda").repeat(2, 2, 1, 1)
+    bound_sweep(matrices, matrices.new_empty(2, 2, Record.in_blocks(150, torch.float64).size))()
 
 
 def planted():
@@ -109,6 +112,7 @@ CASES = {
     "densities": lambda: densities(everything),
     "loops": lambda: densities(loops),
     "stages": stages,
+    "covariances": lambda: densities(covariances),
     "batched": in_batches,
     "many": many,
     "operations, float32": lambda: operations(torch.float32),

@@ -70,7 +70,8 @@ def test_every_way_to_batch_and_panel_the_large_products(device, shape, monkeypa
     given = torch.nn.functional.pad(poisoned(lower), (1, 2, 3, 0)).to(device)[:, 3:, 1:-2]
     for each in (given, given.mT.contiguous().mT):
         assert_inverts(lower, tri_inverse(each))
-    torch.testing.assert_close(cholesky_inverse(given).cpu(), torch.cholesky_inverse(lower))
+    for each in (given, given.detach().requires_grad_()):  # On the host, only the second takes the products.
+        torch.testing.assert_close(cholesky_inverse(each).cpu(), torch.cholesky_inverse(lower))
 
 
 @needs_cuda
@@ -167,7 +168,8 @@ def test_cholesky_inverse(device, dtype, size):
     lower = factors(2, size, condition=10).to(dtype)
     expected = torch.cholesky_inverse(lower.double())
     given = poisoned(lower).to(device)
-    for inverse in (cholesky_inverse(given), cholesky_inverse(given.mT, upper=True)):
+    followed = cholesky_inverse(given.detach().requires_grad_())
+    for inverse in (cholesky_inverse(given), cholesky_inverse(given.mT, upper=True), followed):
         assert inverse.dtype == dtype and torch.equal(inverse, inverse.mT)
         assert (inverse.cpu() - expected).norm() < 20 * torch.finfo(dtype).eps * expected.norm()
 
@@ -179,7 +181,8 @@ def test_reduced_precision_products_are_not_used(device):
     try:
         with torch.autocast(device):
             assert _products.products_are_rounded(lower.to(device))
-            inverse, whole = tri_inverse(lower.to(device)), cholesky_inverse(lower.to(device))
+            inverse = tri_inverse(lower.to(device))
+            whole = cholesky_inverse(lower.to(device).requires_grad_())
     finally:
         torch.set_float32_matmul_precision("highest")
     assert (whole.cpu() - expected).norm() < 1e-5 * expected.norm()

@@ -15,7 +15,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import CROSSED, DATA, correlated, crossed, everything, loops, two_modes_and_a_wall
+from tests.everything import CROSSED, DATA, correlated, covariances, crossed, everything, loops, two_modes_and_a_wall
 from tests.staged import as_on_a_gpu
 
 pytestmark = [
@@ -68,6 +68,7 @@ CASES = {
     "density": lambda: density(everything),
     "loops": lambda: density(loops),
     "stages": stages,
+    "covariances": lambda: density(covariances),
     "dense": lambda: sampler("dense"),
     "low_rank": lambda: sampler("low_rank"),
     "modes": modes,
@@ -87,7 +88,7 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "loops", "stages", "dense", "low_rank", "modes", "many"])
+@pytest.mark.parametrize("case", ["density", "loops", "stages", "covariances", "dense", "low_rank", "modes", "many"])
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 

@@ -30,6 +30,7 @@ from cobnut._runtime.opencl import OpenCL
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut._support.torch_internals import no_distribution_checks
 from cobnut.distributions._discrete.saddle_point import poisson_mass
+from cobnut.linalg import _blocked_sweep as sweep
 from cobnut.linalg import _kernels as linalg
 from tests.everything import CROSSED, DATA, crossed, everything, loops
 from tests.recorder import Recorder
@@ -136,6 +137,9 @@ def inverse_sources():
     kinds = [("diagonal", 1), *((name, linalg.BLOCK) for name in linalg.HEADERS)]
     for dtype in (torch.float32, torch.float64):
         yield from (linalg.source(name, block, dtype, Cuda.dialect, linalg.GPU_LANES) for name, block in kinds)
+    for n, name in [(30, "sweep_block"), (200, "sweep_block"), (200, "mirror")]:
+        record = sweep.Record.in_blocks(n, torch.float64)
+        yield sweep.source(record, torch.float64, Cuda.dialect, sweep.gpu_lanes(record, name), name)
 
 
 every_kind = pytest.mark.parametrize(

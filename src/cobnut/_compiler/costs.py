@@ -16,6 +16,8 @@ _CUBIC = {
     "cholesky_inverse": 1,
     "linalg_lu_solve": 1,
 }
+_SWEEP = 1 / 16  # Of n³. It makes n³ / 2 multiplications, about eight times as fast as the routines above.
+_PIVOT = 50  # Instructions that one pivot of a sweep waits for.
 _LIKE_EXP = {
     "sigmoid", "softplus", "log_sigmoid_forward", "logsumexp", "logaddexp", "xlogy", "_softmax", "_log_softmax",
     "binary_cross_entropy_with_logits", "gelu", "elu", "logit", "special_xlog1py",
@@ -25,9 +27,9 @@ _TYPICAL_ROUNDS = 4  # Iterations of a loop that stops on a condition, as an ODE
 
 
 def pays_for_blas(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Whether to give BLAS a product of these shapes. One with two short sides is better written out in each row."""
+    """Whether to give BLAS a product of these shapes. One with a short sum or two short sides is better written out."""
     sides = sorted([a[-2] if a[1:] else 1, a[-1], b[-1] if b[1:] else 1])
-    return sides[1] > (16 if sides[0] == 1 else 8) and math.prod(sides) >= 2**14
+    return a[-1] > 8 and sides[1] > (16 if sides[0] == 1 else 8) and math.prod(sides) >= 2**14
 
 
 @dataclass
@@ -72,6 +74,11 @@ def _add(work: Work, call: Call, repeats: int, lengths: Mapping[int, int]) -> No
             work.calls += 1
         else:
             work.pointwise += repeats * made * a[-1]
+    elif call.name == "cobnut::covariance_log_determinant":  # The other operations on a covariance read its sweep.
+        n = shapes[0][-1]
+        work.factorisations += repeats * _SWEEP * math.prod(shapes[0]) * n
+        work.serial += repeats * _PIVOT * n
+        work.calls += 1
     elif call.name in _CUBIC:
         n = shapes[1 if call.name == "cholesky_solve" else 0][-1]
         work.factorisations += repeats * _CUBIC[call.name] * max(map(math.prod, shapes)) * n

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from cobnut._compiler.build.matrices import note_host
 from cobnut._compiler.build.parallel_scans import allow_parallel_scans
 from cobnut._compiler.emit.emit import Emitter
 from cobnut._compiler.emit.emit_values import Memory
@@ -123,6 +124,7 @@ def plan(graph: Graph, signature: Signature, simd: bool, room: int | None = None
     """The steps that write the outputs; then the scalar to return, and whether a solver failed."""
     inputs, outputs = signature.blocks(graph)
     allow_parallel_scans(not simd)
+    note_host(simd)
     arrays = iter(lower(graph, inputs.starts, signature.views))
     writes = [
         write

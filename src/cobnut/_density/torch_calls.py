@@ -12,6 +12,8 @@ from torch import Tensor
 
 from cobnut._compiler.ir.graph import leaves, map_leaves, tensors_in
 from cobnut._support.torch_internals import quiet_vmap
+from cobnut.linalg._blocked_sweep import bound_sweep
+from cobnut.linalg._sweep import SWEEP
 
 # cuBLAS gives a product few blocks if its result is small, however long its sums are.
 _LONG_SUM, _SMALL_RESULT = 2**15, 2**14
@@ -83,6 +85,8 @@ def _split_k(rows: Tensor, matrix: Tensor, out: Tensor, pieces: int) -> Callable
 
 def any_operation(name: str, args: Any, kwargs: dict[str, Any], results: Sequence[Rows]) -> Callable[[], None]:
     """A row for which the operation fails gets NaN, and the others are not disturbed."""
+    if name == SWEEP:
+        return bound_sweep(args[0].memory, results[0].memory)
     space, _, short = name.rpartition("::")
     operator, device = getattr(getattr(torch.ops, space or "aten"), short), results[0].memory.device
     varying = [each for each in leaves([args, kwargs]) if isinstance(each, Rows) and not each.shared]

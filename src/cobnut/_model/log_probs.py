@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, MultivariateNormal, constraints
 from torch.distributions.constraints import Constraint
 
 from cobnut._compiler.ir.graph import Value, View, views_of
@@ -30,6 +30,7 @@ from cobnut._support.torch_internals import transforms_are_active, untraced
 from cobnut.constraints._supports import contains, innermost, is_real
 from cobnut.distributions._base import foreign
 from cobnut.distributions._base.support import in_support, log_density, support_of
+from cobnut.distributions._multivariate.normal_by_precision import compiled_log_density
 
 _METHODS = frozenset({"log_prob", "log_cdf", "log_survival", "cdf"})
 _CALL_ON_BEHALF_OF_USER = (foreign.log_cdf.__code__, foreign.log_survival.__code__)
@@ -44,6 +45,8 @@ def checking_log_probs(run: Run) -> Iterator[None]:
 
     def look_up(dist: Distribution, name: str) -> Any:
         found = object.__getattribute__(dist, name)
+        if name == "log_prob" and getattr(found, "__func__", None) is MultivariateNormal.log_prob:
+            found = functools.partial(compiled_log_density, found.__self__)
         if name in _METHODS and threading.get_ident() == thread and _is_checked(dist, sys._getframe(1)):
             return functools.partial(_Call(run, dist, name), found)
         return found

@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._compiler.tracing.readable import is_readable
 from cobnut._operators.define import Derivatives, define
 from cobnut._operators.strided import has_kernels
 from cobnut._support.torch_internals import tracer_is_active
-from cobnut.linalg._kernels import BLOCK, Job
+from cobnut.linalg._kernels import BLOCK, Job, inverse_by_sweep
 from cobnut.linalg._products import gram, join_by_blas, products_are_rounded
 
 # BLAS is used from this many rows in a block, and this many multiplications in a doubling. Below either, the call costs
 # more than it saves.
 _BLAS_FROM = {"cpu": (256, 0), "cuda": (256, 2**30)}
+_THREADS_A_SWEEP = 2  # One thread that sweeps does the work of about so many that call BLAS.
 
 
 def tri_inverse(A: Tensor, *, upper: bool = False, unit_diagonal: bool = False) -> Tensor:
@@ -38,8 +40,19 @@ def tri_inverse(A: Tensor, *, upper: bool = False, unit_diagonal: bool = False) 
 def cholesky_inverse(L: Tensor, *, upper: bool = False) -> Tensor:
     """The inverse of L Lᵀ for each lower triangular matrix in `L`, or of Lᵀ L if `upper`. See `tri_inverse`."""
     _check("cholesky_inverse", "L", L)
-    inverse = _inverse_of_lower(L.mT if upper else L, False, "cholesky_inverse")
+    lower = L.mT if upper else L
+    if _suits_one_sweep(lower):
+        return inverse_by_sweep(lower, "cholesky_inverse")
+    inverse = _inverse_of_lower(lower, False, "cholesky_inverse")
     return inverse.mT @ inverse if tracer_is_active() else _gram(inverse)
+
+
+def _suits_one_sweep(lower: Tensor) -> bool:
+    """Whether nothing follows the call on the host, and BLAS has too few threads to gain on one for each matrix."""
+    if not is_readable(lower) or tracer_is_active() or (lower.requires_grad and torch.is_grad_enabled()):
+        return False
+    has_few_threads = torch.get_num_threads() <= _THREADS_A_SWEEP * lower.shape[:-2].numel()
+    return lower.numel() > 0 and (has_few_threads or lower.shape[-1] <= _BLAS_FROM["cpu"][0])
 
 
 def _inverse_of_lower(lower: Tensor, unit_diagonal: bool, operation: str) -> Tensor:

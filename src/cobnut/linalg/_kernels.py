@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cobnut._runtime import Kernel, Target, defines, flags, kernel_source, open_target, prelude
+from cobnut.linalg._blocked_sweep import Record, host_block
 
 BLOCK = 32
 """Rows of the largest diagonal block, and of a tile of a product."""
@@ -32,6 +33,31 @@ def _loaded(name: str, block: int, dtype: torch.dtype, device: torch.device) -> 
     return target, target.load(source(name, block, dtype, target.dialect, lanes), "run", lanes)
 
 
+def _singular(operation: str) -> int:
+    message = f"{operation}: a matrix has a zero on its diagonal, so it has no inverse. Give a non-zero diagonal."
+    return flags.first_row((message,))
+
+
+@functools.cache
+def _host_kernel(dtype: torch.dtype) -> tuple[Target, Kernel]:
+    target, names = open_target(torch.device("cpu")), ("linalg/sweep_vectors.h", "linalg/factor_inverse.h")
+    text = prelude(target.dialect, dtype, 1) + kernel_source("cobnut", "_runtime/flags.h", *names)
+    return target, target.load(text, "run", 1)
+
+
+def inverse_by_sweep(lower: Tensor, operation: str) -> Tensor:
+    """inv(L Lᵀ) on the host, a matrix to a thread."""
+    size, (target, kernel) = lower.shape[-1], _host_kernel(lower.dtype)
+    factors, result = lower.resolve_neg().reshape(-1, size, size), lower.new_empty(lower.shape)
+    pitch, block = Record.of(size, lower.dtype, 0, lambda _: 0).pitch, host_block(size, lower.dtype)
+    workers = min(len(factors), target.streaming_workers(len(factors) * pitch**3 // BLOCK**3))
+    room, flag_table = lower.new_empty(workers, pitch * pitch + block * (pitch + block)), flags.table_for(lower.device)
+    arguments = len(factors), size, factors, *factors.stride(), result, room, pitch, block
+    kernel(workers, *arguments, flag_table.address, _singular(operation))
+    flag_table.poll()
+    return result
+
+
 class Job:
     """The work of inverting lower triangular `matrices`, of shape (count, size, size), into contiguous `inverses`."""
 
@@ -51,13 +77,12 @@ class Job:
         kernel(target.streaming_workers(tiles), *self._arguments, *own)
 
     def invert_diagonal_blocks(self, operation: str) -> None:
-        message = f"{operation}: a matrix has a zero on its diagonal, so it has no inverse. Give a non-zero diagonal."
         flag_table, on_host = flags.table_for(self.matrices.device), self.matrices.is_cpu
         if not on_host:
             flag_table.poll()
         block = min(BLOCK, 1 << (self.size - 1).bit_length())
         tiles = -(-self.count * -(-self.size // block) * block // GPU_LANES)
-        self._launch("diagonal", block, tiles, self._unit_diagonal, flag_table.address, flags.first_row((message,)))
+        self._launch("diagonal", block, tiles, self._unit_diagonal, flag_table.address, _singular(operation))
         if on_host:
             flag_table.poll()
 

@@ -11,10 +11,21 @@ from collections.abc import Sequence
 from cobnut._compiler.build.array import Array
 from cobnut._compiler.build.buffers import dense, routine, unrolled
 from cobnut._compiler.ir.algebra import apply, div, mul, same_position, select, sub, within
-from cobnut._compiler.ir.expr import Expr, literal
+from cobnut._compiler.ir.expr import Expr, literal, scoped_dict
 from cobnut._compiler.ir.positions import affine, axes_of, unflatten, variable, variables
 
 WRITTEN_OUT = 4
+
+ROUTINE_SOURCES: dict[str, str] = {}
+"""The C of the routines that a program includes only if it calls them, by name."""
+
+
+def note_host(is_host: bool) -> None:
+    scoped_dict("options")["host"] = is_host
+
+
+def is_for_host() -> bool:
+    return bool(scoped_dict("options").get("host"))
 
 
 def transposed(x: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from cobnut._compiler.build.matrices import ROUTINE_SOURCES
 from cobnut._compiler.emit.emit_loops import LoopWriter, braced
 from cobnut._compiler.emit.emit_members import MemberWriter
 from cobnut._compiler.emit.emit_values import Memory, Values
@@ -114,6 +115,8 @@ class Emitter:
         self._append(writer.lines, writer.reads, writer.written)
 
     def _routine(self, step: Routine) -> None:
+        if source := ROUTINE_SOURCES.get(step.name):
+            self.outlined[source] = source
         arguments = [*map(self._memory.pointer, (step.target, *step.operands)), *map(hole, step.sizes)]
         self._append([f"{step.name}({', '.join(arguments)});"], {step.target, *step.operands}, {step.target})
         self.work += math.prod(step.target.shape) * step.sizes[1]

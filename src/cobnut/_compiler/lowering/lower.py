@@ -20,7 +20,10 @@ from cobnut._compiler.lowering.exactness import exact_result, exact_values
 from cobnut._compiler.lowering.integers import may_outgrow
 from cobnut._compiler.lowering.lowerings import COMPARES_WITH_RESULT, LOWERINGS, Unsupported
 from cobnut._compiler.lowering.lowerings.pointwise import is_exact_integer
+from cobnut._compiler.lowering.symmetry import by_symmetry
 from cobnut._support.source_lines import Line, located
+
+_LARGE_SQUARE = 2**10
 
 
 class CannotFuse(ValueError):
@@ -40,7 +43,7 @@ def lower(graph: Graph, offsets: Sequence[int], outputs: Sequence[View]) -> list
     lowering = _Lowering(exact_values(graph, calls))
     for value, offset in zip(graph.inputs, offsets, strict=True):
         lowering.arrays[value] = Array.of_buffer(buffer("input", (), offset, value.shape))
-    for call in calls:
+    for call in by_symmetry(calls):
         lowering.call(call)
         parameter_values().update(
             {lowering.arrays[value].element: None for value in call.results if value.is_parameter}
@@ -138,7 +141,11 @@ class _Lowering:
         if not array.element.axes or (view.shape, view.strides, view.offset) == (array.shape, strides, 0):
             return Array(view.shape, array.element)
         indices = unflatten(flatten(variables(view.shape), view.strides, view.offset), array.shape, strides)
-        shifted = any(index.args for index in indices)
+        # A large square's transpose shares no expression with it, unlike that of any other matrix.
+        is_turned = (
+            len(array.shape) > 1 and len(set(array.shape[-2:])) == 1 and indices[-2:] == variables(array.shape)[:-3:-1]
+        )
+        shifted = any(index.args for index in indices) or (is_turned and math.prod(array.shape[-2:]) >= _LARGE_SQUARE)
         if shifted and array.element.cost >= EXPENSIVE and array.element.kind is Kind.REAL:
             array = array.in_memory()  # Each new index would compute it again.
         return Array(view.shape, array.at(indices))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, buffer, in_register, size, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.passes import after_pass
@@ -30,6 +31,8 @@ from cobnut._compiler.schedule.steps import (
 from cobnut._compiler.schedule.writes import has_gaps, hoisted, invariants, note_read_results, parts_of, phases_of
 
 _FOLLOWS = 5  # Rough instructions that cost less than a store and a load.
+_BEYOND_THE_CACHE, _LONG_SIDE = 2**16, 64  # Elements.
+_MODEST = 80  # Rough instructions that take as long as storing a number in memory and reading it back.
 
 
 def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool, room: int | None = None) -> list[Step]:
@@ -47,6 +50,16 @@ def schedule(outputs: Sequence[Write], scalars: Sequence[Expr], simd: bool, room
 def _scalars_of(roots: Sequence[Expr]) -> list[Expr]:
     nodes = walk(roots, lambda each: bool(each.axes) and each.varies and each.op != "load")
     return [each for each in nodes if not each.axes and each.kind is not Kind.BUFFER]
+
+
+def _is_quicker_again(node: Expr) -> bool:
+    """Whether it is a modest function of rows and of columns, as a kernel matrix is, and too large for a cache."""
+    if len(node.axes) < 2 or size(node.axes) < _BEYOND_THE_CACHE or min(node.axes).extent < _LONG_SIDE:
+        return False
+    nodes = [each for each in walk([node], lambda each: each.axes == node.axes) if each.axes == node.axes]
+    if any(each.op == "load" or is_table(each) for each in nodes):
+        return False
+    return sum(FUNCTIONS[each.op].cost for each in nodes if each.op in FUNCTIONS) <= _MODEST
 
 
 class _Scheduler:
@@ -223,7 +236,7 @@ class _Scheduler:
             return bool(axes) and node.axes == axes and node.cost >= EXPENSIVE
 
         def known(node: Expr) -> bool:
-            return node.kind is Kind.REAL and node in self._computed_in
+            return node.kind is Kind.REAL and node in self._computed_in and not _is_quicker_again(node)
 
         reached = walk((write.value for write in writes), lambda node: costly(node) and not known(node))
         nodes = list(filter(costly, reached))

@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import leaves, tensors_in
 from cobnut._compiler.tracing.cumulative import CUMULATIVE
+from cobnut._compiler.tracing.factors import note_factor
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._support.source_lines import error_here
 
@@ -22,6 +23,7 @@ READERS = {
     "__float__",
 }
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+FACTORISERS = {"linalg_cholesky", "linalg_cholesky_ex"}
 PRINTERS = {"__repr__", "__format__"}
 
 
@@ -58,7 +60,10 @@ class EscapeGuard(TorchFunctionMode):
             args = self._without_traced_scalars(*args)
         if name == "__setitem__":
             args = (*self._for_writing(*args[:2]), args[2])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if name in FACTORISERS and len(args) == 1 and not kwargs.get("upper") and "out" not in kwargs:
+            note_factor(tensors_in(result)[0], args[0])
+        return result
 
     def _traced_scalar(self, tensor: torch.Tensor, index: Any) -> tuple[int, torch.Tensor, tuple[Any, ...]] | None:
         """Finds the first traced scalar in `index`, such as an item in `cn.scan`, which torch would read into Python.

@@ -13,6 +13,7 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.constraints import Constraint
 
 from cobnut._compiler.tracing.trace import Tracer
+from cobnut._model.checks.covariances import swept_range
 from cobnut._model.origins import first_place, from_data, where_in
 from cobnut._support.source_lines import error_here
 from cobnut.constraints._supports import bounds, contains, innermost, is_real
@@ -37,7 +38,7 @@ def arguments(distribution: Distribution) -> Iterator[tuple[str, Tensor, Constra
         if isinstance(value, Distribution):
             yield from arguments(value)
         elif isinstance(value, Tensor) and name in ranges and not constraints.is_dependent(ranges[name]):
-            yield name, value, ranges[name]
+            yield name, value, swept_range(distribution, name, value) or ranges[name]
 
 
 def by_row(flags: Tensor, ndim: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._compiler.tracing.factors import note_factor
 from cobnut._operators.strided import computing_dtype
 from cobnut.distributions._base.arguments import as_tensors, exactly_one
 from cobnut.distributions._base.continuous import Continuous
@@ -52,6 +53,6 @@ class ByCovariance(Continuous):
             identity = torch.eye(matrix.shape[-1], dtype=inverse.dtype, device=inverse.device)
             matrix = torch.linalg.solve_triangular(inverse, identity, upper=False)
         elif name == "covariance_matrix":
-            matrix = cholesky(matrix)
+            note_factor(matrix := cholesky(matrix), given[name])
         self._unbroadcasted_scale_tril = matrix.to(self._dtype)
         return given

@@ -7,7 +7,11 @@ from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._base.arguments import as_tensors
 from cobnut.distributions._base.continuous import Continuous
 from cobnut.distributions._multivariate.covariance import ByCovariance, cholesky
-from cobnut.distributions._multivariate.normal_by_precision import log_density, precision_is_faster
+from cobnut.distributions._multivariate.normal_by_precision import (
+    compiled_log_density,
+    log_density,
+    precision_is_faster,
+)
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -32,7 +36,7 @@ class MultivariateNormal(ByCovariance, torch.distributions.MultivariateNormal):
         covariance = self._unbroadcasted_covariance
         if covariance is not None and precision_is_faster(covariance):
             return log_density(covariance, self._unbroadcasted_scale_tril.detach(), value - self.loc)
-        return torch.distributions.MultivariateNormal.log_prob(self._unchecked(), value)
+        return compiled_log_density(self._unchecked(), value)
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.loc + _times(self._unbroadcasted_scale_tril, self._normal(shape))

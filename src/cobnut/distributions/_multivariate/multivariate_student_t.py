@@ -8,11 +8,14 @@ from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
 from cobnut import random
+from cobnut._compiler.tracing.factors import factored_matrix
 from cobnut._special.logarithms import log1p_ratio
 from cobnut._special.stirling import LOG_ROOT_TWO_PI, stirling_remainder
 from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.tail_forms import finite_exp
 from cobnut.distributions._multivariate.covariance import ByCovariance
+from cobnut.distributions._multivariate.normal_by_precision import is_like
+from cobnut.linalg._covariances import log_determinant, square_distances
 
 
 def _log_density_at_zero(df: Tensor, size: int) -> Tensor:
@@ -28,6 +31,16 @@ def _log1p_square_norm(x: Tensor) -> Tensor:
     huge = largest > 1e12  # The 1 is then lost in rounding.
     unit = torch.where(huge, largest, 1.0)
     total = (x / unit.unsqueeze(-1)).square().sum(-1)
+    return torch.where(huge, total - 1, total).log1p() + 2 * unit.log()
+
+
+def _log1p_square_distance(matrix: Tensor, x: Tensor) -> Tensor:
+    """log(1 + xᵀ inv(matrix) x), even where that overflows. In units of the diagonal, it is at least |x|^2 / n."""
+    sizes = x.detach().abs() * matrix.detach().diagonal(dim1=-2, dim2=-1).rsqrt()
+    largest = sizes.amax(-1).clamp(max=torch.finfo(x.dtype).max)
+    huge = largest > 1e12
+    unit = torch.where(huge, largest, 1.0)
+    total = square_distances(matrix, x / unit.unsqueeze(-1))
     return torch.where(huge, total - 1, total).log1p() + 2 * unit.log()
 
 
@@ -93,9 +106,14 @@ class MultivariateStudentT(ByCovariance):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         df, factor, size = self._clamped_df, self._unbroadcasted_scale_tril, self.event_shape[0]
-        distance = _log1p_square_norm(_solved(factor, value - self.loc) / df.sqrt().unsqueeze(-1))
-        constant = _log_density_at_zero(df, size) - factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return constant - 0.5 * (df + size) * distance
+        centred, matrix = value - self.loc, factored_matrix(factor)
+        if matrix is not None and is_like(centred, matrix):
+            distance = _log1p_square_distance(matrix, centred / df.sqrt().unsqueeze(-1))
+            log_scale = 0.5 * log_determinant(matrix)
+        else:
+            distance = _log1p_square_norm(_solved(factor, centred) / df.sqrt().unsqueeze(-1))
+            log_scale = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return _log_density_at_zero(df, size) - log_scale - 0.5 * (df + size) * distance
 
     def _draw(self, shape: torch.Size) -> Tensor:
         half = 0.5 * self._clamped_df

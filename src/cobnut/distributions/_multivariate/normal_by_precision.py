@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cobnut._compiler.tracing.factors import factored_matrix
 from cobnut._operators.define import Derivatives, define
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut._support.torch_internals import tracer_is_active, transforms_are_active
 from cobnut.distributions._multivariate.covariance import cholesky
 from cobnut.linalg import cholesky_inverse
+from cobnut.linalg._covariances import by_covariance, log_determinant, square_distances
 
 # In rows cubed, summed over the batch. For less work than this, the overhead of the extra calls outweighs the saving.
 _FASTER_FROM = {"cpu": 2**21, "cuda": 2**32}
@@ -26,15 +28,20 @@ def precision_is_faster(covariance: Tensor) -> bool:
 
 def log_density(covariance: Tensor, factor: Tensor, centred: Tensor) -> Tensor:
     """`factor` is the Cholesky factor of `covariance`, with no gradient. `centred` has the whole batch shape."""
-    batch = covariance.shape[:-2]
-    padded = (1,) * (centred.dim() - 1 - len(batch)) + tuple(batch)
-    own = [axis for axis, size in enumerate(padded) if size != 1]
-    front = list(range(len(own)))
-    vectors = centred.movedim(own, front)  # The vectors that share a covariance become the rows of one matrix.
-    count, size = batch.numel(), covariance.shape[-1]
-    rows = vectors.reshape(count, vectors.shape[len(own) : -1].numel(), size)
-    result = _log_density(covariance.reshape(count, size, size), rows, factor.reshape(count, size, size))
-    return result.view(vectors.shape[:-1]).movedim(front, own)
+    return by_covariance(lambda rows: _log_density(covariance, rows, factor), covariance.shape[:-2], centred)
+
+
+def compiled_log_density(normal: torch.distributions.MultivariateNormal, value: Tensor) -> Tensor:
+    """torch's `log_prob`, but for a covariance that a compiled model sweeps."""
+    covariance = factored_matrix(normal._unbroadcasted_scale_tril)
+    if covariance is None or normal._validate_args or not is_like(centred := value - normal.loc, covariance):
+        return torch.distributions.MultivariateNormal.log_prob(normal, value)
+    distances = square_distances(covariance, centred)
+    return -0.5 * (distances + log_determinant(covariance)) - centred.shape[-1] * LOG_ROOT_TWO_PI
+
+
+def is_like(centred: Tensor, covariance: Tensor) -> bool:
+    return centred.dtype == covariance.dtype and centred.numel() > 0
 
 
 def _run(_: Tensor, rows: Tensor, factor: Tensor) -> Tensor:

@@ -29,6 +29,9 @@ from cobnut._compiler.ir.graph import Value
 from cobnut._compiler.lowering.lowerings.movement import merge_assemblies
 from cobnut._compiler.lowering.lowerings.registry import LOWERINGS, Unsupported, lowers
 
+POINTWISE = {"add", "pow", "_to_copy"}
+"""Operations that are known to work element by element."""
+
 
 def element(result: Value, item: Any) -> Any:
     if isinstance(item, Array):
@@ -46,6 +49,7 @@ def pointwise(names: str, formula: Callable[..., Operand], options: int = 0) -> 
         return Array(result.shape, value if isinstance(value, Expr) else literal(value))
 
     lowers(*names.split())(lowering)
+    POINTWISE.update(names.split())
 
 
 def exp(x: Operand) -> Expr:
