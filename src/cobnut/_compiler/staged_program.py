@@ -18,7 +18,7 @@ from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import row_major
 from cobnut._compiler.program import Signature, c_function, check_addressable, memory_for, plan, support
 from cobnut._compiler.schedule.parts import Team
-from cobnut._compiler.schedule.stages import Stage, into_stages, kernels_of
+from cobnut._compiler.schedule.stages import Stage, into_stages, kernels_of, scalar_work_last
 from cobnut._compiler.schedule.steps import CallTorch
 from cobnut._runtime import Target, defines, kernel_source
 
@@ -78,7 +78,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
         stages = into_stages(steps, scalars, room)
         after_pass("stages", stages, scalars)
         calls: list[KernelCall | TorchCall] = []
-        emitters, texts = [], []
+        kernels = []
         for number, kernel in enumerate(kernels_of(stages)):
             if isinstance(kernel, CallTorch):
                 calls.append(_torch_call(kernel.node, memory, dtype))
@@ -86,8 +86,10 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
             own = [_emit(stage, memory, scalars if stage is stages[-1] else None, target.simd) for stage in kernel]
             parts, work = sum(stage.parts for stage in kernel), sum(emitter.work for emitter in own)
             calls.append(KernelCall(f"run_stage{number}", parts, kernel[0].team, work))
-            texts.append(_kernel_text(f"stage{number}", kernel, own))
-            emitters += own
+            kernels.append((f"stage{number}", kernel, own))
+            for emitter in own:
+                emitter.offer_scalars()
+        texts = [_kernel_text(*each) for each in kernels]
         tables = memory.tables.packed()
     scratch_size = -(-memory.scratch_size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     check_addressable(scratch_size, tables)
@@ -95,7 +97,7 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
     names = ("INPUT_SIZE", "OUTPUT_SIZE", "SCRATCH_SIZE", "TOTALS_SIZE")
     start = defines(
         {"WORK": "GLOBAL", "TUNING_STRIDE": "INPUT_SIZE", **dict(zip(names, sizes, strict=True))}
-    ) + support(emitters)
+    ) + support(emitter for _, _, own in kernels for emitter in own)
     source = "\n".join([start, kernel_source("cobnut._compiler.emit", "stage.h"), *texts])
     return StagedProgram(Template.of(source).source, calls, tables, *sizes)
 
@@ -107,7 +109,7 @@ def _kernel_text(name: str, stages: Sequence[Stage], emitters: Sequence[Emitter]
     functions, calls, (lanes, together) = [], [], stages[0].team
     for number, (start, (stage, emitter)) in enumerate(zip(starts, pairs, strict=True)):
         own = f"{name}_{number}" if len(stages) > 1 else name
-        functions.append(c_function(f"FUNCTION void {own}(STAGE_PARAMETERS)", emitter.lines))
+        functions.append(c_function(f"FUNCTION void {own}(STAGE_PARAMETERS)", [*emitter.lines_that_hand_over()]))
         calls.append(
             f"{'else ' * (number > 0)}if (part < {start + stage.parts}) {own}(STAGE_ARGUMENTS, part - {start});"
         )
@@ -119,12 +121,15 @@ def _kernel_text(name: str, stages: Sequence[Stage], emitters: Sequence[Emitter]
 
 def _emit(stage: Stage, memory: Memory, scalars: list[Expr] | None, simd: bool) -> Emitter:
     emitter = Emitter(memory, stage.parts, simd=simd)
-    emitter.emit(stage.steps)
-    if scalars is None:
-        emitter.save_registers()
-    else:
-        returned, failed = emitter.scalars(scalars)
-        emitter.lines.append(f"if (LANE == 0) totals[0] = {returned}, totals[1] = {failed};")
+    shared, scalar = scalar_work_last(stage.steps)
+    emitter.emit(shared)
+    with emitter.on_one_lane():
+        emitter.emit(scalar)
+        if scalars is None:
+            emitter.save_registers()
+        else:
+            returned, failed = emitter.scalars(scalars)
+            emitter.lines.append(f"totals[0] = {returned}, totals[1] = {failed};")
     return emitter
 
 

@@ -1,7 +1,9 @@
 """Writes a list of steps as the body of a C function that one team runs."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from cobnut._compiler.build.matrices import ROUTINE_SOURCES
 from cobnut._compiler.emit.emit_loops import LoopWriter, braced
@@ -14,6 +16,8 @@ from cobnut._compiler.ir.expr import Expr, in_register, size
 from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, PrefixSum, Repeat, Routine, Step, SumSegments
 
 _SHORT_BODY = 48  # Lines. Iterations of a longer body need not overlap, since each has work to do while it waits.
+_BARRIER = "TEAM_BARRIER();"
+_SCALAR = re.compile(r"( *)const wide (\w+) = ")
 
 
 class Emitter:
@@ -29,6 +33,7 @@ class Emitter:
         self._written: set[Expr] = set()  # Since the last barrier.
         self._filled: set[Expr] = set()
         self._registers: list[Expr] = []
+        self._offered: dict[str, Expr] = {}
         self._parts, self._capacity, self._simd = parts, capacity, simd
 
     def emit(self, steps: Sequence[Step]) -> None:
@@ -60,6 +65,29 @@ class Emitter:
         self._append(self._values.lines[0], self._values.reads, set())
         return names
 
+    @contextlib.contextmanager
+    def on_one_lane(self) -> Iterator[None]:
+        """For scalar work that ends the function. Every warp would otherwise take its turn to repeat it."""
+        before, self.lines = self.lines, []
+        yield
+        work = [line for line in self.lines if line != _BARRIER]
+        self.lines = (
+            before + [_BARRIER] * (len(work) < len(self.lines)) + (braced("if (LANE == 0)", work) if work else [])
+        )
+
+    def offer_scalars(self) -> None:
+        """To the kernels that follow this one."""
+        self._offered = self._values.costly_scalars()
+        self._memory.offered.update(self._offered.values())
+
+    def lines_that_hand_over(self) -> Iterator[str]:
+        """`lines`, with a store of each offered scalar that a later kernel took."""
+        for line in self.lines:
+            yield line
+            if (declared := _SCALAR.match(line)) and (node := self._offered.get(declared[2])) in self._memory.handed:
+                place = hole(self._memory.handed[node])
+                yield f"{declared[1]}if (LANE == 0 && part == 0) totals[{place}] = {declared[2]};"
+
     def save_registers(self) -> None:
         """For the kernels that follow this one."""
         for register in self._registers:
@@ -67,7 +95,7 @@ class Emitter:
             self.lines.append(f"if (LANE == 0) {array}[{hole(offset)}] = {self._values.name_of(register)};")
 
     def _barrier(self) -> None:
-        self.lines.append("TEAM_BARRIER();")
+        self.lines.append(_BARRIER)
         self._written, self._filled = set(), set()
 
     def _bind(self, register: Expr, name: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from cobnut._compiler.emit.tables import Tables
 from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.evaluate import is_table
-from cobnut._compiler.ir.expr import Axis, Expr, Kind, expression_count, in_register, walk
+from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, expression_count, in_register, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.positions import flatten, row_major, terms_of, variable
 from cobnut._compiler.schedule.steps import Loop
@@ -33,6 +33,8 @@ class Memory:
         self.scratch_size = 0
         self.totals_size = 2  # Wide numbers that pass between kernels. The result and its failure flag come first.
         self._offsets: dict[Expr, int] = {}
+        self.offered: set[Expr] = set()  # Costly scalars that an earlier kernel computes.
+        self.handed: dict[Expr, int] = {}  # Those that a later one reads, and where in `totals`.
 
     def start(self, node: Expr) -> tuple[str, int]:
         if node.op == "constant":
@@ -50,6 +52,12 @@ class Memory:
         if node not in self._offsets:
             self._offsets[node] = self.reserve(math.prod(node.shape))
         return "scratch", self._offsets[node]
+
+    def hand_over(self, scalar: Expr) -> int:
+        if scalar not in self.handed:
+            self.handed[scalar] = self.totals_size
+            self.totals_size += 1
+        return self.handed[scalar]
 
     def reserve(self, count: int) -> int:
         """The offset of so many new numbers of scratch."""
@@ -113,6 +121,16 @@ class Values:
     def name_of(self, register: Expr) -> str:
         return self._names[register]
 
+    def costly_scalars(self) -> dict[str, Expr]:
+        """Those that it has computed and no earlier kernel did, by name."""
+        return {
+            name: node
+            for node, name in self._names.items()
+            if node.kind is Kind.REAL
+            and node.cost >= EXPENSIVE
+            and not (node.axes or node.loops or node in self.memory.offered)
+        }
+
     def index_name(self, axis: Axis) -> str:
         return f"i{self._loop.order.index(axis)}"
 
@@ -130,7 +148,8 @@ class Values:
         return f"{array}[{self.operand(flatten(indices, row_major(target.shape), offset), False)}]"
 
     def _is_composite(self, node: Expr) -> bool:
-        return not (node in self._names or node.op == "load" or node in self._loop.reloads or is_table(node))
+        is_read = node.op == "load" or node in self._loop.reloads or node in self.memory.offered or is_table(node)
+        return not (is_read or node in self._names)
 
     def _spelled(self, node: Expr, narrow: bool) -> str:
         return (
@@ -154,6 +173,8 @@ class Values:
     def _expression(self, node: Expr) -> str:
         if node in self._loop.reloads:
             return self._expression(self._loop.reloads[node])
+        if node in self.memory.offered:
+            return f"totals[{hole(self.memory.hand_over(node))}]"
         if is_table(node):
             return self._table(node)
         if node.op == "load":

@@ -72,6 +72,18 @@ def kernels_of(stages: Sequence[Stage | CallTorch]) -> Iterator[list[Stage] | Ca
             kernel = []
 
 
+def scalar_work_last(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """The steps that need the team, with what they wait for; and the others, which one lane can then run."""
+    before, needed = predecessors([[step] for step in steps], ()), set[int]()
+    for number in reversed(range(len(steps))):
+        step = steps[number]
+        if number in needed or not isinstance(step, Loop) or step.order:
+            needed |= {number, *before[number]}
+    return [steps[number] for number in sorted(needed)], [
+        step for number, step in enumerate(steps) if number not in needed
+    ]
+
+
 def _tasks(steps: Sequence[Step], room: int | None) -> list[_Task]:
     tasks: list[_Task] = []
     for step, parts, team in (each for whole in steps for each in spread(whole, room)):
