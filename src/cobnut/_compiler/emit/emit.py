@@ -28,7 +28,7 @@ class Emitter:
         self.width = 1  # Of the longest loop over lanes.
         self.shared = 0  # The words of `exchange` that it needs for more than sums across lanes.
         self._memory = memory
-        self._values = Values(memory)
+        self._values = Values(memory, simd)
         self.outlined = self._values.outlined
         self._written: set[Expr] = set()  # Since the last barrier.
         self._filled: set[Expr] = set()

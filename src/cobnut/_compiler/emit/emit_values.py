@@ -73,8 +73,9 @@ class Memory:
 class Values:
     """Declares the values that one loop after another needs. Scalars outlive the loop that first used them."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, simd: bool) -> None:
         self.memory = memory
+        self._simd = simd
         # In a long, unrolled function, inlining each exponential would multiply the compiler's time.
         self._outlines = expression_count() > _LONG_PROGRAM
         self.outlined: dict[str, str] = {}  # C definitions, by operation.
@@ -228,7 +229,11 @@ class Values:
             key=lambda axis: axis == self._loop.lane_axis,
         )
         tables, is_flag = self.memory.tables, node.kind is Kind.BOOL and bool(axes)
-        array, offset, bit = tables.of_flag(node, axes) if is_flag else (*tables.of_expression(node, axes), 0)
+        array, offset, bit = (
+            tables.of_flag(node, axes, self._simd) if is_flag else (*tables.of_expression(node, axes), 0)
+        )
         place = flatten([variable(axis) for axis in axes], row_major([axis.extent for axis in axes]), offset)
         element = f"{array}[{self.operand(place, False)}]"
-        return f"({element} & {bit}) != 0" if is_flag else element + (" != 0" if node.kind is Kind.BOOL else "")
+        if is_flag:
+            return f"({element if array == 'indices' else f'bits_of({element})'} & {bit}) != 0"
+        return element + (" != 0" if node.kind is Kind.BOOL else "")

@@ -19,7 +19,7 @@ class Tables:
         self._sizes = dict.fromkeys(self._dtypes, 0)
         self._places: dict[Hashable, tuple[str, int]] = {}
         self._bits: dict[Hashable, tuple[str, int, int]] = {}
-        self._words: dict[Hashable, list[tuple[tuple[str, int], torch.Tensor]]] = {}  # Of each flag, by their axes.
+        self._words: dict[Hashable, tuple[int, int, int]] = {}  # By axes, the latest: offset, part and bits in use.
 
     def of_expression(self, node: Expr, axes: Sequence[Axis]) -> tuple[str, int]:
         """The array and offset at which `node` is tabulated, row-major over `axes`."""
@@ -29,18 +29,20 @@ class Tables:
             self._places[key] = self._append(name, evaluate(node, axes))
         return self._places[key]
 
-    def of_flag(self, node: Expr, axes: Sequence[Axis]) -> tuple[str, int, int]:
-        """The same for a truth, and its bit. Those over the same axes share a word, which one load then serves."""
-        key, words = (node, *axes), self._words.setdefault(tuple(axes), [])
+    def of_flag(self, node: Expr, axes: Sequence[Axis], simd: bool) -> tuple[str, int, int]:
+        """The same for a truth, and its bit. Those over the same axes share a word, which one load then serves.
+
+        A SIMD loop is quickest if its numbers have one width, so in float64 its words are the low bits of 2^52.
+        """
+        name, empty = ("reals", 2**52) if simd and self._dtypes["reals"] == torch.float64 else ("indices", 0)
+        key, shape = (node, *axes), tuple(axes)
         if key not in self._bits:
-            if len(words) % _BITS == 0:
-                place = self._append("indices", torch.zeros(size(axes), dtype=torch.int32))
-                words.append((place, self._parts["indices"][-1]))
-            else:
-                words.append(words[-1])
-            (place, word), bit = words[-1], 1 << (len(words) - 1) % _BITS
-            word += evaluate(node, axes).flatten() * bit
-            self._bits[key] = (*place, bit)
+            if shape not in self._words or self._words[shape][2] == _BITS:
+                _, offset = self._append(name, torch.full([size(axes)], empty))
+                self._words[shape] = offset, len(self._parts[name]) - 1, 0
+            offset, part, used = self._words[shape]
+            self._parts[name][part] += evaluate(node, axes).flatten() * 2**used
+            self._words[shape], self._bits[key] = (offset, part, used + 1), (name, offset, 2**used)
         return self._bits[key]
 
     def of_buffer(self, node: Expr, name: str) -> tuple[str, int]:
