@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from cobnut._density.batches import BatchFunction
@@ -9,6 +10,9 @@ from cobnut._density.traced import TracedModel
 from cobnut._runtime import open_target, parse_device
 from cobnut._runtime.opencl import OpenCL
 from cobnut._runtime.target import TorchMemory
+from tests.devices import needs_cuda, needs_opencl
+
+ON_A_GPU = [pytest.param("opencl", marks=[needs_opencl, pytest.mark.slow]), pytest.param("cuda", marks=needs_cuda)]
 
 
 class OpenCLOnTensors(TorchMemory):

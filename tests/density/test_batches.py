@@ -38,6 +38,7 @@ LARGE = {
     "groups": (lambda a, b: (a[GROUP] + b * noise(ROWS)).cos(), [(509,), ()]),
     "two groups": (lambda a, b: (a[GROUP] * b[torch.arange(ROWS) % 7]).cos(), [(509,), (7,)]),
     "table": (lambda a, b: (a[:, None] * b).tanh().logsumexp(0), [(300,), (400,)]),
+    "gaps": (lambda x: torch.stack([torch.zeros(99, 98, 5), x.sin()], 2), [(99, 98, 5)]),
     "few columns": (lambda b: (noise(ROWS, 5) @ b).sin(), [(5,)]),
     "product": (lambda b: F.softplus(noise(ROWS, 20) @ b), [(20,)]),
     "layers": (lambda u, v: ((noise(600, 30) @ u).tanh() @ v).sin(), [(30, 40), (40, 12)]),

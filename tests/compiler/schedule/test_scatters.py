@@ -5,12 +5,9 @@ import torch
 
 from cobnut._density.traced import TracedModel
 from tests.compiler.checks import assert_matches_eager
-from tests.devices import needs_cuda, needs_opencl
 from tests.everything import CROSSED, crossed
 from tests.recorder import Recorder
-from tests.staged import as_on_a_gpu
-
-ON_A_GPU = [pytest.param("opencl", marks=[needs_opencl, pytest.mark.slow]), pytest.param("cuda", marks=needs_cuda)]
+from tests.staged import ON_A_GPU, as_on_a_gpu
 
 
 def random_factors(seed, rows):

@@ -1,11 +1,12 @@
 """Which steps must wait for which, from the buffers that each reads and writes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cobnut._compiler.build.externals import external_of
-from cobnut._compiler.ir.expr import Expr, Kind, walk
+from cobnut._compiler.ir.expr import Expr, Kind, size, walk
 from cobnut._compiler.schedule.steps import (
     Assign,
     Barrier,
@@ -17,6 +18,7 @@ from cobnut._compiler.schedule.steps import (
     Routine,
     Step,
     SumSegments,
+    Write,
     flattened,
 )
 
@@ -45,6 +47,11 @@ def predecessors(runs: Sequence[Sequence[Step]], scalars: Sequence[Expr]) -> lis
     return found
 
 
+def _is_piece(write: Write) -> bool:
+    """A loop that writes all of an assembly may be the fill that goes before its pieces."""
+    return write.target.op in ("assembly", "output") and size(write.kept) < math.prod(write.target.shape)
+
+
 class _Reader:
     def __init__(self) -> None:
         self._behind: dict[Expr, frozenset[Expr]] = {}  # Of scalars, which many steps share.
@@ -57,7 +64,7 @@ class _Reader:
                     reloads = step.reloads if isinstance(step, Loop) else {}
                     reads |= self.buffers((each for write in step.writes for each in write.reads), reloads)
                     for write in step.writes:
-                        (pieces if write.target.op in ("assembly", "output") else writes).add(write.target)
+                        (pieces if _is_piece(write) else writes).add(write.target)
                 case Fill() | PrefixSum():
                     writes.add(step.target)
                 case Routine():
