@@ -53,6 +53,8 @@ def normal_quantile(p):
 CASES = [
     ("reciprocal", None, lambda x: 1 / x, torch.cat([both_signs(1e-307, 1e307), spread(1, 2, 999)]), 2.3e-16),
     ("exp", None, mpmath.exp, torch.cat([both_signs(1e-20, 700), torch.linspace(-2, 2, 999).double()]), 4e-16),
+    ("expm1", None, mpmath.expm1, torch.cat([both_signs(1e-320, 709.7), both_signs(0.01, 40)]), 4e-16),
+    ("tanh", None, mpmath.tanh, torch.cat([both_signs(1e-320, 1e300), both_signs(0.01, 25)]), 4e-16),
     ("log", None, mpmath.log, torch.cat([spread(1e-320, 1e308), torch.linspace(0.5, 2, 998).double()]), 4e-16),
     ("log1p", None, mpmath.log1p, torch.cat([spread(1e-300, 1e308), torch.linspace(-0.9999, 3, 999).double()]), 4e-16),
     ("digamma", None, mpmath.digamma, torch.cat([spread(1e-10, 1e15), -spread(1e-3, 30.5, 20)]), 1e-13),
@@ -93,7 +95,7 @@ def test_relative_error(name, first, exact, x, tolerance, device):
     assert all(error < tolerance for error in errors), max(errors)
 
 
-@pytest.mark.parametrize("name", ["reciprocal", "exp", "log", "log1p", "erfinv", "ndtri", "digamma", "erfcx", "i0e"])
+@pytest.mark.parametrize("name", ["reciprocal", "exp", "expm1", "tanh", "log", "log1p", "erfinv", "ndtri", "digamma", "erfcx", "i0e"])
 def test_edges_agree_with_torch(name, device):
     x = torch.tensor(EDGES, dtype=torch.float64)
     torch.testing.assert_close(

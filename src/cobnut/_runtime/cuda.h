@@ -124,6 +124,12 @@ FUNCTION double moderate_reciprocal(double x) {
     return fma(rough, fma(error, error, error), rough);
 }
 
+// Correctly rounded but for the closest of ties, if y and its reciprocal are normal numbers.
+FUNCTION double moderate_quotient(double x, double y) {
+    const double rough = rough_reciprocal(y), closer = fma(rough, fma(-y, rough, 1.0), rough), quotient = x * closer;
+    return fma(fma(-y, quotient, x), closer, quotient);
+}
+
 // This avoids a division, which has a branch for subnormal numbers. Here they count as zero.
 FUNCTION double reciprocal_of(double x) {
     const double close = moderate_reciprocal(x);
@@ -135,7 +141,9 @@ FUNCTION float reciprocal_of(float x) { return 1 / x; }
     FUNCTION double inline_##name(double x); \
     FUNCTION double lane_##name(double x) { return inline_##name(x); } \
     FUNCTION float lane_##name(float x) { return name##f(x); }
-BY_PRECISION(exp) BY_PRECISION(log) BY_PRECISION(log1p)
+BY_PRECISION(exp) BY_PRECISION(log) BY_PRECISION(log1p) BY_PRECISION(expm1) BY_PRECISION(tanh)
+#define scalar_expm1 lane_expm1
+#define scalar_tanh lane_tanh
 #define scalar_exp lane_exp
 #define scalar_log lane_log
 #define scalar_log1p lane_log1p

@@ -1,6 +1,6 @@
-// exp, log and log1p in float64, free of branches and of lookups. So they inline into a SIMD loop on any processor, and
-// a GPU's lane works on several at once, which the branches in its own library forbid.
-// They err by under two units in the last place, and treat infinities, NaN and subnormals as C does.
+// exp, expm1, tanh, log and log1p in float64, free of branches and of lookups. So they inline into a SIMD loop on any
+// processor, and a GPU's lane works on several at once, which the branches in its own library forbid.
+// They err by about two units in the last place at most, and treat infinities, NaN and subnormals as C does.
 #ifndef NO_FLOAT64
 
 // ln 2 in two parts, the first so short that any exponent times it is exact; and 1 / ln 2.
@@ -16,13 +16,15 @@ COEFFICIENTS LOG_SERIES[] = {
 
 FUNCTION double less_multiple_of_ln2(double x, double k) { return (x - k * LN2[0]) - k * LN2[1]; }
 
-FUNCTION double exp_near_zero(double r) {
+FUNCTION double expm1_near_zero(double r) {
     const double r2 = r * r;
     double even = EXP_SERIES[6] + r2 * EXP_SERIES[8], odd = EXP_SERIES[7] + r2 * EXP_SERIES[9];
     even = EXP_SERIES[0] + r2 * (EXP_SERIES[2] + r2 * (EXP_SERIES[4] + r2 * even));
     odd = EXP_SERIES[1] + r2 * (EXP_SERIES[3] + r2 * (EXP_SERIES[5] + r2 * odd));
-    return 1 + (r + r2 * (even + r * odd));
+    return r + r2 * (even + r * odd);
 }
+
+FUNCTION double exp_near_zero(double r) { return 1 + expm1_near_zero(r); }
 
 // exp(x) = 2^k exp(r) with |r| <= ln(2) / 2.
 FUNCTION double inline_exp(double x) {
@@ -32,6 +34,24 @@ FUNCTION double inline_exp(double x) {
     // 2^k in two factors, since it may itself be out of range.
     const u64 biased = bits_of(shifted) + 2046, half_way = biased >> 1;
     return exp_near_zero(less_multiple_of_ln2(x, k)) * from_bits(half_way << 52) * from_bits((biased - half_way) << 52);
+}
+
+// Half of expm1(x), for x from -40 to 710, as 2^(k - 1) expm1(r) + (2^(k - 1) - 1/2). Twice that power could overflow.
+FUNCTION double half_of_expm1(double x) {
+    const double shifted = x * LN2[2] + 0x1.8p52, k = shifted - 0x1.8p52;
+    const double power = from_bits((bits_of(shifted) + 1022) << 52);
+    return power * expm1_near_zero(less_multiple_of_ln2(x, k)) + (power - 0.5);
+}
+
+FUNCTION double inline_expm1(double x) {
+    const double above = x < -40 ? -40 : x, result = 2 * half_of_expm1(above > 710 ? 710 : above);
+    return fabs(x) < 0x1p-60 ? x : result;  // Halving would round a subnormal number.
+}
+
+// tanh(x) = expm1(2x) / (expm1(2x) + 2), which loses no digits near zero. From 20 up it rounds to 1.
+FUNCTION double inline_tanh(double x) {
+    const double size = fabs(x) > 20 ? 20 : fabs(x), half_way = half_of_expm1(2 * size);
+    return copysign(moderate_quotient(half_way, half_way + 1), x);
 }
 
 // The biased exponent of the power of two nearest to x.

@@ -55,6 +55,7 @@ enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 // For elementary.h.
 #define COEFFICIENTS static const double
 #define moderate_reciprocal(x) (1 / (x))
+#define moderate_quotient(x, y) ((x) / (y))
 
 FUNCTION u64 bits_of(double x) {
     u64 bits;
@@ -72,6 +73,10 @@ FUNCTION double from_bits(u64 bits) {
 #define lane_exp(x) _Generic((x), float: expf, default: inline_exp)(x)
 #define lane_log(x) _Generic((x), float: logf, default: inline_log)(x)
 #define lane_log1p(x) _Generic((x), float: log1pf, default: inline_log1p)(x)
+#define lane_expm1(x) _Generic((x), float: expm1f, default: inline_expm1)(x)
+#define lane_tanh(x) _Generic((x), float: tanhf, default: inline_tanh)(x)
+#define scalar_expm1 expm1
+#define scalar_tanh tanh
 #define scalar_exp exp
 #define scalar_log log
 #define scalar_log1p log1p

@@ -87,12 +87,17 @@ FUNCTION void TEAM_REDUCE(int operation, wide *values, int count, SHARED wide *e
 #define BY_PRECISION(name, x) (sizeof(x) == 4 ? name((float)(x)) : inline_##name(x))
 #define COEFFICIENTS __constant double
 #define moderate_reciprocal(x) (1 / (x))
+#define moderate_quotient(x, y) ((x) / (y))
 #define bits_of as_ulong
 #define from_bits as_double
 #endif
 #define lane_exp(x) BY_PRECISION(exp, x)
 #define lane_log(x) BY_PRECISION(log, x)
 #define lane_log1p(x) BY_PRECISION(log1p, x)
+#define lane_expm1(x) BY_PRECISION(expm1, x)
+#define lane_tanh(x) BY_PRECISION(tanh, x)
+#define scalar_expm1 lane_expm1
+#define scalar_tanh lane_tanh
 #define scalar_exp lane_exp
 #define scalar_log lane_log
 #define scalar_log1p lane_log1p

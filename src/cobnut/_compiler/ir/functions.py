@@ -32,9 +32,10 @@ def _exp_fraction(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.isinf(), 0, x - _exp_exponent(x) * _LOG_TWO).clamp(-0.36, 0.36).exp()
 
 
+_OUR_OWN = ("exp", "expm1", "tanh", "log", "log1p")  # In float64; see elementary.h.
 _C_LIBRARY = (
-    "exp2", "expm1", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan",
-    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc",
+    "exp2", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan",
+    "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "erfc",
 )  # fmt: skip
 
 FUNCTIONS: dict[str, Function] = {
@@ -53,7 +54,7 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": Function("trunc({})", torch.trunc),
     "round": Function("rint({})", torch.round),
     "copysign": Function("copysign({}, {})", torch.copysign),
-    **{name: Function("{lane}" + name + "({})", getattr(torch, name), 20) for name in ("exp", "log", "log1p")},
+    **{name: Function("{lane}" + name + "({})", getattr(torch, name), 20) for name in _OUR_OWN},
     **{name: Function(name + "({})", getattr(torch, name), 20) for name in _C_LIBRARY},
     **{name: Function(name + "({}, {})", getattr(torch, name), 40) for name in ("pow", "atan2", "hypot", "fmod")},
     # The last step of a logsumexp, kept whole so that its gradient can reuse the exponentials.
