@@ -52,6 +52,15 @@ def covariances(m, group, y):
         m.add(D.MultivariateNormal(roots[..., 0], roots @ roots.mT + torch.eye(size)).log_prob(y[:size]))
 
 
+def layers(m, group, y):
+    """Tiles of rows, with sums of each kind and a last tile that overlaps; and a product outside any tile."""
+    first, second = m.param("first", D.Normal(0, 1), shape=(5, 17)), m.param("second", D.Normal(0, 1), shape=(17, 9))
+    hidden = ((y[:290, None] * torch.arange(5)).sin() @ first + m.param("bias", shape=17)).tanh()
+    m.observe("class", D.Categorical(logits=hidden @ second), group[:290] % 9)
+    square = m.param("square", D.Normal(0, 1), shape=(37, 13))
+    m.add((square @ square.T).sin())
+
+
 def two_modes(m):
     """A run on it surveys and jumps."""
     m.param("side", D.Mixture(D.Categorical(torch.ones(2)), [D.Normal(-3, 0.02), D.Normal(3, 1)]))

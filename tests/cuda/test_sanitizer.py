@@ -19,7 +19,17 @@ from cobnut._runtime.cuda import Cuda
 from cobnut._special.tails import log_beta_tail, log_gamma_tail
 from cobnut.linalg._blocked_sweep import Record, bound_sweep
 from tests.devices import needs_cuda
-from tests.everything import CROSSED, DATA, correlated, covariances, crossed, everything, loops, two_modes_and_a_wall
+from tests.everything import (
+    CROSSED,
+    DATA,
+    correlated,
+    covariances,
+    crossed,
+    everything,
+    layers,
+    loops,
+    two_modes_and_a_wall,
+)
 from tests.staged import as_on_a_gpu
 
 pytestmark = [
@@ -111,6 +121,7 @@ CASES = {
     "fused, a block": lambda: fused(128),
     "densities": lambda: densities(everything),
     "loops": lambda: densities(loops),
+    "layers": lambda: densities(layers),
     "stages": stages,
     "covariances": lambda: densities(covariances),
     "batched": in_batches,

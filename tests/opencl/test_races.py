@@ -15,7 +15,17 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._runtime import kernel_source, opencl, target
 from tests.devices import REQUIRES_OPENCL
-from tests.everything import CROSSED, DATA, correlated, covariances, crossed, everything, loops, two_modes_and_a_wall
+from tests.everything import (
+    CROSSED,
+    DATA,
+    correlated,
+    covariances,
+    crossed,
+    everything,
+    layers,
+    loops,
+    two_modes_and_a_wall,
+)
 from tests.staged import as_on_a_gpu
 
 pytestmark = [
@@ -67,6 +77,7 @@ def without_barriers():
 CASES = {
     "density": lambda: density(everything),
     "loops": lambda: density(loops),
+    "layers": lambda: density(layers),
     "stages": stages,
     "covariances": lambda: density(covariances),
     "dense": lambda: sampler("dense"),
@@ -88,7 +99,9 @@ def findings(case, folder):
     return (folder / "log").read_text()
 
 
-@pytest.mark.parametrize("case", ["density", "loops", "stages", "covariances", "dense", "low_rank", "modes", "many"])
+@pytest.mark.parametrize(
+    "case", ["density", "loops", "layers", "stages", "covariances", "dense", "low_rank", "modes", "many"]
+)
 def test_no_race(case, tmp_path):
     assert findings(case, tmp_path) == ""
 

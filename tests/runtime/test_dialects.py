@@ -32,7 +32,7 @@ from cobnut._support.torch_internals import no_distribution_checks
 from cobnut.distributions._discrete.saddle_point import poisson_mass
 from cobnut.linalg import _blocked_sweep as sweep
 from cobnut.linalg import _kernels as linalg
-from tests.everything import CROSSED, DATA, crossed, everything, loops
+from tests.everything import CROSSED, DATA, crossed, everything, layers, loops
 from tests.recorder import Recorder
 
 SETTINGS = Settings(chains=4, warmup=100, draws=10, seed=1)
@@ -113,6 +113,13 @@ def stage_sources():
 
 
 @functools.cache
+def layer_sources(dtype):
+    traced, target = TracedModel(layers, DATA, dtype), Recorder(0)
+    RowKernel(traced, traced.log_density, target)
+    return target.sources
+
+
+@functools.cache
 def operation_sources(dtype):
     """The kernels that the tensor operations ask for, forward and backward. None of them is run."""
     found = set()
@@ -150,6 +157,7 @@ every_kind = pytest.mark.parametrize(
         pytest.param(loop_sources, id="loops"),
         pytest.param(many_sources, id="many"),
         pytest.param(lambda: batched_sources(2000), id="batched"),
+        pytest.param(lambda: layer_sources(torch.float32), id="layers"),
         pytest.param(stage_sources, id="stages"),
         pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),
         pytest.param(lambda: operation_sources(torch.float16), id="operations-float16"),
@@ -172,6 +180,17 @@ def test_nvrtc_optimises_the_sampler_with_every_operation():
     pytest.importorskip("cuda.core")
     sampler = max(fused_sources(torch.float64, "dense", 40 * 2**10), key=len)
     assert compile_cubin(sampler, "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
+def test_nvrtc_compiles_tiles_with_each_kind_of_tensor_core(architecture):
+    pytest.importorskip("cuda.core")
+    traced, target = TracedModel(layers, DATA, torch.float64), Recorder(0)
+    BatchFunction(traced, traced.log_density, target)
+    (source,) = (each for each in target.sources if "#define LANES 256" in each)
+    assert "LAUNCH_SHARED_ARRAY(real, tile)" in source
+    assert _compile(source, (f"-arch={architecture}", "-std=c++17", "-Ofc=max")).startswith(b"\x7fELF")
 
 
 def test_nvrtc_says_what_it_refused():

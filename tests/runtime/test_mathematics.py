@@ -95,7 +95,9 @@ def test_relative_error(name, first, exact, x, tolerance, device):
     assert all(error < tolerance for error in errors), max(errors)
 
 
-@pytest.mark.parametrize("name", ["reciprocal", "exp", "expm1", "tanh", "log", "log1p", "erfinv", "ndtri", "digamma", "erfcx", "i0e"])
+@pytest.mark.parametrize(
+    "name", ["reciprocal", "exp", "expm1", "tanh", "log", "log1p", "erfinv", "ndtri", "digamma", "erfcx", "i0e"]
+)
 def test_edges_agree_with_torch(name, device):
     x = torch.tensor(EDGES, dtype=torch.float64)
     torch.testing.assert_close(

@@ -24,12 +24,21 @@ _LIKE_EXP = {
 }  # fmt: skip
 _FUSED_AWAY = 0.3  # What an operation without a function of its own costs on average, after simplification.
 _TYPICAL_ROUNDS = 4  # Iterations of a loop that stops on a condition, as an ODE's steps do.
+LARGE_PRODUCT = 2**14  # Multiplications.
+WIDEST_TILE = 512  # Columns.
+_SMALL_MATRIX, _MANY_ROWS = 128 * 128, 256
+
+
+def suits_tiles(sides: Sequence[int]) -> bool:
+    """Whether a product with these three sides is of many rows with a small matrix."""
+    shortest, middle, longest = sorted(sides)
+    return middle <= WIDEST_TILE and shortest * middle <= _SMALL_MATRIX and longest >= max(_MANY_ROWS, 2 * middle)
 
 
 def pays_for_blas(a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether to give BLAS a product of these shapes. One with a short sum or two short sides is better written out."""
     sides = sorted([a[-2] if a[1:] else 1, a[-1], b[-1] if b[1:] else 1])
-    return a[-1] > 8 and sides[1] > (16 if sides[0] == 1 else 8) and math.prod(sides) >= 2**14
+    return a[-1] > 8 and sides[1] > (16 if sides[0] == 1 else 8) and math.prod(sides) >= LARGE_PRODUCT
 
 
 @dataclass

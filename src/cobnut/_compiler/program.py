@@ -23,6 +23,8 @@ from cobnut._compiler.rewrites.least_squares import condensed_lengths, skip_arit
 from cobnut._compiler.schedule.schedule import schedule
 from cobnut._compiler.schedule.segments import LONG_SEGMENT
 from cobnut._compiler.schedule.steps import Step
+from cobnut._compiler.schedule.tile_memory import capacities
+from cobnut._compiler.schedule.tiles import with_tiles
 from cobnut._compiler.schedule.writes import stores
 from cobnut._compiler.tracing.sizes import MAX_ELEMENTS
 from cobnut._runtime import Target, defines, kernel_source
@@ -152,6 +154,7 @@ def c_function(head: str, lines: Sequence[str]) -> str:
 
 def _function(name: str, graph: Graph, signature: Signature, memory: Memory, simd: bool) -> tuple[str, Emitter]:
     steps, scalars = plan(graph, signature, simd)
+    steps = with_tiles(steps, scalars, capacities(simd, memory.tables.itemsize))
     emitter = Emitter(memory, capacity=signature.capacity, simd=simd)
     emitter.emit(steps)
     returned, failed = emitter.scalars(scalars)

@@ -20,7 +20,10 @@ from cobnut._compiler.program import Signature, c_function, check_addressable, m
 from cobnut._compiler.schedule.parts import Team
 from cobnut._compiler.schedule.stages import Stage, into_stages, kernels_of, scalar_work_last
 from cobnut._compiler.schedule.steps import CallTorch
+from cobnut._compiler.schedule.tile_memory import capacities
+from cobnut._compiler.schedule.tiles import with_tiles
 from cobnut._runtime import Target, defines, kernel_source
+from cobnut._runtime.cuda import Cuda
 
 USUAL_ROWS = 128
 _FULL_DEVICE = 2**16  # The lanes that occupy a large GPU.
@@ -50,6 +53,7 @@ class KernelCall(NamedTuple):
     parts: int
     team: Team
     work: int  # Rough instructions for one row.
+    shared_bytes: int  # That the launch must provide.
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
         allow_externals()
         memory = memory_for(graph, signature, Tables(dtype))
         steps, scalars = plan(graph, signature, target.simd, room)
+        shared_bytes = target.block_shared_bytes if isinstance(target, Cuda) else 0
+        steps = with_tiles(steps, scalars, capacities(target.simd, dtype.itemsize, shared_bytes))
         stages = into_stages(steps, scalars, room)
         after_pass("stages", stages, scalars)
         calls: list[KernelCall | TorchCall] = []
@@ -85,7 +91,8 @@ def generate_stages(graph: Graph, signature: Signature, dtype: torch.dtype, targ
                 continue
             own = [_emit(stage, memory, scalars if stage is stages[-1] else None, target.simd) for stage in kernel]
             parts, work = sum(stage.parts for stage in kernel), sum(emitter.work for emitter in own)
-            calls.append(KernelCall(f"run_stage{number}", parts, kernel[0].team, work))
+            shared = max(emitter.shared_numbers for emitter in own) * dtype.itemsize
+            calls.append(KernelCall(f"run_stage{number}", parts, kernel[0].team, work, shared))
             kernels.append((f"stage{number}", kernel, own))
             for emitter in own:
                 emitter.offer_scalars()

@@ -15,6 +15,8 @@ from cobnut._density.compilable import Compilable
 from cobnut._density.rows import WORK_PER_THREAD
 from cobnut._density.torch_calls import Rows, any_operation, exact_arithmetic, product
 from cobnut._runtime import Target, prelude
+from cobnut._runtime.cuda import Cuda
+from cobnut._runtime.target import Kernel
 
 _MAX_SCRATCH_BYTES = 2**32
 
@@ -29,6 +31,13 @@ class BoundCalls(NamedTuple):
     def __call__(self) -> None:
         for call in self.calls:
             call()
+
+
+def _load(target: Target, source: str, call: KernelCall) -> Kernel:
+    threads = call.team.lanes * call.team.together
+    if call.shared_bytes and isinstance(target, Cuda):
+        return target.load(source, call.name, threads, shared_bytes=call.shared_bytes)
+    return target.load(source, call.name, threads)
 
 
 class BatchFunction:
@@ -46,13 +55,11 @@ class BatchFunction:
         self.row_bytes = program.scratch_size * traced.dtype.itemsize + program.totals_size * 8
         kernels = [call for call in program.calls if isinstance(call, KernelCall)]
         sources = {
-            team.lanes: prelude(target.dialect, traced.dtype, team.lanes) + program.source for _, _, team, _ in kernels
+            team.lanes: prelude(target.dialect, traced.dtype, team.lanes) + program.source for _, _, team, *_ in kernels
         }
         self.source = sources[kernels[-1].team.lanes]
         self._tables = list(map(target.upload, program.tables))
-        self._kernels = {
-            name: target.load(sources[team.lanes], name, team.lanes * team.together) for name, _, team, _ in kernels
-        }
+        self._kernels = {call.name: _load(target, sources[call.team.lanes], call) for call in kernels}
         operands = leaves([[call.args, call.kwargs] for call in program.calls if isinstance(call, TorchCall)])
         constants = [each for each in operands if isinstance(each, Operand) and isinstance(each.source, Tensor)]
         on_device = functools.cache(lambda source, dtype: source.to(target.device, dtype.to_real()).contiguous())

@@ -22,6 +22,7 @@ typedef long long i64;
 #define GLOBAL
 #define SHARED
 #define SHARED_ARRAY(type, name, size) __shared__ type name[size]
+#define LAUNCH_SHARED_ARRAY(type, name) extern __shared__ __align__(16) type name[]  // The launch gives its size.
 // With __restrict__, the compiler assumes that memory does not change at a barrier, and moves loads across it. So
 // `restrict` means nothing here, and READ_ONLY marks pointers to memory that no lane writes while the kernel runs.
 #define restrict

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ _LANES_PER_MULTIPROCESSOR = 512  # Enough to hide the latency of float64 arithme
 # These options switch off a pass that, in NVRTC 12.6 to 13.1, can give the last store of an unrolled loop another
 # array's offset.
 _AVOID_WRONG_ADDRESSES = ("-Xnvvm=-Xllc", "-Xnvvm=-do-base-address-strength-reduce=0")
+_PORTABLE_CLUSTER = 8  # Blocks.
 _thread = threading.local()
 
 
@@ -29,12 +30,19 @@ class Cuda(TorchMemory):
         properties = torch.cuda.get_device_properties(device)
         self._architecture = f"sm_{properties.major}{properties.minor}"
         self.multiprocessors = properties.multi_processor_count
+        self.largest_cluster = _PORTABLE_CLUSTER if properties.major >= 9 else 1
+        self.block_shared_bytes: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._full = self.multiprocessors * _LANES_PER_MULTIPROCESSOR
 
-    def load(self, source: str, name: str, lanes: int, cooperative: bool = False) -> Kernel:
-        """The blocks of a `cooperative` kernel all run at once, so they may wait for each other."""
+    def load(self, source: str, name: str, lanes: int, cooperative: bool = False, shared_bytes: int = 0) -> Kernel:
+        """The blocks of a `cooperative` kernel all run at once, so they may wait for each other.
+
+        `shared_bytes` is the size of its LAUNCH_SHARED_ARRAY. With its others, that is at most `block_shared_bytes`.
+        """
         kernel = _kernel(source, name, self._architecture)
-        return functools.partial(_launch, self.device.index, kernel, lanes, cooperative)
+        if shared_bytes:
+            _allow_shared(kernel, self.device.index, shared_bytes)
+        return functools.partial(_launch, self.device.index, kernel, _Block(lanes, cooperative, shared_bytes))
 
     def lanes(self, tasks: int, width: int, work: int) -> int:
         return team_size(min(_MAX_LANES, self._full // tasks), width, work)
@@ -50,10 +58,25 @@ class Cuda(TorchMemory):
         return torch.cuda.mem_get_info(self.device)[0] + unused
 
 
-def _launch(index: int, kernel: Any, lanes: int, cooperative: bool, workers: int, *arguments: Argument) -> None:
+class _Block(NamedTuple):
+    lanes: int
+    cooperative: bool
+    shared_bytes: int
+
+
+def _allow_shared(kernel: Any, index: int, size: int) -> None:
+    from cuda.bindings import driver
+
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    (status,) = driver.cuKernelSetAttribute(limit, size, driver.CUkernel(int(kernel.handle)), driver.CUdevice(index))
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA refused a kernel {size:,} bytes of shared memory ({status.name}).")
+
+
+def _launch(index: int, kernel: Any, block: _Block, workers: int, *arguments: Argument) -> None:
     if torch.cuda.current_device() != index:
         with torch.cuda.device(index):
-            return _launch(index, kernel, lanes, cooperative, workers, *arguments)
+            return _launch(index, kernel, block, workers, *arguments)
     if getattr(_thread, "index", None) != index:  # A thread that has only allocated has no context yet.
         from cuda.core import Device
 
@@ -61,18 +84,20 @@ def _launch(index: int, kernel: Any, lanes: int, cooperative: bool, workers: int
         _thread.index = index
     # cuda.core passes a Python integer in the width of a pointer.
     stream = torch.cuda.current_stream(index).cuda_stream
-    _launcher(index, stream, workers, lanes, cooperative)(kernel, *as_integers(arguments))
+    _launcher(index, stream, workers, block)(kernel, *as_integers(arguments))
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher(index: int, stream: int, workers: int, lanes: int, cooperative: bool) -> Callable[..., None]:
+def _launcher(index: int, stream: int, workers: int, block: _Block) -> Callable[..., None]:
     """Cached, since making these objects takes longer than a launch.
 
     The device's `index` is part of the cache's key, because stream 0 is a different stream on each device.
     """
     from cuda.core import LaunchConfig, Stream, launch
 
-    config = LaunchConfig(grid=workers, block=lanes, is_cooperative=cooperative)
+    config = LaunchConfig(
+        grid=workers, block=block.lanes, shmem_size=block.shared_bytes, is_cooperative=block.cooperative
+    )
     return functools.partial(launch, Stream.from_handle(stream), config)
 
 

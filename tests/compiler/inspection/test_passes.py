@@ -55,6 +55,7 @@ def rewritten(m, x, group):
     m.observe("squares", D.Normal(a * x, 1), x.sin())
     m.observe("logarithms", D.Bernoulli(logits=b[group]), x > 0)
     m.add(cn.scan(lambda carry, each: (carry * (a * each).exp(), carry), a, x)[1])
+    m.add((torch.arange(2700.0).view(300, 9).sin() @ m.param("weights", shape=(9, 9))).tanh())
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +74,8 @@ def test_every_pass_calls_the_hook_and_can_be_printed(traced, capsys):
         "in reversed(range(100)):",
         "restore cell",
         "kernel 0:",
+        "for each tile of ",
+        "add_parts(",
     ]:
         assert shown in text
 

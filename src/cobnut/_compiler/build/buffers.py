@@ -13,7 +13,18 @@ import torch
 
 from cobnut._compiler.ir import algebra
 from cobnut._compiler.ir.evaluate import evaluate
-from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, buffer, constant, is_literal, literal, size, walk
+from cobnut._compiler.ir.expr import (
+    EXPENSIVE,
+    Axis,
+    Expr,
+    buffer,
+    constant,
+    is_literal,
+    literal,
+    scoped_dict,
+    size,
+    walk,
+)
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import affine, axes_of, in_loop_order, variable
@@ -56,8 +67,15 @@ def _worth_unrolling(value: Expr, axes: Sequence[Axis]) -> bool:
 
     if not _SHORT < size(axes) <= _SHORT_IF_CHEAP:
         return size(axes) <= _SHORT
-    nodes = filter(repeated, walk([value], repeated))
+    nodes = list(filter(repeated, walk([value], repeated)))
+    if not blocked_products().keys().isdisjoint(node.args[0] for node in nodes if node.op == "load"):
+        return False
     return sum(FUNCTIONS[node.op].cost for node in nodes if node.op in FUNCTIONS) < EXPENSIVE
+
+
+def blocked_products() -> dict[Expr, None]:
+    """The set of buffers that hold large matrix products. A tile's lanes divide the columns of what reads one."""
+    return scoped_dict("blocked products")
 
 
 def points(axes: Sequence[Axis]) -> Iterator[dict[Axis, int]]:
@@ -181,7 +199,12 @@ def _plain_reduction(operation: str, value: Expr, over: frozenset[Axis]) -> Expr
             total = functools.reduce(algebra.add, sums, reduce("SUM", rest, over))
             after_pass("logarithms", [value], [total])
             return total
-    names = renaming(value.axes)
+    return looped(operation, value, over)
+
+
+def looped(operation: str, value: Expr, over: frozenset[Axis]) -> Expr:
+    """The reduction as a loop of its own, with nothing rewritten or unrolled."""
+    kept, names = in_loop_order(value.axes - over), renaming(value.axes)
     attr = (operation, tuple(names[axis] for axis in kept))
     return load(buffer("reduction", (_rename(value, names),), attr, _extents(kept)), list(map(variable, kept)))
 

@@ -46,7 +46,7 @@ def can_be_external(*operands: Array) -> bool:
 def window(array: Array, dtype: torch.dtype) -> Window:
     """A window onto `array`, which is first stored unless some buffer already holds it."""
     element = as_real(array.element)
-    if not _is_strided(element):
+    if not is_strided(element):
         names = renaming(element.axes)
         if element.varies:
             renamed = substitute(element, {old: variable(new) for old, new in names.items()})
@@ -60,7 +60,7 @@ def window(array: Array, dtype: torch.dtype) -> Window:
     return Window(source, array.shape, [strides.get(axis, 0) for axis in array.axes], offset, dtype)
 
 
-def _is_strided(element: Expr) -> bool:
+def is_strided(element: Expr) -> bool:
     if element.op != "load" or in_register(element.args[0]):
         return False
     return all(atom.op == "axis" and factor > 0 for index in element.args[1:] for atom, factor in terms_of(index)[0])

@@ -10,10 +10,26 @@ from cobnut._compiler.emit.emit_loops import LoopWriter, braced
 from cobnut._compiler.emit.emit_members import MemberWriter
 from cobnut._compiler.emit.emit_values import Memory, Values
 from cobnut._compiler.emit.template import hole, holes
+from cobnut._compiler.emit.tiles import products
+from cobnut._compiler.emit.tiles.writer import TileWriter, adding_parts
 from cobnut._compiler.ir.algebra import mask_of
 from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import Expr, in_register, size
-from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, PrefixSum, Repeat, Routine, Step, SumSegments
+from cobnut._compiler.schedule.accesses import buffers_used
+from cobnut._compiler.schedule.steps import (
+    AddParts,
+    Assign,
+    Barrier,
+    Fill,
+    Loop,
+    Multiply,
+    PrefixSum,
+    Repeat,
+    Routine,
+    Step,
+    SumSegments,
+    Tiles,
+)
 
 _SHORT_BODY = 48  # Lines. Iterations of a longer body need not overlap, since each has work to do while it waits.
 _BARRIER = "TEAM_BARRIER();"
@@ -27,6 +43,7 @@ class Emitter:
         self.work = 0  # Rough instructions, summed over lanes.
         self.width = 1  # Of the longest loop over lanes.
         self.shared = 0  # The words of `exchange` that it needs for more than sums across lanes.
+        self.shared_numbers = 0  # That tiles need, beyond the kernel's own arrays.
         self._memory = memory
         self._values = Values(memory, simd)
         self.outlined = self._values.outlined
@@ -39,6 +56,12 @@ class Emitter:
     def emit(self, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
+                case Multiply():
+                    self._multiply(step)
+                case Tiles():
+                    self._tiles(step)
+                case AddParts():
+                    self._append(adding_parts(step, self._memory), set(), set(step.tiles.sums))
                 case Loop():
                     self._loop(step)
                 case Fill():
@@ -141,6 +164,23 @@ class Emitter:
         self.work += writer.work * step.iteration.attr[1]
         self.width = max(self.width, 2 * step.iteration.attr[1] - 1)  # A second round would double the time.
         self._append(writer.lines, writer.reads, writer.written)
+
+    def _multiply(self, step: Multiply) -> None:
+        self.outlined["products"] = products.support(self._simd)
+        self.work += size(step.order)
+        self.width = max(self.width, size(step.writes[0].kept) // 4)
+        self._append([products.whole_product(step, self._memory)], buffers_used([step], []), {step.writes[0].target})
+
+    def _tiles(self, step: Tiles) -> None:
+        self.outlined["products"] = products.support(self._simd)
+        writer = TileWriter(step, self._values, self._memory, self._simd)
+        for register, name in writer.registers.items():
+            self._bind(register, name)
+        self.work += writer.work
+        self.width = max(self.width, step.rows.extent)
+        self.shared_numbers = max(self.shared_numbers, writer.numbers if step.lanes else 0)
+        written = {write.target for loop in step.body for write in loop.writes if not in_register(write.target)}
+        self._append(writer.lines, buffers_used([step], []), written)
 
     def _routine(self, step: Routine) -> None:
         if source := ROUTINE_SOURCES.get(step.name):

@@ -7,7 +7,7 @@ whole team has the type `wide`, so in float32 only the work on rows has float32'
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cobnut._compiler.emit.tables import Tables
 from cobnut._compiler.emit.template import hole
@@ -83,6 +83,14 @@ class Values:
         self._names: dict[Expr, str] = {}
         self._local: list[Expr] = []
         self._private: Mapping[Expr, str] | None = None
+        self._placed: Mapping[Expr, Callable[[Expr, Sequence[Expr]], str]] = {}
+
+    @contextlib.contextmanager
+    def placing(self, placed: Mapping[Expr, Callable[[Expr, Sequence[Expr]], str]]) -> Iterator[None]:
+        """Within this, each of these buffers has a function that takes the place of `element`."""
+        self._placed = placed
+        yield
+        self._placed = {}
 
     @contextlib.contextmanager
     def in_member(self, member: Expr, private: Mapping[Expr, str]) -> Iterator[None]:
@@ -143,6 +151,8 @@ class Values:
         return self._spelled(root, narrow)
 
     def element(self, target: Expr, indices: Sequence[Expr]) -> str:
+        if target in self._placed:
+            return self._placed[target](target, indices)
         if self._private and target in self._private:
             return self._private[target].format(self.operand(flatten(indices, row_major(target.shape)), False))
         array, offset = self.memory.start(target)

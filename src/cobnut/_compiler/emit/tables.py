@@ -15,6 +15,7 @@ _ROWS_AT_ONCE = 8  # A row count is rounded up to this, so that a SIMD loop has 
 class Tables:
     def __init__(self, dtype: torch.dtype, wide: torch.dtype = torch.float64) -> None:
         self._dtypes = {"scalars": wide, "reals": dtype, "indices": torch.int32}
+        self.itemsize = dtype.itemsize
         self._parts: dict[str, list[torch.Tensor]] = {name: [] for name in self._dtypes}
         self._sizes = dict.fromkeys(self._dtypes, 0)
         self._places: dict[Hashable, tuple[str, int]] = {}

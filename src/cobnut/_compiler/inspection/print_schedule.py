@@ -7,16 +7,19 @@ from cobnut._compiler.inspection.print_expressions import ExpressionPrinter
 from cobnut._compiler.ir.expr import Expr, Kind, walk
 from cobnut._compiler.schedule.stages import Stage, kernels_of
 from cobnut._compiler.schedule.steps import (
+    AddParts,
     Assign,
     Barrier,
     CallTorch,
     Fill,
     Loop,
+    Multiply,
     PrefixSum,
     Repeat,
     Routine,
     Step,
     SumSegments,
+    Tiles,
     Write,
 )
 
@@ -56,6 +59,8 @@ def _values(steps: Sequence[Step]) -> Iterator[Expr]:
             yield from (write.value for write in step.writes)
         elif isinstance(step, Repeat):
             yield from (*step.scalars, *_values(step.body))
+        elif isinstance(step, Tiles):
+            yield from _values(step.body)
 
 
 class _SchedulePrinter(ExpressionPrinter):
@@ -69,6 +74,14 @@ class _SchedulePrinter(ExpressionPrinter):
     def steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
+                case Multiply():
+                    left, right = map(self.text, step.factors)
+                    self.add(f"{self.element(step.writes[0].target, step.writes[0].indices)} = {left} @ {right}")
+                case Tiles():
+                    with self.block(f"for each tile of {step.size} of {self.axis(step.rows)}:"):
+                        self.steps(step.body)
+                case AddParts():
+                    self.add(f"add_parts({', '.join(map(self.text, step.tiles.sums))})")
                 case Loop():
                     self._loop(step)
                 case Fill():

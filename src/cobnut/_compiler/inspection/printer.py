@@ -38,7 +38,7 @@ def _text(name: Pass, *made: Any) -> str:
             return arrays_text(*made)
         case "segments":
             return segments_text(*made)
-        case "schedule":
+        case "schedule" | "tiles":
             return schedule_text(*made)
         case "stages":
             return stages_text(*made)

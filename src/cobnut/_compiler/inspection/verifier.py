@@ -39,7 +39,7 @@ class _Verifier:
                 self._expressions.verify_outputs(*made)
             case "segments":
                 verify_segments(self._expressions, *made)
-            case "schedule":
+            case "schedule" | "tiles":
                 verify_schedule(self._expressions, *made)
             case "stages":
                 verify_stages(self._expressions, *made)

@@ -11,10 +11,12 @@ from cobnut._compiler.inspection.print_schedule import schedule_text
 from cobnut._compiler.inspection.rules import require, showing
 from cobnut._compiler.inspection.verify_expressions import ExpressionVerifier, verify_indices
 from cobnut._compiler.ir.expr import Expr, Kind, in_register, size, walk
-from cobnut._compiler.schedule.accesses import predecessors
+from cobnut._compiler.ir.positions import variable
+from cobnut._compiler.schedule.accesses import buffers_used, predecessors
 from cobnut._compiler.schedule.stages import Stage, kernels_of
 from cobnut._compiler.schedule.steps import (
     IDENTITY,
+    AddParts,
     Assign,
     CallTorch,
     Fill,
@@ -24,8 +26,11 @@ from cobnut._compiler.schedule.steps import (
     Routine,
     Step,
     SumSegments,
+    Tiles,
     Write,
+    with_fills,
 )
+from cobnut._compiler.schedule.tile_memory import loads_of
 
 _GIVEN = ("input", "constant")
 _FINISHED_IN_PLACE = ("prefix_sum", "routine")
@@ -75,7 +80,9 @@ def _verify_stage(stage: Stage) -> None:
             )
             require(is_apart, "Two parts must not write the same element.")
         else:
-            is_divided = isinstance(step, SumSegments) or (isinstance(step, Repeat) and step.side_by_side)
+            is_divided = isinstance(step, SumSegments | Tiles | AddParts) or (
+                isinstance(step, Repeat) and step.side_by_side
+            )
             require(stage.parts == 1 or is_divided, "Several parts must divide their step.")
 
 
@@ -153,6 +160,12 @@ class _Memory:
                 self._assign(step)
             case Repeat():
                 self._repeat(step)
+            case Tiles():
+                self._tiles(step)
+            case AddParts():
+                for target in step.tiles.sums:
+                    self._read_values([step.tiles.partial(target)])
+                    self._write_whole(target)
 
     def _loop(self, loop: Loop) -> None:
         require(loop.lane_axis in (loop.order or [None]), "Lanes must divide one of a loop's axes.")
@@ -161,6 +174,7 @@ class _Memory:
             require(sorted(write.domain) == sorted(loop.order), "A write's domain must be its loop's axes.")
             require(loop.split or not _has_index(write, "part"), "Only a loop that teams share may have parts.")
         # No lane waits for another within a loop, so it may read only what earlier steps wrote.
+        self._read.update(loop.reloads)  # What they were computed from may have been private to a tile.
         self._read_values(node for write in loop.writes for node in (write.value, *write.indices))
         self._read_values(loop.reloads.values())
         for write in loop.writes:
@@ -169,6 +183,22 @@ class _Memory:
             counters = [index for index in write.indices if index.op in ("iteration", "part")]
             own = write.target.shape[-1] if write.key else size(write.kept)
             self._write(write.target, own * math.prod(index.bounds[1] + 1 for index in counters))
+
+    def _tiles(self, step: Tiles) -> None:
+        dimensions = {
+            write.target: write.indices.index(variable(step.rows)) if step.rows in write.kept else None
+            for loop in step.body
+            for write in loop.writes
+        }
+        for source, *indices in (load.args for loop in step.body for load in loads_of(loop)):
+            if source in dimensions:
+                dim = dimensions[source]
+                is_own = dim is not None and indices[dim] is variable(step.rows)
+                require(is_own, "Within a tile, a row must read only that row of what the tile writes.")
+        self.run([each for loop in step.body for each in with_fills(loop)])
+        self._forget([*step.places, *(step.sums if step.parts > 1 else ())])
+        for target in step.sums if step.parts > 1 else ():
+            self._write_whole(step.partial(target))
 
     def _assign(self, step: Assign) -> None:
         self._read_scalars([write.value for write in step.writes])
@@ -190,7 +220,8 @@ class _Memory:
         self._open.pop()
         # Of what the body wrote first, only the series outlive the loop.
         self._forget([each for each in self._written.keys() - before if each.op != "outcome" or own <= each.loops])
-        self._left_over.update(each for each in self._written if each.op == "cell" and each.loops == own)
+        cells = buffers_used([step], []) & self._written.keys()
+        self._left_over.update(each for each in cells if each.op == "cell" and each.loops == own)
 
     def _forget(self, buffers: Sequence[Expr]) -> None:
         for each in buffers:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Literal
 
-Pass = Literal["trace", "call", "least_squares", "logarithms", "lookahead", "lower", "segments", "schedule", "stages"]
+Pass = Literal[
+    "trace", "call", "least_squares", "logarithms", "lookahead", "lower", "segments", "schedule", "tiles", "stages"
+]
 """A "call" is the lowering of one call of the graph, and "lower" that of the whole."""
 
 Observer = Callable[..., None]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cobnut._compiler.build.externals import external_of
 from cobnut._compiler.ir.expr import Expr, Kind, size, walk
 from cobnut._compiler.schedule.steps import (
+    AddParts,
     Assign,
     Barrier,
     CallTorch,
@@ -18,6 +19,7 @@ from cobnut._compiler.schedule.steps import (
     Routine,
     Step,
     SumSegments,
+    Tiles,
     Write,
     flattened,
 )
@@ -52,6 +54,11 @@ def _is_piece(write: Write) -> bool:
     return write.target.op in ("assembly", "output") and size(write.kept) < math.prod(write.target.shape)
 
 
+def buffers_used(steps: Sequence[Step], scalars: Sequence[Expr]) -> set[Expr]:
+    reader = _Reader()
+    return reader.buffers(scalars).union(*reader.access(steps))
+
+
 class _Reader:
     def __init__(self) -> None:
         self._behind: dict[Expr, frozenset[Expr]] = {}  # Of scalars, which many steps share.
@@ -78,7 +85,9 @@ class _Reader:
                     writes.update(external_of(step.node).results)
                 case Repeat():
                     reads |= self.buffers([*step.scalars, *filter(None, [step.condition])])
-                case _ if not isinstance(step, Barrier):
+                case AddParts():
+                    writes.update(step.tiles.sums)
+                case _ if not isinstance(step, Barrier | Tiles):
                     raise TypeError(f"The buffers of a step of the kind {type(step).__name__} are not known.")
         return access
 

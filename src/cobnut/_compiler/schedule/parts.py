@@ -14,13 +14,28 @@ from cobnut._compiler.ir.expr import Axis, Kind, buffer, literal, make, size, wa
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable, variables
 from cobnut._compiler.ir.substitute import load
-from cobnut._compiler.schedule.steps import WARP, Fill, Loop, Repeat, Step, SumSegments, Write, loop_over, with_fills
+from cobnut._compiler.schedule.steps import (
+    WARP,
+    AddParts,
+    Fill,
+    Loop,
+    Multiply,
+    Repeat,
+    Step,
+    SumSegments,
+    Tiles,
+    Write,
+    loop_over,
+    with_fills,
+)
 
 MOST_LANES = 512
 _MOST_PARTS = 1024
 _POINTS_A_THREAD, _MEMBERS_A_THREAD, _SIMD_UNIT = 2**14, 256, 64
 _FEWEST_THREADS = 4
 _MANY_POINTS = 2**14
+_PRODUCT_A_TEAM = 2**21  # Multiplications.
+_TILES_A_PART, _PARTS_OF_TILES = 8, 8
 _SPARE_ROOM = 2 * MOST_LANES  # With less, one team a chain occupies the device.
 _MOST_TURNS = 32  # Of one lane.
 # In rough instructions: a lane's wait for memory in each turn, and the two launches that spreading a step may add.
@@ -37,6 +52,8 @@ BLOCK = Team(256)
 """For a step of moderate size. Small steps can run beside it."""
 WARPS = Team(WARP, 8)
 """For a large one. The warps of a block take the same rows for different chains, and so find them in the cache."""
+LARGE_BLOCK = Team(MOST_LANES)
+"""For tiles that need all of a multiprocessor."""
 MEMBERS = Team(WARP)
 """For long sequential work, which wants every register that a lane can have."""
 
@@ -53,7 +70,11 @@ def spread(step: Step, room: int | None) -> Iterator[Spread]:
         domain = in_loop_order(axis for axis in axes_of(step.target.shape) if axis.extent > 1)
         write = Write(step.target, tuple(variables(step.target.shape)), literal(step.value), domain)
         step = loop_over([write], not room)
-    if isinstance(step, Loop) and (team := _team_for(step, room)):
+    if isinstance(step, Tiles):
+        yield from _spread_tiles(step, room)
+    elif isinstance(step, Multiply):
+        yield from _spread_product(step, room)
+    elif isinstance(step, Loop) and (team := _team_for(step, room)):
         yield from _spread_loop(step, team, room)
     elif isinstance(step, SumSegments):
         yield _spread_segments(step, room)
@@ -62,6 +83,29 @@ def spread(step: Step, room: int | None) -> Iterator[Spread]:
         yield Spread(step, parts, MEMBERS if room else THREAD if parts > 1 else None)
     else:
         yield Spread(step)
+
+
+def _spread_product(step: Multiply, room: int | None) -> Iterator[Spread]:
+    """One team makes a small product. A large one is shared as a plain loop."""
+    if size(step.order) <= _PRODUCT_A_TEAM:
+        yield Spread(step)
+        return
+    for each in with_fills(loop_over(step.writes, not room)):
+        yield from spread(each, room)
+
+
+def _spread_tiles(step: Tiles, room: int | None) -> Iterator[Spread]:
+    """Enough parts to occupy the device, and to even out the load if each still has many tiles."""
+    team = Team(step.lanes or BLOCK.lanes) if room else THREAD
+    count = -(-step.rows.extent // step.size)
+    wanted = max((room or 0) // team.lanes, min(_PARTS_OF_TILES, count // _TILES_A_PART), 2 if room else 1)
+    # The last tile may overlap the one before it, so the two must fall to one team.
+    step = step._replace(parts=min(wanted, step.rows.extent // step.size))
+    yield Spread(step, step.parts, team if step.parts > 1 else None)
+    if step.parts > 1 and step.sums:
+        elements = sum(-(-math.prod(each.shape) // WARP) * WARP for each in step.sums)
+        parts = -(-elements // BLOCK.lanes) if room else 1
+        yield Spread(AddParts(step, parts), parts, BLOCK if parts > 1 else None)
 
 
 def _team_for(loop: Loop, room: int | None) -> Team | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cobnut._compiler.ir.expr import Expr, size
 from cobnut._compiler.schedule.accesses import predecessors
-from cobnut._compiler.schedule.parts import BLOCK, MEMBERS, MOST_LANES, THREAD, WARPS, Team, spread
+from cobnut._compiler.schedule.parts import BLOCK, LARGE_BLOCK, MEMBERS, MOST_LANES, THREAD, WARPS, Team, spread
 from cobnut._compiler.schedule.steps import WARP, Assign, CallTorch, Loop, Repeat, Step, SumSegments, flattened
 
 _USUAL_LANES = 128
@@ -43,7 +43,7 @@ def into_stages(steps: Sequence[Step], scalars: Sequence[Expr], room: int | None
     while waiting:
         ready = [number for number in waiting[:-1] if before[number] <= done]
         calls = [number for number in ready if isinstance(tasks[number].steps[0], CallTorch)]
-        apart = [tasks[number].team for number in ready if tasks[number].team in (WARPS, MEMBERS)]
+        apart = [tasks[number].team for number in ready if tasks[number].team in (WARPS, MEMBERS, LARGE_BLOCK)]
         if calls:
             taken = calls
             stages += [step for number in calls for step in tasks[number].steps if isinstance(step, CallTorch)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cobnut._compiler.ir.expr import Axis, Expr, in_register, size
+from cobnut._compiler.ir.expr import Axis, Expr, buffer, in_register, size
 
 WARP, _ROWS_TOGETHER = 32, 4
 _CACHED = 2**15  # Numbers that fit in any CPU's own cache.
@@ -98,6 +98,52 @@ class Loop:
         return write.operation is not None and not write.kept.issuperset(self.order[: self.depth_of(write)])
 
 
+class Multiply(Loop):
+    """A loop whose one write is a matrix product. `order` is the result's rows, the inner axis and its columns."""
+
+    @property
+    def factors(self) -> list[Expr]:
+        """The left and the right. Each is data, or a strided read of a buffer."""
+        return sorted(self.writes[0].value.args, key=lambda each: self.order[2] in each.axes)
+
+    def adds_to_memory(self, write: Write) -> bool:
+        return False
+
+
+class Place(NamedTuple):
+    """Where in a tile a buffer lies, and which of its dimensions the rows index."""
+
+    lines: range
+    dim: int
+
+
+class Tiles(NamedTuple):
+    """Loops over `rows` that all run on `size` of them before any goes on. They need no fills."""
+
+    body: list[Loop]
+    rows: Axis
+    size: int
+    stride: int  # Between a tile's lines.
+    places: dict[Expr, Place]  # Of the buffers that exist only in the tile.
+    lanes: int  # If not 0, the team must have this size, and the tile lies in shared memory.
+    capacity: int  # Of that memory, in numbers.
+    parts: int = 1  # If several teams divide the tiles, each leaves its share of a sum in `partial`.
+
+    @property
+    def sums(self) -> list[Expr]:
+        return [write.target for loop in self.body for write in loop.writes if self.rows not in write.kept]
+
+    def partial(self, target: Expr) -> Expr:
+        return buffer("parts", (target,), None, (self.parts, *target.shape))
+
+
+class AddParts(NamedTuple):
+    """Finishes the sums of tiles that teams divided. `parts` teams divide this work in turn."""
+
+    tiles: Tiles
+    parts: int
+
+
 class Fill(NamedTuple):
     target: Expr
     value: float
@@ -157,7 +203,7 @@ class CallTorch(NamedTuple):
     node: Expr
 
 
-Step = Loop | Fill | PrefixSum | SumSegments | Routine | Assign | Barrier | Repeat | CallTorch
+Step = Loop | Fill | PrefixSum | SumSegments | Routine | Assign | Barrier | Repeat | CallTorch | Tiles | AddParts
 
 SHORT_LOOP = 16
 """The most iterations that a lane may make inside a SIMD loop. The host's compiler unrolls them."""
@@ -184,10 +230,10 @@ def loop_over(writes: list[Write], simd: bool) -> Loop:
 
 
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:
-    """With those inside sequential loops."""
+    """With those inside sequential loops and tiles."""
     for step in steps:
         yield step
-        if isinstance(step, Repeat):
+        if isinstance(step, Repeat | Tiles):
             yield from flattened(step.body)
 
 

@@ -1,30 +1,76 @@
-"""Matrix products, as sums of pointwise products or, in the batched engine, as calls to BLAS."""
+"""Matrix products: written out, as sums over two factors in memory or, in the batched engine, as calls to BLAS."""
 
 import functools
+import math
 
 from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.buffers import is_tiny, reduce, unrolled
-from cobnut._compiler.build.externals import PRODUCT, can_be_external, external, window
+from cobnut._compiler.build.buffers import blocked_products, dense, is_tiny, looped, reduce, unrolled
+from cobnut._compiler.build.externals import PRODUCT, can_be_external, external, is_strided, window
 from cobnut._compiler.build.matrices import transposed
-from cobnut._compiler.costs import pays_for_blas
-from cobnut._compiler.ir.algebra import add, apply, argument, mul, select
-from cobnut._compiler.ir.expr import Axis, Expr, is_literal, literal
+from cobnut._compiler.costs import LARGE_PRODUCT, pays_for_blas, suits_tiles
+from cobnut._compiler.ir.algebra import add, apply, argument, as_real, mul, select, split_scale
+from cobnut._compiler.ir.evaluate import evaluate
+from cobnut._compiler.ir.expr import Axis, Expr, constant, is_literal, literal, walk
 from cobnut._compiler.ir.graph import Value
-from cobnut._compiler.ir.positions import axes_of, variable
+from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable
+from cobnut._compiler.ir.substitute import load
 from cobnut._compiler.lowering.lowerings.registry import lowers
+
+_WRITTEN_OUT = 4  # A product with an inner side up to this stays an expression.
+_WIDE_DATA = 128  # Columns.
 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
 def product(result: Value, a: Array, b: Array) -> Array:
-    if can_be_external(a, b) and pays_for_blas(a.shape, b.shape):
+    if can_be_external(a, b) and pays_for_blas(a.shape, b.shape) and not _joins_tiles(a, b):
         return _by_blas(result, a, b)
     # Among axes of one length, lanes divide the last. That should not be the one that is summed.
     inner, *outer = axes_of([a.shape[-1], *result.shape])
     if len(b.shape) == 1:
         terms = mul(a.along([*outer, inner]), b.along([inner]))
     else:
-        terms = mul(a.along([*outer[:-1], inner]), b.along([*outer[:-2], inner, outer[-1]]))
+        left, right = a.along([*outer[:-1], inner]), b.along([*outer[:-2], inner, outer[-1]])
+        if _is_blocked(a, b):
+            (left, left_scale), (right, right_scale) = _factor(left), _factor(right)
+            total = looped("SUM", mul(left, right), frozenset([inner]))
+            blocked_products()[total.args[0]] = None
+            return Array.over(outer, mul(total, mul(left_scale or 1, right_scale or 1)))
+        terms = mul(left, right)
     return Array.over(outer, reduce("SUM", terms, [inner]))
+
+
+def _joins_tiles(a: Array, b: Array) -> bool:
+    """Whether it is better done a tile of rows at a time. BLAS, though, reads data once for all chains."""
+    sides = [a.shape[0], a.shape[-1], math.prod(b.shape[1:])]
+    larger = max(a, b, key=lambda each: math.prod(each.shape))
+    is_mostly_data = (
+        not larger.element.varies and a.shape[-1] > 1 and (min(sides) == 1 or min(larger.shape) > _WIDE_DATA)
+    )
+    return len(a.shape) == 2 and suits_tiles(sides) and not is_mostly_data
+
+
+def _is_blocked(a: Array, b: Array) -> bool:
+    """Whether the product repays storing both factors, so that schedule/products.py finds it."""
+    if len(a.shape) != 2 or any(len(each.element.axes) != 2 or each.element.loops for each in (a, b)):
+        return False  # In a sequential loop, the rows may be members that each run on one lane.
+    shortest, middle, longest = sorted([*a.shape, b.shape[1]])
+    is_large = middle >= 8 and shortest * middle * longest >= LARGE_PRODUCT
+    return is_large and a.shape[1] > _WRITTEN_OUT and (a.element.varies or b.element.varies)
+
+
+def _factor(element: Expr) -> tuple[Expr, Expr | None]:
+    """A matrix as a strided read of memory, and a scale. It shares that memory with its transpose."""
+    core, scale = split_scale(as_real(element))
+    if is_strided(core):
+        return core, scale
+    axes = in_loop_order(core.axes)
+    if axes[0].extent == axes[1].extent:  # A square one lies as the first matrix that it reads does.
+        nodes = walk([core], lambda node: bool(node.axes))
+        first = next((node for node in nodes if node.op == "load" and node.axes == core.axes), core)
+        axes = tuple(node.attr for node in walk([first], lambda node: bool(node.axes)) if node.op == "axis")
+    shape, turned = Array.over(axes, core)
+    memory = dense(shape, turned) if core.varies else constant(evaluate(core, axes).contiguous())
+    return load(memory, list(map(variable, axes))), scale
 
 
 @lowers("sparse_product")

@@ -1,0 +1,1 @@
+"""The C for matrix products and for tiles of rows."""
