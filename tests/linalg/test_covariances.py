@@ -13,7 +13,7 @@ from cobnut import distributions as D
 from cobnut._compiler.inspection.verifier import verifying
 from cobnut._compiler.ir.graph import needed_calls
 from cobnut._density.traced import TracedModel
-from cobnut.linalg import _covariances
+from cobnut.linalg import _blocked_sweep, _covariances
 from cobnut.linalg._blocked_sweep import Record, bound_sweep
 from tests.compiler.checks import assert_matches_eager
 
@@ -196,8 +196,9 @@ def swept_in_blocks(matrices):
 
 
 @pytest.mark.slow_except("260")
-@pytest.mark.parametrize("n, batch", [(30, (3, 2)), (260, (2, 3))], ids=["30", "260"])
-def test_blocks(n, batch, device):
+@pytest.mark.parametrize("n, batch", [(30, (3, 2)), (260, (2, 3)), (263, (4, 2))], ids=["30", "260", "many"])
+def test_blocks(n, batch, device, monkeypatch):
+    monkeypatch.setattr(_blocked_sweep, "_MANY_MATRICES", 4)
     x = torch.randn(*batch, n, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
     matrices = positive(x)
     matrices[0, 1, n // 2, n // 2] = -1

@@ -16,7 +16,7 @@ from cobnut._runtime import defines, kernel_source, open_target, prelude
 BLOCK = 128
 """The most rows that one team keeps in its registers."""
 _COPYING_LANES = 256
-_MANY_MATRICES = 16  # With fewer, narrow products do not fill the device.
+_MANY_MATRICES = 48  # With fewer, narrow products do not fill the device.
 
 
 def triangle(n: int, side: int) -> int:
@@ -41,10 +41,10 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, n: int, dtype: torch.dtype, asymmetries: int, room: Callable[[int], int]) -> "Record":
-        """`room` gives the numbers to work in, from the pitch. All parts start on multiples of 64 bytes."""
+        """`room` gives the numbers to work in, from the pitch. Rows start on lines of a cache: a GPU's, if long."""
 
         def aligned(count: int) -> int:
-            return count + -count % (64 // dtype.itemsize)
+            return count + -count % ((64 if n <= BLOCK else 128) // dtype.itemsize)
 
         pitch = aligned(n) if aligned(n) % 256 else aligned(aligned(n) + 1)  # Or all rows would share a cache's sets.
         work = pitch * pitch + pitch + aligned(asymmetries)
@@ -80,7 +80,8 @@ def source(record: Record, dtype: torch.dtype, dialect: tuple[str, ...], lanes: 
 
 
 def gpu_lanes(record: Record, name: str) -> int:
-    return -(-triangle(min(record.n, BLOCK), 4) // 32) * 32 if name == "sweep_block" else _COPYING_LANES
+    rows = min(record.n, BLOCK)
+    return sum(count + -count % 32 for count in (rows, triangle(rows, 4))) if name == "sweep_block" else _COPYING_LANES
 
 
 def bound_sweep(matrices: Tensor, records: Tensor) -> Callable[[], None]:
@@ -102,7 +103,7 @@ def bound_sweep(matrices: Tensor, records: Tensor) -> Callable[[], None]:
     start, mirror = (launch(name, members * record.asymmetries) for name in ("start_blocks", "mirror"))
 
     def run() -> None:
-        start()
+        start(int(not batches[0].are_many))
         for first in range(0, record.n, BLOCK):
             for each in batches:
                 each.update(first)
@@ -121,15 +122,25 @@ class _Bands:
         def square(start: int, pitch: int, n: int) -> Tensor:
             return records[:, start : start + pitch * pitch].unflatten(1, (pitch, pitch))[:, :n, :n]
 
+        self.are_many = len(records) >= _MANY_MATRICES
         self._matrix, self._bands = (square(start, record.pitch, record.n) for start in (0, record.work))
         self._inverse, self._upper = (square(record.factors_at + k * BLOCK**2, BLOCK, BLOCK) for k in (0, 1))
 
     def update(self, first: int) -> None:
-        """Subtracts from a band what the bands above it explain. Their part of Lᵀ over its block is then spent."""
-        if first:
-            above = self._bands[:, :first]
-            spent = above[:, :, first : first + BLOCK]
-            self._matrix[:, first : first + BLOCK].baddbmm_(spent.mT, above, alpha=-1)
+        """Subtracts from a band what the bands above it explain. Their part of Lᵀ over its block is then spent.
+
+        Few matrices take one product, for which zeros must replace what is spent. Many take one for each block of
+        inv(L), and so skip those.
+        """
+        above, band = self._bands[:, :first], self._matrix[:, first : first + BLOCK]
+        spent = above[:, :, first : first + BLOCK]
+        if first and self.are_many:
+            band[:, :, first:].baddbmm_(spent.mT, above[:, :, first:], alpha=-1)
+            for left in range(0, first, BLOCK):
+                columns = slice(left, left + BLOCK)
+                band[:, :, columns].baddbmm_(spent[:, left:].mT, above[:, left:, columns], beta=0, alpha=-1)
+        elif first:
+            band.baddbmm_(spent.mT, above, alpha=-1)
             spent.zero_()
 
     def solve(self, first: int) -> None:
@@ -146,7 +157,7 @@ class _Bands:
 
     def gram(self) -> None:
         """The lower triangle of the inverse, in panels that leave out most of the zeros."""
-        width = BLOCK if len(self._bands) >= _MANY_MATRICES else 2 * BLOCK
+        width = BLOCK if self.are_many else 2 * BLOCK
         for top in range(0, self._bands.shape[1], width):
             reached = self._bands[:, top:, : top + width]
             self._matrix[:, top : top + width, : top + width].baddbmm_(reached[:, :, top:].mT, reached, beta=0)

@@ -72,6 +72,6 @@ def _records(matrix: Array) -> tuple[Record, Expr]:
         block = host_block(n, dtype)
         record = Record.of(n, dtype, 1, lambda pitch: block * (pitch + block))
     else:
-        block, record = 4, Record.of(n, dtype, triangle(n, 4), lambda pitch: 8 * pitch + 16)
+        block, record = 4, Record.of(n, dtype, triangle(n, 4), lambda pitch: 8 * pitch)
     sizes = (count, n, record.pitch, record.size, record.work, block)
     return record, routine(SWEEP, (count, record.size), literal(0), [stored], sizes)

@@ -1,9 +1,10 @@
-// The sweep for a team; see _sweep.py. A lane owns tiles of 4 x 4 in the lower triangle, and four pivots cost two
-// barriers. No branch around a barrier depends on the values.
+// The sweep for a team; see _sweep.py. A lane owns tiles of 4 x 4 in the lower triangle, and a step takes four
+// pivots. The tiles start as minus the matrix. No branch around a barrier depends on the values.
 #define FOR_FOUR(k) UNROLLED for (int k = 0; k < 4; k++)
 #define FOR_SIXTEEN(i, j) FOR_FOUR(i) FOR_FOUR(j)
-// A panel has four rows, one for each pivot. Neighbouring tiles' numbers lie in neighbouring banks.
-#define IN_TILES(pivot, place, tile) (((pivot) * 4 + (place)) * side + (tile))
+#define FOR_TWO(k) UNROLLED for (int k = 0; k < 2; k++)
+// A panel has a row for each of four pivots. Two pivots' numbers make one load, and the next tile's lie beside them.
+#define IN_TILES(pivot, place, tile) ((((pivot) / 2 * 4 + (place)) * side + (tile)) * 2 + (pivot) % 2)
 #ifndef PANEL  // The address space of the panels.
 #define PANEL WORK
 #endif
@@ -11,6 +12,15 @@
 typedef struct {
     real at[4][4];
 } Tile;
+
+// A row of a tile in memory. Between kernels those are aligned, and a GPU moves 16 bytes at once.
+#if defined(__CUDACC__) && defined(SWEEPS_A_BLOCK)
+typedef struct __align__(16) {
+#else
+typedef struct {
+#endif
+    real at[4];
+} Four;
 
 // The row of the tile with this number, if the lower triangle is counted by rows.
 FUNCTION int row_of_tile(int number) {
@@ -27,59 +37,84 @@ FUNCTION real asymmetry_of(real entry, real opposite, real first, real second) {
 // Loads minus a tile of the matrix, padded with the identity, and returns its asymmetry.
 FUNCTION real load_tile(Tile *tile, WORK const real *matrix, int n, int pitch, int top, int left) {
     real worst = 0, down[4], across[4];
-    FOR_FOUR(k) down[k] = reciprocal_of(top + k < n ? matrix[(top + k) * (pitch + 1)] : 1);
-    FOR_FOUR(k) across[k] = reciprocal_of(left + k < n ? matrix[(left + k) * (pitch + 1)] : 1);
+    FOR_FOUR(k) down[k] = reciprocal_of(n % 4 == 0 || top + k < n ? matrix[(top + k) * (pitch + 1)] : 1);
+    FOR_FOUR(k) across[k] = reciprocal_of(n % 4 == 0 || left + k < n ? matrix[(left + k) * (pitch + 1)] : 1);
+    WORK const real *below = matrix + top * pitch + left, *above = matrix + left * pitch + top;
+    Four rows[4], columns[4];
+    if (n % 4 == 0) {
+        FOR_FOUR(k) rows[k] = *(WORK const Four *)(below + k * pitch);
+        FOR_FOUR(k) columns[k] = *(WORK const Four *)(above + k * pitch);
+    } else FOR_SIXTEEN(i, j) {
+        const int inside = top + i < n && left + j < n;
+        rows[i].at[j] = inside ? below[i * pitch + j] : (real)(top + i == left + j);
+        columns[j].at[i] = inside ? above[j * pitch + i] : rows[i].at[j];
+    }
     FOR_SIXTEEN(i, j) {
-        const int row = top + i, column = left + j, inside = row < n && column < n;
-        const real entry = inside ? matrix[row * pitch + column] : (real)(row == column);
-        worst = fmax(worst, asymmetry_of(entry, inside ? matrix[column * pitch + row] : entry, down[i], across[j]));
-        tile->at[i][j] = -entry;
+        const real asymmetry = asymmetry_of(rows[i].at[j], columns[j].at[i], down[i], across[j]);
+        worst = asymmetry > worst ? asymmetry : worst;
+        tile->at[i][j] = -rows[i].at[j];
     }
     return worst;
 }
 
-// A tile in the row or the column of the pivots moves into the panel `taken`, and becomes zero. The pivots' own tile
-// goes to the 16 numbers that follow, and the identity takes its place.
-FUNCTION void give_to_panel(Tile *tile, PANEL real *taken, int side, int row, int column, int step) {
-    if (row == column) {
-        FOR_SIXTEEN(i, j) taken[16 * side + 4 * i + j] = -tile->at[i][j], taken[IN_TILES(i, j, step)] = i == j;
-    } else {
-        const int other = row + column - step;
-        FOR_SIXTEEN(i, j) taken[IN_TILES(i, j, other)] = row == step ? tile->at[i][j] : tile->at[j][i];
-    }
-    FOR_SIXTEEN(i, j) tile->at[i][j] = 0;
+// Copies into the panel a tile that lies in the row or the column of the pivots.
+FUNCTION void give_to_panel(const Tile *tile, PANEL real *taken, int side, int row, int column, int step) {
+    if (column == step) FOR_SIXTEEN(i, k) taken[IN_TILES(k, i, row)] = tile->at[i][k];
+    else if (row == step) FOR_SIXTEEN(j, k) taken[IN_TILES(k, j, column)] = tile->at[k][j];
 }
 
-// Solves one column of the panel by the Cholesky factor of the pivots' tile, which each lane works out for itself.
-// Leaves the column in `solved`, and that factor in `corner`, but with the pivots on its diagonal.
-FUNCTION void solve_column(real *solved, Tile *corner, PANEL const real *taken, int side, int place) {
-    FOR_FOUR(k) solved[k] = taken[4 * k * side + place];
-    FOR_SIXTEEN(i, j) corner->at[i][j] = j <= i ? taken[16 * side + 4 * i + j] : 0;
-    FOR_FOUR(k) {
-        corner->at[k][k] = corner->at[k][k] > 0 ? corner->at[k][k] : NAN;
-#ifdef SIMD_BYTES
-        const real scale = 1 / sqrt(corner->at[k][k]);
+// One column of the panel, and the lower triangle of the pivots' own tile.
+FUNCTION void read_column(real *entries, Tile *corner, PANEL const real *taken, int side, int column, int step) {
+    FOR_FOUR(k) entries[k] = taken[IN_TILES(k, column % 4, column / 4)];
+    FOR_SIXTEEN(i, k) corner->at[i][k] = k <= i ? taken[IN_TILES(k, i, step)] : 0;
+}
+
+// NaN unless x is positive. CUDA's own has a branch for subnormal numbers, which here count as zero.
+FUNCTION real reciprocal_root(real x) {
+#if defined(__CUDACC__)
+    if (sizeof(real) == 4) return x > 0 ? rsqrt(x) : NAN;
+    double rough;
+    asm("rsqrt.approx.ftz.f64 %0, %1;" : "=d"(rough) : "d"((double)x));
+    const double error = fma(-x * rough, rough, 1.0);
+    return fma(rough * error, fma(error, 0.375, 0.5), rough);
 #else
-        const real scale = rsqrt(corner->at[k][k]);
+    return x > 0 ? 1 / sqrt(x) : NAN;
 #endif
-        solved[k] *= scale;
-        FOR_FOUR(i) if (i > k) corner->at[i][k] *= scale, solved[i] -= corner->at[i][k] * solved[k];
-        FOR_SIXTEEN(i, j) if (j > k && i >= j) corner->at[i][j] -= corner->at[i][k] * corner->at[j][k];
+}
+
+// Solves a column by the Cholesky factor of minus the corner, which each lane works out for itself. The identity
+// stands for the corner's own columns. Leaves minus that factor in `corner`.
+FUNCTION void solve_column(real *entries, Tile *corner, real *pivots, int column, int step) {
+    FOR_FOUR(k) entries[k] = column / 4 == step ? (real)(column % 4 == k) : entries[k];
+    FOR_FOUR(k) {
+        const real scale = reciprocal_root(-corner->at[k][k]);
+        pivots[k] = scale > 0 ? -corner->at[k][k] : NAN;
+        entries[k] *= scale;
+        FOR_FOUR(i) if (i >= k) corner->at[i][k] *= scale;
+        FOR_FOUR(i) if (i > k) entries[i] += corner->at[i][k] * entries[k];
+        FOR_SIXTEEN(i, j) if (j > k && i >= j) corner->at[i][j] += corner->at[i][k] * corner->at[j][k];
     }
 }
 
 FUNCTION void update_tile(Tile *tile, PANEL const real *panel, int side, int row, int column) {
-    FOR_FOUR(k) {
-        real down[4], across[4];
-        FOR_FOUR(i) down[i] = panel[IN_TILES(k, i, row)], across[i] = panel[IN_TILES(k, i, column)];
-        FOR_SIXTEEN(i, j) tile->at[i][j] += down[i] * across[j];
+    UNROLLED for (int k = 0; k < 4; k += 2) {
+        real down[4][2], across[4][2];
+        FOR_FOUR(i) FOR_TWO(h) down[i][h] = panel[IN_TILES(k + h, i, row)];
+        FOR_FOUR(j) FOR_TWO(h) across[j][h] = panel[IN_TILES(k + h, j, column)];
+        FOR_TWO(h) FOR_SIXTEEN(i, j) tile->at[i][j] += down[i][h] * across[j][h];
     }
 }
 
 // Stores the tile, and its transpose across the diagonal.
-FUNCTION void store_tile(const Tile *tile, WORK real *inverse, int pitch, int top, int left) {
-    FOR_SIXTEEN(i, j) if (top + i >= left + j)
-        inverse[(top + i) * pitch + left + j] = inverse[(left + j) * pitch + top + i] = tile->at[i][j];
+FUNCTION void store_tile(Tile *tile, WORK real *inverse, int pitch, int top, int left) {
+    WORK real *below = inverse + top * pitch + left, *above = inverse + left * pitch + top;
+    FOR_SIXTEEN(i, j) if (i < j) tile->at[i][j] = top == left ? tile->at[j][i] : tile->at[i][j];
+    FOR_FOUR(k) {
+        Four row, column;
+        FOR_FOUR(j) row.at[j] = tile->at[k][j], column.at[j] = tile->at[j][k];
+        *(WORK Four *)(below + k * pitch) = row;
+        *(WORK Four *)(above + k * pitch) = column;
+    }
 }
 
 #ifndef SWEEPS_A_BLOCK
@@ -88,7 +123,7 @@ FUNCTION void store_tile(const Tile *tile, WORK real *inverse, int pitch, int to
 FUNCTION void sweep(WORK real *records, WORK const real *matrices, int count, int n, int pitch, int size, int work,
                     int block) {
     const int side = (n + 3) / 4, tiles = side * (side + 1) / 2, turns = (tiles + LANES - 1) / LANES;
-    const int together = turns > 1 || count == 1 ? 1 : LANES / tiles, solved_at = work + 16 * side + 16;
+    const int together = turns > 1 || count == 1 ? 1 : LANES / tiles, solved_at = work + 16 * side;
     ROLLED for (int first = 0; first < count; first += together) {
         const int members = count - first < together ? count - first : together;
         Tile tile;
@@ -105,19 +140,21 @@ FUNCTION void sweep(WORK real *records, WORK const real *matrices, int count, in
                     if (turns > 1) FOR_SIXTEEN(i, j) tile.at[i][j] = waiting[i * pitch + j];
                     update_tile(&tile, record + solved_at, side, row, column);
                 }
-                if (row == step || column == step) give_to_panel(&tile, record + work, side, row, column, step);
+                give_to_panel(&tile, record + work, side, row, column, step);
+                if (row == step || column == step) FOR_SIXTEEN(i, j) tile.at[i][j] = 0;
                 if (step == side) store_tile(&tile, record, pitch, 4 * row, 4 * column);
                 else if (turns > 1) FOR_SIXTEEN(i, j) waiting[i * pitch + j] = tile.at[i][j];
             }
             TEAM_BARRIER();
             ROLLED for (int task = LANE; task < (step < side ? members * 4 * side : 0); task += LANES) {
                 WORK real *record = records + (first + task / (4 * side)) * size;
-                const int place = task % (4 * side);
-                real solved[4];
+                const int column = task % (4 * side);
+                real entries[4], pivots[4];
                 Tile corner;
-                solve_column(solved, &corner, record + work, side, place);
-                FOR_FOUR(k) record[solved_at + 4 * k * side + place] = solved[k];
-                if (place == 0) FOR_FOUR(k) record[pitch * pitch + 4 * step + k] = corner.at[k][k];
+                read_column(entries, &corner, record + work, side, column, step);
+                solve_column(entries, &corner, pivots, column, step);
+                FOR_FOUR(k) record[solved_at + IN_TILES(k, column % 4, column / 4)] = entries[k];
+                if (column == 0) FOR_FOUR(k) record[pitch * pitch + 4 * step + k] = pivots[k];
             }
             TEAM_BARRIER();
         }

@@ -61,7 +61,7 @@ class Memory:
 
     def reserve(self, count: int) -> int:
         """The offset of so many new numbers of scratch."""
-        offset = self.scratch_size + (-self.scratch_size % 8 if count >= 8 else 0)
+        offset = self.scratch_size + -self.scratch_size % (32 if count >= 2**14 else 8 if count >= 8 else 1)
         self.scratch_size = offset + count
         return offset
 

@@ -32,6 +32,7 @@ from cobnut._compiler.schedule.writes import has_gaps, hoisted, invariants, note
 
 _FOLLOWS = 5  # Rough instructions that cost less than a store and a load.
 _BEYOND_THE_CACHE, _LONG_SIDE = 2**16, 64  # Elements.
+_TURNS_IN_THE_CACHE = 16  # Elements for each lane of a GPU, whose chains share one cache.
 _MODEST = 80  # Rough instructions that take as long as storing a number in memory and reading it back.
 
 
@@ -52,12 +53,13 @@ def _scalars_of(roots: Sequence[Expr]) -> list[Expr]:
     return [each for each in nodes if not each.axes and each.kind is not Kind.BUFFER]
 
 
-def _is_quicker_again(node: Expr) -> bool:
+def _is_quicker_again(node: Expr, room: int | None) -> bool:
     """Whether it is a modest function of rows and of columns, as a kernel matrix is, and too large for a cache."""
-    if len(node.axes) < 2 or size(node.axes) < _BEYOND_THE_CACHE or min(node.axes).extent < _LONG_SIDE:
+    fewest = min(_BEYOND_THE_CACHE, _TURNS_IN_THE_CACHE * room) if room else _BEYOND_THE_CACHE
+    if len(node.axes) < 2 or size(node.axes) < fewest or min(node.axes).extent < _LONG_SIDE:
         return False
     nodes = [each for each in walk([node], lambda each: each.axes == node.axes) if each.axes == node.axes]
-    if any(each.op == "load" or is_table(each) for each in nodes):
+    if sum(each.op == "load" or is_table(each) for each in nodes) > bool(room):  # A GPU may read one matrix for it.
         return False
     return sum(FUNCTIONS[each.op].cost for each in nodes if each.op in FUNCTIONS) <= _MODEST
 
@@ -236,7 +238,7 @@ class _Scheduler:
             return bool(axes) and node.axes == axes and node.cost >= EXPENSIVE
 
         def known(node: Expr) -> bool:
-            return node.kind is Kind.REAL and node in self._computed_in and not _is_quicker_again(node)
+            return node.kind is Kind.REAL and node in self._computed_in and not _is_quicker_again(node, self._room)
 
         reached = walk((write.value for write in writes), lambda node: costly(node) and not known(node))
         nodes = list(filter(costly, reached))
