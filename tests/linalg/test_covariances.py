@@ -16,6 +16,7 @@ from cobnut._density.traced import TracedModel
 from cobnut.linalg import _blocked_sweep, _covariances
 from cobnut.linalg._blocked_sweep import Record, bound_sweep
 from tests.compiler.checks import assert_matches_eager
+from tests.devices import needs_cuda, needs_opencl
 
 
 def positive(x):
@@ -59,19 +60,37 @@ def test_every_spelling_matches_eager(device):
 
 
 SHAPES = {"one": [(37, 3), (37,)], "outcomes": [(70, 3), (11, 70)], "batch": [(7, 1, 5, 2), (7, 3, 5)]}
+# On the host both engines call the same routine.
+every_path = pytest.mark.parametrize(
+    "engine, device",
+    [("fused", "cpu"), *(pytest.param(each, "cuda", marks=needs_cuda) for each in ("fused", "batched"))],
+)
 
 
 @pytest.mark.slow_except("one")
+@every_path
 @pytest.mark.parametrize("shapes", SHAPES)
-def test_matches_eager(shapes, runner):
+def test_matches_eager(shapes, engine, device):
     with verifying():
-        assert_matches_eager(normal, SHAPES[shapes], **runner)
+        assert_matches_eager(normal, SHAPES[shapes], device, engine=engine)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("engine, device", [("batched", "cpu"), pytest.param("fused", "opencl", marks=needs_opencl)])
+def test_two_covariances(engine, device):
+    """In a team, the first matrices are swept together, and the second's tiles wait in memory."""
+
+    def both(x, z):
+        return [normal(x, x[..., 1]), normal(z, z[:, 1])]
+
+    assert_matches_eager(both, [(9, 5, 2), (70, 2)], device, engine=engine)
+
+
+@pytest.mark.slow
+@every_path
 @pytest.mark.parametrize("n", [21, 301])
-def test_float32(n, runner):
-    assert_matches_eager(normal, [(n, 2), (n,)], dtype=torch.float32, tolerance=3e-4, **runner)
+def test_float32(n, engine, device):
+    assert_matches_eager(normal, [(n, 2), (n,)], device, dtype=torch.float32, tolerance=3e-4, engine=engine)
 
 
 def changed_matrix(x, y):
@@ -87,6 +106,7 @@ def changed_factor(x, y):
     return [T.MultivariateNormal(y, scale_tril=each).log_prob(y / 2) for each in (fixed, doubled)]
 
 
+@pytest.mark.slow
 def test_a_factor_that_no_longer_stands_for_its_matrix(device):
     assert_matches_eager(lambda x, y: [changed_matrix(x, y), changed_factor(x, y)], [(5, 2), (5,)], device)
 
@@ -103,6 +123,7 @@ def test_inside_loops_vmap_and_gradients(device):
     assert_matches_eager(several, [(5, 2), (2, 5)], device)
 
 
+@pytest.mark.slow
 def test_derivatives_of_every_order():
     def terms(x, y):
         return _covariances.square_distances(positive(x), y) + _covariances.log_determinant(positive(x))
@@ -116,14 +137,15 @@ def test_derivatives_of_every_order():
 
 
 @pytest.mark.slow_except("6")
-@pytest.mark.parametrize("n", [6, 140])
-def test_a_bad_covariance_rejects_its_own_chain_alone(n, runner):
+@every_path
+@pytest.mark.parametrize("n", [6, 40, 140])
+def test_a_bad_covariance_rejects_its_own_chain_alone(n, engine, device):
     def model(m):
         matrix = torch.eye(n)
         matrix[-2, -2], matrix[0, -1] = m.param("x", shape=2)
         m.observe("y", D.MultivariateNormal(torch.zeros(n), matrix), torch.ones(n))
 
-    density = cn.compile(model, **runner)
+    density = cn.compile(model, engine=engine, device=device)
     q = [[2, 0], [-1, 0], [0, 0], [math.nan, 0], [math.inf, 0], [2, 1e-5], [2, math.nan], [2, 1e-7]]
     values, gradients = density.log_density_and_gradient(torch.tensor(q, dtype=torch.float64, device=density.device))
     expected = -(n * math.log(2 * math.pi) + math.log(2) + n - 0.5) / 2
@@ -175,12 +197,13 @@ CHOLESKY_ERROR = 3e-3  # A few times what LAPACK's own factorisation leaves in t
 
 @pytest.mark.slow
 @needs_long_double
-def test_an_ill_conditioned_kernel(runner):
+@every_path
+def test_an_ill_conditioned_kernel(engine, device):
     def model(m, matrix, y):
         m.observe("y", D.MultivariateNormal(torch.zeros(len(y)), m.param("scale") * matrix), y)
 
     matrix, y = smooth_kernel(260)
-    density = cn.compile(model, {"matrix": matrix, "y": y}, **runner)
+    density = cn.compile(model, {"matrix": matrix, "y": y}, engine=engine, device=device)
     value, _ = density.log_density_and_gradient(torch.ones(1, dtype=torch.float64, device=density.device))
     assert abs(2 * value.item() + 260 * math.log(2 * math.pi) + in_long_double(matrix, y)) < CHOLESKY_ERROR
 

@@ -31,9 +31,9 @@ OTHERS = [
 JOINS = [lambda a, b: a.sin() * b, lambda a, b: (a.T - b).tanh(), lambda a, b: torch.where(a > 0, b, a.cos())]
 
 
-@pytest.mark.slow_except("2")
-@pytest.mark.parametrize("columns", [2, 11])
-def test_random_programs(columns, runner):
+@pytest.mark.slow
+@pytest.mark.parametrize("columns, engine", [(2, "batched"), (11, "fused")])
+def test_random_programs(columns, engine, device):
     def programs(x):
         choose, totals = random.Random(columns).choice, []
         for last in [*SYMMETRIC, *OTHERS]:
@@ -41,7 +41,7 @@ def test_random_programs(columns, runner):
             totals.append(choose(JOINS)(matrix, last(x)).sin().sum())
         return totals
 
-    assert_matches_eager(programs, [(N, columns)], **runner)
+    assert_matches_eager(programs, [(N, columns)], device, engine=engine)
 
 
 @pytest.mark.parametrize("columns, products, sums", [(2, 0, 3), (11, 1, 1)])
@@ -57,6 +57,8 @@ def test_each_pair_of_sums_becomes_one(columns, products, sums):
 
 
 @pytest.mark.slow
-def test_a_large_kernel_matrix_that_is_not_symmetric(runner):
+def test_a_large_kernel_matrix_that_is_not_symmetric(device):
     """Its factors are computed again in the backward pass, and its gradient is stored once for both products."""
-    assert_matches_eager(lambda x, z: (x @ z.T).tanh().exp().sum(0).sin(), [(260, 2), (260, 2)], **runner)
+    assert_matches_eager(
+        lambda x, z: (x @ z.T).tanh().exp().sum(0).sin(), [(260, 2), (260, 2)], device, engine="batched"
+    )
