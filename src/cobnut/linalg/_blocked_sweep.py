@@ -16,7 +16,7 @@ from cobnut._runtime import defines, kernel_source, open_target, prelude
 BLOCK = 128
 """The most rows that one team keeps in its registers."""
 _COPYING_LANES = 256
-_MANY_MATRICES = 48  # With fewer, narrow products do not fill the device.
+_MANY_MATRICES = 32  # With fewer, narrow products do not fill the device.
 
 
 def triangle(n: int, side: int) -> int:
