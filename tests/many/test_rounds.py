@@ -39,10 +39,10 @@ def test_each_fit_goes_on_as_far_as_it_needs(keep, device):
 
 @pytest.mark.slow
 def test_ctrl_c_keeps_the_last_whole_round_and_a_store_goes_on(tmp_path, monkeypatch):
-    def interrupted(engine, *arguments, sound=launch.drive):
+    def interrupted(engine, *arguments, sound=launch.drive, **options):
         if engine.settings.draws > 100:
             raise KeyboardInterrupt
-        sound(engine, *arguments)
+        sound(engine, *arguments, **options)
 
     options = OPTIONS | GOAL | {"device": "cpu", "keep": "w"}
     with monkeypatch.context() as patch:

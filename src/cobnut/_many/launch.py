@@ -70,28 +70,32 @@ class Launch:
             checkpoints = Checkpoints(engine, store, 0, 0, {"choices": dataclasses.asdict(choices)})
         try:
             with progress_bar(engine.settings, shown) as show:
-                drive(engine, show, checkpoints)
+                drive(engine, show, checkpoints, has_other_draws=not store)
             if store and held < self._options.settings.kept:
                 store.verify()
         finally:
-            with deferring_interrupt():
-                self.draws = self.stored(store) if store else engine.results()
-                self._measure_dropped(engine)
-                self.report = {
-                    "length": self.draws[1]["lp"].shape[1],
-                    "statistics": list(self.draws[1]),  # A store from an earlier release has fewer.
-                    "failures": self._failures(engine),
-                    "bad_gradients": self._by_member(points_with_bad_gradients(engine.chains)),
-                    "jumps": self._by_member(points_beyond_jumps(engine.chains)),
-                    "dropped": list(self._dropped.shape),
-                    "facts": choices.facts(
-                        engine, {"reparameterize": self._centring(engine), "modes": without_modes(engine.chains).choice}
-                    ),
-                    "modes": {
-                        str(self.members[fit]): list(each)
-                        for fit, each in warm_up_of(engine).mode_reports(engine.chains).items()
-                    },
-                }
+            if not engine.is_halted:  # Otherwise a step has been abandoned, and still runs.
+                with deferring_interrupt():
+                    self._keep(engine, choices, store)
+
+    def _keep(self, engine: Engine, choices: Choices, store: Store | None) -> None:
+        self.draws = self.stored(store) if store else engine.results()
+        self._measure_dropped(engine)
+        self.report = {
+            "length": self.draws[1]["lp"].shape[1],
+            "statistics": list(self.draws[1]),  # A store from an earlier release has fewer.
+            "failures": self._failures(engine),
+            "bad_gradients": self._by_member(points_with_bad_gradients(engine.chains)),
+            "jumps": self._by_member(points_beyond_jumps(engine.chains)),
+            "dropped": list(self._dropped.shape),
+            "facts": choices.facts(
+                engine, {"reparameterize": self._centring(engine), "modes": without_modes(engine.chains).choice}
+            ),
+            "modes": {
+                str(self.members[fit]): list(each)
+                for fit, each in warm_up_of(engine).mode_reports(engine.chains).items()
+            },
+        }
 
     def _measure_dropped(self, engine: Engine) -> None:
         if moments := engine.dropped_moments():

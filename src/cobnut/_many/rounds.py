@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cobnut._inference.engines.watch import Abandoned
 from cobnut._inference.run.options import Options
 from cobnut._many.batch import Batch
 from cobnut._many.data_sets import DataSets
@@ -83,7 +84,7 @@ class Rounds:
         """Ctrl-C ends the block, and the call goes on to return what it has. Several ranks just stop."""
         try:
             yield
-        except KeyboardInterrupt:
-            if self._ranks.size > 1:
+        except KeyboardInterrupt as interrupt:
+            if self._ranks.size > 1 or isinstance(interrupt, Abandoned):
                 raise
             self._is_interrupted = True

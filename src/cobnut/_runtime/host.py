@@ -7,8 +7,8 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -111,9 +111,16 @@ def _launch(function: Any, workers: int, *arguments: Argument) -> None:
 
     if workers == 1:
         return work(0)
-    # ctypes releases the GIL. Leaving the block waits for every worker, after Ctrl-C too.
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(work, range(workers)))
+    # ctypes releases the GIL. Daemons do not keep a process from ending while a step that it has abandoned runs.
+    threads = [threading.Thread(target=work, args=(worker,), daemon=True) for worker in range(1, workers)]
+    try:
+        for thread in threads:
+            thread.start()
+        work(0)
+    finally:  # After Ctrl-C too, since the workers write to the caller's memory.
+        for thread in threads:
+            if thread.ident is not None:
+                thread.join()
 
 
 def _memory_bounds() -> list[int]:

@@ -1,5 +1,6 @@
 import _thread
 import math
+import time
 
 import pytest
 import torch
@@ -123,6 +124,8 @@ def test_ctrl_c_returns_the_draws_so_far(after, monkeypatch, device, tmp_path):
         advance(engine, 50)
         if reached:
             _thread.interrupt_main()
+            while not engine.is_halted:  # The caller's thread hears it.
+                time.sleep(0.001)
 
     monkeypatch.setattr(FusedEngine, "advance", interrupted)
     with pytest.warns(UserWarning, match="interrupted"):

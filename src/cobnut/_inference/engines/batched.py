@@ -132,6 +132,8 @@ class BatchedEngine(Engine):
     def advance(self, steps: int) -> None:
         with exact_arithmetic():
             for _ in range(steps):
+                if self.is_halted:
+                    return
                 self._tick()
 
     def add_ranks(self, add_up: Callable[[Tensor], Any]) -> None:

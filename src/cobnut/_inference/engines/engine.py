@@ -17,6 +17,8 @@ from cobnut._model.layout import Layout
 from cobnut._results.diagnostics.batch_means import BatchMoments
 from cobnut._runtime import Memory, Target, defines, kernel_source
 
+_HALTED = -2  # A stop that every chain has passed, even in its search at iteration -1.
+
 
 class Progress(NamedTuple):
     slowest: int  # Iterations of the chain that has fewest, warm-up included.
@@ -31,6 +33,7 @@ class Engine:
     chunk_seconds: float
     lanes: int
     notes: Sequence[str] = ()
+    is_halted = False
     separate_vectors: Sequence[str] = ()  # Those that the density needs as arrays of their own.
 
     def __init__(self, target: Target, settings: Settings, sampler: Sampler, layout: Layout, kept: KeptValues) -> None:
@@ -97,6 +100,21 @@ class Engine:
     def advance(self, steps: int) -> None:
         """Starts up to `steps` more evaluations for each chain. Results do not depend on how steps are divided."""
         raise NotImplementedError
+
+    def wait(self) -> None:
+        """For the steps under way."""
+        if not self._target.simd:
+            self._target.download(self._stop).cpu()
+
+    def halt(self) -> None:
+        """From another thread, cuts `advance` short until `release`. Steps that a GPU has been given still run."""
+        self.is_halted = True
+        if self._target.simd:
+            self._target.overwrite(self._stop, torch.tensor([_HALTED], device="cpu"))
+
+    def release(self) -> None:
+        self.is_halted = False
+        self._instruct()
 
     def _collect(self, everything: bool) -> None:
         """Brings kept draws into the buffer, if the kernel has not."""

@@ -58,6 +58,7 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *s
         TEAM_BARRIER();
 
         for (i64 step = 0; step < budget && may_step(&chain, &settings); step++) {
+            if (LANES == 1 && chain.iteration >= *(GLOBAL const volatile i64 *)stop) break;  // For Ctrl-C.
             int failed;
             prepare_step(&chain, &settings, v);
             TEAM_BARRIER();

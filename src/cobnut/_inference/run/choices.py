@@ -15,13 +15,13 @@ from cobnut._inference.engines.batched import BatchedEngine
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.fused import FusedEngine
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.engines.watch import SLOW_STEP, TYPICAL_STEPS, warn_of_slow_step
 from cobnut._inference.nuts.sampler import Nuts
 from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import MetricPlan, plan_metric
 from cobnut._inference.warmup.pooled import unpooled, warm_up_of
 from cobnut._runtime import Device, open_target, parse_device
 
-_TYPICAL_STEPS = 20  # Leapfrog steps a draw.
 # What a GPU's extra launches and copies cost. It also leaves a run on the CPU if the two are equally quick.
 _GPU_START_SECONDS = 0.1
 _ENGINES: dict[str, Any] = {"fused": FusedEngine, "batched": BatchedEngine}
@@ -93,7 +93,7 @@ def _quickest_first(traced: TracedModel, settings: Settings, device: Device | No
         for each in ([device] if device else [torch.device("cpu"), *gpu])
         for kind in candidates(traced, engine, each)
     ]
-    steps = _TYPICAL_STEPS * settings.iterations
+    steps = TYPICAL_STEPS * settings.iterations
     return sorted(options, key=lambda each: steps * each.speed.step + _GPU_START_SECONDS * (each.device.type != "cpu"))
 
 
@@ -112,6 +112,8 @@ def start_engine(
     metric: str,
 ) -> tuple[Engine, Choices]:
     options = _quickest_first(traced, settings, device, engine)
+    if options[0].speed.step > SLOW_STEP:
+        warn_of_slow_step("should take about {}", options[0].speed.step, settings)
     obstacle = traced.obstacle and f"the operation {traced.obstacle!r}"
     while True:
         best = options[0]

@@ -16,6 +16,7 @@ from cobnut._inference.engines.batched import BatchedEngine
 from cobnut._inference.engines.draw_buffer import Draws, KeptValues, dropped_names, no_draws
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.settings import derived_seed
+from cobnut._inference.engines.watch import Abandoned
 from cobnut._inference.nuts.sampler import points_beyond_jumps, points_with_bad_gradients, statistics_of
 from cobnut._inference.run.attach_data import attach_data
 from cobnut._inference.run.checkpoints import Checkpoints
@@ -189,8 +190,8 @@ class Job:
             checkpoints, complete = started and self._take_up(*started), True
         try:
             self._drive(started and started[0], checkpoints)
-        except KeyboardInterrupt:
-            if self._ranks.size > 1:
+        except KeyboardInterrupt as interrupt:
+            if self._ranks.size > 1 or isinstance(interrupt, Abandoned):
                 raise
             complete = False
         with self._dividing_chains.together():
