@@ -9,6 +9,7 @@ import torch
 
 from cobnut._runtime import cache
 from cobnut._runtime.target import Argument, Kernel, TorchMemory, as_integers, team_size
+from cobnut._support.torch_internals import current_cuda_device, current_cuda_stream
 
 _MAX_LANES = 512  # Leaves 128 registers a lane.
 _LANES_PER_MULTIPROCESSOR = 512  # Enough to hide the latency of float64 arithmetic.
@@ -74,7 +75,7 @@ def _allow_shared(kernel: Any, index: int, size: int) -> None:
 
 
 def _launch(index: int, kernel: Any, block: _Block, workers: int, *arguments: Argument) -> None:
-    if torch.cuda.current_device() != index:
+    if current_cuda_device() != index:
         with torch.cuda.device(index):
             return _launch(index, kernel, block, workers, *arguments)
     if getattr(_thread, "index", None) != index:  # A thread that has only allocated has no context yet.
@@ -83,8 +84,7 @@ def _launch(index: int, kernel: Any, block: _Block, workers: int, *arguments: Ar
         Device(index).set_current()
         _thread.index = index
     # cuda.core passes a Python integer in the width of a pointer.
-    stream = torch.cuda.current_stream(index).cuda_stream
-    _launcher(index, stream, workers, block)(kernel, *as_integers(arguments))
+    _launcher(index, current_cuda_stream(index), workers, block)(kernel, *as_integers(arguments))
 
 
 @functools.lru_cache(maxsize=1024)

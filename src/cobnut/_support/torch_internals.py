@@ -156,6 +156,16 @@ def dispatch_is_idle(args: tuple[Any, ...]) -> bool:
     return True
 
 
+def current_cuda_device() -> int:
+    """Once CUDA has started. This and the next skip Python's wrappers, which take as long as a launch."""
+    return torch._C._cuda_getDevice()
+
+
+def current_cuda_stream(index: int) -> int:
+    """The driver's handle of it."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 def dispatch_modes() -> list[TorchDispatchMode]:
     """Those that are active, such as a tracer."""
     return _get_current_dispatch_mode_stack()
