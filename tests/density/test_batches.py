@@ -41,6 +41,7 @@ LARGE = {
     "gaps": (lambda x: torch.stack([torch.zeros(99, 98, 5), x.sin()], 2), [(99, 98, 5)]),
     "few columns": (lambda b: (noise(ROWS, 5) @ b).sin(), [(5,)]),
     "product": (lambda b: F.softplus(noise(ROWS, 20) @ b), [(20,)]),
+    "wide product": (lambda b: (noise(30, 600) @ b / 9).sin(), [(600,)]),
     "layers": (lambda u, v: ((noise(600, 30) @ u).tanh() @ v).sin(), [(30, 40), (40, 12)]),
     "factorisation": (lambda a, y: D.MultivariateNormal(0 * y, square(a / 9)).log_prob(y), [(90, 90), (90,)]),
 }

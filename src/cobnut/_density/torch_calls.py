@@ -62,6 +62,9 @@ def product(first: Rows, second: Rows, result: Rows) -> Callable[[], Any]:
 def _rows_times_matrix(rows: Tensor, matrix: Tensor, out: Tensor) -> Callable[[], Any]:
     """One product serves every chain, and reads the matrix once."""
     length = len(matrix)
+    if not out.is_cuda and matrix.stride(0) == 1 and len(rows) < out.shape[1] < length:
+        # A CPU's BLAS would copy all of a wide matrix into panels, for a few rows. As the left factor it is streamed.
+        return lambda: out.copy_(torch.mm(matrix.T, rows.T).T)
     if not out.is_cuda or length < _LONG_SUM or out.numel() > _SMALL_RESULT:
         return functools.partial(torch.mm, rows, matrix, out=out)
     most = torch.cuda.get_device_properties(out.device).multi_processor_count
