@@ -113,7 +113,7 @@ def _kernel_text(name: str, stages: Sequence[Stage], emitters: Sequence[Emitter]
     """Each stage takes a range of the kernel's parts. Those of one team come first, since they take the longest."""
     pairs = sorted(zip(stages, emitters, strict=True), key=lambda pair: pair[0].parts)
     *starts, parts = [0, *itertools.accumulate(stage.parts for stage, _ in pairs)]
-    functions, calls, (lanes, together) = [], [], stages[0].team
+    functions, calls, (lanes, together, roomy) = [], [], stages[0].team
     for number, (start, (stage, emitter)) in enumerate(zip(starts, pairs, strict=True)):
         own = f"{name}_{number}" if len(stages) > 1 else name
         functions.append(c_function(f"FUNCTION void {own}(STAGE_PARAMETERS)", [*emitter.lines_that_hand_over()]))
@@ -122,7 +122,9 @@ def _kernel_text(name: str, stages: Sequence[Stage], emitters: Sequence[Emitter]
         )
     if len(stages) > 1:
         functions.append(c_function(f"FUNCTION void {name}(STAGE_PARAMETERS)", calls))
-    kernel = f"STAGE_KERNEL(run_{name}, {name}, {parts}, {together}, {max(each.shared for each in emitters)})"
+    kernel = (
+        f"STAGE_KERNEL(run_{name}, {name}, {parts}, {together}, {int(roomy)}, {max(each.shared for each in emitters)})"
+    )
     return "\n".join([f"#if LANES == {lanes}", *functions, kernel, "#endif", ""])
 
 

@@ -11,9 +11,10 @@ typedef long long i64;
 // A wide team is chosen to keep 512 lanes on a multiprocessor, and its registers must leave room for that.
 #define RESIDENT_TEAMS (LANES == 32 ? 8 : 512 / LANES)
 #define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_TEAMS) name(__VA_ARGS__)
-// A thread block of several teams, each of which must be a warp.
-#define TEAMS_KERNEL(name, teams, ...) \
-    extern "C" __global__ void __launch_bounds__(teams * LANES, teams > 1 ? 16 / teams : RESIDENT_TEAMS) name(__VA_ARGS__)
+// A thread block of several teams, each of which must be a warp. A `roomy` one may fill a multiprocessor's registers.
+#define TEAMS_KERNEL(name, teams, roomy, ...) \
+    extern "C" __global__ void __launch_bounds__(teams * LANES, roomy ? 1 : teams > 1 ? 16 / teams : RESIDENT_TEAMS) \
+    name(__VA_ARGS__)
 #define TEAMS(teams) teams
 #define TEAM (LANES > 32 ? 0 : (int)threadIdx.x / LANES)
 #define FUNCTION static __device__ __forceinline__

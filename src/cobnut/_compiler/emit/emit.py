@@ -209,10 +209,11 @@ class Emitter:
 
     def _sum_segments(self, step: SumSegments) -> None:
         *rest, groups = step.target.shape
-        tables = [self._memory.tables.of_buffer(each, "indices") for each in (step.starts, step.long_groups)]
+        tables = [self._memory.tables.of_buffer(each, "indices") for each in step[2:] if each]
         pointers = [
             *map(self._memory.pointer, (step.target, step.partial)),
             *(f"{name} + {hole(at)}" for name, at in tables),
+            *(["1"] if step.places else ["0", "0"]),
         ]
         sizes, part = holes([math.prod(rest), groups, step.partial.shape[-1]]), "part" if self._parts > 1 else "0"
         call = f"sum_segments({', '.join(pointers)}, {sizes}, {part}, {self._parts}, exchange);"

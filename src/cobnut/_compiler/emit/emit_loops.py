@@ -155,7 +155,7 @@ class LoopWriter:
             for operation, names in _by_operation(enclosing).items()
         ]
         small = depth + 1 == len(loop.order) and loop.batch == 1 and self._values.costs[-1] <= _SMALL_BODY
-        macro = "FOR_LANES_UNROLLED" if small else "FOR_LANES"
+        macro = "FOR_LANES_UNROLLED" if small and not loop.tile else "FOR_LANES"
         head = f"{macro}({', '.join([index, extent, *clauses, *self._products.clauses()])})"
         return [*braced(head, body), *self._products.reliefs()]
 

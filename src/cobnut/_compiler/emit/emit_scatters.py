@@ -6,7 +6,7 @@ from collections import defaultdict
 from cobnut._compiler.emit.emit_values import Values
 from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.expr import Expr
-from cobnut._compiler.schedule.steps import Loop, Slots, Write
+from cobnut._compiler.schedule.steps import SLOT_ROWS, Loop, Write
 
 
 class Scatters:
@@ -54,9 +54,13 @@ class Scatters:
         group = f"{array}[{hole(offset)} + first + row]"
         return [f"{self._element(write, group)} += {self._value(write, 'row')};" for write in writes]
 
-    def _pieces(self, slots: Slots, writes: list[Write], runs: dict[Write, str]) -> list[str]:
-        tables = (self._memory.tables.of_buffer(each, "indices") for each in slots)
-        row, piece = (f"{array}[{hole(offset)} + first + slot]" for array, offset in tables)
-        ends = [f"{self._element(write, piece)} = {runs[write]}, {runs[write]} = 0" for write in writes]
+    def _pieces(self, slots: Expr, writes: list[Write], runs: dict[Write, str]) -> list[str]:
+        array, offset = self._memory.tables.of_buffer(slots, "indices")
+        slot, room = f"{array}[{hole(offset)} + first + slot]", writes[0].target.shape[0] * self._rows // slots.shape[0]
+        row, piece = f"({slot} & {SLOT_ROWS - 1})", f"(u32){slot} / {SLOT_ROWS}"
+        starts = (f"({self._memory.pointer(write.target)} + first / {self._rows} * {hole(room)})" for write in writes)
+        ends = [
+            f"{start}[{piece}] = {runs[write]}, {runs[write]} = 0" for start, write in zip(starts, writes, strict=True)
+        ]
         sums = [f"{runs[write]} += {self._value(write, row)};" for write in writes]
-        return [*sums, f"if ({piece} >= 0) {', '.join(ends)};"]
+        return [*sums, f"if ({slot} >= 0) {', '.join(ends)};"]

@@ -38,28 +38,30 @@ FUNCTION int any_member(const int *flags, int count) {
 #define RELIEVE(sum, product, limit) if (!(product <= limit)) sum += log1p(product), product = 0
 #endif
 
-// totals[row][g] = the sum of partials[row][starts[g] : starts[g + 1]]. A lane owns a short group, and the team
-// shares each long one; `long_groups` lists those, and is padded with -1. This team is one of `parts`.
+// totals[row][g] = the sum of partials[row][starts[g] : starts[g + 1]], or at those `places` if they are given. A lane
+// owns a short group, and the team shares each long one; `long_groups` lists those, and is padded with -1. This team is
+// one of `parts`.
+#define PARTIAL(chunk) partials[has_places ? places[chunk] : chunk]
 FUNCTION void sum_segments(WORK real *restrict totals, WORK const real *restrict partials, GLOBAL const int *starts,
-                           GLOBAL const int *long_groups, int rows, int groups, int chunks, int part, int parts,
-                           SHARED wide *exchange) {
+                           GLOBAL const int *long_groups, GLOBAL const int *places, int has_places, int rows,
+                           int groups, int chunks, int part, int parts, SHARED wide *exchange) {
     for (int row = 0; row < rows; row++, totals += groups, partials += chunks) {
         for (int group = part * LANES + LANE; group < groups; group += parts * LANES) {
             const int first = starts[group], end = starts[group + 1];
             if (end - first > LONG_SEGMENT) continue;
             real total = 0;
 #if LANES == 1
-            for (int chunk = first; chunk < end; chunk++) total += partials[chunk];
+            for (int chunk = first; chunk < end; chunk++) total += PARTIAL(chunk);
 #else
             ROLLED for (int chunk = first; chunk < end; chunk += 8)  // Eight loads then wait for memory together.
-                UNROLLED for (int k = 0; k < 8; k++) total += chunk + k < end ? partials[chunk + k] : 0;
+                UNROLLED for (int k = 0; k < 8; k++) total += chunk + k < end ? PARTIAL(chunk + k) : 0;
 #endif
             totals[group] = total;
         }
         for (int place = parts - 1 - part; place < chunks / LONG_SEGMENT && long_groups[place] >= 0; place += parts) {
             const int group = long_groups[place], first = starts[group], count = starts[group + 1] - first;
             wide total = 0;
-            FOR_LANES_UNROLLED(chunk, count, reduction(+: total)) total += partials[first + chunk];
+            FOR_LANES_UNROLLED(chunk, count, reduction(+: total)) total += PARTIAL(first + chunk);
             TEAM_REDUCE(SUM, &total, 1, exchange);
             if (LANE == 0) totals[group] = total;
         }

@@ -108,7 +108,7 @@ def _verify_write(expressions: ExpressionVerifier, write: Write, in_tiles: bool 
 
 
 def _verify_sum_segments(expressions: ExpressionVerifier, step: SumSegments) -> None:
-    expressions.verify(step)
+    expressions.verify(filter(None, step))
     *kept, groups = step.target.shape
     fits = list(step.partial.shape[:-1]) == kept and step.starts.shape == (groups + 1,)
     require(fits, "A segmented sum's buffers must have shapes that agree.")

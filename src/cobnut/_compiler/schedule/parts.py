@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cobnut._compiler.build.buffers import renaming
-from cobnut._compiler.ir.expr import Axis, Kind, buffer, literal, make, size, walk
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, buffer, literal, make, size, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
-from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable, variables
+from cobnut._compiler.ir.positions import axes_of, in_loop_order, row_major, unflatten, variable, variables
 from cobnut._compiler.ir.substitute import load
 from cobnut._compiler.schedule.steps import (
     WARP,
@@ -38,6 +38,7 @@ _PRODUCT_A_TEAM = 2**21  # Multiplications.
 _TILES_A_PART, _PARTS_OF_TILES = 8, 8
 _SPARE_ROOM = 2 * MOST_LANES  # With less, one team a chain occupies the device.
 _MOST_TURNS = 32  # Of one lane.
+_MOST_LIVE = 48  # Numbers that a lane with the usual registers can hold throughout a loop.
 # In rough instructions: a lane's wait for memory in each turn, and the two launches that spreading a step may add.
 _WAIT, _LAUNCHES = 60, 700
 
@@ -45,6 +46,7 @@ _WAIT, _LAUNCHES = 60, 700
 class Team(NamedTuple):
     lanes: int
     together: int = 1  # How many make a thread block.
+    roomy: bool = False  # Whether a multiprocessor need hold only one block, so that a lane has twice the registers.
 
 
 THREAD = Team(1)
@@ -115,7 +117,7 @@ def _team_for(loop: Loop, room: int | None) -> Team | None:
     if not loop.lane_axis or points < 2 * MOST_LANES:
         return None
     if points >= _MANY_POINTS or loop.tile:
-        return WARPS
+        return WARPS._replace(roomy=_live_numbers(loop) > _MOST_LIVE)
     extent, team = loop.lane_axis.extent, BLOCK if loop.lane_axis.extent >= BLOCK.lanes else WARPS
     turns = points // extent * -(-extent // MOST_LANES)
     is_full = room < _SPARE_ROOM and team is BLOCK
@@ -127,6 +129,13 @@ def _cost(loop: Loop) -> int:
     nodes = walk((write.value for write in loop.writes), lambda node: bool(node.axes) and node not in loop.reloads)
     inner = (node for node in nodes if node.axes and node.varies)
     return sum(FUNCTIONS[node.op].cost if node.op in FUNCTIONS and node not in loop.reloads else 1 for node in inner)
+
+
+def _live_numbers(loop: Loop) -> int:
+    """Its totals, and the scalars that it reads."""
+    nodes = walk((write.value for write in loop.writes), lambda node: bool(node.axes) and node not in loop.reloads)
+    scalars = [node for node in nodes if node.varies and not node.axes and node.kind is Kind.REAL]
+    return len(scalars) + sum(not write.kept and not write.key for write in loop.writes)
 
 
 def _spread_segments(step: SumSegments, room: int | None) -> Spread:
@@ -143,22 +152,24 @@ def _spread_segments(step: SumSegments, room: int | None) -> Spread:
     return Spread(step, min(_MOST_PARTS, wanted), team)
 
 
+def _wanted_parts(loop: Loop, team: Team, room: int | None) -> int:
+    points = size(loop.order)
+    if not room:  # Each part of a scatter has a sum for every group.
+        groups = sum(write.target.shape[-1] for write in loop.writes if write.key)
+        return -(-points // max(_POINTS_A_THREAD, 2 * groups))
+    if loop.tile:
+        return -(-points // loop.tile.rows)
+    turns = _MOST_TURNS
+    if any(write.operation and write.kept and loop.lane_axis not in write.kept for write in loop.writes):
+        turns *= size(loop.order[:-1])  # Each row ends in a sum across the lanes, which its own turns must repay.
+    # The teams run in waves that fill the device, and the last should be nearly full too.
+    waves = -(-points // (turns * room))
+    return -(-waves * room // team.lanes)
+
+
 def _split(loop: Loop, team: Team, room: int | None) -> tuple[Axis, int]:
     """The axis that gives the most parts, and each one's share of it. The lanes' own axis is preferred."""
-    points = size(loop.order)
-    # Where each row ends in a sum across the lanes, that sum must be repaid by the turns within one row.
-    rows = loop.order[: loop.order.index(loop.lane_axis)] if loop.lane_axis else ()
-    turns = _MOST_TURNS * (
-        size(rows)
-        if any(each.operation and loop.lane_axis not in each.kept and each.kept for each in loop.writes)
-        else 1
-    )
-    grain = team.lanes * min(turns, -(-points // (2 * room))) if room else _POINTS_A_THREAD
-    if loop.tile:  # On a CPU, each part has a sum for every group.
-        grain = (
-            loop.tile.rows if room else max(grain, 2 * sum(each.target.shape[-1] for each in loop.writes if each.key))
-        )
-    wanted = min(_MOST_PARTS, -(-points // grain))
+    wanted = min(_MOST_PARTS, _wanted_parts(loop, team, room))
     width = loop.tile.rows if loop.tile else team.lanes if room else _SIMD_UNIT
 
     def share(axis: Axis) -> int:
@@ -196,11 +207,19 @@ def _spread_loop(loop: Loop, team: Team, room: int | None) -> Iterator[Spread]:
     yield Spread(shared, parts, team)
     totals: dict[tuple[Axis, ...], list[Write]] = {}
     for write, memory in partial.items():
-        names = renaming(each for each in axes_of(memory.shape) if each.extent > 1)
-        indices = [variable(names.get(each, each)) for each in axes_of(memory.shape)]
-        domain = tuple(names.values())
-        total = Write(write.target, tuple(indices[1:]), load(memory, indices), domain, write.operation)
-        totals.setdefault(domain, []).append(total)
+        total = _total(write, memory, room)
+        totals.setdefault(total.domain, []).append(total)
     for group in totals.values():
         for step in with_fills(loop_over(group, not room)):
             yield from spread(step, room)
+
+
+def _total(write: Write, partial: Expr, room: int | None) -> Write:
+    """Adds up the parts. If a GPU's lanes are to divide those, the elements make one axis, which teams can divide."""
+    parts, *shape = partial.shape
+    is_flat = room and math.prod(shape) < parts
+    axes = axes_of([parts, math.prod(shape)] if is_flat else partial.shape)
+    names = renaming(each for each in axes if each.extent > 1)
+    part, *indices = (variable(names.get(each, each)) for each in axes)
+    indices = unflatten(indices[0], shape, row_major(shape)) if is_flat else indices
+    return Write(write.target, tuple(indices), load(partial, [part, *indices]), tuple(names.values()), write.operation)

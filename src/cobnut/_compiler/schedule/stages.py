@@ -9,12 +9,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cobnut._compiler.ir.expr import Expr, size
+from cobnut._compiler.ir.expr import Expr, size, walk
 from cobnut._compiler.schedule.accesses import predecessors
-from cobnut._compiler.schedule.parts import BLOCK, LARGE_BLOCK, MEMBERS, MOST_LANES, THREAD, WARPS, Team, spread
+from cobnut._compiler.schedule.parts import BLOCK, MOST_LANES, THREAD, Team, spread
 from cobnut._compiler.schedule.steps import WARP, Assign, CallTorch, Loop, Repeat, Step, SumSegments, flattened
 
 _USUAL_LANES = 128
+_MANY_SCALARS = 150
 
 
 class Stage(NamedTuple):
@@ -43,7 +44,7 @@ def into_stages(steps: Sequence[Step], scalars: Sequence[Expr], room: int | None
     while waiting:
         ready = [number for number in waiting[:-1] if before[number] <= done]
         calls = [number for number in ready if isinstance(tasks[number].steps[0], CallTorch)]
-        apart = [tasks[number].team for number in ready if tasks[number].team in (WARPS, MEMBERS, LARGE_BLOCK)]
+        apart = [tasks[number].team for number in ready if tasks[number].team not in (None, THREAD, BLOCK)]
         if calls:
             taken = calls
             stages += [step for number in calls for step in tasks[number].steps if isinstance(step, CallTorch)]
@@ -115,12 +116,25 @@ def _strands(tasks: Sequence[_Task], small: list[int], before: Sequence[set[int]
 
 
 def _kernel(tasks: Sequence[_Task], room: int | None) -> list[Stage]:
-    team = next((task.team for task in tasks if task.team), None if room else THREAD)
-    if team is None:
-        width = max(_width(task.steps) for task in tasks)
-        most = min(MOST_LANES, max(room or 0, _USUAL_LANES if width > BLOCK.lanes else WARP))
-        team = Team(max(WARP, min(2 ** (width - 1).bit_length(), 2 ** (most.bit_length() - 1))))
+    team = next((task.team for task in tasks if task.team), None) or (_team_for_small(tasks, room) if room else THREAD)
     return [Stage(task.steps, task.parts, team, place > 0) for place, task in enumerate(tasks)]
+
+
+def _team_for_small(tasks: Sequence[_Task], room: int) -> Team:
+    width = max(_width(task.steps) for task in tasks)
+    most = min(MOST_LANES, max(room, _USUAL_LANES if width > BLOCK.lanes else WARP))
+    if _count_scalars(tasks) > _MANY_SCALARS:  # Every warp repeats that work, and only four run at once.
+        most = min(most, max(_USUAL_LANES, 2 ** (width - 1).bit_length() // 4))
+    lanes = max(WARP, min(2 ** (width - 1).bit_length(), 2 ** (most.bit_length() - 1)))
+    return Team(lanes, roomy=len(tasks) * MOST_LANES <= room)
+
+
+def _count_scalars(tasks: Sequence[_Task]) -> int:
+    loops = (step for task in tasks for step in task.steps if isinstance(step, Loop))
+    nodes = walk(
+        (write.value for loop in loops for write in loop.writes), lambda node: node.varies and node.op != "load"
+    )
+    return sum(node.varies and not node.axes for node in nodes)
 
 
 def _width(steps: Sequence[Step]) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cobnut._compiler.ir.expr import Axis, Expr, buffer, in_register, size
 
 WARP, _ROWS_TOGETHER = 32, 4
+SLOT_ROWS = 1024
 _CACHED = 2**15  # Numbers that fit in any CPU's own cache.
 
 
@@ -35,18 +36,13 @@ class Write(NamedTuple):
         return frozenset().union(*(index.axes for index in self.indices))
 
 
-class Slots(NamedTuple):
-    """What each lane does in each turn, to add up a tile by one key."""
-
-    rows: Expr  # The row of the tile that it adds.
-    pieces: Expr  # The piece that this ends, or -1.
-
-
 class Tile(NamedTuple):
     """How a loop takes its rows, if it scatters them itself; see scatters.py."""
 
     rows: int
-    slots: dict[Expr, Slots]  # On a GPU, for each key.
+    # On a GPU, for each key, what each lane does in each turn: the row of the tile that it adds, plus SLOT_ROWS times
+    # the piece of the tile that this ends. That is negative if it ends none.
+    slots: dict[Expr, Expr]
 
 
 @dataclass
@@ -158,12 +154,13 @@ class PrefixSum(NamedTuple):
 
 
 class SumSegments(NamedTuple):
-    """target[..., g] = the sum of partial[..., starts[g] : starts[g + 1]]."""
+    """target[..., g] = the sum of partial[..., starts[g] : starts[g + 1]], or at those of `places`."""
 
     target: Expr
     partial: Expr
     starts: Expr
     long_groups: Expr
+    places: Expr | None = None
 
 
 class Routine(NamedTuple):
