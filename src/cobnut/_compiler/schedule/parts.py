@@ -37,6 +37,7 @@ _MANY_POINTS = 2**14
 _PRODUCT_A_TEAM = 2**21  # Multiplications.
 _TILES_A_PART, _PARTS_OF_TILES = 8, 8
 _SPARE_ROOM = 2 * MOST_LANES  # With less, one team a chain occupies the device.
+_FEW_PARTIALS = 2**12  # One team adds so many sooner than two more launches would, since its loads overlap.
 _MOST_TURNS = 32  # Of one lane.
 _MOST_LIVE = 48  # Numbers that a lane with the usual registers can hold throughout a loop.
 # In rough instructions: a lane's wait for memory in each turn, and the two launches that spreading a step may add.
@@ -152,6 +153,15 @@ def _spread_segments(step: SumSegments, room: int | None) -> Spread:
     return Spread(step, min(_MOST_PARTS, wanted), team)
 
 
+def _ends_in_sums(loop: Loop) -> bool:
+    return any(write.operation and write.kept and loop.lane_axis not in write.kept for write in loop.writes)
+
+
+def _takes_whole_rows(loop: Loop) -> bool:
+    """Whether it is a near square that is summed along its rows, of which there are then enough to go round."""
+    return len(loop.order) == 2 and _ends_in_sums(loop) and 4 * loop.order[0].extent >= loop.order[1].extent
+
+
 def _wanted_parts(loop: Loop, team: Team, room: int | None) -> int:
     points = size(loop.order)
     if not room:  # Each part of a scatter has a sum for every group.
@@ -160,7 +170,7 @@ def _wanted_parts(loop: Loop, team: Team, room: int | None) -> int:
     if loop.tile:
         return -(-points // loop.tile.rows)
     turns = _MOST_TURNS
-    if any(write.operation and write.kept and loop.lane_axis not in write.kept for write in loop.writes):
+    if _ends_in_sums(loop) and not _takes_whole_rows(loop):
         turns *= size(loop.order[:-1])  # Each row ends in a sum across the lanes, which its own turns must repay.
     # The teams run in waves that fill the device, and the last should be nearly full too.
     waves = -(-points // (turns * room))
@@ -179,7 +189,7 @@ def _split(loop: Loop, team: Team, room: int | None) -> tuple[Axis, int]:
 
     def merit(axis: Axis) -> int:
         parts = -(-axis.extent // share(axis))
-        return 2 * parts if axis == loop.lane_axis else parts
+        return 2 * parts if axis == (loop.order[0] if room and _takes_whole_rows(loop) else loop.lane_axis) else parts
 
     axis = max(loop.order, key=merit)
     return axis, share(axis)
@@ -211,7 +221,8 @@ def _spread_loop(loop: Loop, team: Team, room: int | None) -> Iterator[Spread]:
         totals.setdefault(total.domain, []).append(total)
     for group in totals.values():
         for step in with_fills(loop_over(group, not room)):
-            yield from spread(step, room)
+            is_short = room and parts <= _MOST_TURNS and isinstance(step, Loop) and size(step.order) < _FEW_PARTIALS
+            yield from [Spread(step)] if is_short else spread(step, room)
 
 
 def _total(write: Write, partial: Expr, room: int | None) -> Write:

@@ -18,7 +18,7 @@ from cobnut.linalg import cholesky_inverse
 from cobnut.linalg._covariances import by_covariance, log_determinant, square_distances
 
 # In rows cubed, summed over the batch. For less work than this, the overhead of the extra calls outweighs the saving.
-_FASTER_FROM = {"cpu": 2**21, "cuda": 2**32}
+_FASTER_FROM = {"cpu": 2**21, "cuda": 2**30}
 
 
 def precision_is_faster(covariance: Tensor) -> bool:
