@@ -12,6 +12,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._compiler.inspection.verifier import verifying
 from cobnut._compiler.ir.graph import needed_calls
+from cobnut._density import speeds
 from cobnut._density.traced import TracedModel
 from cobnut.linalg import _blocked_sweep, _covariances
 from cobnut.linalg._blocked_sweep import Record, bound_sweep
@@ -237,3 +238,13 @@ def test_blocks_of_an_ill_conditioned_kernel(device):
     matrix, y = smooth_kernel(260)
     inverse, log_determinant, _ = (each[0, 0].cpu() for each in swept_in_blocks(matrix[None, None].to(device)))
     assert abs(log_determinant + y @ inverse @ y - in_long_double(matrix, y)) < CHOLESKY_ERROR
+
+
+@pytest.mark.parametrize("chains", [4, 128])
+def test_a_gpu_gives_a_large_covariance_to_the_batched_engine(chains):
+    def model(m):
+        m.add(normal(m.param("x", shape=(400, 1)), torch.ones(400)))
+
+    work = TracedModel(model, {}, torch.float64).work
+    fused, batched = (speeds._on_gpu(work, 400, chains, engine, 132).step for engine in ("fused", "batched"))
+    assert work.sweeps == 400**3 / 2 and 2 * batched < fused

@@ -16,7 +16,6 @@ _CUBIC = {
     "cholesky_inverse": 1,
     "linalg_lu_solve": 1,
 }
-_SWEEP = 1 / 16  # Of n³. It makes n³ / 2 multiplications, about eight times as fast as the routines above.
 _PIVOT = 50  # Instructions that one pivot of a sweep waits for.
 _LIKE_EXP = {
     "sigmoid", "softplus", "log_sigmoid_forward", "logsumexp", "logaddexp", "xlogy", "_softmax", "_log_softmax",
@@ -49,6 +48,7 @@ class Work:
     serial: float = 0  # Rough instructions that follow one another.
     products: float = 0  # Multiplications in large products.
     factorisations: float = 0  # Multiplications in factorisations and solves.
+    sweeps: float = 0  # Multiplications in the sweeps of covariances.
     matrix_elements: float = 0  # What the large products read.
     calls: int = 0  # Of BLAS and LAPACK, if torch runs them.
     longest: int = 1  # Elements of the largest tensor.
@@ -83,9 +83,9 @@ def _add(work: Work, call: Call, repeats: int, lengths: Mapping[int, int]) -> No
             work.calls += 1
         else:
             work.pointwise += repeats * made * a[-1]
-    elif call.name == "cobnut::covariance_log_determinant":  # The other operations on a covariance read its sweep.
+    elif call.name == "cobnut::covariance_distances":  # The other operations on a covariance read its sweep.
         n = shapes[0][-1]
-        work.factorisations += repeats * _SWEEP * math.prod(shapes[0]) * n
+        work.sweeps += repeats * math.prod(shapes[0]) * n / 2
         work.serial += repeats * _PIVOT * n
         work.calls += 1
     elif call.name in _CUBIC:

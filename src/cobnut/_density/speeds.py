@@ -42,10 +42,13 @@ def _on_cores(work: Work, dim: int, chains: int, engine: str) -> Speed:
     reading = work.matrix_elements / _HOST_MEMORY_RATE if work.matrix_elements > _CORE_CACHE else 0
     if engine == "fused":
         products = max(reading, work.products / _CORE_PRODUCT_RATE) + work.factorisations / _CORE_FACTOR_RATE
+        products += work.sweeps / _CORE_BLAS_RATE
         return Speed(turns * (own + products), turns * row)
     products = max(reading, max(chains, _BLAS_ROWS) * work.products / _CORE_BLAS_RATE)
     # Each stage writes its results to memory, and starts its threads anew.
-    shared = products + chains * (2 * own + 1e-6 * work.calls + 4 * work.factorisations / _CORE_BLAS_RATE)
+    shared = products + chains * (
+        2 * own + 1e-6 * work.calls + (4 * work.factorisations + work.sweeps) / _CORE_BLAS_RATE
+    )
     launches = 1e-5 + 3e-5 * work.calls + (1e-4 if work.longest > 2**16 else 0.0)
     return Speed(launches + max(shared / math.sqrt(threads), min(shared, 5e-4)), chains * row)
 
@@ -58,10 +61,12 @@ def _on_gpu(work: Work, dim: int, chains: int, engine: str, units: int) -> Speed
     serial = rounds * work.serial / _LANE_RATE
     reading = work.longest / _LANE_MEMORY_RATE if work.longest > _UNIT_CACHE else 0
     if engine == "fused":
-        shared = (work.pointwise + 100 * dim) / _LANE_RATE + (work.products + work.factorisations) / _LANE_PRODUCT_RATE
+        multiplications = work.products + work.factorisations + 2 * work.sweeps
+        shared = (work.pointwise + 100 * dim) / _LANE_RATE + multiplications / _LANE_PRODUCT_RATE
         return Speed(rounds * (3e-6 + (shared + reading) / team) + serial, row)
     spread = chains * ((work.pointwise + 200 * dim) / _LANE_RATE + reading / _OVERLAPPED_WAITS) / lanes
     products = max(
-        chains * (work.products + 30 * work.factorisations) / _GPU_BLAS_RATE, work.matrix_elements / _GPU_MEMORY_RATE
+        chains * (work.products + 30 * work.factorisations + 2 * work.sweeps) / _GPU_BLAS_RATE,
+        work.matrix_elements / _GPU_MEMORY_RATE,
     )
     return Speed(2e-5 + 1e-5 * work.calls + spread + products / units + serial, row)
