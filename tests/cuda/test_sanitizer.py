@@ -67,10 +67,16 @@ def stages():
         assert compiled(torch.full((3, traced.dim), 0.1, dtype=torch.float64, device="cuda"))[1].isfinite().all()
 
 
-def in_batches():
-    def rows(m, y):
-        m.observe("y", D.Poisson(m.param("z", D.Normal(0, 1), shape=len(y)).exp()), y)
+def rows(m, y):
+    m.observe("y", D.Poisson(m.param("z", D.Normal(0, 1), shape=len(y)).exp()), y)
 
+
+def few_chains(engine, size):
+    with mock.patch.object(batched, "capture", lambda *_: None):
+        cn.sample(rows, {"y": torch.arange(size) % 5}, warmup=1, engine=engine, init={"z": torch.zeros(size)}, **SHORT)
+
+
+def in_batches():
     with mock.patch.object(batched, "capture", lambda *_: None):  # A graph needs torch's pool of memory.
         cn.sample(correlated, warmup=30, engine="batched", metric="low_rank", **SHORT)
         fit = cn.sample(rows, {"y": torch.arange(40_001) % 5}, warmup=1, engine="batched", **SHORT)
@@ -125,6 +131,8 @@ CASES = {
     "stages": stages,
     "covariances": lambda: densities(covariances),
     "batched": in_batches,
+    "a cluster": lambda: few_chains("batched", 1101),
+    "fused, much shared memory": lambda: few_chains("fused", 7001),
     "many": many,
     "operations, float32": lambda: operations(torch.float32),
     "operations, float64": lambda: operations(torch.float64),

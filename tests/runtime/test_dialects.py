@@ -156,7 +156,7 @@ every_kind = pytest.mark.parametrize(
         pytest.param(lambda: fused_sources(torch.float32, "low_rank", 0), id="fused-float32"),
         pytest.param(loop_sources, id="loops"),
         pytest.param(many_sources, id="many"),
-        pytest.param(lambda: batched_sources(2000), id="batched"),
+        pytest.param(lambda: batched_sources(400), id="batched"),
         pytest.param(lambda: layer_sources(torch.float32), id="layers"),
         pytest.param(stage_sources, id="stages"),
         pytest.param(lambda: operation_sources(torch.float64), id="operations-float64"),
@@ -200,10 +200,11 @@ def test_nvrtc_says_what_it_refused():
 
 
 @pytest.mark.slow
-def test_nvrtc_compiles_a_team_of_many_blocks():
+@pytest.mark.parametrize("size, kind", [(2000, "BLOCKS 8\n#define IS_CLUSTER 1"), (100_000, "BLOCKS 32")])
+def test_nvrtc_compiles_a_team_of_many_blocks(size, kind):
     pytest.importorskip("cuda.core")
-    sources = batched_sources(100_000)
-    assert any("blocks_barrier" in source for source in sources)
+    sources = batched_sources(size)
+    assert any(kind in source for source in sources)
     assert all(compile_cubin(source, "sm_90").startswith(b"\x7fELF") for source in sources)
 
 

@@ -9,7 +9,9 @@ typedef long long i64;
 #define NAN __int_as_float(0x7fffffff)
 
 // A wide team is chosen to keep 512 lanes on a multiprocessor, and its registers must leave room for that.
+#ifndef RESIDENT_TEAMS
 #define RESIDENT_TEAMS (LANES == 32 ? 8 : 512 / LANES)
+#endif
 #define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_TEAMS) name(__VA_ARGS__)
 // A thread block of several teams, each of which must be a warp. A `roomy` one may fill a multiprocessor's registers.
 #define TEAMS_KERNEL(name, teams, roomy, ...) \
@@ -39,6 +41,20 @@ typedef long long i64;
     _Pragma("unroll") for (int rest = 0, full = (n) / LANES * LANES; rest < 2; rest++) \
         _Pragma("unroll 4") for (int base = rest * full; base < full + rest; base += LANES) \
             if (const int i = base + LANE; !rest || i < (n))
+// The compiler moves no load above a store that might overlap it, so a lane would wait for memory at each element.
+// FOR_TILES loads several of them first; see chain.h.
+enum { LONGEST_TILE = LANES > 32 && LANES * RESIDENT_TEAMS <= 256 ? 8 : 4 };  // As the registers allow.
+#define FOR_TILES(n, ...) \
+    if constexpr (constexpr int END = n, TURNS = (END + LANES - 1) / LANES, \
+                  TILES = (TURNS + LONGEST_TILE - 1) / LONGEST_TILE, TILE = (TURNS + TILES - 1) / TILES; true) \
+        _Pragma("unroll 1") for (int base = 0; base < END; base += TILE * LANES)
+#define FOR_TILE(i) \
+    _Pragma("unroll") for (int k = 0; k < TILE; k++) \
+        if (const int i = base + k * LANES + LANE; (TILES - 1) * TILE + k < END / LANES || i < END)
+#define LOAD_TILE(name, vector) \
+    real name[TILE] = {}; \
+    FOR_TILE(i) name[k] = (vector)[i]
+#define LOADED(name) name[k]
 #define KEEP_IN_MEMORY(variable) asm volatile("" ::"l"(&variable) : "memory")  // And so out of the registers.
 #define SHORT_LOOP
 #define OVERLAPPED _Pragma("unroll 8")  // For a short sequential loop, so that its loads start early.
@@ -84,28 +100,40 @@ template <int OPERATION, int COUNT, int WIDTH> FUNCTION wide divided_butterfly(c
     }
 }
 
+// So that many lanes in a row have each value's total.
+template <int COUNT> constexpr int APART = COUNT > 16 ? 1 : COUNT > 8 ? 2 : COUNT > 4 ? 4 : COUNT > 2 ? 8 : 32 / COUNT;
+
+// From ROWS rows of 32 / APART values, lane l gets the total of value l / APART.
+template <int OPERATION, int COUNT, int ROWS> FUNCTION wide folded_rows(const wide *rows) {
+    constexpr int ROOM = 32 / APART<COUNT>, WAYS = APART<COUNT> < ROWS ? APART<COUNT> : ROWS;
+    const wide *own = rows + threadIdx.x % WAYS * ROOM + threadIdx.x % 32 / APART<COUNT>;
+    wide total = *own;
+#pragma unroll
+    for (int row = WAYS; row < ROWS; row += WAYS) total = combined<OPERATION>(total, own[row * ROOM]);
+    return butterfly<OPERATION, WAYS>(total);
+}
+
+template <int COUNT> FUNCTION void share_totals(wide own, wide *values) {
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) values[k] = COUNT == 1 ? own : __shfl_sync(0xffffffffu, own, k * APART<COUNT>);
+}
+
 // Leaves the team's totals in every lane's `values`. COUNT is at most 32.
 template <int OPERATION, int COUNT> FUNCTION void team_reduce(wide *values, wide *exchange) {
     constexpr int WARPS = LANES / 32;
-    constexpr int APART = COUNT > 16 ? 1 : COUNT > 8 ? 2 : COUNT > 4 ? 4 : COUNT > 2 ? 8 : COUNT > 1 ? 16 : 32;
     if constexpr (WARPS == 1 && COUNT <= 2) {
 #pragma unroll
         for (int k = 0; k < COUNT; k++) values[k] = butterfly<OPERATION, 32>(values[k]);
         return;
     }
     const wide own = divided_butterfly<OPERATION, COUNT, 32>(values);
-    if constexpr (WARPS == 1) {
-#pragma unroll
-        for (int k = 0; k < COUNT; k++) values[k] = __shfl_sync(0xffffffffu, own, k * APART);
-        return;
-    }
+    if constexpr (WARPS == 1) return share_totals<COUNT>(own, values);
     __syncthreads();
-    if (LANE % APART == 0) exchange[LANE % 32 / APART * WARPS + LANE / 32] = own;
+    if (LANE % APART<COUNT> == 0) exchange[LANE / APART<COUNT>] = own;
     __syncthreads();
+    if constexpr (WARPS > 2) return share_totals<COUNT>(folded_rows<OPERATION, COUNT, WARPS>(exchange), values);
 #pragma unroll
-    for (int k = 0; k < COUNT; k++)
-        values[k] = WARPS == 2 ? combined<OPERATION>(exchange[2 * k], exchange[2 * k + 1])
-                               : butterfly<OPERATION, WARPS>(exchange[k * WARPS + LANE % WARPS]);
+    for (int k = 0; k < COUNT; k++) values[k] = combined<OPERATION>(exchange[k], exchange[32 / APART<COUNT> + k]);
 }
 #define TEAM_REDUCE(operation, values, count, exchange) team_reduce<operation, count>(values, exchange)
 

@@ -9,7 +9,7 @@ KERNEL(advance_chains, CHAIN_PARAMETERS, GLOBAL real *positions, GLOBAL real *gr
 #if BLOCKS == 1
     SHARED_ARRAY(wide, exchange, EXCHANGE_SIZE);
 #else
-    wide *exchange = team_memory + WORKER * TEAM_WORDS;
+    wide *exchange = join_team(team_memory);
 #endif
     for (i64 id = WORKER; id < chains; id += WORKERS) {
         GLOBAL State *state = (GLOBAL State *)states + id;

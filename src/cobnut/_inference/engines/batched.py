@@ -17,18 +17,17 @@ from cobnut._inference.engines.draw_buffer import KeptValues, computed_names
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.engines.teams import Team, batched_team
 from cobnut._model.layout import Layout
 from cobnut._results.interrupts import deferring_interrupt
-from cobnut._runtime import Kernel, Target, defines, kernel_source, prelude
+from cobnut._runtime import Kernel, Target, defines, prelude
 from cobnut._runtime.cuda import Cuda
 from cobnut._runtime.graphs import capture, waits_for_device
 from cobnut._runtime.opencl import OpenCL
 
 _MOST_SLOTS, _SLOT_BYTES = 64, 2**27  # Kept draws wait in slots, to be constrained many at a time.
-_BLOCK_LANES, _MOST_BLOCKS, _ELEMENTS_PER_LANE = 256, 32, 4
-_TEAM_WORDS = 512  # The memory through which the blocks of one chain add up their sums.
 _ELEMENTS_PER_THREAD = 2**15  # Starting a CPU thread takes as long as a step over this many elements.
-_MOMENTS_TILE = 1024  # The elements of one task in moments.h.
+_MOMENTS_TILE, _MOMENTS_LANES = 1024, 256  # The elements of one task in moments.h, and a GPU's lanes for it.
 
 
 class BatchedEngine(Engine):
@@ -54,11 +53,12 @@ class BatchedEngine(Engine):
         self._values = BatchFunction(traced, functions[1], target, graph)
         slot_bytes = chains * (self._values.row_bytes + (layout.size + kept.row_size) * real.itemsize)
         self._slots = min(max(2, _SLOT_BYTES // slot_bytes), _MOST_SLOTS, settings.kept)
+        team = batched_team(target, chains, layout.size, self.warm_up.work)
         own: Arrays = {
             "waiting": ((chains * self._slots, layout.size), real),
             "constrained": ((chains * self._slots, kept.row_size), real),
             "collected": ((chains,), torch.int64),
-            "team": ((chains, _TEAM_WORDS if self._blocks() > 1 else 0), torch.float64),
+            "team": ((chains, team.words), torch.float64),
         }
         scratch_bytes = chains * (self._density.row_bytes + self._slots * self._values.row_bytes)
         arguments = self._allocate(own, scratch_bytes, starts)
@@ -69,7 +69,7 @@ class BatchedEngine(Engine):
         evaluate = self._density.bind(positions, gradients, tuning)
         buffers = (positions, gradients, evaluate.totals, evaluate.totals.shape[1])
         step = functools.partial(
-            self._load(), *arguments, *buffers, memory["waiting"], memory["collected"], memory["team"]
+            self._load(team), *arguments, *buffers, memory["waiting"], memory["collected"], memory["team"]
         )
 
         def tick() -> None:
@@ -96,33 +96,19 @@ class BatchedEngine(Engine):
         else:
             self.notes = ["It runs without a CUDA graph: CUDA refused to capture one of its operations."]
 
-    def _blocks(self) -> int:
-        """How many thread blocks share a chain's vectors. All blocks of all chains must fit on the device at once."""
-        if not isinstance(self._target, Cuda):
-            return 1
-        room = 2 * self._target.multiprocessors // self.settings.chains
-        blocks = min(_MOST_BLOCKS, room, self.chains.layout.size // (_BLOCK_LANES * _ELEMENTS_PER_LANE))
-        return 2 ** (blocks.bit_length() - 1) if blocks >= 4 else 1
-
-    def _load(self) -> functools.partial[None]:
-        target, chains, size, blocks = self._target, self.settings.chains, self.chains.layout.size, self._blocks()
-        work = 200 * size + self.warm_up.work  # Far more than a fused step's: here each pass waits for memory.
-        lanes = _BLOCK_LANES if blocks > 1 else target.lanes(chains, size, 2 * work)
-        self.lanes = lanes * blocks
-        source = prelude(target.dialect, self.chains.layout.dtype, lanes)
-        source += defines({"WORK": "GLOBAL", "SLOTS": self._slots, "BLOCKS": blocks, "TEAM_WORDS": _TEAM_WORDS})
-        source += kernel_source("cobnut._runtime", "cuda_blocks.h") if blocks > 1 else ""
-        source += self._source("batched.h")
-        if isinstance(target, Cuda):
-            return functools.partial(target.load(source, "advance_chains", lanes, blocks > 1), chains * blocks)
-        workers = target.workers(max(1, min(chains, chains * size // _ELEMENTS_PER_THREAD)), lanes)
-        return functools.partial(target.load(source, "advance_chains", lanes), workers)
+    def _load(self, team: Team) -> Kernel:
+        target, chains, layout = self._target, self.settings.chains, self.chains.layout
+        body = defines({"WORK": "GLOBAL", "SLOTS": self._slots}) + self._source("batched.h")
+        if not isinstance(target, Cuda):
+            chains = target.workers(max(1, min(chains, chains * layout.size // _ELEMENTS_PER_THREAD)), 1)
+        kernel, self.lanes = team.load(target, layout.dtype, body, "advance_chains", chains)
+        return kernel
 
     def _load_moments(self) -> Kernel | None:
         if not self._moments:
             return None
         target, chains, size = self._target, self.settings.chains, len(self.draws.kept.dropped)
-        tasks, lanes = chains * -(-size // _MOMENTS_TILE), 1 if target.simd else _BLOCK_LANES
+        tasks, lanes = chains * -(-size // _MOMENTS_TILE), 1 if target.simd else _MOMENTS_LANES
         workers = target.workers(tasks if lanes > 1 else max(1, min(tasks, chains * size // _MOMENTS_TILE)), lanes)
         source = prelude(target.dialect, self.chains.layout.dtype, lanes) + defines({"MOMENTS_TILE": _MOMENTS_TILE})
         kernel = target.load(source + self._moments.source, "add_draws", lanes)

@@ -12,6 +12,19 @@
 // Every lane of a team holds the same copy of the state. Lane l owns elements l, l + LANES, ... of every vector, so a
 // sampler needs a barrier only where a lane reads the elements of another. TEAM_REDUCE adds up across the lanes.
 
+// A pass that reads and writes long vectors is quicker on CUDA if a lane loads a tile of its elements before it stores:
+//
+//     FOR_TILES(SPAN) {
+//         LOAD_TILE(position, v.position);
+//         FOR_TILE(i) copy[i] = LOADED(position);
+//     }
+#ifndef FOR_TILES
+#define FOR_TILES(...) FOR_LANES_UNROLLED(i, __VA_ARGS__)
+#define FOR_TILE(i)
+#define LOAD_TILE(name, vector) const real name = (vector)[i]
+#define LOADED(name) name
+#endif
+
 #define ARRAY_MEMBER(type, name) GLOBAL type *name;
 #define ARRAY_PARAMETER(type, name) , GLOBAL type *name
 #define ARRAY_ARGUMENT(type, name) , name

@@ -30,6 +30,10 @@
 #define DRAW_ROW(place) (place)
 #endif
 
+#define TAKE_VECTOR(name, number) FOR_LANES(i, STRIDE) v.name[i] = stored(v, number)[i];
+#define PUT_VECTOR(name, number) FOR_LANES(i, STRIDE) stored(v, number)[i] = v.name[i];
+#define SHARE_VECTOR(name, number) if (number < SHARED_VECTORS) v.name = room + number * STRIDE;
+
 KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *spilled, FUSED_TABLES) {
     Settings settings = SETTINGS;
     SHARED_ARRAY(wide, exchange, EXCHANGE_SIZE);
@@ -39,10 +43,17 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *s
     GLOBAL real *work = spilled + WORKER * (WORK_VECTORS * STRIDE + SCRATCH_SIZE);
 #endif
     WORK real *scratch = work + WORK_VECTORS * STRIDE;
+#if SHARED_VECTORS  // On CUDA, a team with few neighbours has more room, and keeps there as much as fits.
+    LAUNCH_SHARED_ARRAY(real, room);
+    if (SCRATCH_IS_SHARED) scratch = room + SHARED_VECTORS * STRIDE;
+#endif
 
     for (i64 id = WORKER; id < chains; id += WORKERS) {
         GLOBAL State *state = (GLOBAL State *)states + id;
-        const Vectors v = VECTORS;
+        Vectors v = VECTORS;
+#if SHARED_VECTORS
+        EACH_WORK_VECTOR(SHARE_VECTOR)
+#endif
         State rare = *state;
         Chain chain = chain_of(&rare);
         KEEP_IN_MEMORY(rare);
@@ -54,7 +65,7 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *s
 #else
         chain.id = (int)id;
 #endif
-        FOR_LANES(i, WORK_VECTORS * STRIDE) work[i] = v.stored[i];
+        EACH_WORK_VECTOR(TAKE_VECTOR)
         TEAM_BARRIER();
 
         for (i64 step = 0; step < budget && may_step(&chain, &settings); step++) {
@@ -81,7 +92,7 @@ KERNEL(run_chains, i64 budget, CHAIN_PARAMETERS, DRAW_PARAMETERS, GLOBAL real *s
         }
 
         TEAM_BARRIER();
-        FOR_LANES(i, WORK_VECTORS * STRIDE) v.stored[i] = work[i];
+        EACH_WORK_VECTOR(PUT_VECTOR)
         if (LANE == 0) *state = state_of(&chain);
         TEAM_BARRIER();
     }

@@ -11,8 +11,9 @@ from cobnut._inference.engines.draw_buffer import KeptValues, computed_names
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.engines.sampler import Sampler
 from cobnut._inference.engines.settings import Settings
+from cobnut._inference.engines.teams import Team, fused_team
 from cobnut._model.layout import Layout
-from cobnut._runtime import Target, defines, load_fitting, prelude
+from cobnut._runtime import Target, defines
 
 _SAMPLER_WORK = 30  # Operations that a sampler's step typically spends on each coordinate.
 
@@ -43,36 +44,43 @@ class FusedEngine(Engine):
 
     def _build(self, program: Program, starts: Tensor | None, chains_a_fit: int = 0) -> None:
         """With `chains_a_fit`, the chains belong to many fits, and the program's last table describes those."""
-        target, chains, layout = self._target, self.settings.chains, self.chains.layout
-        dim, real = layout.dim, layout.dtype
-        work_size = len(self.chains.work_vectors) * self.chains.stride + program.scratch_size
-        is_shared = work_size * real.itemsize <= target.shared_bytes
-        sizes: dict[str, int | str] = {
-            "KEPT_SIZE": self.draws.kept.size,
-            "SCRATCH_SIZE": program.scratch_size,
-            "WORK_IS_SHARED": int(is_shared),
-            "WORK": "SHARED" if is_shared else "GLOBAL",
-            "CHAINS_A_FIT": chains_a_fit,
-            "TUNING_STRIDE": self.chains.stride,
-        }
-        body = (
-            defines(sizes) + program.source + (self._moments.source if self._moments else "") + self._source("fused.h")
-        )
-        width, work = max(program.width, dim), program.work + _SAMPLER_WORK * dim
-        # Every warp of a team repeats the scalar work. So once the chains fill half of the device, a team gets more
-        # warps only if it has eight times the usual work for them.
-        lanes = max(target.lanes(2 * chains, width, work), target.lanes(chains, width, work // 8))
-        self._workers = target.workers(chains, lanes)
-        own: Arrays = {"spilled": ((self._workers, 0 if is_shared else work_size), real)}
+        target, chains, real = self._target, self.settings.chains, self.chains.layout.dtype
+        team = self._team(program)
+        places, shared_bytes, spilled = self._places(program, team)
+        sizes = {"KEPT_SIZE": self.draws.kept.size, "CHAINS_A_FIT": chains_a_fit, "TUNING_STRIDE": self.chains.stride}
+        moments = self._moments.source if self._moments else ""
+        body = defines(sizes | places) + program.source + moments + self._source("fused.h")
+        workers = target.workers(chains, team.lanes)
+        own: Arrays = {"spilled": ((workers, spilled), real)}
         if self._moments:
-            own["rows"] = (self._workers, self.draws.kept.row_size), real
+            own["rows"] = (workers, self.draws.kept.row_size), real
         arguments = [*self._allocate(own, 0, starts), self.draws.values]
         if self._moments:
             arguments += [self._memory["rows"], *self._moments.arguments]
-        self._kernel, self.lanes = load_fitting(
-            target, lambda lanes: prelude(target.dialect, real, lanes) + body, "run_chains", lanes
-        )
+        self._kernel, self.lanes = team.load(target, real, body, "run_chains", workers, shared_bytes)
         self._arguments = [*arguments, self._memory["spilled"], *map(target.upload, program.tables)]
 
+    def _team(self, program: Program) -> Team:
+        dim = self.chains.layout.dim
+        return fused_team(
+            self._target, self.settings.chains, max(program.width, dim), program.work + _SAMPLER_WORK * dim
+        )
+
+    def _places(self, program: Program, team: Team) -> tuple[dict[str, int | str], int, int]:
+        """Where the working vectors and the scratch lie: in C, as the launch's shared bytes, and as spilled numbers."""
+        target, stride, count = self._target, self.chains.stride, len(self.chains.work_vectors)
+        item, size = self.chains.layout.dtype.itemsize, count * stride + program.scratch_size
+        is_shared = size * item <= target.shared_bytes
+        room = 0 if is_shared else team.room(target) // item
+        vectors, has_scratch = min(count, room // stride), size <= room
+        places: dict[str, int | str] = {
+            "SCRATCH_SIZE": program.scratch_size,
+            "WORK_IS_SHARED": int(is_shared),
+            "WORK": "SHARED" if is_shared else "GLOBAL",
+            "SHARED_VECTORS": vectors,
+            "SCRATCH_IS_SHARED": int(has_scratch),
+        }
+        return places, (size if has_scratch else vectors * stride) * item, 0 if is_shared or has_scratch else size
+
     def advance(self, steps: int) -> None:
-        self._kernel(self._workers, steps, *self._arguments)
+        self._kernel(steps, *self._arguments)

@@ -13,10 +13,17 @@ FUNCTION void kick_and_drift(const Chain *c, const Settings *s, Vectors v) {
         add_rotated(c, s, v, v.position, v.force, 0);
         return;
     }
-    FOR_LANES_UNROLLED(i, SPAN) {
-        v.momentum[i] += step / 2 * v.gradient[i];
-        v.force[i] = v.position[i];
-        v.position[i] += step * v.variance[i] * v.momentum[i];
+    FOR_TILES(SPAN) {
+        LOAD_TILE(before, v.momentum);
+        LOAD_TILE(gradient, v.gradient);
+        LOAD_TILE(position, v.position);
+        LOAD_TILE(variance, v.variance);
+        FOR_TILE(i) {
+            const real momentum = LOADED(before) + step / 2 * LOADED(gradient);
+            v.momentum[i] = momentum;
+            v.force[i] = LOADED(position);
+            v.position[i] = LOADED(position) + step * LOADED(variance) * momentum;
+        }
     }
 }
 
@@ -26,13 +33,18 @@ FUNCTION void undo_drift(const Chain *c, Vectors v) {
 
 // Ends the step, leaves the momentum in `copy` too, and returns the kinetic energy.
 FUNCTION wide kick(const Chain *c, Vectors v, GLOBAL real *copy) {
-    WORK const real *force = force_of(c, v);
     const real step = c->step * c->step_share;
     wide twice = 0;
-    FOR_LANES_UNROLLED(i, SPAN, reduction(+: twice)) {
-        const real momentum = v.momentum[i] + step / 2 * force[i];
-        v.momentum[i] = copy[i] = momentum;
-        twice += v.variance[i] * momentum * momentum;
+    WORK const real *forces = force_of(c, v);
+    FOR_TILES(SPAN, reduction(+: twice)) {
+        LOAD_TILE(before, v.momentum);
+        LOAD_TILE(force, forces);
+        LOAD_TILE(variance, v.variance);
+        FOR_TILE(i) {
+            const real momentum = LOADED(before) + step / 2 * LOADED(force);
+            v.momentum[i] = copy[i] = momentum;
+            twice += LOADED(variance) * momentum * momentum;
+        }
     }
     TEAM_REDUCE(SUM, &twice, 1, v.exchange);
     return twice / 2;

@@ -11,13 +11,21 @@
 enum { BAD_GRADIENT_SLOT = (ESTIMATORS - PROPOSALS) / 2, JUMP_SLOT };
 
 FUNCTION void save_proposal(Vectors v, int slot) {
-    GLOBAL real *position = stored(v, PROPOSALS + 2 * slot), *gradient = position + STRIDE;
-    FOR_LANES_UNROLLED(i, SPAN) position[i] = v.position[i], gradient[i] = v.gradient[i];
+    GLOBAL real *saved = stored(v, PROPOSALS + 2 * slot);
+    FOR_TILES(SPAN) {
+        LOAD_TILE(position, v.position);
+        LOAD_TILE(gradient, v.gradient);
+        FOR_TILE(i) saved[i] = LOADED(position), saved[STRIDE + i] = LOADED(gradient);
+    }
 }
 
 FUNCTION void return_to_draw(const Chain *c, Vectors v) {
-    GLOBAL const real *position = stored(v, PROPOSALS + 2 * c->draw_slot), *gradient = position + STRIDE;
-    FOR_LANES_UNROLLED(i, SPAN) v.position[i] = position[i], v.gradient[i] = gradient[i];
+    GLOBAL const real *saved = stored(v, PROPOSALS + 2 * c->draw_slot);
+    FOR_TILES(SPAN) {
+        LOAD_TILE(position, saved);
+        LOAD_TILE(gradient, saved + STRIDE);
+        FOR_TILE(i) v.position[i] = LOADED(position), v.gradient[i] = LOADED(gradient);
+    }
 }
 
 // Draws a momentum at the working position, which must be the last draw.
@@ -29,11 +37,12 @@ FUNCTION void begin_trajectory(Chain *c, const Settings *s, Vectors v, int purpo
     WORK const real *force = force_of(c, v);
     wide twice = 0;
     FOR_LANES(i, SPAN, reduction(+: twice)) {
-        const wide inside = v.variance[i] > 0, standard = inside * normal(seed, i, stream, iteration, id);
+        const real variance = v.variance[i], position = v.position[i], first_force = force[i];
+        const wide inside = variance > 0, standard = inside * normal(seed, i, stream, iteration, id);
         twice += standard * standard;
-        far[i] = v.position[i];
-        far[STRIDE + i] = force[i];
-        far[2 * STRIDE + i] = sum[i] = v.momentum[i] = standard / sqrt(v.variance[i] + (1 - inside));
+        far[i] = position;
+        far[STRIDE + i] = first_force;
+        far[2 * STRIDE + i] = sum[i] = v.momentum[i] = standard / sqrt(variance + (1 - inside));
     }
     TEAM_REDUCE(SUM, &twice, 1, v.exchange);
     c->first_energy = c->draw_energy = c->end_energy = c->far_energy = twice / 2 - c->draw_log_density;
@@ -51,7 +60,8 @@ FUNCTION void begin_subtree(Chain *c, const Settings *s, Vectors v) {
         WORK real *force = force_of(c, v);
         FOR_LANES(i, c->depth ? SPAN : 0) {  // At first the two ends are the same point.
             const real position = far[i], far_force = far[STRIDE + i], momentum = far[2 * STRIDE + i];
-            far[i] = v.position[i], far[STRIDE + i] = force[i], far[2 * STRIDE + i] = v.momentum[i];
+            const real near_position = v.position[i], near_force = force[i], near_momentum = v.momentum[i];
+            far[i] = near_position, far[STRIDE + i] = near_force, far[2 * STRIDE + i] = near_momentum;
             v.position[i] = position, force[i] = far_force, v.momentum[i] = momentum;
         }
         const Subtree whole = whole_trajectory(v);
@@ -64,7 +74,10 @@ FUNCTION void begin_subtree(Chain *c, const Settings *s, Vectors v) {
         c->distance = distance;
         c->step = -c->step;
     }
-    FOR_LANES(i, SPAN) near[i] = v.momentum[i];
+    FOR_TILES(SPAN) {
+        LOAD_TILE(momentum, v.momentum);
+        FOR_TILE(i) near[i] = LOADED(momentum);
+    }
     c->subtree_uniform = uniform(bits.x, bits.y);
     c->subtree_weight = 0;
 }

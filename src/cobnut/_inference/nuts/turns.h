@@ -29,12 +29,17 @@ FUNCTION Subtree whole_trajectory(Vectors v) {
 // Joins two single steps. Returns whether they turn back; here the three checks of `merge` are one.
 FUNCTION int merge_steps(Vectors v, GLOBAL const real *older, Subtree merged) {
     wide at_first = 0, at_last = 0;
-    FOR_LANES_UNROLLED(i, SPAN, reduction(+: at_first, at_last)) {
-        const real first = older[i], last = v.momentum[i];
-        at_first += (first + last) * v.variance[i] * first;
-        at_last += (first + last) * v.variance[i] * last;
-        merged.first[i] = first;
-        merged.sum[i] = first + last;
+    FOR_TILES(SPAN, reduction(+: at_first, at_last)) {
+        LOAD_TILE(first, older);
+        LOAD_TILE(last, v.momentum);
+        LOAD_TILE(variance, v.variance);
+        FOR_TILE(i) {
+            const real sum = LOADED(first) + LOADED(last);
+            at_first += sum * LOADED(variance) * LOADED(first);
+            at_last += sum * LOADED(variance) * LOADED(last);
+            merged.first[i] = LOADED(first);
+            merged.sum[i] = sum;
+        }
     }
     wide totals[] = {at_first, at_last};
     TEAM_REDUCE(SUM, totals, 2, v.exchange);
