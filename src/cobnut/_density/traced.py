@@ -182,7 +182,7 @@ class TracedModel(Compilable):
 
     def work_for(self, engine: str) -> Work:
         """The cost on that engine. Least squares are condensed, unless the batched engine gives a product to BLAS."""
-        return self.work if engine == "batched" and self.work.products else self._condensed_work
+        return self.work if engine == "batched" and self.work.matrix_elements else self._condensed_work
 
     @functools.cached_property
     def _condensed_work(self) -> Work:

@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import cobnut as cn
+from benchmarks.working import datasets, in_cobnut
+from benchmarks.workloads import WORKING
 from cobnut import distributions as D
 from cobnut._compiler.ir.functions import FUNCTIONS
+from cobnut._density.engines import quickest
 from cobnut._density.speeds import predict
 from cobnut._density.traced import TracedModel
 
@@ -49,6 +52,40 @@ def test_a_team_is_too_slow_to_read_many_rows(chains, h100):
     data = {"group": torch.arange(100_000) % 400, "y": torch.linspace(-1, 1, 100_000)}
     work, gpu = TracedModel(intercepts, data, torch.float64).work, torch.device("cuda")
     assert predict(work, 401, chains, gpu, "batched") < predict(work, 401, chains, gpu, "fused")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKING)
+def test_the_working_models_get_the_engine_that_was_measured_quicker(name, h100, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    traced = TracedModel(getattr(in_cobnut, name), datasets.make(name), torch.float64)
+
+    def choice(device, chains):
+        return quickest(traced, "auto", torch.device(device), chains)
+
+    assert choice("cuda", 4) == ("fused" if name == "volatility" else "batched")
+    assert choice("cuda", 128) == ("fused" if name in ("volatility", "spatial") else "batched")
+    assert choice("cpu", 4) == "fused"
+
+
+@pytest.mark.parametrize(
+    "update, is_scanned",
+    [
+        (lambda x, y, a, e: (a * x + e.exp(), y - x / a), True),
+        (lambda x, y, a, e: (a * x + e, a * y + x**2), True),  # As in GARCH: x is solved first.
+        (lambda x, y, a, e: (a * x + y, a * y + x**2), False),
+        (lambda x, y, a, e: (x.tanh() + e, y), False),
+        (lambda x, y, a, e: (x * x * a, y), False),
+        (lambda x, y, a, e: (a / x + e, y), False),
+    ],
+)
+def test_only_an_affine_recurrence_is_counted_as_a_parallel_scan(update, is_scanned):
+    def model(m):
+        a = m.param("a", D.Normal(0, 1)).sigmoid()
+        m.add(sum(cn.scan(lambda carry, e: (update(*carry, a, e), None), (a, a / 2), torch.ones(300))[0]))
+
+    work = TracedModel(model, {}, torch.float64).work
+    assert work.scanned > work.serial / 2 if is_scanned else not work.scanned
 
 
 def test_a_function_of_a_broadcast_value_is_counted_once():

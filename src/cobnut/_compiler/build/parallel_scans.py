@@ -18,7 +18,7 @@ from cobnut._compiler.ir.positions import axes_of, position, variable
 from cobnut._compiler.ir.substitute import Piece, load, rebuild, substitute
 
 MOST_COUPLED = 4  # Cells. Composing their maps costs the cube.
-_FEWEST_ITERATIONS = 128  # For each of the coupled cells.
+FEWEST_ITERATIONS = 128  # For each of the coupled cells.
 
 Affine = dict[Expr | None, Expr]
 """The coefficient of each cell, and under None the rest."""
@@ -35,7 +35,7 @@ def allow_parallel_scans(allowed: bool) -> None:
 
 def as_parallel_scan(recurrence: Recurrence) -> Results | None:
     cells = [*(each.cell for each in recurrence.carried), *(cell for cell, _ in recurrence.restored)]
-    is_long = recurrence.length >= _FEWEST_ITERATIONS and not recurrence.conditional
+    is_long = recurrence.length >= FEWEST_ITERATIONS and not recurrence.conditional
     if not (scoped_dict("options").get("parallel scans") and is_long) or any(cell.shape for cell in cells):
         return None
     try:
@@ -71,7 +71,7 @@ class _Solution:
     def _scan(self, group: Sequence[Carried], maps: Sequence[Affine]) -> None:
         """Finds the value of each of the cells before every iteration."""
         size, zero = len(group), literal(0)
-        if size > MOST_COUPLED or self._steps.extent < size * _FEWEST_ITERATIONS:
+        if size > MOST_COUPLED or self._steps.extent < size * FEWEST_ITERATIONS:
             raise _Sequential
         factors = [self._at_all(row.get(each.cell, zero)) for row in maps for each in group]
         length = self._steps.extent if any(each.axes for each in factors) else 1

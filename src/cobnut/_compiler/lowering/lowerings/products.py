@@ -1,13 +1,12 @@
 """Matrix products: written out, as sums over two factors in memory or, in the batched engine, as calls to BLAS."""
 
 import functools
-import math
 
 from cobnut._compiler.build.array import Array
 from cobnut._compiler.build.buffers import blocked_products, dense, is_tiny, looped, reduce, unrolled
 from cobnut._compiler.build.externals import PRODUCT, can_be_external, external, is_strided, window
 from cobnut._compiler.build.matrices import transposed
-from cobnut._compiler.costs import LARGE_PRODUCT, pays_for_blas, suits_tiles
+from cobnut._compiler.costs import LARGE_PRODUCT, joins_tiles, pays_for_blas
 from cobnut._compiler.ir.algebra import add, apply, argument, as_real, mul, select, split_scale
 from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import Axis, Expr, constant, is_literal, literal, walk
@@ -17,7 +16,6 @@ from cobnut._compiler.ir.substitute import load
 from cobnut._compiler.lowering.lowerings.registry import lowers
 
 _WRITTEN_OUT = 4  # A product with an inner side up to this stays an expression.
-_WIDE_DATA = 128  # Columns.
 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
@@ -40,13 +38,7 @@ def product(result: Value, a: Array, b: Array) -> Array:
 
 
 def _joins_tiles(a: Array, b: Array) -> bool:
-    """Whether it is better done a tile of rows at a time. BLAS, though, reads data once for all chains."""
-    sides = [a.shape[0], a.shape[-1], math.prod(b.shape[1:])]
-    larger = max(a, b, key=lambda each: math.prod(each.shape))
-    is_mostly_data = (
-        not larger.element.varies and a.shape[-1] > 1 and (min(sides) == 1 or min(larger.shape) > _WIDE_DATA)
-    )
-    return len(a.shape) == 2 and suits_tiles(sides) and not is_mostly_data
+    return joins_tiles(a.shape, b.shape, [not each.element.varies for each in (a, b)])
 
 
 def _is_blocked(a: Array, b: Array) -> bool:
