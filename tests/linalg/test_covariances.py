@@ -116,7 +116,9 @@ def test_a_factor_that_no_longer_stands_for_its_matrix(device):
 def test_inside_loops_vmap_and_gradients(device):
     def several(x, y):
         (slope,) = torch.autograd.grad(normal(x, y[0]), x, create_graph=True)
-        return [slope, torch.vmap(normal)(torch.stack([x, x.sin()]), y), cn.scan(step, x, y)[1]]
+        made_before = T.MultivariateNormal(y[0], scale_tril=(factor := linalg.cholesky(positive(x))))
+        scored = cn.scan(lambda level, row: (factor @ level / 9, made_before.log_prob(row + level)), y[1], y)[1]
+        return [slope, torch.vmap(normal)(torch.stack([x, x.sin()]), y), cn.scan(step, x, y)[1], scored]
 
     def step(x, y):
         return x.tanh(), normal(x, y)
