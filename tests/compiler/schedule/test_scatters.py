@@ -69,6 +69,18 @@ def test_on_a_gpu(seed, chains, dtype, device):
     assert torch.equal(again, gradients[2:])
 
 
+@pytest.mark.slow_except("fused-cpu")
+def test_the_edges_of_a_graph(runner):
+    """Most nodes have a few, some have none, and one has hundreds."""
+    edges = torch.arange(1500)
+    left, right = edges**2 % 701, (edges % 900 - 200).clamp(min=0)
+
+    def function(field, vectors):
+        return (field[left] - field[right]).cos(), (vectors[left] * vectors[right]).sin()
+
+    assert_matches_eager(function, [(701,), (701, 11)], **runner)
+
+
 def test_other_codes_compile_nothing():
     def source(seed):
         generator = torch.Generator().manual_seed(seed)

@@ -53,8 +53,9 @@ FUNCTION void sum_segments(WORK real *restrict totals, WORK const real *restrict
 #if LANES == 1
             for (int chunk = first; chunk < end; chunk++) total += PARTIAL(chunk);
 #else
-            ROLLED for (int chunk = first; chunk < end; chunk += 8)  // Eight loads then wait for memory together.
-                UNROLLED for (int k = 0; k < 8; k++) total += chunk + k < end ? PARTIAL(chunk + k) : 0;
+            const int together = chunks > 4 * groups ? 8 : 4;  // So many loads wait for memory at once.
+            ROLLED for (int chunk = first; chunk < end; chunk += together)
+                UNROLLED for (int k = 0; k < 8; k++) total += k < together && chunk + k < end ? PARTIAL(chunk + k) : 0;
 #endif
             totals[group] = total;
         }

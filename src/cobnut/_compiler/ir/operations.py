@@ -140,7 +140,7 @@ OPERATIONS: dict[str, Operation] = {
         {"value": REAL}, {}, BUFFER,
     ),
     "partial": Operation(
-        "A scatter's sum over each chunk of rows. The chunks take the place of the groups, as the last dimension.",
+        "A scatter's sum over each chunk or piece of rows. These take the place of the groups, as the last dimension.",
         {"scatter": BUFFER}, {}, BUFFER,
     ),
     "parts": Operation(

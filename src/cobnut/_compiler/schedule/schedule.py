@@ -10,7 +10,7 @@ from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import variable
 from cobnut._compiler.ir.substitute import load, replace
 from cobnut._compiler.schedule.scatters import in_pieces, may_reorder, reordered, tile_for
-from cobnut._compiler.schedule.segments import Chunks
+from cobnut._compiler.schedule.segments import Chunks, has_few_rows_a_group, without_chunks
 from cobnut._compiler.schedule.steps import (
     Assign,
     Barrier,
@@ -173,9 +173,16 @@ class _Scheduler:
     def _fuse(self, writes: list[Write]) -> None:
         for write in writes:
             self._start(write.target)
-        if tile := tile_for(writes, self._simd, self._room):
+        if not self._simd and all(has_few_rows_a_group(write) for write in writes if write.key):
+            stores, finishes = without_chunks(writes)
+            self._plain_loop(stores)
+            self.steps += finishes
+        elif tile := tile_for(writes, self._simd, self._room):
             self._tiled_loop(writes, tile)
-            return
+        else:
+            self._loop_for_each_key(writes)
+
+    def _loop_for_each_key(self, writes: list[Write]) -> None:
         plain = [write for write in writes if write.key is None]
         scatters: dict[tuple[Expr, Axis, int], list[Write]] = defaultdict(list)
         for write in writes:

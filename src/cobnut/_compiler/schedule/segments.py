@@ -6,6 +6,7 @@ is gathered by the same index is read once a chunk. Sizes depend on shapes alone
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -26,6 +27,29 @@ def segment_tables(counts: torch.Tensor, most: int) -> tuple[Expr, Expr]:
     long_groups = (counts > LONG_SEGMENT).nonzero().flatten()
     padding = torch.full([most // LONG_SEGMENT + 1 - len(long_groups)], -1)
     return constant(torch.cat([counts.new_zeros(1), counts.cumsum(0)])), constant(torch.cat([long_groups, padding]))
+
+
+def has_few_rows_a_group(scatter: Write) -> bool:
+    return scatter.target.attr[1][0].extent <= _SHORT_CHUNK * scatter.target.shape[-1]
+
+
+def without_chunks(writes: Sequence[Write]) -> tuple[list[Write], list[SumSegments]]:
+    """For groups of a few rows, such as a graph's edges: the values are stored, and each group gathers its own."""
+    stores: dict[tuple[Expr, ...], Write] = {}
+    finishes, tables = [], dict[tuple[Expr, int], tuple[Expr, ...]]()
+    for write, key in ((each, each.key) for each in writes if each.key):
+        rows, (*rest, groups) = write.target.attr[1][0], write.target.shape
+        if (key, groups) not in tables:
+            sorted_keys, order = evaluate(key, [rows]).sort(stable=True)
+            counts = torch.bincount(sorted_keys, minlength=groups)
+            tables[key, groups] = (*segment_tables(counts, rows.extent), constant(order))
+        partial, indices = (
+            buffer("partial", (write.target,), None, (*rest, rows.extent)),
+            (*write.indices, variable(rows)),
+        )
+        store = stores.setdefault((write.value, *indices), Write(partial, indices, write.value, write.domain))
+        finishes.append(SumSegments(write.target, store.target, *tables[key, groups]))
+    return [*(write for write in writes if not write.key), *stores.values()], finishes
 
 
 class Chunks:
