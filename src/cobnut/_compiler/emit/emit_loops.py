@@ -145,7 +145,8 @@ class LoopWriter:
         lines = self.scatters.around(
             self._over_lanes(0, "own0", "count", ["const int i0 = first + own0;", *body]), "count"
         )
-        return braced(f"ROLLED for (int tile = 0; tile <= ({extent} - 1) / {rows}; tile++)", [start, *lines])
+        tiles = braced(f"ROLLED for (int tile = 0; tile <= ({extent} - 1) / {rows}; tile++)", [start, *lines])
+        return ["TEAM_BARRIER();", *tiles]  # A lane may still be reading an earlier sum from `exchange`.
 
     def _over_lanes(self, depth: int, index: str, extent: str, body: list[str]) -> list[str]:
         loop = self._loop
