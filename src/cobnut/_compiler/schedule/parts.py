@@ -157,9 +157,14 @@ def _ends_in_sums(loop: Loop) -> bool:
     return any(write.operation and write.kept and loop.lane_axis not in write.kept for write in loop.writes)
 
 
+def _is_near_square(loop: Loop) -> bool:
+    extents = [axis.extent for axis in loop.order]
+    return len(extents) == 2 and 4 * min(extents) >= max(extents)
+
+
 def _takes_whole_rows(loop: Loop) -> bool:
-    """Whether it is a near square that is summed along its rows, of which there are then enough to go round."""
-    return len(loop.order) == 2 and _ends_in_sums(loop) and 4 * loop.order[0].extent >= loop.order[1].extent
+    """Whether it is summed along its rows, and has enough of them to go round."""
+    return _is_near_square(loop) and _ends_in_sums(loop)
 
 
 def _wanted_parts(loop: Loop, team: Team, room: int | None) -> int:
@@ -173,7 +178,8 @@ def _wanted_parts(loop: Loop, team: Team, room: int | None) -> int:
     if _ends_in_sums(loop) and not _takes_whole_rows(loop):
         turns *= size(loop.order[:-1])  # Each row ends in a sum across the lanes, which its own turns must repay.
     # The teams run in waves that fill the device, and the last should be nearly full too.
-    waves = -(-points // (turns * room))
+    # A square's parts are whole pairs of rows, which are too coarse to fill a single wave.
+    waves = max(-(-points // (turns * room)), 2 if _is_near_square(loop) else 1)
     return -(-waves * room // team.lanes)
 
 
