@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
+import cobnut as cn
 from cobnut._density.traced import TracedModel
 from tests.compiler.checks import assert_matches_eager, weighted
 
@@ -61,3 +62,18 @@ def test_a_scaled_point_is_at_no_distance_from_itself(points, runner):
 
     x = torch.linspace(0.1, 1.3, points, dtype=torch.float64).sin()
     assert_matches_eager(ties, [()], data={"x": x}, **runner)
+
+
+@pytest.mark.parametrize(("rows", "shape", "mark"), [(40, (1000,), "i0--"), (300, (6, 5), None)])
+def test_products_with_data(rows, shape, mark):
+    """A CPU's second pass over a wide matrix runs backwards. A small table of sums stays in the loop over the rows."""
+    X = torch.randn(rows, shape[0], dtype=torch.float64, generator=torch.Generator().manual_seed(1)) / 9
+
+    def function(b):
+        return (X @ b).log_softmax(-1)
+
+    assert_matches_eager(function, [shape], "cpu")
+    source = cn.compile(
+        lambda m: m.add(weighted(function(m.param("b", shape=shape)))), device="cpu", engine="fused"
+    ).source
+    assert mark in source if mark else source.count(f", {rows},") == 1

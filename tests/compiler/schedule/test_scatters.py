@@ -36,6 +36,7 @@ def random_program(seed, rows):
     return function, [(12,), (rows if seed % 2 else 1,), *((levels,) for levels, _ in factors)]
 
 
+@pytest.mark.slow_in("0-fused-1025")
 @pytest.mark.parametrize(("seed", "engine", "rows"), [(0, "fused", 1025), (1, "fused", 2048), (5, "batched", 70_001)])
 def test_on_a_cpu(seed, engine, rows):
     assert_matches_eager(*random_program(seed, rows), "cpu", engine=engine, points=2)
@@ -69,8 +70,8 @@ def test_on_a_gpu(seed, chains, dtype, device):
     assert torch.equal(again, gradients[2:])
 
 
-@pytest.mark.slow_except("fused-cpu")
-def test_the_edges_of_a_graph(runner):
+@pytest.mark.parametrize("device", ON_A_GPU)
+def test_the_edges_of_a_graph(device):
     """Most nodes have a few, some have none, and one has hundreds."""
     edges = torch.arange(1500)
     left, right = edges**2 % 701, (edges % 900 - 200).clamp(min=0)
@@ -78,7 +79,7 @@ def test_the_edges_of_a_graph(runner):
     def function(field, vectors):
         return (field[left] - field[right]).cos(), (vectors[left] * vectors[right]).sin()
 
-    assert_matches_eager(function, [(701,), (701, 11)], **runner)
+    assert_matches_eager(function, [(701,), (701, 11)], device)
 
 
 def test_other_codes_compile_nothing():
