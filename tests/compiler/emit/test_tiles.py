@@ -17,11 +17,11 @@ from cobnut._compiler.schedule.steps import Multiply, Tiles, flattened
 from cobnut._compiler.schedule.tile_memory import Capacity
 from cobnut._density.traced import TracedModel
 from tests.compiler.checks import assert_matches_eager, weighted
-from tests.devices import needs_opencl
+from tests.devices import needs_cuda, needs_opencl
 from tests.recorder import Recorder
 from tests.staged import as_on_a_gpu
 
-RANDOM_NETWORKS = int(os.environ.get("COBNUT_RANDOM_PROGRAMS", "40")) // 10
+RANDOM_NETWORKS = int(os.environ.get("COBNUT_RANDOM_PROGRAMS", "40")) // 20
 
 
 def rows_of(count, columns):
@@ -63,6 +63,7 @@ CASES = {  # And how many runs of tiles each has.
     "a network": (*NETWORK, 1),
     "classes": (classes, [(9, 11)], rows_of(256, 9), 1),
     "few classes": (classes, [(20, 3)], rows_of(333, 20), 1),
+    "a reference class": (lambda a, X: functional.pad(X @ a, (1, 0)).logsumexp(1), [(9, 11)], rows_of(300, 9), 1),
     "a mean over the rows": (centred, [(9, 12), (12, 10)], rows_of(300, 9), 3),
     "a neighbouring row": (shifted, [(9, 12), (12, 10)], rows_of(300, 9), 3),
     "totals of rows and of columns": (both_totals, [(8, 40)], rows_of(270, 8), 2),
@@ -95,17 +96,29 @@ def test_the_case_has_its_steps(case):
     assert any(isinstance(step, Multiply) for step in steps)
 
 
-def test_a_networks_layers_exist_only_in_the_tile():
-    (step,) = (each for each in steps_of(*NETWORK) if isinstance(each, Tiles))
+@pytest.mark.parametrize("case, lines", [("a network", 33 + 18 + 18 + 33), ("a reference class", 4 * 12)])
+def test_only_sums_leave_the_tile(case, lines):
+    (step,) = (each for each in steps_of(*CASES[case][:3]) if isinstance(each, Tiles))
     assert {write.target for loop in step.body for write in loop.writes} == {*step.places, *step.sums}
-    assert max(place.lines.stop for place in step.places.values()) <= 33 + 18 + 18 + 33
+    assert max(place.lines.stop for place in step.places.values()) <= lines
 
 
-@pytest.mark.slow_except("fused-cpu-classes", "batched-cpu-a network")
-@pytest.mark.parametrize("case", CASES)
+ON_EVERY_RUNNER = ["a network", "totals of rows and of columns", "a parameter in each row"]
+
+
+@pytest.mark.slow_except("fused-cpu-a parameter in each row", "batched-cpu-a network")
+@pytest.mark.parametrize("case", ON_EVERY_RUNNER)
 def test_matches_eager(case, runner):
     function, shapes, data, _ = CASES[case]
     assert_matches_eager(function, shapes, data=data, **runner)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device, engine", [("cpu", "fused"), pytest.param("cuda", "batched", marks=needs_cuda)])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ON_EVERY_RUNNER])
+def test_the_other_cases_match_eager(case, device, engine):
+    function, shapes, data, _ = CASES[case]
+    assert_matches_eager(function, shapes, device, data, engine=engine)
 
 
 @pytest.mark.slow

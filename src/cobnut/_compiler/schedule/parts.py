@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cobnut._compiler.build.buffers import renaming
-from cobnut._compiler.ir.expr import Axis, Expr, Kind, buffer, literal, make, size, walk
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, buffer, make, size, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
-from cobnut._compiler.ir.positions import axes_of, in_loop_order, row_major, unflatten, variable, variables
+from cobnut._compiler.ir.positions import axes_of, row_major, unflatten, variable
 from cobnut._compiler.ir.substitute import load
 from cobnut._compiler.schedule.steps import (
     WARP,
@@ -25,6 +25,7 @@ from cobnut._compiler.schedule.steps import (
     SumSegments,
     Tiles,
     Write,
+    fill_as_loop,
     loop_over,
     with_fills,
 )
@@ -70,9 +71,7 @@ class Spread(NamedTuple):
 def spread(step: Step, room: int | None) -> Iterator[Spread]:
     """`step` and the steps that then finish it. `room` is how many of a GPU's lanes fall to a chain; None on a CPU."""
     if isinstance(step, Fill) and math.prod(step.target.shape) >= _MANY_POINTS:
-        domain = in_loop_order(axis for axis in axes_of(step.target.shape) if axis.extent > 1)
-        write = Write(step.target, tuple(variables(step.target.shape)), literal(step.value), domain)
-        step = loop_over([write], not room)
+        step = fill_as_loop(step, not room)
     if isinstance(step, Tiles):
         yield from _spread_tiles(step, room)
     elif isinstance(step, Multiply):

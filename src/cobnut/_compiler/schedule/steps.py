@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cobnut._compiler.ir.expr import Axis, Expr, buffer, in_register, size
+from cobnut._compiler.ir.expr import Axis, Expr, buffer, in_register, literal, size
+from cobnut._compiler.ir.positions import axes_of, in_loop_order, variables
 
 WARP, _ROWS_TOGETHER = 32, 4
 SLOT_ROWS = 1024
@@ -224,6 +225,11 @@ def loop_over(writes: list[Write], simd: bool) -> Loop:
     # An axis that is summed goes inside those that are kept, so that no sum has to come back to memory.
     others = sorted(domain[:-1], key=lambda axis: any(write.kept and axis not in write.kept for write in writes))
     return Loop((domain[-1], *others), domain[-1], writes, simd=simd)
+
+
+def fill_as_loop(fill: Fill, simd: bool) -> Loop:
+    domain = in_loop_order(axis for axis in axes_of(fill.target.shape) if axis.extent > 1)
+    return loop_over([Write(fill.target, tuple(variables(fill.target.shape)), literal(fill.value), domain)], simd)
 
 
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, walk
 from cobnut._compiler.ir.positions import variable
-from cobnut._compiler.schedule.steps import Loop, Place, Tiles, Write
+from cobnut._compiler.schedule.steps import Loop, Multiply, Place, Tiles, Write
 
 
 class Capacity(NamedTuple):
@@ -23,11 +23,11 @@ class Capacity(NamedTuple):
     numbers: int  # In a tile.
     sums: int  # Over the rows.
     lanes: int = 0  # If not 0, the team has this size and the tile lies in its shared memory.
+    with_matrices: bool = False  # Whether the small matrices must fit beside the tile.
 
 
 _MOST_SHARED = 208 * 2**10  # Bytes. The rest stays a cache.
 _OTHER_SHARED = 8 * 2**10  # For sums across lanes, and for the driver.
-_ENOUGH_ROWS = 64
 _SUMS_A_LANE = 32  # They take half of its registers.
 
 
@@ -40,9 +40,15 @@ def capacities(simd: bool, itemsize: int, shared_bytes: int = 0) -> list[Capacit
         return [Capacity((128, 64), 4, 2**17, 2**16)]
     numbers = min(_MOST_SHARED, shared_bytes - _OTHER_SHARED) // itemsize
     return [
-        Capacity((256, 128, 64, 32), 4, numbers // 2, 256 * _SUMS_A_LANE, 256),
+        Capacity((256, 128, 64, 32), 4, numbers // 2, 256 * _SUMS_A_LANE, 256, with_matrices=True),
+        Capacity((256, 128, 64, 32), 4, numbers, 512 * _SUMS_A_LANE, 512, with_matrices=True),
         Capacity((256, 128, 64, 32, 16), 4, numbers, 2**16, 512),
     ]
+
+
+def padded_length(length: int) -> int:
+    """The stride for rows of a matrix in shared memory, at which a warp's reads never fall in one bank."""
+    return length + (4 - length) % 8
 
 
 def row_dimension(write: Write, rows: Axis) -> int | None:
@@ -69,12 +75,21 @@ def laid_out(body: list[Loop], rows: Axis, outside: set[Expr], capacity: Capacit
     places = _places(body, {} if must_fit else private)
     lines = max((place.lines.stop for place in places.values()), default=0)
     sums = sum(math.prod(write.target.shape) for write in writes if rows not in write.kept)
+    beside = _matrices_size(body, rows) if capacity.with_matrices else 0
     for size in capacity.sizes:
-        # A large tile is worth less than room for the small matrices, each of which has a sum for its gradient.
-        needed = lines * (size + capacity.padding) + (sums * 5 // 4 if size > _ENOUGH_ROWS else 0)
+        needed = lines * (size + capacity.padding) + beside
         if needed <= capacity.numbers and (must_fit or sums <= capacity.sums) and 2 * size <= rows.extent:
             return Tiles(body, rows, size, size + capacity.padding, places, capacity.lanes, capacity.numbers)
     return None
+
+
+def _matrices_size(body: Sequence[Loop], rows: Axis) -> int:
+    """At most, with each one's transpose counted as itself."""
+    factors = [each for step in body if isinstance(step, Multiply) for each in step.factors if rows not in each.axes]
+    matrices = {
+        (each.args[0] if each.varies else each, min(each.axes).extent, max(each.axes).extent) for each in factors
+    }
+    return sum(max(a * padded_length(b), b * padded_length(a)) for _, a, b in matrices)
 
 
 def _places(body: Sequence[Loop], private: dict[Expr, int]) -> dict[Expr, Place]:

@@ -13,7 +13,19 @@ from cobnut._compiler.ir.passes import after_pass
 from cobnut._compiler.ir.positions import variable
 from cobnut._compiler.schedule.accesses import buffers_used, predecessors
 from cobnut._compiler.schedule.products import with_products
-from cobnut._compiler.schedule.steps import Assign, Barrier, Fill, Loop, Multiply, Repeat, Step, Tiles, Write, flattened
+from cobnut._compiler.schedule.steps import (
+    Assign,
+    Barrier,
+    Fill,
+    Loop,
+    Multiply,
+    Repeat,
+    Step,
+    Tiles,
+    Write,
+    fill_as_loop,
+    flattened,
+)
 from cobnut._compiler.schedule.tile_memory import Capacity, laid_out, loads_of, row_dimension
 
 
@@ -32,9 +44,10 @@ def with_tiles(steps: Sequence[Step], scalars: Sequence[Expr], capacities: Seque
                 steps += _tiled(loops, rows, others, scalars, capacities)
             else:
                 steps += own
-    loops = [loop for step in steps if isinstance(step, Tiles) for loop in step.body]
-    totals = {write.target for loop in loops for write in loop.writes if write.operation}
-    steps = [step for step in steps if not (isinstance(step, Fill) and step.target in totals)]
+    made = [step for step in steps if isinstance(step, Tiles)]
+    totals = {write.target for step in made for loop in step.body for write in loop.writes if write.operation}
+    unfilled = totals.union(*(step.places for step in made))
+    steps = [step for step in steps if not (isinstance(step, Fill) and step.target in unfilled)]
     if any(isinstance(step, Multiply) for step in flattened(steps)):
         after_pass("tiles", steps, scalars)
     return steps
@@ -100,11 +113,19 @@ def _tiled(
     loops: list[Loop], rows: Axis, others: list[Step], scalars: Sequence[Expr], capacities: Sequence[Capacity]
 ) -> list[Step]:
     """One step or, if the tile would be too large, one for each half."""
-    body = [each for loop in loops for each in _apart(loop, rows)]
-    unfilled = {write.target for loop in loops for write in loop.writes if write.operation}
-    outside = buffers_used(
-        [each for each in others if not (isinstance(each, Fill) and each.target in unfilled)], scalars
-    )
+    targets = {write.target for loop in loops for write in loop.writes}
+    fills = {each.target: each for each in others if isinstance(each, Fill) and each.target in targets}
+    outside = buffers_used([each for each in others if not (isinstance(each, Fill) and each.target in fills)], scalars)
+    body = []
+    for loop in loops:
+        # A concatenation with gaps can lie in the tile too, if each tile fills it anew.
+        for fill in (fills.pop(each.target) for each in loop.writes if each.target in fills and not each.operation):
+            filling = fill_as_loop(fill, loop.simd)
+            if fill.target not in outside and _goes_along(filling, rows):
+                body.append(filling)
+            else:
+                outside.add(fill.target)
+        body += _apart(loop, rows)
     for capacity in capacities:
         if tiles := laid_out(body, rows, outside, capacity, must_fit=len(loops) == 1):
             return [tiles]

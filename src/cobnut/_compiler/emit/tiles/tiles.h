@@ -7,7 +7,8 @@
 #define GROUP_TURNS(count) (((count) + GROUPS(count) - 1) / GROUPS(count))
 #define LEADS_GROUP(count) (LANE % GROUP_LANES(count) == 0)
 #define FOR_TURNS(item, count) \
-    UNROLLED for (int turn = 0, item = own_group(GROUP_LANES(count)); turn < GROUP_TURNS(count); turn++, item += GROUPS(count))
+    UNROLLED for (int turn = 0, item = own_group(GROUP_LANES(count)); turn < GROUP_TURNS(count); \
+                  turn++, item += GROUPS(count))
 
 // Two groups of 8 read shared memory together, and columns that are two apart lie in different banks.
 FUNCTION int own_group(int lanes) {

@@ -20,7 +20,7 @@ from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import Axis, Expr, constant, in_register, size
 from cobnut._compiler.ir.positions import flatten, row_major
 from cobnut._compiler.schedule.steps import IDENTITY, WARP, AddParts, Loop, Multiply, Tiles, Write
-from cobnut._compiler.schedule.tile_memory import loads_of
+from cobnut._compiler.schedule.tile_memory import loads_of, padded_length
 
 
 class TileWriter:
@@ -129,7 +129,7 @@ class TileWriter:
     def _nearby(self, matrix: Matrix) -> Matrix:
         """A small matrix, from a copy in shared memory if there is room. One copy serves for its transpose too."""
         along, down = sorted(matrix.strides, key=matrix.strides.__getitem__)
-        length, stride = along.extent, along.extent + (4 - along.extent) % 8  # So that a warp's reads never collide.
+        length, stride = along.extent, padded_length(along.extent)
         key = (matrix.array, matrix.offset, length, down.extent, matrix.strides[along], matrix.strides[down])
         if key not in self._copies:
             if not self._step.lanes or self.numbers + down.extent * stride > self._step.capacity:

@@ -1,12 +1,13 @@
 """Matrix products: written out, as sums over two factors in memory or, in the batched engine, as calls to BLAS."""
 
 import functools
+import math
 
 from cobnut._compiler.build.array import Array
 from cobnut._compiler.build.buffers import blocked_products, dense, is_tiny, looped, reduce, unrolled
 from cobnut._compiler.build.externals import PRODUCT, can_be_external, external, is_strided, window
 from cobnut._compiler.build.matrices import transposed
-from cobnut._compiler.costs import LARGE_PRODUCT, joins_tiles, pays_for_blas
+from cobnut._compiler.costs import LARGE_PRODUCT, joins_tiles, pays_for_blas, suits_tiles
 from cobnut._compiler.ir.algebra import add, apply, argument, as_real, mul, select, split_scale
 from cobnut._compiler.ir.evaluate import evaluate
 from cobnut._compiler.ir.expr import Axis, Expr, constant, is_literal, literal, walk
@@ -15,7 +16,7 @@ from cobnut._compiler.ir.positions import axes_of, in_loop_order, variable
 from cobnut._compiler.ir.substitute import load
 from cobnut._compiler.lowering.lowerings.registry import lowers
 
-_WRITTEN_OUT = 4  # A product with an inner side up to this stays an expression.
+_WRITTEN_OUT = 4  # In a tile, a product with an inner side up to this stays an expression.
 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
@@ -45,9 +46,12 @@ def _is_blocked(a: Array, b: Array) -> bool:
     """Whether the product repays storing both factors, so that schedule/products.py finds it."""
     if len(a.shape) != 2 or any(len(each.element.axes) != 2 or each.element.loops for each in (a, b)):
         return False  # In a sequential loop, the rows may be members that each run on one lane.
-    shortest, middle, longest = sorted([*a.shape, b.shape[1]])
-    is_large = middle >= 8 and shortest * middle * longest >= LARGE_PRODUCT
-    return is_large and a.shape[1] > _WRITTEN_OUT and (a.element.varies or b.element.varies)
+    sides = sorted([*a.shape, b.shape[1]])
+    if suits_tiles(sides):
+        is_large = a.shape[1] > _WRITTEN_OUT and sides[1] >= 8 and math.prod(sides) >= LARGE_PRODUCT
+    else:
+        is_large = pays_for_blas(a.shape, b.shape)
+    return is_large and (a.element.varies or b.element.varies)
 
 
 def _factor(element: Expr) -> tuple[Expr, Expr | None]:
