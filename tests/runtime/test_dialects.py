@@ -63,6 +63,7 @@ def nuts(traced, metric):
 @functools.cache
 def fused_sources(dtype, metric, shared_bytes):
     traced, target = TracedModel(everything, DATA, dtype), Recorder(shared_bytes)
+    target.multiprocessors = 1  # With one each, the chains would get a launch's shared memory, which OpenCL lacks.
     FusedEngine(traced, target, SETTINGS, nuts(traced, metric), list(traced.shapes))
     RowKernel(traced, traced.log_density, target)
     return target.sources
@@ -206,6 +207,16 @@ def test_nvrtc_compiles_a_team_of_many_blocks(size, kind):
     sources = batched_sources(size)
     assert any(kind in source for source in sources)
     assert all(compile_cubin(source, "sm_90").startswith(b"\x7fELF") for source in sources)
+
+
+@pytest.mark.slow
+def test_nvrtc_compiles_a_team_that_keeps_some_vectors_in_the_launchs_shared_memory():
+    pytest.importorskip("cuda.core")
+    traced, target = TracedModel(lambda m: m.param("x", D.Normal(0, 1), shape=7000), None, torch.float64), Recorder()
+    FusedEngine(traced, target, SETTINGS, nuts(traced, "diagonal"), ["x"])
+    (source,) = target.sources
+    assert "#define SHARED_VECTORS 3\n" in source
+    assert _compile(source, ("-arch=sm_90", "-std=c++17", "-Ofc=max")).startswith(b"\x7fELF")
 
 
 BROADCAST = """
