@@ -112,6 +112,16 @@ def test_a_factor_that_no_longer_stands_for_its_matrix(device):
     assert_matches_eager(lambda x, y: [changed_matrix(x, y), changed_factor(x, y)], [(5, 2), (5,)], device)
 
 
+@pytest.mark.parametrize("changed", ["matrix", "factor"])
+def test_a_write_that_autograd_does_not_see(changed):
+    def function(x, y):
+        factor = linalg.cholesky(matrix := torch.diag(x.exp()))
+        (matrix if changed == "matrix" else factor).data.diagonal().add_(1)
+        return T.MultivariateNormal(y, scale_tril=factor).log_prob(y / 2)
+
+    assert_matches_eager(function, [(5,), (5,)], "cpu")
+
+
 @pytest.mark.slow
 def test_inside_loops_vmap_and_gradients(device):
     def several(x, y):

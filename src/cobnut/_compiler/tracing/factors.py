@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.build.matrices import WRITTEN_OUT
+from cobnut._compiler.ir.graph import View
 from cobnut._compiler.tracing.readable import active_tracer
-from cobnut._support.torch_internals import write_count
 
 _NOTE = "_cobnut_factored"
 
@@ -28,9 +28,12 @@ def factored_matrix(factor: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() or not hasattr(factor, _NOTE):
         return None
     matrix, *states = getattr(factor, _NOTE)
-    is_current = states == [_state(matrix), _state(factor)] and matrix.requires_grad == factor.requires_grad
-    return matrix if is_current and is_swept(matrix) else None
+    is_current = is_swept(matrix) and is_swept(factor) and states == [_state(matrix), _state(factor)]
+    return matrix if is_current and matrix.requires_grad == factor.requires_grad else None
 
 
-def _state(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
-    return write_count(torch.func.debug_unwrap(tensor)), tensor.shape, tensor.stride()
+def _state(tensor: Tensor) -> tuple[View, torch.Size, tuple[int, ...]]:
+    """The tracer sees every write, where torch's version counter misses one through `.data`."""
+    tracer = active_tracer()
+    assert tracer
+    return tracer.view(torch.func.debug_unwrap(tensor)), tensor.shape, tensor.stride()
