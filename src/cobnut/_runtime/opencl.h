@@ -26,12 +26,14 @@ typedef long i64;
 #endif
 #define WORKER ((i64)get_group_id(0))
 #define WORKERS ((i64)get_num_groups(0))
+#define LANE ((int)get_local_id(0))
 #define LANE_LOOP(i, n) for (int i = LANE; i < (n); i += LANES)
 #define FOR_LANES(i, n, ...) ROLLED LANE_LOOP(i, n)
 #define FOR_LANES_UNROLLED(i, n, ...) _Pragma("unroll 4") LANE_LOOP(i, n)
+#define KEEP_IN_MEMORY(variable)
 #define SHORT_LOOP
 // NVIDIA's OpenCL compiler has the addressing bug that cuda.py describes, and no option to switch that pass off.
-// Unrolled sequential loops trigger the bug, so there they stay rolled.
+// Unrolled sequential loops trigger the bug, so there they stay rolled. So does a LANE whose range it can prove.
 #ifdef __NV_CL_C_VERSION
 #define OVERLAPPED ROLLED
 #else
@@ -39,18 +41,7 @@ typedef long i64;
 #endif
 #define ROLLED _Pragma("unroll 1")
 #define UNROLLED _Pragma("unroll")
-
-// NVIDIA's compiler takes PTX, so a team of one warp gets the same hints as in cuda.h. They change no result.
-#if defined(__NV_CL_C_VERSION) && LANES == 32
-#define LANE ((int)((uint)get_local_id(0) % LANES))
-#define KEEP_IN_MEMORY(variable) __asm__ volatile("" ::"l"(&variable) : "memory")
-#define FENCED_BARRIER(fences) __asm__ volatile("bar.warp.sync 0xffffffff;" ::: "memory")
-#else
-#define LANE ((int)get_local_id(0))
-#define KEEP_IN_MEMORY(variable)
-#define FENCED_BARRIER barrier
-#endif
-#define TEAM_BARRIER() FENCED_BARRIER(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define TEAM_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
 enum { SUM, PRODUCT, MAXIMUM, LOG_SUM_EXP };
 
@@ -67,7 +58,7 @@ FUNCTION wide combined(int operation, wide a, wide b) {
 
 FUNCTION void reduce_batch(int operation, wide *values, int count, SHARED wide *exchange) {
     UNROLLED for (int k = 0; k < REDUCE_BATCH; k++) if (k < count) exchange[k * REDUCE_ROW + LANE] = values[k];
-    FENCED_BARRIER(CLK_LOCAL_MEM_FENCE);
+    barrier(CLK_LOCAL_MEM_FENCE);
     for (int task = LANE; task < count * REDUCE_WAYS; task += LANES) {
         SHARED wide *row = exchange + task / REDUCE_WAYS * REDUCE_ROW + task % REDUCE_WAYS;
         wide total = row[0];
@@ -76,7 +67,7 @@ FUNCTION void reduce_batch(int operation, wide *values, int count, SHARED wide *
         row[LANES] = total;
     }
     // The next use writes the partial results only after its own first barrier, so no third is needed.
-    FENCED_BARRIER(CLK_LOCAL_MEM_FENCE);
+    barrier(CLK_LOCAL_MEM_FENCE);
     UNROLLED for (int k = 0; k < REDUCE_BATCH; k++) {
         if (k >= count) continue;
         SHARED const wide *partial = exchange + k * REDUCE_ROW + LANES;
