@@ -1,11 +1,14 @@
 """Starting points."""
 
+import numpy as np
 import pytest
 import torch
 
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._density.traced import TracedModel
+from cobnut._inference.starts.ends import Ends
+from cobnut._inference.starts.peaks import separate_peaks
 from cobnut._inference.starts.prior import prior_starts
 from tests.statistics import assert_mean
 
@@ -95,3 +98,10 @@ def test_false_peaks_on_the_ridge_of_a_precise_hierarchy_do_not_stop_its_centrin
     y = 100 + 10 * noise[:, :1] + 0.01 * noise[:, 1:]
     for seed in range(12):  # A chain that stays non-centred gives over 100.
         assert cn.sample(model, {"y": y}, draws=100, seed=seed, dtype=dtype)["tau"].median(1).values.max() < 30
+
+
+def test_the_only_peak_is_kept_however_low_it_is():
+    points, ones = np.array([[0.0], [50.0]]), np.ones((2, 1))
+    ends = Ends(points, ones, points, ones, np.array([-3.0, -1e20]), np.array([False, True]), np.ones(2))
+    asking = separate_peaks(ends, has_hierarchies=False)
+    assert next(asking).tolist() == [[50.0]]

@@ -31,7 +31,8 @@ class Ends(NamedTuple):
 
 def are_contenders(ends: Ends) -> np.ndarray:
     """Those that cannot be ruled out."""
-    return ends.value > ends.value.max(-1, keepdims=True) - _dims(ends) * math.log(_WIDEST) + math.log(_NEGLIGIBLE)
+    least = ends.value.max(-1, keepdims=True) - _dims(ends) * math.log(_WIDEST) + math.log(_NEGLIGIBLE)
+    return (ends.value >= least) & (ends.value > -np.inf)  # Rounding leaves no margin below a value such as -1e20.
 
 
 def _dims(ends: Ends) -> np.ndarray:

@@ -219,4 +219,4 @@ def _ends_of(chains: Chains, rivals: int) -> Ends:
     exists = (np.arange(most) < counts[..., None]).reshape(len(facts), -1)
     # In float32 a finite log density may overflow as it is stored.
     value = np.where(exists, facts[..., 0].clip(-1e300), -np.inf)
-    return Ends(peak, variance, entry, entry_variance, value, facts[..., 1] != 0, facts[..., 2])
+    return Ends(peak, variance, entry, entry_variance, value, exists & (facts[..., 1] != 0), facts[..., 2])
