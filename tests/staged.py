@@ -9,7 +9,7 @@ from cobnut._density.batches import BatchFunction
 from cobnut._density.traced import TracedModel
 from cobnut._runtime import open_target, parse_device
 from cobnut._runtime.opencl import OpenCL
-from cobnut._runtime.target import TorchMemory
+from cobnut._runtime.target import TeamTooLarge, TorchMemory
 from tests.devices import needs_cuda, needs_opencl
 
 ON_A_GPU = [pytest.param("opencl", marks=[needs_opencl, pytest.mark.slow]), pytest.param("cuda", marks=needs_cuda)]
@@ -22,7 +22,11 @@ class OpenCLOnTensors(TorchMemory):
 
     def load(self, source, name, threads):
         target = open_target(parse_device("opencl"))
-        kernel = target.load(source, name, int(re.search(r"#define LANES (\d+)", source)[1]))
+        lanes = int(re.search(r"#define LANES (\d+)", source)[1])
+        try:
+            kernel = target.load(source, name, lanes)
+        except TeamTooLarge:
+            pytest.skip(f"this OpenCL device has no team of {lanes} lanes, as CUDA has")
 
         def launch(workers, *arguments):
             tensors = {id(each): each for each in arguments if isinstance(each, torch.Tensor) and each.numel()}
