@@ -10,6 +10,8 @@ from scipy import stats
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference.engines.engine import Engine
+from cobnut._inference.starts.ends import Ends
+from cobnut._inference.starts.peaks import unfinished_beyond_a_valley
 from tests.planted import planted
 from tests.statistics import assert_mean
 
@@ -138,21 +140,15 @@ def test_no_chain_starts_in_a_mode_of_no_mass(device):
         assert (fit["w"] - 4).abs().max() < 0.1 and not has_warning(fit, "has several modes")
 
 
-@pytest.mark.slow
-def test_no_chain_follows_an_unfinished_path_to_a_mode_of_no_mass():
-    def model(m, t, y):
-        def effects(name, scale):
-            prior = D.Normal(m.param(f"{name}_mean", D.Normal(0, scale)), m.param(f"{name}_sd", D.HalfNormal(scale)))
-            return m.param(name, prior, shape=(len(y), 1))
-
-        wave = effects("amplitude", 1) * torch.sin(m.param("w", D.LogNormal(0.5, 0.7)) * t)
-        m.observe("y", D.Normal(effects("level", 5) + wave, m.param("sigma", D.HalfNormal(1))), y)
-
-    rng = np.random.default_rng(0)
-    t = rng.uniform(0, 6, (30, 8))
-    y = rng.normal(rng.normal(0, 3, (30, 1)) + rng.normal(0.5, 0.1, (30, 1)) * np.sin(2 * t), 0.5)
-    fits = (cn.sample(model, {"t": t, "y": y}, draws=50, seed=seed) for seed in range(10))
-    assert sum((fit["w"] - 2).abs().max() < 0.3 for fit in fits) >= 6  # If half of the chains follow such paths, none.
+def test_an_unfinished_path_gets_a_chain_only_if_its_mode_could_matter():
+    """In 66 dimensions, a mode 10 nats below the best may, and one 40 below does not."""
+    points, ones = np.eye(3, 66) * 50, np.ones((3, 66))
+    ends = Ends(points, ones, points, ones, np.array([-210.0, -220, -250]), np.zeros(3, bool), np.ones(3))
+    asking = unfinished_beyond_a_valley(ends, has_hierarchies=False)
+    between = next(asking)
+    with pytest.raises(StopIteration) as stop:
+        asking.send((np.r_[-210.0, np.full(len(between) - 1, -900.0)], np.zeros_like(between)))
+    assert [end.value for end in stop.value.value] == [-220]
 
 
 @pytest.mark.slow
