@@ -14,6 +14,7 @@ from cobnut._inference.nuts.sampler import Nuts
 from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.warmup.metric_choice import plan_metric
 from cobnut._runtime import open_target, parse_device
+from tests.devices import needs_cuda
 from tests.inference.nuts.recursive_nuts import Transition
 from tests.planted import planted
 from tests.statistics import assert_distributed
@@ -212,9 +213,19 @@ def check_invariance_in_a_funnel(runner, dtype=torch.float64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-def test_exact_draws_stay_exact_where_steps_are_refined(runner, dtype):
-    check_invariance_in_a_funnel(runner, dtype)
+def test_exact_draws_stay_exact_where_steps_are_refined(runner):
+    check_invariance_in_a_funnel(runner)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "runner",
+    ["fused-cpu", *(pytest.param(f"{each}-cuda", marks=needs_cuda) for each in ("fused", "batched"))],
+    indirect=True,
+)
+def test_they_do_in_float32_too(runner):
+    """The other runners have the same source, and take two minutes each."""
+    check_invariance_in_a_funnel(runner, torch.float32)
 
 
 @pytest.mark.slow
