@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Container, Sequence
 
 from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.buffers import assemble, dense, is_tiny, reduce, routine, unrolled
-from cobnut._compiler.build.recurrences import Carried, Recurrence, Results, read_item
+from cobnut._compiler.build.buffers import assemble, dense, reduce, routine
+from cobnut._compiler.build.recurrences import Carried, Recurrence, Results, read_item, series_along
 from cobnut._compiler.ir.algebra import add, apply, guard, mul, select
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, is_literal, literal, scoped_dict, walk
 from cobnut._compiler.ir.positions import axes_of, position, variable
@@ -66,7 +66,8 @@ class _Solution:
             self._scan([carried[cell] for cell in group], maps)
             last = position(0 if self._recurrence.reverse else self._steps.extent - 1)
             finals |= {cell: substitute(self._at_all(carried[cell].next), {self._steps: last}) for cell in group}
-        return [Array((), finals[cell]) for cell in carried], list(map(self._series, self._recurrence.series))
+        series = [series_along(self._steps, item, self._at_all) for item in self._recurrence.series]
+        return [Array((), finals[cell]) for cell in carried], series
 
     def _scan(self, group: Sequence[Carried], maps: Sequence[Affine]) -> None:
         """Finds the value of each of the cells before every iteration."""
@@ -90,13 +91,6 @@ class _Solution:
             for row, value in enumerate(values)
         ]
         return Array.of_buffer(assemble((len(values), length), pieces))
-
-    def _series(self, item: Array) -> Array:
-        if is_tiny(item.shape):
-            element = unrolled(item.axes, lambda point: self._at_all(substitute(item.element, point)), self._steps)
-        else:
-            element = self._at_all(item.element)
-        return Array.over([self._steps, *item.axes], element)
 
     def _changes(self, node: Expr) -> bool:
         return not node.loops.isdisjoint(self._recurrence.iteration.loops)

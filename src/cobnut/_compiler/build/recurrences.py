@@ -5,13 +5,13 @@ same iteration. It restores the first one's state from a history, so the same ex
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.buffers import assemble, dense, is_tiny, outcome, points
+from cobnut._compiler.build.buffers import assemble, dense, is_tiny, outcome, points, unrolled
 from cobnut._compiler.ir.algebra import as_real
-from cobnut._compiler.ir.expr import EXPENSIVE, Expr, Kind, buffer, make, walk
+from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, buffer, make, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
 from cobnut._compiler.ir.positions import axes_of, variables
 from cobnut._compiler.ir.substitute import Piece, load, substitute
@@ -142,6 +142,15 @@ def results_of(recurrence: Recurrence) -> Results:
         iteration, *indices = variables(shape)
         series.append(Array(shape, load(*recurrence.kept(node, place, iteration, indices))))
     return list(map(Array.of_buffer, recurrence.finals(node))), series
+
+
+def series_along(axis: Axis, item: Array, at_all: Callable[[Expr], Expr]) -> Array:
+    """A series without its loop. `at_all` gives a value of the body at every iteration, along `axis`."""
+    if is_tiny(item.shape):
+        element = unrolled(item.axes, lambda point: at_all(substitute(item.element, point)), axis)
+    else:
+        element = at_all(item.element)
+    return Array.over([axis, *item.axes], element)
 
 
 def read_item(source: Expr, indices: Sequence[Expr]) -> Expr:

@@ -1,11 +1,9 @@
 """Removes a loop that carries nothing: its iterations become an axis, and the loops inside it get them as members."""
 
-from cobnut._compiler.build.array import Array
-from cobnut._compiler.build.buffers import is_tiny, unrolled
-from cobnut._compiler.build.recurrences import Recurrence, Results, node_of
+from cobnut._compiler.build.recurrences import Recurrence, Results, node_of, series_along
 from cobnut._compiler.ir.expr import Axis, Expr, Kind, walk
 from cobnut._compiler.ir.positions import variable
-from cobnut._compiler.ir.substitute import load, rebuild, substitute
+from cobnut._compiler.ir.substitute import load, rebuild
 
 
 class _NeedsLoop(Exception):
@@ -27,15 +25,8 @@ def without_loop(recurrence: Recurrence) -> Results | None:
             done[node] = _of_member(args[0], args[1:], iteration, axis) if is_inner else rebuild(node, args)
         return done.get(root, root)
 
-    def series(item: Array) -> Array:
-        if is_tiny(item.shape):
-            element = unrolled(item.axes, lambda point: for_all(substitute(item.element, point)), axis)
-        else:
-            element = for_all(item.element)
-        return Array.over([axis, *item.axes], element)
-
     try:
-        return [], list(map(series, recurrence.series))
+        return [], [series_along(axis, item, for_all) for item in recurrence.series]
     except _NeedsLoop:
         return None
 

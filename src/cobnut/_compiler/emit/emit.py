@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from cobnut._compiler.build.matrices import ROUTINE_SOURCES
-from cobnut._compiler.emit.emit_loops import LoopWriter, braced
+from cobnut._compiler.emit.emit_loops import LoopWriter, braced, sequential_head
 from cobnut._compiler.emit.emit_members import MemberWriter
 from cobnut._compiler.emit.emit_values import Memory, Values
 from cobnut._compiler.emit.template import hole, holes
@@ -136,7 +136,7 @@ class Emitter:
         self.scalars(step.scalars)
         if self._written:
             self._barrier()
-        outside, registers, count = self.lines, list(self._registers), step.iteration.attr[1]
+        outside, registers = self.lines, list(self._registers)
         self.lines, counter = [], self._values.new_name("t")
         with self._values.scope(step.iteration):
             self._values.bind(step.iteration, counter)
@@ -148,12 +148,7 @@ class Emitter:
         )
         if not simple:
             self._barrier()
-        if step.reverse:
-            first, going, advance = hole(count - 1), f"{counter} >= 0", f"{counter}--"
-        else:
-            first, going, advance = "0", f"{counter} < {hole(count)}", f"{counter}++"
-        going += f" && {self._values.name_of(step.condition)} != 0" if step.condition else ""
-        head = f"for (int {counter} = {first}; {going}; {advance})"
+        head = sequential_head(step, counter, self._values.name_of(step.condition) if step.condition else None)
         overlaps = simple and len(self.lines) <= _SHORT_BODY and not step.condition
         self.lines = [*outside, *braced(f"{'OVERLAPPED' if overlaps else 'ROLLED'} {head}", self.lines)]
         self._registers = registers

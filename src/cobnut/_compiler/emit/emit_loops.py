@@ -8,7 +8,7 @@ from cobnut._compiler.emit.emit_values import Values
 from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import Expr, in_register, is_literal, size
-from cobnut._compiler.schedule.steps import IDENTITY, SHORT_LOOP, Loop, Write
+from cobnut._compiler.schedule.steps import IDENTITY, SHORT_LOOP, Loop, Repeat, Write
 
 _SMALL_BODY = 120  # Rough instructions.
 _SIMD_OPERATOR = {"SUM": "+", "PRODUCT": "*", "MAXIMUM": "max"}
@@ -20,6 +20,17 @@ Accumulators = list[tuple[str, Write]]
 
 def braced(head: str, body: list[str]) -> list[str]:
     return [head + " {", *("    " + line for line in body), "}"]
+
+
+def sequential_head(step: Repeat, counter: str, condition: str | None = None) -> str:
+    """The `for` of a sequential loop, which also ends once the register `condition` is zero."""
+    count = step.iteration.attr[1]
+    if step.reverse:
+        first, going, advance = hole(count - 1), f"{counter} >= 0", f"{counter}--"
+    else:
+        first, going, advance = "0", f"{counter} < {hole(count)}", f"{counter}++"
+    going += f" && {condition} != 0" if condition else ""
+    return f"for (int {counter} = {first}; {going}; {advance})"
 
 
 class LoopWriter:

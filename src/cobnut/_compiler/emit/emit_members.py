@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cobnut._compiler.emit.emit_loops import FOLD, braced
+from cobnut._compiler.emit.emit_loops import FOLD, braced, sequential_head
 from cobnut._compiler.emit.emit_values import Memory, Values
 from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.expr import Expr, in_register, size
@@ -113,7 +113,7 @@ class MemberWriter:
         return code
 
     def _repeat(self, step: Repeat) -> list[_Code]:
-        (code, _), count, counter = self._scalars(step.scalars), step.iteration.attr[1], self._values.new_name("t")
+        (code, _), counter = self._scalars(step.scalars), self._values.new_name("t")
         outer, body = self._running, list[_Code]()
         if step.condition:
             flag, test = self._values.new_name("running"), f"{self._values.name_of(step.condition)} != 0"
@@ -123,11 +123,7 @@ class MemberWriter:
             self._values.bind(step.iteration, counter)
             body += self._steps(step.body)
         self._running = outer
-        forward, backward = (
-            f"0; {counter} < {hole(count)}; {counter}++",
-            f"{hole(count - 1)}; {counter} >= 0; {counter}--",
-        )
-        return [*code, _Block(f"ROLLED for (int {counter} = {backward if step.reverse else forward})", body)]
+        return [*code, _Block(f"ROLLED {sequential_head(step, counter)}", body)]
 
     def _loop(self, loop: Loop) -> list[_Code]:
         values, body = self._values, list[_Code]()

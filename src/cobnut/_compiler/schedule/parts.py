@@ -56,8 +56,6 @@ BLOCK = Team(256)
 """For a step of moderate size. Small steps can run beside it."""
 WARPS = Team(WARP, 8)
 """For a large one. The warps of a block take the same rows for different chains, and so find them in the cache."""
-LARGE_BLOCK = Team(MOST_LANES)
-"""For tiles that need all of a multiprocessor."""
 MEMBERS = Team(WARP)
 """For long sequential work, which wants every register that a lane can have."""
 
