@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-slow test-all lint digests
 
 demo: $(READY)
-	$(BIN)/cobnut sample examples/eight_schools.py --data examples/eight_schools.csv --target-accept 0.95 --seed 1
+	$(BIN)/cobnut sample examples/eight_schools.py --data examples/eight_schools.csv --seed 1
 
 test: $(READY)
 	$(PYTEST) -m "not slow"
