@@ -5,11 +5,13 @@ import pandas as pd
 import pytest
 import torch
 
+import cobnut as cn
+from cobnut import distributions as D
 from cobnut._data.data import Data, column_lengths, dimension_labels, entry_names, read_entry
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-CLEAN = "site,n,log_y\nZürich,1,2459000.37\nNA,2,\nBern,3,-0.5\n"
+CLEAN = "site,n,log_y\nZürich,1,2459000.37\nNone,2,\nBern,3,-0.5\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 
 
@@ -35,14 +37,14 @@ SAME_AS_CLEAN = {
     "tabs and decimal commas": (SEMICOLONS.replace(";", "\t"), {}),
     "quoted decimal commas": (CLEAN.replace("2459000.37", '"2459000,37"').replace("-0.5", '"-0,5"'), {}),
     "BOM and CRLF": ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
-    "empty rows": ("\n,,\n" + CLEAN.replace("\nNA", '\n\n , ,\n"","",""\nNA') + ",,\n\n", {}),
+    "empty rows": ("\n,,\n" + CLEAN.replace("\nNo", '\n\n , ,\n"","",""\nNo') + ",,\n\n", {}),
     "title": ("Survey, 2020\n\n" + CLEAN, {}),
     "padded title": ("Survey;;\n;;\n" + SEMICOLONS, {}),
     "spaces and case": (CLEAN.replace("site,n,log_y", " Site ,N,Log Y").replace(",", " , "), {}),
     "trailing separators": (CLEAN.replace("\n", ",\n"), {}),
     "one trailing separator": (CLEAN.replace("-0.5", "-0.5,,"), {}),
     "decomposed accent": (CLEAN.replace("ü", "u\u0308"), {}),
-    "NA among numbers": (CLEAN.replace("2,\n", "2,NA\n"), {"factors": "site"}),
+    "NA among numbers": (CLEAN.replace("2,\n", "2,NA\n"), {}),
     "encoding": (CLEAN, {"saved_as": "cp1252", "encoding": "cp1252"}),
     "sep": (CLEAN.replace(",", "|"), {"delimiter": "|"}),
     "skiprows": ("a,b,c\n\n" + CLEAN, {"skiprows": 1}),
@@ -63,7 +65,7 @@ SAME_AS_CLEAN = {
 def test_same_result_as_the_clean_file(load, case):
     text, options = SAME_AS_CLEAN[case]
     data = load(text, **options)
-    assert dimension_labels(data, "site") == ["Bern", "NA", "Zürich"]
+    assert dimension_labels(data, "site") == ["Bern", "None", "Zürich"]
     assert read(data, "site") == [2, 1, 0]
     assert repr(read(data, "n")) == "[1, 2, 3]"
     assert read(data, "log_y") == [2459000.37, None, -0.5]
@@ -94,7 +96,10 @@ def test_same_result_as_the_clean_file(load, case):
         ("x  y\n1  2.5\n", {"sep": r"\s+"}, [2.5]),
         ('"y"\n"b"\nNA\n"a"\n', {}, [1, -1, 0]),
         ('"x","y"\n",NA,","NA"\n1,NA\n2,"US"\n', {}, [0, -1, 1]),
-        ('x,y\n1,"Congo, DR"\n2,NA\n3,US\n', {}, [0, 1, 2]),
+        ('x,y\n1,"Congo, DR"\n2,NA\n3,US\n', {"factors": "y"}, [0, 1, 2]),
+        ("x,y\n1,a\n2,NA \n", {"na_values": "NA"}, [0, -1]),
+        ("x,y\n1,K\n2,Na\n", {}, [0, 1]),
+        ("x,y\n1,EU\n2,NA\n3,OC\n", {}, [0, 1, 2]),
         ("x,y\n1,yes\n2,NA\n3,no\n", {}, [1, -1, 0]),
         ("x,y\n1,T\n2,NA\n3,F\n", {}, [1, -1, 0]),
         ("x,y\n1,y\n2,N/A\n3,n\n", {}, [1, -1, 0]),
@@ -158,7 +163,11 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x;y\n1;1,5\n2;2.5\n", {}, "'2.5' in row 1 .*decimal="),
         ("x;y\n1;1.5\n", {"thousands": "."}, "'1.5' in row 0"),
         ("x,y\n1,5%\n2,6%\n", {}, "'5%' .*symbol"),
-        ("x,y\n1,male\nNA,female\n2,NA\n", {}, "'y' has 'NA'.* in 'x' .*na_values='NA'.*factors="),
+        ("x,y\n1,male\nNA,female\n2,NA\n", {}, "'y' has 'NA'.*na_values='NA'.*factors="),
+        *((f"x,y\n1,a\n2,{word}\n", {}, f"'y' has '{word}'") for word in ("NA", "n/a", "NaN", "NULL", "#N/A", "<NA>")),
+        ("x,y\n1,NY\n2,CA\n3,NA\n", {}, "'y' has 'NA'"),
+        ('x,y\n1,EMEA\n2,"NA"\n3,NA\n', {}, "'y' has 'NA'"),
+        ("x,y\n1,male\nNone,None\n", {}, "'y' has 'None'"),
         ("x,y\n" + "1,M\n" * 300 + "null,F\n2,null\n", {}, "'y' has 'null'"),
         ("x,y,y\n1,2,3\n", {}, "more than one entry named 'y'.*names="),
         ("x,Y,Y \n1,2,3\n", {}, "could mean"),
@@ -191,6 +200,23 @@ def test_a_bad_column_fails_only_when_read(load, text, options, message):
 def test_a_bad_file_names_the_remedy(load, text, options, message):
     with pytest.raises(ValueError, match=message):
         load(text, **options)
+
+
+def test_a_bare_marker_in_new_rows_or_among_groups_means_what_it_did_in_the_fit(load):
+    def model(m, g, y):
+        m.observe("y", D.Normal(m.record("mean", m.param("a", D.Normal(0, 1), dims="g")[g]), 1), y)
+
+    def fitted(text, **options):
+        return cn.sample_prior(model, load(text, **options), draws=2, seed=1)
+
+    fit = fitted("g,y\nEMEA,1\nNA,2\n", factors="g")
+    assert torch.equal(cn.predict(model, fit, load("g,x\nNA,1\nEMEA,1\n"))["mean"], fit["a"].flip(-1))
+    fit = fitted("g,y\nEMEA,1\nAPAC,2\n")
+    with pytest.raises(ValueError, match=r"'g' has 'NA'.*na_values="):
+        cn.predict(model, fit, load("g,x\nNA,1\nEMEA,1\n"), new_levels="sample")
+    assert cn.predict(model, fit, load("g,x\nNA,1\nEMEA,1\n", factors="g"), new_levels="sample")["mean"].shape[-1] == 2
+    with pytest.raises(ValueError, match=r"'g' has 'NA'.*na_values="):
+        cn.sample_many(model, load("g,y\nEMEA,1\nNA,2\n"), by="g")
 
 
 def test_likely_slips_warn(load):

@@ -176,6 +176,10 @@ def written(folder, text, name="a.csv"):
         ("h,y / Persons,31 / f,10 / m,21 / Persons,40 / f,14 / m,25 / x,1", [10, 21, 14, 25, 1]),
         ("year,h,y / 1,f,0.1 / 2,f,1.5 / 1,m,0.2 / 2,m,2 / 1,MF,0.3 / 2,MF,3.5", [0.1, 1.5, 0.2, 2]),
         ("x,y / 11,1 / 25,2 / 3,4 / 39,7 / 78,14", [1, 2, 4, 7]),
+        ("y / 120 / -45 / 80 / -30 / 60 / 185", [120, -45, 80, -30, 60]),
+        ("g,y / Group,-1.57 / a,1.25 / b,-4.5 / c,2.01 / d,-0.33", [1.25, -4.5, 2.01, -0.33]),
+        ("g,y / a,-11 / b,-25 / c,-3 / d,-40 / Costs,-79", [-11, -25, -3, -40]),
+        ("x,y / 11,-1 / -25,2 / 3,-4 / 39,9 / 28,6", [-1, 2, -4, 9]),
     ],
 )
 def test_totals_are_refused_dropped_or_kept(tmp_path, text, observed):
@@ -204,6 +208,11 @@ def test_totals_are_refused_dropped_or_kept(tmp_path, text, observed):
         "g,y / before,31 / after,31 / before,45 / after,45",
         "g,y / a,1 / b,1 / c,1 / d,1 / e,4",
         "g,y / a,0 / b,0 / All,0",
+        "y / 0 / -2.5 / 1.25 / -0.75 / 2",
+        "g,y / a,120 / b,-45 / c,80 / d,-31 / balance,-124",
+        "y / 25 / -25 / 25 / -25 / 25 / 25",
+        "y / 10 / -20 / 30 / -10 / 20 / -10 / 20",
+        "y / -2 / -1 / 0 / 1 / 2 / 3 / 3",
         "g,y / all,1 / none,1 / all,1 / none,1",
     ],
 )
@@ -277,6 +286,42 @@ def test_a_json_index_without_a_zero_must_say_where_it_starts(tmp_path):
         assert found["a"].tolist() == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda a, g: a[g.tolist()],
+        lambda a, g: torch.stack([(2 * a)[None, j][0] / 2 for j in g.tolist()]),
+        lambda a, g: torch.stack([a[int(g[i])] for i in range(2)]),
+        lambda a, g: torch.stack([a[g[i].item()] for i in range(2)]),
+        lambda a, g: a[g.numpy()],
+        lambda a, g: a[np.asarray(g).astype(int)],
+        lambda a, g: a.gather(0, torch.tensor(g.tolist())),
+        lambda a, g: a.index_select(0, torch.from_numpy(g.numpy().copy())),
+        lambda a, g: (torch.tensor(g.tolist())[:, None] == torch.arange(3)) @ a,
+        lambda a, g: sum(a[j] * (g == j) for j in g.unique().tolist()),
+    ],
+)
+def test_a_json_index_is_known_again_after_it_has_left_torch(tmp_path, pick):
+    def groups(m, g, y):
+        m.observe("y", D.Normal(pick(m.param("a", D.Normal(0, 1), shape=3), g), 1), y)
+
+    for g in ([2, 1], [1, 1]):
+        with pytest.raises(ValueError, match=r"(?s)one_based=\['g'\].*lambda a, g"):
+            mode(groups, tmp_path, {"g": g, "y": [4, 8]})
+
+
+@pytest.mark.parametrize("n", [[2, 2], [1, 2]])
+def test_json_values_may_leave_torch_as_sizes_or_to_be_shifted(tmp_path, n):
+    def groups(m, g, n, y):
+        a = m.param("a", D.Normal(0, 1), shape=int(g.max()) + 1)
+        means = torch.stack([part.mean() for part in y[: int(n.sum())].split(n.tolist())])
+        picked = (a[[j - 1 for j in g.tolist()]] + torch.stack([a[int(j) - 1] for j in g]) + a[g.numpy() - 1]) / 3
+        m.add(-0.5 * ((picked - means) ** 2).sum() + a[2] + 0 * a[[1, 2]].sum())
+
+    found = mode(groups, tmp_path, {"g": [2, 1], "n": n, "y": [4.0] * n[0] + [8.0] * n[1]})
+    assert found["a"].tolist() == pytest.approx([4, 2, 1], abs=1e-4)
+
+
 def test_json_classes_without_a_zero_must_too_but_counts_need_not(tmp_path):
     def classes(m, y):
         m.observe("y", D.Categorical(m.param("p", D.Dirichlet(torch.full((3,), 2.0)))), y)
@@ -286,6 +331,8 @@ def test_json_classes_without_a_zero_must_too_but_counts_need_not(tmp_path):
 
     with pytest.raises(ValueError, match="one_based"):
         mode(classes, tmp_path, {"y": [1, 1, 2]})
+    with pytest.raises(ValueError, match="one_based"):
+        mode(lambda m, y: classes(m, torch.tensor(y.tolist())), tmp_path, {"y": [1, 1, 2]})
     assert mode(classes, tmp_path, {"y": [1, 1, 2]}, one_based="y")["p"].argsort().tolist() == [2, 1, 0]
     assert mode(counts, tmp_path, {"y": [1, 1, 2]})["rate"].item() == pytest.approx(1, abs=1e-4)
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, compress, islice
 from typing import Any
 
@@ -21,6 +21,17 @@ _FRACTION = re.compile(r"[-+\u2212]?[0-9]*+([.,])[0-9]++([eE][-+]?[0-9]++)?")
 _TOO_LONG = re.compile(rf"[-+.,0-9]{{{MAX_DIGITS + 1}}}")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
 _ALSO_NAMES = {"NO", "N", "F"}  # If these are the only answers, they may be codes, and NA Namibia or sodium.
+_NAMES = {"None", "none", "NONE", "Na", "Nan"}  # Among labels these are ordinary words.
+# The countries of ISO 3166, the other codes that the EU uses, and the continents. Among these, NA is a place too.
+_PLACES = (
+    "AD AE AF AG AI AL AM AN AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS BT BV BW BY "
+    "BZ CA CC CD CF CG CH CI CK CL CM CN CO CR CU CV CW CX CY CZ DE DJ DK DM DO DZ EC EE EG EH EL ER ES ET EU FI FJ "
+    "FK FM FO FR GA GB GD GE GF GG GH GI GL GM GN GP GQ GR GS GT GU GW GY HK HM HN HR HT HU ID IE IL IM IN IO IQ IR "
+    "IS IT JE JM JO JP KE KG KH KI KM KN KP KR KW KY KZ LA LB LC LI LK LR LS LT LU LV LY MA MC MD ME MF MG MH MK ML "
+    "MM MN MO MP MQ MR MS MT MU MV MW MX MY MZ NA NC NE NF NG NI NL NO NP NR NU NZ OC OM PA PE PF PG PH PK PL PM PN "
+    "PR PS PT PW PY QA RE RO RS RU RW SA SB SC SD SE SG SH SI SJ SK SL SM SN SO SR SS ST SV SX SY SZ TC TD TF TG TH "
+    "TJ TK TL TM TN TO TR TT TV TW TZ UA UG UK UM US UY UZ VA VC VE VG VI VN VU WF WS XK YE YT ZA ZM ZW "
+)
 
 
 def looks_numeric(cell: str) -> bool:
@@ -106,15 +117,26 @@ class TextColumn(Unparsed):
             self._parsed[factor] = self.file.spelling.interpret(name, *self.words(), factor)
         return self._parsed[factor]
 
-    def refuse_blank_marker(self, name: str, labels: list[Any]) -> None:
-        """Refuses a label such as NA if the file writes its blanks that way, as readr does, and quotes do not tell."""
-        for word in sorted(self.file.spelling.markers.intersection(labels)):
-            is_namibia = all(re.fullmatch("[A-Z]{2}", str(label)) for label in labels)
-            if not (is_namibia or self._is_quoted(word)) and (other := self.file.numbers_with(word)) is not None:
+    def refuse_blank_marker(self, name: str, labels: list[Any], levels: Sequence[Any] = ()) -> None:
+        """Refuses a label such as NA that stands without quotes, since readr and others write a blank that way.
+
+        `levels` are known to be labels, as those of a fit are.
+        """
+        file = self.file
+        for word in sorted(file.spelling.markers.intersection(labels).difference(levels)):
+            is_a_name = word in _NAMES and word not in file.blanks_of_numbers
+            if not (is_a_name or {*labels, *levels}.issubset(_PLACES.split())) and self._is_ever_bare(word):
                 raise ValueError(
-                    f"Column {name!r} has {word!r} among its labels, and in {other!r} that marks a blank. Pass "
-                    f"na_values={word!r} to cn.Data if it is a blank here too, or factors=[{name!r}] if it is a label."
+                    f"Column {name!r} has {word!r} among its labels, which may mark a blank. Pass "
+                    f"na_values={word!r} to cn.Data if it does, or factors=[{name!r}] if it is a label."
                 )
+
+    def _is_ever_bare(self, word: str) -> bool:
+        """Whether the word fills a cell of this column without quotes, and was not already read as a blank."""
+        if not self._is_quoted(word):
+            return True
+        readings = (self.words(), self.words(self.file.without_bare([word])))
+        return len({np.array([each == word for each in words])[rows].sum() for rows, words in readings}) > 1
 
     def words(self, text: bytes | None = None) -> tuple[np.ndarray, list[str]]:
         """For each row its position among the distinct cells, and those. A blank is the empty word."""
@@ -124,7 +146,9 @@ class TextColumn(Unparsed):
         rows, distinct = (cells is self._cells and self._factorized) or pd.factorize(cells)
         self._factorized = None  # The result is cached, so this would only hold memory.
         words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
-        markers = [word for word in words if word and not file.spelling.is_filled(word)]
+        if not (given := file.given_blanks(name) - {""}).isdisjoint(words):  # pandas misses one with a space after it.
+            words = ["" if word in given else word for word in words]
+        markers = [*compress(words, map(file.spelling.missing.__contains__, map(str.lower, words)))]
         # R quotes every label, and so tells NA from "NA". Other programs quote only what they must.
         plain = (word for word in words if file.spelling.is_filled(word) and not re.search(r'[\t\n",;|]', word))
         if text or not markers or not all(map(self._is_quoted, [*islice(plain, 5)] or [name])):

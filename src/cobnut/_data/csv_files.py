@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from statistics import mode
 from typing import Any
 
@@ -46,6 +46,7 @@ class CsvFile:
         head = self._read(self.text, dtype=object, converters=None, nrows=200, on_bad_lines="skip")
         words = {name: filter(self.spelling.is_filled, map(str.strip, x.dropna())) for name, x in head.items()}
         self.is_text = {name: not all(map(looks_numeric, each)) for name, each in words.items()}
+        self.blanks_of_numbers = {cell for name, x in head.items() if not self.is_text[name] for cell in x}
 
     def _find_layout(self) -> tuple[layout.Row | None, set[str]]:
         """Completes the options. Returns the header, if every row must fit it, and the cells of the first rows."""
@@ -95,8 +96,6 @@ class CsvFile:
             frame = self.split(self.text)
         if not len(frame):
             raise ValueError(f"{self.path} has a header, {list(frame)!r:.80}, but no rows. Check the file.")
-        blanks = ((name, x.isna()) for name, x in frame.items() if x.dtype.kind == "f")
-        self._first_blanks = {name: int(each.argmax()) for name, each in blanks if each.any()}
         texts = text_columns(frame)
         self.rows = rows_without_totals(self.path, frame, self.totals, texts)
         texts = texts if isinstance(self.rows, slice) else {}  # They have the labels of the rows that were dropped.
@@ -118,22 +117,21 @@ class CsvFile:
 
     def split(self, text: bytes | str, as_text: Any = None) -> pd.DataFrame:
         """Splits the text into cells. NA and the like count as blanks only in a column that starts with numbers."""
-        markers, dtype, blanks = self.options.get("na_values", []), self.options.get("dtype") or {}, {}
-        for place, (name, is_text) in enumerate(self.is_text.items()):
-            own = markers.get(name, markers.get(place, [])) if isinstance(markers, Mapping) else markers
-            blanks[name] = {"", *(own if pd.api.types.is_list_like(own) else [own])}
+        dtype, blanks = self.options.get("dtype") or {}, {}
+        for name, is_text in self.is_text.items():
+            blanks[name] = self.given_blanks(name)
             if name == as_text:
                 dtype = dtype | {name: object}
             elif not is_text:
                 blanks[name].update(self.spelling.markers)
         return self._read(text, dtype=dtype or None, na_values=blanks)
 
-    def numbers_with(self, marker: str) -> Hashable | None:
-        """A column of numbers whose first blank is written as `marker`."""
-        if not self._first_blanks:
-            return None
-        head = self._read(self.text, dtype=object, converters=None, nrows=max(self._first_blanks.values()) + 1)
-        return next((name for name, row in self._first_blanks.items() if head[name].iloc[row] == marker), None)
+    def given_blanks(self, name: Any) -> set[Any]:
+        """The empty cell, and what `na_values` lists for the column."""
+        own = self.options.get("na_values", [])
+        if isinstance(own, Mapping):
+            own = own.get(name, own.get(list(self.is_text).index(name), []))
+        return {"", *(own if pd.api.types.is_list_like(own) else [own])}
 
     def without_bare(self, words: list[str]) -> bytes:
         """The text with a blank wherever one of the words fills a cell without quotes."""

@@ -160,6 +160,11 @@ def read_dates(name: str, labels: list[Any], spelling: DateSpelling) -> tuple[li
     return [_moment(each, dayfirst) for each in fields], dayfirst
 
 
+def are_times(labels: list[Any]) -> bool:
+    """Whether `in_time_order` takes the labels for times, among which NA is a blank."""
+    return _are_mostly_dates(labels) or bool(numbered_day_keys(labels) or period_keys(labels))
+
+
 def orders_shown(labels: list[Any]) -> dict[bool, Any]:
     """For each value of `dayfirst` that some date needs, one such date."""
     return _orders(labels, [*map(_fields, labels)]) if _are_mostly_dates(labels) else {}

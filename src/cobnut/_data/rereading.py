@@ -1,13 +1,16 @@
 """The same `Data` with other entries or options, and the options that a fit keeps in order to read new rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from cobnut._data.csv_cells import TextColumn
 from cobnut._data.csv_files import CsvFile
 from cobnut._data.data import Data
+from cobnut._data.data_values import convert
+from cobnut._data.dates import are_times
 
 _CSV_SPELLING = ("decimal", "thousands", "na_values", "keep_default_na", "true_values", "false_values")
 
@@ -21,9 +24,18 @@ def with_entries(data: Data, entries: Mapping[str, Any]) -> Data:
 
 def with_factor(data: Data, name: str) -> Data:
     """A copy in which the values of that entry are labels, even if they count from 1."""
+    refuse_blank_marker(data, name)
     changed = Data(data)
     changed._factors, changed._one_based = data._factors | {name}, data._one_based - {name}
     return changed
+
+
+def refuse_blank_marker(data: Data, name: str, levels: Sequence[Any] = ()) -> None:
+    """Asks about a bare NA or the like in a file's column that is about to be read as a factor with these `levels`."""
+    if isinstance(column := data._entries[name], TextColumn) and name not in {*data._factors, *data._coords}:
+        labels = convert(name, column, True).labels or []
+        if not are_times([*labels, *levels]):
+            column.refuse_blank_marker(name, labels, levels)
 
 
 def has_date_options(data: Data) -> bool:

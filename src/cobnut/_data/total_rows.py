@@ -26,6 +26,7 @@ _STATISTIC = re.compile(r"\W*(s\.?[de]m?|std|st\w*\W* ?dev\w*|var(iance)?|median
 _ROUNDING = 0.011  # A published total often differs from the sum of its rounded parts.
 _EXACT = 1e-9
 _BEYOND_CHANCE = 500  # A whole number n is a sum by chance about once in n times.
+_UNLIKELY = 0.02
 
 
 class Labels(NamedTuple):
@@ -90,8 +91,9 @@ def _total_rows(frame: pd.DataFrame, known: dict[int, Labels] | None) -> np.ndar
         texts = [*index, *(known or text_columns(frame)).values()]
         for labels in texts:
             found |= _named_totals(labels, numeric) | _blank_totals(labels, numeric)
+        sums = [values.sum() for values in _amounts(numeric)]
         for row in (0, -1):
-            found[row] |= _is_bare_total(row, numeric, texts)
+            found[row] |= _is_bare_total(row, numeric, sums, texts)
         for labels in texts if not found.any() else ():
             found |= _closing_rows(labels, numeric)
         if texts and not found.any():
@@ -175,7 +177,7 @@ def _likely_labels(texts: list[Labels], column: pd.Series) -> list[int | None]:
     (values,) = _amounts([column])
     with np.errstate(all="ignore"):  # Each thread has its own setting.
         largest = values.max()
-        return [_holding_half(labels, values, largest) for labels in texts]
+        return [_holding_half(each, values, largest) if len(each.distinct) < len(values) else None for each in texts]
 
 
 def _holding_half(labels: Labels, values: np.ndarray, largest: float) -> int | None:
@@ -224,18 +226,25 @@ def _are_sums_of_blocks(values: np.ndarray, marked: np.ndarray, blocks: np.ndarr
     return bool(len(distinct) > 1 and np.where(distinct % 1, 100, distinct).prod() >= _BEYOND_CHANCE)
 
 
-def _is_bare_total(row: int, numeric: list[pd.Series], texts: list[Labels]) -> bool:
+def _is_bare_total(row: int, numeric: list[pd.Series], sums: list[float], texts: list[Labels]) -> bool:
     """Whether the row, whatever it is called, is the exact sum of all others in half the columns that it fills."""
-    filled = [column for column in numeric if pd.notna(column.iloc[row])]
-    # No part can exceed its sum, so the first few rows rule out most columns.
-    largest = (column for column in filled if not (column.iloc[:1000] > column.iloc[row]).any())
-    sums = [column for column in largest if _equal(2.0 * column.iloc[row], column.sum(), _EXACT) and column.min() >= 0]
-    # Small counts add up by chance.
-    parts = sum((column > 0).sum() - 1 for column in sums if column.iloc[row] >= 20 or column.iloc[row] % 1)
-    if 2 * len(sums) < len(filled) or parts < 4:
+    filled = [(x, whole) for x, whole in zip(numeric, sums, strict=True) if pd.notna(x.iloc[row])]
+    summed = [*_amounts([x for x, whole in filled if _equal(2.0 * x.iloc[row], whole, _EXACT)])]
+    # Small counts add up by chance, and amounts of both signs do so more often, since their sum may be of any size.
+    mixed = [x for x in summed if x.min() < 0 < x.max()]
+    telling = [x for x in summed if not x.min() < 0 < x.max() and (abs(x[row]) >= 20 or x[row] % 1)]
+    telling += mixed if np.prod([_chance_of(x[row], np.delete(x, row)) for x in mixed]) < _UNLIKELY else []
+    if 2 * len(summed) < len(filled) or sum(np.count_nonzero(x) - 1 for x in telling) < 4:
         return False
     # Doses such as 10, 20, 30, 40 and 100 add up by design. One column is no proof unless the row is set apart.
-    return len(sums) > 1 or len(filled) == 1 or any(each.shared_with(row).sum() == 1 for each in texts)
+    return len(summed) > 1 or len(filled) == 1 or any(each.shared_with(row).sum() == 1 for each in texts)
+
+
+def _chance_of(value: float, others: np.ndarray) -> float:
+    """The probability that one more amount like the `others` has just this value, at the precision that they have."""
+    step, spread = np.gcd.reduce(np.round(others * 1e6).astype(np.int64)) / 1e6, np.sqrt(np.mean(others**2))
+    normal = min(step, spread) * np.exp(-0.5 * (value / spread) ** 2) / (spread * np.sqrt(2 * np.pi))
+    return float(max(normal, np.mean(others == value)))
 
 
 def _sums_of_runs(values: np.ndarray, marked: np.ndarray, tolerance: float) -> tuple[np.ndarray, int]:

@@ -12,7 +12,7 @@ from cobnut._compiler.ir.graph import same_bits
 from cobnut._data.csv_cells import TextColumn
 from cobnut._data.data import ROWS, Data, Entry, dimension_labels, entry_names, find_entry, listed_labels, raw_entry
 from cobnut._data.data_values import Values, brief
-from cobnut._data.rereading import as_new_rows, with_entries
+from cobnut._data.rereading import as_new_rows, refuse_blank_marker, with_entries
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_labels import as_fitted_labels, extended_labels
@@ -64,6 +64,8 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
         return Data(data, coords=extended_labels(data, fit.coords, new_levels))
     data = as_new_rows(data, inputs.spelling)
     factors = _present(data, inputs.levels)
+    for name, column in factors.items():
+        refuse_blank_marker(data, column, inputs.levels[name])
     data = with_entries(
         data,
         {

@@ -4,17 +4,24 @@ An array that is used as an index may count from 1. An empty array has lost its 
 """
 
 import contextlib
+import dis
+import sys
 import weakref
-from typing import Any
+from collections import defaultdict
+from types import CodeType
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cobnut._compiler.ir.graph import tensors_in
+from cobnut._compiler.ir.graph import leaves, tensors_in
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._support.source_lines import error_here
-from cobnut._support.torch_internals import storage_of
+from cobnut._model.checks.callers import caller, is_called_by_model, module_of
+from cobnut._model.origins import data_names
+from cobnut._support.source_lines import Line, current_line, is_users, located
+from cobnut._support.torch_internals import storage_of, transforms_are_active, untraced
 
 # Functions go by their names without the underscores of an operator or of an in-place form.
 _PLACE_OF_INDEX = {
@@ -24,16 +31,44 @@ _PLACE_OF_INDEX = {
 }  # fmt: skip
 _KEEPS_VALUES = {
     "getitem", "index_select", "gather", "masked_select", "clone", "to", "int", "long", "contiguous", "reshape",
-    "flatten", "flip", "repeat", "repeat_interleave", "cat", "stack",
+    "flatten", "flip", "repeat", "repeat_interleave", "cat", "stack", "unique", "unique_consecutive", "cpu",
 }  # fmt: skip
+_READERS = {"tolist", "numpy", "__array__", "item", "__int__", "__index__", "__float__"}
 _SHIFTS_IN_PLACE = {"sub_", "add_", "__isub__", "__iadd__"}
 _PRODUCTS = {"matmul", "mv", "mm", "linear"}
 
 
+class _Place(NamedTuple):
+    """One axis of one indexing expression."""
+
+    code: CodeType
+    offset: int
+    axis: int
+    line: Line
+
+    def literals(self) -> list[Any]:
+        """The constants that are written within the expression, as the 2 is in `X[:, 2]`."""
+        spans = [(each, _span(each)) for each in dis.get_instructions(self.code)]
+        start, end = [span for each, span in spans if each.offset <= self.offset][-1]
+        return leaves([each.argval for each, at in spans if each.opname == "LOAD_CONST" and start <= at[0] < end])
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, end_line, column, end_column = (each or 0 for each in instruction.positions or (0,) * 4)
+    return (line, column), (end_line, end_column)
+
+
 class JsonIndices:
-    """Knows which tensors hold the values of an entry that may count from 1."""
+    """Knows which tensors hold the values of an entry that may count from 1.
+
+    Values that leave for Python or NumPy cannot be marked. They are known again when one place in the model's code
+    indexes with all of them and with no other. A model that subtracts the 1 uses a value below the least.
+    """
 
     def __init__(self) -> None:
+        self._taken: defaultdict[str, set[float]] = defaultdict(set)  # By entry, all its values that have left.
+        self._arrays_taken: dict[frozenset[float], str] = {}
+        self._used: defaultdict[_Place, set[float]] = defaultdict(set)
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def __bool__(self) -> bool:
@@ -50,11 +85,55 @@ class JsonIndices:
         return next(filter(None, (self._names.get(storage_of(each)) for each in whole)), None)
 
     def refuse(self, tracer: Tracer, indices: Any) -> None:
+        self.refuse_marked(tracer, indices)
+        self.note_use(tracer, indices)
+
+    def refuse_marked(self, tracer: Tracer, indices: Any) -> None:
         if self and (name := self.find(tracer, indices)):
-            raise error_here(
-                f"{name!r} is an index or a class from a JSON file and has no 0, so it may count from 1 as in Stan. "
-                f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
-            )
+            raise _question(name, current_line())
+
+    def note_taken(self, tracer: Tracer, tensor: Tensor) -> None:
+        if (name := self.find(tracer, tensor)) and (values := _plain_values(tracer, tensor)):
+            self._taken[name] |= values
+            if tensor.numel() > 1:
+                self._arrays_taken[frozenset(values)] = name
+
+    def note_use(self, tracer: Tracer, indices: Any) -> None:
+        if not self._taken:
+            return
+        frame = sys._getframe()
+        while frame.f_back and not is_users(frame.f_code.co_filename):
+            frame = frame.f_back
+        line = Line(frame.f_code.co_filename, frame.f_lineno)
+        for axis, index in enumerate(indices if type(indices) is tuple else [indices]):
+            for each in leaves(index):
+                if not (isinstance(each, Tensor) and data_names(tracer, each)):  # Those have never left torch.
+                    self._used[_Place(frame.f_code, frame.f_lasti, axis, line)] |= _plain_values(tracer, each)
+
+    def refuse_taken(self) -> None:
+        """Call when the model has ended, since only then are a loop's indices all known."""
+        names = self._arrays_taken | {frozenset(values): name for name, values in self._taken.items()}
+        for place, values in self._used.items():
+            if (name := names.get(frozenset(values))) and any(each not in place.literals() for each in values):
+                raise _question(name, place.line) from None
+
+
+def _question(name: str, line: Line | None) -> ValueError:
+    message = (
+        f"{name!r} is an index or a class from a JSON file and has no 0, so it may count from 1 as in Stan. "
+        f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
+    )
+    return ValueError(located(message, line))
+
+
+def _plain_values(tracer: Tracer, item: Any) -> set[float]:
+    """The numbers in a tensor, an array or a scalar, unless it is a mask or has no fixed value."""
+    if isinstance(item, Tensor) and not (transforms_are_active() or tracer.is_traced(item)):
+        with untraced():
+            item = item.numpy(force=True)
+    if isinstance(item, int | np.integer | np.ndarray) and np.asarray(item).dtype.kind in "iuf":
+        return set(np.ravel(item).tolist())
+    return set()
 
 
 def json_arrays(
@@ -71,14 +150,24 @@ class _JsonArrays(TorchFunctionMode):
         self._tracer, self._indices = tracer, indices
         self._ranges = weakref.WeakSet[Any]()  # The storages of the results of `torch.arange(n)`.
 
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        if kind in (None, IndexError):
+            self._indices.refuse_taken()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = getattr(func, "__name__", "").strip("_"), list(args), kwargs or {}
         if (place := _PLACE_OF_INDEX.get(name)) is not None:
-            self._indices.refuse(self._tracer, [args[place : place + 1], kwargs.get("index")])
+            index = args[place] if place < len(args) else kwargs.get("index")
+            self._indices.refuse_marked(self._tracer, index)
+            if not module_of(caller()).startswith("cobnut."):
+                self._indices.note_use(self._tracer, index)
             if place < len(args):
                 args[place] = _as_index(args[place])
         if name == "eq" and any(map(self._lists_classes, args)):
-            self._indices.refuse(self._tracer, args)
+            self._indices.refuse(self._tracer, tuple(each for each in args if not self._lists_classes(each)))
+        if getattr(func, "__name__", "") in _READERS and is_called_by_model():
+            self._indices.note_taken(self._tracer, args[0])
         if getattr(func, "__name__", "") in _SHIFTS_IN_PLACE:
             self._indices.unmark(args[0])
         if any(map(_is_empty, args)):
