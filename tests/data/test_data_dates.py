@@ -9,7 +9,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._data.data import Data, read_entry
+from cobnut._data.data import Data, as_given, read_entry
 from cobnut._density.identity import data_identity, digest
 from cobnut._model.running import BoundModel
 
@@ -212,3 +212,17 @@ def test_another_column_does_not_make_days_of_fractions():
     with pytest.raises(ValueError, match="a fraction or a day"):
         factor(days)
     assert factor(days, dayfirst=True)[1] == ["2/3", "1/5", "1/12"]
+
+
+@pytest.mark.parametrize("zone", ["", "Z", "+05:30", "-00:00"])
+@pytest.mark.parametrize(
+    "times",
+    [(" 09:30:00", " 00:00:00"), ("T00:00:00",) * 2, ("T09:30:00.250", "T09:30:00.000"), (" 01:02:03.000004",) * 2],
+)
+def test_timestamps_of_one_width_are_read_as_any_others_are(times, zone):
+    stamps = [f"2024-02-29{times[0]}{zone}", f"2023-12-31{times[1]}{zone}"]
+    uniform, one_by_one = Data({"t": stamps}), Data({"t": [*stamps, "NA"]})
+    assert uniform.coords == one_by_one.coords and uniform.coords["t"][0].startswith("2023")
+    assert as_given(uniform, "t", uniform.coords["t"]) == stamps[::-1]
+    with pytest.raises(ValueError, match="holds dates, but has '2023-02-29"):
+        read_entry(Data({"t": [*stamps, stamps[0].replace("2024", "2023")]}), "t", torch.float64)

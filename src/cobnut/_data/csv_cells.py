@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cobnut._data.data_values import MAX_DIGITS, MISSING, Unparsed, clean_label, encode, locate
+from cobnut._data.data_values import MAX_DIGITS, MISSING, Unparsed, clean_labels, encode, locate
 from cobnut._support.source_lines import warn_here
 
 _NUMBER = re.compile(r"[-+]?(([0-9]++\.?+[0-9]*+|\.[0-9]++)(e[-+]?[0-9]++)?|inf|infinity)", re.IGNORECASE)
@@ -66,8 +66,9 @@ class Spelling:
 
     def interpret(self, name: str, rows: np.ndarray, words: list[str], factor: bool) -> Any:
         """The value of `words[rows]`. NA is a blank among numbers and among yes and no, but else a label."""
-        present = np.array([*map(self.is_filled, words)], dtype=bool)
-        filled = list(compress(words, present))
+        is_blank = map({"", *self.missing}.__contains__, map(str.lower, words))
+        present = ~np.fromiter(is_blank, bool, len(words))
+        filled = list(compress(words, present.tolist()))
         sample = filled[:: len(filled) // 1000 + 1]
         if filled and all(word.lower() in self.truth for word in filled):
             return _with_blanks([self.truth[word.lower()] for word in filled], present, factor)[rows]
@@ -145,7 +146,7 @@ class TextColumn(Unparsed):
             cells = file.split(text or file.text, name)[name].iloc[file.rows]
         rows, distinct = (cells is self._cells and self._factorized) or pd.factorize(cells)
         self._factorized = None  # The result is cached, so this would only hold memory.
-        words = [*map(clean_label, distinct.tolist()), *([""] if (rows < 0).any() else [])]
+        words = [*clean_labels(distinct.tolist()), *([""] if (rows < 0).any() else [])]
         if not (given := file.given_blanks(name) - {""}).isdisjoint(words):  # pandas misses one with a space after it.
             words = ["" if word in given else word for word in words]
         markers = [*compress(words, map(file.spelling.missing.__contains__, map(str.lower, words)))]
@@ -163,6 +164,9 @@ class TextColumn(Unparsed):
 
 def _warn_of_near_duplicates(name: str, labels: list[str]) -> None:
     """Bern and BERN are probably one group, but the genotypes AA and Aa are two, so neither is merged."""
+    text = "\n".join(labels) + "\n"
+    if text.isascii() and ".\n" not in text and text in (text.upper(), text.lower()):
+        return None  # As identifiers and timestamps are, of which there may be a million.
     seen: dict[str, str] = {}
     for label in filter(None, labels):
         if (earlier := seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:

@@ -1,5 +1,6 @@
 """One entry of the data, in whatever container it came, as an array of numbers or of codes."""
 
+import contextlib
 import unicodedata
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
@@ -93,14 +94,40 @@ def clean_label(label: Any) -> Any:
     return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
 
 
+def clean_labels(labels: list[Any]) -> list[Any]:
+    """`clean_label` of each, with no call of Python for each of a million identifiers."""
+    with contextlib.suppress(TypeError):  # Some are not text.
+        if unicodedata.is_normalized("NFC", "\n".join(labels)):
+            return [*map(str.strip, labels)]
+    return [*map(clean_label, labels)]
+
+
 def encode(codes: np.ndarray, found: list[Any], sort: bool = True) -> Values:
     """A factor, from positions in `found`. Labels that are alike once cleaned become one, and empty ones blanks."""
-    cleaned = np.array([None if label == "" else label for label in map(clean_label, found)], dtype=object)
-    table, distinct = pd.factorize(cleaned, sort=sort)
-    labels = distinct.tolist()
-    given = {new: old for new, old in zip(cleaned, found, strict=True) if new != old}
+    cleaned = np.array(clean := clean_labels(found), dtype=object)
+    cleaned[is_empty := cleaned == ""] = None
+    if sort and pd.api.types.infer_dtype(cleaned) == "string" and not is_empty.all():
+        table, labels = _in_sorted_order(cleaned)
+    else:
+        table, distinct = pd.factorize(cleaned, sort=sort)
+        labels = distinct.tolist()
+    is_changed = clean != found or is_empty.any()
+    given = {new: old for new, old in zip(cleaned, found, strict=True) if new != old} if is_changed else {}
     array = np.asarray(np.append(table, -1).astype(np.int64)[codes])
     return Values(array, labels, sort and _has_text(labels), given=given)
+
+
+def _in_sorted_order(texts: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """As `pd.factorize(texts, sort=True)`, which hashes and then compares in Python. Arrow is five times as quick."""
+    rows = np.flatnonzero(pd.notna(texts))
+    index = pd.Index(texts[rows])
+    if not (is_new := index[1:] > index[:-1]).all():
+        order = index.argsort()
+        rows, index = rows[order], index[order]
+        is_new = index[1:] != index[:-1]
+    table, is_new = np.full(len(texts), -1), np.append(True, is_new)
+    table[rows] = is_new.cumsum() - 1
+    return table, texts[rows[is_new]].tolist()
 
 
 def plain_labels(labels: Any) -> list[Any]:

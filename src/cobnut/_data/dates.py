@@ -39,6 +39,10 @@ _SPELLINGS = [
         r"(?P<year>\d{4})" + GAP + NAME + GAP + DAY + _TIME,
     )
 ]
+_ISO = re.compile(
+    r"[1-9]\d{3}-\d\d-\d\d(?P<time>[ T]\d\d:\d\d:\d\d(?P<fraction>\.\d{1,6})?(?P<zone>Z|(?!-00:00)[-+]\d\d:\d\d)?)?",
+    re.ASCII,
+)
 _DIGITS_ONLY = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)")
 _CODE = re.compile(r"\d\d?([-.])\d\d?\1\d")  # If one label is like 1.2.9, then 1.2.10 is a code and no date.
 _AS_TEXT = "or pass parse_dates=False to keep the labels as text."
@@ -70,6 +74,9 @@ class DateSpelling:
 def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     """A factor of dates, recoded in the order of time and with ISO labels. Any other is returned as it is."""
     labels = values.labels or []
+    if values.alphabetical and not spelling.date_format and (iso := _respelled_at_once(labels)):
+        given = {} if iso is labels and not values.given else dict(zip(iso, map(values.as_given, labels), strict=True))
+        return replace(values, labels=iso, alphabetical=False, given=given)
     moments, dayfirst = read_dates(name, labels, spelling)
     keys: Sequence[Any]
     if moments is not None:
@@ -88,6 +95,28 @@ def in_time_order(name: str, values: Values, spelling: DateSpelling) -> Values:
     given = {labels[code]: values.as_given(old) for code, old in enumerate(values.labels or [])}
     ordered = [labels[kept[key]] for key in position]
     return replace(values, array=np.asarray(codes), labels=ordered, alphabetical=False, given=given, dayfirst=dayfirst)
+
+
+def _respelled_at_once(labels: list[Any]) -> list[str] | None:
+    """What `iso_labels` gives, if all labels are ISO dates of one width and one offset. As text, those sort by time.
+
+    Programs write timestamps so, and a million of them take twenty seconds to read one by one.
+    """
+    if not (labels and (first := _ISO.fullmatch(str(labels[0]))) and _are_mostly_dates(labels)):
+        return None
+    try:
+        text, zone = "\n".join(labels) + "\n", first["zone"] or ""
+        shape = text.encode().translate(bytes.maketrans(b"123456789", b"0" * 9))
+        if shape != shape[: first.end() + 1] * len(labels) or text.count(zone + "\n") != len(labels):
+            return None
+        times = np.array([label[: -len(zone)] for label in labels] if zone else labels, "datetime64[us]")
+    except (TypeError, ValueError):  # A label is not text, or there is no such day.
+        return None
+    if first["time"] and not zone and (times == times.astype("datetime64[D]")).all():
+        return [label[:10] for label in labels]
+    ending = "0" * (7 - len(first["fraction"]) if first["fraction"] else 0) + ("+00:00" if zone == "Z" else zone)
+    spelled = text.replace("T", " ").replace(zone + "\n", ending + "\n").replace(".000000", "")
+    return labels if spelled == text else spelled.splitlines()
 
 
 def _chosen_reading(

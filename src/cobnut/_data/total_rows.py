@@ -53,9 +53,16 @@ def text_columns(frame: pd.DataFrame) -> dict[int, Labels]:
 
 def _labels(cells: pd.Series) -> Labels:
     try:
+        # Timestamps and serial numbers come in order, which shows at a twentieth of the cost that they all differ.
+        if isinstance(cells.dtype, pd.StringDtype) and _increases(cells.iloc[:100]) and _increases(cells):
+            return Labels(np.arange(len(cells)), pd.Index(cells))
         return Labels(*pd.factorize(cells))
     except (TypeError, NotImplementedError):  # The cells are lists or the like.
         return Labels(*pd.factorize(cells.astype(object).map(str)))
+
+
+def _increases(cells: pd.Series) -> bool:
+    return not cells.hasnans and bool((cells.array[1:] > cells.array[:-1]).all())
 
 
 def rows_without_totals(
