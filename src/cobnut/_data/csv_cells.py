@@ -22,6 +22,8 @@ _TOO_LONG = re.compile(rf"[-+.,0-9]{{{MAX_DIGITS + 1}}}")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
 _ALSO_NAMES = {"NO", "N", "F"}  # If these are the only answers, they may be codes, and NA Namibia or sodium.
 _NAMES = {"None", "none", "NONE", "Na", "Nan"}  # Among labels these are ordinary words.
+# Other marks that pandas, databases and spreadsheets write where they have no value.
+_NO_VALUE = {"NaT", "\\N", "(null)", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 # The countries of ISO 3166, the other codes that the EU uses, and the continents. Among these, NA is a place too.
 _PLACES = (
     "AD AE AF AG AI AL AM AN AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS BT BV BW BY "
@@ -124,13 +126,17 @@ class TextColumn(Unparsed):
         `levels` are known to be labels, as those of a fit are.
         """
         file = self.file
-        for word in sorted(file.spelling.markers.intersection(labels).difference(levels)):
-            is_a_name = word in _NAMES and word not in file.blanks_of_numbers
-            if not (is_a_name or {*labels, *levels}.issubset(_PLACES.split())) and self._is_ever_bare(word):
-                raise ValueError(
-                    f"Column {name!r} has {word!r} among its labels, which may mark a blank. Pass "
-                    f"na_values={word!r} to cn.Data if it does, or factors=[{name!r}] if it is a label."
-                )
+        markers = (
+            (file.spelling.markers | _NO_VALUE) - (_NAMES - file.blanks_of_numbers) if file.spelling.missing else ()
+        )
+        found = sorted({*markers}.intersection(labels).difference(levels))
+        if not found or {str(label).upper() for label in (*labels, *levels)}.issubset(_PLACES.split()):
+            return
+        if bare := [*filter(self._is_ever_bare, found)]:
+            raise ValueError(
+                f"Column {name!r} has {bare[0]!r} among its labels, which may mark a blank. Pass na_values="
+                f"{bare if bare[1:] else bare[0]!r} to cn.Data if it does, or factors=[{name!r}] if it is a label."
+            )
 
     def _is_ever_bare(self, word: str) -> bool:
         """Whether the word fills a cell of this column without quotes, and was not already read as a blank."""

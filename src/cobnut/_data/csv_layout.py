@@ -87,8 +87,11 @@ def is_regular(text: bytes, sep: str, header: Row) -> bool:
     """A quick proof that every row is as wide as the header, from the separators, quotes and line ends alone."""
     (_, start, names), others = header, bytes(set(range(256)) - set(b'"\n' + sep.encode()))
     marks = text.translate(None, others)[len(text[:start].translate(None, others)) :].replace(b'""', b"")
-    marks = re.sub(rb'"[^"\n]*+"', b"", marks).rstrip(b"\n") + b"\n"
-    return marks == (sep.encode() * (len(names) - 1) + b"\n") * marks.count(b"\n")
+    marks, tail = re.sub(rb'"[^"\n]*+"', b"", marks), text[-1000:]
+    # A footnote leaves the same marks as an empty line, so the empty lines at the end are counted in the text.
+    marks = marks.removesuffix(b"\n" * (tail[len(tail.rstrip(b" \r\n")) :].count(b"\n") - 1))
+    row = sep.encode() * (len(names) - 1) + b"\n"
+    return marks == row * (len(marks) // len(row))
 
 
 def checked_rows(path: str, text: bytes, sep: str, header: Row | None) -> bytes:

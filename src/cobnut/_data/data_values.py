@@ -120,7 +120,10 @@ def encode(codes: np.ndarray, found: list[Any], sort: bool = True) -> Values:
 def _in_sorted_order(texts: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """As `pd.factorize(texts, sort=True)`, which hashes and then compares in Python. Arrow is five times as quick."""
     rows = np.flatnonzero(pd.notna(texts))
-    index = pd.Index(texts[rows])
+    try:
+        index = pd.Index(texts[rows])
+    except UnicodeEncodeError:  # Arrow takes no surrogates, which the name of a file may have.
+        index = pd.Index(texts[rows], dtype=object)
     if not (is_new := index[1:] > index[:-1]).all():
         order = index.argsort()
         rows, index = rows[order], index[order]

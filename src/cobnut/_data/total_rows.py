@@ -52,10 +52,15 @@ def text_columns(frame: pd.DataFrame) -> dict[int, Labels]:
 
 
 def _labels(cells: pd.Series) -> Labels:
-    try:
+    if isinstance(cells.dtype, pd.StringDtype) and len(cells):
         # Timestamps and serial numbers come in order, which shows at a twentieth of the cost that they all differ.
-        if isinstance(cells.dtype, pd.StringDtype) and _increases(cells.iloc[:100]) and _increases(cells):
+        if _increases(cells.iloc[:100]) and _increases(cells):
             return Labels(np.arange(len(cells)), pd.Index(cells))
+        if cells.dtype.storage == "pyarrow":  # pandas does the same with several copies, at three times the cost.
+            chunks = cells.array.__arrow_array__().dictionary_encode().chunks
+            codes = np.concatenate([each.indices.fill_null(-1).to_numpy() for each in chunks], dtype=np.intp)
+            return Labels(codes, pd.Index(pd.array(chunks[-1].dictionary, dtype=cells.dtype)))
+    try:
         return Labels(*pd.factorize(cells))
     except (TypeError, NotImplementedError):  # The cells are lists or the like.
         return Labels(*pd.factorize(cells.astype(object).map(str)))

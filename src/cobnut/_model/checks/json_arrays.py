@@ -151,7 +151,7 @@ class _JsonArrays(TorchFunctionMode):
         self._ranges = weakref.WeakSet[Any]()  # The storages of the results of `torch.arange(n)`.
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        super().__exit__(kind, error, traceback)
         if kind in (None, IndexError):
             self._indices.refuse_taken()
 
