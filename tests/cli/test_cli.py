@@ -67,10 +67,10 @@ def test_an_error_is_one_message(models, tmp_path):
         assert result.exit_code == 1 and result.stderr.startswith("Error: ") and message in result.stderr
 
 
-CLEAN = "shop,Net Sales,x\nZürich,1.5,1\nNA,2.25,2\n=1+1,0.5,3\nZürich,1.25,4\n"
+CLEAN = "shop,Net Sales,x\nZürich,1.5,1\nNone,2.25,2\n=1+1,0.5,3\nZürich,1.25,4\n"
 SAVED = {
     "excel": "\ufeffSales 2026;;\r\n;;\r\n SHOP ;net.sales;X\r\n"
-    "Zürich;1,5;1\r\nNA;2,25;2\r\n;;\r\n=1+1;0,5;3\r\nZürich;1,25;4\r\n",
+    "Zürich;1,5;1\r\nNone;2,25;2\r\n;;\r\n=1+1;0,5;3\r\nZürich;1,25;4\r\n",
     "tabs": CLEAN.replace(",", "\t").replace("ü", "u\u0308"),
 }
 
@@ -104,7 +104,7 @@ def test_a_name_is_one_text_cell_whatever_the_separator(tmp_path):
 @pytest.mark.slow
 def test_files_as_people_save_them_give_the_same_fit(sales):
     clean = sales("clean.csv").stdout
-    assert "level[NA]" in clean and "level[Zürich]" in clean
+    assert "level[None]" in clean and "level[Zürich]" in clean
     for name, text in SAVED.items():
         Path(name).write_bytes(text.encode())
         assert sales(name).stdout == clean
@@ -125,7 +125,7 @@ def test_store_resume_and_predict(sales):
     first = sales("clean.csv", "--store", "run", "--stan-csv", "stan")
     assert first.stdout == sales("clean.csv", "--store", "run", "--resume").stdout == cobnut("summary", "run").stdout
     assert "Pass --resume" in sales("clean.csv", "--store", "run").stderr and Path("stan/chain-4.csv").exists()
-    Path("new.csv").write_text("Shop;X\nBern;900\nNA;0\n")
+    Path("new.csv").write_text("Shop;X\nBern;900\nNone;0\n")
     predict = ["predict", "model.py", "run", "--data", "new.csv"]
     assert "--new-levels sample" in cobnut(*predict).stderr
     assert cobnut(*predict, "--new-levels", "sample", "--seed", 1, "-o", "out.csv").exit_code == 0

@@ -324,7 +324,7 @@ def test_new_rows_are_read_as_the_old_ones_were(tmp_path):
     (tmp_path / "old.csv").write_text(
         "land;code;on;size;extra;y\nNA;02;true;1.000,5;0;1\nTRUE;x;false;2.999,5;0;1\nUS;x;false;2.000;0;1\n"
     )
-    data = cn.Data(tmp_path / "old.csv", thousands=".", decimal=",", factors="code")
+    data = cn.Data(tmp_path / "old.csv", thousands=".", decimal=",", factors=["land", "code"])
     fit = with_draws(model, data, a=normals(1, 2, 3), b=normals(1, 2, 2, seed=1))
     for place, land in enumerate(["NA", "TRUE"]):
         (tmp_path / "new.csv").write_text(f"land,code,on,size,extra\n{land},2,0,3.000,0\n")
