@@ -322,6 +322,23 @@ def test_json_values_may_leave_torch_as_sizes_or_to_be_shifted(tmp_path, n):
     assert found["a"].tolist() == pytest.approx([4, 2, 1], abs=1e-4)
 
 
+@pytest.mark.parametrize("read", [lambda x: x, torch.Tensor.tolist])
+def test_the_starts_of_slices_from_json_must_say_where_they_count_from(tmp_path, read):
+    def windows(m, start, y, shift=0):
+        means = torch.stack([y[at - shift if shift else at : at - shift + 2].mean() for at in read(start)])
+        m.observe("y", D.Normal(m.param("a", D.Normal(0, 1), shape=2), 1), means)
+
+    def halves(m, n, y):
+        first, second = read(n)
+        m.observe("y", D.Normal(m.param("a", D.Normal(0, 1)), 1), y[first : first + second].mean())
+
+    entries = {"start": [1, 3], "n": [2, 2], "y": [4.0, 4.0, 8.0, 8.0]}
+    with pytest.raises(ValueError, match=r"one_based=\['start'\]"):
+        mode(windows, tmp_path, entries)
+    assert mode(windows, tmp_path, entries | {"shift": 1})["a"].tolist() == pytest.approx([2, 4], abs=1e-4)
+    assert mode(halves, tmp_path, entries)["a"].item() == pytest.approx(4, abs=1e-4)
+
+
 def test_json_classes_without_a_zero_must_too_but_counts_need_not(tmp_path):
     def classes(m, y):
         m.observe("y", D.Categorical(m.param("p", D.Dirichlet(torch.full((3,), 2.0)))), y)

@@ -45,6 +45,7 @@ class _Place(NamedTuple):
     offset: int
     axis: int
     line: Line
+    is_window: bool
 
     def literals(self) -> list[Any]:
         """The constants that are written within the expression, as the 2 is in `X[:, 2]`."""
@@ -99,21 +100,28 @@ class JsonIndices:
                 self._arrays_taken[frozenset(values)] = name
 
     def note_use(self, tracer: Tracer, indices: Any) -> None:
+        indices = indices if type(indices) is tuple else (indices,)
+        for bound in tensors_in([[each.start, each.stop] for each in indices if isinstance(each, slice)]):
+            self.note_taken(tracer, bound)  # torch reads it into Python.
         if not self._taken:
             return
         frame = sys._getframe()
         while frame.f_back and not is_users(frame.f_code.co_filename):
             frame = frame.f_back
         line = Line(frame.f_code.co_filename, frame.f_lineno)
-        for axis, index in enumerate(indices if type(indices) is tuple else [indices]):
-            for each in leaves(index):
-                if not (isinstance(each, Tensor) and data_names(tracer, each)):  # Those have never left torch.
-                    self._used[_Place(frame.f_code, frame.f_lasti, axis, line)] |= _plain_values(tracer, each)
+        for axis, index in enumerate(indices):
+            is_window = isinstance(index, slice) and index.stop is not None  # As in `y[start[j] : end[j]]`.
+            used = self._used[_Place(frame.f_code, frame.f_lasti, axis, line, is_window)]
+            for each in [index.start] if is_window else leaves(index):
+                if is_window or not (isinstance(each, Tensor) and data_names(tracer, each)):  # Data never left torch.
+                    used |= _plain_values(tracer, each)
 
     def refuse_taken(self) -> None:
         """Call when the model has ended, since only then are a loop's indices all known."""
         names = self._arrays_taken | {frozenset(values): name for name, values in self._taken.items()}
         for place, values in self._used.items():
+            if place.is_window and len(values) < 2:  # One start may be the size of the part before it.
+                continue
             if (name := names.get(frozenset(values))) and any(each not in place.literals() for each in values):
                 raise _question(name, place.line) from None
 
