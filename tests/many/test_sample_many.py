@@ -12,6 +12,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference.engines import draw_buffer
 from cobnut._inference.run import checkpoints
+from cobnut._many.batch import Batch
 from cobnut._many.engine import ManyEngine
 from cobnut._results.fit import contents_of
 from cobnut._results.warnings import elements, problems
@@ -304,3 +305,23 @@ def test_bad_input():
             cn.sample_many(**{"model": line, "data": rows, "by": "shop"} | QUICK | change)
     with pytest.raises(TypeError, match="no option 'tune'"):
         cn.sample_many(line, rows, by="shop", tune=1)
+
+
+@pytest.mark.parametrize("trouble", ["chains apart", "stuck"])
+def test_one_odd_chain_among_many_is_a_problem(monkeypatch, trouble):
+    """It is too rare for R-hat, and only its log density tells."""
+    check = Batch.check
+
+    def planted(batch):
+        for each in (batch._values["a"], batch._values["b"], batch._stats["lp"], batch._stats["energy"]):
+            each.copy_(torch.randn(each.shape, generator=generator))
+        lp = batch._stats["lp"][batch.members.index(1), 3]
+        lp.sub_(20) if trouble == "chains apart" else lp.mul_(1e-4)
+        check(batch)
+
+    generator = torch.Generator().manual_seed(1)
+    monkeypatch.setattr(Batch, "check", planted)
+    fits = cn.sample_many(line, table([5, 5, 5]), by="shop", **QUICK | {"chains": 16, "draws": 400})
+    assert fits.problems == {"s001": trouble} and set(fits.summary().loc["s001", "problems"]) == {trouble}
+    assert [label for label in fits if fits[label].warnings] == ["s001"]
+    assert trouble.split()[-1] in fits["s001"].warnings[0]

@@ -1,5 +1,6 @@
 """The draws of one group's fits: diagnosed all at once, and made into a `Fit` when one is asked for."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +21,14 @@ from cobnut._model.run import Variable
 from cobnut._model.running import BoundModel
 from cobnut._results import Fit
 from cobnut._results.contents import Contents, RunFacts
-from cobnut._results.diagnostics.measures import SUMMARY, USUAL, measure
+from cobnut._results.diagnostics.measures import SUMMARY, USUAL, Statistic, measure
 from cobnut._results.fit import note_summary
 from cobnut._results.io.mapped import streaming
 from cobnut._results.posterior import Posterior
 from cobnut._results.warnings import problems
 from cobnut._results.warnings.elements import MAX_RHAT, MIN_DRAWS, MIN_ESS, Dropped, Elements
-from cobnut._results.warnings.multimodality import MIN_CHAINS
+from cobnut._results.warnings.multimodality import MIN_CHAINS, MultimodalityCheck
+from cobnut._results.warnings.stuck import MIN_MOVING_SHARE, MIN_RELATIVE_SPREAD, stuck_chains
 from cobnut._results.warnings.trajectories import MIN_DEPTH_SHARE, Clues, has_low_bfmi
 
 
@@ -68,17 +70,34 @@ class Batch:
     def check(self) -> None:
         """Finds `problems`. If this is cut short, each fit is checked when it is asked for."""
         every = problems.thinning(*self._stats["lp"].shape[1:]) if self._is_bounded else 1
+        lp = self._stats["lp"][:, :, ::every]
+        is_long, chains = lp.shape[2] >= MIN_DRAWS, lp.shape[1]
+        offsets = {"mode_offset": MultimodalityCheck(chains, ())} if is_long and chains >= MIN_CHAINS else {}
         with streaming(self._values.values(), self._device):
-            columns = self._measured(every)
+            columns = self._measured(every, USUAL | offsets)
+            is_stuck = self._has_stuck_chains(lp, every) if is_long else np.zeros(len(lp), bool)
+        are_apart = np.zeros(len(lp), bool)
+        if offsets:
+            in_lp = measure([lp.movedim(0, 2)], offsets)["mode_offset"].cpu().numpy()
+            are_apart = (columns.pop("mode_offset") > 0).any(1) | (in_lp > 0)
         judged = self._with_dropped(columns)
         if goal := self._options.goal:
             self.falls_short = goal.shortfall(judged["ess"], judged["r_hat"], self._report["length"]) > 1
-        self.problems, self._checked = self._screened(judged), columns
+        self.problems, self._checked = self._screened(judged, is_stuck, are_apart), columns
         self._columns = columns if every == 1 else None
 
-    def _measured(self, every: int) -> dict[str, np.ndarray]:
+    def _has_stuck_chains(self, lp: Tensor, every: int) -> np.ndarray:
+        """The log densities clear nearly all fits at once. Only the others' draws are read."""
+        moving, spread = (lp.diff().abs() > 0).sum(2), lp.std(2)
+        is_slow = moving < MIN_MOVING_SHARE * (lp.shape[2] - 1)
+        found = (is_slow | (spread < MIN_RELATIVE_SPREAD * spread.nanmedian(1, True).values)).any(1).cpu().numpy()
+        for place in np.flatnonzero(found):
+            found[place] = bool(stuck_chains([each[place, :, ::every] for each in self._values.values()], lp[place]))
+        return found
+
+    def _measured(self, every: int, statistics: Mapping[str, Statistic] = USUAL) -> dict[str, np.ndarray]:
         """Each statistic, as `(fit, element)`."""
-        table = measure([each[:, :, ::every].movedim(0, 2) for each in self._values.values()], USUAL)
+        table = measure([each[:, :, ::every].movedim(0, 2) for each in self._values.values()], statistics)
         count, whole = len(self.members), torch.stack(list(table.values())).cpu()
         parts = whole.split([count * shape.numel() for shape in self._shapes.values()], 1) if self._shapes else [whole]
         columns = torch.cat([part.unflatten(1, (count, part.shape[1] // count)) for part in parts], 2)
@@ -93,8 +112,8 @@ class Batch:
         dropped = self._dropped | {"ess": self._dropped["ess_bulk"]}
         return {name: np.concatenate([own, dropped[name]], 1) for name, own in kept.items()}
 
-    def _screened(self, columns: dict[str, np.ndarray]) -> list[str]:
-        """For each fit, a word for each kind of trouble. Chains apart are looked for only in `_warnings`."""
+    def _screened(self, columns: dict[str, np.ndarray], is_stuck: np.ndarray, are_apart: np.ndarray) -> list[str]:
+        """For each fit, a word for each kind of trouble."""
         chains, length = self._stats["lp"].shape[1:]
         counts = {name: self._stats[name].sum((1, 2)).cpu().numpy() for name in ("diverging", "reached_max_treedepth")}
         peak = np.maximum(abs(columns["lowest"]), abs(columns["highest"]))
@@ -111,7 +130,8 @@ class Batch:
             "R-hat": (columns["r_hat"] > MAX_RHAT).any(1),
             "ESS": (columns["ess"] < MIN_ESS).any(1),
             "short of ess": self.falls_short,
-            "stuck": ~varies.any(1) & bool(varies.size),
+            "stuck": is_stuck | (~varies.any(1) & bool(varies.size)),
+            "chains apart": are_apart,
         }
         found = [""] * len(self.members)
         for place in np.flatnonzero(np.any(list(flags.values()), 0)):
@@ -180,7 +200,7 @@ class Batch:
         contents = Contents(
             draws=posterior.draws, stats=stats, dims=posterior.dims, coords=dimensions.coords, facts=facts
         )
-        if self.problems[place] or settings.chains >= MIN_CHAINS:
+        if self.problems[place]:
             contents = contents.with_warnings(self._warnings(place, contents, bound, dimensions))
         fit = Fit(attach_data(contents, bound, usage._replace(observed=observed, constants=constants)))
         if self._columns and self._options.store is None:
