@@ -222,3 +222,11 @@ def test_angles_in_batches_and_mixtures():
 def test_endless_turns_are_refused(prior, support):
     with pytest.raises(ValueError, match="repeats at every turn"):
         cn.compile(lambda m: m.param("x", prior(), support=support), device="cpu")
+
+
+def test_a_flat_parameter_is_tried_in_large_units():
+    def model(m):
+        m.param("x", D.Normal(m.param("mu"), 1e9), support=C.positive)
+
+    with pytest.raises(ValueError, match="keeps a share of its prior which depends"):
+        TracedModel(model, None, torch.float64)

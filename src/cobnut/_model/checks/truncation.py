@@ -73,6 +73,7 @@ def writes_to(prior: Distribution | None) -> int:
 class _Run(Protocol):
     tracer: Tracer
     terms: list[Term]
+    flat: list[str]
     declarations: dict[str, Declaration]
     truncations: dict[str, Truncation]
 
@@ -107,8 +108,9 @@ def check_truncations(first: _Run, dim: int, run_at: Callable[[Tensor], _Run]) -
         raise _refusal(name, truncations[name], "may depend")
     for run in _where_priors_lie(first, dim, run_at):
         compare(run, None)
-    # A prior with bounds of its own may lose nothing at all until a parameter is very large.
-    if any((each[0] == math.inf).any() for each in found.values()):
+    # A prior with bounds of its own may lose nothing at all until a parameter is very large. A parameter with no prior
+    # has no units, so it may be that large.
+    if any((each[0] == math.inf).any() for each in found.values()) or not _ancestors(first).isdisjoint(first.flat):
         for run in _far_out(first, run_at):
             compare(run, None)
     for name in (name for name in truncations if unmoved[name]):
