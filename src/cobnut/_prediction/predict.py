@@ -71,12 +71,16 @@ def predict(
 
 def _absent_shapes(bound: BoundModel, fit: Fit) -> dict[str, tuple[int, ...]]:
     """The shape of each observation that has no value: the fitted one, with as many rows as the new data have."""
-    lengths = [len(each) for each in constant_data(fit).values() if each.dim()]
-    rows = [shape[0] for each in bound.entries.values() if (shape := getattr(each.value, "shape", ()))]
-    rows = rows or column_lengths(bound.data)
-    return {
-        name: (max(rows), *each.shape[1:])
-        if rows and each.shape[:1] == (max(lengths, default=0),)
-        else tuple(each.shape)
-        for name, each in observed_data(fit).items()
-    }
+    before = {name: len(each) for name, each in constant_data(fit).items() if each.dim()}
+    now = {name: shape[0] for name, each in bound.entries.items() if (shape := getattr(each.value, "shape", ()))}
+    shapes = {name: tuple(each.shape) for name, each in observed_data(fit).items()}
+    for name, shape in shapes.items():
+        # Another array, such as the times that all the rows share, says nothing of their number.
+        rows = (
+            [count for key, count in now.items() if (before.get(key),) == shape[:1]]
+            if now
+            else column_lengths(bound.data)
+        )
+        if rows and shape[:1] == (max(before.values(), default=0),):
+            shapes[name] = (max(rows), *shape[1:])
+    return shapes

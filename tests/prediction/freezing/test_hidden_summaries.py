@@ -549,3 +549,45 @@ def test_a_fit_without_data_knows_the_fitted_rows_by_their_density():
         expected = torch.distributions.Normal(fit["mean"], 1).log_prob(OLD["y"])
     torch.testing.assert_close(cn.log_likelihood(of_mean(mean), fit, OLD)["y"], expected)
     assert_refused(fit, mean, "holds no data", **OLD | {"x": X**2, "g": G})
+
+
+def standardised(x, by, axis):
+    return (x - by.mean(axis, keepdim=True)) / by.std(axis, keepdim=True)
+
+
+# The mean, from the data, those whose summaries it uses and `b`; and the shapes of `x`, `y` and `b`.
+LAYOUTS = {
+    "features first": (lambda x, by, b: b @ standardised(x, by, 1), (3, 8), (8,), (3,)),
+    "square": (lambda x, by, b: b[0] * (x[0] - by[0].mean()) + b[1] * x[1], (4, 4), (4,), (2,)),
+    "square, rows first": (lambda x, by, b: standardised(x, by, 0) @ b, (4, 4), (4,), (4,)),
+    "each row's own features": (lambda x, by, b: b @ standardised(x, x, 0), (8, 3), (3,), (8,)),
+    "outcomes first": (lambda x, by, b: b @ standardised(x, by, 1), (3, 8), (2, 8), (2, 3)),
+    "shared times": (lambda x, by, b: b * (x - by.mean()), (3,), (8, 3), (8, 1)),
+    "a shared origin": (lambda x, by, b: b * (x - by[0]), (3,), (8, 3), ()),
+    "shares of the columns": (lambda x, by, b: (b * x).softmax(0), (3,), (8, 3), ()),
+    "shares of many columns": (lambda x, by, b: (u := (b * x).exp()) / u.sum(), (8,), (3, 8), ()),
+    "settings as many as the columns": (lambda x, by, b: b * x[0] + x[1], (2,), (8, 2), (2,)),
+}
+
+
+def in_layout(mean, x_shape, y_shape, b_shape):
+    def model(m, x, y):
+        m.observe("y", D.Normal(m.record("mean", mean(x, x, m.param("b", D.Normal(0, 1), shape=b_shape))), 1), y)
+
+    old, new, b = normals(*x_shape), 3 + 2 * normals(*x_shape, seed=1), normals(1, 2, *b_shape, seed=2)
+    fit = with_draws(model, {"x": old, "y": normals(*y_shape)}, b=b)
+    found = cn.predict(model, fit, {"x": new}, device="cpu")
+    assert found["y"].shape[2:] == y_shape
+    return found["mean"][0, 0], mean(new, old, b[0, 0])
+
+
+@pytest.mark.slow_except("features first", "shared times")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_new_values_of_the_fitted_shape_have_their_rows_where_the_outcome_has(name):
+    torch.testing.assert_close(*in_layout(*LAYOUTS[name]))
+
+
+@pytest.mark.slow
+def test_a_predictor_of_columns_that_have_parameters_is_not_summarised_afresh():
+    with pytest.raises(ValueError, match="seems to have a value for each level"):
+        in_layout(lambda x, by, b: b * (x - by.mean()), (3,), (8, 3), (3,))

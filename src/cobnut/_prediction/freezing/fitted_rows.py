@@ -45,6 +45,7 @@ class FittedRows:
         fitted, new: the model on the fitted data, and on the new data.
         axes: the row axis of each entry that has one.
         lengths, observed: the numbers of fitted rows in all the tables, and in those of the outcomes.
+        columns: the widths of matrix outcomes whose columns have new values of a predictor, such as other times.
         counts: the entries that give a number of rows, such as `N`.
     """
 
@@ -58,16 +59,77 @@ class FittedRows:
         inputs = inputs_of(fit)
         self.outcomes = set(inputs.outcomes if inputs else ())
         self.level_growth = level_growth(new, fit)
-        self.axes = self._row_axes()
-        self.lengths = {self._tensor(fitted_data, name).shape[axis] for name, axis in self.axes.items()}
+        self.columns = self._replaced_columns()
+        self._lay_out({})
+        for layout in list(self._transposed_layouts()):
+            self._lay_out(layout)
+            if self._takes_more_rows():
+                break
+            self._lay_out({})
+
+    def _lay_out(self, known_axes: dict[str, int]) -> None:
+        self.axes = self._row_axes(known_axes)
+        self.lengths = {self._tensor(self._fitted_data, name).shape[axis] for name, axis in self.axes.items()}
         self.counts = self._counts()
+
+    @functools.cached_property
+    def widths(self) -> set[int]:
+        """The lengths of the outcomes' later axes."""
+        shapes = [self._tensor(self._fitted_data, name).shape for name in self.outcomes]
+        return {extent for shape in shapes for extent in shape[1:]} - {1, *(shape[0] for shape in shapes if shape)}
+
+    def _replaced_columns(self) -> set[int]:
+        """An array runs along an outcome's columns if the outcome's distribution grows when both do."""
+        fitted, found = self._fitted_data, set()
+        pairs = [
+            (self._tensor(fitted, name), self._tensor(self.new, name)) for name in fitted.entries.keys() - self.outcomes
+        ]
+        changed = {len(old) for old, new in pairs if old.dim() and old.shape == new.shape and not same_bits(old, new)}
+        for width in self.widths & changed:
+            entries = {}
+            for name, entry in fitted.entries.items():
+                if isinstance(value := entry.value, Tensor) and width in value.shape:
+                    axis = value.shape.index(width)
+                    entries[name] = dataclasses.replace(entry, value=value.index_select(axis, twice(width)))
+                elif type(value) is int and value == width:
+                    entries[name] = dataclasses.replace(entry, value=2 * width)
+            wider = DryRun(with_entries(fitted, entries))
+            if wider.succeeded and any(2 * width in each.shape for each in wider.statements.values()):
+                found.add(width)
+        return found
+
+    def _takes_more_rows(self) -> bool:
+        return DryRun(self._with_rows(self._fitted_data, twice, self.counts)).succeeded
+
+    def _transposed_layouts(self) -> Iterator[dict[str, int]]:
+        """Row axes to try for matrices such as (features, N), whose new values have the fitted shape.
+
+        Their rows are as many as an outcome's. A matrix that begins with an outcome's two axes is a panel instead.
+        """
+        old = {name: self._tensor(self._fitted_data, name) for name in self._fitted_data.entries}
+        new = {name: self._tensor(self.new, name) for name in old}
+        predictors = {name: each.shape for name, each in old.items() if name not in self.outcomes and each.dim()}
+        for shape in sorted({old[name].shape for name in self.outcomes & old.keys()}):
+            is_first_shared = any(each[:1] == shape[:1] for each in predictors.values())
+            for rows in shape[:1] if is_first_shared else shape:
+                alike = {name: each.shape for name, each in old.items() if rows in each.shape}
+                axes = {name: len(each) - 1 - each[::-1].index(rows) for name, each in alike.items()}
+                changed = [
+                    predictors[name]
+                    for name in predictors.keys() & axes.keys()
+                    if axes[name] and predictors[name][:2] != shape[:2] and not same_bits(old[name], new[name])
+                ]
+                if rows < 2 or not changed or any(new[name].shape not in ((), each) for name, each in alike.items()):
+                    continue
+                if not (all(each[0] == shape[0] for each in changed) and self._takes_more_rows()):
+                    yield axes
 
     @staticmethod
     def _tensor(bound: BoundModel, name: str) -> Tensor:
         value = bound.entries[name].value if name in bound.entries else None
         return value if isinstance(value, Tensor) else torch.zeros(())
 
-    def _row_axes(self) -> dict[str, int]:
+    def _row_axes(self, known_axes: dict[str, int]) -> dict[str, int]:
         old = {
             name: each for name in self._fitted_data.entries if (each := self._tensor(self._fitted_data, name)).dim()
         }
@@ -77,6 +139,7 @@ class FittedRows:
         # An outcome that is absent has its rows where a predictor of its shape has them.
         by_shape = {old[name].shape: axes[name] for name in new if axes[name]}
         axes |= {name: by_shape.get(old[name].shape, 0) for name in old.keys() - new.keys()}
+        axes |= {name: axis for name, axis in known_axes.items() if name in old}
         axes |= {name: 1 for name in old if old[name].shape[:2] == self._panel}
         sizes = {name: old[name].shape[axis] for name, axis in axes.items()}
         now = {name: each.shape[axes[name]] for name, each in new.items()}
@@ -89,6 +152,7 @@ class FittedRows:
             if (sizes[name], now[name]) not in self.level_growth
             and (sizes[name] != now[name] or (sizes[name] > max(observed) and not same_bits(old[name], new[name])))
         }
+        replaced |= self.columns
         # An array that is as long as the rows only by chance shows it when they change and it does not.
         resized = {sizes[name] for name in new if now[name] != sizes[name]}
         coincidences = {name for name in new if sizes[name] in resized and now[name] == sizes[name]}

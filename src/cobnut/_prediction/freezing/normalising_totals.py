@@ -56,6 +56,7 @@ class _Total:
     by_group: bool = False  # Each element of the result has rows of its own.
     selects: bool = False  # Its operand has only some of the rows.
     masks: bool = False  # Some rows of its operand count for nothing.
+    spans_columns: bool = False  # It runs along each row of a matrix outcome.
     is_averaged: bool = False
     is_relative: bool = False  # The rows are scaled by it so that they average 1, as in `n[g] * u / total[g]`.
     is_inverted: bool = False  # So a product with it is a division.
@@ -68,8 +69,8 @@ class _Total:
 
 
 class Totals:
-    def __init__(self, lengths: Collection[int]) -> None:
-        self._lengths = lengths
+    def __init__(self, lengths: Collection[int], columns: Collection[int] = ()) -> None:
+        self._lengths, self._columns = lengths, columns
         self._totals: dict[CallSite, _Total] = {}
         self._call_sites = WeakIdKeyDictionary()  # For a tensor, the call sites of the totals that it carries.
         self._behind = WeakIdKeyDictionary()  # And those of all the totals that it is computed from.
@@ -92,6 +93,7 @@ class Totals:
                     is_partition = counts.shape[1] > 1 and bool((counts.sum(1) <= 1).all())
                     total.by_group |= call.name in _BY_INDEX or is_partition
                     total.selects |= len(counts) not in self._lengths and each.numel() not in self._lengths
+                    total.spans_columns |= all(each.shape[axis] in self._columns for axis in own)
                     total.masks |= not counts.all()
         if not total.makes_shares or call.name not in _NORMALISERS:
             self._behind[results[0]] = {call.site}
@@ -165,7 +167,8 @@ class Totals:
         for call_site, total in self._totals.items():
             is_one_of_several = (total.selects or total.masks) and total.visits > 1
             normalises_a_subset = total.selects and call_site[0].endswith(("softmax", "normalize"))
-            is_grouped = total.by_group or is_one_of_several or normalises_a_subset or tag(call_site) in in_one_event
+            is_whole = total.spans_columns or tag(call_site) in in_one_event
+            is_grouped = total.by_group or is_one_of_several or normalises_a_subset or is_whole
             if total.is_maximum or (total.is_averaged and not total.normalises):
                 continue
             may_be_a_mean = total.is_averaged if tag(call_site) in in_one_event else total.may_be_a_mean

@@ -69,7 +69,7 @@ class SummaryFinder(CallWatcher):
         self._rows, self._doubled, self._in_new_context = rows, doubled, in_new_context
         self.marks = Marks(self)
         self.levels = LevelTables(rows, self.marks)
-        self._roles, self._picks, self._totals = Roles(), Picks(self.marks.save), Totals(rows.lengths)
+        self._roles, self._picks, self._totals = Roles(), Picks(self.marks.save), Totals(rows.lengths, rows.columns)
         self._row_axes = RowAxes(rows.lengths)
         # The summaries that take rows by an index, each with the names of its columns.
         self._gathered: list[tuple[Call, FittedCall, list[str], Line | None]] = []

@@ -133,7 +133,9 @@ class LevelTables:
             if (may_be_a_size or not is_indexed) and self._marks.tag(site) not in in_rows:
                 continue
             if not is_indexed:
-                names = {name for name, length in tables if length in self._level_counts.values()}
+                names = {
+                    name for name, length in tables if length in {*self._level_counts.values(), *self._rows.widths}
+                }
                 if names.isdisjoint(self._rows.changed_context):
                     continue
                 saved.ambiguity = Ambiguity(_PERHAPS_LEVELS, line)
