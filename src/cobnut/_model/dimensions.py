@@ -1,6 +1,6 @@
 """Resolves `shape=` and `dims=`, and keeps each named dimension at one length."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from cobnut._data.data import ROWS, Data, dimension_labels, row_labels, was_given_coords
@@ -24,8 +24,10 @@ def _names(subject: str, dims: Dims) -> tuple[str | None, ...]:
 
 
 class Dimensions:
-    def __init__(self, data: Data) -> None:
-        self._data = data
+    def __init__(self, data: Data, batched: Collection[str] = ()) -> None:
+        """The `dims` of the parameters in `batched` never name event axes."""
+        self._data, self._batched = data, batched
+        self.event_axes: dict[str, str] = {}  # By parameter, a name that went to its event for its length alone.
         self._extents: dict[str, int] = {}
         self.coords: dict[str, list[Any]] = {}
 
@@ -33,8 +35,12 @@ class Dimensions:
         """Whether its labels were listed, and do not just come with the data."""
         return was_given_coords(self._data, name)
 
+    def is_a_column(self, name: str) -> bool:
+        """Whether it is a factor of the data with one row for each of its levels."""
+        return row_labels(self._data, name, self.extent(name) or 0) is not None
+
     def parameter_shape(
-        self, subject: str, shape: int | Sequence[int], dims: Dims, batch: Shape, event: Shape
+        self, name: str, subject: str, shape: int | Sequence[int], dims: Dims, batch: Shape, event: Shape
     ) -> Shape:
         """A parameter's whole shape, from its arguments and its prior's batch and event shapes."""
         try:
@@ -44,7 +50,7 @@ class Dimensions:
                 f"{subject} has shape={shape!r}. Give whole numbers from 0 up, as in shape=(3, 2)."
             ) from None
         if not wanted and (names := _names(subject, dims)):
-            wanted = self._batch_shape(subject, names, batch, event)
+            wanted = self._batch_shape(name, subject, names, batch, event)
         if wanted and not expands_to(batch, wanted):
             raise error_here(
                 f"{subject} has shape {wanted}, but its prior has batch shape {batch}, which does not expand to that. "
@@ -52,12 +58,16 @@ class Dimensions:
             )
         return (*(wanted or batch), *event)
 
-    def _batch_shape(self, subject: str, names: Sequence[str | None], batch: Shape, event: Shape) -> Shape:
-        extents = [self._extent(name) for name in names]
-        if event and len(extents) >= len(event):
+    def _batch_shape(
+        self, parameter: str, subject: str, names: Sequence[str | None], batch: Shape, event: Shape
+    ) -> Shape:
+        extents = [self.extent(name) for name in names]
+        if event and len(extents) >= len(event) and parameter not in self._batched:
             # The last names belong to the prior's event axes, if their lengths allow that.
             trailing = extents[-len(event) :]
             if all(extent in (None, wanted) for extent, wanted in zip(trailing, event, strict=True)):
+                if None not in trailing and names[-1]:
+                    self.event_axes[parameter] = names[-1]
                 extents = extents[: -len(event)]
         from_prior = [*[None] * len(extents), *batch][len(batch) :]
         resolved = [own if own is not None else other for own, other in zip(extents, from_prior, strict=True)]
@@ -68,7 +78,7 @@ class Dimensions:
             )
         return tuple(extent for extent in resolved if extent is not None)
 
-    def _extent(self, name: str | None) -> int | None:
+    def extent(self, name: str | None) -> int | None:
         """The length of a dimension, if it is known. One that the data label joins `coords` when first asked for."""
         if name is None:
             return None
@@ -85,7 +95,7 @@ class Dimensions:
         names = list(_names(subject, dims))
         for place, (name, extent) in enumerate(zip(names, shape, strict=False)):
             labels = None if name is None else row_labels(self._data, name, extent)
-            if labels is not None and self._extent(name) and labels != self.coords.get(str(name)):
+            if labels is not None and self.extent(name) and labels != self.coords.get(str(name)):
                 names[place] = own = f"{name}{ROWS}"
                 self.coords[own], self._extents[own] = labels, extent
         return self.label(subject, names, shape)
@@ -96,7 +106,7 @@ class Dimensions:
         if len(names) > len(shape):
             raise error_here(f"{subject} has shape {shape}, too few axes for dims={dims!r}. Give one name an axis.")
         for name, extent in zip(names, shape, strict=False):
-            if (known := self._extent(name)) not in (None, extent):
+            if (known := self.extent(name)) not in (None, extent):
                 raise error_here(
                     f"{subject} has shape {shape}, but its dimension {name!r} has length {known}, not {extent}. "
                     "Correct the shape, or give this axis another name."

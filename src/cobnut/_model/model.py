@@ -51,7 +51,7 @@ class Model:
         run, subject = self._run, self._run.declare("Parameter", name)
         chosen, transform = _support_and_transform(subject, prior, support)
         batch, event = (tuple(prior.batch_shape), tuple(prior.event_shape)) if prior else ((), ())
-        whole = run.dimensions.parameter_shape(subject, shape, dims, batch, event)
+        whole = run.dimensions.parameter_shape(name, subject, shape, dims, batch, event)
         _check_shape_for_support(subject, whole, chosen, transform)
         validity = Validity(run.tracer, subject)
         validity.check_bounds(chosen)

@@ -82,6 +82,7 @@ class Run:
     terms: list[Term] = field(default_factory=list)
     truncations: dict[str, Truncation] = field(default_factory=dict)  # Those whose mass may depend on parameters.
     observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
+    indexed: set[tuple[Origin, int]] = field(default_factory=set)  # What lies behind each axis that the data index.
     json_indices: JsonIndices = field(default_factory=JsonIndices)
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
     failed_checks: list[str] = field(default_factory=list)  # Messages for the checks that those calls failed.

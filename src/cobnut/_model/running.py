@@ -7,25 +7,28 @@ import inspect
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cobnut._compiler.tracing.escapes import EscapeGuard
+from cobnut._compiler.tracing.trace import Tracer
 from cobnut._data.data import Data, Entry, entry_names, read_entry, read_factor
 from cobnut._model.checks.blanks import BlankTracer
+from cobnut._model.checks.event_axes import check_event_axes, note_event_axes
 from cobnut._model.checks.index_checks import IndexChecks
 from cobnut._model.checks.json_arrays import json_arrays
 from cobnut._model.checks.label_codes import LabelCodes, Labelled
 from cobnut._model.checks.whole_numbers import WholeNumbers
-from cobnut._model.dimensions import Dimensions
+from cobnut._model.dimensions import Dimensions, Shape
 from cobnut._model.log_probs import checking_log_probs
 from cobnut._model.model import Model
 from cobnut._model.origins import Origin
-from cobnut._model.run import Reader, Run
+from cobnut._model.run import Reader, Reading, Run
 from cobnut._support.source_lines import Line, is_users, located
-from cobnut._support.torch_internals import no_distribution_checks
+from cobnut._support.torch_internals import no_distribution_checks, untraced
+from cobnut.constraints._interface import Transform
 
 ModelFunction = Callable[..., Any]
 
@@ -75,6 +78,7 @@ class BoundModel:
         self.function, self.dtype, self.frozen = function, dtype, frozen
         self.data = data if isinstance(data, Data) else Data(data)
         self.entries = self._read_entries()
+        self._is_checked = frozen is not None  # A prediction's model was checked when it was fitted.
 
     @property
     def line(self) -> Line | None:
@@ -123,9 +127,31 @@ class BoundModel:
 
         `watch` is shown the tracer, and the operands and results of each operation.
         """
+        run = self._run(read, exact, make_model, watch)
+        if run.dimensions.event_axes and not self._is_checked:
+            if plain := run if make_model is Model else self._trial():
+                check_event_axes(plain, self._trial)
+            self._is_checked = True
+        return run
+
+    def _trial(self, batched: Collection[str] = ()) -> Run | None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return self._run(_read_any_value, False, Model, None, batched)
+        except Exception:  # Any failure shows that the model was not written for these shapes.
+            return None
+
+    def _run(
+        self,
+        read: Reader,
+        exact: bool,
+        make_model: Callable[[Run], Model],
+        watch: Callable[..., None] | None,
+        batched: Collection[str] = (),
+    ) -> Run:
         codes = LabelCodes()
         tracer = BlankTracer(codes, exact)
-        run = Run(tracer, read, Dimensions(self.data), codes, self.frozen, dict(self.spares))
+        run = Run(tracer, read, Dimensions(self.data, batched), codes, self.frozen, dict(self.spares))
         arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
@@ -141,7 +167,7 @@ class BoundModel:
                 EscapeGuard(tracer),
                 WholeNumbers(tracer, run.codes),
                 json_arrays(tracer, run.json_indices, arguments),
-                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels)),
+                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels, run.indexed)),
                 tracer.following_blanks(arguments, self.outcomes or ()),
                 run.codes.comparing_with_labels(),
                 checking_log_probs(run),
@@ -151,8 +177,15 @@ class BoundModel:
                 _check_blanks(tracer, run)
         except Exception as error:
             name_the_line(error)
+            if not self._is_checked:
+                note_event_axes(run, error)
             raise
         return run
+
+
+def _read_any_value(tracer: Tracer, name: str, shape: Shape, transform: Transform) -> Reading:
+    with untraced():
+        return Reading(tracer.input(transform.forward(torch.full(shape, 0.3))[0], Origin("parameter", name)))
 
 
 def _check_blanks(tracer: BlankTracer, run: Run) -> None:

@@ -8,7 +8,7 @@ import torch
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._data.data_values import brief
 from cobnut._model.checks.label_codes import LabelCodes
-from cobnut._model.origins import data_names, first_place, from_data, where_in
+from cobnut._model.origins import Origin, data_names, first_place, from_data, where_in
 from cobnut._support.source_lines import error_here
 
 _TAKES_SELECTORS = {"index", "index_put", "_index_put_impl"}
@@ -27,9 +27,13 @@ def _name_the_same_things(one: list[Any], other: list[Any]) -> bool:
 
 class IndexChecks:
     def __init__(
-        self, tracer: Tracer, codes: LabelCodes, axis_labels: Callable[[torch.Tensor], dict[str, list[Any]]]
+        self,
+        tracer: Tracer,
+        codes: LabelCodes,
+        axis_labels: Callable[[torch.Tensor], dict[str, list[Any]]],
+        indexed: set[tuple[Origin, int]],
     ) -> None:
-        self._tracer, self._codes, self._axis_labels = tracer, codes, axis_labels
+        self._tracer, self._codes, self._axis_labels, self._indexed = tracer, codes, axis_labels, indexed
 
     def __call__(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         if name in _TAKES_SELECTORS:
@@ -37,6 +41,8 @@ class IndexChecks:
         elif name in _TAKES_DIM_AND_INDEX and args[0].dim():
             self._check_index(args[2], args[0].shape[args[1]])
             self._check_labels(args[0], args[2], args[0].shape[args[1]])
+            if name == "index_select":  # A gather is how a distribution picks each row's class.
+                self._note_indexed(args[0], args[2], args[0].shape[args[1]])
         elif name in ("embedding", "take"):
             self._check_index(args[1], len(args[0]) if name == "embedding" else args[0].numel())
             self._check_labels(args[0], args[1], len(args[0]))
@@ -51,7 +57,12 @@ class IndexChecks:
             if selector is not None and not is_mask and dim < target.dim():
                 self._check_index(selector, target.shape[dim])
                 self._check_labels(target, selector, target.shape[dim])
+                self._note_indexed(target, selector, target.shape[dim])
             dim += selector.dim() if selector is not None and is_mask else 1
+
+    def _note_indexed(self, target: torch.Tensor, index: torch.Tensor, extent: int) -> None:
+        if data_names(self._tracer, self._tracer.whole_series(index)):
+            self._indexed |= {(origin, extent) for origin in self._tracer.origins(target)}
 
     def _check_labels(self, target: torch.Tensor, index: torch.Tensor, extent: int) -> None:
         """Each factor is coded by itself, so `strength[away]` is wrong if only the home teams include the first."""
