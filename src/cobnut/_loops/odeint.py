@@ -21,6 +21,7 @@ from cobnut._support.source_lines import current_line, error_here
 from cobnut._support.torch_internals import VmapLevel, requires_grad, untraced
 
 _MOST_STEPS = 10**8
+_CLOSE_RTOL = {torch.float64: 1e-10, torch.float32: 1e-6}
 _Task = TypeVar("_Task", Problem, Population)
 
 
@@ -50,6 +51,8 @@ def odeint(
 def _odeint(f: Callable[..., Tensor], y0: Any, t0: Any, times: Any, args: tuple[Any, ...], limits: Limits) -> Tensor:
     y0 = torch.as_tensor(y0)
     y0 = y0 if y0.is_floating_point() else y0.to(torch.get_default_dtype())
+    if (tracer := active_tracer()) and tracer.solves_closely:
+        limits = _tightened(limits)
     t0, times = _checked_times(t0, times, y0.device)
     field = _checked_field(f, args, y0.shape, t0.detach())
     if not y0.numel():
@@ -78,6 +81,13 @@ def _checked_limits(rtol: float, atol: float | None, max_steps: int) -> Limits:
             f"cn.odeint: max_steps={max_steps!r:.60} is not possible. Give a whole number from 1 to {_MOST_STEPS:,}."
         )
     return Limits(float(rtol), None if atol is None else float(atol), int(max_steps))
+
+
+def _tightened(limits: Limits) -> Limits:
+    """The number of steps grows as the fifth root of the accuracy, and is given twice that."""
+    share = min(1.0, _CLOSE_RTOL[torch.get_default_dtype()] / limits.rtol)
+    steps = min(int(2 * limits.max_steps / share**0.2), _MOST_STEPS)
+    return Limits(share * limits.rtol, limits.atol and share * limits.atol, steps)
 
 
 def _checked_times(t0: Any, times: Any, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -172,5 +182,5 @@ def _in_model_or_python(
         with untraced(), EagerLoop(tracer.lines):
             taken = run(task)
         solution = Solution(*map(tracer.stand_in, taken, solution))
-    tracer.failures.append(Failure(~solution.succeeded.all(), current_line(), rtol=task.limits.rtol))
+    tracer.failures.append(Failure(~solution.succeeded.all(), current_line()))
     return solution

@@ -465,6 +465,10 @@ def slow_decay():
 
 AROUND_AN_ODE = {
     "what is still to come": lambda d: decay(d).flip(0).cumsum(0).flip(0),
+    "a small effect in kelvin": lambda d: 300 + decay(d) + (d.x[:, None] - d.x).abs().mean(1) / 1e5,
+    "a small effect on the start": lambda d: decay(
+        d, 300 + cn.scan(lambda s, x: (s + d.b * x / 100, None), 0.0, d.x)[0]
+    ),
     "a norm of the solution": lambda d: torch.layer_norm(decay(d), d.x.shape),
     "a column from numpy": lambda d: decay(d) * torch.from_numpy(d.x.numpy()[::-1].cumsum()[::-1].copy()),
     "scaled times": lambda d: decay(Columns(d, x=1e4 * torch.layer_norm(d.x, d.x.shape))),

@@ -56,7 +56,6 @@ class Failure(NamedTuple):
     happened: torch.Tensor
     line: Line | None
     is_solver: bool = True
-    rtol: float = 0.0  # A solver's tolerance.
 
 
 class Tracer(DispatchMode):
@@ -66,6 +65,7 @@ class Tracer(DispatchMode):
         self.graph, self.exact = Graph(), exact
         self.lines = Lines()  # Noted in an exact run only.
         self.around_steps: Callable[[], Any] = contextlib.nullcontext  # Entered while such a run takes a scan's steps.
+        self.solves_closely = False  # Whether a solver's error must pass for rounding, since runs are to be compared.
         self.failures: list[Failure] = []
         self.numbers = itertools.count()  # For loops and their states.
         self.open_loops: dict[int, int] = {}  # Each one's number, and when it was opened; see `now`.

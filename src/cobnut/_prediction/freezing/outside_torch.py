@@ -133,14 +133,14 @@ def first_to_combine_levels(rows: FittedRows, entry: str, run_frozen: FrozenRun,
         one, other = (run_frozen(rows.in_context_with(entry, new.where(each, old))) for each in (part, ~part))
         for name in names:
             versions = zip(*(tensors_at(each, name) for each in (before, one, other, after)), strict=False)
-            if any(_follows_both(before.solver_error(each[0]), *each) for each in versions):
+            if any(_follows_both(*each) for each in versions):
                 return name
     return None
 
 
-def _follows_both(error: float, before: Tensor, one: Tensor, other: Tensor, after: Tensor) -> bool:
+def _follows_both(before: Tensor, one: Tensor, other: Tensor, after: Tensor) -> bool:
     """Whether an element depends on both of two changes, given its value with neither, with each, and with both."""
     if not before.shape == one.shape == other.shape == after.shape:
         return True
-    on_one = differences(before, one, error) | differences(other, after, error)
-    return bool((on_one & (differences(before, other, error) | differences(one, after, error))).any())
+    on_one = differences(before, one) | differences(other, after)
+    return bool((on_one & (differences(before, other) | differences(one, after))).any())

@@ -123,7 +123,7 @@ def _with_another_end(rows: Tensor) -> Tensor:
 def _is_changed_throughout(one: DryRun, other: DryRun, name: str) -> bool:
     """Whether the first element and most others differ. Rows may lie along any axis, so it counts elements."""
     pairs = zip(tensors_at(one, name), tensors_at(other, name), strict=False)
-    changed = [differences(a, b, one.solver_error(a)).flatten() for a, b in pairs if a.shape == b.shape]
+    changed = [differences(a, b).flatten() for a, b in pairs if a.shape == b.shape]
     return any(len(each) > 2 and each[0] and each.sum() > 0.75 * len(each) for each in changed)
 
 
@@ -155,14 +155,14 @@ def changed_rows(one: DryRun, other: DryRun, name: str) -> Iterator[Tensor]:
     for a, b in zip(tensors_at(one, name), tensors_at(other, name), strict=False):
         if a.dim() == b.dim():
             axis = next((axis for axis in range(a.dim()) if a.shape[axis] != b.shape[axis]), 0)
-            if (changed := differences(a, b, one.solver_error(a))).numel():
+            if (changed := differences(a, b)).numel():
                 yield torch.atleast_1d(changed).movedim(axis, 0).unsqueeze(-1).flatten(1).any(1)
 
 
-def differences(a: Tensor, b: Tensor, error: float = 0.0) -> Tensor:
-    """Which elements differ by more than rounding and a relative `error`, over the part of each axis that both have."""
+def differences(a: Tensor, b: Tensor) -> Tensor:
+    """Which elements differ by more than rounding, over the part of each axis that both have."""
     common = tuple(slice(min(extents)) for extents in zip(a.shape, b.shape, strict=True))
-    share = max(error, torch.finfo(a.dtype).eps ** 0.4) if a.is_floating_point() else 0.0
+    share = torch.finfo(a.dtype).eps ** 0.4 if a.is_floating_point() else 0.0
     a, b = a.detach()[common].double(), b.detach()[common].double()
     sizes = a.abs().nan_to_num(0, 0, 0)
     scale = sizes.mean().item() if a.numel() else 0.0

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from cobnut._compiler.ir.graph import needed_calls
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.dimensions import Dims, Shape, expands_to
 from cobnut._model.model import Model, as_tensor, check_distribution, run_of
@@ -80,13 +79,6 @@ class DryRun:
         tensors = (each for statement in self.statements.values() for each in statement.tensors)
         return self.has_a_loop or not all(each.isfinite().all() for each in tensors if self.run.tracer.is_traced(each))
 
-    def solver_error(self, tensor: Tensor) -> float:
-        """How far other times may move it, as a share: they give an ODE other steps, whose errors add up."""
-        tracer = self.run.tracer
-        calls = needed_calls(tracer.graph, [tracer.view(tensor)]) if tracer.failures else []
-        follows_a_solver = any(call.kwargs.get("conditional") for call in calls)
-        return max(each.rtol for each in tracer.failures) ** 0.5 if follows_a_solver else 0.0
-
     def in_full(self, bound: BoundModel, perturbed: dict[str, int] | None = None) -> "DryRun":
         """Another run of this model, whose values are to be compared, so it takes every step of a scan or an ODE."""
         extents = [extent for each in bound.entries.values() for extent in getattr(each.value, "shape", ())]
@@ -105,7 +97,7 @@ class DryRun:
             tensor.detach().copy_(value)
 
     def _make_model(self, run: Run) -> Model:
-        self.run = run
+        self.run, run.tracer.solves_closely = run, True  # Other times give an ODE other steps, and so other errors.
         run.tracer.max_operations *= 3  # A Python loop over twice the rows is never compiled.
         return _StatementRecorder(run, self.statements)
 
