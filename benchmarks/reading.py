@@ -1,8 +1,8 @@
 """What a CSV file of a million rows costs to load, beside `pandas.read_csv`. Run `python -m benchmarks.reading`.
 
-cobnut's side ends when every column is the tensor that a model receives. Each figure is the least of nine new
-processes: seconds by the clock, CPU seconds, and the growth of peak memory. The two sides take turns, so that a busy
-spell of the machine falls on both.
+cobnut's side ends when every column that is used is the tensor that a model receives. Each figure is the least of nine
+new processes: seconds by the clock, CPU seconds, and the growth of peak memory. The two sides take turns, so that a
+busy spell of the machine falls on both.
 """
 
 import csv
@@ -20,6 +20,7 @@ from cobnut._data.data import Data, entry_names, read_entry
 
 ROWS = 10**6
 REPEATS = 9
+UNUSED = "unused"  # The name of a column that the model does not ask for.
 
 
 def files():
@@ -35,11 +36,17 @@ def files():
     yield "two short numbers", pd.DataFrame({"n": counts, "x": x.round(2)}), {}, {}
     yield "quoted, with blanks", table.mask(random.random(table.shape) < 0.01), {"quoting": csv.QUOTE_NONNUMERIC}, {}
     yield "dates, accents, decimal commas", table.assign(day=days, shop=shop + "é"), german, german
+    yield "dates, with blanks in the last column", table.assign(day=days.where(random.random(ROWS) > 0.01)), {}, {}
+    identifiers = [f"u{number:x}" for number in random.choice(2**40, ROWS, replace=False)]
+    timestamps = pd.date_range("2020-01-01", periods=ROWS, freq="37s")
+    for name, labels in (("identifiers", identifiers), ("ISO timestamps", timestamps)):
+        yield f"{name} that all differ, unused", pd.DataFrame({UNUSED: labels, "x": x, "y": y}), {}, {}
+        yield f"{name} that all differ, used", pd.DataFrame({"key": labels, "x": x, "y": y}), {}, {}
 
 
 def with_cobnut(path):
     data = Data(path)
-    return [read_entry(data, name, torch.float64) for name in entry_names(data)]
+    return [read_entry(data, name, torch.float64) for name in entry_names(data) if name != UNUSED]
 
 
 def cost(read, path, options):

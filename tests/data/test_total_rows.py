@@ -60,6 +60,15 @@ def test_a_single_subtotal_is_found_anywhere_in_a_long_table(label):
     assert_finds(frame, frame.index == 12_345)
 
 
+@pytest.mark.parametrize("label", ["Any", "Any of the shops in the block of rows that lies just above this row"])
+def test_subtotals_are_found_among_identifiers_that_all_differ(label):
+    random = np.random.default_rng(1)
+    frame = pd.DataFrame({"shop": [f"{x:x}" for x in random.permutation(70_000) ** 3], "y": np.arange(70_000) % 7 + 1})
+    frame.loc[3000] = label, frame.y[:3000].sum()
+    frame.loc[69_999] = label, frame.y[3001:-1].sum()
+    assert_finds(frame, frame.shop == label)
+
+
 def test_a_block_of_zeros_does_not_hide_the_unlabelled_subtotals():
     frame = pd.DataFrame({"g": ["a", "b", None] * 3, "y": [3, 4, 7, 0, 0, 0, 5, 9, 14]})
     assert_finds(frame, frame.g.isna())

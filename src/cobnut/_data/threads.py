@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,3 +17,9 @@ def map_in_threads(function: Callable[[Item], Result], items: Sequence[Item]) ->
         return [*map(function, items)]
     with ThreadPoolExecutor(workers) as pool:
         return [*pool.map(function, items)]
+
+
+def in_pieces(function: Callable[[Any], np.ndarray], rows: Any) -> np.ndarray:
+    """A function that takes each row by itself, of all the rows. A piece stays in the processor's cache."""
+    step = 2**16
+    return np.concatenate(map_in_threads(function, [rows[at : at + step] for at in range(0, len(rows) or 1, step)]))

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cobnut._data.threads import map_in_threads
+from cobnut._data.threads import in_pieces, map_in_threads
 
 _TOTAL = re.compile(
     r"\b(?:sub|grand)?tota(?:l|ls|le|ux|al)\b|gesamt|summe\b|合计|合計|итого|всего"
@@ -27,6 +27,7 @@ _ROUNDING = 0.011  # A published total often differs from the sum of its rounded
 _EXACT = 1e-9
 _BEYOND_CHANCE = 500  # A whole number n is a sum by chance about once in n times.
 _UNLIKELY = 0.02
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
 
 class Labels(NamedTuple):
@@ -53,8 +54,7 @@ def text_columns(frame: pd.DataFrame) -> dict[int, Labels]:
 
 def _labels(cells: pd.Series) -> Labels:
     if isinstance(cells.dtype, pd.StringDtype) and len(cells):
-        # Timestamps and serial numbers come in order, which shows at a twentieth of the cost that they all differ.
-        if _increases(cells.iloc[:100]) and _increases(cells):
+        if cells.iloc[:1000].is_unique and _surely_differ(cells):
             return Labels(np.arange(len(cells)), pd.Index(cells))
         if cells.dtype.storage == "pyarrow":  # pandas does the same with several copies, at three times the cost.
             chunks = cells.array.__arrow_array__().dictionary_encode().chunks
@@ -66,8 +66,31 @@ def _labels(cells: pd.Series) -> Labels:
         return Labels(*pd.factorize(cells.astype(object).map(str)))
 
 
-def _increases(cells: pd.Series) -> bool:
-    return not cells.hasnans and bool((cells.array[1:] > cells.array[:-1]).all())
+def _surely_differ(cells: pd.Series) -> bool:
+    """A proof that all cells differ, as identifiers and timestamps do, at a fraction of the cost of a hash table."""
+    if cells.hasnans:
+        return False
+    if all((each.array[1:] > each.array[:-1]).all() for each in (cells.iloc[:100], cells)):
+        return True
+    if not isinstance(cells.array, pd.arrays.ArrowStringArray):
+        return False
+    keys = in_pieces(_hashes, cells.array.__arrow_array__().cast("large_string"))
+    keys.sort()
+    return bool((keys[1:] != keys[:-1]).all())
+
+
+def _hashes(texts: Any) -> np.ndarray:
+    """A number for each of Arrow's strings, from up to 64 of its bytes. Equal strings get equal numbers."""
+    texts = texts.combine_chunks()
+    _, offsets, content = texts.buffers()
+    offsets = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]
+    padded = b"".join([content[offsets[0] : offsets[-1]], bytes(72)])
+    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))  # The eight bytes from each position on.
+    starts, lengths, keys = offsets[:-1] - offsets[0], np.diff(offsets), np.zeros(len(texts), np.uint64)
+    for at in range(0, min(lengths.max(), 64), 8):
+        keys += (words[starts + at] & _FIRST_BYTES[np.clip(lengths - at, 0, 8)]) * np.uint64(0x9E3779B97F4A7C15)
+        keys = np.where(lengths > at, keys ^ (keys >> np.uint64(29)), keys)
+    return keys
 
 
 def rows_without_totals(
@@ -120,7 +143,7 @@ def _amounts(numeric: list[pd.Series]) -> Iterator[np.ndarray]:
 def _named_totals(labels: Labels, numeric: list[pd.Series]) -> np.ndarray | bool:
     """Rows called Total or the like, if any column bears that out."""
     words = labels.distinct.astype(str)
-    likely = np.flatnonzero(words.str.contains(_STEMS, case=False))
+    likely = np.flatnonzero(in_pieces(lambda piece: piece.str.contains(_STEMS, case=False), words))
     is_named = np.zeros(len(words) + 1, dtype=bool)
     is_named[likely] = [bool(_TOTAL.search(word)) for word in words[likely].tolist()]
     if not is_named.any():
