@@ -310,6 +310,20 @@ def test_a_json_index_is_known_again_after_it_has_left_torch(tmp_path, pick):
             mode(groups, tmp_path, {"g": g, "y": [4, 8]})
 
 
+@pytest.mark.parametrize("classes", [range, torch.arange])
+def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_starts(tmp_path, classes):
+    def groups(m, g, y, first=0):
+        a = m.param("a", D.Normal(0, 1), shape=2)
+        for j in classes(2):
+            m.observe(f"y{j}", D.Normal(a[j], 1), y[g == j + first], mask=(y != 0)[g == j + first])
+
+    entries = {"g": [2, 1], "y": [4, 8]}
+    with pytest.raises(ValueError, match=r"one_based=\['g'\]"):
+        mode(groups, tmp_path, entries)
+    for found in (mode(groups, tmp_path, entries, one_based="g"), mode(groups, tmp_path, entries | {"first": 1})):
+        assert found["a"].tolist() == pytest.approx([4, 2], abs=1e-4)
+
+
 @pytest.mark.parametrize("n", [[2, 2], [1, 2]])
 def test_json_values_may_leave_torch_as_sizes_or_to_be_shifted(tmp_path, n):
     def groups(m, g, n, y):

@@ -39,13 +39,20 @@ _PRODUCTS = {"matmul", "mv", "mm", "linear"}
 
 
 class _Place(NamedTuple):
-    """One axis of one indexing expression."""
+    """One axis of one indexing expression, or one comparison."""
 
     code: CodeType
     offset: int
     axis: int
     line: Line
     is_window: bool
+
+    @classmethod
+    def here(cls, axis: int = 0, is_window: bool = False) -> "_Place":
+        frame = sys._getframe()
+        while frame.f_back and not is_users(frame.f_code.co_filename):
+            frame = frame.f_back
+        return cls(frame.f_code, frame.f_lasti, axis, Line(frame.f_code.co_filename, frame.f_lineno), is_window)
 
     def literals(self) -> list[Any]:
         """The constants that are written within the expression, as the 2 is in `X[:, 2]`."""
@@ -70,6 +77,7 @@ class JsonIndices:
         self._taken: defaultdict[str, set[float]] = defaultdict(set)  # By entry, all its values that have left.
         self._arrays_taken: dict[frozenset[float], str] = {}
         self._used: defaultdict[_Place, set[float]] = defaultdict(set)
+        self._compared: defaultdict[tuple[_Place, str], set[float]] = defaultdict(set)
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def __bool__(self) -> bool:
@@ -105,16 +113,20 @@ class JsonIndices:
             self.note_taken(tracer, bound)  # torch reads it into Python.
         if not self._taken:
             return
-        frame = sys._getframe()
-        while frame.f_back and not is_users(frame.f_code.co_filename):
-            frame = frame.f_back
-        line = Line(frame.f_code.co_filename, frame.f_lineno)
         for axis, index in enumerate(indices):
             is_window = isinstance(index, slice) and index.stop is not None  # As in `y[start[j] : end[j]]`.
-            used = self._used[_Place(frame.f_code, frame.f_lasti, axis, line, is_window)]
+            used = self._used[_Place.here(axis, is_window)]
             for each in [index.start] if is_window else leaves(index):
                 if is_window or not (isinstance(each, Tensor) and data_names(tracer, each)):  # Data never left torch.
                     used |= _plain_values(tracer, each)
+
+    def refuse_classes_from_zero(self, tracer: Tracer, column: Any, other: Any) -> None:
+        """Refuses `g == j` in a loop over `range(J)`. Counts are compared with 0 too, but not with 1 in that place."""
+        is_one_number = not isinstance(other, Tensor) or (other.numel() == 1 and not data_names(tracer, other))
+        if is_one_number and (name := self.find(tracer, column)):
+            (values := self._compared[_Place.here(), name]).update(_plain_values(tracer, other))
+            if {0, 1} <= values:
+                raise _question(name, current_line())
 
     def refuse_taken(self) -> None:
         """Call when the model has ended, since only then are a loop's indices all known."""
@@ -174,6 +186,9 @@ class _JsonArrays(TorchFunctionMode):
                 args[place] = _as_index(args[place])
         if name == "eq" and any(map(self._lists_classes, args)):
             self._indices.refuse(self._tracer, tuple(each for each in args if not self._lists_classes(each)))
+        if name in ("eq", "ne") and len(args) == 2 and is_called_by_model():
+            for column, other in (args, args[::-1]):
+                self._indices.refuse_classes_from_zero(self._tracer, column, other)
         if getattr(func, "__name__", "") in _READERS and is_called_by_model():
             self._indices.note_taken(self._tracer, args[0])
         if getattr(func, "__name__", "") in _SHIFTS_IN_PLACE:
