@@ -220,8 +220,11 @@ def test_what_a_compiled_solver_cannot_do_is_named(message, model):
 
 @pytest.mark.slow
 def test_a_solver_that_always_fails_is_named():
+    def slope(t, y):
+        return y * y * (1 - (t < 0))  # torch alone would not subtract a boolean.
+
     with pytest.raises(ValueError, match=r"(?s)no starting point.*cn.odeint failed.*test_odeint.py, line"):
-        cn.sample(lambda m: m.add(cn.odeint(lambda t, y: y * y, m.param("x").exp() + 2, [0, 1])), seed=1)
+        cn.sample(lambda m: m.add(cn.odeint(slope, m.param("x").exp() + 2, [0, 1])), seed=1)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from cobnut._loops.switches import Field, mark_as_time, suspend_watching
 from cobnut._loops.traced_ode import trace_ode, trace_population
 from cobnut._loops.vmapped_ode import population_of
 from cobnut._support.source_lines import current_line, error_here
-from cobnut._support.torch_internals import VmapLevel, requires_grad, untraced
+from cobnut._support.torch_internals import VmapLevel, guarded, requires_grad, untraced
 
 _MOST_STEPS = 10**8
 _CLOSE_RTOL = {torch.float64: 1e-10, torch.float32: 1e-6}
@@ -58,6 +58,8 @@ def _odeint(f: Callable[..., Tensor], y0: Any, t0: Any, times: Any, args: tuple[
     if not y0.numel():
         return y0.expand(len(times), *y0.shape).clone()
     start, origin = y0.flatten(), t0.detach()
+    if tracer and tracer.traces_every_ode:
+        start = start * tracer.one().to(start.dtype)
     if requires_grad(t0) and torch.is_grad_enabled():  # To first order, a later start is an earlier value.
         start = start - field(torch.zeros_like(origin), start.detach()).detach() * _change(t0, y0)
     problem = Problem(field, start, times.detach() - origin, origin, limits)
@@ -176,11 +178,25 @@ def _in_model_or_python(
 ) -> Solution:
     tracer = active_tracer()
     solution = trace(tracer, task) if tracer else None
+    if tracer and tracer.solves_closely and not solution:
+        return _of_data_alone(tracer, task, run)
     if not (tracer and solution):
         return run(task)
     if tracer.exact:
-        with untraced(), EagerLoop(tracer.lines):
+        with untraced(), guarded(), EagerLoop(tracer.lines):
             taken = run(task)
         solution = Solution(*map(tracer.stand_in, taken, solution))
     tracer.failures.append(Failure(~solution.succeeded.all(), current_line()))
+    return solution
+
+
+def _of_data_alone(tracer: Tracer, task: _Task, run: Callable[[_Task], Solution]) -> Solution:
+    """For a prediction's checks. They need only its origins, and tracing each step is far slower."""
+    problem = task if isinstance(task, Problem) else task.member([each[0] for each in task.tensors])
+    origins = tracer.origins([problem.start, problem.times, problem.field(problem.times[0], problem.start)])
+    with untraced(), guarded():  # Whole numbers and booleans keep the meaning that they have in a model.
+        taken = run(task)
+    solution = Solution(*(each.clone() for each in taken))
+    for each in solution:
+        tracer.add_origins(each, origins)
     return solution

@@ -509,6 +509,34 @@ def test_the_error_of_the_solver_is_no_dependence_on_other_rows(slow_decay, rtol
     torch.testing.assert_close(found, (20 * (later - 1)).cos(), rtol=0, atol=100 * rtol)
 
 
+@pytest.mark.slow
+def test_an_ode_of_data_alone_keeps_its_summaries(slow_decay):
+    def mean(d):
+        path = cn.odeint(lambda t, level: -level * (1 - (t < 0)) / d.x[0], 1.0, d.x)
+        return 1e4 * d.b * (path - path.mean())
+
+    later = column(2, 3, 5, 6)
+    found = cn.predict(of_mean(mean), slow_decay, NEW | {"x": 1e4 * later})["mean"][0, 0]
+    torch.testing.assert_close(found, (1 - later).exp() - (1 - X).exp().mean(), rtol=0, atol=1e-5)
+
+
+def test_a_first_row_that_reaches_a_step_with_a_parameter_is_not_taken_afresh(fit):
+    def filter_with(rate, d):
+        return cn.scan(lambda level, x: (rate() * level + x,) * 2, 0.0, d.x)[1]
+
+    def before(d, name="x"):
+        rate = d.b / getattr(d, name)[0]
+        return filter_with(lambda: rate, d)
+
+    assert_refused(fit, before, "A step of cn.scan")
+    b, x = fit["b"][0, 0], NEW["x"]
+    for mean, first in (
+        (lambda d: filter_with(lambda: d.b / d.x[0], d), X[0]),
+        (lambda d: before(d, "dose"), NEW["dose"][0]),
+    ):
+        assert cn.predict(of_mean(mean), fit, NEW)["mean"][0, 0, 1].item() == pytest.approx(b / first * x[0] + x[1])
+
+
 def without_data(fit):
     return remade(fit, inputs=None, groups={})
 
@@ -595,3 +623,21 @@ def test_new_values_of_the_fitted_shape_have_their_rows_where_the_outcome_has(na
 def test_a_predictor_of_columns_that_have_parameters_is_not_summarised_afresh():
     with pytest.raises(ValueError, match="seems to have a value for each level"):
         in_layout(lambda x, by, b: b * (x - by.mean()), (3,), (8, 3), (3,))
+
+
+def test_times_as_many_as_the_fitted_series_are_not_summarised_afresh():
+    def model(m, u, t, y):
+        m.observe("y", D.Normal(m.param("b", D.Normal(0, 1)) * (u[:, None] + t - t.mean()), 1), y)
+
+    fit = with_draws(model, {"u": normals(4), "t": column(0, 1, 2, 3), "y": normals(4, 4)}, b=normals(1, 2))
+    with pytest.raises(ValueError, match="sums up an array that has changed"):
+        cn.predict(model, fit, {"u": column(1, 2), "t": column(4, 5, 6, 7)})
+
+
+@pytest.mark.parametrize("rows", [3, len(X)])
+def test_a_softmax_over_pairs_of_rows_is_refused_by_name(fit, rows):
+    def smoothed(d):
+        return (-((d.b * (d.x[:, None] - d.x)) ** 2)).softmax(1) @ d.x
+
+    with pytest.raises(ValueError, match="would depend on its companions"):
+        cn.predict(of_mean(smoothed), fit, {name: each[:rows] for name, each in OLD.items()} | {"x": X[:rows] ** 2})

@@ -66,6 +66,7 @@ class Tracer(DispatchMode):
         self.lines = Lines()  # Noted in an exact run only.
         self.around_steps: Callable[[], Any] = contextlib.nullcontext  # Entered while such a run takes a scan's steps.
         self.solves_closely = False  # Whether a solver's error must pass for rounding, since runs are to be compared.
+        self.traces_every_ode = False  # Whether one of data alone is a loop too, so that other times repeat its calls.
         self.failures: list[Failure] = []
         self.numbers = itertools.count()  # For loops and their states.
         self.open_loops: dict[int, int] = {}  # Each one's number, and when it was opened; see `now`.

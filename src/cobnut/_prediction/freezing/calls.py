@@ -108,6 +108,7 @@ class CallWatcher(TorchFunctionMode):
         def watched(m: Model, /, **data: Any) -> None:
             self.run, self.bound = run_of(m), bound
             self.run.tracer.around_steps = functools.partial(guarded_only_by, self)
+            self.run.tracer.traces_every_ode = True
             with self:
                 bound.function(m, **data)
 

@@ -75,8 +75,7 @@ class FittedRows:
     @functools.cached_property
     def widths(self) -> set[int]:
         """The lengths of the outcomes' later axes."""
-        shapes = [self._tensor(self._fitted_data, name).shape for name in self.outcomes]
-        return {extent for shape in shapes for extent in shape[1:]} - {1, *(shape[0] for shape in shapes if shape)}
+        return {extent for name in self.outcomes for extent in self._tensor(self._fitted_data, name).shape[1:]} - {1}
 
     def _replaced_columns(self) -> set[int]:
         """An array runs along an outcome's columns if the outcome's distribution grows when both do."""
@@ -85,7 +84,8 @@ class FittedRows:
             (self._tensor(fitted, name), self._tensor(self.new, name)) for name in fitted.entries.keys() - self.outcomes
         ]
         changed = {len(old) for old, new in pairs if old.dim() and old.shape == new.shape and not same_bits(old, new)}
-        for width in self.widths & changed:
+        heights = {extent for name in self.outcomes for extent in self._tensor(fitted, name).shape[:1]}
+        for width in (self.widths - heights) & changed:
             entries = {}
             for name, entry in fitted.entries.items():
                 if isinstance(value := entry.value, Tensor) and width in value.shape:

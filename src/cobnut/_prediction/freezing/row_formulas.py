@@ -18,15 +18,20 @@ class RowFormula(NamedTuple):
     """From the call on other rows, and the summary."""
 
 
+def _sums_the_rows(x: Tensor, dim: int, axes: Collection[int]) -> bool:
+    """Not so in a matrix of pairs of rows, where each row has a total of its own, which no new row could use."""
+    return [axis for axis in axes if x.shape[axis] == x.shape[dim]] == [dim % x.dim()]
+
+
 def _log_total(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None:
     x, dim = call.operands[0], call.argument(1, "dim")
     dim = 0 if dim is None and x.dim() == 1 else dim
-    return [x.logsumexp(dim, keepdim=True)] if dim is not None and dim % x.dim() in axes else None
+    return [x.logsumexp(dim, keepdim=True)] if dim is not None and _sums_the_rows(x, dim, axes) else None
 
 
 def _norm(call: Call, result: Any, axes: Collection[int]) -> list[Tensor] | None:
     x, dim = call.operands[0], call.argument(2, "dim", 1)
-    if not isinstance(dim, int) or dim % x.dim() not in axes:
+    if not isinstance(dim, int) or not _sums_the_rows(x, dim, axes):
         return None
     return [x.norm(call.argument(1, "p", 2), dim, keepdim=True).clamp(min=call.argument(3, "eps", 1e-12))]
 

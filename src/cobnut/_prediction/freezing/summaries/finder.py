@@ -103,7 +103,9 @@ class SummaryFinder(CallWatcher):
         if in_loop := bool(tracer.loops(results)):
             self._in_loops.add(call.site)
         saved = None if in_loop else self._summary(call, result, shapes, axes, has_rows)
-        saved = saved or FittedCall(self._frozen_operands(call, results, axes, has_rows or in_loop))
+        # A solver also calls f before its loop, for the slope of the first step.
+        spreads = has_rows or in_loop or bool(tracer.open_loops) or (call.name != ODE_ARGUMENT and is_in_an_ode())
+        saved = saved or FittedCall(self._frozen_operands(call, results, axes, spreads))
         is_summary = bool(saved.result or saved.summary)
         last_is_external = any(is_external(self, each) for each in operands[-1:])
         self._roles.follow(call, results, axes, has_rows, is_summary, last_is_external)
@@ -153,6 +155,8 @@ class SummaryFinder(CallWatcher):
                 self._picks.pass_on(call, results)
             elif isinstance(result, Tensor) and self.marks.can_save(results):
                 self._picks.add(tracer, call, result, axes)
+        if tracer.open_loops:
+            self._picks.follow_into_a_loop([x for x in call.operands if tracer.is_traced(x) and not tracer.loops(x)])
         if has_rows or saved.operands:
             self._picks.follow(tracer, call, results[0], axes, saved.operands)
         if is_cumulative(call, axes) or self._picks.accumulates(call):

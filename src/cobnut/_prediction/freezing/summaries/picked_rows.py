@@ -34,6 +34,11 @@ _MAY_START = (
     "the new one. For the fitted one, put it in m.constant. For the new one, make it the start of the recurrence, as "
     "in x[0] + steps.cumsum(0) or as the carry of cn.scan, or give it as an entry of the data."
 )
+_IN_A_LOOP = (
+    "A step of cn.scan or cn.odeint uses a value that is made from parameters and from a row taken by position, such "
+    "as x[0], and the new rows have another there. For the fitted row, put it in m.constant. For the new one, give it "
+    "as an entry of the data."
+)
 _ONLY_PICKED = (
     "The model uses {} only for the value in certain rows, and the new rows have another there. That may be meant, or "
     "they may continue the fitted ones. For the fitted value, put it in m.constant. For the new one, give it as a "
@@ -83,6 +88,7 @@ class Picks:
         self._from_several_rows: set[CallSite] = set()  # A single row agrees with itself, which shows nothing.
         self._uses: list[_Use] = []
         self._left_torch: list[_Pick] = []
+        self._in_loops: dict[tuple[CallSite, int], tuple[_Pick, Line | None]] = {}
 
     def _picks_behind(self, *operands: Any) -> list[_Pick]:
         found = [pick for each in operands if isinstance(each, Tensor) for pick in self._picks.get(each, ())]
@@ -121,6 +127,11 @@ class Picks:
         self._left_torch += (picks := self._picks_behind(*call.operands))
         if picks and isinstance(result, float):
             self._numbers[result] = picks
+
+    def follow_into_a_loop(self, of_parameters: list[Tensor]) -> None:
+        """A step cannot freeze an operand that depends on parameters, so the picks behind it are in doubt."""
+        for pick in self._picks_behind(*of_parameters):
+            self._in_loops.setdefault(pick.call_key, (pick, current_line()))
 
     def follow(self, tracer: Tracer, call: Call, result: Tensor, axes: Axes, fixed: Collection[int]) -> None:
         """Records the uses of picks among the `fixed` operands, and whether each starts a recurrence."""
@@ -169,6 +180,10 @@ class Picks:
                     self._save_pick(fitted_calls, pick)
         for pick in (pick for pick in self._left_torch if self._is_repeated_value(pick.call_key[0])):
             self._save_pick(fitted_calls, pick)
+        for (call_site, visit), (pick, line) in self._in_loops.items():
+            self._save_pick(fitted_calls, pick)
+            if not self._is_repeated_value(call_site):
+                fitted_calls[call_site][visit].ambiguity = Ambiguity(_IN_A_LOOP, line)
 
     def _save_pick(self, fitted_calls: FittedCalls, pick: _Pick) -> None:
         """Saves the pick itself, since its use is not frozen: as a repeated value, or else at its fitted value."""
