@@ -11,7 +11,7 @@ import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.starts.ends import Ends
-from cobnut._inference.starts.peaks import unfinished_beyond_a_valley
+from cobnut._inference.starts.modes import TableShape, survey
 from tests.planted import planted
 from tests.statistics import assert_mean
 
@@ -121,6 +121,21 @@ def test_labels_that_can_swap_do_so_evenly():
 
 
 @pytest.mark.slow
+def test_a_factor_of_many_scores_changes_sign():
+    def model(m, y):
+        loadings, scores = (
+            m.param("loadings", D.Normal(0, 1), shape=10),
+            m.param("scores", D.Normal(0, 1), shape=(60, 1)),
+        )
+        m.observe("y", D.Normal(m.param("levels", D.Normal(0, 5), shape=10) + scores * loadings, 0.3), y)
+
+    random = np.random.default_rng(1)
+    y = random.normal(size=(60, 1)) * random.normal(1, 0.2, 10) + random.normal(0, 0.3, (60, 10))
+    signs = cn.sample(model, {"y": y}, draws=300, seed=1)["loadings"].sum(-1).sign()
+    assert (signs.diff() != 0).double().mean() > 0.4  # By the exact reflection, half of the draws. By a shift, none.
+
+
+@pytest.mark.slow
 def test_more_modes_than_the_table_holds_are_reported():
     fit = cn.sample(
         lambda m: m.observe("y", D.Normal(m.param("x", D.Normal(0, 2), shape=6).abs(), 0.1), torch.ones(6)), seed=1
@@ -140,15 +155,14 @@ def test_no_chain_starts_in_a_mode_of_no_mass(device):
         assert (fit["w"] - 4).abs().max() < 0.1 and not has_warning(fit, "has several modes")
 
 
-def test_an_unfinished_path_gets_a_chain_only_if_its_mode_could_matter():
+@pytest.mark.parametrize(("height", "has_chain"), [(-220, True), (-250, False)])
+def test_an_unfinished_path_gets_a_chain_only_if_its_mode_could_matter(height, has_chain):
     """In 66 dimensions, a mode 10 nats below the best may, and one 40 below does not."""
-    points, ones = np.eye(3, 66) * 50, np.ones((3, 66))
-    ends = Ends(points, ones, points, ones, np.array([-210.0, -220, -250]), np.zeros(3, bool), np.ones(3))
-    asking = unfinished_beyond_a_valley(ends, has_hierarchies=False)
-    between = next(asking)
+    points, ones = np.eye(2, 66) * 50, np.ones((2, 66))
+    ends = Ends(points, ones, points, ones, np.array([-210.0, height]), np.zeros(2, bool), np.ones(2))
     with pytest.raises(StopIteration) as stop:
-        asking.send((np.r_[-210.0, np.full(len(between) - 1, -900.0)], np.zeros_like(between)))
-    assert [end.value for end in stop.value.value] == [-220]
+        next(survey(ends, np.array([0, 100.0]), -np.inf, 4, TableShape(16, 32, 66), np.dtype(float)))
+    assert stop.value.value.starts[:, 0, 1].any() == has_chain
 
 
 @pytest.mark.slow

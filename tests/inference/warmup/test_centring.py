@@ -170,27 +170,3 @@ def test_each_of_many_fits_is_centred_for_its_own_data(device):
     for label, data in sets.items():
         assert_mean(fits[label]["tau"].log(), mean_log_tau(**data), largest_error=0.04)
         assert ess_for_1000_gradients(fits[label]) > 40
-
-
-def beside_forty_groups(se, seed):
-    def model(m, y, se):
-        centred(m, y, se)
-        m.param("x", D.Mixture(D.Categorical(torch.tensor([0.2, 0.8])), [D.Normal(-4, 0.2), D.Normal(4, 0.2)]))
-
-    data = {"y": np.random.default_rng(3).normal(5, 10, 40), "se": np.full(40, se)}
-    return (cn.sample(model, data, draws=500, seed=seed)["x"] < 0).double().mean().item()
-
-
-@pytest.mark.slow
-def test_ends_round_a_wide_peak_do_not_push_out_a_lower_mode():
-    assert sum(abs(beside_forty_groups(3.0, seed) - 0.2) < 0.05 for seed in range(10)) >= 5  # If they do, none.
-
-
-@pytest.mark.slow
-def test_the_second_search_does_not_lose_a_mode_that_the_first_found():
-    assert all(beside_forty_groups(1.0, seed) > 0.1 for seed in range(10))
-
-
-@pytest.mark.slow
-def test_a_mode_that_only_unfinished_paths_lead_to_gets_a_chain():
-    assert all(0 < beside_forty_groups(0.3, seed) < 1 for seed in range(12))

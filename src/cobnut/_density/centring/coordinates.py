@@ -53,12 +53,18 @@ class _Mapped(NamedTuple):
 class Centring:
     graph: Graph
     is_centred: dict[str, bool]  # For each site, whether the model writes it centred.
-    covered: dict[str, Tensor]  # Which of its elements have a location or a scale.
+    scale_numbers: dict[str, Tensor]  # Its elements that share a scale have one number; those with none have -1.
+    parents: set[str]  # The parameters behind the locations and scales.
     fingerprint: list[Tensor]  # Of the locations and scales at the traced point.
     _gradients: list[View]
     _density: View
     _log_jacobian: View
     _reported: list[tuple[str, str, View]]  # A row of `tuning`, a site, and what is written there.
+
+    @property
+    def covered(self) -> dict[str, Tensor]:
+        """For each site, which of its elements have a location or a scale."""
+        return {name: numbers >= 0 for name, numbers in self.scale_numbers.items()}
 
     def log_density(self, own: Signature, layout: Layout) -> Signature:
         """`own` is the model's."""
@@ -132,11 +138,12 @@ def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tens
     links = [Call("clone", (tracer.view(each.own),), {}, [own_values[name]], None) for name, each in mapped.items()]
     with untraced():
         fingerprint = [tensor.detach().double().sum() for _, _, tensor in reported]
-        covered = {site.name: _covered(site, own[site.name]) for site in sites}
+        scale_numbers = _scale_numbers(sites, own)
     return Centring(
         Graph(inputs, _in_order([*tracer.graph.calls, *links])),
         {site.name: site.is_centred for site in sites},
-        covered,
+        scale_numbers,
+        set().union(*(site.parents for site in sites)),
         fingerprint,
         [tracer.view(found[name]) for name in names],
         tracer.view(density),
@@ -145,11 +152,15 @@ def centre(run: Run, sites: Sequence[Site], total: Tensor, slopes: Sequence[Tens
     )
 
 
-def _covered(site: Site, own: Tensor) -> Tensor:
-    mask = torch.zeros(own.numel(), dtype=torch.bool)
-    for piece in site.pieces:
-        mask[torch.as_tensor(piece.region.elements)] = True
-    return mask
+def _scale_numbers(sites: Sequence[Site], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    found, count = {site.name: torch.full((own[site.name].numel(),), -1) for site in sites}, 0
+    for site in sites:
+        for piece in site.pieces:
+            assert piece.scale is not None
+            shape = unexpanded(piece.scale).shape
+            found[site.name][torch.as_tensor(piece.region.elements)] = count + torch.arange(shape.numel()).view(shape)
+            count += shape.numel()
+    return found
 
 
 def _mapped(tracer: Tracer, site: Site, own: Tensor) -> _Mapped:
@@ -210,9 +221,12 @@ def log_spread(scale: Tensor, weights: Tensor, floors: Tensor) -> Tensor:
     Without one, any weight above 0 would leave a funnel where the scale is small. It fades out as the weight nears 1,
     since an effect that the data pin down needs the exact power. The floor is FLOOR_SHARE of the usual scale, and there
     the slope is the weight.
+
+    The search gives its floors as negative numbers. Those never fade, so the density keeps a peak.
     """
-    exact = weights.square().square().square()
-    floored = (scale * scale + floors * floors).log() * ((1 + FLOOR_SHARE**2) / 2)
+    fades = (floors >= 0).to(floors.dtype)
+    exact = weights.square().square().square() * fades
+    floored = (scale * scale + floors * floors).log() * ((1 + fades * FLOOR_SHARE**2) / 2)
     return exact * scale.log() + (weights - exact) * floored
 
 

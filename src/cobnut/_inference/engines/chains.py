@@ -127,13 +127,13 @@ class Chains:
         """Those of that name, shaped `(chains, count, stride)`; or some `rows` of them, for the first `chains`."""
         return self._target.download(self._block(name)[:chains, rows])
 
-    def read_rows(self, name: str, count: int, first: int = 0) -> np.ndarray:
-        """A copy of some of those vectors, on the host."""
-        return self.vectors(name, slice(first, first + count)).to("cpu", copy=True).numpy()
+    def read_rows(self, name: str, count: int, chains: int | None = None) -> np.ndarray:
+        """A copy on the host of the first of those vectors, for the first `chains`."""
+        return self.vectors(name, slice(count), chains).to("cpu", copy=True).numpy()
 
-    def write_rows(self, name: str, values: np.ndarray) -> None:
-        """Sets the first of those vectors to `values`, which broadcasts to `(chains, count, stride)`."""
-        own = self._block(name)[:, : values.shape[1]]
+    def write_rows(self, name: str, values: np.ndarray, chains: int | None = None) -> None:
+        """Sets the first of those vectors, for the first `chains`. `values` broadcasts to `(chains, count, stride)`."""
+        own = self._block(name)[:chains, : values.shape[1]]
         self._target.overwrite(own, torch.from_numpy(values).to(self._target.device))
 
     def position(self, chain: int) -> Tensor:

@@ -9,7 +9,8 @@ from cobnut._inference.engines.sampler import Sampler, Statistic
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.engines.state import Field, rare
 from cobnut._inference.nuts.settings import NutsSettings
-from cobnut._inference.starts.search import BORROWED_VECTORS, SEARCH_STATE, VISITS_VECTORS, Fits
+from cobnut._inference.starts.protocol import BORROWED_VECTORS, SEARCH_STATE
+from cobnut._inference.starts.search import VISITS_VECTORS, Fits
 from cobnut._inference.warmup.centring import CENTRING_STATE, CENTRING_VECTORS
 from cobnut._inference.warmup.metric_choice import DIAGONAL, MetricPlan
 from cobnut._inference.warmup.pool import Broadcast

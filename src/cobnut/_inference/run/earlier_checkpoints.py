@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cobnut._inference.starts.search import PHASES
+from cobnut._inference.starts.protocol import PHASES
 
 _DROPPED_FIELDS = ("warmup_divergences", "region_log_density", "least_entropy", "most_entropy", "trees_cut_short")
 _VECTORS_A_LEVEL, _EARLIER_VECTORS_A_LEVEL = 4, 3  # Of the tree.

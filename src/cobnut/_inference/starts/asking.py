@@ -1,81 +1,53 @@
 """Lets the host have the chains evaluate points, for many fits in the same launches."""
 
 from collections.abc import Generator
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from cobnut._inference.engines.chains import Chains
-
-POINTS = 8  # That a chain takes in one launch. They lie in the first rows of the subtrees' vectors.
-
-
-class Hierarchies(NamedTuple):
-    """Asks for each coordinate's location and scale at these points. The scale is zero outside a hierarchy."""
-
-    points: np.ndarray
-
+from cobnut._inference.starts.protocol import POINTS, searching_chains, send_back
 
 _Result = TypeVar("_Result")
-Asking: TypeAlias = Generator[np.ndarray | Hierarchies, tuple[np.ndarray, np.ndarray], _Result]
-"""Yields points, and is sent their log densities and gradients; or yields `Hierarchies`."""
+Answers: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""Log densities, and gradients."""
+Rounds: TypeAlias = Generator[None, None, _Result]
+"""Yields whenever it has given the chains work, and is resumed when all are back at iteration 0."""
+Asking: TypeAlias = Generator[np.ndarray, Answers, _Result]
+"""Yields the points of one fit, and is sent the answers."""
 
 
-class Questions(Generic[_Result]):
-    """Runs a generator for each of some fits, whose own chains evaluate its points."""
+def evaluate(chains: Chains, ids: np.ndarray, points: np.ndarray) -> Rounds[Answers]:
+    """`points` has the axes of `ids`, and then (point, coordinate). Of up to POINTS, a chain takes the first last."""
+    values, gradients, used = np.empty(points.shape[:-1]), np.empty(points.shape), int(ids.max()) + 1
+    for first in range(0, points.shape[-2], POINTS):
+        count = min(POINTS, points.shape[-2] - first)
+        rows, part = np.zeros((used, count, chains.stride)), slice(first, first + count)
+        rows[ids] = points[..., part, :]
+        chains.write_rows("subtrees", rows, used)
+        send_back(chains, ids, "EVALUATING", points_left=count)
+        yield
+        rows = chains.read_rows("subtrees", POINTS + 1, used)
+        values[..., part], gradients[..., part, :] = rows[ids, POINTS, :count], rows[ids, :count]
+    return values, gradients
 
-    def __init__(self, asking: dict[int, Asking[_Result]], chains: int) -> None:
-        self._asking, self._chains = asking, chains
-        self._open: dict[int, np.ndarray | Hierarchies] = {}
-        self._answers: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {fit: [] for fit in asking}
-        self.finished: dict[int, _Result] = {}
-        for fit in asking:
-            self._go_on(fit, None)
 
-    def _go_on(self, fit: int, answers: Any) -> None:
-        try:
-            self._open[fit] = self._asking[fit].send(answers)
-        except StopIteration as stop:
-            self.finished[fit] = stop.value
-            self._open.pop(fit, None)
-
-    def _next_points(self, fit: int) -> np.ndarray:
-        question, done = self._open[fit], sum(len(first) for first, _ in self._answers[fit])
-        if isinstance(question, Hierarchies):  # A chain holds those of its last point only.
-            return question.points[done : done + self._chains]
-        return question[done : done + POINTS * self._chains]
-
-    def _slots(self, fit: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The chain and the row of each of so many points."""
-        rows, chains = np.divmod(np.arange(count), self._chains)
-        return fit * self._chains + chains, rows
-
-    def ask(self, chains: Chains) -> bool:
-        """Gives the chains their next points. Returns whether there were any."""
-        if not self._open:
-            return False
-        states, rows = chains.states, np.zeros((len(chains.states), POINTS, chains.stride))
-        for fit in self._open:
-            points = self._next_points(fit)
-            slots = self._slots(fit, len(points))
-            rows[slots] = points
-            np.add.at(states["points_left"], slots[0], 1)
-        states["iteration"] = -np.sign(states["points_left"])
-        chains.write_rows("subtrees", rows)
-        return True
-
-    def take_answers(self, chains: Chains) -> None:
-        rows = chains.read_rows("subtrees", POINTS + 1).astype(float)
-        if any(isinstance(question, Hierarchies) for question in self._open.values()):
-            locations, scales = (chains.read_rows(name, 1)[:, 0].astype(float) for name in ("locations", "scales"))
-        for fit, question in list(self._open.items()):
-            own, row = self._slots(fit, len(self._next_points(fit)))
-            is_of_hierarchies = isinstance(question, Hierarchies)
-            self._answers[fit].append(
-                (locations[own], scales[own]) if is_of_hierarchies else (rows[own, POINTS, row], rows[own, row])
-            )
-            if len(self._next_points(fit)):
-                continue
-            first, second = map(np.concatenate, zip(*self._answers[fit], strict=True))
-            self._answers[fit] = []
-            self._go_on(fit, (first, second))
+def answer(chains: Chains, rivals: int, asking: dict[int, Asking[_Result]]) -> Rounds[dict[int, _Result]]:
+    """Runs a generator for each of some fits, whose own chains share its points. Each fit has `rivals` chains."""
+    results: dict[int, _Result] = {}
+    answers: dict[int, Answers | None] = dict.fromkeys(asking)
+    while True:
+        asked: dict[int, np.ndarray] = {}
+        for fit, each in answers.items():
+            try:
+                asked[fit] = next(asking[fit]) if each is None else asking[fit].send(each)
+            except StopIteration as stop:
+                results[fit] = stop.value
+        if not asked:
+            return dict(sorted(results.items()))
+        ids = searching_chains(rivals, np.array(list(asked)))
+        size = -(-max(map(len, asked.values())) // ids.shape[1]) * ids.shape[1]
+        points = np.stack([each[np.arange(size) % len(each)] for each in asked.values()])
+        values, gradients = yield from evaluate(chains, ids, points.reshape(*ids.shape, -1, chains.stride))
+        found = zip(asked.items(), values.reshape(len(ids), -1), gradients.reshape(points.shape), strict=True)
+        answers = {fit: (heights[: len(own)], slopes[: len(own)]) for (fit, own), heights, slopes in found}

@@ -52,12 +52,13 @@ def may_have_several_modes(ends: Ends) -> np.ndarray:
 
 
 def are_unfinished(ends: Ends) -> np.ndarray:
-    """Paths that ran out of steps as high as a mode that gets a chain, and so may have been on the way to one.
+    """Paths that ran out of steps, and cannot be ruled out."""
+    return ~ends.converged & are_contenders(ends)
 
-    No jump brings a chain back from such a mode, so a lower path would mostly strand it where there is no mass.
-    """
-    lowest = ends.value.max(-1, keepdims=True) + math.log(LEAST_STARTING_WEIGHT) - DOUBT * _dims(ends)
-    return ~ends.converged & (ends.value > lowest)
+
+def are_high(ends: Ends) -> np.ndarray:
+    """Those that are as high as a mode that gets a chain."""
+    return ends.value > ends.value.max(-1, keepdims=True) + math.log(LEAST_STARTING_WEIGHT) - DOUBT * _dims(ends)
 
 
 def choose_ends(ends: Ends, chains: int) -> np.ndarray:

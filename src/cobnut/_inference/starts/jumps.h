@@ -83,8 +83,7 @@ RARE_FUNCTION void judge_jump(Chain *c, const Settings *s, Vectors v, wide log_d
                       + log_jump_factor(mode_of(c, s, c->rare->mode), mode_of(c, s, c->rare->proposed_mode));
     if (is_sound(v, log_density) && is_reversible_jump(c, nearest) && log(uniform(bits.z, bits.w)) < gain) {
         c->draw_log_density = log_density;
-        // To leave a peak of next to no weight for the heaviest does not show that there are two modes.
-        c->rare->has_jumped |= nearest || mode_of(c, s, c->rare->mode)[CHANCE] * c->modes > IDLE_CHANCES;
+        c->rare->has_jumped = 1;
         c->rare->mode = nearest;
         c->rare->jumps += c->iteration >= s->warmup;
         save_proposal(v, c->draw_slot);

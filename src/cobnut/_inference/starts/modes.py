@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobnut._inference.starts.asking import Asking
-from cobnut._inference.starts.ends import DOUBT, LEAST_STARTING_WEIGHT, Ends, choose_ends
-from cobnut._inference.starts.peaks import separate_peaks, unfinished_beyond_a_valley
+from cobnut._inference.starts.ends import DOUBT, LEAST_STARTING_WEIGHT, Ends, are_high, choose_ends
+from cobnut._inference.starts.peaks import separate_peaks
 
 _LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
 _EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their weights are misjudged.
-IDLE_CHANCES = 1.02 * _EVEN_SHARE  # A mode's chance times the number of modes is less, if its weight is near zero.
 _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
 _MANY_LONE_PEAKS = 4
 _PROBES = 8
@@ -59,20 +58,24 @@ class Survey(NamedTuple):
 
     @property
     def may_miss_modes(self) -> bool:
-        return len(self.table) > 0 or self.facts["is_rugged"]
+        return sum(weight > _LEAST_WEIGHT for weight in self.facts["weights"]) > 1 or self.facts["is_rugged"]
 
 
 def survey(
-    ends: Ends, highest_lost: float, chains: int, shape: TableShape, dtype: np.dtype, has_hierarchies: bool
+    ends: Ends, sags: np.ndarray, highest_lost: float, chains: int, shape: TableShape, dtype: np.dtype
 ) -> Asking[Survey | None]:
-    """None if the peaks are all one.
+    """None if the ends are all on one peak.
 
-    `ends` are one fit's, and `highest_lost` the best peak that they had no room for. Points are evaluated in `dtype`.
+    `ends` are one fit's, `sags` are from `beyond_a_valley`, and `highest_lost` is the best peak that the ends had no
+    room for. Points are evaluated in `dtype`.
     """
-    unfinished = yield from unfinished_beyond_a_valley(ends, has_hierarchies)
-    peaks, in_doubt = (yield from separate_peaks(ends, has_hierarchies)) if ends.converged.any() else (None, [])
+    # No jump brings a chain back from an unfinished path, so a low one would mostly strand it where there is no mass.
+    order = np.argsort(-sags, kind="stable")
+    unfinished = [ends.at(number) for number in order[((sags > 0) & are_high(ends))[order]]]
+    peaks = (yield from separate_peaks(ends)) if ends.converged.any() else None
     if peaks is None or len(peaks.value) == 1:
-        return _without_table(ends, unfinished + in_doubt, chains, shape) if unfinished or in_doubt else None
+        near = ends._replace(value=np.where(sags > 0, -np.inf, ends.value))
+        return _without_table(near, unfinished, chains, shape) if sags.any() else None
     examined = peaks.at(slice(2 * shape.modes))
     places = _leading_places(examined, shape.leading)
     modes, others = yield from _examine(examined, places, dtype)
@@ -92,7 +95,7 @@ def survey(
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
-    return Survey(_dealt(starts, _entries(others + on_ridges + in_doubt + unfinished), chains), table, facts)
+    return Survey(_dealt(starts, _entries(others + on_ridges + unfinished), chains), table, facts)
 
 
 def _entries(ends: list[Ends]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -174,14 +177,15 @@ def _curvatures(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tupl
 def _other_widths(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[np.ndarray]:
     """By peak and coordinate, from the Hessian's diagonal as random signs probe it (Bekas, Kokiopoulou and Saad, 2007).
 
-    All peaks get the same probes, so where their curvatures agree the widths are exactly 1.
+    All peaks get the same probes or their reflections, so where their curvatures agree the widths are exactly 1.
     """
     scales, widths = np.sqrt(peaks.variance[0]), np.ones(peaks.peak.shape)
     scales[places] = 0
     if not scales.any():
         return widths
     moves = _DIFFERENCE * scales * np.random.default_rng(0).choice([-1, 1], (_PROBES, len(scales)))
-    points = (peaks.peak[:, None, None] + np.stack([moves, -moves])).astype(dtype)
+    signs = _mirrored(peaks.peak, peaks.peak[0])[:, None, None]
+    points = (peaks.peak[:, None, None] + signs * np.stack([moves, -moves])).astype(dtype)
     _, slopes = yield points.reshape(-1, len(scales))
     slopes = slopes.reshape(points.shape)
     curvatures = ((slopes[:, 1] - slopes[:, 0]) / (points[:, 0] - points[:, 1])).mean(1)
@@ -231,20 +235,27 @@ def _dealt(modes: list[Any], others: list[Any], chains: int) -> np.ndarray:
     )
 
 
+def _mirrored(centres: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """-1 for the coordinates in which a mode is the first one's reflection, as a factor's loadings and scores are."""
+    return np.where(abs(centres + first) < abs(centres - first) / 4, -1, 1)
+
+
 def _table(modes: list[_Mode], weights: np.ndarray, places: np.ndarray, shape: TableShape) -> np.ndarray:
-    """The roots are symmetric in common units, so that between two modes of one shape the map is a shift."""
+    """The roots are symmetric in common units, so that between modes of one shape the map shifts or reflects."""
     unit = modes[0].precision.diagonal() ** -0.5
     rows = []
     spare = shape.leading - len(places)  # A fit that is padded repeats its last place, with no weight in a score.
     for mode, weight in zip(modes, weights, strict=True):
-        values, vectors = np.linalg.eigh(mode.precision * unit * unit[:, None])
-        whitening = vectors * values**0.5 @ vectors.T / unit[:, None]
-        colouring = vectors * values**-0.5 @ vectors.T * unit
+        signs = _mirrored(mode.centre, modes[0].centre)
+        own = unit * signs[places]
+        values, vectors = np.linalg.eigh(mode.precision * own * own[:, None])
+        whitening = vectors * values**0.5 @ vectors.T / own[:, None]
+        colouring = vectors * values**-0.5 @ vectors.T * own
         chance = (1 - _EVEN_SHARE) * weight + _EVEN_SHARE / len(modes)
         spread = np.log(mode.widths).sum()
         parts: list[Any] = [
             mode.centre,
-            mode.widths,
+            mode.widths * signs,
             np.pad(places, (0, spare), "edge"),
             np.pad(whitening, (0, spare)).ravel(),
             np.pad(np.pad(colouring, [(0, 0), (0, spare)], "edge"), [(0, spare), (0, 0)]).ravel(),

@@ -35,7 +35,9 @@ def report_modes(
     """`facts` are from that fit's survey, and `visits` from `visits_of`."""
     weights, warnings = np.array(facts["weights"]), [_RUGGED] if facts["is_rugged"] else []
     own = chains.states["fit"] == fit
-    if traced.centring and not chains.states["has_jumped"][own].any():  # See `is_choosing_centring`.
+    if (
+        len(weights) > 1 and traced.centring and not chains.states["has_jumped"][own].any()
+    ):  # See `is_choosing_centring`.
         return ModeReport("The search ended at several points, but no jumps showed them to be modes.", [])
     counts = visits[own].sum(0)[: len(weights)]
     shares = counts / max(1, counts.sum())

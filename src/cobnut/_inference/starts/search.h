@@ -14,35 +14,62 @@
 #define AGREEING_PATHS 64   // A chain looks no further once its share of so many have all ended at one peak.
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
 #define SECOND_SEARCH 5     // How many times longer than the first.
+#define FINISHING_PATH 4    // How many times longer than any other.
 #define HELD_STEPS 8
-// Down a funnel the density gains what the entropy loses, and at a weight of 1 the estimate's noise would decide.
-#define ENTROPY_WEIGHT 1.5
-#define NEAR 100  // The squared distance between two ends in standard deviations, over one more than their heights' gap.
 #define PEAK_LEAD 20  // In nats: how much higher an unfinished path must be to take the place of a peak.
 #define LEAST_GAIN 1e-8
-#define REPEATED_GAIN 1e-2  // Enough for a path that has come as high as an earlier one.
+#define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
+// Where the host has centred an effect (recentring.py), the first three say how to start it, and elsewhere they are
+// zero. The last is 1 for the effects, and for the parameters behind their locations and scales.
+enum { START_CENTRE = STEP_START, START_WIDTH, START_VARIANCE, IN_HIERARCHY = STEP_END };
 
 FUNCTION GLOBAL real *end_of(Vectors v, int number) { return stored(v, ENDS + END_VECTORS * number); }
 
 // The facts of an end are the first elements of its last vector. Lane 0 writes them.
 FUNCTION GLOBAL real *facts_of(Vectors v, int number) { return end_of(v, number) + (END_VECTORS - 1) * STRIDE; }
 
+// The end that the present path goes on from, at the host's request (finishing.py), or else -1.
+FUNCTION int end_to_finish(const Chain *c) { return (int)(c->rare->ends_to_finish % QUEUE_BASE) - 1; }
+
+// A slow path in a hierarchy is probably on its ridge. So the first one ends the search, until the host has chosen
+// other coordinates.
+FUNCTION int awaits_recentring(const Chain *c) { return IS_CENTRED && c->rare->recentrings_left == MOST_RECENTRINGS; }
+
+FUNCTION int is_recentred(const Chain *c) { return IS_CENTRED && c->rare->recentrings_left && !awaits_recentring(c); }
+
 // Starts come in turn from the prior and from the box (-2, 2).
 FUNCTION int is_from_prior(const Chain *c) { return (c->rare->attempt + c->id) % 2; }
+
+// Half of the paths of a recentred search leave the hierarchies where the highest end has them. They soon reach any
+// other mode of the remaining parameters.
+FUNCTION int keeps_hierarchies(const Chain *c) {
+    return is_recentred(c) && c->rare->ends && (c->rare->attempt + c->id) / 2 % 2;
+}
+
+FUNCTION int highest_of_ends(const Chain *c, Vectors v) {
+    int highest = 0;
+    ROLLED for (int number = 1; number < c->rare->ends; number++)
+        if (facts_of(v, number)[VALUE] > facts_of(v, highest)[VALUE]) highest = number;
+    return highest;
+}
 
 RARE_FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     const i64 number = (i64)c->rare->attempt * (i64)s->search[FIT_CHAINS] + c->id;
     const i64 row = c->rare->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
+    const int is_new = end_to_finish(c) < 0, keeps = keeps_hierarchies(c);
     GLOBAL const real *prior = s->prior_starts + row * STRIDE;
+    GLOBAL const real *end = end_of(v, !is_new ? end_to_finish(c) : keeps ? highest_of_ends(c, v) : 0);
     for (int i = LANE; i < DIM; i += LANES) {
         const Bits bits = philox(s->seed, i, FOR_START, c->rare->attempt, c->id);
-        const int from_prior = is_from_prior(c) && is_finite(prior[i]);
-        v.position[i] = starting_value(v, i, from_prior ? prior[i] : 4 * uniform(bits.x, bits.y) - 2);
-        v.variance[i] = !is_padding(v, i) && !is_finite(v.start[i]);
+        wide choice = is_from_prior(c) && is_finite(prior[i]) ? prior[i] : 4 * uniform(bits.x, bits.y) - 2;
+        if (IS_CENTRED && stored(v, START_WIDTH)[i] > 0)
+            choice = stored(v, START_CENTRE)[i] + stored(v, START_WIDTH)[i] * choice;
+        if (!is_new || (keeps && stored(v, IN_HIERARCHY)[i] != 0)) choice = end[i];
+        v.position[i] = starting_value(v, i, choice);
     }
-    c->phase = STARTING;
+    c->phase = is_new ? STARTING : RELEASED;
 }
 
 FUNCTION void propose_step(const Chain *c, Vectors v) {
@@ -121,23 +148,18 @@ FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
     FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->rare->pairs ? v.variance[i] : 0;
 }
 
-// The earlier end that is within one standard deviation of the present point, or else -1. Of two ends that are near,
-// the lower gets its bit set in `crowding`, unless it is a peak itself. The present point's bit is MOST_ENDS.
-FUNCTION int same_end(const Chain *c, Vectors v, int converged, int *crowding) {
+// The earlier peak that is within one standard deviation of the present point, or else -1.
+FUNCTION int same_end(const Chain *c, Vectors v) {
     GLOBAL const real *present = stored(v, PROPOSALS);
     ROLLED for (int number = 0; number < c->rare->ends; number++) {
-        GLOBAL const real *end = end_of(v, number), *facts = facts_of(v, number);
+        GLOBAL const real *end = end_of(v, number);
         wide distance = 0;
         for (int i = LANE; i < DIM; i += LANES) {
             const wide offset = present[i] - end[i];
             if (v.variance[i] > 0) distance += offset * offset / fmax(v.variance[i], end[STRIDE + i]);
         }
         TEAM_REDUCE(SUM, &distance, 1, v.exchange);
-        if (distance < 1 && facts[CONVERGED] != 0) return number;
-        const wide rise = c->draw_log_density - facts[VALUE];
-        *crowding |= (facts[CROWDS] != 0) << number;
-        const int is_peak = rise > 0 ? facts[CONVERGED] != 0 : converged;
-        if (!is_peak && distance < NEAR * (1 + fabs(rise))) *crowding |= 1 << (rise > 0 ? number : MOST_ENDS);
+        if (distance < 1 && facts_of(v, number)[CONVERGED] != 0) return number;
     }
     return -1;
 }
@@ -148,22 +170,22 @@ FUNCTION wide worth_of_end(const Chain *c, wide value, int converged) {
     return value + (converged || is_highest ? PEAK_LEAD : 0);
 }
 
-// The least worth keeping of those that crowd a higher end, or else of all. Paths that stop at many places round one
-// wide peak would otherwise push out every lower mode.
-FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged, int crowding) {
+// The least worth keeping, where MOST_ENDS stands for the present point.
+FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged) {
     int lost = MOST_ENDS;
-    wide least = !crowding || crowding >> MOST_ENDS ? worth_of_end(c, c->draw_log_density, converged) : INFINITY;
+    wide least = worth_of_end(c, c->draw_log_density, converged);
     ROLLED for (int number = 0; number < MOST_ENDS; number++) {
         const wide worth = worth_of_end(c, facts_of(v, number)[VALUE], facts_of(v, number)[CONVERGED] != 0);
-        if ((!crowding || crowding >> number & 1) && worth < least) least = worth, lost = number;
+        if (worth < least) least = worth, lost = number;
     }
     return lost;
 }
 
-FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
-    int crowding = 0;
-    const int same = same_end(c, v, converged, &crowding), is_full = c->rare->ends == MOST_ENDS;
-    const int number = is_full ? end_to_lose(c, v, converged, crowding) : c->rare->ends;
+// `same` is from `same_end`. A path that has been finished keeps its place, and its entry, since it may have gone on
+// down a funnel.
+FUNCTION void keep_end(Chain *c, Vectors v, int converged, int same) {
+    const int is_new = end_to_finish(c) < 0, is_full = is_new && c->rare->ends == MOST_ENDS;
+    const int number = is_full ? end_to_lose(c, v, converged) : is_new ? c->rare->ends : end_to_finish(c);
     const int is_kept = same < 0 && number < MOST_ENDS;
     if (same < 0 && is_full && (is_kept ? facts_of(v, number)[CONVERGED] != 0 : converged)) {
         const wide lost = is_kept ? facts_of(v, number)[VALUE] : c->draw_log_density;
@@ -176,39 +198,47 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged) {
         GLOBAL real *end = end_of(v, number), *facts = facts_of(v, number);
         for (int i = LANE; i < DIM; i += LANES) {
             end[i] = present[i], end[STRIDE + i] = v.variance[i];
-            end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
+            if (is_new) end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
         }
-        if (LANE == 0) {
-            ROLLED for (int other = 0; other < c->rare->ends; other++) facts_of(v, other)[CROWDS] = crowding >> other & 1;
-            facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
-            facts[CROWDS] = crowding >> MOST_ENDS;
-        }
-        TEAM_BARRIER();
-        c->rare->ends += c->rare->ends < MOST_ENDS;
+        if (LANE == 0) facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
+        c->rare->ends += number == c->rare->ends;
     }
     TEAM_BARRIER();
     c->rare->highest_end = fmax(c->rare->highest_end, c->draw_log_density);
-    c->rare->paths++;
+    c->rare->paths += is_new && !keeps_hierarchies(c);
 }
 
 // Begins another path, or waits for the host.
 FUNCTION void end_path(Chain *c, const Settings *s) {
     const int is_spent = c->evaluations >= (i64)s->search[BUDGET] * (c->rare->searches_again ? SECOND_SEARCH : 1);
-    c->rare->attempt++;
     c->phase = STARTING;
+    if (end_to_finish(c) >= 0) {
+        c->rare->ends_to_finish = is_spent ? 0 : c->rare->ends_to_finish / QUEUE_BASE;
+        if (end_to_finish(c) < 0) c->iteration = 0;
+        return;
+    }
+    c->rare->attempt++;
     const int all_agree = c->rare->ends == 1 && !c->rare->searches_again
                           && c->rare->paths * s->search[FIT_CHAINS] >= AGREEING_PATHS;
-    if (c->rare->ends ? is_spent || all_agree : c->rare->attempt == MAX_FAILED_STARTS) c->iteration = 0;
+    if (c->rare->ends ? is_spent || all_agree : c->evaluations >= MAX_FAILED_STARTS) c->iteration = 0;
 }
 
 // A hierarchy whose effects are random is best explained by a scale of zero, and a path would go there at once. So from
-// the box, it first fits the effects with all else held. Returns whether a new path begins so.
-FUNCTION int hold_all_but_effects(Chain *c, const Settings *s, Vectors v, int holds) {
+// the box, it first fits the effects with all else held.
+FUNCTION void begin_path(Chain *c, const Settings *s, Vectors v) {
+    const int is_held = IS_CENTRED && !is_recentred(c) && c->phase != RELEASED && !is_from_prior(c)
+                        && s->search[LONGEST_PATH] >= 4 * HELD_STEPS;
+    for (int i = LANE; i < DIM; i += LANES) {
+        real variance = !is_padding(v, i) && !is_finite(v.start[i]);
 #if IS_CENTRED
-    if (is_from_prior(c) || s->search[LONGEST_PATH] < 4 * HELD_STEPS) return 0;
-    for (int i = LANE; i < DIM; i += LANES) v.variance[i] = !is_padding(v, i) && (!holds || stored(v, SCALES)[i] > 0);
+        if (stored(v, START_WIDTH)[i] > 0) variance = stored(v, START_VARIANCE)[i];
+        if (is_held && !(stored(v, SCALES)[i] > 0)) variance = 0;
 #endif
-    return IS_CENTRED && holds;
+        v.variance[i] = end_to_finish(c) < 0 ? variance : end_of(v, end_to_finish(c))[STRIDE + i];
+    }
+    c->phase = CLIMBING;
+    c->rare->is_held = is_held;
+    c->rare->pairs = c->rare->path_steps = 0;
 }
 
 // Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
@@ -219,11 +249,7 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
         end_path(c, s);
         return;
     }
-    if (is_start) {
-        c->phase = CLIMBING;
-        c->rare->pairs = c->rare->path_steps = 0;
-        c->rare->is_held = hold_all_but_effects(c, s, v, !c->rare->is_held);
-    }
+    if (is_start) begin_path(c, s, v);
     const wide gain = log_density - c->draw_log_density, expected = c->step * c->rare->slope;
     int converged;
     if (is_start || (sound && gain > 1e-4 * expected)) {
@@ -233,8 +259,7 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
         c->draw_log_density = log_density;
         save_proposal(v, 0);
         choose_direction(c, v);
-        const int repeats = fabs(log_density - c->rare->highest_end) < REPEATED_GAIN;
-        converged = !(c->rare->slope > (!is_finite(mass) ? 0 : repeats ? REPEATED_GAIN : LEAST_GAIN));
+        converged = !(c->rare->slope > (is_finite(mass) ? LEAST_GAIN : 0));
     } else {
         // To the peak of the parabola through both values and the slope, within limits.
         const wide share = sound ? expected / (2 * (expected - gain)) : 0;
@@ -248,13 +273,17 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
         c->phase = RELEASED;
         return;
     }
-    const int leads = c->draw_log_density > c->rare->highest_end + 1;
-    c->rare->path_steps++;
-    const int steps = c->rare->path_steps;
-    const int may_go_on = steps < (i64)s->search[LONGEST_PATH] && (leads || steps < FOLLOWING_STEPS);
-    if (!converged && may_go_on) return;
-    keep_end(c, v, converged);
+    const int leads = !awaits_recentring(c) && c->draw_log_density > c->rare->highest_end + 1;
+    const int steps = ++c->rare->path_steps, longest = (int)s->search[LONGEST_PATH], is_new = end_to_finish(c) < 0;
+    const int is_spent = is_new ? steps >= longest || (!leads && steps >= FOLLOWING_STEPS)
+                                : steps >= FINISHING_PATH * longest;
+    const int may_repeat = fabs(c->draw_log_density - c->rare->highest_end) < REPEATED_HEIGHT;
+    const int same = is_new && (converged || is_spent || may_repeat) ? same_end(c, v) : -1;
+    if (!converged && !is_spent && same < 0) return;
+    // A long path may go down a funnel until rounding stops it, still on a steep slope.
+    keep_end(c, v, converged && (is_new || c->rare->slope < 1), same);
     end_path(c, s);
+    if (awaits_recentring(c) && !converged && same < 0) c->iteration = 0;
 }
 
 // For the host, which has left POINTS positions in place of the pairs. Their gradients replace them, and their log

@@ -15,8 +15,9 @@ enum { MEAN_LOG_SCALE, SCALE_PRODUCTS, SCALE_SQUARES, LOCATION_PRODUCTS, LOCATIO
 // What a standard score is multiplied by in a coordinate: see `log_spread` in coordinates.py. An element that
 // belongs to no hierarchy has a scale of zero.
 FUNCTION real spread_under(real scale, real weight, real least) {
-    const real fourth = weight * weight * weight * weight, exact = fourth * fourth;
-    const real floored = lane_log(scale > 0 ? scale * scale + least * least : 1) * (1 + FLOOR_SHARE * FLOOR_SHARE) / 2;
+    const real fades = least >= 0, fourth = weight * weight * weight * weight, exact = fourth * fourth * fades;
+    const real floored =
+        lane_log(scale > 0 ? scale * scale + least * least : 1) * (1 + fades * FLOOR_SHARE * FLOOR_SHARE) / 2;
     return lane_exp(exact * lane_log(scale > 0 ? scale : 1) + (weight - exact) * floored);
 }
 
@@ -37,8 +38,8 @@ RARE_FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
     for (int i = LANE; i < DIM; i += LANES) to[i] = coordinate_under(v, i, own[i], own[i], 0);
 }
 
-// The table of modes is in the first coordinates, so those stay once a chain has jumped. If none does, the peaks were
-// probably points on the curved ridge of a hierarchy that needs centring, and the table goes.
+// The table of modes is in the search's coordinates, so those stay once a chain has jumped. If none does, the table is
+// of no use, and goes.
 FUNCTION int is_choosing_centring(const Chain *c, const Settings *s) {
     return c->iteration < (int)s->broadcast[LAST_CENTRING] && !c->rare->has_jumped;
 }

@@ -8,6 +8,7 @@ from cobnut._density.centring.coordinates import FLOOR_SHARE, TUNING_ROWS, log_s
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Chains
 from cobnut._inference.engines.state import Field, rare
+from cobnut._inference.starts.protocol import MOST_RECENTRINGS
 from cobnut._inference.starts.search import Fits
 from cobnut._model.layout import Layout
 from cobnut._runtime import defines
@@ -38,15 +39,23 @@ def last_centring(warmup: int) -> int:
 
 
 def begin(chains: Chains, fits: Fits, warmup: int) -> None:
-    """The search is non-centred, since a centred hierarchy has no peak. Given starts are in the model's coordinates."""
-    rows = np.zeros((len(fits.models), 1, chains.stride))
+    """The search begins non-centred, as a centred hierarchy has no peak. Given starts are in the model's terms."""
+    rows = np.zeros((len(fits.models), 2, chains.stride))
     for row, model in zip(rows, fits.models, strict=True):
         assert model.centring
-        own = {name: mask & model.centring.is_centred[name] for name, mask in model.centring.covered.items()}
-        row[0, chains.places[: model.dim]] = _flat(model, own).numpy()
+        covered, parents = model.centring.covered, model.centring.parents
+        own = {name: mask & model.centring.is_centred[name] for name, mask in covered.items()}
+        whole = {name: torch.ones(model.free_shapes[name], dtype=torch.bool) for name in parents}
+        row[:, chains.places[: model.dim]] = [_flat(model, masks).numpy() for masks in (own, covered | whole)]
     rows = np.repeat(rows, np.multiply(fits.counts, len(chains.states) // sum(fits.counts)), 0)
-    for name in ("own_weights", *(TUNING_ROWS[:2] if chains.has_given_starts or not last_centring(warmup) else ())):
-        chains.write_rows(name, rows)
+    own_weights, in_hierarchy = np.split(rows, 2, 1)
+    chains.write_rows("own_weights", own_weights)
+    if chains.has_given_starts or not last_centring(warmup):
+        for name in TUNING_ROWS[:2]:
+            chains.write_rows(name, own_weights)
+    else:
+        chains.states["recentrings_left"] = MOST_RECENTRINGS
+        chains.write_rows("step_end", in_hierarchy)  # IN_HIERARCHY of search.h.
 
 
 def _flat(model: TracedModel, masks: dict[str, Tensor]) -> Tensor:
@@ -83,7 +92,12 @@ def describe(chains: Chains, model: TracedModel) -> str:
             if model.may_centre
             else "Off, so the model is sampled as written."
         )
-    weights = chains.vectors("scale_weights", chains=1)[0, 0].cpu()[chains.places[: model.dim]]
+    weights, floors, scales = (
+        chains.vectors(name, chains=1)[0, 0].cpu()[chains.places[: model.dim]]
+        for name in ("scale_weights", "scale_floors", "scales")
+    )
+    # Under the search's floors the share depends on the scale, so it is given at one that a chain has had.
+    weights = torch.where(floors < 0, weights / (1 + (floors / scales) ** 2), weights)
     by_name, parts = Layout(model.free_shapes, weights.dtype, weights.dtype.itemsize).views(weights), []
     for name in (name for name in model.free_shapes if name in model.centring.covered):
         low, high = (f"{each.item():.0%}" for each in by_name[name].flatten()[model.centring.covered[name]].aminmax())
