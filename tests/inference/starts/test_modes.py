@@ -178,6 +178,16 @@ def test_far_peaks_of_no_mass_do_not_push_out_a_near_mode(device):
 
 
 @pytest.mark.slow
+def test_a_peak_of_no_mass_that_differs_in_many_coordinates_hides_no_mode():
+    def model(m):
+        m.param("x", mixture([0.2, 0.8], D.Normal(-2, 0.2), D.Normal(2, 0.2)))
+        side = m.param("side", mixture([1e-30, 1.0], D.Normal(-1, 0.1), D.Normal(1, 0.1)))
+        m.add(D.Normal(torch.where(side > 0, 0, 100.0), 1).log_prob(m.param("far", D.Normal(50, 100), shape=40)))
+
+    assert_mean((cn.sample(model, chains=16, draws=200, seed=1)["x"] < 0).double(), 0.2, largest_error=0.02)
+
+
+@pytest.mark.slow
 def test_peaks_that_trajectories_cross_are_not_called_modes():
     fit = cn.sample(lambda m: m.param("x", mixture([0.5, 0.5], D.Normal(-1.4, 1), D.Normal(1.4, 1))), seed=1)
     assert not fit.warnings and "often cross" in fit.choices["modes"]

@@ -14,6 +14,7 @@ _EVEN_SHARE = 0.1  # Of the proposals, that go to all modes alike, in case their
 _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in standard deviations.
 _MANY_LONE_PEAKS = 4
 _PROBES = 8
+_LOW_PEAK_SHARE = 1e-4
 _STEEPEST_FALL = 5  # In nats, one standard deviation from a peak. A normal falls by a half.
 
 
@@ -145,10 +146,21 @@ def _most_log_weight(mode: _Mode, heaviest: _Mode) -> float:
 
 
 def _leading_places(peaks: Ends, count: int) -> np.ndarray:
-    """The coordinates in which the peaks differ most. Padding, whose variance is zero, is left out."""
-    variance = peaks.variance[0]
-    distances = np.where(variance > 0, np.square(peaks.peak - peaks.peak[0]).max(0) / variance.clip(1e-30), -1)
-    return np.argsort(-distances, kind="stable")[: min(count, (variance > 0).sum())]
+    """The coordinates in which the peaks differ most. Padding, whose variance is zero, is left out.
+
+    Modes are told apart by these alone. So first comes, for each peak from the highest down, the one that parts it from
+    the nearest higher peak. The rest go to the peaks that are high enough to matter, before any other.
+    """
+    variance, firsts = peaks.variance[0], []
+    scores = np.where(variance > 0, 0.0, -1)
+    for number, is_high in enumerate(are_high(peaks)[1:], 1):
+        distances = np.where(variance > 0, np.square(peaks.peak[:number] - peaks.peak[number]) / variance, 0)
+        nearest = distances[distances.max(1).argmin()]
+        firsts.append(nearest.argmax())
+        relative = distances[0] / distances[0].max()
+        scores = np.where(variance > 0, np.fmax(scores, relative if is_high else _LOW_PEAK_SHARE * relative), -1)
+    places = list(dict.fromkeys([*firsts, *np.argsort(-scores, kind="stable")]))
+    return np.array(places[: min(count, (variance > 0).sum())])
 
 
 def _curvatures(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tuple[np.ndarray, np.ndarray, np.ndarray]]:
