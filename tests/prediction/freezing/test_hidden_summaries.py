@@ -528,7 +528,15 @@ def test_a_first_row_that_reaches_a_step_with_a_parameter_is_not_taken_afresh(fi
         rate = d.b / getattr(d, name)[0]
         return filter_with(lambda: rate, d)
 
+    def inside(d):
+        rates = d.b / d.x
+        return filter_with(lambda: rates[0], d)
+
     assert_refused(fit, before, "A step of cn.scan")
+    assert_refused(fit, inside, "A step of cn.scan")
+    later = NEW | {"x": torch.cat([X[:2], NEW["x"][2:]])}
+    found = cn.predict(of_mean(inside), fit, later)["mean"][0, 0, 1]
+    assert found.item() == pytest.approx(fit["b"][0, 0] + X[1])
     b, x = fit["b"][0, 0], NEW["x"]
     for mean, first in (
         (lambda d: filter_with(lambda: d.b / d.x[0], d), X[0]),

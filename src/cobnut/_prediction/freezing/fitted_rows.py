@@ -124,6 +124,11 @@ class FittedRows:
                 if not (all(each[0] == shape[0] for each in changed) and self._takes_more_rows()):
                     yield axes
 
+    def are_unchanged(self, name: str, rows: slice) -> bool:
+        """Whether the new data have the fitted values in those rows of an entry."""
+        old, new = (torch.atleast_1d(self._tensor(each, name))[rows] for each in (self._fitted_data, self.new))
+        return old.shape == new.shape and same_bits(old, new)
+
     @staticmethod
     def _tensor(bound: BoundModel, name: str) -> Tensor:
         value = bound.entries[name].value if name in bound.entries else None

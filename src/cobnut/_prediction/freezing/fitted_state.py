@@ -259,6 +259,9 @@ class FittedState:
 
     def _check_ambiguities(self, names: Collection[str]) -> None:
         """Raises ValueError if a call could mean the fitted rows or the new ones, and the two give other numbers."""
+        for pick in self._finder.unsaved_picks:
+            if not all(self.rows.are_unchanged(name, pick.rows) for name in pick.columns):
+                raise ValueError(located(*pick.refusal))
         fitted_calls = self._all_fitted_calls()
         if not any(saved.ambiguity or saved.repeated_value or saved.constant for saved in fitted_calls):
             return

@@ -32,7 +32,14 @@ from cobnut._prediction.freezing.shapes import (
 )
 from cobnut._prediction.freezing.summaries.level_tables import LevelTables
 from cobnut._prediction.freezing.summaries.marks import Marks
-from cobnut._prediction.freezing.summaries.picked_rows import CUMULATIVE, SCANNED, Picks, is_cumulative, only_picked
+from cobnut._prediction.freezing.summaries.picked_rows import (
+    CUMULATIVE,
+    SCANNED,
+    Picks,
+    UnsavedPick,
+    is_cumulative,
+    only_picked,
+)
 from cobnut._prediction.freezing.summaries.roles import ARITHMETIC, Role, Roles, is_count, is_pick, sorts_rows
 from cobnut._prediction.freezing.summaries.row_axes import REDUCTIONS, RowAxes, folds_by_count
 from cobnut._prediction.replay.dry_run import DryRun, StatementKind
@@ -155,6 +162,8 @@ class SummaryFinder(CallWatcher):
                 self._picks.pass_on(call, results)
             elif isinstance(result, Tensor) and self.marks.can_save(results):
                 self._picks.add(tracer, call, result, axes)
+            elif axes[0] and not tracer.loops(results):
+                self._picks.add_unsaved(tracer, call, axes)
         if tracer.open_loops:
             self._picks.follow_into_a_loop([x for x in call.operands if tracer.is_traced(x) and not tracer.loops(x)])
         if has_rows or saved.operands:
@@ -195,6 +204,10 @@ class SummaryFinder(CallWatcher):
             saved.repeated_value = RepeatedValue(saved.result[0], axes, 0, written)
             if int(written.sum()) == tensors_in(call.operands)[-1].numel():  # Each row has a cell of its own.
                 saved.ambiguity = Ambiguity(_FITTED_CELLS, current_line())
+
+    @property
+    def unsaved_picks(self) -> list[UnsavedPick]:
+        return self._picks.unsaved
 
     @property
     def maybe_combined(self) -> dict[str, Line | None]:

@@ -53,6 +53,14 @@ class _Pick(NamedTuple):
     columns: list[str]
 
 
+class UnsavedPick(NamedTuple):
+    """A row that a loop's step takes from a function of parameters, whose fitted value cannot be saved there."""
+
+    columns: list[str]
+    rows: slice  # Those of the columns that it may come from.
+    refusal: Ambiguity
+
+
 @dataclass
 class _Use:
     """An operand that comes from picks and is broadcast over the rows. It is frozen unless `finish` frees it."""
@@ -89,6 +97,7 @@ class Picks:
         self._uses: list[_Use] = []
         self._left_torch: list[_Pick] = []
         self._in_loops: dict[tuple[CallSite, int], tuple[_Pick, Line | None]] = {}
+        self.unsaved: list[UnsavedPick] = []
 
     def _picks_behind(self, *operands: Any) -> list[_Pick]:
         found = [pick for each in operands if isinstance(each, Tensor) for pick in self._picks.get(each, ())]
@@ -110,6 +119,11 @@ class Picks:
             self._from_several_rows.add(call.site)
         pick = _Pick(call.key, repeated_value, _is_first(call, axes), data_names(tracer, result))
         self._picks[result] = [pick]
+
+    def add_unsaved(self, tracer: Tracer, call: Call, axes: Axes) -> None:
+        rows = slice(2) if axes[0] == [0] and _is_first(call, axes) else slice(None)
+        columns = data_names(tracer, call.operands[0])
+        self.unsaved.append(UnsavedPick(columns, rows, Ambiguity(_IN_A_LOOP, current_line())))
 
     def pass_on(self, call: Call, results: list[Tensor]) -> None:
         """Records that the results come from the same picks as the operands do."""
