@@ -261,6 +261,12 @@ def test_a_ragged_row_is_found_anywhere_in_a_long_file(load, row, ragged, cells)
         load("g,x,y\n" + "a,1,2\n" * row + ragged + "\na,1,2" * 10)
 
 
+@pytest.mark.parametrize("short", ["a,1\na,1,2,", '"a,b",1', 'a,1\n"a,b",1,2'])
+def test_a_short_row_is_found_among_blanks_though_the_separators_add_up(load, short):
+    with pytest.raises(ValueError, match=r"Line 303 .* 2 cells"):
+        load("g,x,y\n" + "a,1,2\n" * 300 + f"a,1,\n{short}\na,1,3\n")
+
+
 @pytest.mark.parametrize(
     ("late", "y"), [("a,1,5,,", [5]), ('"a,b",1,5', [5]), ("a,1,", [None]), (",,", []), (",,,,", [])]
 )

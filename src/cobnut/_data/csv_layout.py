@@ -12,6 +12,7 @@ from cobnut._data.csv_cells import looks_numeric
 from cobnut._data.data_values import MISSING
 
 QUOTED = rb'"(?:[^"]++|"")*+"'
+_MOST_DOUBTED_SHARE = 0.1  # Beyond it, to pick rows out is slower than to check them all.
 
 Row = tuple[int, int, list[str]]  # Its position in the file, from 0; the offset of its end; and its cells.
 
@@ -73,14 +74,28 @@ def header_position(path: str, sample: list[Row]) -> int:
 def is_full(text: bytes, sep: str, header: Row, frame: pd.DataFrame) -> bool:
     """The quickest proof that every row is as wide as the header, once pandas has read them as `frame`.
 
-    No row is short, since pandas would have padded it with a blank. So if no separator is left over, none is long.
+    pandas pads a short row with a blank, so only the rows that end in one can be short. If they are not, and no
+    separator is left over, none is long.
     """
     _, start, names = header
-    if frame.shape[1] != len(names) or frame.iloc[:, -1].hasnans:
+    doubted = np.flatnonzero(frame.iloc[:, -1].isna())
+    if frame.shape[1] != len(names) or len(doubted) > _MOST_DOUBTED_SHARE * len(frame):
         return False
     characters, step = np.frombuffer(text, np.uint8), 2**16  # A piece of that size stays in the processor's cache.
-    marks = sum(np.count_nonzero(characters[at : at + step] == ord(sep)) for at in range(start, len(text), step))
-    return bool(marks == (len(names) - 1) * len(frame))
+    marks, ends = 0, [np.array([start])]
+    for at in range(start, len(text), step):
+        piece = characters[at : at + step]
+        marks += int(np.count_nonzero(piece == ord(sep)))
+        ends += [at + 1 + np.flatnonzero(piece == ord("\n"))] if len(doubted) else []
+    if marks != (len(names) - 1) * len(frame):
+        return False
+    if not len(doubted):
+        return True
+    bounds = np.concatenate(ends)
+    if len(bounds) != len(frame) + 1:  # Each row must be one line, for its number to find it.
+        return False
+    lines = (text[first:end] for first, end in zip(bounds[doubted].tolist(), bounds[doubted + 1].tolist(), strict=True))
+    return is_regular(b"".join([text[:start], *lines]), sep, header)
 
 
 def is_regular(text: bytes, sep: str, header: Row) -> bool:
