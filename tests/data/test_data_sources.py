@@ -310,10 +310,10 @@ def test_a_json_index_is_known_again_after_it_has_left_torch(tmp_path, pick):
             mode(groups, tmp_path, {"g": g, "y": [4, 8]})
 
 
-@pytest.mark.parametrize("classes", [range, torch.arange])
-def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_starts(tmp_path, classes):
+@pytest.mark.parametrize(("classes", "in_numpy"), [(range, False), (torch.arange, False), (range, True)])
+def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_starts(tmp_path, classes, in_numpy):
     def groups(m, g, y, first=0):
-        a = m.param("a", D.Normal(0, 1), shape=2)
+        a, g = m.param("a", D.Normal(0, 1), shape=2), g.numpy() if in_numpy else g
         for j in classes(2):
             m.observe(f"y{j}", D.Normal(a[j], 1), y[g == j + first], mask=(y != 0)[g == j + first])
 

@@ -5,9 +5,11 @@ An array that is used as an index may count from 1. An empty array has lost its 
 
 import contextlib
 import dis
+import functools
 import sys
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -124,9 +126,12 @@ class JsonIndices:
         """Refuses `g == j` in a loop over `range(J)`. Counts are compared with 0 too, but not with 1 in that place."""
         is_one_number = not isinstance(other, Tensor) or (other.numel() == 1 and not data_names(tracer, other))
         if is_one_number and (name := self.find(tracer, column)):
-            (values := self._compared[_Place.here(), name]).update(_plain_values(tracer, other))
-            if {0, 1} <= values:
-                raise _question(name, current_line())
+            self.note_compared(name, _plain_values(tracer, other))
+
+    def note_compared(self, name: str, numbers: set[float]) -> None:
+        (values := self._compared[_Place.here(), name]).update(numbers)
+        if {0, 1} <= values:
+            raise _question(name, current_line())
 
     def refuse_taken(self) -> None:
         """Call when the model has ended, since only then are a loop's indices all known."""
@@ -136,6 +141,23 @@ class JsonIndices:
                 continue
             if (name := names.get(frozenset(values))) and any(each not in place.literals() for each in values):
                 raise _question(name, place.line) from None
+
+
+class _WatchedArray(np.ndarray):
+    """An entry's values in NumPy, which report what they are compared with. Whatever is computed from them is plain."""
+
+    on_comparison: Callable[[set[float]], None] | None = None
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        if self.on_comparison and ufunc in (np.equal, np.not_equal):
+            self.on_comparison({each for each in inputs if isinstance(each, int | np.integer)})  # type: ignore[misc]
+        if "out" in kwargs:
+            self.on_comparison, kwargs["out"] = None, _unwatched(kwargs["out"])
+        return getattr(ufunc, method)(*_unwatched(inputs), **kwargs)
+
+
+def _unwatched(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(np.asarray(each) if isinstance(each, _WatchedArray) else each for each in items)
 
 
 def _question(name: str, line: Line | None) -> ValueError:
@@ -196,6 +218,9 @@ class _JsonArrays(TorchFunctionMode):
         if any(map(_is_empty, args)):
             return _with_axes(name, func, args, kwargs)
         result = func(*args, **kwargs)
+        if name == "numpy" and is_called_by_model() and (entry := self._indices.find(self._tracer, args[0])):
+            result = result.view(_WatchedArray)
+            result.on_comparison = functools.partial(self._indices.note_compared, entry)
         is_kept = name in _KEEPS_VALUES and isinstance(result, Tensor)
         sources = [self._indices.find(self._tracer, each) for each in tensors_in(args[:1])] if is_kept else []
         if sources and all(sources):
