@@ -96,6 +96,21 @@ def test_a_hierarchy_whose_scale_has_two_modes():
     assert_mean((fit["tau"] < 0.3).double(), density[log_tau < math.log(0.3)].sum() / density.sum(), largest_error=0.02)
 
 
+@pytest.mark.slow
+def test_modes_that_differ_in_the_location_of_nested_effects():
+    def model(m, y):
+        upper = D.Normal(m.param("mu", D.Normal(0, 5)), m.param("between", D.HalfNormal(1)))
+        lower = D.Normal(m.param("group", upper, shape=(5, 1)), m.param("within", D.HalfNormal(1)))
+        m.observe("y", D.Normal(m.param("unit", lower, shape=(5, 5)) ** 2, 0.3), y)
+
+    random = np.random.default_rng(21)
+    y = random.normal(random.normal(random.normal(4, 0.5, (5, 1)), 0.3, (5, 5)) ** 2, 0.3)
+    shares = [(cn.sample(model, {"y": y}, draws=100, seed=seed)["mu"] < 0).double().mean() for seed in range(24)]
+    # Each unit's sign makes a peak, and 2% of runs warn of that. If effects start round the first location that was
+    # found, half of the runs see no other.
+    assert sum(0.3 < share < 0.7 for share in shares) >= 20
+
+
 def measured_with_error(m, w, y):
     """Its density has no peak: as `noise` vanishes, `x` can fit `y` exactly."""
     x = m.param("x", D.Normal(m.param("centre", D.Normal(0, 5)), m.param("spread", D.HalfNormal(3))), shape=len(y))

@@ -56,10 +56,7 @@ class Survey(NamedTuple):
     starts: np.ndarray  # For each chain, a position and a variance.
     table: np.ndarray  # Empty unless there are several modes.
     facts: dict[str, Any]  # As JSON, for the fit's warnings.
-
-    @property
-    def may_miss_modes(self) -> bool:
-        return sum(weight > _LEAST_WEIGHT for weight in self.facts["weights"]) > 1 or self.facts["is_rugged"]
+    may_miss_modes: bool = False  # Whether it has two modes that matter, or many peaks of any weight.
 
 
 def survey(
@@ -84,7 +81,9 @@ def survey(
     modes, weights, doubted, on_ridges = yield from _weigh(modes, places)
     count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
-    lone = sum(mode.end.paths == 1 for mode in modes) + int((peaks.paths[2 * shape.modes :] == 1).sum())
+    is_lone = np.array([mode.end.paths == 1 for mode in modes], bool) & (doubted > np.log(_LEAST_WEIGHT))
+    is_unexamined = peaks.value[2 * shape.modes :] > peaks.value[0] + np.log(_LEAST_WEIGHT)
+    lone = int(is_lone.sum() + (peaks.paths[2 * shape.modes :][is_unexamined] == 1).sum())
     has_lost = highest_lost > peaks.value[0] + np.log(LEAST_STARTING_WEIGHT)
     has_lost |= (weights[count:] > LEAST_STARTING_WEIGHT).any()
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
@@ -96,7 +95,8 @@ def survey(
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
-    return Survey(_dealt(starts, _entries(others + on_ridges + unfinished), chains), table, facts)
+    may_miss_modes = is_rugged or (weights > _LEAST_WEIGHT).sum() > 1 or len(is_lone) >= _MANY_LONE_PEAKS
+    return Survey(_dealt(starts, _entries(others + on_ridges + unfinished), chains), table, facts, bool(may_miss_modes))
 
 
 def _entries(ends: list[Ends]) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -46,6 +46,7 @@ SEARCH_STATE = (
         Field("wide", "stretch"),  # Lengthens the step where the density does not curve down.
         Field("wide", "entry_mass"),
         Field("int", "is_held"),
+        Field("int", "levels_left"),
         Field("int", "pairs"),
         Field("int", "path_steps"),
         Field("int", "paths"),  # Those that have ended,

@@ -129,7 +129,7 @@ def _propose(chains: Chains, ids: np.ndarray, own: Ends, classes: np.ndarray) ->
     return _Proposal(
         _misfit(present.at(best), choice, classes),
         (own.value + ENTROPY_WEIGHT * entropies + effects)[highest],
-        _rows_of(choice, locations[best]),
+        _rows_of(choice),
         (own.value - growth + ENTROPY_WEIGHT * (entropies + growth))[best],
         np.where(scales > 0, weights.location * locations + new_spreads * standard, own.peak),
     )
@@ -196,11 +196,11 @@ def _misfit(present: _Weights, choice: _Choice, classes: np.ndarray) -> np.ndarr
     return ((errors[:, None] * members).sum(2) / members.sum(2).clip(1)).max(1)
 
 
-def _rows_of(choice: _Choice, locations: np.ndarray) -> np.ndarray:
-    """By fit: the weights as the density reads them, and then the rows from START_CENTRE of search.h."""
+def _rows_of(choice: _Choice) -> np.ndarray:
+    """By fit: the weights as the density reads them, and then the rows from START_WIDTH of search.h."""
     weights = choice.weights
     widths = np.where(weights.floor > 0, weights.spread(choice.usual), 0)
-    starts = weights.location * locations, widths, widths**2 / (1 + choice.information(choice.usual))
+    starts = widths, widths**2 / (1 + choice.information(choice.usual))
     return np.stack([weights.scale, weights.location, -weights.floor, *starts], 1)
 
 

@@ -16,14 +16,15 @@
 #define SECOND_SEARCH 5     // How many times longer than the first.
 #define FINISHING_PATH 4    // How many times longer than any other.
 #define HELD_STEPS 8
+#define NESTED_LEVELS 4  // Of effects whose locations are effects, that a start allows for.
 #define PEAK_LEAD 20  // In nats: how much higher an unfinished path must be to take the place of a peak.
 #define LEAST_GAIN 1e-8
 #define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
-// Where the host has centred an effect (recentring.py), the first three say how to start it, and elsewhere they are
+// Where the host has centred an effect (recentring.py), the first two say how to start it, and elsewhere they are
 // zero. The last is 1 for the effects, and for the parameters behind their locations and scales.
-enum { START_CENTRE = STEP_START, START_WIDTH, START_VARIANCE, IN_HIERARCHY = STEP_END };
+enum { START_WIDTH = STEP_START, START_VARIANCE, IN_HIERARCHY = STEP_END };
 
 FUNCTION GLOBAL real *end_of(Vectors v, int number) { return stored(v, ENDS + END_VECTORS * number); }
 
@@ -64,12 +65,24 @@ RARE_FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     for (int i = LANE; i < DIM; i += LANES) {
         const Bits bits = philox(s->seed, i, FOR_START, c->rare->attempt, c->id);
         wide choice = is_from_prior(c) && is_finite(prior[i]) ? prior[i] : 4 * uniform(bits.x, bits.y) - 2;
-        if (IS_CENTRED && stored(v, START_WIDTH)[i] > 0)
-            choice = stored(v, START_CENTRE)[i] + stored(v, START_WIDTH)[i] * choice;
+        if (IS_CENTRED && stored(v, START_WIDTH)[i] > 0) v.momentum[i] = choice *= stored(v, START_WIDTH)[i];
         if (!is_new || (keeps && stored(v, IN_HIERARCHY)[i] != 0)) choice = end[i];
         v.position[i] = starting_value(v, i, choice);
     }
     c->phase = is_new ? STARTING : RELEASED;
+    c->rare->levels_left = is_new && is_recentred(c) && !keeps ? NESTED_LEVELS : 0;
+}
+
+// Centred effects pull their location to wherever they start, so they must start round the one that has been drawn. The
+// density has just given it, and their offsets are in the momentum. Each pass settles one more level of nesting.
+FUNCTION void move_to_locations(Chain *c, Vectors v) {
+#if IS_CENTRED
+    for (int i = LANE; i < DIM; i += LANES)
+        if (stored(v, START_WIDTH)[i] > 0)
+            v.position[i] = stored(v, LOCATION_WEIGHTS)[i] * stored(v, LOCATIONS)[i] + v.momentum[i];
+#endif
+    c->rare->levels_left--;
+    c->phase = RELEASED;
 }
 
 FUNCTION void propose_step(const Chain *c, Vectors v) {
@@ -181,8 +194,8 @@ FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged) {
     return lost;
 }
 
-// `same` is from `same_end`. A path that has been finished keeps its place, and its entry, since it may have gone on
-// down a funnel.
+// `same` is from `same_end`. A path that has been finished keeps its place. Unless it has found a peak it also keeps
+// its entry, since it may have gone on down a funnel.
 FUNCTION void keep_end(Chain *c, Vectors v, int converged, int same) {
     const int is_new = end_to_finish(c) < 0, is_full = is_new && c->rare->ends == MOST_ENDS;
     const int number = is_full ? end_to_lose(c, v, converged) : is_new ? c->rare->ends : end_to_finish(c);
@@ -198,7 +211,7 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged, int same) {
         GLOBAL real *end = end_of(v, number), *facts = facts_of(v, number);
         for (int i = LANE; i < DIM; i += LANES) {
             end[i] = present[i], end[STRIDE + i] = v.variance[i];
-            if (is_new) end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
+            if (is_new || converged) end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
         }
         if (LANE == 0) facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
         c->rare->ends += number == c->rare->ends;
@@ -243,6 +256,10 @@ FUNCTION void begin_path(Chain *c, const Settings *s, Vectors v) {
 
 // Takes in a start, or a trial of the line search, which backs off until Armijo's condition holds.
 RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide log_density) {
+    if (IS_CENTRED && c->rare->levels_left) {
+        move_to_locations(c, v);
+        return;
+    }
     const int is_start = c->phase != CLIMBING, sound = is_sound(v, log_density);
     if (is_start && !sound) {
         to_model_coordinates(v, stored(v, FAR_POSITION));  // For the error, should no start be found.
