@@ -166,6 +166,7 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x,y\n1,5%\n2,6%\n", {}, "'5%' .*symbol"),
         ("x,y\n1,male\nNA,female\n2,NA\n", {}, "'y' has 'NA'.*na_values='NA'.*factors="),
         *((f"x,y\n1,a\n2,{word}\n", {}, f"'y' has '{word}'") for word in ("NA", "n/a", "NaN", "NULL", "#N/A", "#REF!")),
+        *((f"x,y\n1,a\n2,{sign}\n", {}, f"'y' has '[{sign}]' among") for sign in "?.-"),
         ("x,y\n1,NY\n2,CA\n3,NA\n", {}, "'y' has 'NA'"),
         ('x,y\n1,EMEA\n2,"NA"\n3,NA\n', {}, "'y' has 'NA'"),
         ("x,y\n1,male\nNone,None\n", {}, "'y' has 'None'"),
@@ -283,3 +284,7 @@ def test_a_late_accent_settles_the_encoding(load, saved_as, rows):
 
 def test_the_columns_of_a_file_have_lengths_before_they_are_read(load):
     assert column_lengths(load(CLEAN)) == [3, 3, 3]
+
+
+def test_a_minus_beside_a_plus_is_a_label(load):
+    assert load("x,test\n1,+\n2,-\n").coords["test"] == ["+", "-"]

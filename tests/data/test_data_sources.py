@@ -310,10 +310,10 @@ def test_a_json_index_is_known_again_after_it_has_left_torch(tmp_path, pick):
             mode(groups, tmp_path, {"g": g, "y": [4, 8]})
 
 
-@pytest.mark.parametrize(("classes", "in_numpy"), [(range, False), (torch.arange, False), (range, True)])
-def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_starts(tmp_path, classes, in_numpy):
+@pytest.mark.parametrize("classes", [range, torch.arange])
+def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_starts(tmp_path, classes):
     def groups(m, g, y, first=0):
-        a, g = m.param("a", D.Normal(0, 1), shape=2), g.numpy() if in_numpy else g
+        a = m.param("a", D.Normal(0, 1), shape=2)
         for j in classes(2):
             m.observe(f"y{j}", D.Normal(a[j], 1), y[g == j + first], mask=(y != 0)[g == j + first])
 
@@ -322,6 +322,44 @@ def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_sta
         mode(groups, tmp_path, entries)
     for found in (mode(groups, tmp_path, entries, one_based="g"), mode(groups, tmp_path, entries | {"first": 1})):
         assert found["a"].tolist() == pytest.approx([4, 2], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda g, j: g.numpy() == j,
+        lambda g, j: np.array(g.tolist()) == j,
+        lambda g, j: np.eye(3, dtype=bool)[np.asarray(g), j],
+        lambda g, j: [each == j for each in g.tolist()],
+        lambda g, j: [[True, False, False][int(each) - j] for each in g],
+    ],
+)
+def test_json_groups_that_never_come_back_to_torch_must_say_where_they_start(tmp_path, rows):
+    def groups(m, g, y):
+        a = m.param("a", D.Normal(0, 1), shape=2)
+        for j in range(2):
+            m.add(-((a[j] - y[rows(g, j)]) ** 2).sum() / 2)
+
+    entries = {"g": [2, 1, 2, 1], "y": [3, 9, 3, 9]}
+    with pytest.raises(ValueError, match=r"(?s)one_based=\['g'\].*lambda g, j"):
+        mode(groups, tmp_path, entries)
+    assert mode(groups, tmp_path, entries, one_based="g")["a"].tolist() == pytest.approx([6, 2], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "means",
+    [
+        lambda a, g, n: a[g.numpy() - 1],
+        lambda a, g, n: torch.stack([a[int(each) - 1] for each in g]),
+        lambda a, g, n: a[np.repeat([1, 0, 1], n.tolist())],
+    ],
+)
+def test_json_groups_that_are_seen_to_be_shifted_and_sizes_raise_no_question(tmp_path, means):
+    def groups(m, g, n, y):
+        m.observe("y", D.Normal(means(m.param("a", D.Normal(0, 1), shape=2), g, n), 1), y)
+
+    found = mode(groups, tmp_path, {"g": [2, 1, 1, 2], "n": [1, 2, 1], "y": [3, 9, 9, 3]})
+    assert found["a"].tolist() == pytest.approx([6, 2], abs=1e-4)
 
 
 @pytest.mark.parametrize("n", [[2, 2], [1, 2]])

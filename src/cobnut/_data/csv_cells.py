@@ -24,6 +24,7 @@ _ALSO_NAMES = {"NO", "N", "F"}  # If these are the only answers, they may be cod
 _NAMES = {"None", "none", "NONE", "Na", "Nan"}  # Among labels these are ordinary words.
 # Other marks that pandas, databases and spreadsheets write where they have no value.
 _NO_VALUE = {"NaT", "\\N", "(null)", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+_SIGNS = {"?", ".", "-", "--", "\u2013", "\u2014"}  # People and SAS write these, but beside + a minus is a label.
 # The countries of ISO 3166, the other codes that the EU uses, and the continents. Among these, NA is a place too.
 _PLACES = (
     "AD AE AF AG AI AL AM AN AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS BT BV BW BY "
@@ -126,11 +127,13 @@ class TextColumn(Unparsed):
         `levels` are known to be labels, as those of a fit are.
         """
         file = self.file
-        markers = (
-            (file.spelling.markers | _NO_VALUE) - (_NAMES - file.blanks_of_numbers) if file.spelling.missing else ()
-        )
-        found = sorted({*markers}.intersection(labels).difference(levels))
-        if not found or {str(label).upper() for label in (*labels, *levels)}.issubset(_PLACES.split()):
+        if not file.spelling.missing:
+            return
+        markers = (file.spelling.markers | _NO_VALUE | _SIGNS) - (_NAMES - file.blanks_of_numbers)
+        found = sorted(markers.intersection(labels).difference(levels))
+        if not found or (_SIGNS.issuperset(found) and "+" in (*labels, *levels)):
+            return
+        if {str(label).upper() for label in (*labels, *levels)}.issubset(_PLACES.split()):
             return
         if bare := [*filter(self._is_ever_bare, found)]:
             raise ValueError(

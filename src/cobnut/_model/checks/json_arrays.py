@@ -5,11 +5,9 @@ An array that is used as an index may count from 1. An empty array has lost its 
 
 import contextlib
 import dis
-import functools
 import sys
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -73,12 +71,14 @@ class JsonIndices:
 
     Values that leave for Python or NumPy cannot be marked. They are known again when one place in the model's code
     indexes with all of them and with no other. A model that subtracts the 1 uses a value below the least.
+    A column of groups that leaves whole may never come back, so it is in doubt unless it is seen to be shifted.
     """
 
     def __init__(self) -> None:
-        self._taken: defaultdict[str, set[float]] = defaultdict(set)  # By entry, all its values that have left.
+        self._taken: defaultdict[str, Counter[float]] = defaultdict(Counter)  # By entry, its values that have left,
+        self._lines: dict[str, Line | None] = {}  # and where the last did.
         self._arrays_taken: dict[frozenset[float], str] = {}
-        self._used: defaultdict[_Place, set[float]] = defaultdict(set)
+        self._used: defaultdict[_Place, Counter[float]] = defaultdict(Counter)
         self._compared: defaultdict[tuple[_Place, str], set[float]] = defaultdict(set)
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -105,7 +105,8 @@ class JsonIndices:
 
     def note_taken(self, tracer: Tracer, tensor: Tensor) -> None:
         if (name := self.find(tracer, tensor)) and (values := _plain_values(tracer, tensor)):
-            self._taken[name] |= values
+            self._taken[name].update(values)
+            self._lines[name] = current_line()
             if tensor.numel() > 1:
                 self._arrays_taken[frozenset(values)] = name
 
@@ -120,18 +121,15 @@ class JsonIndices:
             used = self._used[_Place.here(axis, is_window)]
             for each in [index.start] if is_window else leaves(index):
                 if is_window or not (isinstance(each, Tensor) and data_names(tracer, each)):  # Data never left torch.
-                    used |= _plain_values(tracer, each)
+                    used.update(_plain_values(tracer, each))
 
     def refuse_classes_from_zero(self, tracer: Tracer, column: Any, other: Any) -> None:
         """Refuses `g == j` in a loop over `range(J)`. Counts are compared with 0 too, but not with 1 in that place."""
         is_one_number = not isinstance(other, Tensor) or (other.numel() == 1 and not data_names(tracer, other))
         if is_one_number and (name := self.find(tracer, column)):
-            self.note_compared(name, _plain_values(tracer, other))
-
-    def note_compared(self, name: str, numbers: set[float]) -> None:
-        (values := self._compared[_Place.here(), name]).update(numbers)
-        if {0, 1} <= values:
-            raise _question(name, current_line())
+            (values := self._compared[_Place.here(), name]).update(_plain_values(tracer, other))
+            if {0, 1} <= values:
+                raise _question(name, current_line())
 
     def refuse_taken(self) -> None:
         """Call when the model has ended, since only then are a loop's indices all known."""
@@ -142,40 +140,33 @@ class JsonIndices:
             if (name := names.get(frozenset(values))) and any(each not in place.literals() for each in values):
                 raise _question(name, place.line) from None
 
-
-class _WatchedArray(np.ndarray):
-    """An entry's values in NumPy, which report what they are compared with. Whatever is computed from them is plain."""
-
-    on_comparison: Callable[[set[float]], None] | None = None
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
-        if self.on_comparison and ufunc in (np.equal, np.not_equal):
-            self.on_comparison({each for each in inputs if isinstance(each, int | np.integer)})  # type: ignore[misc]
-        if "out" in kwargs:
-            self.on_comparison, kwargs["out"] = None, _unwatched(kwargs["out"])
-        return getattr(ufunc, method)(*_unwatched(inputs), **kwargs)
-
-
-def _unwatched(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(np.asarray(each) if isinstance(each, _WatchedArray) else each for each in items)
+    def refuse_taken_groups(self, tracer: Tracer, arguments: dict[str, Any]) -> None:
+        lengths = {size for each in tensors_in(arguments) for size in each.shape}
+        for name, taken in self._taken.items():
+            counts = Counter(_plain_values(tracer, arguments[name]))
+            is_groups = 1 < len(counts) < counts.total() <= taken.total() and 2 * len(counts) > max(counts)
+            is_sizes = sum(counts.elements()) in lengths
+            is_shifted = Counter({value - 1: count for value, count in counts.items()}) in self._used.values()
+            if is_groups and not (is_sizes or is_shifted):
+                raise _question(name, self._lines[name])
 
 
 def _question(name: str, line: Line | None) -> ValueError:
     message = (
         f"{name!r} is an index or a class from a JSON file and has no 0, so it may count from 1 as in Stan. "
-        f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
+        f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] to leave its values as they are."
     )
     return ValueError(located(message, line))
 
 
-def _plain_values(tracer: Tracer, item: Any) -> set[float]:
+def _plain_values(tracer: Tracer, item: Any) -> list[float]:
     """The numbers in a tensor, an array or a scalar, unless it is a mask or has no fixed value."""
     if isinstance(item, Tensor) and not (transforms_are_active() or tracer.is_traced(item)):
         with untraced():
             item = item.numpy(force=True)
     if isinstance(item, int | np.integer | np.ndarray) and np.asarray(item).dtype.kind in "iuf":
-        return set(np.ravel(item).tolist())
-    return set()
+        return list(np.ravel(item).tolist())
+    return []
 
 
 def json_arrays(
@@ -183,19 +174,20 @@ def json_arrays(
 ) -> contextlib.AbstractContextManager[Any]:
     """A mode that watches the model's arguments, if any may count from 1 or is empty."""
     is_needed = indices or any(map(_is_empty, arguments.values()))
-    return _JsonArrays(tracer, indices) if is_needed else contextlib.nullcontext()
+    return _JsonArrays(tracer, indices, arguments) if is_needed else contextlib.nullcontext()
 
 
 class _JsonArrays(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, indices: JsonIndices) -> None:
+    def __init__(self, tracer: Tracer, indices: JsonIndices, arguments: dict[str, Any]) -> None:
         super().__init__()
-        self._tracer, self._indices = tracer, indices
+        self._tracer, self._indices, self._arguments = tracer, indices, arguments
         self._ranges = weakref.WeakSet[Any]()  # The storages of the results of `torch.arange(n)`.
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
         if kind in (None, IndexError):
             self._indices.refuse_taken()
+            self._indices.refuse_taken_groups(self._tracer, self._arguments)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = getattr(func, "__name__", "").strip("_"), list(args), kwargs or {}
@@ -218,9 +210,6 @@ class _JsonArrays(TorchFunctionMode):
         if any(map(_is_empty, args)):
             return _with_axes(name, func, args, kwargs)
         result = func(*args, **kwargs)
-        if name == "numpy" and is_called_by_model() and (entry := self._indices.find(self._tracer, args[0])):
-            result = result.view(_WatchedArray)
-            result.on_comparison = functools.partial(self._indices.note_compared, entry)
         is_kept = name in _KEEPS_VALUES and isinstance(result, Tensor)
         sources = [self._indices.find(self._tracer, each) for each in tensors_in(args[:1])] if is_kept else []
         if sources and all(sources):
