@@ -5,6 +5,8 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._density.traced import TracedModel
+from cobnut._inference.run.clues import clues_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -47,6 +49,11 @@ def test_a_jump_at_a_comparison():
     assert "smooth form" in text and "compares with a parameter" in text and "level = torch.where(" in text
     fits = cn.sample_many(jump, {"shop": [0, 1]}, by="shop", device="cpu", **SHORT)
     assert "level = torch.where(" in fits[1].warnings[0]
+
+
+def test_a_smooth_model_is_never_said_to_jump():
+    smooth, sharp = (TracedModel(model, None, torch.float64) for model in (funnel, jump))
+    assert clues_of(smooth, None, [0.0] * 32).jump is None and "torch.where" in clues_of(sharp, None, [0.0]).jump
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def clues_of(traced: TracedModel, bad_gradient: Sequence[float] | None, jump: Se
 
 
 def _jump(traced: TracedModel, explanation: str) -> str | None:
-    """`explanation` is of a point just beyond it."""
+    """`explanation` is of a point just beyond it. None if nothing in the model jumps, as in a funnel's steep neck."""
     if explanation.startswith(SOLVER_FAILED):
         return None
     is_edge = explanation != ALL_FINITE
@@ -42,7 +42,7 @@ def _jump(traced: TracedModel, explanation: str) -> str | None:
     parts = [f"Beyond one edge: {explanation}"] if is_edge else []
     if lines := [line for line in _comparisons(traced, views) if not explanation.endswith(line)]:
         parts.append("The model compares with a parameter" + "".join(f"\n  at {line}" for line in lines))
-    return "\n".join(parts)
+    return "\n".join(parts) or None
 
 
 def _comparisons(traced: TracedModel, views: list[View]) -> list[str]:

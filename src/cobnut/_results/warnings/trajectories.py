@@ -29,7 +29,7 @@ class Clues:
 
     Attributes:
         bad_gradient: explains a point at which the density was finite and its gradient was not.
-        jump: if many divergences were at a jump or an edge of the density, explains one. It may be empty.
+        jump: if many divergences were at a jump or an edge of the density, explains one.
         comparisons: the model's lines at which the density depends on a comparison with a parameter.
         scales: for each parameter that may be the scale of others, the remedy for a funnel in it.
     """
@@ -87,12 +87,12 @@ class Trajectories:
                 "not. The sampler cannot enter such a region, so estimates may be biased. Rewrite the step named here, "
                 f"for instance on the log scale. {clues.bad_gradient}"
             )
-        elif clues.jump is not None:
+        elif clues.jump:
             yield (
                 f"{share} diverged at a jump or an edge of the density, which no step is short enough to follow, so "
                 "estimates may be biased. If it bounds a parameter, declare that bound with support=. If it is a "
                 f"jump, {_SMOOTH_FORM}. {clues.jump}"
-            ).rstrip()
+            )
         elif funnel := self._funnel(self._judged.stats["diverging"]):
             yield f"{share} diverged, so estimates may be biased. They did so {funnel}"
         else:
