@@ -1,8 +1,8 @@
 """A store that an earlier format left unfinished goes on to the draws that its own writer would have made.
 
-Each store was stopped in the middle of a trajectory. Beside it lie the draws of the same run, unbroken, from the same
-commit. The writers of versions 1 to 3 did not refine steps, so for those refining is switched off. So few iterations
-do not magnify another processor's rounding.
+Each store was stopped in the middle of a trajectory. Beside those of versions 1 to 3 lie the draws of the same run,
+unbroken, from the same commit. Their writers did not refine steps, so refining is switched off. So few iterations do
+not magnify another processor's rounding. A centred run of version 4 instead warms up again.
 """
 
 import shutil
@@ -66,11 +66,17 @@ OPTIONS_4 = {"chains": 2, "warmup": 100, "draws": 8, "max_depth": 3, "seed": 1, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VERSION_4)
-def test_version_4_goes_on_with_its_weights_and_its_modes(name, tmp_path):
+def test_version_4_keeps_its_draws_and_warms_up_again(name, tmp_path):
     store = shutil.copytree(Path(__file__).with_name(name), tmp_path / "store")
-    assert not cn.load(store).complete
+    before = cn.load(store)
+    assert not before.complete and before["effects"].shape[1] == 2
     fit = cn.sample(VERSION_4[name], store=store, resume=True, **OPTIONS_4)
-    np.testing.assert_allclose(fit["effects"], np.load(Path(__file__).with_name(f"{name}.npy")), atol=1e-4)
+    assert fit.complete and torch.equal(fit["effects"][:, :2], before["effects"])
+    assert fit["effects"].shape[1] == 8 and fit["effects"].ne(0).all() and fit.stats["n_steps"].gt(0).all()
+    if name.endswith("centred"):  # Read by the present formula, the old position would be far from these data.
+        assert (fit["effects"][..., 0] - 1).abs().max() < 0.5
+    else:
+        assert "between 2 peaks" in fit.choices["modes"]
 
 
 def test_it_cannot_be_given_a_goal(tmp_path):

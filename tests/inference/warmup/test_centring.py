@@ -104,6 +104,18 @@ def test_groups_of_mixed_sizes_are_centred_one_by_one(model, device):
 
 
 @pytest.mark.slow
+def test_scales_that_range_from_weak_to_strong_leave_no_funnel():
+    def horseshoe(m, X, y):
+        scale = m.param("tau", D.HalfCauchy(0.1)) * m.param("local", D.HalfCauchy(1), shape=20)
+        m.observe("y", D.Normal(X @ m.param("b", D.Normal(0, scale)), m.param("sigma", D.HalfNormal(2))), y)
+
+    random = np.random.default_rng(5)
+    X = random.normal(size=(60, 20))
+    fit = cn.sample(horseshoe, {"X": X, "y": X[:, :3] @ [2, -1, 0.5] + random.normal(size=60)}, chains=32, seed=1)
+    assert ess_for_1000_gradients(fit) > 20  # A power of the scale, with a floor, gives about 12.
+
+
+@pytest.mark.slow
 def test_correlated_effects_are_centred_as_a_whole(device):
     def model(m, y):
         factor, spread = m.param("factor", D.LKJCholesky(2, 2)), m.param("spread", D.HalfNormal(2), shape=2)

@@ -1,7 +1,9 @@
 """The density in partly centred coordinates, whose weights are inputs, so that choosing them compiles nothing.
 
-An element with the effect `location + scale * z` gets the coordinate `a * location + scale ** c * z`, after Gorinova,
-Moore and Hoffman (arXiv:1906.03028). The weights (a, c) are (0, 0) for the non-centred form and (1, 1) for the centred.
+An element with the effect `location + scale * z` gets the coordinate `a * location + spread * z`, after Gorinova, Moore
+and Hoffman (arXiv:1906.03028). Here spread² = 1 - c + (r * scale)². The weights (a, c, r) are all 0 for the non-centred
+form, and all 1 for the centred. If the data give the effect the precision h, z has the precision 1 + h * scale². So
+with r² / (1 - c) = h the coordinate is as wide at one scale as at any other, which no power of the scale would achieve.
 Under a Cholesky factor, an element's location and scale are those given the elements before it.
 
 A centred prior is replaced by that of z, which is at hand. To find z again from the effect would lose all its digits
@@ -32,8 +34,7 @@ from cobnut._model.run import Run
 from cobnut._model.terms import Term, TermKind
 from cobnut._support.torch_internals import untraced
 
-FLOOR_SHARE = 0.25
-TUNING_ROWS = ("scale_weights", "location_weights", "scale_floors", "scales", "locations")
+TUNING_ROWS = ("scale_weights", "location_weights", "scale_rates", "scales", "locations")
 """The rows of a generated function's `tuning`, each laid out as a point. It reads three, and writes the rest."""
 
 
@@ -165,7 +166,7 @@ def _scale_numbers(sites: Sequence[Site], own: dict[str, Tensor]) -> dict[str, T
 
 def _mapped(tracer: Tracer, site: Site, own: Tensor) -> _Mapped:
     with untraced():
-        given = own.detach(), *[torch.full(own.shape, float(site.is_centred))] * 2, torch.zeros(own.shape)
+        given = own.detach(), *[torch.full(own.shape, float(site.is_centred))] * 3
         coordinates, *weights = (tracer.input(each, None) for each in given)
     inputs = coordinates, *(each.detach() for each in weights)
     if site.pieces[0].region.shape == own.shape:
@@ -193,7 +194,7 @@ def _mapped(tracer: Tracer, site: Site, own: Tensor) -> _Mapped:
 
 
 def _standardised(
-    piece: Piece, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor, floors: Tensor
+    piece: Piece, coordinates: Tensor, scale_weights: Tensor, location_weights: Tensor, rates: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None]:
     """z; the scales and locations to report; the log Jacobian of z; and mixing @ z."""
     assert piece.scale is not None
@@ -203,31 +204,18 @@ def _standardised(
     if location is not None:
         location = unexpanded(location)
         location = torch.where(location.abs() < math.inf, location, 0)
-    # Elements that share a scale have one floor, so its logarithm is taken once.
-    floors = floors[tuple(map(slice, (1,) * (floors.dim() - scale.dim()) + scale.shape))]
-    log_ratio, mixed = -log_spread(scale, scale_weights, floors), None
-    ratio = log_ratio.exp()
-    standard = ratio * (coordinates if location is None else coordinates - location_weights * location)
+    spread, mixed = spread_under(scale, scale_weights, rates), None
+    standard = (coordinates if location is None else coordinates - location_weights * location) / spread
     if piece.mixing is not None:
-        standard, mixed = _unmixed(piece, standard, location_weights * scale * ratio)
+        standard, mixed = _unmixed(piece, standard, location_weights * scale / spread)
         location = scale * mixed if location is None else location + scale * mixed
     locations = None if location is None else location.expand_as(standard)
-    return standard, scale.expand_as(standard), locations, log_ratio.sum(), mixed
+    return standard, scale.expand_as(standard), locations, -spread.log().sum(), mixed
 
 
-def log_spread(scale: Tensor, weights: Tensor, floors: Tensor) -> Tensor:
-    """The logarithm of `scale ** weights`, except that the scale has a floor. centring.h has the same formula.
-
-    Without one, any weight above 0 would leave a funnel where the scale is small. It fades out as the weight nears 1,
-    since an effect that the data pin down needs the exact power. The floor is FLOOR_SHARE of the usual scale, and there
-    the slope is the weight.
-
-    The search gives its floors as negative numbers. Those never fade, so the density keeps a peak.
-    """
-    fades = (floors >= 0).to(floors.dtype)
-    exact = weights.square().square().square() * fades
-    floored = (scale * scale + floors * floors).log() * ((1 + fades * FLOOR_SHARE**2) / 2)
-    return exact * scale.log() + (weights - exact) * floored
+def spread_under(scale: Tensor, weights: Tensor, rates: Tensor) -> Tensor:
+    """What z is multiplied by in a coordinate. centring.h has the same formula."""
+    return (1 - weights + (rates * scale).square()).sqrt()
 
 
 def _unmixed(piece: Piece, sides: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,13 +11,14 @@ from torch import Tensor
 from cobnut._inference.engines.chains import Arrays, Chains, size_in_bytes
 from cobnut._inference.engines.draw_buffer import Draws, KeptValues, draw_buffer
 from cobnut._inference.engines.moments import CHECKPOINT_KEY, RunningMoments
-from cobnut._inference.engines.sampler import Sampler
+from cobnut._inference.engines.sampler import NEVER, Sampler
 from cobnut._inference.engines.settings import Settings
 from cobnut._model.layout import Layout
 from cobnut._results.diagnostics.batch_means import BatchMoments
 from cobnut._runtime import Memory, Target, defines, kernel_source
 
 _HALTED = -2  # A stop that every chain has passed, even in its search at iteration -1.
+_STEPS_A_CHUNK = 256  # Of `run_warm_up`. It is fixed, since ranks that share their chains must take the same steps.
 
 
 class Progress(NamedTuple):
@@ -81,10 +82,10 @@ class Engine:
         run = settings.chains, signed(settings.seed), *lengths, self._stop, self.draws.statistics
         return [*run, *self.chains.arguments]
 
-    def _instruct(self) -> None:
+    def _instruct(self, latest: int = NEVER) -> None:
         """Tells the chains what the warm-up has decided, and where to stop next."""
         self.warm_up.upload(self.chains)
-        stop = min(self.warm_up.next_sync, self.draws.full_at, self.settings.iterations)
+        stop = min(self.warm_up.next_sync, self.draws.full_at, self.settings.iterations, latest)
         self._target.overwrite(self._stop, torch.tensor([stop], device="cpu"))
 
     def extend(self, draws: int) -> None:
@@ -100,6 +101,12 @@ class Engine:
     def advance(self, steps: int) -> None:
         """Starts up to `steps` more evaluations for each chain. Results do not depend on how steps are divided."""
         raise NotImplementedError
+
+    def run_warm_up(self) -> None:
+        """Runs the chains to the end of warm-up, and no further."""
+        while not self.progress().finished and self._slowest() < self.settings.warmup:
+            self._instruct(self.settings.warmup)
+            self.advance(_STEPS_A_CHUNK)
 
     def wait(self) -> None:
         """For the steps under way."""

@@ -68,6 +68,8 @@ def _restore(engine: Engine, saved: dict[str, Any]) -> bool:
         if not earlier_checkpoints.has_begun(arrays):
             return False
         arrays, warm_up = earlier_checkpoints.upgraded(arrays, warm_up)
+    elif earlier_checkpoints.has_earlier_centring(arrays):
+        arrays, warm_up = earlier_checkpoints.warmed_up_again(engine, arrays)
     if "extended_to" in saved:
         engine.extend(saved["extended_to"])
     engine.restore(arrays, warm_up)

@@ -1,8 +1,11 @@
-"""Brings a checkpoint from a store of versions 1 to 3 up to the present sampler.
+"""Brings a checkpoint from a store of versions 1 to 4 up to the present sampler.
 
-That sampler did not refine its steps. A chain ends the trajectory that it was in without refining, since the field
-`most_halvings` starts at zero, and refines from its next one on. Nor did it search for modes, or centre, and a
-run that has begun does neither.
+The sampler of versions 1 to 3 did not refine its steps. A chain ends the trajectory that it was in without refining,
+since the field `most_halvings` starts at zero, and refines from its next one on. Nor did it search for modes, or
+centre, and a run that has begun does neither.
+
+That of version 4 centred by another formula, in which its positions, metric and modes are given. Such chains warm up
+again, and then go on from the draws that they have.
 """
 
 from collections.abc import Mapping
@@ -10,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from cobnut._inference.engines.engine import Engine
+from cobnut._inference.engines.moments import CHECKPOINT_KEY
 from cobnut._inference.starts.protocol import PHASES
 
 _DROPPED_FIELDS = ("warmup_divergences", "region_log_density", "least_entropy", "most_entropy", "trees_cut_short")
@@ -33,3 +38,16 @@ def upgraded(arrays: Mapping[str, np.ndarray], warm_up: dict[str, Any]) -> tuple
     found["vectors.subtrees"] = np.pad(levels, more).reshape(chains, -1, stride)
     found["state.tree_steps"] = found["state.steps"]
     return found, warm_up | {"search": {"has_ended": True, "facts": []}}
+
+
+def has_earlier_centring(arrays: Mapping[str, np.ndarray]) -> bool:
+    return "vectors.scale_floors" in arrays
+
+
+def warmed_up_again(engine: Engine, arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """A checkpoint of the engine's new chains, with the counts and the running moments of those in `arrays`."""
+    engine.run_warm_up()
+    found, warm_up = engine.checkpoint()
+    for key in ("state.iteration", "state.divergences", "state.failed"):
+        found[key] = np.maximum(found[key], arrays[key])
+    return found | ({CHECKPOINT_KEY: arrays[CHECKPOINT_KEY]} if CHECKPOINT_KEY in arrays else {}), warm_up

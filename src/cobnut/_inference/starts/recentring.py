@@ -2,9 +2,8 @@
 
 The search begins non-centred, since a centred hierarchy has no peak. But where the data pin the effects down, that
 makes a thin, curved ridge, on which paths do not converge and no normal describes a mode. If the data give an effect
-the precision h, then z times sqrt(scale² + 1 / h) has the same spread at every scale. In that coordinate the ridge is
-straight, and the peak is that of the scale's marginal density. `log_spread` in `_density/centring` comes close to it
-with one floor for all the effects that share a scale.
+the precision h, then z times sqrt(1 + h * scale²) is as wide at one scale as at another. In that coordinate the ridge
+is straight, and the peak is that of the scale's marginal density.
 
 That takes h for a constant. Where it follows other parameters, as in an item-response model or under a noise scale that
 may vanish, the new coordinates may only lead paths down a funnel. So the search goes back to non-centred ones if a path
@@ -26,37 +25,20 @@ from cobnut._inference.starts.protocol import ENTROPY_WEIGHT, MOST_RECENTRINGS, 
 
 _DIFFERENCE = 0.1  # In standard deviations.
 _SCORING_STEPS = 6
-_HIGHEST_FLOOR = 100  # Times the scale. Effects that have no data would put it at infinity.
+_FURTHEST_TURN = 100  # Times the scale. Effects that have no data would put it at infinity.
 _GOOD_MISFIT, _BAD_MISFIT = 0.25, 2  # Beyond these, coordinates are chosen again, and given up.
 _CLASSES = POINTS - 1  # Of effects, which are probed in turn.
 
 
-class _Weights(NamedTuple):
-    """As in the first of `TUNING_ROWS`, but with positive floors."""
-
-    scale: np.ndarray
-    location: np.ndarray
-    floor: np.ndarray
-
-    def at(self, index: object) -> "_Weights":
-        return _Weights(*(each[index] for each in self))  # type: ignore[call-overload]
-
-    def spread(self, scales: np.ndarray) -> np.ndarray:
-        return (scales**2 + self.floor**2) ** (self.scale / 2)
-
-    def centred_share(self, scales: np.ndarray) -> np.ndarray:
-        """The slope of the spread against the scale, both as logarithms."""
-        return np.where(scales > 0, self.scale * scales**2 / (scales**2 + self.floor**2), 0)
-
-
 class _Choice(NamedTuple):
-    weights: _Weights
-    usual: np.ndarray  # The scale that the effects suggest.
-    precisions: np.ndarray  # h.
+    rates: np.ndarray  # The root of h.
+    usual: np.ndarray  # The scale that the effects suggest,
+    turn: np.ndarray  # and the one above which their data outweigh their prior.
 
-    def information(self, scales: np.ndarray) -> np.ndarray:
-        """The data's precision over the prior's."""
-        return self.precisions * scales**2
+    @property
+    def location_weights(self) -> np.ndarray:
+        """At the usual scale, the location is then centred by the same share as the scale."""
+        return np.asarray(self.rates**2 * self.usual / _spread(self.rates, self.usual))
 
 
 class _Proposal(NamedTuple):
@@ -67,6 +49,11 @@ class _Proposal(NamedTuple):
     rows: np.ndarray  # Of the new coordinates,
     mass: np.ndarray  # the mass in them of the end that they were chosen for,
     positions: np.ndarray  # and each chain's own end in them.
+
+
+def _spread(rates: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """As in `_density/centring`. The search leaves the scale weights at zero."""
+    return np.asarray(np.hypot(1, rates * scales))
 
 
 def recentre(chains: Chains, ends: Ends, models: Sequence[TracedModel]) -> Rounds[bool]:
@@ -112,26 +99,25 @@ def _propose(chains: Chains, ids: np.ndarray, own: Ends, classes: np.ndarray) ->
     fits, used = np.arange(len(ids)), ids.max() + 1
     highest = fits, own.value.argmax(1)
     gradients, curvatures = yield from _probe(chains, ids, own, classes)
-    rows = (chains.read_rows(name, 1, used)[ids, 0].astype(float) for name in TUNING_ROWS)
-    scale_weights, location_weights, floors, scales, locations = rows
-    present, scales = _Weights(scale_weights, location_weights, abs(floors)), np.where(own.variance > 0, scales, 0)
-    spreads = np.where(scales > 0, present.spread(scales), 1)
-    standard = (own.peak - present.location * locations) / spreads
+    rows = (chains.read_rows(name, 1, used)[ids, 0].astype(float) for name in TUNING_ROWS[1:])
+    location_weights, rates, scales, locations = rows
+    scales = np.where(own.variance > 0, scales, 0)
+    spreads = _spread(rates, scales)
+    standard = (own.peak - location_weights * locations) / spreads
     gradients, curvatures = gradients * spreads, curvatures * spreads**2
     log_widths = np.where(scales > 0, -np.log(np.fmax(curvatures, 1)) / 2, 0)
     entropies = (np.log(spreads) + log_widths).sum(2)
     # An end may be high only because the coordinates do not suit it, so the effects are integrated out to compare them.
     best = fits, np.nan_to_num(own.value + entropies, nan=-np.inf, neginf=-np.inf).argmax(1)
     choice = _choose(scales[best], standard[best], gradients[best], curvatures[best])
-    weights = choice.weights.at((slice(None), None))
-    new_spreads = np.where(scales > 0, weights.spread(scales), 1)
+    new_spreads = _spread(choice.rates[:, None], scales)
     growth, effects = np.log(new_spreads / spreads).sum(2), (scales > 0).sum(2)
     return _Proposal(
-        _misfit(present.at(best), choice, classes),
+        _misfit(rates[best], choice, classes),
         (own.value + ENTROPY_WEIGHT * entropies + effects)[highest],
         _rows_of(choice),
         (own.value - growth + ENTROPY_WEIGHT * (entropies + growth))[best],
-        np.where(scales > 0, weights.location * locations + new_spreads * standard, own.peak),
+        np.where(scales > 0, choice.location_weights[:, None] * locations + new_spreads * standard, own.peak),
     )
 
 
@@ -153,7 +139,9 @@ def _probe(chains: Chains, ids: np.ndarray, ends: Ends, classes: np.ndarray) -> 
     """
     turns = np.arange(_CLASSES)[:, None] % (classes.max(1).clip(0)[:, None, None] + 1)
     is_moved = (classes[:, None] == turns)[:, None]
-    steps = _DIFFERENCE * np.sqrt(ends.variance)
+    # On a ridge L-BFGS may find a variance so small that the step would be lost to rounding.
+    least = torch.finfo(chains.layout.dtype).eps ** (2 / 3) * abs(ends.peak).clip(1) * (ends.variance > 0)
+    steps = np.maximum(_DIFFERENCE * np.sqrt(ends.variance), least)
     moves = is_moved * steps[:, :, None] * np.random.default_rng(0).choice([-1, 1], (_CLASSES, chains.stride))
     points = ends.peak[:, :, None] + np.pad(moves, [(0, 0), (0, 0), (1, 0), (0, 0)])
     _, gradients = yield from evaluate(chains, ids, points)
@@ -178,37 +166,33 @@ def _choose(scales: np.ndarray, standard: np.ndarray, gradients: np.ndarray, cur
         trust = (1 + variances * precisions) ** -2
         estimates = mean(trust * (scores**2 - precisions)) / mean(trust * precisions**2)
         variances = np.nan_to_num(estimates, posinf=0).clip(0)
-    squared_floors = np.minimum(1 / mean(precisions), _HIGHEST_FLOOR**2 * variances.clip(1))
-    usual, information = scales * variances**0.5, variances * precisions
-    # At the usual scale, both the scale and the location are centred by information / (1 + information).
-    scale_weights = (precisions * (variances + squared_floors) / (1 + information)).clip(0, 1)
-    weights = _Weights(scale_weights, np.zeros(scales.shape), scales * squared_floors**0.5)
-    location_weights = np.where(information > 0, information / (1 + information) * weights.spread(usual) / usual, 0)
-    return _Choice(weights._replace(location=location_weights), usual, np.where(is_known, precisions / scales**2, 0))
+    turn = np.minimum(1 / mean(precisions), _FURTHEST_TURN**2 * variances.clip(1)) ** 0.5
+    return _Choice(np.where(is_known, precisions**0.5 / scales, 0), scales * variances**0.5, scales * turn)
 
 
-def _misfit(present: _Weights, choice: _Choice, classes: np.ndarray) -> np.ndarray:
-    """By fit, for its worst class: by how many variances an effect's peak moves when the scale changes e-fold."""
-    scales = np.maximum(choice.usual, choice.weights.floor)
-    errors = (choice.weights.centred_share(scales) - present.centred_share(scales)) ** 2
-    errors *= 1 + choice.information(scales)
+def _misfit(present: np.ndarray, choice: _Choice, classes: np.ndarray) -> np.ndarray:
+    """Of the present rates, by fit, for its worst class.
+
+    It is the number of variances by which an effect's peak moves when the scale changes e-fold.
+    """
+    scales = np.maximum(choice.usual, choice.turn)
+    old, new = (_spread(rates, scales) ** 2 for rates in (present, choice.rates))
+    errors = (1 / new - 1 / old) ** 2 * new
     members = classes[:, None] == np.arange(_CLASSES)[:, None]
     return ((errors[:, None] * members).sum(2) / members.sum(2).clip(1)).max(1)
 
 
 def _rows_of(choice: _Choice) -> np.ndarray:
-    """By fit: the weights as the density reads them, and then the rows from START_WIDTH of search.h."""
-    weights = choice.weights
-    widths = np.where(weights.floor > 0, weights.spread(choice.usual), 0)
-    starts = widths, widths**2 / (1 + choice.information(choice.usual))
-    return np.stack([weights.scale, weights.location, -weights.floor, *starts], 1)
+    """By fit: the location weights, the rates, and START_WIDTH of search.h."""
+    widths = np.where(choice.turn > 0, _spread(choice.rates, choice.usual), 0)
+    return np.stack([choice.location_weights, choice.rates, widths], 1)
 
 
 def _write(chains: Chains, fits: np.ndarray, rivals: int, rows: np.ndarray) -> None:
     """Gives all the chains of those fits their `rows`."""
     ids = fits[:, None] * rivals + np.arange(rivals)
-    for name, values in zip((*TUNING_ROWS[:3], "step_start"), np.split(rows, [1, 2, 3], 1), strict=True):
+    for name, values in zip((*TUNING_ROWS[1:3], "step_start"), np.split(rows, 3, 1), strict=True):
         if rivals < len(chains.states):
-            own, values = values, chains.read_rows(name, values.shape[1])
+            own, values = values, chains.read_rows(name, 1)
             values[ids] = own[:, None]
         chains.write_rows(name, values)

@@ -22,9 +22,9 @@
 #define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
-// Where the host has centred an effect (recentring.py), the first two say how to start it, and elsewhere they are
-// zero. The last is 1 for the effects, and for the parameters behind their locations and scales.
-enum { START_WIDTH = STEP_START, START_VARIANCE, IN_HIERARCHY = STEP_END };
+// Where the host has centred an effect (recentring.py), the first says how widely to start it, and elsewhere it is
+// zero. The second is 1 for the effects, and for the parameters behind their locations and scales.
+enum { START_WIDTH = STEP_START, IN_HIERARCHY = STEP_END };
 
 FUNCTION GLOBAL real *end_of(Vectors v, int number) { return stored(v, ENDS + END_VECTORS * number); }
 
@@ -244,7 +244,6 @@ FUNCTION void begin_path(Chain *c, const Settings *s, Vectors v) {
     for (int i = LANE; i < DIM; i += LANES) {
         real variance = !is_padding(v, i) && !is_finite(v.start[i]);
 #if IS_CENTRED
-        if (stored(v, START_WIDTH)[i] > 0) variance = stored(v, START_VARIANCE)[i];
         if (is_held && !(stored(v, SCALES)[i] > 0)) variance = 0;
 #endif
         v.variance[i] = end_to_finish(c) < 0 ? variance : end_of(v, end_to_finish(c))[STRIDE + i];

@@ -12,30 +12,26 @@
 // Each is a vector: the mean log scale, and then the sums of both regressions.
 enum { MEAN_LOG_SCALE, SCALE_PRODUCTS, SCALE_SQUARES, LOCATION_PRODUCTS, LOCATION_SQUARES };
 
-// What a standard score is multiplied by in a coordinate: see `log_spread` in coordinates.py. An element that
-// belongs to no hierarchy has a scale of zero.
-FUNCTION real spread_under(real scale, real weight, real least) {
-    const real fades = least >= 0, fourth = weight * weight * weight * weight, exact = fourth * fourth * fades;
-    const real floored =
-        lane_log(scale > 0 ? scale * scale + least * least : 1) * (1 + fades * FLOOR_SHARE * FLOOR_SHARE) / 2;
-    return lane_exp(exact * lane_log(scale > 0 ? scale : 1) + (weight - exact) * floored);
+// What a standard score is multiplied by in a coordinate, as in coordinates.py.
+FUNCTION real spread_under(real scale, real weight, real rate) {
+    return sqrt(1 - weight + rate * scale * (rate * scale));
 }
 
 FUNCTION real spread_at(Vectors v, int i, real scale) {
-    return spread_under(scale, stored(v, SCALE_WEIGHTS)[i], stored(v, SCALE_FLOORS)[i]);
+    return spread_under(scale, stored(v, SCALE_WEIGHTS)[i], stored(v, SCALE_RATES)[i]);
 }
 
 // The rest read what the density has just written, so they are of the working position.
-FUNCTION real coordinate_under(Vectors v, int i, real scale_weight, real location_weight, real least) {
+FUNCTION real coordinate_under(Vectors v, int i, real scale_weight, real location_weight, real rate) {
     const real scale = stored(v, SCALES)[i], location = stored(v, LOCATIONS)[i];
     const real standard = (v.position[i] - stored(v, LOCATION_WEIGHTS)[i] * location) / spread_at(v, i, scale);
-    return location_weight * location + spread_under(scale, scale_weight, least) * standard;
+    return location_weight * location + spread_under(scale, scale_weight, rate) * standard;
 }
 
 // The working position, in the coordinates that the model declares.
 RARE_FUNCTION void to_model_coordinates(Vectors v, GLOBAL real *to) {
     GLOBAL const real *own = stored(v, OWN_WEIGHTS);
-    for (int i = LANE; i < DIM; i += LANES) to[i] = coordinate_under(v, i, own[i], own[i], 0);
+    for (int i = LANE; i < DIM; i += LANES) to[i] = coordinate_under(v, i, own[i], own[i], own[i]);
 }
 
 // The table of modes is in the search's coordinates, so those stay once a chain has jumped. If none does, the table is
@@ -106,13 +102,14 @@ RARE_FUNCTION void take_centring(Chain *c, Vectors v) {
     GLOBAL const real *proposed = stored(v, PROPOSED_CENTRING);
     GLOBAL real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
     for (int i = LANE; i < DIM; i += LANES) {
-        // At the usual scale, the coordinate is a multiple of the effect, less the share of the location not centred.
-        const real usual = proposed[2 * STRIDE + i], least = FLOOR_SHARE * usual, scale_weight = proposed[i];
-        const real spread = spread_under(usual, scale_weight, least), ratio = spread / spread_at(v, i, usual);
-        const real location_weight = usual > 0 ? proposed[STRIDE + i] * spread / usual : 0, growth = ratio * ratio;
-        v.position[i] = coordinate_under(v, i, scale_weight, location_weight, least);
+        // At the usual scale the spread is 1, and the coordinate is z plus the centred share of the location, in scales.
+        const real usual = proposed[2 * STRIDE + i], inverse = usual > 0 ? 1 / usual : 0;
+        const real scale_weight = usual > 0 ? proposed[i] : 0, rate = sqrt(scale_weight) * inverse;
+        const real location_weight = proposed[STRIDE + i] * inverse, earlier = spread_at(v, i, usual);
+        const real growth = 1 / (earlier * earlier);
+        v.position[i] = coordinate_under(v, i, scale_weight, location_weight, rate);
         stored(v, SCALE_WEIGHTS)[i] = scale_weight, stored(v, LOCATION_WEIGHTS)[i] = location_weight;
-        stored(v, SCALE_FLOORS)[i] = least;
+        stored(v, SCALE_RATES)[i] = rate;
         v.variance[i] *= growth, moments[STRIDE + i] *= growth, moments[3 * STRIDE + i] /= growth;
     }
     c->has_new_centring = c->modes = 0;

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._density.centring.coordinates import FLOOR_SHARE, TUNING_ROWS, log_spread
+from cobnut._density.centring.coordinates import TUNING_ROWS, spread_under
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.chains import Chains
 from cobnut._inference.engines.state import Field, rare
@@ -26,7 +26,7 @@ _MOST_VOTING_CHAINS = 64
 _LEAST_SHARE = 0.005  # Below this a share is noise, which a tiny scale would magnify.
 
 
-DECLARATIONS = defines({"FLOOR_SHARE": str(FLOOR_SHARE), "FIRST_CENTRING": _FIRST_CENTRING})
+DECLARATIONS = defines({"FIRST_CENTRING": _FIRST_CENTRING})
 
 
 def last_centring(warmup: int) -> int:
@@ -51,7 +51,7 @@ def begin(chains: Chains, fits: Fits, warmup: int) -> None:
     own_weights, in_hierarchy = np.split(rows, 2, 1)
     chains.write_rows("own_weights", own_weights)
     if chains.has_given_starts or not last_centring(warmup):
-        for name in TUNING_ROWS[:2]:
+        for name in TUNING_ROWS[:3]:
             chains.write_rows(name, own_weights)
     else:
         chains.states["recentrings_left"] = MOST_RECENTRINGS
@@ -73,11 +73,8 @@ def pool_choices(chains: Chains) -> None:
     ordered = np.sort(proposals, 0)
     chosen = (ordered[len(voters) // 2] + ordered[(len(voters) - 1) // 2]) / 2
     chosen[:2] = np.where(chosen[:2] < _LEAST_SHARE, 0, chosen[:2])
-    weights, floors = (chains.vectors(name, chains=1)[0, 0].cpu() for name in ("scale_weights", "scale_floors"))
-    shares, _, usual = torch.from_numpy(chosen)
-    growth = (
-        (log_spread(usual, shares, FLOOR_SHARE * usual) - log_spread(usual, weights, floors)).exp().where(usual > 0, 1)
-    )
+    weights, rates = (chains.vectors(name, chains=1)[0, 0].cpu() for name in ("scale_weights", "scale_rates"))
+    growth = 1 / spread_under(torch.from_numpy(chosen[2]), weights, rates)
     history = chains.read("history")
     chains.write("history", history.mul_(torch.stack([growth, 1 / growth]).to(history.device)))
     chains.write_rows("proposed_centring", chosen[None])
@@ -92,12 +89,12 @@ def describe(chains: Chains, model: TracedModel) -> str:
             if model.may_centre
             else "Off, so the model is sampled as written."
         )
-    weights, floors, scales = (
+    weights, rates, scales = (
         chains.vectors(name, chains=1)[0, 0].cpu()[chains.places[: model.dim]]
-        for name in ("scale_weights", "scale_floors", "scales")
+        for name in ("scale_weights", "scale_rates", "scales")
     )
-    # Under the search's floors the share depends on the scale, so it is given at one that a chain has had.
-    weights = torch.where(floors < 0, weights / (1 + (floors / scales) ** 2), weights)
+    # The search names no usual scale, so its share is given at one that a chain has had.
+    weights = torch.where(weights > 0, weights, 1 - spread_under(scales, weights, rates) ** -2)
     by_name, parts = Layout(model.free_shapes, weights.dtype, weights.dtype.itemsize).views(weights), []
     for name in (name for name in model.free_shapes if name in model.centring.covered):
         low, high = (f"{each.item():.0%}" for each in by_name[name].flatten()[model.centring.covered[name]].aminmax())

@@ -27,7 +27,7 @@ from cobnut._results.io.mapped import map_array
 from cobnut._results.io.numpy_files import Header
 from cobnut._results.io.store_folder import StoreFolder
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _DESCRIPTION, _TEMPLATE, _ENDING = "cobnut-store.json", "cobnut-model.nc", "ending.json"
 _ANOTHER_RUN = "it belongs to another run"
 
