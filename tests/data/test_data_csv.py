@@ -167,6 +167,7 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x,y\n1,male\nNA,female\n2,NA\n", {}, "'y' has 'NA'.*na_values='NA'.*factors="),
         *((f"x,y\n1,a\n2,{word}\n", {}, f"'y' has '{word}'") for word in ("NA", "n/a", "NaN", "NULL", "#N/A", "#REF!")),
         *((f"x,y\n1,a\n2,{sign}\n", {}, f"'y' has '[{sign}]' among") for sign in "?.-"),
+        ("x,y\n1,+\n2,-\n3,..\n", {}, "'y' has '[.][.]' among"),
         ("x,y\n1,NY\n2,CA\n3,NA\n", {}, "'y' has 'NA'"),
         ('x,y\n1,EMEA\n2,"NA"\n3,NA\n', {}, "'y' has 'NA'"),
         ("x,y\n1,male\nNone,None\n", {}, "'y' has 'None'"),

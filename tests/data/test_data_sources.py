@@ -329,6 +329,8 @@ def test_a_json_index_that_a_loop_compares_with_each_class_must_say_where_it_sta
     [
         lambda g, j: g.numpy() == j,
         lambda g, j: np.array(g.tolist()) == j,
+        lambda g, j: np.asarray(g.double()) == j,
+        lambda g, j: np.r_[np.asarray(g[:2]) == j, np.asarray(g[:2]) == j],
         lambda g, j: np.eye(3, dtype=bool)[np.asarray(g), j],
         lambda g, j: [each == j for each in g.tolist()],
         lambda g, j: [[True, False, False][int(each) - j] for each in g],
@@ -360,6 +362,15 @@ def test_json_groups_that_are_seen_to_be_shifted_and_sizes_raise_no_question(tmp
 
     found = mode(groups, tmp_path, {"g": [2, 1, 1, 2], "n": [1, 2, 1], "y": [3, 9, 9, 3]})
     assert found["a"].tolist() == pytest.approx([6, 2], abs=1e-4)
+
+
+def test_a_comparison_in_numpy_is_seen_though_the_groups_are_shifted_elsewhere(tmp_path):
+    def groups(m, g, y):
+        a, g = m.param("a", D.Normal(0, 1), shape=2), g.numpy()
+        m.add(a[g - 1].sum() - sum(((a[j] - y[g == j]) ** 2).sum() for j in range(2)))
+
+    with pytest.raises(ValueError, match=r"one_based=\['g'\]"):
+        mode(groups, tmp_path, {"g": [2, 1, 2, 1], "y": [3, 9, 3, 9]})
 
 
 @pytest.mark.parametrize("n", [[2, 2], [1, 2]])

@@ -24,7 +24,9 @@ _ALSO_NAMES = {"NO", "N", "F"}  # If these are the only answers, they may be cod
 _NAMES = {"None", "none", "NONE", "Na", "Nan"}  # Among labels these are ordinary words.
 # Other marks that pandas, databases and spreadsheets write where they have no value.
 _NO_VALUE = {"NaT", "\\N", "(null)", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
-_SIGNS = {"?", ".", "-", "--", "\u2013", "\u2014"}  # People and SAS write these, but beside + a minus is a label.
+# People and statistical offices write signs. Beside a plus, though, a minus is a label.
+_MINUSES = {"-", "--", "---", "\u2013", "\u2014", "\u2212"}
+_SIGNS = {"?", "??", "???", ".", "..", "...", "\u2026"}
 # The countries of ISO 3166, the other codes that the EU uses, and the continents. Among these, NA is a place too.
 _PLACES = (
     "AD AE AF AG AI AL AM AN AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS BT BV BW BY "
@@ -130,10 +132,9 @@ class TextColumn(Unparsed):
         if not file.spelling.missing:
             return
         markers = (file.spelling.markers | _NO_VALUE | _SIGNS) - (_NAMES - file.blanks_of_numbers)
+        markers |= set() if "+" in labels or "+" in levels else _MINUSES
         found = sorted(markers.intersection(labels).difference(levels))
-        if not found or (_SIGNS.issuperset(found) and "+" in (*labels, *levels)):
-            return
-        if {str(label).upper() for label in (*labels, *levels)}.issubset(_PLACES.split()):
+        if not found or {str(label).upper() for label in (*labels, *levels)}.issubset(_PLACES.split()):
             return
         if bare := [*filter(self._is_ever_bare, found)]:
             raise ValueError(

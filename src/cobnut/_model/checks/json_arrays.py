@@ -5,9 +5,11 @@ An array that is used as an index may count from 1. An empty array has lost its 
 
 import contextlib
 import dis
+import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -32,6 +34,7 @@ _PLACE_OF_INDEX = {
 _KEEPS_VALUES = {
     "getitem", "index_select", "gather", "masked_select", "clone", "to", "int", "long", "contiguous", "reshape",
     "flatten", "flip", "repeat", "repeat_interleave", "cat", "stack", "unique", "unique_consecutive", "cpu",
+    "double", "float",
 }  # fmt: skip
 _READERS = {"tolist", "numpy", "__array__", "item", "__int__", "__index__", "__float__"}
 _SHIFTS_IN_PLACE = {"sub_", "add_", "__isub__", "__iadd__"}
@@ -71,7 +74,6 @@ class JsonIndices:
 
     Values that leave for Python or NumPy cannot be marked. They are known again when one place in the model's code
     indexes with all of them and with no other. A model that subtracts the 1 uses a value below the least.
-    A column of groups that leaves whole may never come back, so it is in doubt unless it is seen to be shifted.
     """
 
     def __init__(self) -> None:
@@ -127,9 +129,12 @@ class JsonIndices:
         """Refuses `g == j` in a loop over `range(J)`. Counts are compared with 0 too, but not with 1 in that place."""
         is_one_number = not isinstance(other, Tensor) or (other.numel() == 1 and not data_names(tracer, other))
         if is_one_number and (name := self.find(tracer, column)):
-            (values := self._compared[_Place.here(), name]).update(_plain_values(tracer, other))
-            if {0, 1} <= values:
-                raise _question(name, current_line())
+            self.note_compared(name, _plain_values(tracer, other))
+
+    def note_compared(self, name: str, numbers: Iterable[float]) -> None:
+        (values := self._compared[_Place.here(), name]).update(numbers)
+        if {0, 1} <= values:
+            raise _question(name, current_line())
 
     def refuse_taken(self) -> None:
         """Call when the model has ended, since only then are a loop's indices all known."""
@@ -140,21 +145,47 @@ class JsonIndices:
             if (name := names.get(frozenset(values))) and any(each not in place.literals() for each in values):
                 raise _question(name, place.line) from None
 
-    def refuse_taken_groups(self, tracer: Tracer, arguments: dict[str, Any]) -> None:
+    def refuse_unfollowed(self, tracer: Tracer, arguments: dict[str, Any]) -> None:
+        """Values from 1 up that leave torch may serve as an index where nothing sees it, so they need an explanation.
+
+        Either they come back as an index less 1, or they are sizes, which add up to the length of an entry.
+        """
         lengths = {size for each in tensors_in(arguments) for size in each.shape}
         for name, taken in self._taken.items():
-            counts = Counter(_plain_values(tracer, arguments[name]))
-            is_groups = 1 < len(counts) < counts.total() <= taken.total() and 2 * len(counts) > max(counts)
-            is_sizes = sum(counts.elements()) in lengths
-            is_shifted = Counter({value - 1: count for value, count in counts.items()}) in self._used.values()
-            if is_groups and not (is_sizes or is_shifted):
-                raise _question(name, self._lines[name])
+            whole = Counter(_plain_values(tracer, arguments[name]))
+            shifted = [Counter({value - 1: count for value, count in each.items()}) for each in (whole, taken)]
+            is_explained = sum(whole.elements()) in lengths or any(each in self._used.values() for each in shifted)
+            if len(taken) > 1 and min(whole, default=0) == 1 and not is_explained:
+                message = (
+                    f"{name!r} is from a JSON file and its least value is 1, so it may be an index that counts from 1 "
+                    f"as in Stan. It leaves torch here, so cobnut cannot see its use. Pass one_based=[{name!r}] to "
+                    "cn.Data if the model needs it to count from 0. If the model already allows for the 1, or these "
+                    f"are amounts, pass zero_based=[{name!r}], which leaves the values as they are."
+                )
+                raise ValueError(located(message, self._lines[name]))
+
+
+class _WatchedArray(np.ndarray):
+    """An entry's values in NumPy, which report what they are compared with. Whatever is computed from them is plain."""
+
+    on_comparison: Callable[[set[float]], None] | None = None
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        if self.on_comparison and ufunc in (np.equal, np.not_equal):
+            self.on_comparison({each for each in inputs if isinstance(each, int | np.integer)})  # type: ignore[misc]
+        if "out" in kwargs:
+            self.on_comparison, kwargs["out"] = None, _unwatched(kwargs["out"])
+        return getattr(ufunc, method)(*_unwatched(inputs), **kwargs)
+
+
+def _unwatched(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(np.asarray(each) if isinstance(each, _WatchedArray) else each for each in items)
 
 
 def _question(name: str, line: Line | None) -> ValueError:
     message = (
         f"{name!r} is an index or a class from a JSON file and has no 0, so it may count from 1 as in Stan. "
-        f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] to leave its values as they are."
+        f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
     )
     return ValueError(located(message, line))
 
@@ -187,7 +218,7 @@ class _JsonArrays(TorchFunctionMode):
         super().__exit__(kind, error, traceback)
         if kind in (None, IndexError):
             self._indices.refuse_taken()
-            self._indices.refuse_taken_groups(self._tracer, self._arguments)
+            self._indices.refuse_unfollowed(self._tracer, self._arguments)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args, kwargs = getattr(func, "__name__", "").strip("_"), list(args), kwargs or {}
@@ -210,6 +241,9 @@ class _JsonArrays(TorchFunctionMode):
         if any(map(_is_empty, args)):
             return _with_axes(name, func, args, kwargs)
         result = func(*args, **kwargs)
+        if name == "numpy" and is_called_by_model() and (entry := self._indices.find(self._tracer, args[0])):
+            result = result.view(_WatchedArray)
+            result.on_comparison = functools.partial(self._indices.note_compared, entry)
         is_kept = name in _KEEPS_VALUES and isinstance(result, Tensor)
         sources = [self._indices.find(self._tracer, each) for each in tensors_in(args[:1])] if is_kept else []
         if sources and all(sources):
