@@ -14,6 +14,7 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._inference.engines.engine import Engine
 from cobnut._inference.nuts import sampler
 from cobnut._inference.run import raw_checkpoints
 from tests.everything import correlated, two_modes
@@ -77,6 +78,16 @@ def test_version_4_keeps_its_draws_and_warms_up_again(name, tmp_path):
         assert (fit["effects"][..., 0] - 1).abs().max() < 0.5
     else:
         assert "between 2 peaks" in fit.choices["modes"]
+
+
+@pytest.mark.slow
+def test_a_chain_that_warms_up_again_to_a_short_step_rewrites_no_draws(tmp_path, monkeypatch):
+    def with_a_short_step(engine, sound=Engine.run_warm_up):
+        sound(engine)
+        engine.chains.states["step_size"][0] /= 4
+
+    monkeypatch.setattr(Engine, "run_warm_up", with_a_short_step)
+    test_version_4_keeps_its_draws_and_warms_up_again("store-version-4-centred", tmp_path)
 
 
 def test_it_cannot_be_given_a_goal(tmp_path):

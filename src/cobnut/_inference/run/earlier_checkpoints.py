@@ -48,6 +48,8 @@ def warmed_up_again(engine: Engine, arrays: Mapping[str, np.ndarray]) -> tuple[d
     """A checkpoint of the engine's new chains, with the counts and the running moments of those in `arrays`."""
     engine.run_warm_up()
     found, warm_up = engine.checkpoint()
+    # Chains take up the pool's step at their next trajectory, where one that is far from it would go back to warm-up.
+    warm_up["broadcast"]["pool_step"] = 0.0
     for key in ("state.iteration", "state.divergences", "state.failed"):
         found[key] = np.maximum(found[key], arrays[key])
     return found | ({CHECKPOINT_KEY: arrays[CHECKPOINT_KEY]} if CHECKPOINT_KEY in arrays else {}), warm_up
