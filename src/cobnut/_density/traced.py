@@ -230,6 +230,7 @@ class TracedModel(Compilable):
         self.factored, self.usage = run.factored, data_usage(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
         self.shapes = {name: tuple(variable.value.shape) for name, variable in run.variables.items()}
+        self.varying = [name for name, shape in run.free_shapes.items() if self.shapes.get(name) == tuple(shape)]
         self.dims = {name: variable.dims for name, variable in run.variables.items()}
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
         return run.tracer.graph

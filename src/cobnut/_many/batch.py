@@ -130,13 +130,19 @@ class Batch:
             "R-hat": (columns["r_hat"] > MAX_RHAT).any(1),
             "ESS": (columns["ess"] < MIN_ESS).any(1),
             "short of ess": self.falls_short,
-            "stuck": is_stuck | (~varies.any(1) & bool(varies.size)),
+            "stuck": is_stuck | (~varies.any(1) & bool(varies.size)) | (~varies & self._must_vary()).any(1),
             "chains apart": are_apart,
         }
         found = [""] * len(self.members)
         for place in np.flatnonzero(np.any(list(flags.values()), 0)):
             found[place] = ", ".join(word for word, flag in flags.items() if flag[place])
         return found
+
+    def _must_vary(self) -> np.ndarray:
+        """For each column of `_with_dropped`."""
+        traced = self._group.traced
+        names = [*self._shapes, *(dropped_names(traced, list(self._values)) if self._dropped else ())]
+        return np.array([name in traced.varying for name in names], bool).repeat([traced.size_of([n]) for n in names])
 
     def _modes(self, place: int) -> ModeReport:
         found = self._report["modes"].get(str(self.members[place]))
@@ -232,6 +238,7 @@ class Batch:
         found = problems.find_problems(
             contents,
             flat=self._group.traced.flat,
+            varying=self._group.traced.varying,
             max_depth=self._options.nuts.max_depth,
             bounded=self._is_bounded,
             investigate=investigate,

@@ -87,6 +87,17 @@ def test_a_scale_below_the_rounding_of_its_location_is_no_peak(device):
 
 
 @pytest.mark.slow
+def test_a_scale_still_moves_when_the_search_has_given_it_the_width_of_a_tiny_location():
+    def model(m, y, se):
+        mu, tau = m.param("mu", D.Normal(0, 5e-9)), m.param("tau", D.HalfCauchy(5e-9))
+        m.observe("y", D.Normal(m.param("theta", D.Normal(mu, tau), shape=8), 1e-9 * se), 1e-9 * y)
+
+    for seed in range(4):
+        fit = cn.sample(model, SCHOOLS, chains=8, seed=seed, dtype=torch.float32)
+        assert_mean((1e9 * fit["tau"].double()).log(), mean_log_tau(**SCHOOLS), largest_error=0.06)
+
+
+@pytest.mark.slow
 def test_a_funnel_becomes_a_normal(device):
     fit = cn.sample(funnel, chains=16, seed=1, device=device)
     assert_mean((fit["v"] < -3).double(), 0.1587, largest_error=0.01)

@@ -196,3 +196,11 @@ def test_only_a_flat_parameter_is_called_improper(x, spoil):
 def test_unprintable_names_are_escaped(x):
     (text,) = problems({"\0\ud800": x[..., 0].log()})
     assert text.isprintable()
+
+
+def test_a_parameter_that_never_moves_warns_and_a_constant_record_does_not():
+    draws = {"x": torch.randn(4, 1000, generator=torch.Generator().manual_seed(0)), "tau": torch.ones(4, 1000)}
+    contents = contents_of(make_fit(draws))
+    (text,) = find_problems(contents, flat=(), max_depth=10, varying=["x", "tau"])
+    assert text.startswith("Every draw is the same for tau,")
+    assert find_problems(contents, flat=(), max_depth=10, varying=["x"]) == []

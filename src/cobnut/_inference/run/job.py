@@ -317,6 +317,7 @@ class Job:
                 problems = find_problems(
                     result,
                     flat=self._traced.flat,
+                    varying=self._traced.varying,
                     max_depth=self._options.nuts.max_depth,
                     bounded=bool(self._store) and not self._options.goal,
                     investigate=lambda: clues_of(self._traced, *points),

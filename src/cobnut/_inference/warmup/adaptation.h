@@ -40,12 +40,15 @@ FUNCTION void switch_estimators(Chain *c, Vectors v) {
     clear_background(c, v);
 }
 
-// A coordinate whose position or gradient has not varied keeps its scale.
+// A coordinate whose position or gradient has not varied keeps its scale. But that is at least a few times its rounding,
+// or it could never move, and so never learn a better one.
 FUNCTION void update_metric(const Chain *c, Vectors v) {
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
     FOR_LANES(i, SPAN) {
         const wide variance = sqrt((wide)moments[STRIDE + i] / moments[3 * STRIDE + i]);
-        v.variance[i] = (variance > 0) & (variance < INFINITY) ? bounded_variance(variance) : v.variance[i];
+        const real rounding = (sizeof(real) == 8 ? 0x1p-50 : 0x1p-21) * v.position[i], least = rounding * rounding;
+        const real kept = v.variance[i] < least ? bounded_variance(least) : v.variance[i];
+        v.variance[i] = (variance > 0) & (variance < INFINITY) ? bounded_variance(variance) : kept;
     }
 }
 

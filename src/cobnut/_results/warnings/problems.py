@@ -31,6 +31,7 @@ def find_problems(
     *,
     flat: Collection[str],
     max_depth: int,
+    varying: Collection[str] = (),
     bounded: bool = False,
     investigate: Callable[[], Clues] = Clues,
     dropped: Dropped | None = None,
@@ -38,9 +39,10 @@ def find_problems(
 ) -> list[str]:
     """Return one warning for each kind of trouble, causes before symptoms. A healthy fit gives [].
 
-    `flat` names the parameters that have no prior, and `max_depth` is the run's. If memory is to be `bounded`, long
-    chains are judged by evenly spaced draws. `investigate` is called only if trajectories had trouble. `measured` holds
-    the statistics that are already known, of the same draws as would be judged here, and gets the others.
+    `flat` names the parameters that have no prior, and `varying` those that have no fixed elements. `max_depth` is the
+    run's. If memory is to be `bounded`, long chains are judged by evenly spaced draws. `investigate` is called only if
+    trajectories had trouble. `measured` holds the statistics that are already known, of the same draws as would be
+    judged here, and gets the others.
     """
     if fit.chains * fit.length == 0:
         return list(_too_few_draws(fit))
@@ -56,7 +58,8 @@ def find_problems(
     symptoms = list(_too_few_draws(fit))
     if long_enough:
         multimodal = list(_multimodality(fit, elements, modes)) if shows_modes else []
-        symptoms = [*_stuck(stuck), *multimodal, *_high_rhat(fit, elements, bool(multimodal)), *_low_ess(elements)]
+        still = _stuck(stuck) if stuck else _frozen(elements, varying)
+        symptoms = [*still, *multimodal, *_high_rhat(fit, elements, bool(multimodal)), *_low_ess(elements)]
     improper, trajectories = list(_improper(fit, elements, flat)), Trajectories(whole, fit, investigate)
     return [
         *improper,
@@ -122,10 +125,18 @@ def _not_finite(elements: Elements) -> Iterator[str]:
 
 
 def _stuck(chains: list[int]) -> Iterator[str]:
-    if chains:
+    yield (
+        f"{chains_are(chains)} stuck, never or hardly moving, which distorts every estimate. Give starting values "
+        "with init, raise warmup, and check the model for a jump in its density."
+    )
+
+
+def _frozen(elements: Elements, varying: Collection[str]) -> Iterator[str]:
+    """These have no R-hat and no ESS, so they pass every other check."""
+    if (frozen := elements.of(varying) & (elements["lowest"] == elements["highest"])).any():
         yield (
-            f"{chains_are(chains)} stuck, never or hardly moving, which distorts every estimate. Give starting values "
-            "with init, raise warmup, and check the model for a jump in its density."
+            f"Every draw is the same for {elements.worst(frozen)}, so its uncertainty is unknown and its value may be "
+            "wrong. Its steps are lost to rounding. Use float64, or shift and scale the data to be near 1."
         )
 
 
