@@ -44,7 +44,7 @@ class LoopWriter:
         self._body: list[str] = []
         self._held: Accumulators = []  # What a batch of rows stores once all are computed.
         self.scatters = Scatters(loop, values)
-        values.begin(loop)
+        values.begin(loop, loop.table_block)
         for write in loop.writes:
             self._add(write)
         self._condition = self._skipping_condition()
@@ -133,7 +133,8 @@ class LoopWriter:
             extent = f"share_of(part, {hole(loop.split[1])}, {extent})"
         if loop.tile:
             return self._in_tiles(loop.tile.rows, shifts, extent, body)
-        if axis == loop.lane_axis and (block := self._products.block()):
+        block = hole(loop.table_block) if self._values.reads_blocks else self._products.block()
+        if axis == loop.lane_axis and block:
             shifts.append(f"block * {block}")
             blocks = f"for (int block = 0; block <= ({extent} - 1) / ({block}); block++)"
             extent = f"share_of(block, {block}, {extent})"

@@ -20,6 +20,8 @@ from cobnut._compiler.schedule.steps import IDENTITY, Assign, Fill, Loop, Repeat
 
 _MOST_LOCAL = 512  # Numbers. A GPU sets so much aside for every thread that it could run.
 _DECLARATION = re.compile(r"(?:const )?(wide|real|int) (\w+) = ")
+_ELEMENT = re.compile(r"\b(?:scratch|reals|indices)\[([^][]*)\]")
+_LONG_SERIES, _STEPS_AHEAD = 2**13, 3  # The first is of the steps of all members.
 _WORD = re.compile(r"\b[a-z]+\d+\b")
 
 
@@ -36,7 +38,13 @@ class _Exit(NamedTuple):
     flag: str
 
 
-_Code = str | _Block | _Exit
+class _Prefetch(NamedTuple):
+    """Asks the host for the block's part of an array. `element` is that of member k."""
+
+    element: str
+
+
+_Code = str | _Block | _Exit | _Prefetch
 
 
 class MemberWriter:
@@ -45,6 +53,7 @@ class MemberWriter:
     def __init__(self, step: Repeat, values: Values, memory: Memory, simd: bool, parts: int) -> None:
         count, self._values, self._simd = step.iteration.attr[1], values, simd
         self._block = (16 if count >= 64 else min(8, 2 ** int(math.log2(count)))) if simd else 1
+        self._count = count
         self._running: str | None = None  # Whether the member is still in the innermost conditional loop.
         self.work, self.reads, self.written = 0, set[Expr](), set[Expr]()
         self._private, declarations = self._allocate(private_buffers(step), memory, count)
@@ -123,6 +132,8 @@ class MemberWriter:
             self._values.bind(step.iteration, counter)
             body += self._steps(step.body)
         self._running = outer
+        if self._simd and self._count * step.iteration.attr[1] >= _LONG_SERIES:
+            body = [*_prefetches(body, counter, -_STEPS_AHEAD if step.reverse else _STEPS_AHEAD), *body]
         return [*code, _Block(f"ROLLED {sequential_head(step, counter)}", body)]
 
     def _loop(self, loop: Loop) -> list[_Code]:
@@ -181,9 +192,18 @@ class MemberWriter:
                         lines += braced(item.head, written(item.body))
                     elif isinstance(item, _Exit):
                         lines.append(f"if (!any_member({item.flag}, {self._block})) break;")
+                    elif isinstance(item, _Prefetch):
+                        lines.append(f"for (int k = 0; k < {self._block}; k += 8) __builtin_prefetch(&{item.element});")
             return lines
 
         return written(code)
+
+
+def _prefetches(body: Sequence[_Code], counter: str, ahead: int) -> list[_Prefetch]:
+    """Of what a later iteration will read or write. A series' items lie too far apart for the processor to foresee."""
+    elements = (found for line in body if isinstance(line, str) for found in _ELEMENT.finditer(line))
+    own = (found[0] for found in elements if set(re.findall(r"[a-z]\w*", found[1])) == {counter, "member", "k"})
+    return [_Prefetch(each.replace(counter, f"({counter} + {ahead})")) for each in dict.fromkeys(own)]
 
 
 def _runs(code: Sequence[_Code]) -> Iterator[list[str]]:
@@ -204,6 +224,6 @@ def _alone(code: Sequence[_Code]) -> list[str]:
     for item in code:
         if isinstance(item, _Block):
             lines += braced(item.head, _alone(item.body))
-        else:
+        elif not isinstance(item, _Prefetch):
             lines.append(f"if (!{item.flag}) break;" if isinstance(item, _Exit) else item)
     return lines

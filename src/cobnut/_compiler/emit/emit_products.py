@@ -15,7 +15,8 @@ class Products:
         self._loop, self._bits = loop, 0
         self._sums: list[str] = []
         self._inner = loop.batch * size(loop.order[loop.order.index(loop.lane_axis) + 1 :]) if loop.lane_axis else 0
-        self._turns = loop.tile.rows // (1 if loop.simd else WARP) if loop.tile else 1  # The fewest between two checks.
+        # The fewest between two checks.
+        self._turns = loop.tile.rows // (1 if loop.simd else WARP) if loop.tile else loop.table_block or 1
 
     def take(self, write: Write) -> Expr | None:
         """The x of a sum of log1p(x) that will be a product."""

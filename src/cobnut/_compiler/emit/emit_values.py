@@ -14,7 +14,7 @@ from cobnut._compiler.emit.template import hole
 from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, expression_count, in_register, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
-from cobnut._compiler.ir.positions import flatten, row_major, terms_of, variable
+from cobnut._compiler.ir.positions import affine, flatten, row_major, terms_of, variable
 from cobnut._compiler.schedule.steps import Loop
 
 _LONG_PROGRAM = 4000  # Expressions.
@@ -100,13 +100,15 @@ class Values:
             yield
             self._private = None
 
-    def begin(self, loop: Loop) -> None:
+    def begin(self, loop: Loop, table_block: int = 0) -> None:
+        """If tables are read in blocks, the loop must name its `block`, and its row in that as `own0`."""
         for node in self._local:
             del self._names[node]
         self._loop, self._local = loop, []
         self.lines: list[list[str]] = [[] for _ in range(len(loop.order) + 1)]  # By depth.
         self.reads: set[Expr] = set()
         self.costs = [0] * len(self.lines)
+        self._table_block, self.reads_blocks = table_block, False
 
     @contextlib.contextmanager
     def scope(self, iteration: Expr) -> Iterator[None]:
@@ -239,11 +241,15 @@ class Values:
             key=lambda axis: axis == self._loop.lane_axis,
         )
         tables, is_flag = self.memory.tables, node.kind is Kind.BOOL and bool(axes)
+        block = self._table_block if axes[1:] and axes[-1] == self._loop.lane_axis else 0
         array, offset, bit = (
-            tables.of_flag(node, axes, self._simd) if is_flag else (*tables.of_expression(node, axes), 0)
+            tables.of_flag(node, axes, self._simd, block) if is_flag else (*tables.of_expression(node, axes, block), 0)
         )
-        place = flatten([variable(axis) for axis in axes], row_major([axis.extent for axis in axes]), offset)
-        element = f"{array}[{self.operand(place, False)}]"
+        indices, extents, start = list(map(variable, axes)), [axis.extent for axis in axes], ""
+        if block:
+            indices[-1], extents[-1], self.reads_blocks = affine([], 0), block, True
+            start = f"{hole(math.prod(extents))} * block + own0 + "
+        element = f"{array}[{start}{self.operand(flatten(indices, row_major(extents), offset), False)}]"
         if is_flag:
             return f"({element if array == 'indices' else f'bits_of({element})'} & {bit}) != 0"
         return element + (" != 0" if node.kind is Kind.BOOL else "")

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from cobnut._compiler.ir.evaluate import evaluate
-from cobnut._compiler.ir.expr import Axis, Expr, Kind, contents, size
+from cobnut._compiler.ir.expr import Axis, Expr, Kind, contents
 
 ALIGNMENT = 16  # Elements: a whole SIMD register or memory sector.
 _BITS = 31
@@ -22,27 +22,28 @@ class Tables:
         self._bits: dict[Hashable, tuple[str, int, int]] = {}
         self._words: dict[Hashable, tuple[int, int, int]] = {}  # By axes, the latest: offset, part and bits in use.
 
-    def of_expression(self, node: Expr, axes: Sequence[Axis]) -> tuple[str, int]:
-        """The array and offset at which `node` is tabulated, row-major over `axes`."""
-        key = (node, *axes)
+    def of_expression(self, node: Expr, axes: Sequence[Axis], block: int = 0) -> tuple[str, int]:
+        """The array and offset at which `node` is tabulated, row-major over `axes`, or as `_in_blocks` has it."""
+        key = (node, block, *axes)
         if key not in self._places:
             name = "indices" if node.kind is Kind.INDEX else "reals" if axes else "scalars"
-            self._places[key] = self._append(name, evaluate(node, axes))
+            self._places[key] = self._append(name, _in_blocks(evaluate(node, axes), block))
         return self._places[key]
 
-    def of_flag(self, node: Expr, axes: Sequence[Axis], simd: bool) -> tuple[str, int, int]:
+    def of_flag(self, node: Expr, axes: Sequence[Axis], simd: bool, block: int = 0) -> tuple[str, int, int]:
         """The same for a truth, and its bit. Those over the same axes share a word, which one load then serves.
 
         A SIMD loop is quickest if its numbers have one width, so in float64 its words are the low bits of 2^52.
         """
         name, empty = ("reals", 2**52) if simd and self._dtypes["reals"] == torch.float64 else ("indices", 0)
-        key, shape = (node, *axes), tuple(axes)
+        key, shape = (node, block, *axes), (block, *axes)
         if key not in self._bits:
+            flags = _in_blocks(evaluate(node, axes), block).flatten()
             if shape not in self._words or self._words[shape][2] == _BITS:
-                _, offset = self._append(name, torch.full([size(axes)], empty))
+                _, offset = self._append(name, torch.full(flags.shape, empty))
                 self._words[shape] = offset, len(self._parts[name]) - 1, 0
             offset, part, used = self._words[shape]
-            self._parts[name][part] += evaluate(node, axes).flatten() * 2**used
+            self._parts[name][part] += flags * 2**used
             self._words[shape], self._bits[key] = (offset, part, used + 1), (name, offset, 2**used)
         return self._bits[key]
 
@@ -75,3 +76,11 @@ class Tables:
         ]
         self._sizes[name] = offset + tensor.numel()
         return name, offset
+
+
+def _in_blocks(table: torch.Tensor, block: int) -> torch.Tensor:
+    """Cuts the last axis into pieces of that length, and puts the number of the piece first."""
+    if not block:
+        return table
+    padded = torch.cat([table, table.new_zeros(*table.shape[:-1], -table.shape[-1] % block)], -1)
+    return padded.unflatten(-1, (-1, block)).movedim(-2, 0)

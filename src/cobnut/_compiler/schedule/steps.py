@@ -10,6 +10,7 @@ from cobnut._compiler.ir.positions import axes_of, in_loop_order, variables
 WARP, _ROWS_TOGETHER = 32, 4
 SLOT_ROWS = 1024
 _CACHED = 2**15  # Numbers that fit in any CPU's own cache.
+_TABLE_BLOCK = 32
 
 
 class Write(NamedTuple):
@@ -83,6 +84,16 @@ class Loop:
         if not self.simd or self.split or size(self.order) < _CACHED or self.order[0] == self.lane_axis:
             return False
         return any(map(self.adds_to_memory, self.writes))
+
+    @property
+    def table_block(self) -> int:
+        """How many rows of a table lie together on a CPU, if not all.
+
+        Each turn of a short inner loop would otherwise be a stream of its own, and there would be far more of those
+        than the processor can fetch ahead.
+        """
+        has_inner_loops = self.order[1:] and self.order[0] == self.lane_axis and not (self.split or self.tile)
+        return _TABLE_BLOCK if self.simd and has_inner_loops and size(self.order) >= _CACHED else 0
 
     def depth_of(self, write: Write) -> int:
         """How many loops enclose the accumulator of a reduction: it lives across all those inside."""
