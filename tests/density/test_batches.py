@@ -53,6 +53,33 @@ def test_operations_that_do_not_fuse(case, device, capfd):
     assert "performance drop" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_long_table_lies_in_blocks_on_the_cpu(dtype):
+    x, group = noise(ROWS), torch.arange(ROWS) ** 2 % 1501
+
+    def total(a, b, x, group):
+        return -F.softplus(torch.where(x > 0, a[group], 0.5) + b * x).sum()
+
+    def model(m, x, group):
+        m.add(total(m.param("a", shape=1501), m.param("b"), x, group))
+
+    density = cn.compile(model, {"x": x, "group": group}, device="cpu", dtype=dtype, engine="fused")
+    assert "* block + own0" in density.source
+    q = noise(1502)
+    gradient, value = torch.func.grad_and_value(lambda q: total(q[:-1], q[-1], x, group))(q)
+    torch.testing.assert_close(density.log_density_and_gradient(q.to(dtype)), (value.to(dtype), gradient.to(dtype)))
+
+
+def test_a_small_batch_keeps_its_results_when_the_next_reuses_its_buffers():
+    density = cn.compile(lambda m: m.add(-m.param("x", shape=3).square() / 2), device="cpu", engine="batched")
+    points = noise(3, 2, 3)
+    with torch.inference_mode():
+        found = [density.log_density_and_gradient(points[0])]
+    found += map(density.log_density_and_gradient, points[1:])
+    for q, (value, gradient) in zip(points, found, strict=True):
+        torch.testing.assert_close((value, gradient), (-q.square().sum(1) / 2, -q))
+
+
 @pytest.mark.parametrize("case", LARGE)
 def test_large_loops_and_products(case, device):
     assert_matches_eager(*LARGE[case], device, engine="batched", tolerance=1e-9)

@@ -19,6 +19,7 @@ from cobnut._runtime.cuda import Cuda
 from cobnut._runtime.target import Kernel
 
 _MAX_SCRATCH_BYTES = 2**32
+_MOST_IDLE_BYTES = 2**24  # Of scratch, that is held from one call to the next.
 
 
 class BoundCalls(NamedTuple):
@@ -51,7 +52,7 @@ class BatchFunction:
     ) -> None:
         """It takes any number of rows, and is quickest with about `rows`."""
         self._program = program = traced.stages(signature, target, graph, rows)
-        self._target = target
+        self._target, self._idle = target, dict[int, tuple[Tensor, Tensor, BoundCalls]]()
         self.row_bytes = program.scratch_size * traced.dtype.itemsize + program.totals_size * 8
         kernels = [call for call in program.calls if isinstance(call, KernelCall)]
         sources = {
@@ -115,6 +116,24 @@ class BatchFunction:
         """What the function returns and what it writes, for inputs `(..., n)`."""
         batch = inputs.shape[:-1]
         rows = inputs.detach().reshape(batch.numel(), inputs.shape[-1]).contiguous()
+        is_small = self._target.simd and 0 < len(rows) * self.row_bytes <= _MOST_IDLE_BYTES
+        results, outputs = self._in_held_buffers(rows) if is_small else self._in_pieces(rows)
+        return results.view(batch), outputs.view(*batch, outputs.shape[1])
+
+    def _in_held_buffers(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Binding would be much of a small call. Buffers are taken while in use, so no two threads share them."""
+        if not (held := self._idle.pop(len(rows), None)):
+            with torch.inference_mode(False):
+                buffers = rows.new_empty(rows.shape), rows.new_zeros(len(rows), self._program.output_size)
+                held = *buffers, self.bind(*buffers)
+        inputs, outputs, bound = held
+        with exact_arithmetic():
+            inputs.copy_(rows)
+            bound()
+        found, self._idle = (bound.totals[:, 0].to(rows.dtype, copy=True), outputs.clone()), {len(rows): held}
+        return found
+
+    def _in_pieces(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         results, outputs = rows.new_empty(len(rows)), rows.new_zeros(len(rows), self._program.output_size)
         most = max(1, _MAX_SCRATCH_BYTES // self.row_bytes)
         with exact_arithmetic():
@@ -122,4 +141,4 @@ class BatchFunction:
                 bound = self.bind(rows[start : start + most], outputs[start : start + most])
                 bound()
                 results[start : start + most] = bound.totals[:, 0]
-        return results.view(batch), outputs.view(*batch, outputs.shape[1])
+        return results, outputs

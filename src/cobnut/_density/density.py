@@ -38,7 +38,7 @@ class Density:
         self.layout = Layout(traced.free_shapes, traced.dtype, target.alignment)
         self.queue = target.queue if isinstance(target, opencl.OpenCL) else None
         self._compiled = RowKernel if engine == "fused" else BatchFunction
-        self._padded = engine == "batched" or self.queue is not None
+        self._padded = (engine == "batched" and not target.simd) or self.queue is not None
         signature = traced.in_layout(traced.log_density, self.layout, True) if self._padded else traced.log_density
         self._gradient = self._compiled(traced, signature, target)
 
@@ -90,12 +90,12 @@ class Density:
         return q
 
     def _checked(self, q: Tensor) -> Tensor:
+        if isinstance(q, Tensor) and q.shape[-1:] == (self.dim,) and q.dtype == self.dtype and q.device == self.device:
+            return q
         wanted = f"a tensor of shape (..., {self.dim}) and dtype {self.dtype} on {self.device}"
         if not isinstance(q, Tensor):
             raise TypeError(f"q is a {type(q).__name__}. Give {wanted}.")
-        if q.shape[-1:] != (self.dim,) or q.dtype != self.dtype or q.device != self.device:
-            raise ValueError(f"q has shape {tuple(q.shape)} and dtype {q.dtype} on {q.device}. Give {wanted}.")
-        return q
+        raise ValueError(f"q has shape {tuple(q.shape)} and dtype {q.dtype} on {q.device}. Give {wanted}.")
 
 
 def compile(

@@ -17,6 +17,7 @@ from cobnut.linalg._sweep import SWEEP
 
 # cuBLAS gives a product few blocks if its result is small, however long its sums are.
 _LONG_SUM, _SMALL_RESULT = 2**15, 2**14
+_MOST_COPIED_BYTES = 2**25
 
 
 @dataclass(eq=False)
@@ -62,8 +63,11 @@ def product(first: Rows, second: Rows, result: Rows) -> Callable[[], Any]:
 def _rows_times_matrix(rows: Tensor, matrix: Tensor, out: Tensor) -> Callable[[], Any]:
     """One product serves every chain, and reads the matrix once."""
     length = len(matrix)
-    if not out.is_cuda and matrix.stride(0) == 1 and len(rows) < out.shape[1] < length:
-        # A CPU's BLAS would copy all of a wide matrix into panels, for a few rows. As the left factor it is streamed.
+    # For a few rows, a CPU's BLAS streams a row-major matrix, but copies any other into panels at every call.
+    if not out.is_cuda and matrix.nbytes <= _MOST_COPIED_BYTES:
+        matrix = matrix.contiguous()
+    elif not out.is_cuda and matrix.stride(0) == 1 and len(rows) < out.shape[1] < length:
+        # As the left factor, a wide one is streamed too.
         return lambda: out.copy_(torch.mm(matrix.T, rows.T).T)
     if not out.is_cuda or length < _LONG_SUM or out.numel() > _SMALL_RESULT:
         return functools.partial(torch.mm, rows, matrix, out=out)
