@@ -8,8 +8,10 @@ import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.engine import Engine
-from cobnut._inference.starts import recentring, search
+from cobnut._inference.starts import prior, recentring, search
+from cobnut._inference.starts.ends import Ends, without_overshoots
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -175,3 +177,14 @@ def test_a_run_resumes_after_any_round_of_its_search(tmp_path, monkeypatch):
         assert not cn.sample(groups, data_of(0.3), store=store, **options).complete
         stop = None
         assert torch.equal(cn.sample(groups, data_of(0.3), store=store, resume=True, **options)["x"], whole["x"])
+
+
+def test_an_entry_s_logarithms_and_logits_are_brought_back_and_nothing_else():
+    def model(m):
+        m.param("mean", D.Normal(0, 1)), m.param("scale", D.HalfNormal(1)), m.param("share", D.Beta(2, 2))
+        m.param("cuts", D.Normal(0, 1), shape=2, support=cn.constraints.ordered)
+
+    flags = prior.are_logarithmic(TracedModel(model, None, torch.float64)).numpy()
+    peak, entry = np.array([[[0.0, -12, 1, 0, 0]]]), np.array([[[300.0, -300, 300, 300, 3]]])
+    ends = Ends(peak, np.ones_like(peak), entry, np.ones_like(peak), *np.ones((3, 1, 1)))
+    assert without_overshoots(ends, flags[None]).entry.ravel().tolist() == [300, -14, 4, 300, 3]

@@ -68,3 +68,15 @@ def test_chains_that_arrive_late_in_a_short_warm_up_join_the_pool(device, monkey
         fit = cn.sample(far_and_narrow, **options)
     assert left_out[0] < 60 < left_out[1]  # About 7 chains are too late even so. With the bug, about 400 are.
     assert "metrics of their own" in fit.choices["metric"]
+
+
+@pytest.mark.slow
+def test_a_chain_comes_back_from_the_far_tail_of_a_logit():
+    def model(m):
+        m.param("x", D.Normal(0, 1), shape=200)
+        logit = m.param("logit")
+        m.add(-(logit.clamp(min=0) + (-logit.abs()).exp().log1p()) + logit / 2)
+
+    for seed in range(4):  # At an even pace, it would be left beyond 1,000.
+        fit = cn.sample(model, init={"logit": 3000.0}, warmup=200, draws=200, seed=seed)
+        assert fit["logit"].median(1).values.abs().max() < 5

@@ -12,6 +12,7 @@ LEAST_STARTING_WEIGHT = 1e-3  # Beside the heaviest mode's, for a mode to get a 
 DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
 _MOST_STARTS = 16
 _BEHIND = 20  # A path that is lower than the best by this, and by one more for each coordinate, gives no start.
+_BOX, _MARGIN = 2, 2  # Half the width of the box that paths start in, and how far outside an entry may lie.
 
 
 class Ends(NamedTuple):
@@ -61,12 +62,27 @@ def are_high(ends: Ends) -> np.ndarray:
     return ends.value > ends.value.max(-1, keepdims=True) + math.log(LEAST_STARTING_WEIGHT) - DOUBT * _dims(ends)
 
 
+def lowest_start(ends: Ends) -> np.ndarray:
+    return np.asarray(ends.value.max(-1, keepdims=True) - _BEHIND - _dims(ends))
+
+
+def without_overshoots(ends: Ends, are_logarithmic: np.ndarray) -> Ends:
+    """Brings each entry's logarithms and logits back to between its peak and the box.
+
+    The density is nearly linear in their tails. A path that gains enough elsewhere can throw one hundreds of units out,
+    where it passes for a wide region, and from where a chain takes very long to return.
+    """
+    low, high = np.minimum(ends.peak, -_BOX) - _MARGIN, np.maximum(ends.peak, _BOX) + _MARGIN
+    entry = np.where(are_logarithmic[:, None], ends.entry.clip(low, high), ends.entry)
+    return ends._replace(entry=entry, entry_variance=np.where(entry == ends.entry, ends.entry_variance, 0))
+
+
 def choose_ends(ends: Ends, chains: int) -> np.ndarray:
     """For fits with one mode, the end whose entry each chain starts from: the best few in turn.
 
     A path that stopped below a peak has shown nothing. One that stopped above it may lead to a higher mode.
     """
     highest_peak = np.where(ends.converged, ends.value, -np.inf).max(1, keepdims=True)
-    lowest = np.maximum(highest_peak - 1, ends.value.max(1, keepdims=True) - _BEHIND - _dims(ends))
+    lowest = np.maximum(highest_peak - 1, lowest_start(ends))
     counts = ((ends.value >= lowest) & (ends.paths > 0)).sum(1, keepdims=True).clip(1, _MOST_STARTS)
     return np.take_along_axis(np.argsort(-ends.value, 1, kind="stable"), np.arange(chains) % counts, 1)

@@ -1,4 +1,4 @@
-"""Starting points from the priors, in unconstrained coordinates."""
+"""What the declarations tell the search: starting points from the priors, and which coordinates are logarithms."""
 
 import math
 
@@ -35,6 +35,21 @@ def prior_starts(traced: TracedModel, count: int, seed: int, may_use_data: bool 
             drawn = _drawn(declaration, count) if is_wanted else None
             blocks.append(torch.full((count, size), math.nan) if drawn is None else _spread_first(drawn))
     return torch.cat(blocks, 1).nan_to_num(math.nan, math.nan, math.nan)
+
+
+def are_logarithmic(traced: TracedModel) -> Tensor:
+    """For each coordinate, whether it is a logarithm, a logit or the like. Those are the ones that move a Jacobian."""
+    found = []
+    with torch_settings(traced.dtype):
+        for name, declaration in traced.declarations.items():
+            shape = traced.free_shapes[name]
+            free = torch.linspace(0.3, 1.1, math.prod(shape), requires_grad=True)
+            terms = declaration.transform.forward(free.view(shape))[1]
+            slopes = None
+            if terms is not None and terms.requires_grad:
+                (slopes,) = torch.autograd.grad(terms.sum(), free, allow_unused=True)
+            found.append(torch.zeros(len(free), dtype=torch.bool) if slopes is None else slopes != 0)
+    return torch.cat(found)
 
 
 def _drawn(declaration: Declaration, count: int) -> Tensor | None:

@@ -16,7 +16,7 @@ from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.starts import prior
 from cobnut._inference.starts.asking import Rounds, answer
-from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes
+from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes, without_overshoots
 from cobnut._inference.starts.finishing import beyond_a_valley, finish
 from cobnut._inference.starts.modes import Survey, TableShape, survey
 from cobnut._inference.starts.protocol import DECLARATIONS, MOST_SEARCHING_CHAINS, PHASES, ends_of, send_back
@@ -81,11 +81,14 @@ class Search:
             plan = plan._replace(budget=min(budget, _TRIES_BESIDE_INIT), longest_path=0)
         chains.write("search", torch.tensor(plan, dtype=chains.wide, device="cpu"))
         starts = torch.zeros(self.arrays["prior_starts"].shape, dtype=chains.layout.dtype, device="cpu")
-        for rows, model in zip(starts, fits.models, strict=True):
+        flags = np.zeros((len(fits.models), chains.stride), bool)
+        for rows, own_flags, model in zip(starts, flags, fits.models, strict=True):
+            own_flags[chains.places[: model.dim].numpy()] = prior.are_logarithmic(model).numpy()
             # Many fits share these, so they must not depend on one fit's data.
             seed, may_use_data = (self._settings.seed, True) if fits.seed is None else (fits.seed, False)
             rows[:, chains.places[: model.dim]] = prior.prior_starts(model, len(rows), seed, may_use_data)
         chains.write("prior_starts", starts)
+        self._logarithmic = flags.repeat(fits.counts, 0)
 
     def synchronise(self, chains: Chains) -> None:
         """Call it whenever all chains are at iteration 0, until it `has_ended`."""
@@ -102,7 +105,7 @@ class Search:
             model for model, count in zip(self._fits.models, self._fits.counts, strict=True) for _ in range(count)
         ]
         while True:
-            ends = ends_of(chains, self._chains)
+            ends = without_overshoots(ends_of(chains, self._chains), self._logarithmic)
             if not (yield from recentre(chains, ends, models)):
                 sags = yield from beyond_a_valley(chains, ends)
                 if not finish(chains, ends, sags):

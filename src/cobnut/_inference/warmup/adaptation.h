@@ -40,13 +40,16 @@ FUNCTION void switch_estimators(Chain *c, Vectors v) {
     clear_background(c, v);
 }
 
-// A coordinate whose position or gradient has not varied keeps its scale. But that is at least a few times its rounding,
-// or it could never move, and so never learn a better one.
+// A coordinate whose position or gradient has not varied keeps its scale, with two exceptions. It gets at least a few
+// times its rounding, or it could never move. And on an even slope, as in the far tail of a logit, it gets the variance
+// of its positions, so that it speeds up until it is back.
 FUNCTION void update_metric(const Chain *c, Vectors v) {
     GLOBAL const real *moments = stored(v, ESTIMATORS + 4 * c->rare->foreground);
+    const real share = 1.0 / c->rare->foreground_count;
     FOR_LANES(i, SPAN) {
         const wide variance = sqrt((wide)moments[STRIDE + i] / moments[3 * STRIDE + i]);
-        const real rounding = (sizeof(real) == 8 ? 0x1p-50 : 0x1p-21) * v.position[i], least = rounding * rounding;
+        const real rounding = (sizeof(real) == 8 ? 0x1p-50 : 0x1p-21) * v.position[i];
+        const real least = rounding * rounding + (moments[2 * STRIDE + i] != 0 ? share * moments[STRIDE + i] : 0);
         const real kept = v.variance[i] < least ? bounded_variance(least) : v.variance[i];
         v.variance[i] = (variance > 0) & (variance < INFINITY) ? bounded_variance(variance) : kept;
     }
