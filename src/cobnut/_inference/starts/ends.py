@@ -62,10 +62,6 @@ def are_high(ends: Ends) -> np.ndarray:
     return ends.value > ends.value.max(-1, keepdims=True) + math.log(LEAST_STARTING_WEIGHT) - DOUBT * _dims(ends)
 
 
-def lowest_start(ends: Ends) -> np.ndarray:
-    return np.asarray(ends.value.max(-1, keepdims=True) - _BEHIND - _dims(ends))
-
-
 def without_overshoots(ends: Ends, are_logarithmic: np.ndarray) -> Ends:
     """Brings each entry's logarithms and logits back to between its peak and the box.
 
@@ -83,6 +79,6 @@ def choose_ends(ends: Ends, chains: int) -> np.ndarray:
     A path that stopped below a peak has shown nothing. One that stopped above it may lead to a higher mode.
     """
     highest_peak = np.where(ends.converged, ends.value, -np.inf).max(1, keepdims=True)
-    lowest = np.maximum(highest_peak - 1, lowest_start(ends))
+    lowest = np.maximum(highest_peak - 1, ends.value.max(1, keepdims=True) - _BEHIND - _dims(ends))
     counts = ((ends.value >= lowest) & (ends.paths > 0)).sum(1, keepdims=True).clip(1, _MOST_STARTS)
     return np.take_along_axis(np.argsort(-ends.value, 1, kind="stable"), np.arange(chains) % counts, 1)

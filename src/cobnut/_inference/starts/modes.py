@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cobnut._inference.starts.asking import Asking
-from cobnut._inference.starts.ends import DOUBT, LEAST_STARTING_WEIGHT, Ends, are_high, choose_ends, lowest_start
+from cobnut._inference.starts.ends import DOUBT, LEAST_STARTING_WEIGHT, Ends, are_high, choose_ends
 from cobnut._inference.starts.peaks import separate_peaks
 
 _LEAST_WEIGHT = 1e-6  # Beside the heaviest mode's. The normal approximation may be wrong by a large factor.
@@ -78,7 +78,6 @@ def survey(
     places = _leading_places(examined, shape.leading)
     modes, others = yield from _examine(examined, places, dtype)
     others += [ends.at(number) for number in np.flatnonzero(~ends.converged & (ends.value > peaks.value[0] + 1))]
-    others = [end for end in others if end.value >= lowest_start(ends)[0] or not modes]
     modes, weights, doubted, on_ridges = yield from _weigh(modes, places)
     count = min(int((doubted > np.log(_LEAST_WEIGHT)).sum()), shape.modes)
     # Many peaks that only one path each has found mean that many more are unfound (Good, 1953).
