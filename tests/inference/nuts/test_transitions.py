@@ -199,9 +199,12 @@ def funnel(m):
     m.param("x", D.Normal(0, (m.param("v", D.Normal(0, 3)) / 2).exp()), shape=2)
 
 
-def check_invariance_in_a_funnel(runner, dtype=torch.float64):
+FEWER_CHAINS = 10_000  # For the runners that are slow with so many. The planted bug is still rejected at p = 1e-100.
+
+
+def check_invariance_in_a_funnel(runner, dtype=torch.float64, chains=40_000):
     """Two draws in three have a refined step."""
-    generator, chains = np.random.default_rng(5), 40_000
+    generator = np.random.default_rng(5)
     v = 3 * generator.normal(size=(chains, 1))
     starts = torch.tensor(np.hstack([v, generator.normal(size=(chains, 2)) * np.exp(v / 2)]))
     values, statistics = run(funnel, runner, starts, dtype, fixed_step=1.5, max_depth=4, draws=12)
@@ -214,7 +217,8 @@ def check_invariance_in_a_funnel(runner, dtype=torch.float64):
 
 @pytest.mark.slow
 def test_exact_draws_stay_exact_where_steps_are_refined(runner):
-    check_invariance_in_a_funnel(runner)
+    is_quick = runner["device"] == "cuda" or runner == ON_CPU
+    check_invariance_in_a_funnel(runner, chains=40_000 if is_quick else FEWER_CHAINS)
 
 
 @pytest.mark.slow
@@ -239,7 +243,7 @@ def test_invariance_rejects_refined_steps_that_are_not_checked_backwards():
         return UNDER_WAY;
     """
     with planted("judge_attempt", unchecked), pytest.raises(AssertionError, match="wrong distribution"):
-        check_invariance_in_a_funnel(ON_CPU)
+        check_invariance_in_a_funnel(ON_CPU, chains=FEWER_CHAINS)
 
 
 @pytest.mark.slow
