@@ -105,10 +105,11 @@ class Search:
             model for model, count in zip(self._fits.models, self._fits.counts, strict=True) for _ in range(count)
         ]
         while True:
-            ends = without_overshoots(ends_of(chains, self._chains), self._logarithmic)
+            ends = ends_of(chains, self._chains)
             if not (yield from recentre(chains, ends, models)):
                 sags = yield from beyond_a_valley(chains, ends)
                 if not finish(chains, ends, sags):
+                    ends = without_overshoots(ends, self._logarithmic)
                     surveys = yield from self._survey(chains, ends, sags)
                     if not _search_again(chains, [fit for fit, each in surveys.items() if each.may_miss_modes]):
                         self._place(chains, ends, surveys)
