@@ -74,7 +74,7 @@ def test_version_4_keeps_its_draws_and_warms_up_again(name, tmp_path):
     fit = cn.sample(VERSION_4[name], store=store, resume=True, **OPTIONS_4)
     assert fit.complete and torch.equal(fit["effects"][:, :2], before["effects"])
     assert fit["effects"].shape[1] == 8 and fit["effects"].ne(0).all() and fit.stats["n_steps"].gt(0).all()
-    if name.endswith("centred"):  # Read by the present formula, the old position would be far from these data.
+    if name.endswith("centred"):  # The data pin the first effect to 1, within 0.1.
         assert (fit["effects"][..., 0] - 1).abs().max() < 0.5
     else:
         assert "between 2 peaks" in fit.choices["modes"]
