@@ -44,6 +44,41 @@ def test_subtotals_may_be_nearly_half_the_rows(towns, with_two_parts, layout):
     assert_finds(frame, frame.kind == "Any")
 
 
+@pytest.mark.parametrize("states", [4, 50, 2000])
+@pytest.mark.parametrize("layout", ["above", "below", "stacked", "with the nation"])
+def test_subtotals_may_each_have_a_label_of_their_own(states, layout):
+    random = np.random.default_rng(1)
+    state = np.r_[0, np.repeat(np.arange(1, states), random.integers(2, 12, states - 1))]  # One has a single county.
+    counties = pd.DataFrame({"state": [f"S{each}" for each in state], "y": random.poisson(50, len(state))})
+    counties = counties.assign(county=[f"C{row}" for row in counties.index], rate=random.random(len(state)))
+    totals = counties.groupby("state", as_index=False).agg({"y": "sum", "rate": "mean"})
+    frame = pd.concat([totals.assign(county=totals.state), counties])
+    by_state = frame.sort_values("state", kind="stable")
+    nation = pd.DataFrame({"state": ["US"], "county": ["US"], "y": [counties.y.sum()]})
+    frame = {
+        "above": by_state,
+        "below": by_state[::-1],
+        "stacked": frame,
+        "with the nation": pd.concat([nation, by_state]),
+    }[layout]
+    assert_finds(frame, frame.state == frame.county)
+
+
+@pytest.mark.parametrize("subjects", [3, 12, 3000])
+def test_a_row_may_be_half_of_its_group_by_chance_or_by_design(subjects):
+    random = np.random.default_rng(1)
+    weight = random.integers(50, 100, (subjects, 1))
+    columns = {
+        "dose": weight * random.permuted(np.tile([0, 1, 2, 3], (subjects, 1)), axis=1),
+        "baseline": weight * [1, 1, 0, 0],
+        "change": weight * [0, 1, -1, 0],
+        "events": random.poisson(1, (subjects, 4)),
+        "y": random.normal(size=(subjects, 4)),
+    }
+    frame = pd.DataFrame({name: each.ravel() for name, each in columns.items()})
+    assert read(frame.assign(subject=[f"s{row // 4}" for row in frame.index])) == frame.y.tolist()
+
+
 @pytest.mark.parametrize("cancel", [False, True])
 def test_subtotals_of_gains_and_losses(cancel):
     y = np.random.default_rng(1).integers(-900, 900, (200, 2))

@@ -27,6 +27,7 @@ _ROUNDING = 0.011  # A published total often differs from the sum of its rounded
 _EXACT = 1e-9
 _BEYOND_CHANCE = 500  # A whole number n is a sum by chance about once in n times.
 _UNLIKELY = 0.02
+_ROWS_AT_EACH_END = 5000
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
 
@@ -196,31 +197,50 @@ def _blank_totals(labels: Labels, numeric: list[pd.Series]) -> np.ndarray | bool
 
 
 def _unnamed_subtotals(texts: list[Labels], numeric: list[pd.Series]) -> np.ndarray | bool:
-    """The rows with one label, whatever that is, if each is the exact sum of its block."""
-    for column, codes in zip(numeric, map_in_threads(partial(_likely_labels, texts), numeric), strict=True):
-        for labels, code in zip(texts, codes, strict=True):
-            if code is None:
+    """Rows that are each the exact sum of a block: all those with one label, or one row of every label."""
+    clues = [*map_in_threads(partial(_clues, texts), numeric)]
+    for column, own in zip(numeric, clues, strict=True):
+        for labels, clue in zip(texts, own, strict=True):
+            if clue.code is None:
                 continue
-            (values,), marked = _amounts([column]), labels.codes == code
+            (values,), marked = _amounts([column]), labels.codes == clue.code
             others = [each for each in texts if each is not labels]
             if any(_are_sums_of_blocks(values, marked, each) for each in _blocks(labels, marked, others, numeric)):
                 return np.asarray(marked)
+    for place, groups in enumerate(texts):
+        likely = [column for column, own in zip(numeric, clues, strict=True) if own[place].has_half_of_a_group]
+        if (found := _sums_within_groups(groups, likely)).any():
+            return found
     return False
 
 
-def _likely_labels(texts: list[Labels], column: pd.Series) -> list[int | None]:
+class _Clue(NamedTuple):
+    """What the sums of one column, by the labels of another, suggest."""
+
+    code: int | None = None  # The label that subtotals may share.
+    has_half_of_a_group: bool = False  # Whether some row holds as much as the others with its label.
+
+
+def _clues(texts: list[Labels], column: pd.Series) -> list[_Clue]:
     (values,) = _amounts([column])
+    # If every group has its total, one is near an end of the table, or else the largest amount is one.
+    end, top = min(len(values), _ROWS_AT_EACH_END), values.argmax()
+    rows = np.r_[-end:end, top]
+
+    def clue(labels: Labels) -> _Clue:
+        sums = labels.sums(values)
+        has_half = _equal(2 * values[rows], sums[labels.codes[rows]], _EXACT).any()
+        return _Clue(_holding_half(labels, values, sums, values[top]), bool(has_half))
+
     with np.errstate(all="ignore"):  # Each thread has its own setting.
-        largest = values.max()
-        return [_holding_half(each, values, largest) if len(each.distinct) < len(values) else None for each in texts]
+        return [clue(each) if len(each.distinct) < len(values) else _Clue() for each in texts]
 
 
-def _holding_half(labels: Labels, values: np.ndarray, largest: float) -> int | None:
+def _holding_half(labels: Labels, values: np.ndarray, sums: np.ndarray, largest: float) -> int | None:
     """The code of the label that holds as much as all others together, and in fewer rows, as subtotals must.
 
     Only amounts of both signs allow several such labels. The one with the largest amounts is then taken.
     """
-    sums = labels.sums(values)
     holds_half = np.abs(2 * sums - sums.sum()) < _EXACT * (np.abs(sums).sum() + largest)  # The sums may cancel.
     if not holds_half.any():
         return None
@@ -259,6 +279,35 @@ def _are_sums_of_blocks(values: np.ndarray, marked: np.ndarray, blocks: np.ndarr
     # Doses may add up by design, to the same sum in every block, so each distinct sum counts as evidence once.
     distinct = np.abs(pd.unique(totals[(counts > 1) & (totals != 0)]))
     return bool(len(distinct) > 1 and np.where(distinct % 1, 100, distinct).prod() >= _BEYOND_CHANCE)
+
+
+def _sums_within_groups(groups: Labels, numeric: list[pd.Series]) -> np.ndarray:
+    """In each group the row that is the exact sum of the others, as a state's row is among those of its counties."""
+    found = np.zeros(len(groups.codes), dtype=bool)
+    if not (proven := [rows for x in _amounts(numeric) if (rows := _halves_of_groups(groups, x)) is not None]):
+        return found
+    rows = np.flatnonzero(np.all(proven, 0) & (groups.sums(np.ones(len(found))) > 1)[groups.codes])
+    # A state equals its only county. Its row is then the one that lies where the other states' do.
+    first_rows = np.unique(groups.codes, return_index=True)[1]
+    are_above = 2 * np.isin(rows, first_rows).sum() > len(rows)
+    found[rows[~pd.Index(groups.codes[rows]).duplicated("first" if are_above else "last")]] = True
+    return found
+
+
+def _halves_of_groups(groups: Labels, values: np.ndarray) -> np.ndarray | None:
+    """The rows that hold half of their group's sum, if nearly every group has one, by neither chance nor design."""
+    sums, sizes, filled = (groups.sums(each) for each in (values, np.abs(values), np.abs(np.sign(values))))
+    is_half = np.abs(2 * values - sums[groups.codes]) <= _EXACT * sizes[groups.codes]
+    is_telling = (filled > 2) & (np.abs(sums) > _EXACT * sizes)
+    is_summed = is_telling & (groups.sums(is_half.astype(float)) > 0)
+    if is_summed.sum() < max(2, 0.9 * is_telling.sum()):
+        return None
+    # Doses of 1, 2 and 3 times a subject's weight add up by design, and so have the same shares in every group.
+    shares = (groups.sums(values**2) / sums**2)[is_summed].round(9)
+    totals = np.abs(sums[is_summed] / 2)
+    odds = np.where(totals % 1, 100, totals) / filled[is_summed]  # Any of a group's rows might be the sum by chance.
+    is_proven = len(np.unique(shares)) >= min(len(shares), 8) and np.maximum(odds, 1).prod() >= _BEYOND_CHANCE
+    return is_half if is_proven else None
 
 
 def _is_bare_total(row: int, numeric: list[pd.Series], sums: list[float], texts: list[Labels]) -> bool:
