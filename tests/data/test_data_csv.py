@@ -108,6 +108,14 @@ def test_same_result_as_the_clean_file(load, case):
         ("x,y\n1,NO\n2,NA\n", {}, [1, 0]),
         ("x,y\nNA,US\n2,NA\n", {}, [1, 0]),
         ('x,y\nNA,male\n2,"NA"\n', {}, [1, 0]),
+        ('"x","y"\n1,"male"\n2,"NA"\n', {}, [1, 0]),
+        ('"","x","y"\n"1",1,"male"\n"2",2,"NA"\n', {}, [1, 0]),
+        ('"x","y"\n"NA","US"\n"2","NA"\n', {}, [1, 0]),
+        ("x,y\n1,EU\n2,NA\n3,?\n", {"na_values": "?"}, [0, 1, -1]),
+        ("x,y\n1,10\n2,.\n3,9\n", {"factors": "y", "na_values": "."}, [1, -1, 0]),
+        ("x,y\n1,10\n2,.\n3,9\n4,\n", {"factors": "y", "keep_default_na": False}, [1, 2, 0, -1]),
+        ("x,y\n1,10\n2,.\n3,9\n", {"factors": "y", "coords": {"y": [9, 10, "."]}}, [1, 2, 0]),
+        ("x,y\n1,a\n2,?\n", {"factors": "y"}, [1, 0]),
         ("x,y\nNA,Mild\n2,None\n", {}, [0, 1]),
         ("x,y\nNA,male\n2,NA\n", {"na_values": "NA"}, [0, -1]),
         ("x,y\nNA,male\n2,NA\n", {"coords": {"y": ["male", "NA"]}}, [0, 1]),
@@ -141,6 +149,12 @@ def test_factors(load, cells, labels, codes):
     assert (data.coords, read(data, "g")) == ({"g": labels}, codes)
 
 
+@pytest.mark.parametrize("mark", [".", "?", "-", "n.a.", '"?"'])
+def test_factors_does_not_make_a_level_of_a_blank_among_numbers(load, mark):
+    with pytest.raises(ValueError, match=r"'week' has .* may mark a blank.*na_values=.*coords="):
+        read(load(f"week,y\n10,1\n{mark},2\n9,3\n", factors="week"), "week")
+
+
 def test_whole_numbers_and_truth_keep_their_types_however_they_are_spelled(load):
     data = load("n;on;day\n\u22121.000;tRue ;1.2.2024\n2;False;2.2.2024\n", thousands=".")
     assert repr([read(data, "n"), read(data, "on")]) == "[[-1000, 2], [True, False]]"
@@ -166,7 +180,11 @@ def test_coords_match_a_label_by_its_spelling(load):
         ("x,y\n1,5%\n2,6%\n", {}, "'5%' .*symbol"),
         ("x,y\n1,male\nNA,female\n2,NA\n", {}, "'y' has 'NA'.*na_values='NA'.*factors="),
         *((f"x,y\n1,a\n2,{word}\n", {}, f"'y' has '{word}'") for word in ("NA", "n/a", "NaN", "NULL", "#N/A", "#REF!")),
-        *((f"x,y\n1,a\n2,{sign}\n", {}, f"'y' has '[{sign}]' among") for sign in "?.-"),
+        *((f"x,y\n1,a\n2,{sign}\n", {}, f"'y' has '[{sign}]' among") for sign in "?.-:"),
+        *((f"x,y\n1,a\n2,{word}\n", {}, f"'y' has '{word}' among") for word in ("n.a.", "N.A.")),
+        *((f'"x","y"\n"1","a"\n"2","{word}"\n', {}, f"'y' has '[{word}]+' among") for word in ("NA", "?")),
+        ('"x","y"\n1,"a"\n"NA","NA"\n', {}, "'y' has 'NA' among"),
+        ("x,y\n1,NA\n2,EU\n3,AS\n4,?\n", {}, r"na_values='\?' to"),
         ("x,y\n1,+\n2,-\n3,..\n", {}, "'y' has '[.][.]' among"),
         ("x,y\n1,NY\n2,CA\n3,NA\n", {}, "'y' has 'NA'"),
         ('x,y\n1,EMEA\n2,"NA"\n3,NA\n', {}, "'y' has 'NA'"),
@@ -222,6 +240,9 @@ def test_a_bare_marker_in_new_rows_or_among_groups_means_what_it_did_in_the_fit(
     assert cn.predict(model, fit, load("g,x\nNA,1\nEMEA,1\n", factors="g"), new_levels="sample")["mean"].shape[-1] == 2
     with pytest.raises(ValueError, match=r"'g' has 'NA'.*na_values="):
         cn.sample_many(model, load("g,y\nEMEA,1\nNA,2\n"), by="g")
+    fit = fitted("g,y\n10,1\n9,2\n", factors="g")
+    with pytest.raises(ValueError, match=r"'g' has '\?'.*na_values="):
+        cn.predict(model, fit, load("g,x\n?,1\n9,1\n", factors="g"), new_levels="sample")
 
 
 def test_likely_slips_warn(load):

@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import chain, compress, islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cobnut._data.data_values import MAX_DIGITS, MISSING, Unparsed, clean_labels, encode, locate
+from cobnut._data.data_values import MAX_DIGITS, MISSING, Unparsed, Values, clean_labels, encode, locate
 from cobnut._support.source_lines import warn_here
 
 _NUMBER = re.compile(r"[-+]?(([0-9]++\.?+[0-9]*+|\.[0-9]++)(e[-+]?[0-9]++)?|inf|infinity)", re.IGNORECASE)
@@ -22,11 +22,15 @@ _TOO_LONG = re.compile(rf"[-+.,0-9]{{{MAX_DIGITS + 1}}}")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
 _ALSO_NAMES = {"NO", "N", "F"}  # If these are the only answers, they may be codes, and NA Namibia or sodium.
 _NAMES = {"None", "none", "NONE", "Na", "Nan"}  # Among labels these are ordinary words.
+# The words for a blank, as programs spell them.
+_USUAL_SPELLINGS = {form for x in MISSING for form in (x, x.upper(), x.title(), x.replace("nan", "NaN"))}
 # Other marks that pandas, databases and spreadsheets write where they have no value.
 _NO_VALUE = {"NaT", "\\N", "(null)", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 # People and statistical offices write signs. Beside a plus, though, a minus is a label.
 _MINUSES = {"-", "--", "---", "\u2013", "\u2014", "\u2212"}
-_SIGNS = {"?", "??", "???", ".", "..", "...", "\u2026"}
+_SIGNS = {"?", "??", "???", ".", "..", "...", "\u2026", ":"}
+_ABBREVIATIONS = {"n.a.", "N.A.", "N.a.", "n.a", "N.A", "n. a.", "N. A.", "N/a", "#NA"}
+_MARKS = _NO_VALUE | _SIGNS | _ABBREVIATIONS
 # The countries of ISO 3166, the other codes that the EU uses, and the continents. Among these, NA is a place too.
 _PLACES = (
     "AD AE AF AG AI AL AM AN AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS BT BV BW BY "
@@ -42,6 +46,11 @@ _PLACES = (
 def looks_numeric(cell: str) -> bool:
     """Whether a person would read the cell as a number, in any convention."""
     return bool(_NUMBER.fullmatch(cell) or _FORMATTED.fullmatch(cell) or _TOO_LONG.match(cell))
+
+
+def _are_mostly_numbers(words: Sequence[Any]) -> bool:
+    sample = words[:: len(words) // 1000 + 1]
+    return 2 * sum(looks_numeric(str(each)) for each in sample) >= len(sample)
 
 
 def _decimal_marks(cells: Iterable[str]) -> Iterable[str]:
@@ -61,8 +70,7 @@ class Spelling:
         # Finds a mark that groups no thousands, as in 1.5, which must not become 15.
         self.stray_mark = self.thousands and rf"{re.escape(self.thousands)}(?<=\d.)(?!\d{{3}}(?!\d))\d"
         self.missing = MISSING if options.get("keep_default_na", True) and options.get("na_filter", True) else set()
-        forms = ((word, word.upper(), word.title(), word.replace("nan", "NaN")) for word in self.missing)
-        self.markers = set(chain(*forms))  # As programs spell them.
+        self.markers = _USUAL_SPELLINGS if self.missing else set()
         self.truth = {word.lower(): True for word in ["true", *(options.get("true_values") or ())]}
         self.truth |= {word.lower(): False for word in ["false", *(options.get("false_values") or ())]}
 
@@ -77,7 +85,7 @@ class Spelling:
         sample = filled[:: len(filled) // 1000 + 1]
         if filled and all(word.lower() in self.truth for word in filled):
             return _with_blanks([self.truth[word.lower()] for word in filled], present, factor)[rows]
-        if 2 * sum(map(looks_numeric, sample)) >= len(sample):
+        if _are_mostly_numbers(filled):
             if isinstance(found := self._numbers(filled), str) and not factor:
                 _, place = locate(np.array([word == found for word in words])[rows])
                 raise ValueError(f"Column {name!r} has {found[:40]!r}{place}, {_advice(name, found)}")
@@ -89,7 +97,17 @@ class Spelling:
             words = [word if self.is_filled(word) or word.lower() == "none" else "" for word in words]
         if not factor:
             _warn_of_near_duplicates(name, words)
-        return encode(rows, words)
+        return self._in_numeric_order(encode(rows, words)) if factor else encode(rows, words)
+
+    def _in_numeric_order(self, factor: Values) -> Values:
+        """Numbers among which a mark such as ? stays a label keep their order, and the marks come last."""
+        labels = factor.labels or []
+        marks = sorted((_MARKS | _MINUSES | _USUAL_SPELLINGS).intersection(labels))
+        others = [label for label in labels if label not in marks] if marks else []
+        if len(others) < 2 or isinstance(numbers := self._numbers(others), str):
+            return factor
+        ordered = [*(others[place] for place in np.argsort(numbers, kind="stable")), *marks]
+        return encode(np.append(pd.Index(ordered).get_indexer(pd.Index(labels)), -1)[factor.array], ordered, sort=False)
 
     def _numbers(self, words: list[str]) -> np.ndarray | str:
         """The words as numbers, or else the first that is not clearly one."""
@@ -123,31 +141,40 @@ class TextColumn(Unparsed):
             self._parsed[factor] = self.file.spelling.interpret(name, *self.words(), factor)
         return self._parsed[factor]
 
-    def refuse_blank_marker(self, name: str, labels: list[Any], levels: Sequence[Any] = ()) -> None:
-        """Refuses a label such as NA that stands without quotes, since readr and others write a blank that way.
+    def refuse_blank_marker(self, name: str, labels: list[Any], is_factor: bool, levels: Sequence[Any] = ()) -> None:
+        """Refuses a label such as NA or ?, since many programs and people write a blank that way.
 
-        `levels` are known to be labels, as those of a fit are.
+        `factors=` settles that it is a label, except among numbers, which need that option anyway. `levels` are known
+        to be labels, as those of a fit are.
         """
-        file = self.file
-        if not file.spelling.missing:
+        if not self.file.spelling.missing:
             return
-        markers = (file.spelling.markers | _NO_VALUE | _SIGNS) - (_NAMES - file.blanks_of_numbers)
+        markers = (_USUAL_SPELLINGS | _MARKS) - (_NAMES - self.file.blanks_of_numbers)
         markers |= set() if "+" in labels or "+" in levels else _MINUSES
-        found = sorted(markers.intersection(labels).difference(levels))
-        if not found or {str(label).upper() for label in (*labels, *levels)}.issubset(_PLACES.split()):
+        if not (found := sorted(markers.intersection(labels).difference(levels))):
             return
-        if bare := [*filter(self._is_ever_bare, found)]:
+        others = [label for label in (*labels, *levels) if label not in found]
+        if others and _are_mostly_numbers(others):
+            as_label = f"list the labels in coords={{{name!r}: [...]}}"
+        elif is_factor:
+            return
+        else:
+            as_label, places = f"factors=[{name!r}]", _PLACES.split()
+            if {str(label).upper() for label in others}.issubset(places):
+                found = [word for word in found if word.upper() not in places]
+            found = [word for word in found if not self._is_text_by_its_quotes(word)]
+        if found:
             raise ValueError(
-                f"Column {name!r} has {bare[0]!r} among its labels, which may mark a blank. Pass na_values="
-                f"{bare if bare[1:] else bare[0]!r} to cn.Data if it does, or factors=[{name!r}] if it is a label."
+                f"Column {name!r} has {found[0]!r} among its labels, which may mark a blank. Pass na_values="
+                f"{found if found[1:] else found[0]!r} to cn.Data if it does, or {as_label} if it is a label."
             )
 
-    def _is_ever_bare(self, word: str) -> bool:
-        """Whether the word fills a cell of this column without quotes, and was not already read as a blank."""
-        if not self._is_quoted(word):
-            return True
+    def _is_text_by_its_quotes(self, word: str) -> bool:
+        """Whether the word has quotes wherever it is a label of this column, in a file that gives a blank none."""
+        if not self._is_quoted(word) or self.file.quotes_blanks(word):
+            return False
         readings = (self.words(), self.words(self.file.without_bare([word])))
-        return len({np.array([each == word for each in words])[rows].sum() for rows, words in readings}) > 1
+        return len({np.array([each == word for each in words])[rows].sum() for rows, words in readings}) == 1
 
     def words(self, text: bytes | None = None) -> tuple[np.ndarray, list[str]]:
         """For each row its position among the distinct cells, and those. A blank is the empty word."""

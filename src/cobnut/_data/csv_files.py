@@ -46,7 +46,9 @@ class CsvFile:
         head = self._read(self.text, dtype=object, converters=None, nrows=200, on_bad_lines="skip")
         words = {name: filter(self.spelling.is_filled, map(str.strip, x.dropna())) for name, x in head.items()}
         self.is_text = {name: not all(map(looks_numeric, each)) for name, each in words.items()}
-        self.blanks_of_numbers = {cell for name, x in head.items() if not self.is_text[name] for cell in x}
+        numeric = [cells.dropna().tolist() for name, cells in head.items() if not self.is_text[name]]
+        self.blanks_of_numbers = {cell for cells in numeric for cell in cells}
+        self._first_numbers = [cell for cells in numeric for cell in [*filter(looks_numeric, cells)][:1]]
 
     def _find_layout(self) -> tuple[layout.Row | None, set[str]]:
         """Completes the options. Returns the header, if every row must fit it, and the cells of the first rows."""
@@ -138,6 +140,11 @@ class CsvFile:
         mark, bare = re.escape(self.options["sep"]).encode(), "|".join(map(re.escape, words)).encode()
         cell = rb"(?<![^%s\n]) *+(?:(%s)|(?:%s) *(?=[%s\r\n]))" % (mark, layout.QUOTED, bare, mark)
         return re.sub(cell, lambda match: match[0] if match[1] else b'""', self.text)
+
+    def quotes_blanks(self, word: str) -> bool:
+        """Whether the word has quotes even where it is a blank among numbers, or else whether the numbers have."""
+        cells = [word] if word in self.blanks_of_numbers else self._first_numbers
+        return bool(cells) and self.without_bare(cells) == self.text
 
     def _read(self, text: bytes | str, **changes: Any) -> pd.DataFrame:
         sep, source = self.options["sep"], io.BytesIO(text) if isinstance(text, bytes) else text

@@ -46,7 +46,7 @@ class Data:
         factors: Entries to treat as labels. Like strings, dates and categoricals, they become 0-based codes
             (category order, the order of time, else sorted; -1 for a blank) and a labelled dimension of the same name.
         one_based: Entries whose indices count from 1. They are shifted down by one.
-        zero_based: Indices in a JSON file that count from 0, though none of their values is 0.
+        zero_based: Indices that count from 0, though they have no 0 in a JSON file, or a fit's counted from 1.
         coords: Labels by dimension name. For a factor they fix the levels and their order.
         totals: What to do with a table's rows that total other rows: "error", "drop" or "keep".
         parse_dates: Entries that must be dates, or `False` to take no label for a date.
@@ -177,9 +177,9 @@ class Data:
         is_settled = levels is not None and None not in find_by_spelling(values.labels or [], levels)
         if (required or values.alphabetical) and named is not False and not is_settled:
             values = self._as_dates(name, values, required)
-        is_declared = levels is not None or name in self._factors or self._is_new_rows
+        is_declared = levels is not None or self._is_new_rows
         if values.labels and not is_declared and isinstance(column := self._entries[name], TextColumn):
-            column.refuse_blank_marker(name, values.labels)
+            column.refuse_blank_marker(name, values.labels, name in self._factors)
         if values.dayfirst is not None:
             self._orders_used.add(values.dayfirst)
         return values

@@ -32,10 +32,10 @@ def with_factor(data: Data, name: str) -> Data:
 
 def refuse_blank_marker(data: Data, name: str, levels: Sequence[Any] = ()) -> None:
     """Asks about a bare NA or the like in a file's column that is about to be read as a factor with these `levels`."""
-    if isinstance(column := data._entries[name], TextColumn) and name not in {*data._factors, *data._coords}:
+    if isinstance(column := data._entries[name], TextColumn) and name not in data._coords:
         labels = convert(name, column, True).labels or []
         if not are_times([*labels, *levels]):
-            column.refuse_blank_marker(name, labels, levels)
+            column.refuse_blank_marker(name, labels, name in data._factors, levels)
 
 
 def has_date_options(data: Data) -> bool:
