@@ -150,6 +150,24 @@ def test_indices_from_one_and_numbers_as_labels_are_remembered(tmp_path):
         cn.predict(model, fit, tmp_path / "new.csv")["mean"], fit["a"][..., 1:2] + fit["b"][..., 1:]
     )
     torch.testing.assert_close(cn.predict(model, fit)["mean"], fit["a"][..., [0, 2, 1]] + fit["b"][..., [1, 0, 1]])
+    from_zero = cn.predict(model, fit, cn.Data({"level": [0], "code": [50]}, zero_based="level"))
+    torch.testing.assert_close(from_zero["mean"], fit["a"][..., :1] + fit["b"][..., :1])
+
+
+@pytest.mark.parametrize("is_female", [lambda sex: sex == "female", lambda sex: sex == 0, lambda sex: sex < 1])
+def test_a_label_that_is_only_compared_cannot_be_new(is_female):
+    def model(m, shop, sex, y):
+        a, b = m.param("a", D.Normal(0, 1), dims="shop"), m.param("b", D.Normal(0, 1))
+        m.observe("y", D.Normal(a[shop] + b * is_female(sex) + b * (shop == "p"), 1), y)
+
+    data = {"shop": ["p", "q"], "sex": ["female", "male"], "y": [0.0, 1.0]}
+    fit = with_draws(model, data, a=normals(1, 2, 2), b=normals(1, 2))
+    for new_levels in ("error", "sample"):
+        with pytest.raises(ValueError, match=r"'sex' has \['F'\].*only compares") as caught:
+            cn.predict(model, fit, {"shop": ["p"], "sex": ["F"]}, new_levels=new_levels)
+        assert "new_levels" not in str(caught.value)
+    with pytest.raises(ValueError, match=r"'shop' has \['r'\].*new_levels="):
+        cn.predict(model, fit, {"shop": ["r"], "sex": ["male"]})
 
 
 @pytest.mark.slow

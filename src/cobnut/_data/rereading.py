@@ -1,7 +1,7 @@
 """The same `Data` with other entries or options, and the options that a fit keeps in order to read new rows."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,9 @@ def spelling_of(data: Data) -> dict[str, Any]:
     return dict(json.loads(json.dumps(options, default=_as_list)))
 
 
-def as_new_rows(data: Data, spelling: dict[str, Any]) -> Data:
-    """A copy that is read with the `spelling` of a fit's data, except where it was given options of its own."""
-    changed = Data(data)
+def as_new_rows(data: Data, spelling: dict[str, Any], one_based: Iterable[str]) -> Data:
+    """A copy that is read with the `spelling` and `one_based` of a fit's data, unless it has options of its own."""
+    changed = Data(data, one_based=[name for name in one_based if name not in data._zero_based])
     changed._dates = {name: value for name, value in spelling.items() if name not in _CSV_SPELLING} | data._dates
     changed._is_new_rows = True
     options = {name: value for name, value in spelling.items() if name in _CSV_SPELLING}

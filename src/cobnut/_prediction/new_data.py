@@ -1,7 +1,9 @@
 """Reads new rows as a fit's own were read: with the same options, types, codes and constants."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from cobnut._data.rereading import as_new_rows, refuse_blank_marker, with_entrie
 from cobnut._model.outcomes import class_labels
 from cobnut._model.running import BoundModel, ModelFunction
 from cobnut._prediction.new_labels import as_fitted_labels, extended_labels
+from cobnut._prediction.replay.dry_run import DryRun
 from cobnut._prediction.replay.replay import WithoutOutcomes
 from cobnut._results.fit import Fit, constant_data, contents_of, inputs_of
 from cobnut._results.inputs import Inputs
@@ -29,7 +32,8 @@ def bind(model: ModelFunction, fit: Fit, data: Any, new_levels: str | None) -> B
     if not inputs and set(contents_of(fit).homes.values()) - {"posterior"}:
         raise ValueError("fit holds predictions or likelihoods. Give the fit that they were made from.")
     dtype = next((fit[name].dtype for name in fit if fit[name].is_floating_point()), torch.float64)
-    rows = training_data(fit) if data is None else _aligned(fit, Data(data), new_levels)
+    only_compared = functools.cache(lambda: _only_compared(model, fit))  # Needed only if a label is new.
+    rows = training_data(fit) if data is None else _aligned(fit, Data(data), new_levels, only_compared)
     frozen = (
         inputs.numbers | {name: constant_data(fit)[key] for name, key in inputs.constants.items()} if inputs else {}
     )
@@ -58,11 +62,26 @@ def training_data(fit: Fit) -> Data:
     return Data(entries, factors=rows.values(), coords=coords)
 
 
-def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
+def _only_compared(model: ModelFunction, fit: Fit) -> set[str]:
+    """The factors that the model compares with some of their labels, and that neither index nor size anything."""
+    if not (inputs := inputs_of(fit)):
+        return set()
+    try:
+        fitted = bind(model, fit, None, None)
+    except ValueError:  # It is not the fitted model, which a later check reports.
+        return set()
+    with warnings.catch_warnings(action="ignore"):
+        codes = DryRun(fitted).run.codes
+    # A loop over all the codes serves as an index.
+    by_code = {name for name, seen in codes.compared_codes.items() if len(seen) < len(inputs.levels.get(name, ()))}
+    return (codes.compared | by_code) - {name for name, _ in codes.indexed} - set(inputs.parameter_dims)
+
+
+def _aligned(fit: Fit, data: Data, new_levels: str | None, only_compared: Callable[[], set[str]]) -> Data:
     """`data`, with the fit's levels first in each factor and parameter's axis. Rows keep their own labels."""
     if not (inputs := inputs_of(fit)):
-        return Data(data, coords=extended_labels(data, fit.coords, new_levels))
-    data = as_new_rows(data, inputs.spelling)
+        return Data(data, coords=extended_labels(data, fit.coords, new_levels, only_compared))
+    data = as_new_rows(data, inputs.spelling, _present(data, inputs.one_based).values())
     factors = _present(data, inputs.levels)
     for name, column in factors.items():
         refuse_blank_marker(data, column, inputs.levels[name])
@@ -74,7 +93,7 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
             if isinstance(cells := raw_entry(data, column), TextColumn)
         },
     )
-    data = Data(data, factors=factors, one_based=_present(data, inputs.one_based))
+    data = Data(data, factors=factors)
     sized = {dim: labels for dim, labels in fit.coords.items() if dim in inputs.parameter_dims}
     # A fit that saw only "yes" knows what "no" is.
     answers = {
@@ -82,7 +101,7 @@ def _aligned(fit: Fit, data: Data, new_levels: str | None) -> Data:
         for name, labels in inputs.levels.items()
         if name in inputs.outcomes and len(labels) == 1
     }
-    return Data(data, coords=extended_labels(data, sized | inputs.levels | answers, new_levels))
+    return Data(data, coords=extended_labels(data, sized | inputs.levels | answers, new_levels, only_compared))
 
 
 def _present(data: Data, names: Iterable[str]) -> dict[str, str]:

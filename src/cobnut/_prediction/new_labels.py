@@ -1,6 +1,7 @@
 """Gives the labels of new rows the codes that they had in a fit, and new ones the codes after those."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,14 @@ def _meaning(label: Any) -> Any:
     return str(label)
 
 
-def extended_labels(data: Data, dimensions: dict[str, list[Any]], new_levels: str | None) -> dict[str, list[Any]]:
+def extended_labels(
+    data: Data, dimensions: dict[str, list[Any]], new_levels: str | None, only_compared: Callable[[], set[str]]
+) -> dict[str, list[Any]]:
     """Each dimension's fitted labels, followed by its new ones.
 
     Factors with the same text labels, as home and away teams have, index the same things and so grow alike.
     """
-    unseen = {dim: _unseen(data, dim, old, new_levels) for dim, old in dimensions.items()}
+    unseen = {dim: _unseen(data, dim, old, new_levels, only_compared) for dim, old in dimensions.items()}
     found = {}
     for dim, old in dimensions.items():
         is_text = any(isinstance(label, str) for label in old)
@@ -44,8 +47,10 @@ def extended_labels(data: Data, dimensions: dict[str, list[Any]], new_levels: st
     return found
 
 
-def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> list[Any]:
-    """The dimension's labels that the fit lacks. Raises unless `new_levels` allows them."""
+def _unseen(
+    data: Data, dim: str, old: list[Any], new_levels: str | None, only_compared: Callable[[], set[str]]
+) -> list[Any]:
+    """The dimension's labels that the fit lacks. Raises unless `new_levels` allows them, and they can be drawn."""
     # Where the data index a dimension by number, its labels can only grow at the end.
     if (unseen := unknown_labels(data, dim, old)) is None:
         given = dimension_labels(data, dim) or old
@@ -55,8 +60,11 @@ def _unseen(data: Data, dim: str, old: list[Any], new_levels: str | None) -> lis
                 "Start it with those, or leave it out."
             )
         unseen = given[len(old) :]
-    if unseen and new_levels != "sample":
+    has_no_prior = bool(unseen and new_levels) and dim in only_compared()
+    if has_no_prior or (unseen and new_levels != "sample"):
         remedy = 'pass new_levels="sample" to draw such groups from their prior' if new_levels else "leave out its rows"
+        if has_no_prior:
+            remedy = f"leave out its rows: the model only compares {dim!r}, so it has nothing to draw for a new label"
         raise ValueError(
             f"{dim!r} has {brief(unseen)}, which the fit has not seen; it knows {brief(old)}. "
             f"Correct the spelling, or {remedy}."

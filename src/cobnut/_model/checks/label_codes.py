@@ -23,6 +23,7 @@ _ARITHMETIC = {
     "log1p", "xlogy", "lgamma", "sigmoid", "tanh", "sin", "cos", "mm", "mv", "bmm", "dot", "addmm", "addmv", "sum",
     "mean", "var", "std", "cumsum", "prod", "binary_cross_entropy_with_logits",
 }  # fmt: skip
+_ORDERINGS = {"lt", "le", "gt", "ge"}
 
 _NO_NUMBERS = (str, list, tuple, datetime.date, np.datetime64)  # torch finds no tensor equal to these.
 
@@ -45,6 +46,7 @@ class LabelCodes:
     def __init__(self) -> None:
         self._codes: weakref.WeakKeyDictionary[Any, Labelled] = weakref.WeakKeyDictionary()
         self.compared: set[str] = set()  # The entries that have been compared with a label.
+        self.compared_codes: dict[str, set[int]] = {}  # By entry, the codes that it has been compared with.
         self.indexed: set[tuple[str, int]] = set()  # Each entry that is an index, with the length of its axis.
 
     def mark(self, tensor: torch.Tensor, labelled: Labelled) -> None:
@@ -65,10 +67,17 @@ class LabelCodes:
     def inspect(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         if name in _ARITHMETIC:
             self.refuse_arithmetic(name, args)
+        if name in ("eq", "ne", *_ORDERINGS) and isinstance(args[1], int) and (labelled := self.find(args[0])):
+            self._note_comparison(name, labelled, args[1])
         result = run()
         if name in _KEEPS_CODES and (labelled := self.find(args[0])):
             self.mark(result, labelled)
         return result
+
+    def _note_comparison(self, name: str, labelled: Labelled, code: int) -> None:
+        finds_blanks = code < 0 or (code == 0 and name in ("lt", "ge"))
+        if not finds_blanks:
+            self.compared_codes.setdefault(labelled.name, set()).add(code)
 
     @contextlib.contextmanager
     def comparing_with_labels(self) -> Iterator[None]:
