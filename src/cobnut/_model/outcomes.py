@@ -27,7 +27,7 @@ def labels_in(run: Run, value: Tensor) -> Labelled | None:
 def as_outcome(run: Run, subject: str, dist: Distribution, value: Tensor) -> Tensor:
     """`value` in the model's dtype. A blank label is a missing outcome, NaN."""
     if isinstance(getattr(dist, "base_dist", dist), Categorical):
-        run.json_indices.refuse(run.tracer, value)
+        run.json_indices.check_classes(value)
     numbers = value.to(torch.get_default_dtype())
     if not (labelled := labels_in(run, value)):
         return numbers

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cobnut._compiler.ir.graph import View
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._model.checks.json_arrays import JsonIndices
 from cobnut._model.checks.label_codes import LabelCodes
+from cobnut._model.checks.one_based.json_indices import JsonIndices
 from cobnut._model.checks.truncation import Declaration, Truncation
 from cobnut._model.dimensions import Dimensions, Shape
 from cobnut._model.origins import Origin
@@ -65,6 +65,7 @@ class Run:
     read: Reader
     dimensions: Dimensions
     codes: LabelCodes
+    json_indices: JsonIndices
     frozen: Mapping[str, Any] | None = None  # The constants of the fit that is being replayed.
     spares: dict[str, Any] = field(default_factory=dict)  # The value that fills each observation's masked rows.
     known_outcomes: Mapping[str, Shape] = field(default_factory=dict)  # While predicting: the fit's observations.
@@ -83,7 +84,6 @@ class Run:
     truncations: dict[str, Truncation] = field(default_factory=dict)  # Those whose mass may depend on parameters.
     observed_labels: set[str] = field(default_factory=set)  # The entries whose codes are the classes of an outcome.
     indexed: set[tuple[Origin, int]] = field(default_factory=set)  # What lies behind each axis that the data index.
-    json_indices: JsonIndices = field(default_factory=JsonIndices)
     scored: list[Scored] = field(default_factory=list)  # The model's own calls of `log_prob`.
     failed_checks: list[str] = field(default_factory=list)  # Messages for the checks that those calls failed.
     marks_with_nan: bool = False  # Whether one of those calls may give NaN for an argument out of range.

@@ -16,10 +16,12 @@ from cobnut._compiler.tracing.escapes import EscapeGuard
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._data.data import Data, Entry, entry_names, read_entry, read_factor
 from cobnut._model.checks.blanks import BlankTracer
+from cobnut._model.checks.empty_arrays import completing_empty_arrays
 from cobnut._model.checks.event_axes import check_event_axes, note_event_axes
 from cobnut._model.checks.index_checks import IndexChecks
-from cobnut._model.checks.json_arrays import json_arrays
 from cobnut._model.checks.label_codes import LabelCodes, Labelled
+from cobnut._model.checks.one_based.json_indices import JsonIndices
+from cobnut._model.checks.one_based.subtracted_one import refusing_subtracted_ones
 from cobnut._model.checks.whole_numbers import WholeNumbers
 from cobnut._model.dimensions import Dimensions, Shape
 from cobnut._model.log_probs import checking_log_probs
@@ -151,23 +153,27 @@ class BoundModel:
     ) -> Run:
         codes = LabelCodes()
         tracer = BlankTracer(codes, exact)
-        run = Run(tracer, read, Dimensions(self.data, batched), codes, self.frozen, dict(self.spares))
+        run = Run(
+            tracer, read, Dimensions(self.data, batched), codes, JsonIndices(tracer), self.frozen, dict(self.spares)
+        )
         arguments: dict[str, Any] = {name: entry.value for name, entry in self.entries.items()}
         for name, entry in self.entries.items():
             if isinstance(entry.value, torch.Tensor):
                 arguments[name] = tracer.data(entry.value, Origin("data", name))
-                if entry.may_count_from_one:
-                    run.json_indices.mark(arguments[name], name)
                 if entry.is_codes and (factor := read_factor(self.data, name)):
                     run.codes.mark(arguments[name], Labelled(name, factor.labels or [], factor.alphabetical))
+        one_based = [name for name, entry in self.entries.items() if entry.one_based]
+        in_doubt = [name for name, entry in self.entries.items() if entry.may_count_from_one]
         model = make_model(run)
         try:
             with (
                 tracer,
                 EscapeGuard(tracer),
                 WholeNumbers(tracer, run.codes),
-                json_arrays(tracer, run.json_indices, arguments),
-                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels, run.indexed)),
+                completing_empty_arrays(arguments),
+                run.json_indices.watching(arguments, in_doubt),
+                refusing_subtracted_ones(tracer, self.entries),
+                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels, run.indexed, one_based)),
                 tracer.following_blanks(arguments, self.outcomes or ()),
                 run.codes.comparing_with_labels(),
                 checking_log_probs(run),

@@ -72,6 +72,16 @@ def extents_of(tensor: torch.Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
 
 
+def as_array(tensor: torch.Tensor) -> Any:
+    """A NumPy view of the values, which no mode sees. Under `torch.vmap`, they are those of all the members.
+
+    It is None for a kind of tensor that NumPy cannot show.
+    """
+    with unguarded(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), contextlib.suppress(TypeError):
+        return torch.func.debug_unwrap(tensor).numpy(force=True)
+    return None
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

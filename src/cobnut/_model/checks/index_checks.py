@@ -1,6 +1,6 @@
 """Watches a running model's use of indices, so that no kernel is built on a bad one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,6 +15,20 @@ _TAKES_SELECTORS = {"index", "index_put", "_index_put_impl"}
 _TAKES_DIM_AND_INDEX = {
     "index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill",
 }  # fmt: skip
+
+PLACE_OF_INDEX = {
+    "getitem": 1, "setitem": 1, "take": 1, "take_along_dim": 1, "index_put": 1, "embedding": 0, "one_hot": 0,
+    "index_select": 2, "gather": 2, "scatter": 2, "scatter_add": 2, "scatter_reduce": 2, "index_add": 2,
+    "index_copy": 2, "index_fill": 2, "index_reduce": 2,
+}  # fmt: skip
+"""Which argument of a torch function is its index. Names lack the underscores of an operator or an in-place form."""
+
+
+def subtracted_twice(name: str) -> str:
+    return (
+        f"The 1 is subtracted twice: by one_based=[{name!r}], and by the model. Take it out of the model, or name "
+        f"{name!r} in zero_based instead, which leaves its values as they are."
+    )
 
 
 def _name_the_same_things(one: list[Any], other: list[Any]) -> bool:
@@ -32,7 +46,9 @@ class IndexChecks:
         codes: LabelCodes,
         axis_labels: Callable[[torch.Tensor], dict[str, list[Any]]],
         indexed: set[tuple[Origin, int]],
+        one_based: Collection[str],
     ) -> None:
+        self._one_based = one_based
         self._tracer, self._codes, self._axis_labels, self._indexed = tracer, codes, axis_labels, indexed
 
     def __call__(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
@@ -97,11 +113,11 @@ class IndexChecks:
             raise error_here(
                 f"{subject} has a blank label{where_in(bad)}. Fill it in or delete the row, even if it is masked."
             )
-        remedy = (
-            "If it counts from 1, pass cn.Data(..., one_based=[...])."
-            if value == extent
-            else "Correct the data or the shape."
-        )
+        remedy = "Correct the data or the shape."
+        if value == extent:
+            remedy = "If it counts from 1, pass cn.Data(..., one_based=[...])."
+        elif value == -1 and (shifted := [name for name in data_names(self._tracer, index) if name in self._one_based]):
+            remedy = subtracted_twice(shifted[0])
         raise error_here(
             f"{subject} is {value}{where_in(bad)}, out of range: it must lie from 0 to {extent - 1}. {remedy}"
         )

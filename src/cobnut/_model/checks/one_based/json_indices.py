@@ -1,0 +1,109 @@
+"""Watches a model's use of the entries of Stan's JSON that have no 0, and asks about one that serves as an index."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cobnut._compiler.ir.graph import tensors_in
+from cobnut._compiler.tracing.trace import Tracer
+from cobnut._model.checks.callers import caller, is_called_by_model, module_of
+from cobnut._model.checks.one_based.marks import Marked, Marks
+from cobnut._model.checks.one_based.outside_torch import Evidence, question
+from cobnut._model.checks.one_based.uses import READERS, Place, counted, indices_of, numbers_from_outside, numbers_in
+from cobnut._model.checks.one_based.watched_arrays import watched
+from cobnut._support.source_lines import current_line
+from cobnut._support.torch_internals import storage_of
+from cobnut.distributions._discrete import count_masses
+
+_WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__ifloordiv__", "__itruediv__", "__imod__", "__ipow__"}
+
+
+class JsonIndices(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer, self._marks, self._evidence = tracer, Marks(tracer), Evidence()
+        self._entries: dict[str, np.ndarray] = {}
+        self._lengths, self._sizes = set[int](), set[int]()
+
+    def watching(self, arguments: dict[str, Any], names: list[str]) -> contextlib.AbstractContextManager[Any]:
+        """This mode, if there are `names` of arguments that may count from 1."""
+        for name in names:
+            self._marks.mark(arguments[name], name)
+            self._entries[name] = numbers_in(arguments[name]).copy()
+        self._lengths = {length for each in tensors_in(arguments) for length in each.shape}
+        self._sizes = {each for each in arguments.values() if isinstance(each, int)}
+        return self if names else contextlib.nullcontext()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if kind in (None, IndexError):
+            self._evidence.conclude(self._entries, self._lengths, self._sizes)
+
+    def check_classes(self, value: Tensor) -> None:
+        """For the value of an outcome whose classes count from 0."""
+        if self._entries:
+            self._refuse_marked(value)
+            self._note_indices((value,))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        spelled, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if indices := indices_of(name := spelled.strip("_"), args, kwargs):
+            if (module := module_of(caller())) != count_masses.__name__:  # It looks counts up in tables of its own.
+                self._refuse_marked(indices)
+            if not module.startswith("cobnut."):
+                self._note_indices(indices)
+        if name in ("eq", "ne", "isin") and len(args) == 2 and is_called_by_model():
+            self._note_comparison(*args)
+            self._note_comparison(*reversed(args))
+        if not self._marks.find([args, kwargs]):
+            return func(*args, **kwargs)
+        if name == "setitem":
+            func(*args)
+            return self._marks.follow_assignment(args[0], args[2])
+        writes = spelled == f"{name}_" or spelled in _WRITING_OPERATORS or "out" in kwargs
+        sources = self._marks.among([args, kwargs], copy=writes)
+        result = func(*args, **kwargs)
+        if name in READERS and not isinstance(result, Tensor):
+            return self._taken(sources[0], result) if is_called_by_model() else result
+        if name == "array_wrap":  # It ends a call such as `np.log(tensor)`.
+            self._evidence.note_computed(sources[0].name, sources[0].values, numbers_in(result))
+        elif writes or not _is_view(result, args):
+            if isinstance(result, Tensor) and is_called_by_model():
+                self._evidence.note_shift(sources[0].name, sources[0].values, numbers_in(result))
+            self._marks.follow(name, [args, kwargs], sources, result)
+        return result
+
+    def _refuse_marked(self, indices: Any) -> None:
+        if name := self._marks.find(indices):
+            raise question(name, current_line())
+
+    def _note_indices(self, indices: tuple[Any, ...]) -> None:
+        bounds = [[each.start, each.stop] for each in indices if isinstance(each, slice)]
+        for bound in self._marks.among(bounds, copy=False):
+            self._taken(bound, None)  # torch reads it into Python.
+        for axis, index in enumerate(indices) if self._evidence.taken else ():
+            if isinstance(index, slice) and index.stop is not None:  # As in `y[start[j] : end[j]]`.
+                start = numbers_in(None if self._tracer.is_traced(index.start) else index.start)
+                self._evidence.used[Place.here(axis, is_window=True)].update(counted(start))
+            else:
+                self._evidence.used[Place.here(axis)].update(counted(numbers_from_outside(self._tracer, index)))
+
+    def _note_comparison(self, column: Any, other: Any) -> None:
+        """As in `g == j`, `g[:, None] == torch.arange(J)` and `torch.isin(torch.arange(N), rows)`."""
+        if name := self._marks.find(column):
+            self._evidence.note_compared(name, numbers_from_outside(self._tracer, other))
+        elif self._evidence.taken and np.isin([0, 1], numbers_from_outside(self._tracer, other)).all():
+            self._note_indices((column,))
+
+    def _taken(self, source: Marked, result: Any) -> Any:
+        self._evidence.note_taken(source.name, source.values)
+        return watched(result, functools.partial(self._evidence.note_ufunc, source.name))
+
+
+def _is_view(result: Any, args: Any) -> bool:
+    """A view has its storage's mark already."""
+    return any(storage_of(one) is storage_of(other) for one in tensors_in(result)[:1] for other in tensors_in(args))

@@ -1,0 +1,156 @@
+"""Which uses of an index that may count from 1 are refused, and which right programs run."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut._model.running import BoundModel
+from cobnut._prediction.replay.dry_run import DryRun
+
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore::DeprecationWarning")
+
+A = torch.arange(12.0)
+G = [2, 1, 3, 3, 1, 2, 3, 3]  # Its gaps, its counts and the position of its largest are all among its values.
+ROWS = [3, 2, 5, 7]
+EVERY_OTHER = np.arange(8) % 2 == 1
+
+
+@pytest.fixture
+def outcome(tmp_path):
+    """What `use(g)` gives in a model, or the message with which it is refused."""
+
+    def outcome(use, values, **options):
+        def model(m, g, y):
+            m.observe("y", D.Normal(m.param("a", D.Normal(0, 1)), 1), y)
+            found.append(use(g))
+
+        (tmp_path / "a.json").write_text(json.dumps({"g": values, "y": [0.5] * 8}))
+        found = []
+        error = DryRun(BoundModel(model, cn.Data(tmp_path / "a.json", **options), torch.float64)).error
+        return str(error) if error else np.asarray(found[0]).tolist()
+
+    return outcome
+
+
+def assigned(target, rows, value):
+    target[rows] = value
+    return target
+
+
+@pytest.mark.parametrize(
+    "same",
+    [
+        lambda g: torch.tensor(g, dtype=torch.long),
+        lambda g: g.type(torch.int32),
+        lambda g: g.sort().values,
+        lambda g: g.double().round().long(),
+        lambda g: torch.concat([g[:1], g[1:]]).tile(2).roll(1),
+        lambda g: g[[1]],
+        lambda g: torch.where(g > 2, g, 1),
+        lambda g: g.clamp(max=6),
+        lambda g: g.clamp_(4, 6),
+        lambda g: assigned(g, 0, 1),
+        lambda g: assigned(torch.zeros(4).long(), slice(None), g),
+        lambda g: torch.vmap(torch.clone)(g),
+    ],
+)
+def test_whatever_keeps_the_values_keeps_the_question(outcome, same):
+    assert "'g' is an index or a class" in outcome(lambda g: A[same(g)], ROWS)
+
+
+def test_a_family_asks_about_classes_but_not_about_counts(outcome):
+    for classes in (D.Categorical(torch.ones(4)), D.OrderedLogistic(0.0, torch.arange(3.0))):
+        assert "'g' is an index or a class" in outcome(classes.log_prob, G)
+    counts = D.NegativeBinomial(3.0, probs=0.5)
+    assert outcome(lambda g: counts.log_prob(g).exp()[:2], G * 50) == pytest.approx([0.1875, 0.1875])
+
+
+def test_the_item_of_a_scan_keeps_the_question(outcome):
+    def through(index):
+        return lambda g: cn.scan(lambda c, j: (c + A[index(j)], c), torch.zeros(()), g)[0].shape
+
+    assert "'g' is an index or a class" in outcome(through(torch.clone), G)
+    assert outcome(through(lambda j: j - 1), G) == []
+
+
+@pytest.mark.parametrize(
+    ("values", "use", "expected"),
+    [
+        ([2, 3, 3], lambda g: A[(g - 1).clone()], [1, 2, 2]),
+        ([2, 2], lambda g: A[g - 1], [1, 1]),
+        ([2, 3], lambda g: A[assigned(g, slice(None), g - 1)], [1, 2]),
+        (ROWS, lambda g: A[torch.where(g > 2, g, 0)], [3, 0, 5, 7]),
+        (G, lambda g: A[torch.ones_like(g)].sum(), 8),
+        (G, lambda g: A[g.argmax()], 2),
+        (G, lambda g: A[g.unique(return_counts=True)[1]], [2, 2, 4]),
+        ([1, 2, 4], lambda g: A[g[1:] - g[:-1]] + A[g.diff()], [2, 4]),
+        (G, lambda g: int(g.max()) - int(g.min()), 2),
+        (G, lambda g: np.log2(g)[:2], [1, 0]),
+        ([2.0, 1.0], lambda g: np.log2(g), [1, 0]),
+        (G, lambda g: g.numpy().mean(), 2.25),
+        (G, lambda g: np.median(g), 2.5),
+        (G, lambda g: (g.numpy() / 2)[:2], [1, 0.5]),
+        (G, lambda g: A[g - 1].sum() * len(set(g.tolist())), 30),
+        (G, lambda g: np.eye(3)[g.numpy() - 1].sum(0), [2, 2, 4]),
+        (G, lambda g: A[g.numpy()[EVERY_OTHER] - 1], [0, 2, 1, 2]),
+        (G, lambda g: A[3 * EVERY_OTHER + g.numpy() - 1][:2], [1, 3]),
+        (G, lambda g: [(g.numpy() == j + 1).sum() for j in range(3)], [2, 2, 4]),
+        (G, lambda g: (g.numpy()[:, None] == np.arange(1, 4)).sum(0), [2, 2, 4]),
+        (G, lambda g: [(g == j).sum().item() for j in g.unique().tolist()], [2, 2, 4]),
+        (G, lambda g: (g.numpy() > 2).sum(), 4),
+        (G, lambda g: (g == 0).sum(), 0),
+        (ROWS, lambda g: torch.isin(torch.arange(8), g - 1).nonzero()[:, 0], [1, 2, 4, 6]),
+        (ROWS, lambda g: g.numpy() - 2, [1, 0, 3, 5]),
+        ([3, 2, 3], lambda g: g.tolist(), [3, 2, 3]),  # No list of rows has repeats,
+        ([3, 20], lambda g: g.tolist(), [3, 20]),  # or goes beyond the data.
+        ([0, 1], lambda g: A[[0, -1]] * len(g.tolist()), [0, 22]),
+        ([0, 1, 2, 2], lambda g: A[np.arange(3) - 1] + len(g.tolist()), [15, 4, 5]),
+    ],
+)
+def test_right_programs_raise_no_question(outcome, values, use, expected):
+    assert outcome(use, values) == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "use"),
+    [
+        (ROWS, lambda g: A.numpy()[g.numpy()]),
+        (ROWS, lambda g: np.setdiff1d(np.arange(8), g)),
+        (ROWS, lambda g: np.add.reduceat(A.numpy(), g.numpy())),
+        (ROWS, lambda g: torch.isin(torch.arange(8), g)),
+        (G, lambda g: g[:, None] != torch.arange(0, 3)),
+        (G, lambda g: g.numpy()[:, None] == np.arange(3)),
+        (G, lambda g: np.eye(len(np.unique(g)) + 1)[g]),
+        (G, lambda g: np.eye(4)[g.numpy()][g.numpy() != 0]),
+        ([2.0, 1.0, 2.0], lambda g: np.eye(int(g.numpy().max()) + 1)[g.numpy().astype(int)]),
+    ],
+)
+def test_a_use_that_nothing_explains_is_asked_about(outcome, values, use):
+    assert "one_based=['g']" in outcome(use, values)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda g: A[g - 1],
+        lambda g: A[g.numpy() - 1],
+        lambda g: A[(g - 1).numpy()],
+        lambda g: A[[j - 1 for j in g.tolist()]],
+        lambda g: A[np.asarray(g)[EVERY_OTHER] - 1],
+        lambda g: A[torch.tensor(g.tolist()) - 1],
+        lambda g: [A[int(j) - 1] for j in g],
+    ],
+)
+def test_an_index_that_counts_from_zero_cannot_lose_another_one(outcome, use):
+    assert "subtracted twice" in outcome(use, G, one_based="g")
+    message = outcome(use, [j - 1 for j in G])
+    assert "is -1" in message and "twice" not in message
+
+
+def test_a_second_subtraction_in_numpy_is_refused_unless_it_is_bounded(outcome):
+    assert "subtracted twice" in outcome(lambda g: np.eye(3)[g.numpy() - 1], G, one_based="g")
+    assert outcome(lambda g: A[np.maximum(g.numpy() - 1, 0)], [1, 2, 3], one_based="g") == [0, 0, 1]
