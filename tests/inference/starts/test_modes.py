@@ -166,6 +166,26 @@ def test_an_unfinished_path_gets_a_chain_only_if_its_mode_could_matter(height, h
 
 
 @pytest.mark.slow
+def test_a_light_mode_gets_no_chain_for_the_many_coordinates_that_it_shares():
+    def model(m):
+        m.param("x", mixture([1e-8, 1.0], D.Normal(-2, 0.1), D.Normal(2, 0.1)))
+        m.param("shared", D.Normal(0, 1), shape=300)
+
+    with planted("may_jump", "return 0;"):  # As where the normals are too poor for jumps.
+        assert (cn.sample(model, warmup=100, draws=20, seed=1)["x"] > 0).all()
+
+
+@pytest.mark.slow
+def test_a_mode_whose_many_heavy_tails_hide_its_mass_gets_a_chain():
+    def model(m):
+        side, x = m.param("side", mixture([0.5, 0.5], D.Normal(-5, 0.1), D.Normal(5, 0.1))), m.param("x", shape=100)
+        m.add(torch.where(side > 0, D.Normal(0, 1).log_prob(x), D.StudentT(3, 0, 1).log_prob(x)))
+
+    fit = cn.sample(model, warmup=100, draws=20, seed=1)
+    assert set((fit["side"] > 0).flatten().tolist()) == {False, True}
+
+
+@pytest.mark.slow
 def test_far_peaks_of_no_mass_do_not_push_out_a_near_mode(device):
     centres = torch.tensor([-0.45, 0.45, *range(8, 64, 8), *range(-56, 0, 8)])
     log_weights = torch.tensor([math.log(0.6), math.log(0.4), *[-30] * 14])

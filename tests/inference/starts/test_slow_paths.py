@@ -11,7 +11,7 @@ from cobnut import distributions as D
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.starts import prior, recentring, search
-from cobnut._inference.starts.ends import Ends, without_overshoots
+from cobnut._inference.starts.ends import Ends, without_overshoots, without_runaways
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -58,6 +58,12 @@ def test_chains_jump_and_are_centred_beside_a_precise_hierarchy(runner):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_that_holds_for_any_precision_and_seed(se, dtype, device):
     check_weights(groups, data_of(se), range(4), dtype=dtype, device=device)
+
+
+@pytest.mark.slow
+def test_one_chain_with_a_short_warm_up_searches_as_well():
+    """With a search in proportion to the run, one seed in three misses a mode."""
+    check_weights(groups, data_of(30.0), range(20), chains=1, warmup=100)
 
 
 @pytest.mark.slow
@@ -188,3 +194,21 @@ def test_an_entry_s_logarithms_and_logits_are_brought_back_and_nothing_else():
     peak, entry = np.array([[[0.0, -12, 1, 0, 0]]]), np.array([[[300.0, -300, 300, 300, 3]]])
     ends = Ends(peak, np.ones_like(peak), entry, np.ones_like(peak), *np.ones((3, 1, 1)))
     assert without_overshoots(ends, flags[None]).entry.ravel().tolist() == [300, -14, 4, 300, 3]
+
+
+@pytest.mark.parametrize(
+    ("best", "other", "height", "is_kept"),
+    [
+        ([0, 1], [0, 35], -50, False),
+        ([0, 1], [0, -35], -50, False),
+        ([0, 1], [0, 35], -1, True),  # It is high.
+        ([0, 1], [35, 1], -50, True),  # That is no logarithm.
+        ([0, 34], [0, 35], -50, True),  # The parameter is in large units.
+        ([0, -35], [0, 1], -50, True),  # It is the highest that has gone down a funnel.
+    ],
+)
+def test_only_a_low_end_far_out_on_a_logarithm_is_forgotten(best, other, height, is_kept):
+    peak = np.array([[best, other]], float)
+    ends = Ends(peak, np.ones_like(peak), peak, peak, np.array([[0.0, height]]), *np.ones((2, 1, 2)))
+    kept = without_runaways(ends, np.array([[False, True]]), np.finfo(float).eps)
+    assert kept.value.tolist() == [[0, height if is_kept else -math.inf]]

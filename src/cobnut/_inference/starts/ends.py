@@ -12,6 +12,7 @@ LEAST_STARTING_WEIGHT = 1e-3  # Beside the heaviest mode's, for a mode to get a 
 DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
 _MOST_STARTS = 16
 _BEHIND = 20  # A path that is lower than the best by this, and by one more for each coordinate, gives no start.
+_LOST_DIGITS = 0.75  # As a share of all.
 _BOX, _MARGIN = 2, 2  # Half the width of the box that paths start in, and how far outside an entry may lie.
 
 
@@ -60,6 +61,16 @@ def are_unfinished(ends: Ends) -> np.ndarray:
 def are_high(ends: Ends) -> np.ndarray:
     """Those that are as high as a mode that gets a chain."""
     return ends.value > ends.value.max(-1, keepdims=True) + math.log(LEAST_STARTING_WEIGHT) - DOUBT * _dims(ends)
+
+
+def without_runaways(ends: Ends, are_logarithmic: np.ndarray, epsilon: float) -> Ends:
+    """Forgets the low ends of paths that ran along a logarithm or a logit until its parameter had few digits left.
+
+    Rounding stopped them, which says nothing of the mass there. In many dimensions their height cannot rule them out.
+    """
+    best = np.take_along_axis(ends.peak, ends.value.argmax(1)[:, None, None], 1)
+    is_far = are_logarithmic[:, None] & (abs(ends.peak) - abs(best) > -_LOST_DIGITS * math.log(epsilon))
+    return ends._replace(value=np.where(is_far.any(2) & ~are_high(ends), -np.inf, ends.value))
 
 
 def without_overshoots(ends: Ends, are_logarithmic: np.ndarray) -> Ends:

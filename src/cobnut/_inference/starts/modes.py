@@ -15,6 +15,7 @@ _DIFFERENCE, _MOST_ROUNDS = 0.1, 5  # The step of the central differences, in st
 _MANY_LONE_PEAKS = 4
 _PROBES = 8
 _LOW_PEAK_SHARE = 1e-4
+_UNLIKE_WIDTHS = 0.1  # From this logarithm of their ratio on, a coordinate has its whole doubt.
 _STEEPEST_FALL = 5  # In nats, one standard deviation from a peak. A normal falls by a half.
 
 
@@ -140,9 +141,13 @@ def _weigh(modes: list[_Mode], places: np.ndarray) -> Asking[tuple[list[_Mode], 
 
 
 def _most_log_weight(mode: _Mode, heaviest: _Mode) -> float:
-    """The peak of a hierarchy is narrower than its bulk, so half of what a mode loses by being narrow is in doubt."""
+    """The peak of a hierarchy is narrower than its bulk, so half of what a mode loses by being narrow is in doubt.
+
+    Where two modes are equally wide, as in all but one subject's effects, their normals err alike.
+    """
     weight, height = mode.log_mass - heaviest.log_mass, mode.height - heaviest.height
-    return weight + max(0, height - weight) / 2 + DOUBT * (mode.variance > 0).sum()
+    ratios = np.append(mode.widths / heaviest.widths, (heaviest.precision / mode.precision).diagonal() ** 0.5)
+    return weight + max(0, height - weight) / 2 + DOUBT * np.square(np.log(ratios) / _UNLIKE_WIDTHS).clip(0, 1).sum()
 
 
 def _leading_places(peaks: Ends, count: int) -> np.ndarray:

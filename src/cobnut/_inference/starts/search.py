@@ -16,7 +16,13 @@ from cobnut._inference.engines.chains import Chains, SharedArray, stride_of
 from cobnut._inference.engines.settings import Settings
 from cobnut._inference.starts import prior
 from cobnut._inference.starts.asking import Rounds, answer
-from cobnut._inference.starts.ends import Ends, choose_ends, may_have_several_modes, without_overshoots
+from cobnut._inference.starts.ends import (
+    Ends,
+    choose_ends,
+    may_have_several_modes,
+    without_overshoots,
+    without_runaways,
+)
 from cobnut._inference.starts.finishing import beyond_a_valley, finish
 from cobnut._inference.starts.modes import Survey, TableShape, survey
 from cobnut._inference.starts.protocol import DECLARATIONS, MOST_SEARCHING_CHAINS, PHASES, ends_of, send_back
@@ -31,6 +37,9 @@ VISITS_VECTORS = _MOST_MODES // 8
 _TRIES_BESIDE_INIT = 8
 # Evaluations of one chain, for each iteration of warm-up: in all, if it is one of a few or of many; and on one path.
 _BUDGET, _BUDGET_OF_MANY, _FEW_CHAINS, _LONGEST_PATH = 0.4, 0.15, 16, 0.25
+# A mode is as hard to find in a short run as in a long one, so a fit searches at least as much as the defaults would.
+# Only a warm-up too short to tune anything searches less.
+_USUAL_CHAINS, _USUAL_WARMUP, _SHORTEST_WARMUP = 4, 1000, 100
 
 
 class Fits(NamedTuple):
@@ -75,8 +84,10 @@ class Search:
         states["iteration"] = np.where(own < searching, -1, 0)
         states["first_prior_start"] = model_of * self._prior_rows
         states["coordinates"] = np.array([model.dim for model in fits.models])[model_of]
+        usual = _USUAL_WARMUP * min(1, warmup / _SHORTEST_WARMUP)
         budget = warmup * (_BUDGET if self._chains <= _FEW_CHAINS else _BUDGET_OF_MANY)
-        plan = _Plan(budget, _LONGEST_PATH * warmup, searching, self._prior_rows)
+        budget = max(budget, _BUDGET * usual * _USUAL_CHAINS / searching)
+        plan = _Plan(budget, _LONGEST_PATH * max(warmup, usual), searching, self._prior_rows)
         if chains.has_given_starts:  # With effects held fixed, the scale of a hierarchy would climb down its funnel.
             plan = plan._replace(budget=min(budget, _TRIES_BESIDE_INIT), longest_path=0)
         chains.write("search", torch.tensor(plan, dtype=chains.wide, device="cpu"))
@@ -107,6 +118,7 @@ class Search:
         while True:
             ends = ends_of(chains, self._chains)
             if not (yield from recentre(chains, ends, models)):
+                ends = without_runaways(ends, self._logarithmic, torch.finfo(chains.layout.dtype).eps)
                 sags = yield from beyond_a_valley(chains, ends)
                 if not finish(chains, ends, sags):
                     ends = without_overshoots(ends, self._logarithmic)
