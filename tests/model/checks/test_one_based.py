@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cobnut as cn
 from cobnut import distributions as D
@@ -60,6 +61,25 @@ def assigned(target, rows, value):
 )
 def test_whatever_keeps_the_values_keeps_the_question(outcome, same):
     assert "'g' is an index or a class" in outcome(lambda g: A[same(g)], ROWS)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda g: F.cross_entropy(A.expand(8, 12), g),
+        lambda g: F.nll_loss(A.expand(8, 12), target=g),
+        lambda g: torch.nn.CrossEntropyLoss()(A.expand(8, 12), g),
+        lambda g: F.multi_margin_loss(A.expand(8, 12), g),
+        lambda g: F.embedding_bag(g[None], A[:, None]),
+        lambda g: torch.bincount(g, A[:8]),
+        lambda g: torch.bincount(input=g),
+        lambda g: A.put(g, A[:8]),
+        lambda g: A.select(0, g[0]),
+    ],
+)
+def test_a_function_that_takes_classes_or_bins_asks(outcome, use):
+    assert "'g' is an index or a class" in outcome(use, G)
+    assert not isinstance(outcome(lambda g: use(g - 1), G), str)
 
 
 def test_a_family_asks_about_classes_but_not_about_counts(outcome):

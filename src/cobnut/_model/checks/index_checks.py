@@ -19,9 +19,10 @@ _TAKES_DIM_AND_INDEX = {
 PLACE_OF_INDEX = {
     "getitem": 1, "setitem": 1, "take": 1, "take_along_dim": 1, "index_put": 1, "embedding": 0, "one_hot": 0,
     "index_select": 2, "gather": 2, "scatter": 2, "scatter_add": 2, "scatter_reduce": 2, "index_add": 2,
-    "index_copy": 2, "index_fill": 2, "index_reduce": 2,
+    "index_copy": 2, "index_fill": 2, "index_reduce": 2, "select": 2, "put": 1, "embedding_bag": 0, "bincount": 0,
+    "cross_entropy": 1, "nll_loss": 1, "multi_margin_loss": 1,
 }  # fmt: skip
-"""Which argument of a torch function is its index. Names lack the underscores of an operator or an in-place form."""
+"""Which argument of a torch function is its index or class. Names lack their outer underscores."""
 
 
 def subtracted_twice(name: str) -> str:

@@ -53,7 +53,7 @@ def indices_of(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The index for each axis, if the function of that name takes any."""
     if (place := PLACE_OF_INDEX.get(name)) is None:
         return ()
-    index = args[place] if place < len(args) else kwargs.get("index")
+    index = args[place] if place < len(args) else kwargs.get("index", kwargs.get("indices", kwargs.get("input")))
     return index if type(index) is tuple else (index,)
 
 
