@@ -24,12 +24,12 @@ EVERY_OTHER = np.arange(8) % 2 == 1
 def outcome(tmp_path):
     """What `use(g)` gives in a model, or the message with which it is refused."""
 
-    def outcome(use, values, **options):
-        def model(m, g, y):
+    def outcome(use, values, end=None, **options):
+        def model(m, g, y, end=None):
             m.observe("y", D.Normal(m.param("a", D.Normal(0, 1)), 1), y)
-            found.append(use(g))
+            found.append(use(g) if end is None else use(g, end))
 
-        (tmp_path / "a.json").write_text(json.dumps({"g": values, "y": [0.5] * 8}))
+        (tmp_path / "a.json").write_text(json.dumps({"g": values, "y": [0.5] * 8} | ({"end": end} if end else {})))
         found = []
         error = DryRun(BoundModel(model, cn.Data(tmp_path / "a.json", **options), torch.float64)).error
         return str(error) if error else np.asarray(found[0]).tolist()
@@ -174,3 +174,28 @@ def test_an_index_that_counts_from_zero_cannot_lose_another_one(outcome, use):
 def test_a_second_subtraction_in_numpy_is_refused_unless_it_is_bounded(outcome):
     assert "subtracted twice" in outcome(lambda g: np.eye(3)[g.numpy() - 1], G, one_based="g")
     assert outcome(lambda g: A[np.maximum(g.numpy() - 1, 0)], [1, 2, 3], one_based="g") == [0, 0, 1]
+
+
+@pytest.mark.parametrize("read", [lambda g: g, torch.Tensor.tolist, torch.Tensor.numpy])
+def test_only_the_start_of_a_ragged_slice_needs_a_shift(outcome, read):
+    def sums(starts, stops, shift=0):
+        return [A[start - shift : stop].sum() for start, stop in zip(starts, stops, strict=True)]
+
+    def between(edges, shift):
+        return [A[edges[j] - shift : edges[j + 1] - shift].sum() for j in range(3)]
+
+    def running(sizes, first):
+        position = first
+        for size in sizes:
+            yield A[position - first : position - first + size].sum()
+            position += size
+
+    starts, stops, expected = [1, 4, 5], [3, 4, 8], [3, 3, 22]
+    assert outcome(lambda g, end: sums(read(g), read(end), 1), starts, stops) == expected
+    assert outcome(lambda g, end: sums(read(g), read(end)), starts, stops, one_based="g") == expected
+    assert outcome(lambda g: between(read(g), 1), [*starts, 9]) == expected
+    assert outcome(lambda g: list(running(read(g), 0)), [3, 1, 4]) == expected
+    assert outcome(lambda g: list(running(read(g), 1)), [3, 1, 4]) == expected
+    assert outcome(lambda g: [A[:size].sum() for size in read(g)], [3, 1, 3]) == [3, 0, 3]
+    assert "one_based=['g']" in outcome(lambda g, end: sums(read(g), read(end)), starts, stops)
+    assert "one_based=['g']" in outcome(lambda g: between(read(g), 0), [*starts, 9])

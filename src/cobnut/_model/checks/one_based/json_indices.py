@@ -82,13 +82,14 @@ class JsonIndices(TorchFunctionMode):
             raise question(name, current_line())
 
     def _note_indices(self, indices: tuple[Any, ...]) -> None:
-        bounds = [[each.start, each.stop] for each in indices if isinstance(each, slice)]
-        for bound in self._marks.among(bounds, copy=False):
-            self._taken(bound, None)  # torch reads it into Python.
+        # A slice leaves its stop out where Stan's takes it in, so only its start needs a shift.
+        for start in self._marks.among([each.start for each in indices if isinstance(each, slice)], copy=False):
+            self._taken(start, None)  # torch reads it into Python.
         for axis, index in enumerate(indices) if self._evidence.taken else ():
             if isinstance(index, slice) and index.stop is not None:  # As in `y[start[j] : end[j]]`.
-                start = numbers_in(None if self._tracer.is_traced(index.start) else index.start)
-                self._evidence.used[Place.here(axis, is_window=True)].update(counted(start))
+                place = Place.here(axis, is_window=True)
+                for seen, bound in ((self._evidence.used, index.start), (self._evidence.stops, index.stop)):
+                    seen[place].update(counted(numbers_in(None if self._tracer.is_traced(bound) else bound)))
             else:
                 self._evidence.used[Place.here(axis)].update(counted(numbers_from_outside(self._tracer, index)))
 

@@ -31,6 +31,7 @@ class Evidence:
     def __init__(self) -> None:
         self.taken: defaultdict[str, defaultdict[Place, Counter[float]]] = defaultdict(lambda: defaultdict(Counter))
         self.used: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # The indices from outside torch.
+        self.stops: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # Of slices, whose starts are in `used`.
         self._arrays_taken: dict[frozenset[float], str] = {}
         self._compared: defaultdict[tuple[Place, str], set[float]] = defaultdict(set)
         self._explained: set[str] = set()
@@ -83,13 +84,16 @@ class Evidence:
         """
         self._refuse_known_again()
         self._explained |= {name for (_, name), values in self._compared.items() if min(values, default=0) >= 1}
+        indices = [*self.used.values(), *(self.used[place] | stops for place, stops in self.stops.items())]
         for name in (name for name in self.taken if name not in self._explained):
             # A single number, such as the largest, is no column.
             columns = {place: values for place, values in self.taken[name].items() if len(values) > 1}
             whole = counted(entries[name])
-            comes_back_less_one = any(less_one(each) in self.used.values() for each in (whole, *columns.values()))
+            comes_back = any(
+                less_one(each) in indices or each in self.stops.values() for each in (whole, *columns.values())
+            )
             are_sizes = entries[name].sum() in lengths
-            if columns and not (comes_back_less_one or are_sizes) and (sign := _sign_of_index(whole, lengths | sizes)):
+            if columns and not (comes_back or are_sizes) and (sign := _sign_of_index(whole, lengths | sizes)):
                 message = (
                     f"{name!r} is from a JSON file and {sign}, so it may be an index that counts from 1 as in Stan. "
                     f"It leaves torch here, so cobnut cannot see its use. Pass one_based=[{name!r}] to cn.Data if the "
