@@ -102,7 +102,9 @@ class JsonIndices(TorchFunctionMode):
 
     def _taken(self, source: Marked, result: Any) -> Any:
         self._evidence.note_taken(source.name, source.values)
-        return watched(result, functools.partial(self._evidence.note_ufunc, source.name))
+        if isinstance(result, np.ndarray) and result.dtype != source.values.dtype:  # As in `np.asarray(g, float)`.
+            self._evidence.note_computed(source.name, source.values, numbers_in(result))
+        return watched(result, functools.partial(self._evidence.note_call, source.name))
 
 
 def _is_view(result: Any, args: Any) -> bool:

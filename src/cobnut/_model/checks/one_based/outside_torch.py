@@ -62,19 +62,19 @@ class Evidence:
         if is_floating and (before.dtype.kind != "f" or not np.isin(after, before).all()):
             self._explained.add(name)
 
-    def note_ufunc(self, name: str, ufunc: np.ufunc, values: np.ndarray, others: list[Any], result: Any) -> Any:
+    def note_call(self, name: str, func: Any, values: np.ndarray, others: list[Any], result: Any) -> Any:
         """The `Report` of a watched array."""
         if not (values.size and values.dtype.kind in "iuf" and values.min() >= 1):
             return result  # It holds positions, as from `argsort`, or was changed in place.
         other = numbers_in(others[0] if others else None)
         is_fixed = other.size == 1 or other.shape != values.shape  # It is no other column.
-        if ufunc in (np.equal, np.not_equal) and is_fixed:
+        if func is np.isin or (func in (np.equal, np.not_equal) and is_fixed):
             self.note_compared(name, other)
-        elif ufunc in _ORDERINGS and is_fixed:
+        elif func in _ORDERINGS and is_fixed:
             self._explained.add(name)
         self.note_computed(name, values, numbers_in(result))
-        if ufunc is np.add and others and not is_fixed:  # The 1 may yet be subtracted, as in `K * (a - 1) + b - 1`.
-            return watched(result, functools.partial(self.note_ufunc, name))
+        if func is np.add and others and not is_fixed:  # The 1 may yet be subtracted, as in `K * (a - 1) + b - 1`.
+            return watched(result, functools.partial(self.note_call, name))
         return result
 
     def conclude(self, entries: dict[str, np.ndarray], lengths: set[int], sizes: set[int]) -> None:

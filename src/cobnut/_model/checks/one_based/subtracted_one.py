@@ -56,7 +56,7 @@ class _SubtractedOnes(TorchFunctionMode):
         if name in READERS and not isinstance(result, Tensor) and is_called_by_model():
             self._taken.update(names := [each for each in data_names(self._tracer, args[0]) if each in self._entries])
             if len(names) == 1 and self._entries[names[0]].one_based:
-                return watched(result, functools.partial(self._note_ufunc, names[0]))
+                return watched(result, functools.partial(self._note_call, names[0]))
         return result
 
     def _note_indices(self, indices: tuple[Any, ...]) -> None:
@@ -67,12 +67,12 @@ class _SubtractedOnes(TorchFunctionMode):
             elif -1 in values:
                 self._arrays.append((Place.here(axis), counted(values)))
 
-    def _note_ufunc(self, name: str, ufunc: np.ufunc, values: np.ndarray, others: list[Any], result: Any) -> Any:
+    def _note_call(self, name: str, func: Any, values: np.ndarray, others: list[Any], result: Any) -> Any:
         """An index into a NumPy array cannot be seen, but the subtraction can."""
         after = numbers_in(result)
         if values.size and values.dtype.kind in "iuf" and values.min() == 0 and np.array_equal(after, values - 1):
             self._lowered[name] = current_line()
-            return watched(result, functools.partial(self._note_ufunc, name))
+            return watched(result, functools.partial(self._note_call, name))
         is_amount_or_bounded = after.dtype.kind == "f" or (after >= 0).all()
         if np.asarray(result).dtype == bool or (-1 in values and is_amount_or_bounded):
             self._guarded.add(name)
