@@ -16,6 +16,7 @@ from cobnut._compiler.tracing.escapes import EscapeGuard
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._data.data import Data, Entry, entry_names, read_entry, read_factor
 from cobnut._model.checks.blanks import BlankTracer
+from cobnut._model.checks.direct_indices import DirectIndices
 from cobnut._model.checks.empty_arrays import completing_empty_arrays
 from cobnut._model.checks.event_axes import check_event_axes, note_event_axes
 from cobnut._model.checks.index_checks import IndexChecks
@@ -164,6 +165,7 @@ class BoundModel:
                     run.codes.mark(arguments[name], Labelled(name, factor.labels or [], factor.alphabetical))
         one_based = [name for name, entry in self.entries.items() if entry.one_based]
         in_doubt = [name for name, entry in self.entries.items() if entry.may_count_from_one]
+        index_checks = IndexChecks(tracer, run.codes, run.axis_labels, run.indexed, one_based)
         model = make_model(run)
         try:
             with (
@@ -173,8 +175,9 @@ class BoundModel:
                 completing_empty_arrays(arguments),
                 run.json_indices.watching(arguments, in_doubt),
                 refusing_subtracted_ones(tracer, self.entries),
-                tracer.inspected_by(IndexChecks(tracer, run.codes, run.axis_labels, run.indexed, one_based)),
+                tracer.inspected_by(index_checks),
                 tracer.following_blanks(arguments, self.outcomes or ()),
+                DirectIndices(index_checks),
                 run.codes.comparing_with_labels(),
                 checking_log_probs(run),
                 tracer.watched_by(functools.partial(watch, tracer)) if watch else contextlib.nullcontext(),

@@ -135,6 +135,11 @@ def test_the_item_of_a_scan_keeps_the_question(outcome):
         (ROWS, lambda g: g.numpy() - 2, [1, 0, 3, 5]),
         ([3, 2, 3], lambda g: g.tolist(), [3, 2, 3]),  # No list of rows has repeats,
         ([3, 20], lambda g: g.tolist(), [3, 20]),  # or goes beyond the data.
+        ([0, 1, 2], lambda g: [A[g[t - 1]] for t in range(1, 3)], [0, 1]),
+        ([0, 1], lambda g: A[g[-1]] + A[torch.tensor(-1)], 12),
+        ([0, 1], lambda g: [A[(j - 1) % 12] for j in g], [11, 0]),
+        ([0, 1], lambda g: [len(range(j - 1)) for j in g], [0, 0]),
+        ([0, 2], lambda g: [len(A[-g[1] :]), len(A[: -g[1]]), len(A[-g[1] : -1])], [2, 10, 1]),
         ([0, 1], lambda g: A[[0, -1]] * len(g.tolist()), [0, 22]),
         ([0, 1, 2, 2], lambda g: A[np.arange(3) - 1] + len(g.tolist()), [15, 4, 5]),
     ],
@@ -178,6 +183,15 @@ def test_a_use_that_nothing_explains_is_asked_about(outcome, values, use):
         lambda g: A[np.asarray(g)[EVERY_OTHER] - 1],
         lambda g: A[torch.tensor(g.tolist()) - 1],
         lambda g: [A[int(j) - 1] for j in g],
+        lambda g: [A[j - 1] for j in g],
+        lambda g: A[g[1] - 1],
+        lambda g: A[None][..., g[1] - 1],
+        lambda g: A[[j - 1 for j in g]],
+        lambda g: A.select(0, g[1] - 1),
+        lambda g: A[g[1] - 1 : g[2]],
+        lambda g: assigned(A.clone(), g[1] - 1, 0),
+        lambda g: [list(A)[j - 1] for j in g],
+        lambda g: [A.numpy()[j - 1] for j in g],
     ],
 )
 def test_an_index_that_counts_from_zero_cannot_lose_another_one(outcome, use):

@@ -11,6 +11,7 @@ from cobnut._model.checks.label_codes import LabelCodes
 from cobnut._model.origins import Origin, data_names, first_place, from_data, where_in
 from cobnut._support.source_lines import error_here
 
+_ANY_EXTENT = 2**62
 _TAKES_SELECTORS = {"index", "index_put", "_index_put_impl"}
 _TAKES_DIM_AND_INDEX = {
     "index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill",
@@ -56,15 +57,15 @@ class IndexChecks:
         if name in _TAKES_SELECTORS:
             self._check_selectors(args[0], args[1])
         elif name in _TAKES_DIM_AND_INDEX and args[0].dim():
-            self._check_index(args[2], args[0].shape[args[1]])
+            self.check_index(args[2], args[0].shape[args[1]])
             self._check_labels(args[0], args[2], args[0].shape[args[1]])
             if name == "index_select":  # A gather is how a distribution picks each row's class.
                 self._note_indexed(args[0], args[2], args[0].shape[args[1]])
         elif name in ("embedding", "take"):
-            self._check_index(args[1], len(args[0]) if name == "embedding" else args[0].numel())
+            self.check_index(args[1], len(args[0]) if name == "embedding" else args[0].numel())
             self._check_labels(args[0], args[1], len(args[0]))
         elif name == "_local_scalar_dense" and self._codes.find(args):
-            self._check_index(args[0].long(), 2**62)
+            self.check_index(args[0].long())
         return self._codes.inspect(name, args, run)
 
     def _check_selectors(self, target: torch.Tensor, selectors: list[torch.Tensor | None]) -> None:
@@ -72,7 +73,7 @@ class IndexChecks:
         for selector in selectors:
             is_mask = selector is not None and selector.dtype in (torch.bool, torch.uint8)
             if selector is not None and not is_mask and dim < target.dim():
-                self._check_index(selector, target.shape[dim])
+                self.check_index(selector, target.shape[dim])
                 self._check_labels(target, selector, target.shape[dim])
                 self._note_indexed(target, selector, target.shape[dim])
             dim += selector.dim() if selector is not None and is_mask else 1
@@ -95,7 +96,7 @@ class IndexChecks:
                 f"codes differ. Give both one list: cn.Data(..., coords={{{dim!r}: both, {factor.name!r}: both}})."
             )
 
-    def _check_index(self, index: torch.Tensor, extent: int) -> None:
+    def check_index(self, index: torch.Tensor, extent: int = _ANY_EXTENT) -> None:
         index = self._tracer.whole_series(index)
         if self._tracer.is_traced(index):
             return
@@ -119,6 +120,7 @@ class IndexChecks:
             remedy = "If it counts from 1, pass cn.Data(..., one_based=[...])."
         elif value == -1 and (shifted := [name for name in data_names(self._tracer, index) if name in self._one_based]):
             remedy = subtracted_twice(shifted[0])
-        raise error_here(
-            f"{subject} is {value}{where_in(bad)}, out of range: it must lie from 0 to {extent - 1}. {remedy}"
-        )
+        elif -extent <= value < 0:
+            remedy = "Correct the data, or subtract no 1 if they count from 0. To count from the end, write index % n."
+        rule = "not be negative" if extent == _ANY_EXTENT else f"lie from 0 to {extent - 1}"
+        raise error_here(f"{subject} is {value}{where_in(bad)}, out of range: it must {rule}. {remedy}")

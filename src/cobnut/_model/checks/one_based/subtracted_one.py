@@ -47,6 +47,7 @@ class _SubtractedOnes(TorchFunctionMode):
         self._scalars: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # and those that loops use in turn.
         self._lowered: dict[str, Line | None] = {}  # The one-based entries of which NumPy has made a -1,
         self._guarded: set[str] = set()  # and those that it has also compared or bounded, as for a lag.
+        self._error: ValueError | None = None  # It waits for the end, since NumPy swallows one from `__index__`.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
@@ -55,6 +56,8 @@ class _SubtractedOnes(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in READERS and not isinstance(result, Tensor) and is_called_by_model():
             self._taken.update(names := [each for each in data_names(self._tracer, args[0]) if each in self._entries])
+            if name == "index" and result == -1 and names and Place.here().is_subscript():  # Of a list, or in NumPy.
+                self._error = self._refusal(names[0], current_line())
             if len(names) == 1 and self._entries[names[0]].one_based:
                 return watched(result, functools.partial(self._note_call, names[0]))
         return result
@@ -80,6 +83,8 @@ class _SubtractedOnes(TorchFunctionMode):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
+        if self._error and kind is None:
+            raise self._error
         for name in sorted(self._taken) if kind is None else ():
             if place := self._place_that_lowers(name):
                 raise self._refusal(name, place.line)

@@ -36,6 +36,9 @@ class Place(NamedTuple):
             frame = frame.f_back
         return cls(frame.f_code, frame.f_lasti, axis, Line(frame.f_code.co_filename, frame.f_lineno), is_window)
 
+    def is_subscript(self) -> bool:
+        return dis.opname[self.code.co_code[self.offset]].endswith("_SUBSCR")
+
     def spells_out(self, values: Counter[float]) -> bool:
         """Whether they are all written within the expression, as the 2 is in `X[:, 2]`."""
         spans = [(each, _span(each)) for each in dis.get_instructions(self.code)]
