@@ -177,7 +177,7 @@ class BoundModel:
                 refusing_subtracted_ones(tracer, self.entries),
                 tracer.inspected_by(index_checks),
                 tracer.following_blanks(arguments, self.outcomes or ()),
-                DirectIndices(index_checks),
+                DirectIndices(index_checks),  # The last mode entered is the first to see a call.
                 run.codes.comparing_with_labels(),
                 checking_log_probs(run),
                 tracer.watched_by(functools.partial(watch, tracer)) if watch else contextlib.nullcontext(),

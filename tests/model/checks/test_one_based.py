@@ -228,3 +228,19 @@ def test_only_the_start_of_a_ragged_slice_needs_a_shift(outcome, read):
     assert outcome(lambda g: [A[:size].sum() for size in read(g)], [3, 1, 3]) == [3, 0, 3]
     assert "one_based=['g']" in outcome(lambda g, end: sums(read(g), read(end)), starts, stops)
     assert "one_based=['g']" in outcome(lambda g: between(read(g), 0), [*starts, 9])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.arange(12) % 5 == 0,
+        np.arange(12)[::-3],
+        np.int8([1, -1]),
+        np.array([[1], [2]]),
+        (None, np.arange(0)),
+        np.array(3),
+    ],
+)
+def test_a_numpy_index_picks_what_it_does_in_numpy(outcome, index):
+    assert outcome(lambda g: A[index], G) == A.numpy()[index].tolist()
+    assert outcome(lambda g: assigned(A.clone(), index, -1), G) == assigned(A.numpy().copy(), index, -1).tolist()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import tensors_in
@@ -23,7 +25,18 @@ class DirectIndices(TorchFunctionMode):
                 if _is_negative(index) and is_called_by_model():
                     with untraced():
                         self._checks.check_index(index)
+        if name in ("getitem", "setitem"):
+            args = (args[0], _as_tensors(args[1]), *args[2:])
         return func(*args, **kwargs)
+
+
+def _as_tensors(index: Any) -> Any:
+    """For each mode that is active, torch searches a NumPy index for tensors, one element at a time."""
+    if type(index) is tuple:
+        return tuple(map(_as_tensors, index))
+    if isinstance(index, np.ndarray) and index.ndim and index.dtype.kind in "bi":
+        return torch.from_numpy(np.array(index, bool if index.dtype == bool else np.int64, order="C"))
+    return index
 
 
 def _position(index: Any) -> Any:
