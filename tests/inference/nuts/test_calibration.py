@@ -47,14 +47,24 @@ def simulate_levels(generator):
     return np.array([mu, tau, level[0], z[1]]), {"group": GROUP, "y": generator.normal(level[GROUP])}
 
 
-def check_calibration(model, device, runs=RUNS, simulate=simulate):
-    generator, ranks = np.random.default_rng(1), []
+def one_by_one(model, sets, **options):
+    return (cn.sample(model, data, seed=seed, **options) for seed, data in enumerate(sets))
+
+
+def all_at_once(model, sets, **options):
+    """This traces the model once, which is most of a run's time."""
+    rows = {name: np.concatenate([data[name] for data in sets]) for name in sets[0]}
+    fits = cn.sample_many(model, rows | {"run": np.repeat(range(len(sets)), len(GROUP))}, by="run", seed=1, **options)
+    return (fits[run] for run in range(len(sets)))
+
+
+def check_calibration(model, device, simulate=simulate, sample=all_at_once):
+    generator = np.random.default_rng(1)
     options = {"chains": 1, "warmup": 300, "draws": 10 * KEPT, "thin": 10, "keep": "checked", "engine": "fused"}
-    for seed in range(runs):
-        truth, data = simulate(generator)
-        draws = cn.sample(model, data, seed=seed, device=device, **options)["checked"][0].cpu().numpy()
-        ranks.append((draws < truth).sum(0))
-    uniform = (np.array(ranks) + generator.random((runs, 1))) / (KEPT + 1)
+    truths, sets = zip(*(simulate(generator) for _ in range(RUNS)), strict=True)
+    fits = sample(model, sets, device=device, **options)
+    ranks = [(fit["checked"][0].cpu().numpy() < truth).sum(0) for fit, truth in zip(fits, truths, strict=True)]
+    uniform = (np.array(ranks) + generator.random((RUNS, 1))) / (KEPT + 1)
     assert stats.kstest(uniform, "uniform").pvalue.min() > THRESHOLD, "not calibrated"
 
 
@@ -63,14 +73,14 @@ def test_correlated_intercepts_and_slopes(device):
 
 
 def test_a_centred_hierarchy(device):
-    check_calibration(centred_levels, device, simulate=simulate_levels)
+    check_calibration(centred_levels, device, simulate=simulate_levels, sample=one_by_one)
 
 
 def test_calibration_rejects_a_wrong_prior_of_the_scale():
     with pytest.raises(AssertionError, match="not calibrated"):
-        check_calibration(lambda m, group, y: centred_levels(m, group, y, 0.3), "cpu", 100, simulate_levels)
+        check_calibration(lambda m, group, y: centred_levels(m, group, y, 0.3), "cpu", simulate=simulate_levels)
 
 
 def test_calibration_rejects_a_wrong_concentration():
     with pytest.raises(AssertionError, match="not calibrated"):
-        check_calibration(lambda m, group, x, y: varying_slopes(m, group, x, y, 12.0), "cpu", runs=80)
+        check_calibration(lambda m, group, x, y: varying_slopes(m, group, x, y, 12.0), "cpu")
