@@ -159,7 +159,7 @@ def test_no_chain_starts_in_a_mode_of_no_mass(device):
 def test_an_unfinished_path_gets_a_chain_only_if_its_mode_could_matter(height, has_chain):
     """In 66 dimensions, a mode 10 nats below the best may, and one 40 below does not."""
     points, ones = np.eye(2, 66) * 50, np.ones((2, 66))
-    ends = Ends(points, ones, points, ones, np.array([-210.0, height]), np.zeros(2, bool), np.ones(2))
+    ends = Ends(points, ones, points, ones, np.array([-210.0, height]), np.zeros(2, bool), *np.ones((2, 2)))
     with pytest.raises(StopIteration) as stop:
         next(survey(ends, np.array([0, 100.0]), -np.inf, 4, TableShape(16, 32, 66), np.dtype(float)))
     assert stop.value.value.starts[:, 0, 1].any() == has_chain

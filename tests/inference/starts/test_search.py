@@ -102,6 +102,6 @@ def test_false_peaks_on_the_ridge_of_a_precise_hierarchy_do_not_stop_its_centrin
 
 def test_the_only_peak_is_kept_however_low_it_is():
     points, ones = np.array([[0.0], [50.0]]), np.ones((2, 1))
-    ends = Ends(points, ones, points, ones, np.array([-3.0, -1e20]), np.array([False, True]), np.ones(2))
+    ends = Ends(points, ones, points, ones, np.array([-3.0, -1e20]), np.array([False, True]), *np.ones((2, 2)))
     asking = separate_peaks(ends)
     assert next(asking).tolist() == [[50.0]]

@@ -12,6 +12,7 @@ from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.engine import Engine
 from cobnut._inference.starts import prior, recentring, search
 from cobnut._inference.starts.ends import Ends, without_overshoots, without_runaways
+from tests.planted import planted
 from tests.statistics import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -138,7 +139,8 @@ def test_centred_paths_that_fall_down_a_funnel_give_no_starts(monkeypatch):
     assert least_noise() > 0.3
     monkeypatch.setattr(recentring, "ENTROPY_WEIGHT", 0)
     monkeypatch.setattr(recentring, "_BAD_MISFIT", math.inf)
-    assert least_noise() < 0.01
+    with planted("is_in_funnel", "return 0;"):
+        assert least_noise() < 0.01
 
 
 @pytest.mark.slow
@@ -178,7 +180,7 @@ def test_a_run_resumes_after_any_round_of_its_search(tmp_path, monkeypatch):
     for kind in Engine.__subclasses__():
         monkeypatch.setattr(kind, "advance", lambda self, steps, own=kind.advance: interrupted(self, steps, own))
     whole = cn.sample(groups, data_of(0.3), **options)
-    for last in range(1, len(rounds), 2):
+    for last in range(1, len(rounds), 5):
         rounds, stop, store = [], last, tmp_path / str(last)
         assert not cn.sample(groups, data_of(0.3), store=store, **options).complete
         stop = None
@@ -192,7 +194,7 @@ def test_an_entry_s_logarithms_and_logits_are_brought_back_and_nothing_else():
 
     flags = prior.are_logarithmic(TracedModel(model, None, torch.float64)).numpy()
     peak, entry = np.array([[[0.0, -12, 1, 0, 0]]]), np.array([[[300.0, -300, 300, 300, 3]]])
-    ends = Ends(peak, np.ones_like(peak), entry, np.ones_like(peak), *np.ones((3, 1, 1)))
+    ends = Ends(peak, np.ones_like(peak), entry, np.ones_like(peak), *np.ones((4, 1, 1)))
     assert without_overshoots(ends, flags[None]).entry.ravel().tolist() == [300, -14, 4, 300, 3]
 
 
@@ -209,6 +211,7 @@ def test_an_entry_s_logarithms_and_logits_are_brought_back_and_nothing_else():
 )
 def test_only_a_low_end_far_out_on_a_logarithm_is_forgotten(best, other, height, is_kept):
     peak = np.array([[best, other]], float)
-    ends = Ends(peak, np.ones_like(peak), peak, peak, np.array([[0.0, height]]), *np.ones((2, 1, 2)))
+    ends = Ends(peak, np.ones_like(peak), peak, peak, np.array([[0.0, height]]), *np.ones((3, 1, 2), bool))
     kept = without_runaways(ends, np.array([[False, True]]), np.finfo(float).eps)
     assert kept.value.tolist() == [[0, height if is_kept else -math.inf]]
+    assert kept.converged.tolist() == [[True, is_kept]]

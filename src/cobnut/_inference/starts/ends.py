@@ -10,9 +10,10 @@ import numpy as np
 _WIDEST, _NEGLIGIBLE = 10_000, 1e-5
 LEAST_STARTING_WEIGHT = 1e-3  # Beside the heaviest mode's, for a mode to get a chain.
 DOUBT = 0.25  # How wrong the logarithm of a weight may also be, for each coordinate.
-_MOST_STARTS = 16
+MOST_STARTS = 16
 _BEHIND = 20  # A path that is lower than the best by this, and by one more for each coordinate, gives no start.
 _LOST_DIGITS = 0.75  # As a share of all.
+FALLEN = -1e300  # The value of an end in a funnel.
 _BOX, _MARGIN = 2, 2  # Half the width of the box that paths start in, and how far outside an entry may lie.
 
 
@@ -26,9 +27,19 @@ class Ends(NamedTuple):
     value: np.ndarray  # The log density at the peak; minus infinity where a fit has fewer ends than others.
     converged: np.ndarray
     paths: np.ndarray  # How many ended there.
+    entry_mass: np.ndarray
 
     def at(self, index: object) -> "Ends":
         return Ends(*(each[index] for each in self))  # type: ignore[call-overload]
+
+    def without(self, is_forgotten: np.ndarray) -> "Ends":
+        return self._replace(
+            value=np.where(is_forgotten, -np.inf, self.value), converged=self.converged & ~is_forgotten
+        )
+
+    @property
+    def has_fallen(self) -> np.ndarray:
+        return np.asarray(self.value == FALLEN)
 
 
 def are_contenders(ends: Ends) -> np.ndarray:
@@ -70,7 +81,7 @@ def without_runaways(ends: Ends, are_logarithmic: np.ndarray, epsilon: float) ->
     """
     best = np.take_along_axis(ends.peak, ends.value.argmax(1)[:, None, None], 1)
     is_far = are_logarithmic[:, None] & (abs(ends.peak) - abs(best) > -_LOST_DIGITS * math.log(epsilon))
-    return ends._replace(value=np.where(is_far.any(2) & ~are_high(ends), -np.inf, ends.value))
+    return ends.without(is_far.any(2) & ~are_high(ends))
 
 
 def without_overshoots(ends: Ends, are_logarithmic: np.ndarray) -> Ends:
@@ -90,6 +101,11 @@ def choose_ends(ends: Ends, chains: int) -> np.ndarray:
     A path that stopped below a peak has shown nothing. One that stopped above it may lead to a higher mode.
     """
     highest_peak = np.where(ends.converged, ends.value, -np.inf).max(1, keepdims=True)
-    lowest = np.maximum(highest_peak - 1, ends.value.max(1, keepdims=True) - _BEHIND - _dims(ends))
-    counts = ((ends.value >= lowest) & (ends.paths > 0)).sum(1, keepdims=True).clip(1, _MOST_STARTS)
+    lowest = np.maximum(highest_peak - 1, ends.value.max(1, keepdims=True) - leeway(ends))
+    counts = ((ends.value >= lowest) & (ends.paths > 0)).sum(1, keepdims=True).clip(1, MOST_STARTS)
     return np.take_along_axis(np.argsort(-ends.value, 1, kind="stable"), np.arange(chains) % counts, 1)
+
+
+def leeway(ends: Ends) -> np.ndarray:
+    """By fit, how far below the best a path may be, and still give a start."""
+    return _BEHIND + _dims(ends)

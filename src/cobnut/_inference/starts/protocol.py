@@ -6,7 +6,7 @@ import numpy as np
 
 from cobnut._inference.engines.chains import Chains
 from cobnut._inference.engines.state import Field, rare
-from cobnut._inference.starts.ends import Ends
+from cobnut._inference.starts.ends import FALLEN, Ends
 from cobnut._runtime import defines
 
 PHASES = (
@@ -110,6 +110,7 @@ def ends_of(chains: Chains, rivals: int) -> Ends:
     rows = rows.reshape(len(counts), -1, _END_VECTORS, chains.stride)
     peak, variance, entry, entry_variance, facts = np.moveaxis(rows, 2, 0)
     exists = (np.arange(most) < counts[..., None]).reshape(len(facts), -1)
-    # In float32 a finite log density may overflow as it is stored.
-    value = np.where(exists, facts[..., 0].clip(-1e300), -np.inf)
-    return Ends(peak, variance, entry, entry_variance, value, exists & (facts[..., 1] != 0), exists * facts[..., 2])
+    # A path that has fallen stores minus infinity. So does one whose log density overflows in float32.
+    value, entry_mass = np.where(exists, facts[..., 0].clip(FALLEN), -np.inf), np.where(exists, facts[..., 3], -np.inf)
+    converged, paths = exists & (facts[..., 1] != 0), exists * facts[..., 2]
+    return Ends(peak, variance, entry, entry_variance, value, converged, paths, entry_mass)

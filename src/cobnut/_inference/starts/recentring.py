@@ -75,7 +75,8 @@ def recentre(chains: Chains, ends: Ends, models: Sequence[TracedModel]) -> Round
     classes = {model: _classes(chains, model) for model in set(open_models)}
     proposal = yield from _propose(chains, ids, own, np.array([classes[model] for model in open_models]))
     left = left[fits]
-    has_fallen = proposal.highest_mass < chains.states["recentred_mass"][ids[:, 0]]
+    is_funnel = ~ends.converged.any(1) & (2 * ends.has_fallen.sum(1) >= (ends.paths > 0).sum(1))
+    has_fallen = is_funnel[fits] | (proposal.highest_mass < chains.states["recentred_mass"][ids[:, 0]])
     is_last = has_fallen | (left == 1)
     is_new = (is_first & is_slow)[fits] | has_fallen | (proposal.misfit > np.where(is_last, _BAD_MISFIT, _GOOD_MISFIT))
     if not is_new.any():
@@ -86,7 +87,7 @@ def recentre(chains: Chains, ends: Ends, models: Sequence[TracedModel]) -> Round
         chains.states[name][ids[is_new]] = values[is_new, None]
     forgotten = {"ends": 0, "paths": 0, "highest_end": -np.inf, "highest_lost": -np.inf, "has_finished_ends": 0}
     send_back(chains, ids[is_new].ravel(), "STARTING", **forgotten)
-    if (goes_on := (is_new & ~is_last)[:, None] & (own.paths > 0)).any():
+    if (goes_on := (is_new & ~is_last)[:, None] & (own.paths > 0) & ~own.has_fallen).any():
         starts = np.zeros((ids.max() + 1, 1, chains.stride))
         starts[ids, 0] = proposal.positions
         chains.write_rows("position", starts, len(starts))

@@ -19,6 +19,8 @@
 #define NESTED_LEVELS 4  // Of effects whose locations are effects, that a start allows for.
 #define PEAK_LEAD 20  // In nats: how much higher an unfinished path must be to take the place of a peak.
 #define LEAST_GAIN 1e-8
+#define FUNNEL_COORDINATES 8    // A path is in a funnel once so many are far narrower than at its entry:
+#define FUNNEL_NARROWING 2.5e4  // by this factor in their variance.
 #define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
@@ -161,6 +163,16 @@ FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
     FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->rare->pairs ? v.variance[i] : 0;
 }
 
+// A path that had gained mass by narrowing would have a later entry. A variance above 1 may be that of a linear tail.
+FUNCTION int is_in_funnel(Vectors v) {
+    GLOBAL const real *earlier = stored(v, ENTRY + 1);
+    wide count = 0;
+    FOR_LANES(i, SPAN, reduction(+: count))
+        count += (v.variance[i] > 0) & (FUNNEL_NARROWING * v.variance[i] < (earlier[i] < 1 ? earlier[i] : 1));
+    TEAM_REDUCE(SUM, &count, 1, v.exchange);
+    return count >= FUNNEL_COORDINATES;
+}
+
 // The earlier peak that is within one standard deviation of the present point, or else -1.
 FUNCTION int same_end(const Chain *c, Vectors v) {
     GLOBAL const real *present = stored(v, PROPOSALS);
@@ -214,6 +226,7 @@ FUNCTION void keep_end(Chain *c, Vectors v, int converged, int same) {
             if (is_new || converged) end[2 * STRIDE + i] = entry[i], end[3 * STRIDE + i] = entry[STRIDE + i];
         }
         if (LANE == 0) facts[VALUE] = c->draw_log_density, facts[CONVERGED] = converged, facts[PATHS] = 1;
+        if (LANE == 0 && (is_new || converged)) facts[ENTRY_MASS] = c->rare->entry_mass;
         c->rare->ends += number == c->rare->ends;
     }
     TEAM_BARRIER();
@@ -293,9 +306,11 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
     const int steps = ++c->rare->path_steps, longest = (int)s->search[LONGEST_PATH], is_new = end_to_finish(c) < 0;
     const int is_spent = is_new ? steps >= longest || (!leads && steps >= FOLLOWING_STEPS)
                                 : steps >= FINISHING_PATH * longest;
+    const int has_fallen = is_in_funnel(v);
+    if (has_fallen) c->draw_log_density = -INFINITY, converged = 0;  // Its height means nothing. See funnels.py.
     const int may_repeat = fabs(c->draw_log_density - c->rare->highest_end) < REPEATED_HEIGHT;
-    const int same = is_new && (converged || is_spent || may_repeat) ? same_end(c, v) : -1;
-    if (!converged && !is_spent && same < 0) return;
+    const int same = is_new && !has_fallen && (converged || is_spent || may_repeat) ? same_end(c, v) : -1;
+    if (!converged && !is_spent && !has_fallen && same < 0) return;
     // A long path may go down a funnel until rounding stops it, still on a steep slope.
     keep_end(c, v, converged && (is_new || c->rare->slope < 1), same);
     end_path(c, s);

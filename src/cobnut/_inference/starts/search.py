@@ -24,6 +24,7 @@ from cobnut._inference.starts.ends import (
     without_runaways,
 )
 from cobnut._inference.starts.finishing import beyond_a_valley, finish
+from cobnut._inference.starts.funnels import start_above_funnels, without_funnels
 from cobnut._inference.starts.modes import Survey, TableShape, survey
 from cobnut._inference.starts.protocol import DECLARATIONS, MOST_SEARCHING_CHAINS, PHASES, ends_of, send_back
 from cobnut._inference.starts.recentring import recentre
@@ -110,7 +111,8 @@ class Search:
     def _direct(self, chains: Chains) -> Rounds[None]:
         """All that it decides from lies in the chains, so after a checkpoint is restored it can begin again."""
         if chains.has_given_starts:  # Each chain keeps to its own ends.
-            self._place(chains, ends_of(chains, 1), {})
+            ends = ends_of(chains, 1)
+            self._place(chains, ends, ends, {})
             return
         models = [
             model for model, count in zip(self._fits.models, self._fits.counts, strict=True) for _ in range(count)
@@ -118,13 +120,13 @@ class Search:
         while True:
             ends = ends_of(chains, self._chains)
             if not (yield from recentre(chains, ends, models)):
-                ends = without_runaways(ends, self._logarithmic, torch.finfo(chains.layout.dtype).eps)
-                sags = yield from beyond_a_valley(chains, ends)
-                if not finish(chains, ends, sags):
-                    ends = without_overshoots(ends, self._logarithmic)
-                    surveys = yield from self._survey(chains, ends, sags)
+                ends = without_overshoots(ends, self._logarithmic)
+                rest = without_runaways(without_funnels(ends), self._logarithmic, torch.finfo(chains.layout.dtype).eps)
+                sags = yield from beyond_a_valley(chains, rest)
+                if not finish(chains, rest, sags):
+                    surveys = yield from self._survey(chains, rest, sags)
                     if not _search_again(chains, [fit for fit, each in surveys.items() if each.may_miss_modes]):
-                        self._place(chains, ends, surveys)
+                        self._place(chains, ends, rest, surveys)
                         return
             yield
 
@@ -136,9 +138,10 @@ class Search:
         asking = {fit: survey(ends.at(fit), sags[fit], lost[fit], *alike) for fit in fits}
         return {fit: each for fit, each in (yield from answer(chains, self._chains, asking)).items() if each}
 
-    def _place(self, chains: Chains, ends: Ends, surveys: dict[int, Survey]) -> None:
+    def _place(self, chains: Chains, ends: Ends, rest: Ends, surveys: dict[int, Survey]) -> None:
+        """`rest` are the ends that have not been forgotten."""
         states, rivals = chains.states, len(chains.states) // len(ends.value)
-        chosen = np.arange(len(ends.value))[:, None], choose_ends(ends, rivals)
+        chosen = np.arange(len(ends.value))[:, None], choose_ends(rest, rivals)
         starts = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 2)
         states["phase"], states["failed"] = PHASES.index("PLACED"), np.repeat(ends.paths.sum(1) == 0, rivals)
         states["evaluations"] = 0  # They then do not depend on when a checkpoint was taken.
@@ -149,6 +152,7 @@ class Search:
             states["modes"][fit * rivals : (fit + 1) * rivals] = len(found.table)
         if surveys:
             chains.write("modes", torch.from_numpy(tables).to(chains.layout.dtype))
+        start_above_funnels(starts, ends, rest)
         starts = starts.reshape(len(states), 2, -1)
         if states["failed"].any():  # These keep the last point that they tried, for the error.
             starts[states["failed"] != 0, :1] = chains.read_rows("far_position", 1)[states["failed"] != 0]

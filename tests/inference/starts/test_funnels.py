@@ -1,0 +1,71 @@
+"""Densities that grow without bound, because latent values can fit the data exactly."""
+
+import numpy as np
+import pytest
+import torch
+
+import cobnut as cn
+from cobnut import distributions as D
+from cobnut._inference.starts.ends import FALLEN, Ends
+from cobnut._inference.starts.funnels import start_above_funnels, without_funnels
+from tests.planted import planted
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def state_space(m, y):
+    persistence, step = m.param("persistence", D.Uniform(-1, 1)), m.param("step", D.HalfNormal(1))
+    noise, z = m.param("noise", D.HalfNormal(1)), m.param("z", D.Normal(0, 1), shape=len(y))
+    first = z[0] * step / (1 - persistence**2).sqrt()
+    _, rest = cn.scan(lambda state, shock: (persistence * state + step * shock,) * 2, first, z[1:])
+    m.observe("y", D.Normal(torch.cat([first[None], rest]), noise), y)
+
+
+def check_noise(seeds, **options):
+    """The series has a noise of 0.5, and a chain in the neck has 1e-10."""
+    random, states = np.random.default_rng(0), [0.0]
+    for _ in range(199):
+        states.append(0.9 * states[-1] + 0.4 * random.normal())
+    data = {"y": states + 0.5 * random.normal(size=200)}
+    for seed in seeds:
+        noise = cn.sample(state_space, data, warmup=200, draws=100, seed=seed, **options)["noise"]
+        assert (noise.mean(1) - 0.5).abs().max() < 0.2, "A chain is in the neck."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_chains_start_above_the_neck_of_a_state_space_model(device, dtype):
+    check_noise(range(3), device=device, dtype=dtype)
+
+
+@pytest.mark.slow
+def test_that_check_rejects_a_search_that_follows_the_neck():
+    with planted("is_in_funnel", "return 0;"), pytest.raises(AssertionError, match="in the neck"):
+        check_noise(range(3))
+
+
+@pytest.mark.slow
+def test_a_neck_hides_neither_sign_of_a_factor():
+    def model(m, y):
+        loadings, scores = m.param("loadings", D.Normal(0, 1), shape=8), m.param("scores", D.Normal(0, 1), shape=200)
+        m.observe("y", D.Normal(scores[:, None] * loadings, m.param("noise", D.HalfNormal(1), shape=8)), y)
+
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        y = random.normal(size=(200, 1)) * random.uniform(0.5, 1, 8) + 0.6 * random.normal(size=(200, 8))
+        fit = cn.sample(model, {"y": y}, warmup=200, draws=200, seed=1)
+        share = (fit["loadings"][..., 0] > 0).double().mean().item()
+        # For some data there is no peak to jump from, and the chains must then disagree.
+        assert abs(share - 0.5) < (0.15 if "jumped" in fit.choices["modes"] else 0.3)
+
+
+@pytest.mark.parametrize(
+    ("peak_mass", "chains", "in_funnel"),
+    [(0, 4, [0, 0, 0, 1]), (0, 1, [0]), (100, 4, [0, 0, 0, 0]), (-100, 4, [1, 1, 1, 1])],
+)
+def test_a_peak_and_a_funnel_share_the_chains_unless_one_is_far_lighter(peak_mass, chains, in_funnel):
+    points, ones = np.array([[[0.0], [1]]]), np.ones((1, 2, 1))
+    facts = np.array([[5, FALLEN]]), np.array([[True, False]]), np.ones((1, 2)), np.array([[peak_mass, 0.0]])
+    ends, starts = Ends(points, ones, points, ones, *facts), np.zeros((1, chains, 2, 1))
+    start_above_funnels(starts, ends, without_funnels(ends))
+    assert starts[0, :, 0, 0].tolist() == in_funnel
