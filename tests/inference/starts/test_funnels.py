@@ -59,6 +59,27 @@ def test_a_neck_hides_neither_sign_of_a_factor():
         assert abs(share - 0.5) < (0.15 if "jumped" in fit.choices["modes"] else 0.3)
 
 
+@pytest.mark.slow
+def test_a_narrow_peak_beside_many_parameters_is_no_funnel_and_gets_the_chains():
+    """The other sign of `s` fits to 0.3, and has e^-100 of the mass."""
+
+    def model(m, x, y, group, u):
+        s, b = m.param("s", D.Normal(0, 1)), m.param("b", D.Normal(0, 5), shape=10)
+        m.observe(
+            "y", D.Normal(x[:, 2:] @ b + s * s * x[:, 0] + 0.2 * s * x[:, 1], m.param("noise", D.HalfNormal(1))), y
+        )
+        level = m.param("level", D.Normal(m.param("mu", D.Normal(0, 5)), m.param("tau", D.HalfNormal(2))), shape=300)
+        m.observe("u", D.Normal(level[group], m.param("sigma", D.HalfNormal(1))), u)
+
+    random, group = np.random.default_rng(0), np.arange(1500) % 300
+    u, x = random.normal(3 + random.normal(size=300)[group]), random.normal(size=(30, 12))
+    y = random.normal(x[:, 2:] @ random.normal(size=10) + x[:, 0] + 0.2 * x[:, 1], 1e-3)
+    for seed in range(8):
+        assert (
+            cn.sample(model, {"x": x, "y": y, "group": group, "u": u}, warmup=200, draws=20, seed=seed)["s"] > 0
+        ).all()
+
+
 @pytest.mark.parametrize(
     ("peak_mass", "chains", "in_funnel"),
     [(0, 4, [0, 0, 0, 1]), (0, 1, [0]), (100, 4, [0, 0, 0, 0]), (-100, 4, [1, 1, 1, 1])],

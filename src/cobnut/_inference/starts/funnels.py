@@ -19,28 +19,33 @@ def without_funnels(ends: Ends) -> Ends:
     return ends.without(ends.has_fallen | (ends.entry_mass < least))
 
 
-def start_above_funnels(starts: np.ndarray, ends: Ends, rest: Ends) -> None:
-    """Changes `starts`, which are by fit and chain, and were chosen among the `rest`.
+def start_above_funnels(starts: np.ndarray, ends: Ends, rest: Ends) -> list[int]:
+    """Changes `starts`, which are by fit and chain, and were chosen among the `rest`. Returns the fits concerned.
 
     The mass may lie above a funnel although there is a peak elsewhere. So the last quarter of the chains start there,
-    and R-hat compares them. If no other end is left, all do.
+    and R-hat compares them. Where there is no peak all do, and the unfinished paths are taken to be falling too.
     """
-    masses, chains = _masses(ends), starts.shape[1]
-    best, is_left = masses.max(1, keepdims=True), rest.value > -np.inf
-    rival = np.where(is_left, rest.entry_mass, -np.inf).max(1, keepdims=True)
-    is_given = (np.arange(chains) >= max(1, 3 * chains // 4)) & (best > rival - 2 * leeway(ends))
-    is_given |= ~is_left.any(1, keepdims=True) & ends.has_fallen.any(1, keepdims=True)
-    for fit in np.flatnonzero(is_given.any(1)):
-        good = np.flatnonzero(masses[fit] >= best[fit] - leeway(ends.at(fit)))
+    chains, others = starts.shape[1], np.where(rest.value > -np.inf, rest.entry_mass, -np.inf)
+    has_no_peak = ends.has_fallen.any(1, keepdims=True) & ~rest.converged.any(1, keepdims=True)
+    masses = np.where(has_no_peak, np.maximum(_masses(ends), others), _masses(ends))
+    best, rival = masses.max(1, keepdims=True), others.max(1, keepdims=True)
+    is_given = has_no_peak | ((np.arange(chains) >= max(1, 3 * chains // 4)) & (best > rival - 2 * leeway(ends)))
+    fits = np.flatnonzero(is_given.any(1)).tolist()
+    for fit in fits:
+        good = np.flatnonzero((masses[fit] >= best[fit] - leeway(ends.at(fit))) & (ends.paths[fit] > 0))
         good = good[np.argsort(-masses[fit, good], kind="stable")]
-        chosen = fit, np.resize(good[_far_apart(ends.entry[fit, good])], is_given[fit].sum())
+        chosen = fit, np.resize(good[_far_apart(ends.at((fit, good)))], is_given[fit].sum())
         starts[fit, is_given[fit]] = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 1)
+    return fits
 
 
-def _far_apart(points: np.ndarray) -> list[int]:
-    """The first, and then each time the furthest from those before. With no peaks to jump between, a mode shows only
-    if it has a chain."""
-    points, distances, chosen = points / points.std(0).clip(1e-30), np.full(len(points), np.inf), [0]
+def _far_apart(ends: Ends) -> list[int]:
+    """The first entry, and then each time the furthest from those before, in standard deviations.
+
+    With no peaks to jump between, a mode shows only if it has a chain.
+    """
+    variance = np.median(ends.entry_variance, 0)
+    points, distances, chosen = np.where(variance > 0, ends.entry / variance**0.5, 0), np.inf, [0]
     while len(chosen) < min(len(points), MOST_STARTS):
         distances = np.minimum(distances, np.square(points - points[chosen[-1]]).sum(1))
         chosen.append(int(distances.argmax()))

@@ -18,6 +18,8 @@ _LOW_PEAK_SHARE = 1e-4
 _UNLIKE_WIDTHS = 0.1  # From this logarithm of their ratio on, a coordinate has its whole doubt.
 _STEEPEST_FALL = 5  # In nats, one standard deviation from a peak. A normal falls by a half.
 
+NO_TABLE: dict[str, Any] = {"weights": [], "place": 0, "is_rugged": False}  # Such a survey's facts.
+
 
 @dataclass(frozen=True)
 class TableShape:
@@ -88,8 +90,9 @@ def survey(
     has_lost = highest_lost > peaks.value[0] + np.log(LEAST_STARTING_WEIGHT)
     has_lost |= (weights[count:] > LEAST_STARTING_WEIGHT).any()
     is_rugged = len(modes) > 1 and (lone >= _MANY_LONE_PEAKS or has_lost)
+    # From an entry a chain may slide into another mode, even one of no mass.
     starts = [
-        (mode.end.peak, mode.variance) if count > 1 else (mode.end.entry, mode.end.entry_variance)
+        (mode.end.peak, mode.variance) if len(modes) > 1 else (mode.end.entry, mode.end.entry_variance)
         for mode, most in zip(modes, doubted, strict=True)
         if most > np.log(LEAST_STARTING_WEIGHT)
     ]
@@ -107,7 +110,7 @@ def _entries(ends: list[Ends]) -> list[tuple[np.ndarray, np.ndarray]]:
 def _without_table(ends: Ends, others: list[Ends], chains: int, shape: TableShape) -> Survey:
     best = [ends.at(number) for number in choose_ends(ends.at(np.newaxis), chains)[0]]
     starts = _dealt(_entries(best), _entries(others), chains)
-    return Survey(starts, np.empty((0, shape.offsets["MODE_SIZE"])), {"weights": [], "place": 0, "is_rugged": False})
+    return Survey(starts, np.empty((0, shape.offsets["MODE_SIZE"])), NO_TABLE)
 
 
 def _examine(peaks: Ends, places: np.ndarray, dtype: np.dtype) -> Asking[tuple[list[_Mode], list[Ends]]]:

@@ -16,6 +16,7 @@ _RUGGED = (
     "The posterior has so many peaks that the search has probably missed some, so the draws may leave out a part of "
     "it. Identify the model with a constraint or a tighter prior, or compare runs from other seeds."
 )
+_FUNNEL = "Paths of the search fell down a funnel, so it could not weigh their modes. Chains started far apart."
 
 
 class ModeReport(NamedTuple):
@@ -42,7 +43,7 @@ def report_modes(
     counts = visits[own].sum(0)[: len(weights)]
     shares = counts / max(1, counts.sum())
     if (np.maximum(shares, weights) >= _LEAST_SHARE).sum() < 2 or not counts.any():
-        return without_modes(chains)._replace(warnings=warnings)
+        return ModeReport(_FUNNEL if facts.get("has_funnel") else without_modes(chains).choice, warnings)
     jumps, crossings = (int(chains.states[name][own].sum()) for name in ("jumps", "crossings"))
     expected = counts.sum() * max(1 - shares @ shares, 1 - weights @ weights)
     listed = [f"{share:.1%}" for share in np.sort(shares)[::-1] if share >= _LEAST_SHARE]

@@ -19,8 +19,9 @@
 #define NESTED_LEVELS 4  // Of effects whose locations are effects, that a start allows for.
 #define PEAK_LEAD 20  // In nats: how much higher an unfinished path must be to take the place of a peak.
 #define LEAST_GAIN 1e-8
-#define FUNNEL_COORDINATES 8    // A path is in a funnel once so many are far narrower than at its entry:
-#define FUNNEL_NARROWING 2.5e4  // by this factor in their variance.
+#define FUNNEL_COORDINATES 8  // A path is in a funnel once so many are far narrower than at its entry, and close to
+#define FUNNEL_NARROWING 1e4  // rounding. These two are ratios of variances.
+#define NEAR_ROUNDING (sizeof(real) == 8 ? 1e-16 : 1e-9)
 #define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
@@ -163,12 +164,14 @@ FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
     FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->rare->pairs ? v.variance[i] : 0;
 }
 
-// A path that had gained mass by narrowing would have a later entry. A variance above 1 may be that of a linear tail.
+// It must be so deep, because all the variances shrink together on the way to a peak that is narrow in only a few.
 FUNCTION int is_in_funnel(Vectors v) {
-    GLOBAL const real *earlier = stored(v, ENTRY + 1);
+    GLOBAL const real *present = stored(v, PROPOSALS), *earlier = stored(v, ENTRY + 1);
     wide count = 0;
-    FOR_LANES(i, SPAN, reduction(+: count))
-        count += (v.variance[i] > 0) & (FUNNEL_NARROWING * v.variance[i] < (earlier[i] < 1 ? earlier[i] : 1));
+    FOR_LANES(i, SPAN, reduction(+: count)) {
+        const real variance = v.variance[i], least = (real)NEAR_ROUNDING * present[i] * present[i];
+        count += (variance > 0) & (variance < least) & ((real)FUNNEL_NARROWING * variance < earlier[i]);
+    }
     TEAM_REDUCE(SUM, &count, 1, v.exchange);
     return count >= FUNNEL_COORDINATES;
 }

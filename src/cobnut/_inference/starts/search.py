@@ -25,7 +25,7 @@ from cobnut._inference.starts.ends import (
 )
 from cobnut._inference.starts.finishing import beyond_a_valley, finish
 from cobnut._inference.starts.funnels import start_above_funnels, without_funnels
-from cobnut._inference.starts.modes import Survey, TableShape, survey
+from cobnut._inference.starts.modes import NO_TABLE, Survey, TableShape, survey
 from cobnut._inference.starts.protocol import DECLARATIONS, MOST_SEARCHING_CHAINS, PHASES, ends_of, send_back
 from cobnut._inference.starts.recentring import recentre
 from cobnut._model.layout import Layout
@@ -67,7 +67,7 @@ class Search:
         most = (_MOST_MODES, _MOST_LEADING) if settings.is_one_fit else (_MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY)
         self._shape = shape = TableShape(most[0], min(most[1], layout.dim), stride)
         self.has_ended = False
-        self.facts: dict[int, dict[str, Any]] = {}  # `Survey.facts`, of the fits that had several peaks.
+        self.facts: dict[int, dict[str, Any]] = {}  # `Survey.facts`, of the fits that had several peaks or a funnel.
         self._rounds: Rounds[None] | None = None
         self.arrays = {
             "search": SharedArray("const wide", (len(_Plan._fields),), is_saved=False),
@@ -152,7 +152,8 @@ class Search:
             states["modes"][fit * rivals : (fit + 1) * rivals] = len(found.table)
         if surveys:
             chains.write("modes", torch.from_numpy(tables).to(chains.layout.dtype))
-        start_above_funnels(starts, ends, rest)
+        for fit in start_above_funnels(starts, ends, rest):
+            self.facts[fit] = self.facts.get(fit, NO_TABLE) | {"has_funnel": True}
         starts = starts.reshape(len(states), 2, -1)
         if states["failed"].any():  # These keep the last point that they tried, for the error.
             starts[states["failed"] != 0, :1] = chains.read_rows("far_position", 1)[states["failed"] != 0]
