@@ -69,7 +69,7 @@ GROWING = tuple(model for model in WORKING if model not in ("saas", "exact_gp"))
 WORKING_FIT = Workload(4, 1000, 1000)
 SHORTENED_FITS = {
     "cpu": {"exact_gp": (100, 100), "crossed": (300, 300)},
-    "cuda": {"exact_gp": (200, 200), "pharmacokinetics": (100, 100), "hmm": (300, 300)},
+    "cuda": {"exact_gp": (200, 200), "pharmacokinetics": (100, 100), "hmm": (200, 200)},
 }
 
 

@@ -160,6 +160,19 @@ def test_paths_beside_a_collinear_regression_are_finished(device, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_mode_is_found_although_its_paths_all_stop_far_below_the_best():
+    def model(m, x, y):
+        mean = x[:, 1:] @ m.param("b", D.Normal(0, 5), shape=11) + m.param("s", D.Normal(0, 1)) ** 2 * x[:, 0]
+        m.observe("y", D.Normal(mean, m.param("noise", D.HalfNormal(1))), y)
+
+    random = np.random.default_rng(0)
+    x = random.normal(size=(100, 12))
+    data = {"x": x, "y": random.normal(x[:, 1:] @ random.normal(size=11) + x[:, 0], 1e-5)}
+    for seed in range(30):  # About one in ten has no leading path on one side.
+        assert 0.3 < (cn.sample(model, data, warmup=200, draws=100, seed=seed)["s"] > 0).double().mean() < 0.7
+
+
+@pytest.mark.slow
 def test_a_run_resumes_after_any_round_of_its_search(tmp_path, monkeypatch):
     def interrupted(self, steps, advance):
         if len(rounds) == stop:

@@ -65,8 +65,10 @@ def may_have_several_modes(ends: Ends) -> np.ndarray:
 
 
 def are_unfinished(ends: Ends) -> np.ndarray:
-    """Paths that ran out of steps, and cannot be ruled out."""
-    return ~ends.converged & are_contenders(ends)
+    """Paths that ran out of steps, and cannot be ruled out. Where most did, a low one may only have been slow."""
+    is_open = ~ends.converged & (ends.value > -np.inf)
+    are_most = is_open.sum(-1, keepdims=True) > (ends.paths * ends.converged).sum(-1, keepdims=True)
+    return is_open & (are_most | are_contenders(ends))
 
 
 def are_high(ends: Ends) -> np.ndarray:
