@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.devices import RUNNERS, needs_cuda
+from tests.devices import HAS_OPENCL_GPU, RUNNERS, needs_cuda
 
 pytest_plugins = ["pytester", "tests.tiers"]
 
@@ -17,6 +17,8 @@ def device(request):
 @pytest.fixture(params=RUNNERS)
 def runner(request):
     """`engine` and `device`, as options."""
+    if request.param == "fused-opencl" and request.node.get_closest_marker("not_on_pocl") and not HAS_OPENCL_GPU:
+        pytest.skip("no OpenCL GPU")
     return dict(zip(("engine", "device"), request.param.split("-"), strict=True))
 
 

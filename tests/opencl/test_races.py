@@ -51,6 +51,7 @@ def sampler(metric):
     assert fit.metric == metric
 
 
+@mock.patch("cobnut._inference.starts.search._USUAL_WARMUP", 0)  # A whole search takes minutes in the simulator.
 def modes():
     fit = cn.sample(
         two_modes_and_a_wall, chains=2, warmup=100, draws=30, max_depth=2, seed=1, device="opencl", metric="diagonal"
@@ -71,7 +72,7 @@ def without_barriers():
         return kernel_source(*names) + "\n#undef TEAM_BARRIER\n#define TEAM_BARRIER()\n"
 
     with mock.patch.object(target, "kernel_source", planted):
-        cn.sample(correlated, chains=1, warmup=0, draws=1, max_depth=1, seed=1, device="opencl", metric="diagonal")
+        density(loops)
 
 
 CASES = {

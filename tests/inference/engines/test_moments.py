@@ -31,6 +31,7 @@ def started(names, draws, runner, dtype):
 
 @pytest.mark.slow_except("fused-cpu-dtype0", "batched-cpu-dtype0")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.not_on_pocl
 def test_they_are_those_of_the_draws_in_the_models_terms(dtype, runner):
     """The engine computes its row in the same order for both, so that even the rounding is the same."""
     kept, engine = started(["tau", "weights", "effect"], 600, runner, dtype), started(["tau"], 74, runner, dtype)

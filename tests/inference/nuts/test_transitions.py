@@ -113,6 +113,7 @@ def compare_with_twin(runner, dim, step, max_depth, spread=1.0, chains=60, targe
 
 @pytest.mark.slow_except("37")
 @pytest.mark.parametrize("dim", [2, 37, 5000])  # The last leaves shared memory, for a wide team or several blocks.
+@pytest.mark.not_on_pocl
 def test_u_turns(dim, runner):
     statistics = compare_with_twin(runner, dim, 0.15, 10, spread=0.5, chains=60 if dim < 100 else 4)
     assert (~statistics["reached_max_treedepth"] & ~statistics["diverging"] & (statistics["tree_depth"] >= 3)).any()
@@ -131,6 +132,7 @@ def test_refined_steps(runner):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dim", [37, 5000])
+@pytest.mark.not_on_pocl
 def test_refined_steps_of_a_large_team(dim, runner):
     assert compare_with_twin(runner, dim, 0.7, 3, spread=0.5, chains=6)["n_refinements"].sum() > 3
 
@@ -153,6 +155,7 @@ def test_the_twin_notices_missing_checks_across_subtrees():
 
 
 @pytest.mark.slow
+@pytest.mark.not_on_pocl
 def test_energy_error_is_of_second_order(runner):
     starts = torch.full((200, 2), 0.3, dtype=torch.float64)
     rejection = [

@@ -94,6 +94,7 @@ def test_only_elements_that_vary_ask_for_more():
 
 @pytest.mark.slow_except("fused-cpu-None")
 @pytest.mark.parametrize("keep", [None, "a"])
+@pytest.mark.not_on_pocl
 def test_a_store_that_is_stopped_again_and_again_ends_the_same(keep, runner, tmp_path, monkeypatch):
     options = SHORT | runner | {"ess": 700, "keep": keep}
     whole, lengths, left = cn.sample(pair, **options), [], stop_after(monkeypatch, 1)

@@ -61,12 +61,14 @@ def test_without_warm_up_a_chain_from_init_depends_only_on_the_seed_and_its_numb
     assert len(many[:, -1, 0].unique()) == len(many) and not torch.equal(draws(2, 2), many[:2])
 
 
+@pytest.mark.not_on_pocl
 def test_the_seed_repeats_a_run(runner):
     first = cn.sample(shops, DATA, warmup=100, draws=20, **runner)
     assert torch.equal(cn.sample(shops, DATA, warmup=100, draws=20, seed=first.seed, **runner)["rate"], first["rate"])
 
 
 @pytest.mark.slow_except("fused-cpu")
+@pytest.mark.not_on_pocl
 def test_thin_and_keep_select_from_the_same_run(runner):
     whole = cn.sample(shops, DATA, warmup=100, draws=600, seed=1, **runner)
     part = cn.sample(shops, DATA, warmup=100, draws=600, seed=1, thin=7, keep=["rate"], **runner)

@@ -34,6 +34,7 @@ def test_starts_follow_the_priors_that_can_be_drawn():
 
 
 @pytest.mark.slow_except("fused-cpu")
+@pytest.mark.not_on_pocl
 def test_a_density_that_is_zero_all_over_the_box(runner):
     def model(m):
         m.observe("y", D.Uniform(0, m.param("top", D.Gamma(2, 0.01))), 50.0)

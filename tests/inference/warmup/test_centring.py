@@ -142,6 +142,7 @@ def test_correlated_effects_are_centred_as_a_whole(device):
 
 
 @pytest.mark.slow
+@pytest.mark.not_on_pocl
 def test_init_is_in_the_model_s_own_terms(runner):
     init = {"mu": 2.0, "tau": 0.001, "theta": 2 + 0.001 * torch.linspace(-1, 1, 8)}
     fit = cn.sample(centred, SCHOOLS, init=init, warmup=0, draws=1, max_depth=1, seed=1, **runner)

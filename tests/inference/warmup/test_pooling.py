@@ -88,6 +88,7 @@ def test_both_libraries_fail_alike(convert):
 
 @pytest.mark.slow_except("fused-cpu-dense")
 @pytest.mark.parametrize("metric, dim", [("dense", 10), ("low_rank", 45)])
+@pytest.mark.not_on_pocl
 def test_many_chains_learn_the_correlations_in_a_short_warm_up(metric, dim, runner):
     fit = cn.sample(normal(stretched(dim)), chains=40, warmup=100, draws=100, seed=1, metric=metric, **runner)
     assert fit.metric == metric and fit.stats["n_steps"].double().mean() < 16

@@ -36,6 +36,7 @@ def test_most_chains_that_were_in_a_neck_come_to_the_usual_step(device):
 
 
 @pytest.mark.slow_except("fused-cpu")
+@pytest.mark.not_on_pocl
 def test_a_chain_in_a_narrow_mode_keeps_its_own(runner):
     def model(m):
         x = m.param("x", shape=3)
