@@ -200,6 +200,11 @@ def test_an_index_that_counts_from_zero_cannot_lose_another_one(outcome, use):
     assert "is -1" in message and "twice" not in message
 
 
+def test_a_lag_beside_a_column_of_row_numbers_is_legal(outcome):
+    assert outcome(lambda g: A[np.arange(g.max().item() + 1) - 1], [0, 1, 2]) == [11, 0, 1]
+    assert outcome(lambda g: [A[i - 1].item() for i in range(g.max().item() + 1)], [0, 1, 2]) == [11, 0, 1]
+
+
 def test_a_second_subtraction_in_numpy_is_refused_unless_it_is_bounded(outcome):
     assert "subtracted twice" in outcome(lambda g: np.eye(3)[g.numpy() - 1], G, one_based="g")
     assert outcome(lambda g: A[np.maximum(g.numpy() - 1, 0)], [1, 2, 3], one_based="g") == [0, 0, 1]

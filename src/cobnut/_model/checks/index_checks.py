@@ -121,6 +121,6 @@ class IndexChecks:
         elif value == -1 and (shifted := [name for name in data_names(self._tracer, index) if name in self._one_based]):
             remedy = subtracted_twice(shifted[0])
         elif -extent <= value < 0:
-            remedy = "Correct the data, or subtract no 1 if they count from 0. To count from the end, write index % n."
+            remedy = "To count from the end, write index % n. Otherwise correct the data, or subtract no 1 from them."
         rule = "not be negative" if extent == _ANY_EXTENT else f"lie from 0 to {extent - 1}"
         raise error_here(f"{subject} is {value}{where_in(bad)}, out of range: it must {rule}. {remedy}")

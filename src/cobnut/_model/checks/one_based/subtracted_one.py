@@ -94,20 +94,22 @@ class _SubtractedOnes(TorchFunctionMode):
     def _place_that_lowers(self, name: str) -> Place | None:
         """The place that indexes with all of the entry less 1, or with some of its rows.
 
-        Those are told from `[0, -1]` and from `np.arange(n) - 1` by their repeats.
+        They are told from `[0, -1]` and from a lag such as `np.arange(n) - 1` by their repeats, or by `one_based`.
         """
         loops = [(place, values) for place, values in self._scalars.items() if -1 in values and len(values) > 1]
         if not (self._arrays or loops):
             return None
         lowered = less_one(counted(numbers_in(self._entries[name].value)))
-        wholes = [(place, values) for place, values in (*self._arrays, *loops) if values == lowered]
+        is_known = self._entries[name].one_based or len(lowered) < lowered.total()
+        wholes = [(place, values) for place, values in (*self._arrays, *loops) if is_known and values == lowered]
         parts = [
             (place, values) for place, values in self._arrays if len(values) < values.total() and _fits(values, lowered)
         ]
         return next((place for place, values in (*wholes, *parts) if not place.spells_out(values)), None)
 
     def _refusal(self, name: str, line: Line | None) -> ValueError:
-        remedy = subtracted_twice(name) if self._entries[name].one_based else "It counts from 0, so do not subtract 1."
+        remedy = "It counts from 0, so do not subtract 1. For a lag, or to count from the end, write index % n."
+        remedy = subtracted_twice(name) if self._entries[name].one_based else remedy
         message = f"An index (from data {name!r}, less 1) is -1, which would pick the last element. {remedy}"
         return ValueError(located(message, line))
 
