@@ -27,12 +27,12 @@ def start_above_funnels(starts: np.ndarray, ends: Ends, rest: Ends) -> list[int]
     """
     chains, others = starts.shape[1], np.where(rest.value > -np.inf, rest.entry_mass, -np.inf)
     has_no_peak = ends.has_fallen.any(1, keepdims=True) & ~rest.converged.any(1, keepdims=True)
-    masses = np.where(has_no_peak, np.maximum(_masses(ends), others), _masses(ends))
-    best, rival = masses.max(1, keepdims=True), others.max(1, keepdims=True)
-    is_given = has_no_peak | ((np.arange(chains) >= max(1, 3 * chains // 4)) & (best > rival - 2 * leeway(ends)))
+    masses = np.maximum(_masses(ends), np.where(has_no_peak, others, -np.inf))
+    best, rival, leeways = masses.max(1, keepdims=True), others.max(1, keepdims=True), leeway(ends)
+    is_given = has_no_peak | ((np.arange(chains) >= max(1, 3 * chains // 4)) & (best > rival - 2 * leeways))
     fits = np.flatnonzero(is_given.any(1)).tolist()
     for fit in fits:
-        good = np.flatnonzero((masses[fit] >= best[fit] - leeway(ends.at(fit))) & (ends.paths[fit] > 0))
+        good = np.flatnonzero((masses[fit] >= best[fit] - leeways[fit]) & (ends.paths[fit] > 0))
         good = good[np.argsort(-masses[fit, good], kind="stable")]
         chosen = fit, np.resize(good[_far_apart(ends.at((fit, good)))], is_given[fit].sum())
         starts[fit, is_given[fit]] = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 1)

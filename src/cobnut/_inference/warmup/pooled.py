@@ -104,7 +104,7 @@ class PooledWarmUp(WarmUp):
         self._schedule()
 
     def mode_reports(self, chains: Chains) -> dict[int, ModeReport]:
-        """By fit, for those in which the search found several peaks."""
+        """By fit, for those in which the search found several peaks or a funnel."""
         facts, fits = self.search.facts, self._fits
         visits, models = visits_of(chains) if facts else np.empty(0), np.repeat(range(len(fits.counts)), fits.counts)
         return {fit: report_modes(chains, fit, each, fits.models[models[fit]], visits) for fit, each in facts.items()}
