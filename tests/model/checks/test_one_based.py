@@ -122,7 +122,7 @@ def test_the_item_of_a_scan_keeps_the_question(outcome):
         (G, lambda g: np.isin(g.numpy(), [1, 2]).sum(), 4),
         (ROWS, lambda g: np.isin(np.arange(1, 9), g.numpy()).nonzero()[0], [1, 2, 4, 6]),
         (G, lambda g: (g.numpy() / 2)[:2], [1, 0.5]),
-        (G, lambda g: A[g - 1].sum() * len(set(g.tolist())), 30),
+        (G, lambda g: A[:3][g - 1].sum() * len(set(g.tolist())), 30),
         (G, lambda g: np.eye(3)[g.numpy() - 1].sum(0), [2, 2, 4]),
         (G, lambda g: A[g.numpy()[EVERY_OTHER] - 1], [0, 2, 1, 2]),
         (G, lambda g: A[3 * EVERY_OTHER + g.numpy() - 1][:2], [1, 3]),
@@ -130,11 +130,12 @@ def test_the_item_of_a_scan_keeps_the_question(outcome):
         (G, lambda g: (g.numpy()[:, None] == np.arange(1, 4)).sum(0), [2, 2, 4]),
         (G, lambda g: [(g == j).sum().item() for j in g.unique().tolist()], [2, 2, 4]),
         (G, lambda g: (g.numpy() > 2).sum(), 4),
-        (G, lambda g: (g == 0).sum(), 0),
+        (G, lambda g: torch.where(g > 0, g.log2(), 0)[:2], [1, 0]),
+        (G, lambda g: ((g == 0) * D.Poisson(2.0).log_prob(g)).sum(), 0),
+        (G * 50, lambda g: ((g == 0) * D.NegativeBinomial(3.0, probs=0.5).log_prob(g)).sum(), 0),
+        ([1, 3], lambda g: np.log2(g.numpy() + 1), [1, 2]),
         (ROWS, lambda g: torch.isin(torch.arange(8), g - 1).nonzero()[:, 0], [1, 2, 4, 6]),
         (ROWS, lambda g: g.numpy() - 2, [1, 0, 3, 5]),
-        ([3, 2, 3], lambda g: g.tolist(), [3, 2, 3]),  # No list of rows has repeats,
-        ([3, 20], lambda g: g.tolist(), [3, 20]),  # or goes beyond the data.
         ([0, 1, 2], lambda g: [A[g[t - 1]] for t in range(1, 3)], [0, 1]),
         ([0, 1], lambda g: A[g[-1]] + A[torch.tensor(-1)], 12),
         ([0, 1], lambda g: [A[(j - 1) % 12] for j in g], [11, 0]),
@@ -160,6 +161,17 @@ def test_right_programs_raise_no_question(outcome, values, use, expected):
         (ROWS, lambda g: np.take(A.numpy(), g.numpy())),
         (ROWS, lambda g: np.delete(A.numpy(), g.numpy())),
         (G, lambda g: np.isin(g.numpy(), range(2))),
+        ([3, 2, 3, 11], lambda g: A.numpy()[g.numpy()]),
+        (G, lambda g: A[g - 1] + A.numpy()[g.numpy()]),
+        (G, lambda g: A.numpy()[g.numpy() - 1] + A.numpy()[g.numpy()]),
+        (G, lambda g: A[[j - 1 for j in g.tolist()]] + A.numpy()[g.numpy()]),
+        (G, lambda g: np.log(g) + A.numpy()[g.numpy()]),
+        ([1, 2], lambda g: torch.where(g == 0, A[0], A[1])),
+        ([1, 2], lambda g: A[1] * (g != 0)),
+        ([1, 2], lambda g: A[1] * (g > 0)),
+        ([1, 2], lambda g: A[1] * g.bool()),
+        ([1, 2], lambda g: np.where(g.numpy() == 0, 2.0, 3.0)),
+        ([1, 2], lambda g: np.where(g.numpy() > 0, 2.0, 3.0)),
         (G, lambda g: np.bincount(g.numpy(), A[:8].numpy())),
         (G, lambda g: np.ones_like(g.numpy(), float)),
         (G, lambda g: g[:, None] != torch.arange(0, 3)),
@@ -203,6 +215,10 @@ def test_an_index_that_counts_from_zero_cannot_lose_another_one(outcome, use):
 def test_a_lag_beside_a_column_of_row_numbers_is_legal(outcome):
     assert outcome(lambda g: A[np.arange(g.max().item() + 1) - 1], [0, 1, 2]) == [11, 0, 1]
     assert outcome(lambda g: [A[i - 1].item() for i in range(g.max().item() + 1)], [0, 1, 2]) == [11, 0, 1]
+
+
+def test_row_numbers_from_zero_cannot_lose_a_one_in_numpy(outcome):
+    assert "is -1" in outcome(lambda g: A[g.numpy() - 1], [0, 3, 5])
 
 
 def test_a_second_subtraction_in_numpy_is_refused_unless_it_is_bounded(outcome):

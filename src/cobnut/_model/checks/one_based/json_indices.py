@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -12,14 +13,17 @@ from cobnut._compiler.ir.graph import tensors_in
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.callers import caller, is_called_by_model, module_of
 from cobnut._model.checks.one_based.marks import Marked, Marks
-from cobnut._model.checks.one_based.outside_torch import Evidence, question
+from cobnut._model.checks.one_based.outside_torch import Evidence, Taking, question
 from cobnut._model.checks.one_based.uses import READERS, Place, counted, indices_of, numbers_from_outside, numbers_in
 from cobnut._model.checks.one_based.watched_arrays import watched
+from cobnut._model.origins import data_names
 from cobnut._support.source_lines import current_line
 from cobnut._support.torch_internals import storage_of
 from cobnut.distributions._discrete import count_masses
 
 _WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__ifloordiv__", "__itruediv__", "__imod__", "__ipow__"}
+_ORDERINGS = {"gt", "le", "greater", "less_equal"}
+_TRUTH_TESTS = {"bool", "logical_not", "nonzero", "count_nonzero"}
 
 
 class JsonIndices(TorchFunctionMode):
@@ -27,21 +31,22 @@ class JsonIndices(TorchFunctionMode):
         super().__init__()
         self._tracer, self._marks, self._evidence = tracer, Marks(tracer), Evidence()
         self._entries: dict[str, np.ndarray] = {}
-        self._lengths, self._sizes = set[int](), set[int]()
+        self._largest: dict[str, float] = {}
+        self._lengths = set[int]()
 
     def watching(self, arguments: dict[str, Any], names: list[str]) -> contextlib.AbstractContextManager[Any]:
         """This mode, if there are `names` of arguments that may count from 1."""
         for name in names:
             self._marks.mark(arguments[name], name)
             self._entries[name] = numbers_in(arguments[name]).copy()
+            self._largest[name] = self._entries[name].max()
         self._lengths = {length for each in tensors_in(arguments) for length in each.shape}
-        self._sizes = {each for each in arguments.values() if isinstance(each, int)}
         return self if names else contextlib.nullcontext()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
         if kind in (None, IndexError):
-            self._evidence.conclude(self._entries, self._lengths, self._sizes)
+            self._evidence.conclude(self._entries, self._lengths)
 
     def check_classes(self, value: Tensor) -> None:
         """For the value of an outcome whose classes count from 0."""
@@ -52,15 +57,21 @@ class JsonIndices(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         spelled, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if indices := indices_of(name := spelled.strip("_"), args, kwargs):
-            if (module := module_of(caller())) != count_masses.__name__:  # It looks counts up in tables of its own.
+            if (module := module_of(caller())) != count_masses.__name__:
                 self._refuse_marked(indices)
+            elif counts := self._marks.find(indices):  # It looks counts up in tables of its own.
+                self._evidence.amounts.add(counts)
             if not module.startswith("cobnut."):
                 self._note_indices(indices)
-        if name in ("eq", "ne", "isin") and len(args) == 2 and is_called_by_model():
+                if name in ("getitem", "setitem"):
+                    self._note_last_element(args[0], indices)
+        if name in ("eq", "ne", "not_equal", "isin") and len(args) == 2 and is_called_by_model():
             self._note_comparison(*args)
             self._note_comparison(*reversed(args))
         if not self._marks.find([args, kwargs]):
             return func(*args, **kwargs)
+        if _tests_for_zero(name, args) and (entry := self._marks.find(args[0])) and is_called_by_model():
+            self._evidence.tested_for_zero[entry] = current_line()
         if name == "setitem":
             func(*args)
             return self._marks.follow_assignment(args[0], args[2])
@@ -70,11 +81,11 @@ class JsonIndices(TorchFunctionMode):
         if name in READERS and not isinstance(result, Tensor):
             return self._taken(sources[0], result) if is_called_by_model() else result
         if name == "array_wrap":  # It ends a call such as `np.log(tensor)`.
-            self._evidence.note_computed(sources[0].name, sources[0].values, numbers_in(result))
+            self._evidence.note_computed(Taking(sources[0].name, Place.here()), sources[0].values, numbers_in(result))
         elif writes or not _is_view(result, args):
-            if isinstance(result, Tensor) and is_called_by_model():
-                self._evidence.note_shift(sources[0].name, sources[0].values, numbers_in(result))
             self._marks.follow(name, [args, kwargs], sources, result)
+            if isinstance(result, Tensor) and result.is_floating_point() and not self._marks.find(result):
+                self._evidence.amounts.update(each.name for each in sources if not name.endswith("_like"))
         return result
 
     def _refuse_marked(self, indices: Any) -> None:
@@ -93,6 +104,15 @@ class JsonIndices(TorchFunctionMode):
             else:
                 self._evidence.used[Place.here(axis)].update(counted(numbers_from_outside(self._tracer, index)))
 
+    def _note_last_element(self, table: Tensor, indices: tuple[Any, ...]) -> None:
+        for length, index in zip(table.shape, indices, strict=False):
+            if isinstance(index, Tensor) and (values := numbers_in(index)).size:
+                for name in self._entries.keys() & data_names(self._tracer, torch.func.debug_unwrap(index)):
+                    if values.max() + 1 == length == self._largest[name]:
+                        self._evidence.reaching_ends.add(name)
+            elif not isinstance(index, int | slice):  # After a mask, None or an ellipsis the axes are out of step.
+                return
+
     def _note_comparison(self, column: Any, other: Any) -> None:
         """As in `g == j`, `g[:, None] == torch.arange(J)` and `torch.isin(torch.arange(N), rows)`."""
         if name := self._marks.find(column):
@@ -101,10 +121,17 @@ class JsonIndices(TorchFunctionMode):
             self._note_indices((column,))
 
     def _taken(self, source: Marked, result: Any) -> Any:
-        self._evidence.note_taken(source.name, source.values)
+        taking = self._evidence.note_taken(source.name, source.values)
         if isinstance(result, np.ndarray) and result.dtype != source.values.dtype:  # As in `np.asarray(g, float)`.
-            self._evidence.note_computed(source.name, source.values, numbers_in(result))
-        return watched(result, functools.partial(self._evidence.note_call, source.name))
+            self._evidence.note_computed(taking, source.values, numbers_in(result))
+        return watched(result, functools.partial(self._evidence.note_call, taking))
+
+
+def _tests_for_zero(name: str, args: Any) -> bool:
+    """As `arm > 0` and `arm.bool()` do."""
+    if name in _ORDERINGS:
+        return len(args) == 2 and isinstance(args[1], int | float) and args[1] == 0
+    return name in _TRUTH_TESTS
 
 
 def _is_view(result: Any, args: Any) -> bool:

@@ -6,7 +6,7 @@ no other. If they never come back, they may serve as an index where nothing sees
 
 import functools
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,13 @@ def question(name: str, line: Line | None) -> ValueError:
     return ValueError(located(message, line))
 
 
+class Taking(NamedTuple):
+    """One place where the model takes an entry's values out of torch. Each needs an explanation of its own."""
+
+    name: str
+    place: Place
+
+
 class Evidence:
     """What one run of a model has shown about those entries."""
 
@@ -32,75 +39,93 @@ class Evidence:
         self.taken: defaultdict[str, defaultdict[Place, Counter[float]]] = defaultdict(lambda: defaultdict(Counter))
         self.used: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # The indices from outside torch.
         self.stops: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # Of slices, whose starts are in `used`.
+        # The entries whose largest value, less 1, picks the last element of an axis. NumPy would refuse it unshifted.
+        self.reaching_ends: set[str] = set()
+        self.amounts: set[str] = set()  # The entries of which floats are made, or which are observed as counts.
+        self.tested_for_zero: dict[str, Line | None] = {}
         self._arrays_taken: dict[frozenset[float], str] = {}
         self._compared: defaultdict[tuple[Place, str], set[float]] = defaultdict(set)
-        self._explained: set[str] = set()
+        self._explained: set[Taking] = set()
 
-    def note_taken(self, name: str, numbers: np.ndarray) -> None:
-        self.taken[name][Place.here()].update(values := counted(numbers))
+    def note_taken(self, name: str, numbers: np.ndarray) -> Taking:
+        self.taken[name][place := Place.here()].update(values := counted(numbers))
         if numbers.size > 1:
             self._arrays_taken[frozenset(values)] = name
+        return Taking(name, place)
 
     def note_compared(self, name: str, numbers: np.ndarray) -> None:
         """Refuses `g == j` for j in `range(J)`. Counts are compared with 0 too, but not with 1 in that place."""
         (values := self._compared[Place.here(), name]).update(numbers.ravel().tolist())
         if {0, 1} <= values:
             raise question(name, current_line())
+        if 0 in values:
+            self.tested_for_zero[name] = current_line()
 
-    def note_shift(self, name: str, before: np.ndarray, after: np.ndarray) -> None:
-        """A model that subtracts 1, or the least value, knows where the entry counts from."""
-        if name not in self._explained and before.shape == after.shape and before.size:
-            shift = before.flat[0] - after.flat[0]
-            is_origin = shift == 1 or (before.size > 1 and shift == before.min())
-            if is_origin and (before - shift == after).all():
-                self._explained.add(name)
-
-    def note_computed(self, name: str, before: np.ndarray, after: np.ndarray) -> None:
+    def note_computed(self, taking: Taking, before: np.ndarray, after: np.ndarray) -> None:
         """For a result from NumPy. A floating one shows an amount, unless it only picks from floats, as `max` does."""
-        self.note_shift(name, before, after)
-        is_floating = name not in self._explained and after.dtype.kind == "f" and after.size
-        if is_floating and (before.dtype.kind != "f" or not np.isin(after, before).all()):
-            self._explained.add(name)
+        if taking in self._explained or not after.size:
+            return
+        if after.dtype.kind == "f" and (before.dtype.kind != "f" or not np.isin(after, before).all()):
+            self.amounts.add(taking.name)
+            self._explained.add(taking)
+        elif _is_shifted_to_zero(before, after):
+            self._explained.add(taking)
 
-    def note_call(self, name: str, func: Any, values: np.ndarray, others: list[Any], result: Any) -> Any:
+    def note_call(self, taking: Taking, func: Any, values: np.ndarray, others: list[Any], result: Any) -> Any:
         """The `Report` of a watched array."""
         if not (values.size and values.dtype.kind in "iuf" and values.min() >= 1):
             return result  # It holds positions, as from `argsort`, or was changed in place.
         other = numbers_in(others[0] if others else None)
         is_fixed = other.size == 1 or other.shape != values.shape  # It is no other column.
-        if func is np.isin or (func in (np.equal, np.not_equal) and is_fixed):
-            self.note_compared(name, other)
-        elif func in _ORDERINGS and is_fixed:
-            self._explained.add(name)
-        self.note_computed(name, values, numbers_in(result))
-        if func is np.add and others and not is_fixed:  # The 1 may yet be subtracted, as in `K * (a - 1) + b - 1`.
-            return watched(result, functools.partial(self.note_call, name))
+        if func is np.isin or (func in (np.equal, np.not_equal, *_ORDERINGS) and is_fixed):
+            if func not in _ORDERINGS or not other.any():
+                self.note_compared(taking.name, other)
+            if other.all():
+                self._explained.add(taking)
+        self.note_computed(taking, values, numbers_in(result))
+        if func in (np.add, np.multiply) and others:  # As in `K * (a - 1) + b - 1` and `gammaln(n + 1)`.
+            return watched(result, functools.partial(self.note_call, taking))
         return result
 
-    def conclude(self, entries: dict[str, np.ndarray], lengths: set[int], sizes: set[int]) -> None:
+    def conclude(self, entries: dict[str, np.ndarray], lengths: set[int]) -> None:
         """Call when the model has ended, since only then are a loop's indices all known.
 
-        `lengths` are those of the data's axes, and `sizes` the whole numbers among the data.
+        `lengths` are those of the data's axes.
         """
         self._refuse_known_again()
-        self._explained |= {name for (_, name), values in self._compared.items() if min(values, default=0) >= 1}
-        indices = [*self.used.values(), *(self.used[place] | stops for place, stops in self.stops.items())]
-        for name in (name for name in self.taken if name not in self._explained):
-            # A single number, such as the largest, is no column.
-            columns = {place: values for place, values in self.taken[name].items() if len(values) > 1}
-            whole = counted(entries[name])
-            comes_back = any(
-                less_one(each) in indices or each in self.stops.values() for each in (whole, *columns.values())
-            )
-            are_sizes = entries[name].sum() in lengths
-            if columns and not (comes_back or are_sizes) and (sign := _sign_of_index(whole, lengths | sizes)):
+        for name in self.tested_for_zero.keys() - self.amounts:
+            raise question(name, self.tested_for_zero[name])
+        for name in self.taken:
+            if name in self.reaching_ends or entries[name].sum() in lengths:  # The latter holds the sizes of parts.
+                continue
+            if place := self._unexplained_place(name, counted(entries[name])):
                 message = (
-                    f"{name!r} is from a JSON file and {sign}, so it may be an index that counts from 1 as in Stan. "
+                    f"{name!r} is from a JSON file and has no 0, so it may be an index that counts from 1 as in Stan. "
                     f"It leaves torch here, so cobnut cannot see its use. Pass one_based=[{name!r}] to cn.Data if the "
                     "model needs it to count from 0. If the model already allows for the 1, or these are amounts, "
                     f"pass zero_based=[{name!r}], which leaves the values as they are."
                 )
-                raise ValueError(located(message, list(columns)[-1].line))
+                raise ValueError(located(message, place.line))
+
+    def _unexplained_place(self, name: str, whole: Counter[float]) -> Place | None:
+        """Each place that indexes with the values less 1, or stops slices at them, accounts for one taking.
+
+        So does each that compares them with classes from 1 up, as in `g == j for j in g.unique().tolist()`.
+        """
+        returns = [*self.used.items(), *((place, self.used[place] | stops) for place, stops in self.stops.items())]
+        classes = [(place, seen) for (place, entry), seen in self._compared.items() if entry == name]
+        spent: set[Place] = set()
+        for place, values in self.taken[name].items():
+            if len(values) < 2 or Taking(name, place) in self._explained:  # A single number is no column.
+                continue
+            lowered = less_one(values), less_one(whole)
+            uses = {use for use, seen in returns if seen in lowered}
+            uses |= {use for use, seen in self.stops.items() if seen in (values, whole)}
+            uses |= {use for use, seen in classes if seen == set(values)}
+            if not uses - spent:
+                return place
+            spent.add(min(uses - spent, key=lambda use: use.offset))
+        return None
 
     def _refuse_known_again(self) -> None:
         names = dict(self._arrays_taken)
@@ -113,8 +138,9 @@ class Evidence:
                 raise question(entry, place.line) from None
 
 
-def _sign_of_index(values: Counter[float], sizes: set[int]) -> str | None:
-    if min(values) == 1:
-        return "its least value is 1"
-    is_list_of_rows = len(values) == values.total() and max(values) <= max(sizes)
-    return "looks like a list of rows" if is_list_of_rows else None
+def _is_shifted_to_zero(before: np.ndarray, after: np.ndarray) -> bool:
+    """A model that subtracts 1, or the least value, knows where the entry counts from."""
+    if before.shape != after.shape:
+        return False
+    shift = before.flat[0] - after.flat[0]
+    return bool((shift == 1 or (before.size > 1 and shift == before.min())) and (before - shift == after).all())

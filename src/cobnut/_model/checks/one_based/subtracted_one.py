@@ -45,7 +45,7 @@ class _SubtractedOnes(TorchFunctionMode):
         self._taken: set[str] = set()  # The entries behind any value that has left torch.
         self._arrays: list[tuple[Place, Counter[float]]] = []  # The indices that hold a -1,
         self._scalars: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # and those that loops use in turn.
-        self._lowered: dict[str, Line | None] = {}  # The one-based entries of which NumPy has made a -1,
+        self._lowered: dict[str, Line | None] = {}  # The entries of which NumPy has made a -1,
         self._guarded: set[str] = set()  # and those that it has also compared or bounded, as for a lag.
         self._error: ValueError | None = None  # It waits for the end, since NumPy swallows one from `__index__`.
 
@@ -58,7 +58,7 @@ class _SubtractedOnes(TorchFunctionMode):
             self._taken.update(names := [each for each in data_names(self._tracer, args[0]) if each in self._entries])
             if name == "index" and result == -1 and names and Place.here().is_subscript():  # Of a list, or in NumPy.
                 self._error = self._refusal(names[0], current_line())
-            if len(names) == 1 and self._entries[names[0]].one_based:
+            if len(names) == 1:
                 return watched(result, functools.partial(self._note_call, names[0]))
         return result
 
@@ -88,19 +88,20 @@ class _SubtractedOnes(TorchFunctionMode):
         for name in sorted(self._taken) if kind is None else ():
             if place := self._place_that_lowers(name):
                 raise self._refusal(name, place.line)
-            if name in self._lowered and name not in self._guarded:
+            if self._entries[name].one_based and name in self._lowered and name not in self._guarded:
                 raise self._refusal(name, self._lowered[name])
 
     def _place_that_lowers(self, name: str) -> Place | None:
         """The place that indexes with all of the entry less 1, or with some of its rows.
 
-        They are told from `[0, -1]` and from a lag such as `np.arange(n) - 1` by their repeats, or by `one_based`.
+        They are told from `[0, -1]` and from a lag such as `np.arange(n) - 1` by their repeats, by `one_based`, or
+        by a subtraction that was seen.
         """
         loops = [(place, values) for place, values in self._scalars.items() if -1 in values and len(values) > 1]
         if not (self._arrays or loops):
             return None
         lowered = less_one(counted(numbers_in(self._entries[name].value)))
-        is_known = self._entries[name].one_based or len(lowered) < lowered.total()
+        is_known = self._entries[name].one_based or name in self._lowered or len(lowered) < lowered.total()
         wholes = [(place, values) for place, values in (*self._arrays, *loops) if is_known and values == lowered]
         parts = [
             (place, values) for place, values in self._arrays if len(values) < values.total() and _fits(values, lowered)
