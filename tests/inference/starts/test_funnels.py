@@ -80,6 +80,29 @@ def test_a_narrow_peak_beside_many_parameters_is_no_funnel_and_gets_the_chains()
         ).all()
 
 
+@pytest.mark.slow
+def test_a_peak_that_is_nearly_as_narrow_as_rounding_keeps_its_modes():
+    """By quadrature, `f` is positive with a probability of 0.880."""
+
+    def model(m, group, y, u):
+        level, f = m.param("level", D.Normal(1000, 200), shape=12), m.param("f", D.Normal(0.5, 1))
+        m.observe("y", D.Normal(level[group], m.param("noise", D.HalfNormal(1))), y)
+        m.observe("u", D.Normal(f * f, 0.2), u)
+
+    random, group = np.random.default_rng(0), np.arange(240) % 12
+    data = {"group": group, "y": random.normal(random.normal(1000, 100, 12)[group], 0.01), "u": [4.0]}
+    for seed in range(12):
+        assert abs((cn.sample(model, data, seed=seed, dtype=torch.float32)["f"] > 0).double().mean() - 0.88) < 0.06
+
+
+def test_the_chain_above_a_funnel_starts_furthest_from_the_others():
+    points, ones = np.array([[[0.0], [1], [-9]]]), np.ones((1, 3, 1))
+    facts = np.array([[5, FALLEN, FALLEN]]), np.array([[True, False, False]]), np.ones((1, 3)), np.array([[0.0, 1, 0]])
+    ends, starts = Ends(points, ones, points, ones, *facts), np.zeros((1, 4, 2, 1))
+    start_above_funnels(starts, ends, without_funnels(ends))
+    assert starts[0, :, 0, 0].tolist() == [0, 0, 0, -9]
+
+
 @pytest.mark.parametrize(
     ("peak_mass", "chains", "in_funnel"),
     [(0, 4, [0, 0, 0, 1]), (0, 1, [0]), (100, 4, [0, 0, 0, 0]), (-100, 4, [1, 1, 1, 1])],

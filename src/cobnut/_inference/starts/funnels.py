@@ -19,34 +19,48 @@ def without_funnels(ends: Ends) -> Ends:
     return ends.without(ends.has_fallen | (ends.entry_mass < least))
 
 
+def may_hide_modes(ends: Ends, rest: Ends) -> np.ndarray:
+    """By fit, whether there may be mass above a funnel. `rest` are the ends that have not been forgotten."""
+    rival = _masses_of_rest(rest).max(1)
+    return _has_no_peak(ends, rest) | (_masses(ends).max(1) > rival - 2 * leeway(ends)[:, 0])
+
+
+def _masses_of_rest(rest: Ends) -> np.ndarray:
+    return np.where(rest.value > -np.inf, rest.entry_mass, -np.inf)
+
+
+def _has_no_peak(ends: Ends, rest: Ends) -> np.ndarray:
+    return np.asarray(ends.has_fallen.any(1) & ~rest.converged.any(1))
+
+
 def start_above_funnels(starts: np.ndarray, ends: Ends, rest: Ends) -> list[int]:
     """Changes `starts`, which are by fit and chain, and were chosen among the `rest`. Returns the fits concerned.
 
     The mass may lie above a funnel although there is a peak elsewhere. So the last quarter of the chains start there,
     and R-hat compares them. Where there is no peak all do, and the unfinished paths are taken to be falling too.
     """
-    chains, others = starts.shape[1], np.where(rest.value > -np.inf, rest.entry_mass, -np.inf)
-    has_no_peak = ends.has_fallen.any(1, keepdims=True) & ~rest.converged.any(1, keepdims=True)
-    masses = np.maximum(_masses(ends), np.where(has_no_peak, others, -np.inf))
-    best, rival, leeways = masses.max(1, keepdims=True), others.max(1, keepdims=True), leeway(ends)
-    is_given = has_no_peak | ((np.arange(chains) >= max(1, 3 * chains // 4)) & (best > rival - 2 * leeways))
-    fits = np.flatnonzero(is_given.any(1)).tolist()
+    chains, has_no_peak, leeways = starts.shape[1], _has_no_peak(ends, rest), leeway(ends)
+    masses = np.maximum(_masses(ends), np.where(has_no_peak[:, None], _masses_of_rest(rest), -np.inf))
+    firsts = np.where(has_no_peak, 0, max(1, 3 * chains // 4))
+    fits = np.flatnonzero(may_hide_modes(ends, rest) & (firsts < chains)).tolist()
     for fit in fits:
-        good = np.flatnonzero((masses[fit] >= best[fit] - leeways[fit]) & (ends.paths[fit] > 0))
-        good = good[np.argsort(-masses[fit, good], kind="stable")]
-        chosen = fit, np.resize(good[_far_apart(ends.at((fit, good)))], is_given[fit].sum())
-        starts[fit, is_given[fit]] = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 1)
+        good = np.flatnonzero((masses[fit] >= masses[fit].max() - leeways[fit]) & (ends.paths[fit] > 0))
+        good, first = good[np.argsort(-masses[fit, good], kind="stable")], firsts[fit]
+        order = _far_apart(ends.at((fit, good)), starts[fit, : min(first, MOST_STARTS), 0])
+        chosen = fit, np.resize(good[order], chains - first)
+        starts[fit, first:] = np.stack([ends.entry[chosen], ends.entry_variance[chosen]], 1)
     return fits
 
 
-def _far_apart(ends: Ends) -> list[int]:
-    """The first entry, and then each time the furthest from those before, in standard deviations.
+def _far_apart(ends: Ends, taken: np.ndarray) -> list[int]:
+    """Each time the entry furthest from the starts that are `taken` and from those before, in standard deviations.
 
     With no peaks to jump between, a mode shows only if it has a chain.
     """
     variance = np.median(ends.entry_variance, 0)
-    points, distances, chosen = np.where(variance > 0, ends.entry / variance**0.5, 0), np.inf, [0]
+    points, taken = (np.where(variance > 0, each / variance**0.5, 0) for each in (ends.entry, taken))
+    distances, chosen = np.square(points - taken[:, None]).sum(2).min(0, initial=np.inf), list[int]()
     while len(chosen) < min(len(points), MOST_STARTS):
-        distances = np.minimum(distances, np.square(points - points[chosen[-1]]).sum(1))
         chosen.append(int(distances.argmax()))
+        distances = np.minimum(distances, np.square(points - points[chosen[-1]]).sum(1))
     return chosen

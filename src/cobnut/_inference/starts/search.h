@@ -164,8 +164,9 @@ FUNCTION void save_entry(Chain *c, Vectors v, wide mass) {
     FOR_LANES(i, SPAN) entry[i] = v.position[i], entry[STRIDE + i] = c->rare->pairs ? v.variance[i] : 0;
 }
 
-// It must be so deep, because all the variances shrink together on the way to a peak that is narrow in only a few.
-FUNCTION int is_in_funnel(Vectors v) {
+// It must be so deep, because all the variances shrink together on the way to a peak that is narrow in only a few. They
+// also shrink at a peak whose gradient is mostly rounding, but only in a funnel does the density rise as they do.
+FUNCTION int is_in_funnel(const Chain *c, Vectors v) {
     GLOBAL const real *present = stored(v, PROPOSALS), *earlier = stored(v, ENTRY + 1);
     wide count = 0;
     FOR_LANES(i, SPAN, reduction(+: count)) {
@@ -173,7 +174,12 @@ FUNCTION int is_in_funnel(Vectors v) {
         count += (variance > 0) & (variance < least) & ((real)FUNNEL_NARROWING * variance < earlier[i]);
     }
     TEAM_REDUCE(SUM, &count, 1, v.exchange);
-    return count >= FUNNEL_COORDINATES;
+    if (count < FUNNEL_COORDINATES) return 0;
+    wide entropy = 0;
+    ROLLED for (int i = LANE; i < DIM; i += LANES) entropy += earlier[i] > 0 ? lane_log((wide)earlier[i]) / 2 : 0;
+    TEAM_REDUCE(SUM, &entropy, 1, v.exchange);
+    const wide rise = c->draw_log_density - (c->rare->entry_mass - ENTROPY_WEIGHT * entropy);
+    return rise > FUNNEL_COORDINATES * log((wide)FUNNEL_NARROWING) / 2;
 }
 
 // The earlier peak that is within one standard deviation of the present point, or else -1.
@@ -309,7 +315,7 @@ RARE_FUNCTION void advance_search(Chain *c, const Settings *s, Vectors v, wide l
     const int steps = ++c->rare->path_steps, longest = (int)s->search[LONGEST_PATH], is_new = end_to_finish(c) < 0;
     const int is_spent = is_new ? steps >= longest || (!leads && steps >= FOLLOWING_STEPS)
                                 : steps >= FINISHING_PATH * longest;
-    const int has_fallen = is_in_funnel(v);
+    const int has_fallen = is_in_funnel(c, v);
     if (has_fallen) c->draw_log_density = -INFINITY, converged = 0;  // Its height means nothing. See funnels.py.
     const int may_repeat = fabs(c->draw_log_density - c->rare->highest_end) < REPEATED_HEIGHT;
     const int same = is_new && !has_fallen && (converged || is_spent || may_repeat) ? same_end(c, v) : -1;

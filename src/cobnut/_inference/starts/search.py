@@ -24,7 +24,7 @@ from cobnut._inference.starts.ends import (
     without_runaways,
 )
 from cobnut._inference.starts.finishing import beyond_a_valley, finish
-from cobnut._inference.starts.funnels import start_above_funnels, without_funnels
+from cobnut._inference.starts.funnels import may_hide_modes, start_above_funnels, without_funnels
 from cobnut._inference.starts.modes import NO_TABLE, Survey, TableShape, survey
 from cobnut._inference.starts.protocol import DECLARATIONS, MOST_SEARCHING_CHAINS, PHASES, ends_of, send_back
 from cobnut._inference.starts.recentring import recentre
@@ -125,7 +125,8 @@ class Search:
                 sags = yield from beyond_a_valley(chains, rest)
                 if not finish(chains, rest, sags):
                     surveys = yield from self._survey(chains, rest, sags)
-                    if not _search_again(chains, [fit for fit, each in surveys.items() if each.may_miss_modes]):
+                    doubted = [fit for fit, each in surveys.items() if each.may_miss_modes]
+                    if not _search_again(chains, doubted + np.flatnonzero(may_hide_modes(ends, rest)).tolist()):
                         self._place(chains, ends, rest, surveys)
                         return
             yield
