@@ -30,6 +30,7 @@ _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of 
 _FEWEST_FOR_MEDIAN = 16  # With so many chains, early trees are also limited by what the median chain needs.
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _PROMISING_GAIN = 1.25
+_FEWEST_LENGTHENED = 50  # With fewer dimensions, no variance could rise by much.
 _LARGEST_DENSE_TABLE = 2048  # Beyond this dimension, even a dense metric is kept as two factors; see metric.h.
 # A history of up to so many numbers is worked on by the host, in less time than a GPU takes to load its libraries.
 _LARGEST_ON_HOST = 2**20
@@ -167,6 +168,11 @@ class Pool:
         if self.rank or (is_promising and self._plan.worth_estimating(diagonal.draws, self._dim, steps_left)):
             with np.errstate(all="ignore"):
                 self._add_rotation(table, diagonal)
+        # In earlier windows, a spread is mostly the drift towards the typical set.
+        if not self.rank and self._dim >= _FEWEST_LENGTHENED and 4 * self.broadcast.next_sync > self._settings.warmup:
+            on_host = (_as_tensor(each).numpy(force=True) for each in (diagonal.variances, diagonal.spreads))
+            variances = fisher.lengthened(*on_host)
+            _put(table, 0, diagonal.places, table.new_tensor(variances) if isinstance(table, Tensor) else variances)
         return _as_tensor(table)
 
     def _add_rotation(self, table: Array, diagonal: fisher.Diagonal) -> None:
