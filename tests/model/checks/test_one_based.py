@@ -122,7 +122,10 @@ def test_the_item_of_a_scan_keeps_the_question(outcome):
         (G, lambda g: np.isin(g.numpy(), [1, 2]).sum(), 4),
         (ROWS, lambda g: np.isin(np.arange(1, 9), g.numpy()).nonzero()[0], [1, 2, 4, 6]),
         (G, lambda g: (g.numpy() / 2)[:2], [1, 0.5]),
-        (G, lambda g: A[:3][g - 1].sum() * len(set(g.tolist())), 30),
+        ([1, 1], lambda g: (g == 0).sum(), 0),
+        ([1, 2], lambda g: torch.where(g > 0, A[g - 1], 0), [0, 1]),
+        ([3, 5], lambda g: [int(size > 0) for size in g], [1, 1]),
+        ([1990, 2020], lambda g: (g.numpy() - 2000) / 10, [-1, 2]),
         (G, lambda g: np.eye(3)[g.numpy() - 1].sum(0), [2, 2, 4]),
         (G, lambda g: A[g.numpy()[EVERY_OTHER] - 1], [0, 2, 1, 2]),
         (G, lambda g: A[3 * EVERY_OTHER + g.numpy() - 1][:2], [1, 3]),
@@ -169,7 +172,11 @@ def test_right_programs_raise_no_question(outcome, values, use, expected):
         ([1, 2], lambda g: torch.where(g == 0, A[0], A[1])),
         ([1, 2], lambda g: A[1] * (g != 0)),
         ([1, 2], lambda g: A[1] * (g > 0)),
+        ([1, 2], lambda g: A[1] * (g < 1)),
         ([1, 2], lambda g: A[1] * g.bool()),
+        ([1, 2], lambda g: A[1] * g.to(torch.bool)),
+        (G, lambda g: A[:3][g - 1] + torch.from_numpy(np.bincount(g.numpy(), A[:8].numpy()))[g - 1]),
+        (ROWS, lambda g: (lambda rows: (rows >= 1).all() and A.numpy()[rows])(g.numpy())),
         ([1, 2], lambda g: np.where(g.numpy() == 0, 2.0, 3.0)),
         ([1, 2], lambda g: np.where(g.numpy() > 0, 2.0, 3.0)),
         (G, lambda g: np.bincount(g.numpy(), A[:8].numpy())),
@@ -210,6 +217,12 @@ def test_an_index_that_counts_from_zero_cannot_lose_another_one(outcome, use):
     assert "subtracted twice" in outcome(use, G, one_based="g")
     message = outcome(use, [j - 1 for j in G])
     assert "is -1" in message and "twice" not in message
+
+
+def test_watching_an_index_changes_no_cast(outcome):
+    assert outcome(lambda g: A[g - 1][:2] * (g - 1).to(torch.bool)[:2], [3, 1]) == [2, 0]
+    assert outcome(lambda g: (A[g - 1] / 4).to(torch.long), [3, 7]) == [0, 1]
+    assert outcome(lambda g: (A[g - 1] / 4).to(g.dtype), [3, 7]) == [0.5, 1.5]
 
 
 def test_a_lag_beside_a_column_of_row_numbers_is_legal(outcome):

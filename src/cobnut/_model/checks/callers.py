@@ -22,6 +22,16 @@ def caller() -> FrameType:
     return found
 
 
+def is_passed_on(func: object) -> bool:
+    """Whether each mode above was itself called for `func`, and is not calling it for its own ends."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_name == "__torch_function__" and frame.f_locals.get("func") != func:
+            return False
+        frame = frame.f_back
+    return True
+
+
 def is_called_by_model() -> bool:
     """Whether the model's own code called the function, perhaps through NumPy, as `np.digitize(x, edges)` does."""
     frame = caller()

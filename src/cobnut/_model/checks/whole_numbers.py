@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import leaves, map_leaves, tensors_in
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._model.checks.callers import caller, module_of
+from cobnut._model.checks.callers import caller, is_passed_on, module_of
 from cobnut._model.checks.label_codes import LabelCodes
 from cobnut._support.source_lines import error_here, is_users
 from cobnut._support.torch_internals import storage_of, transforms_are_active, untraced, unwatched
@@ -110,7 +110,7 @@ class WholeNumbers(TorchFunctionMode):
         name, kwargs, real = getattr(func, "__name__", "").strip("_"), kwargs or {}, torch.get_default_dtype()
         if name == "get":
             result = func(*args, **kwargs)
-            if _is_whole(result):
+            if _is_whole(result) and is_passed_on(func):
                 self._dtype_read = (frame := caller(), frame.f_lineno)
                 self._model_read_a_dtype |= is_users(frame.f_code.co_filename)
             elif isinstance(result, Tensor):

@@ -16,13 +16,15 @@ from cobnut._model.checks.one_based.marks import Marked, Marks
 from cobnut._model.checks.one_based.outside_torch import Evidence, Taking, question
 from cobnut._model.checks.one_based.uses import READERS, Place, counted, indices_of, numbers_from_outside, numbers_in
 from cobnut._model.checks.one_based.watched_arrays import watched
-from cobnut._model.origins import data_names
 from cobnut._support.source_lines import current_line
 from cobnut._support.torch_internals import storage_of
 from cobnut.distributions._discrete import count_masses
 
 _WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__ifloordiv__", "__itruediv__", "__imod__", "__ipow__"}
-_ORDERINGS = {"gt", "le", "greater", "less_equal"}
+# With these thresholds, an ordering of whole numbers that are not negative tests them for 0.
+_THRESHOLDS = dict.fromkeys(("gt", "le", "greater", "less_equal"), 0) | dict.fromkeys(
+    ("lt", "ge", "less", "greater_equal"), 1
+)
 _TRUTH_TESTS = {"bool", "logical_not", "nonzero", "count_nonzero"}
 
 
@@ -31,7 +33,6 @@ class JsonIndices(TorchFunctionMode):
         super().__init__()
         self._tracer, self._marks, self._evidence = tracer, Marks(tracer), Evidence()
         self._entries: dict[str, np.ndarray] = {}
-        self._largest: dict[str, float] = {}
         self._lengths = set[int]()
 
     def watching(self, arguments: dict[str, Any], names: list[str]) -> contextlib.AbstractContextManager[Any]:
@@ -39,7 +40,6 @@ class JsonIndices(TorchFunctionMode):
         for name in names:
             self._marks.mark(arguments[name], name)
             self._entries[name] = numbers_in(arguments[name]).copy()
-            self._largest[name] = self._entries[name].max()
         self._lengths = {length for each in tensors_in(arguments) for length in each.shape}
         return self if names else contextlib.nullcontext()
 
@@ -60,17 +60,15 @@ class JsonIndices(TorchFunctionMode):
             if (module := module_of(caller())) != count_masses.__name__:
                 self._refuse_marked(indices)
             elif counts := self._marks.find(indices):  # It looks counts up in tables of its own.
-                self._evidence.amounts.add(counts)
+                self._evidence.understood.add(counts)
             if not module.startswith("cobnut."):
                 self._note_indices(indices)
-                if name in ("getitem", "setitem"):
-                    self._note_last_element(args[0], indices)
         if name in ("eq", "ne", "not_equal", "isin") and len(args) == 2 and is_called_by_model():
             self._note_comparison(*args)
             self._note_comparison(*reversed(args))
         if not self._marks.find([args, kwargs]):
             return func(*args, **kwargs)
-        if _tests_for_zero(name, args) and (entry := self._marks.find(args[0])) and is_called_by_model():
+        if _tests_for_zero(name, args, kwargs) and (entry := self._marks.find(args[:1])) and is_called_by_model():
             self._evidence.tested_for_zero[entry] = current_line()
         if name == "setitem":
             func(*args)
@@ -84,8 +82,9 @@ class JsonIndices(TorchFunctionMode):
             self._evidence.note_computed(Taking(sources[0].name, Place.here()), sources[0].values, numbers_in(result))
         elif writes or not _is_view(result, args):
             self._marks.follow(name, [args, kwargs], sources, result)
-            if isinstance(result, Tensor) and result.is_floating_point() and not self._marks.find(result):
-                self._evidence.amounts.update(each.name for each in sources if not name.endswith("_like"))
+            if isinstance(result, Tensor) and not (self._marks.find(result) or name.endswith("_like")):
+                for source in sources:
+                    self._evidence.note_arithmetic(source.name, source.values, numbers_in(result))
         return result
 
     def _refuse_marked(self, indices: Any) -> None:
@@ -104,15 +103,6 @@ class JsonIndices(TorchFunctionMode):
             else:
                 self._evidence.used[Place.here(axis)].update(counted(numbers_from_outside(self._tracer, index)))
 
-    def _note_last_element(self, table: Tensor, indices: tuple[Any, ...]) -> None:
-        for length, index in zip(table.shape, indices, strict=False):
-            if isinstance(index, Tensor) and (values := numbers_in(index)).size:
-                for name in self._entries.keys() & data_names(self._tracer, torch.func.debug_unwrap(index)):
-                    if values.max() + 1 == length == self._largest[name]:
-                        self._evidence.reaching_ends.add(name)
-            elif not isinstance(index, int | slice):  # After a mask, None or an ellipsis the axes are out of step.
-                return
-
     def _note_comparison(self, column: Any, other: Any) -> None:
         """As in `g == j`, `g[:, None] == torch.arange(J)` and `torch.isin(torch.arange(N), rows)`."""
         if name := self._marks.find(column):
@@ -127,11 +117,11 @@ class JsonIndices(TorchFunctionMode):
         return watched(result, functools.partial(self._evidence.note_call, taking))
 
 
-def _tests_for_zero(name: str, args: Any) -> bool:
+def _tests_for_zero(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """As `arm > 0` and `arm.bool()` do."""
-    if name in _ORDERINGS:
-        return len(args) == 2 and isinstance(args[1], int | float) and args[1] == 0
-    return name in _TRUTH_TESTS
+    if name in _THRESHOLDS:
+        return len(args) == 2 and isinstance(args[1], int | float) and args[1] == _THRESHOLDS[name]
+    return name in _TRUTH_TESTS or any(each is torch.bool for each in (*args, *kwargs.values()))
 
 
 def _is_view(result: Any, args: Any) -> bool:

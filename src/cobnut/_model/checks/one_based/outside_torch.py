@@ -15,12 +15,22 @@ from cobnut._model.checks.one_based.watched_arrays import watched
 from cobnut._support.source_lines import Line, current_line, located
 
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
+_WHOLE_ARITHMETIC = (np.add, np.subtract, np.multiply, np.negative, np.square, np.power)
 
 
 def question(name: str, line: Line | None) -> ValueError:
     message = (
         f"{name!r} is an index or a class from a JSON file and has no 0, so it may count from 1 as in Stan. "
         f"Pass one_based=[{name!r}] to cn.Data if it does, or zero_based=[{name!r}] if it does not."
+    )
+    return ValueError(located(message, line))
+
+
+def _doubt(name: str, reason: str, line: Line | None) -> ValueError:
+    message = (
+        f"{name!r} is from a JSON file and has no 0, so it may be an index or a class that counts from 1 as in Stan. "
+        f"{reason} Pass one_based=[{name!r}] to cn.Data if the model needs it to count from 0. If the model already "
+        f"allows for the 1, or these are amounts, pass zero_based=[{name!r}], which leaves the values as they are."
     )
     return ValueError(located(message, line))
 
@@ -39,9 +49,8 @@ class Evidence:
         self.taken: defaultdict[str, defaultdict[Place, Counter[float]]] = defaultdict(lambda: defaultdict(Counter))
         self.used: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # The indices from outside torch.
         self.stops: defaultdict[Place, Counter[float]] = defaultdict(Counter)  # Of slices, whose starts are in `used`.
-        # The entries whose largest value, less 1, picks the last element of an axis. NumPy would refuse it unshifted.
-        self.reaching_ends: set[str] = set()
-        self.amounts: set[str] = set()  # The entries of which floats are made, or which are observed as counts.
+        # The entries that the model shifts to 0, makes floats of, or observes as counts. A test for 0 is then a guard.
+        self.understood: set[str] = set()
         self.tested_for_zero: dict[str, Line | None] = {}
         self._arrays_taken: dict[frozenset[float], str] = {}
         self._compared: defaultdict[tuple[Place, str], set[float]] = defaultdict(set)
@@ -61,14 +70,22 @@ class Evidence:
         if 0 in values:
             self.tested_for_zero[name] = current_line()
 
+    def note_arithmetic(self, name: str, before: np.ndarray, after: np.ndarray) -> None:
+        """For a result from torch that does not hold the entry's values."""
+        if (
+            name not in self.understood
+            and after.size
+            and (after.dtype.kind == "f" or _is_shifted_to_zero(before, after))
+        ):
+            self.understood.add(name)
+
     def note_computed(self, taking: Taking, before: np.ndarray, after: np.ndarray) -> None:
         """For a result from NumPy. A floating one shows an amount, unless it only picks from floats, as `max` does."""
         if taking in self._explained or not after.size:
             return
-        if after.dtype.kind == "f" and (before.dtype.kind != "f" or not np.isin(after, before).all()):
-            self.amounts.add(taking.name)
-            self._explained.add(taking)
-        elif _is_shifted_to_zero(before, after):
+        is_amount = after.dtype.kind == "f" and (before.dtype.kind != "f" or not np.isin(after, before).all())
+        if is_amount or _is_shifted_to_zero(before, after):
+            self.understood.add(taking.name)
             self._explained.add(taking)
 
     def note_call(self, taking: Taking, func: Any, values: np.ndarray, others: list[Any], result: Any) -> Any:
@@ -80,11 +97,19 @@ class Evidence:
         if func is np.isin or (func in (np.equal, np.not_equal, *_ORDERINGS) and is_fixed):
             if func not in _ORDERINGS or not other.any():
                 self.note_compared(taking.name, other)
-            if other.all():
+            if other.all() and not (func in _ORDERINGS and np.all(result)):  # The latter is an assertion.
                 self._explained.add(taking)
         self.note_computed(taking, values, numbers_in(result))
-        if func in (np.add, np.multiply) and others:  # As in `K * (a - 1) + b - 1` and `gammaln(n + 1)`.
+        if func is np.add and others and not is_fixed:  # The 1 may yet be subtracted, as in `K * (a - 1) + b - 1`.
             return watched(result, functools.partial(self.note_call, taking))
+        return self._note_later_call(taking, func, values, others, result) if func in _WHOLE_ARITHMETIC else result
+
+    def _note_later_call(self, taking: Taking, func: Any, values: np.ndarray, others: list[Any], result: Any) -> Any:
+        """The `Report` of whole numbers that were computed from the values, as in `(year - 2000) / 10`."""
+        if values.dtype.kind != "f" and numbers_in(result).dtype.kind == "f":
+            self.note_computed(taking, values, numbers_in(result))
+        elif func in _WHOLE_ARITHMETIC and taking not in self._explained:
+            return watched(result, functools.partial(self._note_later_call, taking))
         return result
 
     def conclude(self, entries: dict[str, np.ndarray], lengths: set[int]) -> None:
@@ -93,19 +118,13 @@ class Evidence:
         `lengths` are those of the data's axes.
         """
         self._refuse_known_again()
-        for name in self.tested_for_zero.keys() - self.amounts:
-            raise question(name, self.tested_for_zero[name])
-        for name in self.taken:
-            if name in self.reaching_ends or entries[name].sum() in lengths:  # The latter holds the sizes of parts.
+        for name, values in entries.items():
+            if values.sum() in lengths:  # They are the sizes of parts, or flags that are all 1.
                 continue
-            if place := self._unexplained_place(name, counted(entries[name])):
-                message = (
-                    f"{name!r} is from a JSON file and has no 0, so it may be an index that counts from 1 as in Stan. "
-                    f"It leaves torch here, so cobnut cannot see its use. Pass one_based=[{name!r}] to cn.Data if the "
-                    "model needs it to count from 0. If the model already allows for the 1, or these are amounts, "
-                    f"pass zero_based=[{name!r}], which leaves the values as they are."
-                )
-                raise ValueError(located(message, place.line))
+            if name in self.tested_for_zero and name not in self.understood and values.max() > 1:
+                raise _doubt(name, "The model tests it for 0 here.", self.tested_for_zero[name])
+            if name in self.taken and (place := self._unexplained_place(name, counted(values))):
+                raise _doubt(name, "It leaves torch here, so cobnut cannot see its use.", place.line)
 
     def _unexplained_place(self, name: str, whole: Counter[float]) -> Place | None:
         """Each place that indexes with the values less 1, or stops slices at them, accounts for one taking.
@@ -140,7 +159,7 @@ class Evidence:
 
 def _is_shifted_to_zero(before: np.ndarray, after: np.ndarray) -> bool:
     """A model that subtracts 1, or the least value, knows where the entry counts from."""
-    if before.shape != after.shape:
+    if before.shape != after.shape or not before.size:
         return False
     shift = before.flat[0] - after.flat[0]
     return bool((shift == 1 or (before.size > 1 and shift == before.min())) and (before - shift == after).all())
