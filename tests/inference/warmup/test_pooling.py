@@ -183,3 +183,10 @@ def test_a_few_chains_on_a_ridge_do_not_lengthen_early_trees(monkeypatch):
 def test_a_dense_metric_has_a_limit():
     with pytest.raises(ValueError, match="at most 4,096 dimensions, and the model has 5,000"):
         cn.sample(lambda m: m.param("x", D.Normal(0, 1), shape=5000), metric="dense")
+
+
+def test_a_slow_coordinate_is_sped_up_only_where_many_others_set_the_step():
+    for dim, least, most in ((10, 1, 1.2), (5000, 4, 5)):
+        spreads = np.append(5.0, np.ones(dim - 1))
+        variances = fisher.lengthened(np.ones(dim), spreads)
+        assert least <= variances[0] <= most + 1e-9 and (variances[1:] == 1).all()
