@@ -68,7 +68,7 @@ FITTED = tuple(model for model in WORKING if model != "network")  # Its posterio
 GROWING = tuple(model for model in WORKING if model not in ("saas", "exact_gp"))  # Their cost is cubic.
 WORKING_FIT = Workload(4, 1000, 1000)
 SHORTENED_FITS = {
-    "cpu": {"exact_gp": (100, 100), "crossed": (300, 300)},
+    "cpu": {"exact_gp": (50, 50)} | dict.fromkeys(("crossed", "ordinal", "hmm", "pharmacokinetics"), (200, 200)),
     "cuda": {"exact_gp": (200, 200), "pharmacokinetics": (100, 100), "hmm": (200, 200)},
 }
 
