@@ -60,6 +60,19 @@ def test_a_neck_hides_neither_sign_of_a_factor():
 
 
 @pytest.mark.slow
+def test_many_ends_that_rounding_has_stopped_do_not_crowd_out_a_funnel():
+    def model(m, y):
+        level, x = m.param("level", D.Normal(0, 2000)), m.param("x", D.Normal(0, 2000), shape=len(y))
+        m.add(D.Normal(level + 0.8 * (x[:-1] - level), m.param("step", D.HalfNormal(2))).log_prob(x[1:]))
+        m.observe("y", D.Normal(x, m.param("noise", D.HalfNormal(2))), y)
+
+    random = np.random.default_rng(0)
+    data = {"y": np.convolve(random.normal(size=169), 0.8 ** np.arange(20), "valid") + random.normal(size=150)}
+    for seed in range(3):
+        assert "funnel" in cn.sample(model, data, draws=10, seed=seed, dtype=torch.float32).choices["modes"]
+
+
+@pytest.mark.slow
 def test_a_narrow_peak_beside_many_parameters_is_no_funnel_and_gets_the_chains():
     """The other sign of `s` fits to 0.3, and has e^-100 of the mass."""
 

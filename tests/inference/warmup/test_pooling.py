@@ -13,6 +13,7 @@ from cobnut._inference.engines.settings import Settings
 from cobnut._inference.warmup import fisher, pool
 from cobnut._inference.warmup.metric_choice import DIAGONAL, plan_metric
 from cobnut._inference.warmup.pool import Broadcast, Pool, Report, sync_points
+from cobnut._inference.warmup.slow_coordinates import raised_variances
 from cobnut._model.layout import Layout
 from tests.statistics import assert_mean
 
@@ -185,8 +186,16 @@ def test_a_dense_metric_has_a_limit():
         cn.sample(lambda m: m.param("x", D.Normal(0, 1), shape=5000), metric="dense")
 
 
-def test_a_slow_coordinate_is_sped_up_only_where_many_others_set_the_step():
-    for dim, least, most in ((10, 1, 1.2), (5000, 4, 5)):
-        spreads = np.append(5.0, np.ones(dim - 1))
-        variances = fisher.lengthened(np.ones(dim), spreads)
-        assert least <= variances[0] <= most + 1e-9 and (variances[1:] == 1).all()
+@pytest.mark.parametrize("library", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize(
+    ("dim", "has_wall", "least", "most"), [(10, False, 1, 1), (2000, False, 3, 5), (2000, True, 1, 1)]
+)
+def test_a_slow_coordinate_is_sped_up_only_where_others_set_the_step(library, dim, has_wall, least, most):
+    random = np.random.default_rng(0)
+    history = random.normal(size=(200, 4, 2, dim + 1))
+    history[:, :, 0, 1] *= 4
+    if has_wall:
+        history[:, :, 1, 1] = random.chisquare(1, (200, 4))
+    diagonal = fisher.diagonal(library(history), library(np.arange(1, dim + 1)), pool.AGREEMENT)
+    factors = raised_variances(diagonal) / np.asarray(diagonal.variances)
+    assert least <= factors[0] <= most and (factors[1:] == 1).all()

@@ -39,7 +39,8 @@ def start_above_funnels(starts: np.ndarray, ends: Ends, rest: Ends) -> list[int]
     The mass may lie above a funnel although there is a peak elsewhere. So the last quarter of the chains start there,
     and R-hat compares them. Where there is no peak all do, and the unfinished paths are taken to be falling too.
     """
-    chains, has_no_peak, leeways = starts.shape[1], _has_no_peak(ends, rest), leeway(ends)
+    chains, has_no_peak = starts.shape[1], _has_no_peak(ends, rest)
+    leeways = 2 * leeway(ends)  # One entry may be heavier than all the rest by luck, and must not get every chain.
     masses = np.maximum(_masses(ends), np.where(has_no_peak[:, None], _masses_of_rest(rest), -np.inf))
     firsts = np.where(has_no_peak, 0, max(1, 3 * chains // 4))
     fits = np.flatnonzero(may_hide_modes(ends, rest) & (firsts < chains)).tolist()

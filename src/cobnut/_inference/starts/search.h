@@ -22,6 +22,7 @@
 #define FUNNEL_COORDINATES 8  // A path is in a funnel once so many are far narrower than at its entry, and close to
 #define FUNNEL_NARROWING 1e4  // rounding. These two are ratios of variances.
 #define NEAR_ROUNDING (sizeof(real) == 8 ? 1e-16 : 1e-9)
+#define KEPT_FALLS 2  // Of the ends in a funnel, however many peaks there are.
 #define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
@@ -204,15 +205,23 @@ FUNCTION wide worth_of_end(const Chain *c, wide value, int converged) {
     return value + (converged || is_highest ? PEAK_LEAD : 0);
 }
 
-// The least worth keeping, where MOST_ENDS stands for the present point.
+// The least worth keeping, where MOST_ENDS stands for the present point. Ends in a funnel have no height, so they go
+// first, by the masses at their entries, until only a few are left.
 FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged) {
-    int lost = MOST_ENDS;
-    wide least = worth_of_end(c, c->draw_log_density, converged);
-    ROLLED for (int number = 0; number < MOST_ENDS; number++) {
-        const wide worth = worth_of_end(c, facts_of(v, number)[VALUE], facts_of(v, number)[CONVERGED] != 0);
-        if (worth < least) least = worth, lost = number;
+    int lowest = MOST_ENDS, lightest = MOST_ENDS, fallen = 0;
+    wide least_worth = INFINITY, least_mass = INFINITY;
+    ROLLED for (int number = MOST_ENDS; number >= 0; number--) {
+        GLOBAL const real *facts = facts_of(v, number % MOST_ENDS);
+        const int is_present = number == MOST_ENDS;
+        const wide value = is_present ? c->draw_log_density : facts[VALUE];
+        const wide mass = is_present ? c->rare->entry_mass : facts[ENTRY_MASS];
+        const wide worth = worth_of_end(c, value, is_present ? converged : facts[CONVERGED] != 0);
+        const int has_fallen = value == -INFINITY;
+        fallen += has_fallen;
+        if (has_fallen && mass < least_mass) least_mass = mass, lightest = number;
+        if (!has_fallen && worth < least_worth) least_worth = worth, lowest = number;
     }
-    return lost;
+    return fallen > KEPT_FALLS ? lightest : lowest;
 }
 
 // `same` is from `same_end`. A path that has been finished keeps its place. Unless it has found a peak it also keeps

@@ -21,8 +21,6 @@ _RIDGE = 1e-9
 # Deviations are squared so many at a time. Fresh memory for a whole history would cost more than the arithmetic.
 _BLOCK = 2**16
 _SUBSPACE_ITERATIONS = 2
-_CAPS, _MOST_RAISE = 24, 8  # How many limits on slowness are tried, and by what factor a variance may rise.
-_MOST_STIFFENING = 1.2  # That shortens the step by 4.5%.
 
 
 class Diagonal(NamedTuple):
@@ -75,19 +73,6 @@ def diagonal(history: Array, places: Array | slice, agreement: float) -> Diagona
         of_positions, of_gradients = (weights * position_squares).sum(0), (weights * gradient_squares).sum(0)
         variances = xp.where(of_gradients > 0, (of_positions / of_gradients) ** 0.5, of_positions).clip(1e-30, 1e30)
     return Diagonal(variances, of_positions, history, means, weights, places)
-
-
-def lengthened(variances: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    """A diagonal metric's `variances`, raised for the few coordinates whose `spreads` exceed them most.
-
-    Those mix slowest, as the scale of a large hierarchy does, since a tree ends when the rest have turned. Raising one
-    makes it stiffer. But the step goes as (Σ frequency⁴)^-¼, so among many coordinates it hardly gets shorter.
-    """
-    slowness = np.maximum(spreads / variances, 1)  # It is also the square of a coordinate's frequency.
-    caps = np.geomspace(slowness.max(), 1, _CAPS)
-    raises = (slowness / caps[:, None]).clip(1, _MOST_RAISE)
-    stiffness = np.square(slowness * raises).sum(1)
-    return np.asarray(variances * raises[(stiffness <= _MOST_STIFFENING * stiffness[0]).sum() - 1])
 
 
 def spectrum(positions: Array, gradients: Array, most: int) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from cobnut._inference.engines.settings import Settings
 from cobnut._inference.warmup import fisher
 from cobnut._inference.warmup.fisher import Array
 from cobnut._inference.warmup.metric_choice import MetricPlan
+from cobnut._inference.warmup.slow_coordinates import FEWEST_DIMENSIONS, raised_variances
 from cobnut._model.layout import Layout, places_in
 
 AGREEMENT = 100
@@ -30,7 +31,6 @@ _HALFWAY_DEPTH, _FIRST_DEPTH = 8, 4  # Limits on the trees of the first half of 
 _FEWEST_FOR_MEDIAN = 16  # With so many chains, early trees are also limited by what the median chain needs.
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_NUMBERS = 2048, 64, 2**23  # In one estimate.
 _PROMISING_GAIN = 1.25
-_FEWEST_LENGTHENED = 50  # With fewer dimensions, no variance could rise by much.
 _LARGEST_DENSE_TABLE = 2048  # Beyond this dimension, even a dense metric is kept as two factors; see metric.h.
 # A history of up to so many numbers is worked on by the host, in less time than a GPU takes to load its libraries.
 _LARGEST_ON_HOST = 2**20
@@ -169,9 +169,9 @@ class Pool:
             with np.errstate(all="ignore"):
                 self._add_rotation(table, diagonal)
         # In earlier windows, a spread is mostly the drift towards the typical set.
-        if not self.rank and self._dim >= _FEWEST_LENGTHENED and 4 * self.broadcast.next_sync > self._settings.warmup:
-            on_host = (_as_tensor(each).numpy(force=True) for each in (diagonal.variances, diagonal.spreads))
-            variances = fisher.lengthened(*on_host)
+        if not self.rank and self._dim >= FEWEST_DIMENSIONS and 4 * self.broadcast.next_sync > self._settings.warmup:
+            with np.errstate(all="ignore"):
+                variances = raised_variances(diagonal)
             _put(table, 0, diagonal.places, table.new_tensor(variances) if isinstance(table, Tensor) else variances)
         return _as_tensor(table)
 
