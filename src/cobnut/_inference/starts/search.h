@@ -22,7 +22,6 @@
 #define FUNNEL_COORDINATES 8  // A path is in a funnel once so many are far narrower than at its entry, and close to
 #define FUNNEL_NARROWING 1e4  // rounding. These two are ratios of variances.
 #define NEAR_ROUNDING (sizeof(real) == 8 ? 1e-16 : 1e-9)
-#define KEPT_FALLS 2  // Of the ends in a funnel, however many peaks there are.
 #define REPEATED_HEIGHT 1e-2  // A path that is so close to the highest end may be on its peak.
 
 enum { PAIR_VECTORS = SUBTREES, ENTRY = SUBTREES + ENTRY_ROW, ENDS = SUBTREES + ENDS_ROW };
@@ -206,7 +205,7 @@ FUNCTION wide worth_of_end(const Chain *c, wide value, int converged) {
 }
 
 // The least worth keeping, where MOST_ENDS stands for the present point. Ends in a funnel have no height, so they go
-// first, by the masses at their entries, until only a few are left.
+// first, by the masses at their entries, until they have only half of the places.
 FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged) {
     int lowest = MOST_ENDS, lightest = MOST_ENDS, fallen = 0;
     wide least_worth = INFINITY, least_mass = INFINITY;
@@ -221,7 +220,7 @@ FUNCTION int end_to_lose(const Chain *c, Vectors v, int converged) {
         if (has_fallen && mass < least_mass) least_mass = mass, lightest = number;
         if (!has_fallen && worth < least_worth) least_worth = worth, lowest = number;
     }
-    return fallen > KEPT_FALLS ? lightest : lowest;
+    return fallen > MOST_ENDS / 2 ? lightest : lowest;
 }
 
 // `same` is from `same_end`. A path that has been finished keeps its place. Unless it has found a peak it also keeps
