@@ -116,6 +116,16 @@ def test_the_chain_above_a_funnel_starts_furthest_from_the_others():
     assert starts[0, :, 0, 0].tolist() == [0, 0, 0, -9]
 
 
+def test_entries_far_along_a_ridge_leave_a_chain_to_each_sign():
+    random = np.random.default_rng(0)
+    signs = np.repeat([[1], [-1]], 4, 0) * random.normal(size=50) + 0.1 * random.normal(size=(8, 50))
+    points = np.concatenate([100 * random.normal(size=(4, 50)), signs])[None]
+    ones, each = np.ones(points.shape), np.ones((1, 12))
+    ends, starts = Ends(points, ones, points, ones, FALLEN * each, each < 0, each, each), np.zeros((1, 4, 2, 50))
+    start_above_funnels(starts, ends, without_funnels(ends))
+    assert all(abs(starts[0, :, 0] - sign * signs[0]).max(1).min() < 1 for sign in (1, -1))
+
+
 @pytest.mark.parametrize(
     ("peak_mass", "chains", "in_funnel"),
     [(0, 4, [0, 0, 0, 1]), (0, 1, [0]), (100, 4, [0, 0, 0, 0]), (-100, 4, [1, 1, 1, 1])],

@@ -54,18 +54,19 @@ def start_above_funnels(starts: np.ndarray, ends: Ends, rest: Ends) -> list[int]
 
 
 def _far_apart(ends: Ends, taken: np.ndarray) -> list[int]:
-    """Each time the entry furthest from the starts that are `taken` and from those before.
+    """Each time the entry furthest from the starts that are `taken` and from those before, in standard deviations.
 
-    With no peaks to jump between, a mode shows only if it has a chain. Standard deviations find one that differs in a
-    few coordinates. Ranks find one that differs in many, past entries that lie far along a ridge. They take turns.
+    With no peaks to jump between, a mode shows only if it has a chain. Entries far along a ridge could take them all.
+    So the second and third are the two that lie on opposite sides of the median most often, as a factor's signs do.
     """
     variance = np.median(ends.entry_variance, 0)
-    scaled = np.where(variance > 0, np.concatenate([taken, ends.entry]) / variance**0.5, 0)
-    points = np.stack([scaled, scaled.argsort(0, kind="stable").argsort(0)])
-    distances, chosen = np.full(points.shape[:2], np.inf), list[int]()
-    while len(chosen) < min(len(scaled), len(taken) + MOST_STARTS):
-        turn = len(chosen) - len(taken)
-        chosen.append(len(chosen) if turn < 0 else int(distances[turn % 2].argmax()))
-        distances = np.minimum(distances, np.square(points - points[:, chosen[-1], None]).sum(2))
-        distances[:, chosen[-1]] = -1
-    return [number - len(taken) for number in chosen[len(taken) :]]
+    points, taken = (np.where(variance > 0, each / variance**0.5, 0) for each in (ends.entry, taken))
+    sides = np.sign(points - np.median(points, 0))
+    agreement = sides @ sides.T
+    opposed = np.unravel_index(agreement.argmin(), agreement.shape)
+    distances, chosen = np.square(points - taken[:, None]).sum(2).min(0, initial=np.inf), list[int]()
+    while len(chosen) < min(len(points), MOST_STARTS):
+        waiting = [int(each) for each in opposed if each not in chosen]
+        chosen.append(waiting[0] if chosen and waiting else int(distances.argmax()))
+        distances = np.minimum(distances, np.square(points - points[chosen[-1]]).sum(1))
+    return chosen
