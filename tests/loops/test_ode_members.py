@@ -1,10 +1,18 @@
 """Independent ODEs, batched by hand or by `torch.vmap`, each of which takes its own steps."""
 
+import re
+import sys
+from unittest import mock
+
 import pytest
 import torch
 
 import cobnut as cn
 from cobnut import distributions as D
+from cobnut._density.failures import explain_failure
+from cobnut._density.traced import TracedModel
+from cobnut._loops.plain_ode import solve_in_python
+from cobnut._model.checks.term_checks import SOLVER_FAILED
 from tests.compiler.checks import assert_matches_eager
 from tests.loops.paths import kinds_of_loops, on_runners, steps_of
 
@@ -223,3 +231,39 @@ def test_a_batched_ode_keeps_the_gradient_that_f_defines(name, device):
         return cn.odeint(lambda t, y: -OWN_GRADIENTS[name](y, rate), torch.ones(5), [0.5], t0=0, rtol=1e-9)
 
     assert_matches_eager(function, [(5,)], device, tolerance=1e-6, points=1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", ["sample", "optimize"])
+def test_a_start_is_found_although_some_subject_blows_up_at_every_random_point(method):
+    def model(m, times, y):
+        rate = m.param("rate", D.Normal(0.3, 0.5), shape=len(y))  # It blows up from 1 on, which is 8% of the prior.
+        levels = torch.vmap(lambda rate: cn.odeint(lambda t, y: rate * y * y, 1.0, times))(rate)
+        m.observe("y", D.Normal(levels, 0.1), y)
+
+    times = torch.linspace(0, 1, 6, dtype=torch.float64)
+    options = {"warmup": 100, "draws": 20} if method == "sample" else {}
+    found = getattr(cn, method)(model, {"times": times, "y": (1 / (1 - 0.3 * times)).expand(200, 6)}, seed=1, **options)
+    assert found["rate"].mean().item() == pytest.approx(0.3, abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("start", "statistic", "message"),
+    [
+        (0.1, lambda levels: (levels - 0.1).log(), r"-inf at row 7\b"),
+        (9.0, lambda levels: levels, re.escape(SOLVER_FAILED)),
+    ],
+)
+def test_python_solves_only_one_subject_to_explain_a_failure(start, statistic, message):
+    def model(m, starts):
+        rate = m.param("rate", D.Uniform(1, 2), shape=len(starts))
+        solve = torch.vmap(lambda rate, y0: cn.odeint(lambda t, y: rate * y * y, y0, [0.0, 0.3], max_steps=40))
+        m.add(statistic(solve(rate, starts)[:, 0 if start < 1 else 1]))
+
+    starts = torch.full((300,), 0.2, dtype=torch.float64).index_fill(0, torch.tensor(7), start)
+    traced = TracedModel(model, {"starts": starts}, torch.float64)
+    with mock.patch.object(sys.modules[cn.odeint.__module__], "solve_in_python", wraps=solve_in_python) as solver:
+        assert re.search(message, explain_failure(traced, torch.zeros(300, dtype=torch.float64)))
+    assert solver.call_count == 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from cobnut._compiler.lowering.lower import CannotFuse
 from cobnut._density.batches import BatchFunction
 from cobnut._density.engines import candidates, check_engine, check_precision, quickest
+from cobnut._density.failures import explain_failure
 from cobnut._density.inverse import Inverse
 from cobnut._density.rows import RowKernel
 from cobnut._density.traced import TracedModel, probe
@@ -115,7 +116,7 @@ def compile(
     if traced.integers_may_outgrow:  # Only running the loop can tell.
         point = probe((traced.dim,), 0.5).to(density.device, dtype)
         if density.log_density_and_gradient(point)[0].isnan():
-            traced.explain_failure(point)
+            explain_failure(traced, point)
     return density
 
 

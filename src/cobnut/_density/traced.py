@@ -22,16 +22,17 @@ from cobnut._density.centring.coordinates import centre, is_replaced
 from cobnut._density.centring.effects import Operands
 from cobnut._density.centring.sites import find_sites
 from cobnut._density.compilable import Compilable
-from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors, explain
+from cobnut._model.checks.term_checks import check_crossed_rows, check_predictors
 from cobnut._model.checks.truncation import check_truncations
 from cobnut._model.data_usage import data_usage
 from cobnut._model.dimensions import Shape
 from cobnut._model.layout import Layout
+from cobnut._model.model import Model
 from cobnut._model.origins import Origin, data_names
 from cobnut._model.run import Reader, Reading, Run
 from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
 from cobnut._model.terms import Term, TermKind
-from cobnut._support.source_lines import Line, error_here, located, with_notes
+from cobnut._support.source_lines import Line, error_here, located
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
 
@@ -112,7 +113,7 @@ class TracedModel(Compilable):
             self.bound = function if isinstance(function, BoundModel) else BoundModel(function, data, dtype)
             first_graph = self._discover()
             operands = Operands(self.dim) if may_centre else None
-            run = self._run_at(probe((self.dim,), 0.5), watch=operands)
+            run = self.run_at(probe((self.dim,), 0.5), watch=operands)
             self._check_repeats(first_graph, run.tracer.graph)
             self.graph = run.tracer.graph
             self.views = {name: run.tracer.view(variable.value) for name, variable in run.variables.items()}
@@ -225,7 +226,7 @@ class TracedModel(Compilable):
         check_crossed_rows(run.tracer, run.terms, self.bound.entries)
         self.dim, self.free_shapes, self.flat = total, run.free_shapes, run.flat
         self.declarations, self.non_negative = run.declarations, run.non_negative
-        check_truncations(run, total, self._run_at)
+        check_truncations(run, total, self.run_at)
         self.coords = run.dimensions.coords
         self.factored, self.usage = run.factored, data_usage(run)
         self.compared, self.indexed, self.spares = run.codes.compared, run.codes.indexed, run.spares
@@ -235,7 +236,9 @@ class TracedModel(Compilable):
         self._dtypes = {name: variable.value.dtype for name, variable in run.variables.items()}
         return run.tracer.graph
 
-    def _run_at(self, q: Tensor, exact: bool = False, watch: Operands | None = None) -> Run:
+    def run_at(
+        self, q: Tensor, exact: bool = False, make_model: Callable[[Run], Model] = Model, watch: Operands | None = None
+    ) -> Run:
         layout = Layout(self.free_shapes, self.dtype, align=64)
         views = layout.views(layout.pack(q))
 
@@ -244,7 +247,7 @@ class TracedModel(Compilable):
                 raise error_here(_UNREPEATABLE)
             return views[name]
 
-        return self.bound.run(_reader(coordinates), exact, watch=watch)
+        return self.bound.run(_reader(coordinates), exact, make_model, watch)
 
     def _check_repeats(self, first: Graph, second: Graph) -> None:
         """Two runs at different points must record the same graph, or the tracer has frozen something."""
@@ -292,26 +295,6 @@ class TracedModel(Compilable):
         with torch_settings(self.dtype):
             graph = self.bound.run(read).tracer.graph
         return Signature(outputs), graph
-
-    def no_start(self, who: str, q: Tensor) -> str:
-        """The message for when `who` has given up looking for a start. `q` is the last point tried."""
-        return (
-            f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
-            "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
-            + self.explain_failure(q)
-        )
-
-    def explain_failure(self, q: Tensor) -> str:
-        """Which term of the density has a value or a gradient that is not finite at `q`.
-
-        It raises if that is because an integer outgrows the dtype.
-        """
-        with torch_settings(self.dtype):
-            try:
-                run = self._run_at(q.cpu(), exact=True)
-                return explain(run.tracer, run.terms, run.free_shapes, self.bound.entries)
-            except torch.linalg.LinAlgError as error:
-                return with_notes(error)
 
 
 _UNREPEATABLE = (

@@ -22,6 +22,7 @@ from cobnut._support.torch_internals import VmapLevel, guarded, requires_grad, u
 
 _MOST_STEPS = 10**8
 _CLOSE_RTOL = {torch.float64: 1e-10, torch.float32: 1e-6}
+_MOST_EAGER_MEMBERS = 3  # Each takes Python a second or more.
 _Task = TypeVar("_Task", Problem, Population)
 
 
@@ -183,11 +184,22 @@ def _in_model_or_python(
     if not (tracer and solution):
         return run(task)
     if tracer.exact:
+        solve = functools.partial(run, task)
+        if tracer.evaluate and isinstance(task, Population) and task.size > _MOST_EAGER_MEMBERS:
+            solve = functools.partial(_with_one_in_python, task, Solution(*tracer.evaluate(solution)))
         with untraced(), guarded(), EagerLoop(tracer.lines):
-            taken = run(task)
+            taken = solve()
         solution = Solution(*map(tracer.stand_in, taken, solution))
     tracer.failures.append(Failure(~solution.succeeded.all(), current_line()))
     return solution
+
+
+def _with_one_in_python(population: Population, compiled: Solution) -> Solution:
+    """For an explanation. Python solves the first member that has failed, and that one stands for any others."""
+    failed = ~compiled.succeeded
+    one = solve_in_python(population.member([each[int(failed.byte().argmax())] for each in population.tensors]))
+    pairs = zip(one, compiled, strict=True)
+    return Solution(*(torch.where(failed.view(-1, *[1] * own.dim()), own, others) for own, others in pairs))
 
 
 def _of_data_alone(tracer: Tracer, task: _Task, run: Callable[[_Task], Solution]) -> Solution:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut._density.failures import no_start
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.draw_buffer import Draws, KeptValues, computed_names, no_draws
 from cobnut._inference.engines.engine import Engine
@@ -176,7 +177,7 @@ class Launch:
         for place, chain in {chain // chains: chain for chain in reversed(engine.failed)}.items():
             try:
                 own = TracedModel(self._sets.bound(self.members[place]), None, self._sets.dtype)
-                message = own.no_start(f"Chain {chain % chains}", engine.chains.position(chain)[: own.dim])
+                message = no_start(own, f"Chain {chain % chains}", engine.chains.position(chain)[: own.dim])
             except ValueError as error:
                 message = str(error)
             found[str(self.members[place])] = message

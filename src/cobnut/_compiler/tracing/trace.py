@@ -65,6 +65,8 @@ class Tracer(DispatchMode):
         self.graph, self.exact = Graph(), exact
         self.lines = Lines()  # Noted in an exact run only.
         self.around_steps: Callable[[], Any] = contextlib.nullcontext  # Entered while such a run takes a scan's steps.
+        # In such a run, this may give the values of traced tensors from a kernel, where Python would take too long.
+        self.evaluate: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]] | None = None
         self.solves_closely = False  # Whether a solver's error must pass for rounding, since runs are to be compared.
         self.traces_every_ode = False  # Whether one of data alone is a loop too, so that other times repeat its calls.
         self.failures: list[Failure] = []

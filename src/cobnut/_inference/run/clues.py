@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from cobnut._compiler.ir.graph import View, needed_calls, views_of
+from cobnut._density.failures import explain_failure
 from cobnut._density.traced import TracedModel
 from cobnut._model.checks.term_checks import ALL_FINITE, SOLVER_FAILED
 from cobnut._model.terms import TermKind
@@ -23,7 +24,7 @@ def clues_of(traced: TracedModel, bad_gradient: Sequence[float] | None, jump: Se
     """The two are points at which a chain diverged for that cause. They may be padded at the end."""
 
     def explained(point: Sequence[float]) -> str:
-        return traced.explain_failure(torch.tensor(point[: traced.dim], dtype=traced.dtype, device="cpu"))
+        return explain_failure(traced, torch.tensor(point[: traced.dim], dtype=traced.dtype, device="cpu"))
 
     return Clues(
         bad_gradient=explained(bad_gradient) if bad_gradient else None,

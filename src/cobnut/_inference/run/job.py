@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cobnut._density.failures import no_start
 from cobnut._density.identity import data_identity, model_identity
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.batched import BatchedEngine
@@ -227,7 +228,7 @@ class Job:
     def _require_starts(self, engine: Engine) -> None:
         if engine.failed:
             chain = engine.failed[0]
-            raise ValueError(self._traced.no_start(f"Chain {self._chains[chain]}", engine.chains.position(chain)))
+            raise ValueError(no_start(self._traced, f"Chain {self._chains[chain]}", engine.chains.position(chain)))
 
     def _next_draws(self, engine: Engine | None, goal: Goal) -> int | None:
         """How many draws the chains go on to, if any more. The first rank decides, from the draws of all."""

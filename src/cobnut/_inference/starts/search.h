@@ -10,7 +10,9 @@
 // diagonal is the variance, which is zero for a coordinate that the user has given. The rest lies among the subtrees.
 
 #define PAIRS 5
-#define MAX_FAILED_STARTS 100
+#define PLAIN_STARTS 100       // After so many have failed, each is drawn closer to the middle than the last,
+#define MAX_FAILED_STARTS 200  // until there are so many.
+#define SHRINKING 0.05
 #define AGREEING_PATHS 64   // A chain looks no further once its share of so many have all ended at one peak.
 #define FOLLOWING_STEPS 60  // Only a path that is higher than all before it may be longer.
 #define SECOND_SEARCH 5     // How many times longer than the first.
@@ -59,6 +61,15 @@ FUNCTION int highest_of_ends(const Chain *c, Vectors v) {
     return highest;
 }
 
+// If a few of many subjects fail at any random point, as their ODEs may, only a point near the middle serves them all.
+FUNCTION wide towards_the_middle(const Chain *c, const Settings *s, int i, wide choice, int is_drawn) {
+    GLOBAL const real *draws = s->prior_starts + (i64)c->rare->first_prior_start * STRIDE + i;
+    wide middle = 0, count = 0;
+    ROLLED for (int row = 0; is_drawn && row < (int)s->search[PRIOR_ROWS]; row++)
+        if (is_finite(draws[(i64)row * STRIDE])) middle += (draws[(i64)row * STRIDE] - middle) / ++count;
+    return middle + (choice - middle) * exp((wide)SHRINKING * (PLAIN_STARTS - c->evaluations));
+}
+
 RARE_FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     const i64 number = (i64)c->rare->attempt * (i64)s->search[FIT_CHAINS] + c->id;
     const i64 row = c->rare->first_prior_start + number / 2 % (i64)s->search[PRIOR_ROWS];
@@ -67,7 +78,9 @@ RARE_FUNCTION void propose_start(Chain *c, const Settings *s, Vectors v) {
     GLOBAL const real *end = end_of(v, !is_new ? end_to_finish(c) : keeps ? highest_of_ends(c, v) : 0);
     for (int i = LANE; i < DIM; i += LANES) {
         const Bits bits = philox(s->seed, i, FOR_START, c->rare->attempt, c->id);
-        wide choice = is_from_prior(c) && is_finite(prior[i]) ? prior[i] : 4 * uniform(bits.x, bits.y) - 2;
+        const int is_drawn = is_from_prior(c) && is_finite(prior[i]);
+        wide choice = is_drawn ? prior[i] : 4 * uniform(bits.x, bits.y) - 2;
+        if (!c->rare->ends && c->evaluations > PLAIN_STARTS) choice = towards_the_middle(c, s, i, choice, is_drawn);
         if (IS_CENTRED && stored(v, START_WIDTH)[i] > 0) v.momentum[i] = choice *= stored(v, START_WIDTH)[i];
         if (!is_new || (keeps && stored(v, IN_HIERARCHY)[i] != 0)) choice = end[i];
         v.position[i] = starting_value(v, i, choice);
