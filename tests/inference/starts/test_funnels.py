@@ -7,7 +7,8 @@ import torch
 import cobnut as cn
 from cobnut import distributions as D
 from cobnut._inference.starts.ends import FALLEN, Ends
-from cobnut._inference.starts.funnels import start_above_funnels, without_funnels
+from cobnut._inference.starts.funnels import may_have_stalled, start_above_funnels, without_funnels
+from cobnut._inference.starts.modes import TableShape, are_modes
 from tests.planted import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -21,14 +22,17 @@ def state_space(m, y):
     m.observe("y", D.Normal(torch.cat([first[None], rest]), noise), y)
 
 
-def check_noise(seeds, **options):
+def series():
     """The series has a noise of 0.5, and a chain in the neck has 1e-10."""
     random, states = np.random.default_rng(0), [0.0]
     for _ in range(199):
         states.append(0.9 * states[-1] + 0.4 * random.normal())
-    data = {"y": states + 0.5 * random.normal(size=200)}
+    return {"y": states + 0.5 * random.normal(size=200)}
+
+
+def check_noise(seeds, **options):
     for seed in seeds:
-        noise = cn.sample(state_space, data, warmup=200, draws=100, seed=seed, **options)["noise"]
+        noise = cn.sample(state_space, series(), warmup=200, draws=100, seed=seed, **options)["noise"]
         assert (noise.mean(1) - 0.5).abs().max() < 0.2, "A chain is in the neck."
 
 
@@ -42,6 +46,19 @@ def test_chains_start_above_the_neck_of_a_state_space_model(device, dtype):
 def test_that_check_rejects_a_search_that_follows_the_neck():
     with planted("is_in_funnel", "return 0;"), pytest.raises(AssertionError, match="in the neck"):
         check_noise(range(3))
+
+
+def test_a_peak_that_a_fallen_path_outweighs_must_prove_to_be_a_mode():
+    """The density is a standard normal, on which one path has stalled 5 standard deviations out."""
+    points, ones = np.array([[[0.0], [5], [0], [9]]]), np.ones((1, 4, 1))
+    values, masses = np.array([[0, -12.5, 0, FALLEN]]), np.array([[-1.0, -1, 1, 0]])
+    ends = Ends(points, ones, points, ones, values, values > FALLEN, np.ones((1, 4)), masses)
+    doubted = may_have_stalled(ends, without_funnels(ends))[0]
+    asking = are_modes(ends.at((0, doubted)), TableShape(2, 1, 1), np.dtype(float))
+    asked = next(asking)
+    with pytest.raises(StopIteration) as stop:
+        asking.send((-(asked[:, 0] ** 2) / 2, -asked))
+    assert doubted.tolist() == [True, True, False, False] and stop.value.value.tolist() == [True, False]
 
 
 @pytest.mark.slow

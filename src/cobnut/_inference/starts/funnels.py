@@ -13,6 +13,11 @@ def _masses(ends: Ends) -> np.ndarray:
     return np.where(ends.has_fallen, ends.entry_mass, -np.inf)
 
 
+def may_have_stalled(ends: Ends, rest: Ends) -> np.ndarray:
+    """A path may stall in a neck, as if at a peak. These are the peaks of the `rest` that a fallen path outweighs."""
+    return rest.converged & (rest.entry_mass < _masses(ends).max(1, keepdims=True))
+
+
 def without_funnels(ends: Ends) -> Ends:
     """Forgets those ends, and any whose entry is far lighter than theirs. A peak gets twice the leeway."""
     least = _masses(ends).max(1, keepdims=True) - np.where(ends.converged, 2, 1) * leeway(ends)

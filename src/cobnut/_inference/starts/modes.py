@@ -99,8 +99,17 @@ def survey(
     modes, weights = modes[:count], weights[:count] / weights[:count].sum()
     table = _table(modes, weights, places, shape) if count > 1 else np.empty((0, shape.offsets["MODE_SIZE"]))
     facts = {"weights": weights.tolist(), "place": int(places[0]), "is_rugged": bool(is_rugged)}
-    may_miss_modes = is_rugged or (weights > _LEAST_WEIGHT).sum() > 1 or len(is_lone) >= _MANY_LONE_PEAKS
+    has_many_peaks = max(len(is_lone), len(others)) >= _MANY_LONE_PEAKS
+    may_miss_modes = is_rugged or (weights > _LEAST_WEIGHT).sum() > 1 or has_many_peaks
     return Survey(_dealt(starts, _entries(others + on_ridges + unfinished), chains), table, facts, bool(may_miss_modes))
+
+
+def are_modes(peaks: Ends, shape: TableShape, dtype: np.dtype) -> Asking[np.ndarray]:
+    """Whether a normal describes each, in the coordinates where they differ most."""
+    places = _leading_places(peaks, shape.leading)
+    curvatures = yield from _curvatures(peaks, places, dtype)
+    found = (_as_mode(peaks.at(n), *each, np.ones(1), places) for n, each in enumerate(zip(*curvatures, strict=True)))
+    return np.array([each is not None for each in found])
 
 
 def _entries(ends: list[Ends]) -> list[tuple[np.ndarray, np.ndarray]]:

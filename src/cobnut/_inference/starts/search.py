@@ -24,8 +24,13 @@ from cobnut._inference.starts.ends import (
     without_runaways,
 )
 from cobnut._inference.starts.finishing import beyond_a_valley, finish
-from cobnut._inference.starts.funnels import may_hide_modes, start_above_funnels, without_funnels
-from cobnut._inference.starts.modes import NO_TABLE, Survey, TableShape, survey
+from cobnut._inference.starts.funnels import (
+    may_have_stalled,
+    may_hide_modes,
+    start_above_funnels,
+    without_funnels,
+)
+from cobnut._inference.starts.modes import NO_TABLE, Survey, TableShape, are_modes, survey
 from cobnut._inference.starts.protocol import DECLARATIONS, MOST_SEARCHING_CHAINS, PHASES, ends_of, send_back
 from cobnut._inference.starts.recentring import recentre
 from cobnut._model.layout import Layout
@@ -122,6 +127,7 @@ class Search:
             if not (yield from recentre(chains, ends, models)):
                 ends = without_overshoots(ends, self._logarithmic)
                 rest = without_runaways(without_funnels(ends), self._logarithmic, torch.finfo(chains.layout.dtype).eps)
+                rest = yield from self._without_stalled(chains, ends, rest)
                 sags = yield from beyond_a_valley(chains, rest)
                 if not finish(chains, rest, sags):
                     surveys = yield from self._survey(chains, rest, sags)
@@ -130,6 +136,14 @@ class Search:
                         self._place(chains, ends, rest, surveys)
                         return
             yield
+
+    def _without_stalled(self, chains: Chains, ends: Ends, rest: Ends) -> Rounds[Ends]:
+        is_stalled, dtype = may_have_stalled(ends, rest), np.dtype(f"f{chains.layout.dtype.itemsize}")
+        fits = np.flatnonzero(is_stalled.any(1)).tolist()
+        asking = {fit: are_modes(rest.at((fit, is_stalled[fit])), self._shape, dtype) for fit in fits}
+        for fit, found in (yield from answer(chains, self._chains, asking)).items():
+            is_stalled[fit, np.flatnonzero(is_stalled[fit])[found]] = False
+        return rest.without(is_stalled)
 
     def _survey(self, chains: Chains, ends: Ends, sags: np.ndarray) -> Rounds[dict[int, Survey]]:
         """Of the fits that may have several modes."""
