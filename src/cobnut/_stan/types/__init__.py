@@ -1,0 +1,1 @@
+"""Gives each expression of a program its type, and refuses what stanc refuses."""
