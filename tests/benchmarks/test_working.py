@@ -63,7 +63,7 @@ def test_a_fit_is_judged_by_the_elements_that_move(tmp_path, monkeypatch):
     run = {"seed": 1, "seconds": 20.0, "warmup_seconds": 10.0, "steps": 7.0, "divergences": 0, "draws": [draws]}
     theirs = turns.Results({"compiled": {"compile_seconds": 5.0}, 1: run})
     own = turns.Results(side=side(1000) | {"answer": {"seconds": 3.0, "is_usable": True}})
-    monkeypatch.setattr(parts, "in_turns", lambda jobs, options: [("ordinal", [own, theirs])])
+    monkeypatch.setattr(parts, "in_turns", lambda jobs, options: [("spatial", [own, theirs])])
     options = command.parse(["--device", "cpu", "--parts", "fits"])
     (row,) = parts.fit_rows(options)
     ess = row["theirs"]["runs"][0]["ess"]

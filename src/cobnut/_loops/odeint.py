@@ -22,7 +22,7 @@ from cobnut._support.torch_internals import VmapLevel, guarded, requires_grad, u
 
 _MOST_STEPS = 10**8
 _CLOSE_RTOL = {torch.float64: 1e-10, torch.float32: 1e-6}
-_MOST_EAGER_MEMBERS = 3  # Each takes Python a second or more.
+_MOST_IN_PYTHON = 3  # Members, in an explanation. Each takes a second or more.
 _Task = TypeVar("_Task", Problem, Population)
 
 
@@ -185,7 +185,7 @@ def _in_model_or_python(
         return run(task)
     if tracer.exact:
         solve = functools.partial(run, task)
-        if tracer.evaluate and isinstance(task, Population) and task.size > _MOST_EAGER_MEMBERS:
+        if tracer.evaluate and not tracer.open_loops and isinstance(task, Population) and task.size > _MOST_IN_PYTHON:
             solve = functools.partial(_with_one_in_python, task, Solution(*tracer.evaluate(solution)))
         with untraced(), guarded(), EagerLoop(tracer.lines):
             taken = solve()

@@ -123,6 +123,7 @@ def test_the_item_of_a_scan_keeps_the_question(outcome):
         (ROWS, lambda g: np.isin(np.arange(1, 9), g.numpy()).nonzero()[0], [1, 2, 4, 6]),
         (G, lambda g: (g.numpy() / 2)[:2], [1, 0.5]),
         ([1, 1], lambda g: (g == 0).sum(), 0),
+        ([1, 2], lambda g: torch.ones_like(g, dtype=torch.bool), [True, True]),
         ([1, 2], lambda g: torch.where(g > 0, A[g - 1], 0), [0, 1]),
         ([3, 5], lambda g: [int(size > 0) for size in g], [1, 1]),
         ([1990, 2020], lambda g: (g.numpy() - 2000) / 10, [-1, 2]),

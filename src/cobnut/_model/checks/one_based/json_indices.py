@@ -26,6 +26,7 @@ _THRESHOLDS = dict.fromkeys(("gt", "le", "greater", "less_equal"), 0) | dict.fro
     ("lt", "ge", "less", "greater_equal"), 1
 )
 _TRUTH_TESTS = {"bool", "logical_not", "nonzero", "count_nonzero"}
+_CASTS = {"to", "type", "tensor", "as_tensor", "asarray"}
 
 
 class JsonIndices(TorchFunctionMode):
@@ -121,7 +122,7 @@ def _tests_for_zero(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """As `arm > 0` and `arm.bool()` do."""
     if name in _THRESHOLDS:
         return len(args) == 2 and isinstance(args[1], int | float) and args[1] == _THRESHOLDS[name]
-    return name in _TRUTH_TESTS or any(each is torch.bool for each in (*args, *kwargs.values()))
+    return name in _TRUTH_TESTS or (name in _CASTS and any(each is torch.bool for each in (*args, *kwargs.values())))
 
 
 def _is_view(result: Any, args: Any) -> bool:
