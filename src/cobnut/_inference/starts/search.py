@@ -71,6 +71,7 @@ class Search:
         self._chains, self._prior_rows = settings.chains // self._count, prior.count_for(layout.dim)
         most = (_MOST_MODES, _MOST_LEADING) if settings.is_one_fit else (_MOST_MODES_OF_MANY, _MOST_LEADING_OF_MANY)
         self._shape = shape = TableShape(most[0], min(most[1], layout.dim), stride)
+        self._dtype = np.dtype(f"f{layout.dtype.itemsize}")
         self.has_ended = False
         self.facts: dict[int, dict[str, Any]] = {}  # `Survey.facts`, of the fits that had several peaks or a funnel.
         self._rounds: Rounds[None] | None = None
@@ -138,9 +139,9 @@ class Search:
             yield
 
     def _without_stalled(self, chains: Chains, ends: Ends, rest: Ends) -> Rounds[Ends]:
-        is_stalled, dtype = may_have_stalled(ends, rest), np.dtype(f"f{chains.layout.dtype.itemsize}")
+        is_stalled = may_have_stalled(ends, rest)
         fits = np.flatnonzero(is_stalled.any(1)).tolist()
-        asking = {fit: are_modes(rest.at((fit, is_stalled[fit])), self._shape, dtype) for fit in fits}
+        asking = {fit: are_modes(rest.at((fit, is_stalled[fit])), self._shape, self._dtype) for fit in fits}
         for fit, found in (yield from answer(chains, self._chains, asking)).items():
             is_stalled[fit, np.flatnonzero(is_stalled[fit])[found]] = False
         return rest.without(is_stalled)
@@ -148,7 +149,7 @@ class Search:
     def _survey(self, chains: Chains, ends: Ends, sags: np.ndarray) -> Rounds[dict[int, Survey]]:
         """Of the fits that may have several modes."""
         lost = chains.states["highest_lost"].reshape(self._count, -1).max(1)
-        alike = self._chains, self._shape, np.dtype(f"f{chains.layout.dtype.itemsize}")
+        alike = self._chains, self._shape, self._dtype
         fits = np.flatnonzero(may_have_several_modes(ends) | sags.any(1)).tolist()
         asking = {fit: survey(ends.at(fit), sags[fit], lost[fit], *alike) for fit in fits}
         return {fit: each for fit, each in (yield from answer(chains, self._chains, asking)).items() if each}
