@@ -356,11 +356,11 @@ def test_json_groups_that_never_come_back_to_torch_must_say_where_they_start(tmp
         lambda a, g, n: a[np.repeat([1, 0, 1], n.tolist())],
     ],
 )
-def test_json_groups_that_are_seen_to_be_shifted_and_sizes_raise_no_question(tmp_path, means):
+def test_zero_based_leaves_json_groups_and_sizes_as_they_are(tmp_path, means):
     def groups(m, g, n, y):
         m.observe("y", D.Normal(means(m.param("a", D.Normal(0, 1), shape=2), g, n), 1), y)
 
-    found = mode(groups, tmp_path, {"g": [2, 1, 1, 2], "n": [1, 2, 1], "y": [3, 9, 9, 3]})
+    found = mode(groups, tmp_path, {"g": [2, 1, 1, 2], "n": [1, 2, 1], "y": [3, 9, 9, 3]}, zero_based=["g", "n"])
     assert found["a"].tolist() == pytest.approx([6, 2], abs=1e-4)
 
 
@@ -373,26 +373,13 @@ def test_a_comparison_in_numpy_is_seen_though_the_groups_are_shifted_elsewhere(t
         mode(groups, tmp_path, {"g": [2, 1, 2, 1], "y": [3, 9, 3, 9]})
 
 
-@pytest.mark.parametrize("n", [[2, 2], [1, 2]])
-def test_json_values_may_leave_torch_as_sizes_or_to_be_shifted(tmp_path, n):
-    def groups(m, g, n, y):
-        a = m.param("a", D.Normal(0, 1), shape=int(g.max()) + 1)
-        means = torch.stack([part.mean() for part in y[: int(n.sum())].split(n.tolist())])
-        picked = (a[[j - 1 for j in g.tolist()]] + torch.stack([a[int(j) - 1] for j in g]) + a[g.numpy() - 1]) / 3
-        m.add(-0.5 * ((picked - means) ** 2).sum() + a[2] + 0 * a[[1, 2]].sum())
-
-    found = mode(groups, tmp_path, {"g": [2, 1], "n": n, "y": [4.0] * n[0] + [8.0] * n[1]})
-    assert found["a"].tolist() == pytest.approx([4, 2, 1], abs=1e-4)
-
-
-@pytest.mark.parametrize("read", [lambda x: x, torch.Tensor.tolist])
-def test_the_starts_of_slices_from_json_must_say_where_they_count_from(tmp_path, read):
+def test_the_starts_of_slices_from_json_must_say_where_they_count_from(tmp_path):
     def windows(m, start, y, shift=0):
-        means = torch.stack([y[at - shift if shift else at : at - shift + 2].mean() for at in read(start)])
+        means = torch.stack([y[at - shift if shift else at : at - shift + 2].mean() for at in start])
         m.observe("y", D.Normal(m.param("a", D.Normal(0, 1), shape=2), 1), means)
 
     def halves(m, n, y):
-        first, second = read(n)
+        first, second = n
         m.observe("y", D.Normal(m.param("a", D.Normal(0, 1)), 1), y[first : first + second].mean())
 
     entries = {"start": [1, 3], "n": [2, 2], "y": [4.0, 4.0, 8.0, 8.0]}

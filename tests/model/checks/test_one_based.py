@@ -111,35 +111,13 @@ def test_the_item_of_a_scan_keeps_the_question(outcome):
         (G, lambda g: int(g.max()) - int(g.min()), 2),
         (G, lambda g: np.log2(g)[:2], [1, 0]),
         ([2.0, 1.0], lambda g: np.log2(g), [1, 0]),
-        (G, lambda g: g.numpy().mean(), 2.25),
-        (G, lambda g: np.median(g), 2.5),
-        (G, lambda g: np.interp(g.numpy(), [0, 4], [0, 1])[:2], [0.5, 0.25]),
-        (G, lambda g: np.interp(g, [0, 4], [0, 1])[:2], [0.5, 0.25]),
-        ([1, 2], lambda g: np.interp(1.5, g.numpy(), [0, 1]), 0.5),
-        ([1, 2], lambda g: np.convolve(g.numpy(), [0.5]), [0.5, 1]),
-        ([1, 2], lambda g: g.numpy().astype(float), [1, 2]),
-        ([1, 2], lambda g: np.asarray(g, float), [1, 2]),
-        (G, lambda g: np.isin(g.numpy(), [1, 2]).sum(), 4),
-        (ROWS, lambda g: np.isin(np.arange(1, 9), g.numpy()).nonzero()[0], [1, 2, 4, 6]),
-        (G, lambda g: (g.numpy() / 2)[:2], [1, 0.5]),
         ([1, 1], lambda g: (g == 0).sum(), 0),
         ([1, 2], lambda g: torch.ones_like(g, dtype=torch.bool), [True, True]),
         ([1, 2], lambda g: torch.where(g > 0, A[g - 1], 0), [0, 1]),
-        ([3, 5], lambda g: [int(size > 0) for size in g], [1, 1]),
-        ([1990, 2020], lambda g: (g.numpy() - 2000) / 10, [-1, 2]),
-        (G, lambda g: np.eye(3)[g.numpy() - 1].sum(0), [2, 2, 4]),
-        (G, lambda g: A[g.numpy()[EVERY_OTHER] - 1], [0, 2, 1, 2]),
-        (G, lambda g: A[3 * EVERY_OTHER + g.numpy() - 1][:2], [1, 3]),
-        (G, lambda g: [(g.numpy() == j + 1).sum() for j in range(3)], [2, 2, 4]),
-        (G, lambda g: (g.numpy()[:, None] == np.arange(1, 4)).sum(0), [2, 2, 4]),
-        (G, lambda g: [(g == j).sum().item() for j in g.unique().tolist()], [2, 2, 4]),
-        (G, lambda g: (g.numpy() > 2).sum(), 4),
         (G, lambda g: torch.where(g > 0, g.log2(), 0)[:2], [1, 0]),
         (G, lambda g: ((g == 0) * D.Poisson(2.0).log_prob(g)).sum(), 0),
         (G * 50, lambda g: ((g == 0) * D.NegativeBinomial(3.0, probs=0.5).log_prob(g)).sum(), 0),
-        ([1, 3], lambda g: np.log2(g.numpy() + 1), [1, 2]),
         (ROWS, lambda g: torch.isin(torch.arange(8), g - 1).nonzero()[:, 0], [1, 2, 4, 6]),
-        (ROWS, lambda g: g.numpy() - 2, [1, 0, 3, 5]),
         ([0, 1, 2], lambda g: [A[g[t - 1]] for t in range(1, 3)], [0, 1]),
         ([0, 1], lambda g: A[g[-1]] + A[torch.tensor(-1)], 12),
         ([0, 1], lambda g: [A[(j - 1) % 12] for j in g], [11, 0]),
@@ -154,8 +132,30 @@ def test_right_programs_raise_no_question(outcome, values, use, expected):
 
 
 @pytest.mark.parametrize(
+    ("values", "use", "expected"),
+    [
+        (G, lambda g: g.numpy().mean(), 2.25),
+        (G, lambda g: np.interp(g, [0, 4], [0, 1])[:2], [0.5, 0.25]),
+        (G, lambda g: np.isin(g.numpy(), [1, 2]).sum(), 4),
+        ([3, 5], lambda g: [int(size > 0) for size in g], [1, 1]),
+        (G, lambda g: np.eye(3)[g.numpy() - 1].sum(0), [2, 2, 4]),
+        (G, lambda g: (g.numpy() > 2).sum(), 4),
+    ],
+)
+def test_zero_based_settles_a_use_outside_torch(outcome, values, use, expected):
+    assert "zero_based=['g']" in outcome(use, values)
+    assert outcome(use, values, zero_based="g") == expected
+
+
+@pytest.mark.parametrize(
     ("values", "use"),
     [
+        (ROWS, lambda g: (lambda rows: A.numpy()[rows[rows <= 3]])(g.numpy())),
+        (ROWS, lambda g: (lambda rows: assigned(np.ones(9), rows, 0)[:4] * A.numpy()[rows - 1])(g.numpy())),
+        (G, lambda g: (lambda rows: A[[j - 1 for j in rows]].sum() + sum(list(A)[j] for j in rows))(g.tolist())),
+        ([3, 5], lambda g: A.numpy()[g.numpy()]),
+        ([4, 4], lambda g: A.numpy()[g.numpy()]),
+        ([1, 2, 2, 2, 1], lambda g: A[1] * (g == 0)),
         (ROWS, lambda g: A.numpy()[g.numpy()]),
         (ROWS, lambda g: np.setdiff1d(np.arange(8), g)),
         (ROWS, lambda g: np.add.reduceat(A.numpy(), g.numpy())),
@@ -189,7 +189,7 @@ def test_right_programs_raise_no_question(outcome, values, use, expected):
         ([2.0, 1.0, 2.0], lambda g: np.eye(int(g.numpy().max()) + 1)[g.numpy().astype(int)]),
     ],
 )
-def test_a_use_that_nothing_explains_is_asked_about(outcome, values, use):
+def test_a_use_outside_torch_or_a_test_for_zero_is_asked_about(outcome, values, use):
     assert "one_based=['g']" in outcome(use, values)
 
 
@@ -240,8 +240,7 @@ def test_a_second_subtraction_in_numpy_is_refused_unless_it_is_bounded(outcome):
     assert outcome(lambda g: A[np.maximum(g.numpy() - 1, 0)], [1, 2, 3], one_based="g") == [0, 0, 1]
 
 
-@pytest.mark.parametrize("read", [lambda g: g, torch.Tensor.tolist, torch.Tensor.numpy])
-def test_only_the_start_of_a_ragged_slice_needs_a_shift(outcome, read):
+def test_only_the_start_of_a_ragged_slice_needs_a_shift(outcome):
     def sums(starts, stops, shift=0):
         return [A[start - shift : stop].sum() for start, stop in zip(starts, stops, strict=True)]
 
@@ -255,14 +254,14 @@ def test_only_the_start_of_a_ragged_slice_needs_a_shift(outcome, read):
             position += size
 
     starts, stops, expected = [1, 4, 5], [3, 4, 8], [3, 3, 22]
-    assert outcome(lambda g, end: sums(read(g), read(end), 1), starts, stops) == expected
-    assert outcome(lambda g, end: sums(read(g), read(end)), starts, stops, one_based="g") == expected
-    assert outcome(lambda g: between(read(g), 1), [*starts, 9]) == expected
-    assert outcome(lambda g: list(running(read(g), 0)), [3, 1, 4]) == expected
-    assert outcome(lambda g: list(running(read(g), 1)), [3, 1, 4]) == expected
-    assert outcome(lambda g: [A[:size].sum() for size in read(g)], [3, 1, 3]) == [3, 0, 3]
-    assert "one_based=['g']" in outcome(lambda g, end: sums(read(g), read(end)), starts, stops)
-    assert "one_based=['g']" in outcome(lambda g: between(read(g), 0), [*starts, 9])
+    assert outcome(lambda g, end: sums(g, end, 1), starts, stops) == expected
+    assert outcome(lambda g, end: sums(g, end), starts, stops, one_based="g") == expected
+    assert outcome(lambda g: between(g, 1), [*starts, 9]) == expected
+    assert outcome(lambda g: list(running(g, 0)), [3, 1, 4]) == expected
+    assert outcome(lambda g: list(running(g, 1)), [3, 1, 4]) == expected
+    assert outcome(lambda g: [A[:size].sum() for size in g], [3, 1, 3]) == [3, 0, 3]
+    assert "one_based=['g']" in outcome(lambda g, end: sums(g, end), starts, stops)
+    assert "one_based=['g']" in outcome(lambda g: between(g, 0), [*starts, 9])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Watches a model's use of the entries of Stan's JSON that have no 0, and asks about one that serves as an index."""
 
 import contextlib
-import functools
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 from cobnut._compiler.ir.graph import tensors_in
 from cobnut._compiler.tracing.trace import Tracer
 from cobnut._model.checks.callers import caller, is_called_by_model, module_of
-from cobnut._model.checks.one_based.marks import Marked, Marks
-from cobnut._model.checks.one_based.outside_torch import Evidence, Taking, question
+from cobnut._model.checks.one_based.marks import Marks
+from cobnut._model.checks.one_based.outside_torch import Evidence, question
 from cobnut._model.checks.one_based.uses import READERS, Place, counted, indices_of, numbers_from_outside, numbers_in
-from cobnut._model.checks.one_based.watched_arrays import watched
 from cobnut._support.source_lines import current_line
 from cobnut._support.torch_internals import storage_of
 from cobnut.distributions._discrete import count_masses
@@ -34,20 +32,18 @@ class JsonIndices(TorchFunctionMode):
         super().__init__()
         self._tracer, self._marks, self._evidence = tracer, Marks(tracer), Evidence()
         self._entries: dict[str, np.ndarray] = {}
-        self._lengths = set[int]()
 
     def watching(self, arguments: dict[str, Any], names: list[str]) -> contextlib.AbstractContextManager[Any]:
         """This mode, if there are `names` of arguments that may count from 1."""
         for name in names:
             self._marks.mark(arguments[name], name)
             self._entries[name] = numbers_in(arguments[name]).copy()
-        self._lengths = {length for each in tensors_in(arguments) for length in each.shape}
         return self if names else contextlib.nullcontext()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
         if kind in (None, IndexError):
-            self._evidence.conclude(self._entries, self._lengths)
+            self._evidence.conclude(self._entries)
 
     def check_classes(self, value: Tensor) -> None:
         """For the value of an outcome whose classes count from 0."""
@@ -78,9 +74,12 @@ class JsonIndices(TorchFunctionMode):
         sources = self._marks.among([args, kwargs], copy=writes)
         result = func(*args, **kwargs)
         if name in READERS and not isinstance(result, Tensor):
-            return self._taken(sources[0], result) if is_called_by_model() else result
-        if name == "array_wrap":  # It ends a call such as `np.log(tensor)`.
-            self._evidence.note_computed(Taking(sources[0].name, Place.here()), sources[0].values, numbers_in(result))
+            if is_called_by_model():
+                self._evidence.note_taken(sources[0].name, sources[0].values)
+        elif name == "array_wrap":  # It ends a call such as `np.log(tensor)`.
+            after = numbers_in(result)
+            if after.dtype.kind == "f" and not np.isin(after, sources[0].values).all():
+                self._evidence.note_floats_made(sources[0].name)
         elif writes or not _is_view(result, args):
             self._marks.follow(name, [args, kwargs], sources, result)
             if isinstance(result, Tensor) and not (self._marks.find(result) or name.endswith("_like")):
@@ -95,12 +94,11 @@ class JsonIndices(TorchFunctionMode):
     def _note_indices(self, indices: tuple[Any, ...]) -> None:
         # A slice leaves its stop out where Stan's takes it in, so only its start needs a shift.
         for start in self._marks.among([each.start for each in indices if isinstance(each, slice)], copy=False):
-            self._taken(start, None)  # torch reads it into Python.
+            self._evidence.note_taken(start.name, start.values)  # torch reads it into Python.
         for axis, index in enumerate(indices) if self._evidence.taken else ():
             if isinstance(index, slice) and index.stop is not None:  # As in `y[start[j] : end[j]]`.
-                place = Place.here(axis, is_window=True)
-                for seen, bound in ((self._evidence.used, index.start), (self._evidence.stops, index.stop)):
-                    seen[place].update(counted(numbers_in(None if self._tracer.is_traced(bound) else bound)))
+                first = None if self._tracer.is_traced(index.start) else index.start
+                self._evidence.used[Place.here(axis, is_window=True)].update(counted(numbers_in(first)))
             else:
                 self._evidence.used[Place.here(axis)].update(counted(numbers_from_outside(self._tracer, index)))
 
@@ -110,12 +108,6 @@ class JsonIndices(TorchFunctionMode):
             self._evidence.note_compared(name, numbers_from_outside(self._tracer, other))
         elif self._evidence.taken and np.isin([0, 1], numbers_from_outside(self._tracer, other)).all():
             self._note_indices((column,))
-
-    def _taken(self, source: Marked, result: Any) -> Any:
-        taking = self._evidence.note_taken(source.name, source.values)
-        if isinstance(result, np.ndarray) and result.dtype != source.values.dtype:  # As in `np.asarray(g, float)`.
-            self._evidence.note_computed(taking, source.values, numbers_in(result))
-        return watched(result, functools.partial(self._evidence.note_call, taking))
 
 
 def _tests_for_zero(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
