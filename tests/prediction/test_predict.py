@@ -12,7 +12,6 @@ from scipy import stats
 
 import cobnut as cn
 from cobnut import distributions as D
-from cobnut._prediction.replay import replay
 from cobnut._results.fit import contents_of
 from tests.devices import needs_cuda
 from tests.results.builders import assert_same_fit, make_fit, remade
@@ -296,7 +295,7 @@ def test_loops_networks_and_events(device):
 @pytest.mark.slow
 def test_chunks_seeds_and_torchs_generator(fit, monkeypatch):
     whole, state = cn.log_likelihood(shops, fit)["y"], torch.get_rng_state()
-    monkeypatch.setattr(replay, "_CHUNK_VALUES", {"cpu": 50_000, "cuda": 50_000})
+    monkeypatch.setattr("cobnut._density.draws._CHUNK_VALUES", {"cpu": 50_000, "cuda": 50_000})
     assert torch.equal(cn.log_likelihood(shops, fit)["y"], whole)
     first, again, other = (cn.predict(shops, fit, seed=seed) for seed in (1, 1, 2**32 + 1))
     assert torch.equal(first["y"], again["y"]) and not torch.equal(first["y"], other["y"])

@@ -22,6 +22,7 @@ from cobnut._data.data import Data
 from cobnut._data.data_values import brief
 from cobnut._density.engines import check_choice
 from cobnut._inference.run.sample import sample as sample_model
+from cobnut._model.programs import Program
 from cobnut._model.running import ModelFunction
 from cobnut._prediction.predict import predict as predict_model
 from cobnut._results import load
@@ -36,7 +37,9 @@ app = typer.Typer(
 
 _INTERRUPTED = 130  # What a shell reports after Ctrl-C.
 
-ModelFile = Annotated[str, typer.Argument(metavar="MODEL.py[:FUNCTION]", help="The file that defines the model.")]
+ModelFile = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Stan program, or a Python file: FILE.py[:FUNCTION].")
+]
 SavedFit = Annotated[Path, typer.Argument(metavar="FIT.nc", help="A saved fit, or the folder of a stored one.")]
 Reading = Annotated[str | None, typer.Option(help="How to read a CSV file, as for pandas.read_csv.")]
 Rows = Annotated[int | None, typer.Option(help="Rows to leave out of a CSV file.")]
@@ -73,6 +76,9 @@ def sample(
     reparameterize: Annotated[bool, typer.Option(help="Centre hierarchical effects as far as suits the data.")] = True,
     target_accept: float = 0.8,
     max_depth: int = 10,
+    init: Annotated[
+        list[Path] | None, typer.Option(help="A JSON file of starting values, or one for each chain.")
+    ] = None,
     thin: int = 1,
     keep: Annotated[list[str] | None, typer.Option(help="Keep only this variable. May be repeated.")] = None,
     factor: Annotated[list[str] | None, typer.Option(help="Read this column as labels. May be repeated.")] = None,
@@ -123,6 +129,7 @@ def sample(
             reparameterize=reparameterize,
             target_accept=target_accept,
             max_depth=max_depth,
+            init=init or None,
             thin=thin,
             keep=keep or None,
             store=store,
@@ -229,7 +236,8 @@ def devices() -> None:
 
 
 def _inputs(function: ModelFunction, data: Path | None) -> list[Path]:
-    return [Path(inspect.getfile(inspect.unwrap(function))), *filter(None, [data])]
+    path = function.line.path if isinstance(function, Program) else inspect.getfile(inspect.unwrap(function))
+    return [Path(path), *filter(None, [data])]
 
 
 def _reading(context: typer.Context) -> dict[str, Any]:

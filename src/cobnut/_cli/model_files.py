@@ -1,4 +1,4 @@
-"""Finds the model in a Python file."""
+"""Finds the model in a Python file, or in a Stan program."""
 
 import inspect
 import runpy
@@ -6,10 +6,13 @@ import sys
 from pathlib import Path
 
 from cobnut._model.running import ModelFunction, name_the_line
+from cobnut._stan.paths import as_model, is_stan_path
 
 
 def find_model(argument: str) -> ModelFunction:
     """The named function; else the one called `model`; else the file's only function whose first argument is `m`."""
+    if is_stan_path(argument):
+        return as_model(argument)  # type: ignore[no-any-return]
     file, _, name = argument.rpartition(":")
     path, name = (Path(file), name) if file and name.isidentifier() else (Path(argument), "")
     if not path.is_file():

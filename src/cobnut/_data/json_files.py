@@ -53,3 +53,29 @@ def _check_limits(path: str, without_strings: bytes) -> None:
         raise ValueError(f"{path} is nested {depth:,} deep, and the limit is {MAX_DEPTH}. Give plain arrays.")
     if b"0" * (MAX_DIGITS + 1) in without_strings.translate(bytes.maketrans(b"123456789", b"0" * 9)):
         raise ValueError(f"{path} has a number of more than {MAX_DIGITS} digits, which is the limit. Correct it.")
+
+
+def member_of(name: str, value: Any, members: list[str]) -> Any:
+    """A member of a tuple, or of each in an array. JSON has a tuple as an object with the keys "1", "2" and so on."""
+    if not members:
+        return _JsonValue(value) if isinstance(value, list | str) else value
+
+    def inside(item: Any, keys: list[str]) -> Any:
+        if not keys:
+            return item
+        if isinstance(item, list):
+            return [inside(each, keys) for each in item]
+        named = {str(at): each for at, each in enumerate(item, 1)} if isinstance(item, tuple) else item
+        if not (isinstance(named, dict) and keys[0] in named):
+            raise ValueError(f'The data have no {name!r}. Give a tuple as {{"1": ..., "2": ...}}.')
+        return inside(named[keys[0]], keys[1:])
+
+    return member_of(name, inside(value.value if isinstance(value, _JsonValue) else value, members), [])
+
+
+def member_names(value: Any) -> list[list[str]]:
+    """The keys that lead to each member of a tuple. Any other value has one, empty, list of them."""
+    item = value.value if isinstance(value, _JsonValue) else value
+    while isinstance(item, list) and item:
+        item = item[0]
+    return [[key, *rest] for key in item for rest in member_names(item[key])] if isinstance(item, dict) else [[]]

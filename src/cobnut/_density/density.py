@@ -15,7 +15,7 @@ from cobnut._density.inverse import Inverse
 from cobnut._density.rows import RowKernel
 from cobnut._density.traced import TracedModel, probe
 from cobnut._model.layout import Layout
-from cobnut._model.running import ModelFunction
+from cobnut._model.running import ModelOrPath
 from cobnut._runtime import Device, Target, open_target, opencl, parse_device
 
 _TYPICAL_BATCH = 64
@@ -100,7 +100,7 @@ class Density:
 
 
 def compile(
-    model: ModelFunction,
+    model: ModelOrPath,
     data: Any = None,
     *,
     device: str | torch.device = "auto",

@@ -30,8 +30,9 @@ from cobnut._model.layout import Layout
 from cobnut._model.model import Model
 from cobnut._model.origins import Origin, data_names
 from cobnut._model.run import Reader, Reading, Run
-from cobnut._model.running import BoundModel, ModelFunction, check_dtype, torch_settings
+from cobnut._model.running import BoundModel, ModelOrPath, check_dtype, torch_settings
 from cobnut._model.terms import Term, TermKind
+from cobnut._stan.paths import as_model
 from cobnut._support.source_lines import Line, error_here, located
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
@@ -97,7 +98,7 @@ class TermAtProbe(NamedTuple):
 class TracedModel(Compilable):
     def __init__(
         self,
-        function: ModelFunction | BoundModel,
+        function: ModelOrPath | BoundModel,
         data: Any,
         dtype: torch.dtype,
         counted: Callable[[Run], Iterable[Term]] = lambda run: run.terms,
@@ -110,7 +111,7 @@ class TracedModel(Compilable):
         """
         self.dtype, self.may_centre = check_dtype(dtype), may_centre
         with torch_settings(dtype):
-            self.bound = function if isinstance(function, BoundModel) else BoundModel(function, data, dtype)
+            self.bound = function if isinstance(function, BoundModel) else BoundModel(as_model(function), data, dtype)
             first_graph = self._discover()
             operands = Operands(self.dim) if may_centre else None
             run = self.run_at(probe((self.dim,), 0.5), watch=operands)

@@ -15,6 +15,7 @@ class Limits(NamedTuple):
     rtol: float
     atol: float | None
     max_steps: int
+    method: str
 
 
 class Problem(NamedTuple):
@@ -42,12 +43,22 @@ class Solution(NamedTuple):
     slopes: Tensor
 
 
+class Step(NamedTuple):
+    values: Parts
+    slopes: Parts
+    squared_error: Tensor
+    is_stiff: Tensor | None = None  # Whether stability has held it back, if that is watched for.
+
+
 class System(Protocol):
     """The equations of all the parts."""
 
     at_start: Evaluation
+    is_transposed: bool  # Whether the second part moves by the Jacobian's transpose, and not by itself.
 
     def slopes(self, time: Tensor, parts: Parts) -> Parts: ...
+
+    def jacobian(self, time: Tensor, y: Tensor) -> Tensor: ...
 
     def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
         """The error that is too small to matter in the second part, from the solution's size and its noise."""

@@ -35,18 +35,20 @@ def odeint(
     rtol: float = 1e-6,
     atol: float | None = None,
     max_steps: int = 10_000,
+    method: str = "auto",
 ) -> Tensor:
     """Solves dy/dt = `f(t, y, *args)` from `y0` at `t0`. Returns y at every time, `(len(times), *y0.shape)`.
 
     `times` may repeat, but not decrease. `t0` is by default the first of them.
 
-    The method is an adaptive Runge-Kutta pair, for problems that are not stiff. Without an `atol`, each component is
+    The `method` is "explicit" (Dormand-Prince), "stiff" (Radau IIA), or "auto", which changes over when the equation
+    turns stiff. Without an `atol`, each component is
     held to `rtol` of its own size. Steps end on the jumps of `f`. If the solution blows up, or needs more than
     `max_steps` steps, the whole result is NaN. Gradients reach `y0`, `t0`, `times`, `args` and tensors that `f` closes
     over, also where they set the time of a jump.
     """
     with suspend_watching():
-        return _odeint(f, y0, t0, times, args, _checked_limits(rtol, atol, max_steps))
+        return _odeint(f, y0, t0, times, args, _checked_limits(rtol, atol, max_steps, method))
 
 
 def _odeint(f: Callable[..., Tensor], y0: Any, t0: Any, times: Any, args: tuple[Any, ...], limits: Limits) -> Tensor:
@@ -75,7 +77,9 @@ def _change(times: Tensor, like: Tensor) -> Tensor:
     return (times - times.detach()).to(like.dtype)
 
 
-def _checked_limits(rtol: float, atol: float | None, max_steps: int) -> Limits:
+def _checked_limits(rtol: float, atol: float | None, max_steps: int, method: str) -> Limits:
+    if method not in ("auto", "explicit", "stiff"):
+        raise error_here(f"cn.odeint: method={method!r:.60} is not available. Choose 'auto', 'explicit' or 'stiff'.")
     for name, value in (("rtol", rtol), ("atol", 1 if atol is None else atol)):
         if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
             raise error_here(f"cn.odeint: {name}={value!r:.60} is not possible. Give a positive number, such as 1e-6.")
@@ -83,14 +87,14 @@ def _checked_limits(rtol: float, atol: float | None, max_steps: int) -> Limits:
         raise error_here(
             f"cn.odeint: max_steps={max_steps!r:.60} is not possible. Give a whole number from 1 to {_MOST_STEPS:,}."
         )
-    return Limits(float(rtol), None if atol is None else float(atol), int(max_steps))
+    return Limits(float(rtol), None if atol is None else float(atol), int(max_steps), method)
 
 
 def _tightened(limits: Limits) -> Limits:
     """The number of steps grows as the fifth root of the accuracy, and is given twice that."""
     share = min(1.0, _CLOSE_RTOL[torch.get_default_dtype()] / limits.rtol)
     steps = min(int(2 * limits.max_steps / share**0.2), _MOST_STEPS)
-    return Limits(share * limits.rtol, limits.atol and share * limits.atol, steps)
+    return Limits(share * limits.rtol, limits.atol and share * limits.atol, steps, limits.method)
 
 
 def _checked_times(t0: Any, times: Any, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cobnut._loops.dormand_prince import Solver
 from cobnut._loops.jumps import finite_or_zero, time_per_gap
+from cobnut._loops.ode_solver import Solver
 from cobnut._loops.ode_system import Parts, Problem, Solution
 from cobnut._loops.switches import Field, for_autograd, watch
 from cobnut._loops.tolerance import generic_vector
@@ -35,6 +35,8 @@ class _Equations:
     v' = (df/dy)ᵀ v, which grows and decays at the same rates as the gradient.
     """
 
+    is_transposed = True
+
     def __init__(self, problem: Problem) -> None:
         self._field, self._rtol = problem.field, problem.limits.rtol
         with torch.no_grad():
@@ -48,6 +50,11 @@ class _Equations:
         change = torch.zeros(slope.shape, dtype=parts[0].dtype, device=slope.device, requires_grad=True)
         projected = (self._slope(time, parts[0].detach() + change) * parts[1]).sum()
         return [slope, finite_or_zero(_derivative(projected, change))]
+
+    def jacobian(self, time: Tensor, y: Tensor) -> Tensor:
+        with torch.enable_grad():
+            leaf = y.detach().requires_grad_()
+            return torch.stack([_derivative(each, leaf) for each in self._slope(time, leaf)])
 
     def derivative_atol(self, size: Tensor, noise: Tensor) -> Tensor:
         return torch.full_like(size, 10 * self._rtol)

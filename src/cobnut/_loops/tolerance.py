@@ -5,7 +5,7 @@ To that is added only what no shorter step could remove: the effect of rounding 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ _ULPS = 4  # How many times the least rounding error is put down to rounding.
 # Two absolute tolerances. Below the first, digits are about to underflow. The second, which is small in any units,
 # is for a component that is still rising from zero, as under the far tail of a pulse.
 _FLOORS = {torch.float64: (1e-300, 1e-40), torch.float32: (1e-36, 1e-30)}
+
+_Damp = Callable[[Tensor], Tensor] | None
 
 
 def generic_vector(like: Tensor) -> Tensor:
@@ -54,20 +56,35 @@ class Tolerance:
             return torch.tensor(False)
         return ((y.abs() < 1e-6 * peak) & (y.abs() > self._floors[0] / self._limits.rtol)).any()
 
+    def atols(
+        self, time: Tensor, step: Tensor, old: Parts, new: Parts, slopes: Parts, last: Parts, peak: Tensor, damp: _Damp
+    ) -> Parts:
+        """`last` are the slopes at the step's end. `damp` gives what an implicit step leaves of a change."""
+        if self._limits.atol is not None:
+            return [each.new_full((), self._limits.atol) for each in old]
+        size, change = larger(old[0].abs(), new[0].abs()), self._slope_noise(time, old[0], slopes[0])
+        noise = step * (finite_or_zero((damp(change) if damp else change).abs()) * (_ULPS / 1024))
+        noise = noise + self._floor((new[0] - old[0]).abs() + step * (last[0] - slopes[0]).abs(), size, peak)
+        return [noise, *(self._system.derivative_atol(size, noise) for _ in old[1:])]
+
     def squared_error(
-        self, time: Tensor, step: Tensor, old: Parts, new: Parts, stages: Sequence[Parts], errors: Parts, peak: Tensor
+        self,
+        time: Tensor,
+        step: Tensor,
+        old: Parts,
+        new: Parts,
+        slopes: Parts,
+        last: Parts,
+        errors: Parts,
+        peak: Tensor,
+        damp: _Damp = None,
     ) -> Tensor:
         """In units of the tolerance: the mean square of the worst part. NaN if the new solution is not finite."""
         sizes = [larger(a.abs(), b.abs()) for a, b in zip(old, new, strict=True)]
-        # The last stage but one is at the end of the step too, and is ready sooner.
-        bends = [(b - a).abs() for a, b in zip(stages[0], stages[-2], strict=True)]
-        if self._limits.atol is None:
-            noise = step * self._slope_noise(time, old[0], stages[0][0])
-            noise = noise + self._floor((new[0] - old[0]).abs() + step * bends[0], sizes[0], peak)
-            atols = [noise, *(self._system.derivative_atol(sizes[0], noise) for _ in old[1:])]
-        else:
-            atols = [each.new_full((), self._limits.atol) for each in old]
-        time_error = self.time_error(time)
+        bends = [(b - a).abs() for a, b in zip(slopes, last, strict=True)]
+        atols = self.atols(time, step, old, new, slopes, last, peak, damp)
+        is_timeless = not (self._system.at_start.reads_time or self._system.at_start.switches)
+        time_error = _ULPS * torch.finfo(torch.float64).eps * time if is_timeless else self.time_error(time)
         errors = [errors[0] + (new[0] - new[0]), *errors[1:]]
         means = (
             (error / (self._limits.rtol * size + atol + time_error * bend)).square().mean()
@@ -76,13 +93,13 @@ class Tolerance:
         return functools.reduce(torch.maximum, means)
 
     def _slope_noise(self, time: Tensor, y: Tensor, slope: Tensor) -> Tensor:
-        """How much rounding y changes the slope. At an equilibrium, a slope such as `level - y` is nothing but that."""
+        """How 1,024 roundings of y change the slope. At an equilibrium, one such as `level - y` is all noise."""
         field, nudged = self._problem.field, y * (1 + 1024 * self._epsilon * (2 * generic_vector(y) - 1.75))
         if self._system.at_start.on_state:  # The nudge may cross a jump, which is not noise.
             change = watch(field, time, nudged, holding(watch(field, time, y).cells)).slope - slope
         else:
             change = field(time, nudged) - slope
-        return finite_or_zero(change.abs()) * (_ULPS / 1024)
+        return change
 
     def _floor(self, change: Tensor, size: Tensor, peak: Tensor) -> Tensor:
         """The least absolute tolerance.

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cobnut._compiler.build.buffers import is_tiny
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._loops.dormand_prince import Solver
 from cobnut._loops.jumps import time_per_gap
 from cobnut._loops.ode_blocks import GradientCuts, Probe, by_view, independent_blocks
+from cobnut._loops.ode_solver import Solver
 from cobnut._loops.ode_system import Parts, Population, Problem, Solution
 from cobnut._loops.switches import Field, for_autograd, noting_times, watch
 from cobnut._loops.traced_loop import Reads, TracedLoop, check_first_order, partial_gradients
@@ -100,6 +100,8 @@ def _solve(tracer: Tracer, call: _Call) -> _Linearisation:
 
 
 class _Sensitivities:
+    is_transposed = False
+
     def __init__(self, tracer: Tracer, problem: Problem, captured: Sequence[Tensor], for_start: int) -> None:
         self._tracer, self._field, self._captured, self._for_start = tracer, problem.field, captured, for_start
         self.columns = for_start + sum(each.numel() for each in captured)
@@ -118,6 +120,13 @@ class _Sensitivities:
             with self._tracer.differentiating():
                 by_state, by_columns = self._jacobians(y, slope)
         return [slope.detach(), self._product(by_state, parts[1]) + by_columns]
+
+    def jacobian(self, time: Tensor, y: Tensor) -> Tensor:
+        with torch.enable_grad():
+            leaf = y.detach().requires_grad_()
+            slope = self._slope(time, leaf)
+            with self._tracer.differentiating():
+                return self._jacobians(leaf, slope)[0]
 
     def _product(self, jacobian: Tensor, sensitivities: Tensor) -> Tensor:
         """Each slope depends on few components, so much of the Jacobian is zero."""

@@ -11,6 +11,7 @@ from cobnut._data.data_values import brief, locate
 from cobnut._data.rereading import with_factor
 from cobnut._data.row_subsets import Table
 from cobnut._model.running import BoundModel, ModelFunction
+from cobnut._stan.paths import refuse_program
 
 
 class DataSets:
@@ -31,6 +32,7 @@ class DataSets:
         self.labels_as_given = as_given(labelled, column, self.labels)
         self._order, self._starts = self.owners.argsort(kind="stable"), self.counts.cumsum() - self.counts
         self.function, self.dtype, self.table = function, dtype, Table(data, len(self.owners), self.owners)
+        refuse_program(function, "sample_many cannot divide a Stan program's data. Call cn.sample for each data set.")
         self.whole = BoundModel(function, data, dtype)
         columns = {
             name: str(find_entry(data, name)) for name, entry in self.whole.entries.items() if entry.value is not None

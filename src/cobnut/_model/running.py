@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import threading
 import traceback
 import warnings
@@ -28,12 +29,15 @@ from cobnut._model.dimensions import Dimensions, Shape
 from cobnut._model.log_probs import checking_log_probs
 from cobnut._model.model import Model
 from cobnut._model.origins import Origin
+from cobnut._model.programs import Program
 from cobnut._model.run import Reader, Reading, Run
 from cobnut._support.source_lines import Line, is_users, located
 from cobnut._support.torch_internals import no_distribution_checks, untraced
 from cobnut.constraints._interface import Transform
 
 ModelFunction = Callable[..., Any]
+ModelOrPath = ModelFunction | str | os.PathLike[str]
+"""The path is a Stan program's."""
 
 _settings_lock = threading.RLock()  # The default dtype belongs to the whole process.
 
@@ -77,14 +81,18 @@ class BoundModel:
     ) -> None:
         """`frozen` holds the values of `m.constant`, if they are not to be computed again."""
         if not callable(function):
-            raise TypeError(f"model is {function!r:.60}. Give the model function itself, as in cn.sample(radon, data).")
+            raise TypeError(f"model is {function!r:.60}. Give a model function, or the path of a .stan file.")
         self.function, self.dtype, self.frozen = function, dtype, frozen
         self.data = data if isinstance(data, Data) else Data(data)
-        self.entries = self._read_entries()
+        self.program = inner if isinstance(inner := inspect.unwrap(function), Program) else None
+        self.arguments: list[str] = []
+        self.entries = self.program.read_entries(self.data) if self.program else self._read_entries()
         self._is_checked = frozen is not None  # A prediction's model was checked when it was fitted.
 
     @property
     def line(self) -> Line | None:
+        if self.program:
+            return self.program.line
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         return Line(code.co_filename, code.co_firstlineno) if code else None
 

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cobnut._density.draws import ResultBuffer, chunk_of
 from cobnut._inference.run.attach_data import data_groups
 from cobnut._model.data_usage import data_usage
 from cobnut._model.dimensions import expands_to
 from cobnut._model.origins import data_names
+from cobnut._model.programs import Program
 from cobnut._model.run import Observation, Run
-from cobnut._model.running import ModelFunction, on_host, torch_settings
+from cobnut._model.running import ModelOrPath, on_host, torch_settings
 from cobnut._model.terms import TermKind
 from cobnut._prediction.fitted import (
     derived_contents,
@@ -23,25 +25,29 @@ from cobnut._prediction.fitted import (
     not_for_these_rows,
     parameters_of,
 )
+from cobnut._prediction.generated import generate
 from cobnut._prediction.new_data import bind
-from cobnut._prediction.replay.replay import Replay, ResultBuffer, chunk_of, torch_target
+from cobnut._prediction.replay.replay import Replay, torch_target
 from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._prediction.without_data import check_needs_no_fitted_rows
 from cobnut._results.contents import Contents
 from cobnut._results.fit import Fit, contents_of, join_groups, sample_shape
 from cobnut._results.posterior import Posterior
+from cobnut._stan.paths import as_model
 from cobnut._support.source_lines import located, warn_here
 
 _EVERY_ROW = "log_likelihood_with_masked_rows"
 
 
 @on_host()
-def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: str | torch.device = "auto") -> Fit:
+def log_likelihood(model: ModelOrPath, fit: Fit, data: Any = None, *, device: str | torch.device = "auto") -> Fit:
     """The log density of each row of each observation, at each of the fit's draws. A masked row gives 0.
 
     Without `data` it uses the fit's own, and the result also joins `fit.to_xarray()`, as `log_likelihood`.
     """
     started = time.perf_counter()
+    if isinstance(model := as_model(model, getattr(fit, "seed", 0)), Program):
+        return generate(model, fit, data, 0, device, "log_likelihood")
     bound = bind(model, fit, data, None)
     state = fitted_state(bound, fit)
     replay = state.replayed(Replay) if state else Replay(bound)
@@ -64,7 +70,7 @@ def log_likelihood(model: ModelFunction, fit: Fit, data: Any = None, *, device: 
     function = replay.function([each.leaves[0] for each in rows.values()], target)
     kinds = {name: (tuple(each.shapes[0]), replay.dtype) for name, each in rows.items()}
     results = ResultBuffer(sample_shape(fit), kinds, target)
-    for chunk in results.chunks([function]):
+    for chunk in results.chunks(function.row_values):
         parameters = {name: chunk_of(draws, chunk, target.device) for name, draws in given.items()}
         results.put(chunk, dict(zip(rows, function(parameters, chunk.stop - chunk.start), strict=True)))
     dims = {name: each.dims[: len(kinds[name][0])] for name, each in run.observations.items()}

@@ -12,18 +12,21 @@ from cobnut._density.engines import check_choice
 from cobnut._inference.engines.settings import checked_seed, derived_seed
 from cobnut._inference.run.attach_data import data_groups
 from cobnut._model.data_usage import data_usage
-from cobnut._model.running import BoundModel, ModelFunction, on_host
+from cobnut._model.programs import Program
+from cobnut._model.running import BoundModel, ModelOrPath, on_host
 from cobnut._prediction.fitted import derived_contents, device_of, fitted_state, has_fitted_data
+from cobnut._prediction.generated import generate
 from cobnut._prediction.new_data import bind
 from cobnut._prediction.new_elements import parameters_for
 from cobnut._prediction.replay.replay import torch_target
 from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results.fit import Fit, constant_data, contents_of, join_groups, observed_data, sample_shape
+from cobnut._stan.paths import as_model
 
 
 @on_host()
 def predict(
-    model: ModelFunction,
+    model: ModelOrPath,
     fit: Fit,
     data: Any = None,
     *,
@@ -39,6 +42,8 @@ def predict(
     """
     started, seed = time.perf_counter(), checked_seed(seed)
     check_choice("new_levels", new_levels, ("error", "sample"))
+    if isinstance(model := as_model(model, getattr(fit, "seed", 0)), Program):
+        return generate(model, fit, data, seed, device, "predictions")
     bound = bind(model, fit, data, new_levels)
     state, is_fitted_data = fitted_state(bound, fit), has_fitted_data(bound, fit)
     simulate = functools.partial(Simulation, shapes=_absent_shapes(bound, fit))

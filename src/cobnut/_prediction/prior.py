@@ -29,6 +29,7 @@ from cobnut._prediction.replay.replay import WithoutOutcomes, torch_target
 from cobnut._prediction.replay.simulation import Simulation
 from cobnut._results import Fit
 from cobnut._results.contents import Contents, RunFacts
+from cobnut._stan.paths import refuse_program
 from cobnut._support.source_lines import located, warn_here
 from cobnut.diagnostics import rhat
 
@@ -53,6 +54,9 @@ def sample_prior(
     ordered one, is drawn by NUTS.
     """
     started, seed, draws = time.perf_counter(), checked_seed(seed), checked_count("draws", draws, 1)
+    refuse_program(
+        model, "sample_prior cannot tell a Stan program's priors from its likelihood. Sample it with no rows."
+    )
     bound = WithoutOutcomes(model, data, check_dtype(dtype))
     simulation = Simulation(bound, {})
     run, size = simulation.replay.run, sum(math.prod(site.shape) for site in simulation.sites.values())

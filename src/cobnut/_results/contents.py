@@ -11,6 +11,9 @@ from torch import Tensor
 from cobnut._results.inputs import Inputs
 from cobnut._results.posterior import Posterior
 
+LOG_LIKELIHOOD = "log_lik"
+"""The generated quantity that holds each row's log likelihood, by the convention of Stan's users."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunFacts:
@@ -104,6 +107,11 @@ class Contents:
     def with_warnings(self, more: list[str]) -> Contents:
         return self.with_facts(warnings=[*self.facts.warnings, *more])
 
+    def with_generated(self, values: dict[str, Tensor]) -> Contents:
+        draws = self.draws | values
+        homes = {LOG_LIKELIHOOD: "log_likelihood"} if LOG_LIKELIHOOD in draws else {}
+        return replace(self, draws=draws, homes={**self.homes, **homes})
+
     def check_shapes(self) -> None:
         """Raises ValueError unless every tensor starts with one (chain, draw), and `dims` fit the other axes."""
         common = self.sample_shape
@@ -153,7 +161,9 @@ class Contents:
         draws = {name: groups[home].draws[name] for name, home in homes.items()}
         dims = {name: groups[home].dims[name] for name, home in homes.items() if name in groups[home].dims}
         # A fit that was derived from another shows that one's statistics in its tree, and has none of its own.
-        is_sampled = set(homes.values()) <= {"posterior"}
+        is_sampled = {home for name, home in homes.items() if name != LOG_LIKELIHOOD or len(homes) == 1} <= {
+            "posterior"
+        }
         stats = groups.pop("sample_stats").draws if is_sampled and "sample_stats" in groups else {}
         for home in set(homes.values()):
             others = {name: values for name, values in groups[home].draws.items() if homes.get(name) != home}

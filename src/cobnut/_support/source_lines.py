@@ -1,10 +1,12 @@
 """Finds the line of the user's code that an operation or an error came from."""
 
 import contextlib
+import contextvars
 import linecache
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import NamedTuple
 
@@ -22,10 +24,24 @@ _FORMULAS = tuple(
 class Line(NamedTuple):
     path: str
     number: int
+    text: str = ""  # Of a line that is not Python's.
 
     def __str__(self) -> str:
-        text = linecache.getline(self.path, self.number).strip()
+        text = self.text or linecache.getline(self.path, self.number).strip()
         return f"{self.path}, line {self.number}" + (f": {text}" if text else "")
+
+
+_foreign_line = contextvars.ContextVar[Line | None]("foreign_line", default=None)
+
+
+@contextlib.contextmanager
+def at_line(line: Line | None) -> Iterator[None]:
+    """What happens within is the work of that line, of a program in another language."""
+    token = _foreign_line.set(line)
+    try:
+        yield
+    finally:
+        _foreign_line.reset(token)
 
 
 def add_library(package: ModuleType) -> None:
@@ -38,6 +54,8 @@ def is_users(path: str) -> bool:
 
 
 def current_line(frame: FrameType | None = None) -> Line | None:
+    if line := _foreign_line.get():
+        return line
     frame = frame or sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back

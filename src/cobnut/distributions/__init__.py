@@ -23,18 +23,20 @@ from cobnut.distributions._combinators.zero_modified import Hurdle, ZeroInflated
 from cobnut.distributions._continuous.bernoulli import ContinuousBernoulli, RelaxedBernoulli
 from cobnut.distributions._continuous.beta import Beta
 from cobnut.distributions._continuous.cauchy import Cauchy, HalfCauchy
+from cobnut.distributions._continuous.ex_gaussian import ExGaussian
 from cobnut.distributions._continuous.fisher_snedecor import FisherSnedecor
 from cobnut.distributions._continuous.gamma import Chi2, Exponential, Gamma, InverseGamma
 from cobnut.distributions._continuous.gumbel import Gumbel
 from cobnut.distributions._continuous.kumaraswamy import Kumaraswamy
-from cobnut.distributions._continuous.laplace import Laplace
-from cobnut.distributions._continuous.logistic import Logistic
+from cobnut.distributions._continuous.laplace import AsymmetricLaplace, Laplace
+from cobnut.distributions._continuous.logistic import Logistic, LogLogistic
 from cobnut.distributions._continuous.normal import HalfNormal, LogNormal, Normal, SkewNormal
 from cobnut.distributions._continuous.pareto import GeneralizedPareto, Pareto
 from cobnut.distributions._continuous.student_t import HalfStudentT, StudentT
 from cobnut.distributions._continuous.uniform import Uniform
 from cobnut.distributions._continuous.von_mises import VonMises
-from cobnut.distributions._continuous.weibull import Weibull
+from cobnut.distributions._continuous.weibull import Frechet, Weibull
+from cobnut.distributions._continuous.wiener import Wiener
 from cobnut.distributions._discrete.bernoulli import Bernoulli
 from cobnut.distributions._discrete.beta_binomial import BetaBinomial
 from cobnut.distributions._discrete.binomial import Binomial
@@ -42,20 +44,23 @@ from cobnut.distributions._discrete.categorical import Categorical, OneHotCatego
 from cobnut.distributions._discrete.geometric import Geometric
 from cobnut.distributions._discrete.multinomial import DirichletMultinomial, Multinomial
 from cobnut.distributions._discrete.negative_binomial import NegativeBinomial, NegativeBinomial2
-from cobnut.distributions._discrete.ordered_logistic import OrderedLogistic
+from cobnut.distributions._discrete.ordered_logistic import OrderedLogistic, OrderedProbit
 from cobnut.distributions._discrete.poisson import Poisson
+from cobnut.distributions._discrete.urns import BetaNegativeBinomial, Hypergeometric
 from cobnut.distributions._multivariate.dirichlet import Dirichlet
 from cobnut.distributions._multivariate.lkj import LKJCholesky, LKJCorr
 from cobnut.distributions._multivariate.logistic_normal import LogisticNormal
 from cobnut.distributions._multivariate.multivariate_normal import LowRankMultivariateNormal, MultivariateNormal
 from cobnut.distributions._multivariate.multivariate_student_t import MultivariateStudentT
 from cobnut.distributions._multivariate.relaxed_one_hot_categorical import RelaxedOneHotCategorical
-from cobnut.distributions._multivariate.wishart import Wishart
+from cobnut.distributions._multivariate.wishart import InverseWishart, Wishart
 
 __all__ = [
+    "AsymmetricLaplace",
     "Bernoulli",
     "Beta",
     "BetaBinomial",
+    "BetaNegativeBinomial",
     "Binomial",
     "Categorical",
     "Cauchy",
@@ -65,9 +70,11 @@ __all__ = [
     "Dirichlet",
     "DirichletMultinomial",
     "Distribution",
+    "ExGaussian",
     "Exponential",
     "ExponentialFamily",
     "FisherSnedecor",
+    "Frechet",
     "Gamma",
     "GeneralizedPareto",
     "Geometric",
@@ -76,12 +83,15 @@ __all__ = [
     "HalfNormal",
     "HalfStudentT",
     "Hurdle",
+    "Hypergeometric",
     "Independent",
     "InverseGamma",
+    "InverseWishart",
     "Kumaraswamy",
     "LKJCholesky",
     "LKJCorr",
     "Laplace",
+    "LogLogistic",
     "LogNormal",
     "Logistic",
     "LogisticNormal",
@@ -97,6 +107,7 @@ __all__ = [
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",
     "OrderedLogistic",
+    "OrderedProbit",
     "Pareto",
     "Poisson",
     "RelaxedBernoulli",
@@ -108,6 +119,7 @@ __all__ = [
     "Uniform",
     "VonMises",
     "Weibull",
+    "Wiener",
     "Wishart",
     "ZeroInflated",
     "biject_to",

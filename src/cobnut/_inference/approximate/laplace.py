@@ -1,6 +1,5 @@
 """`cn.laplace`: the normal approximation at each mode, in unconstrained coordinates."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from cobnut._inference.approximate.normal import Normal
 from cobnut._inference.approximate.objective import Objective
 from cobnut._inference.approximate.resampling import Approximation, Proposals, check_memory
 from cobnut._inference.engines.settings import checked_count, checked_seed
-from cobnut._model.running import ModelFunction, on_host
+from cobnut._inference.run.inits import Init, read_init
+from cobnut._model.running import ModelOrPath, on_host
 from cobnut._results import Fit
 
 LARGEST = 8192  # Dimensions. The Hessian is dense.
@@ -21,12 +21,12 @@ _STEP = torch.finfo(torch.float64).eps ** 0.25  # Of a difference, in standard d
 
 @on_host()
 def laplace(
-    model: ModelFunction,
+    model: ModelOrPath,
     data: Any = None,
     *,
     draws: int = 4000,
     seed: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Init = None,
     device: str | torch.device = "auto",
 ) -> Fit:
     """Draws, as one chain, from the normals that match the density's modes and curvature, resampled by importance.
@@ -41,7 +41,9 @@ def laplace(
             "Use cn.pathfinder or cn.sample."
         )
     check_memory(objective, draws)
-    return Proposals(objective, _mixture(objective, find_modes(objective, init)), draws).resampled(worth=draws)
+    return Proposals(objective, _mixture(objective, find_modes(objective, read_init(init))), draws).resampled(
+        worth=draws
+    )
 
 
 def _mixture(objective: Objective, search: Search) -> Approximation:

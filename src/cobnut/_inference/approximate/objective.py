@@ -12,15 +12,17 @@ from torch import Tensor
 from cobnut._compiler.program import Signature
 from cobnut._density.batches import BatchFunction
 from cobnut._density.density import density_of
+from cobnut._density.generating import Generation
 from cobnut._density.rows import RowKernel
 from cobnut._density.traced import TracedModel
 from cobnut._inference.approximate.undetached import undetached
 from cobnut._inference.engines.settings import Settings, derived_seed
 from cobnut._inference.run.choices import quickest_device
 from cobnut._model.run import Run
-from cobnut._model.running import ModelFunction
+from cobnut._model.running import ModelOrPath
 from cobnut._model.terms import Term
 from cobnut._runtime import parse_device
+from cobnut._stan.paths import as_model
 
 _TYPICAL_BATCH = 16
 
@@ -35,14 +37,15 @@ class Objective:
 
     def __init__(
         self,
-        model: ModelFunction,
+        model: ModelOrPath,
         data: Any,
         device: str | torch.device,
         seed: int,
         counted: Callable[[Run], Iterable[Term]] = lambda run: run.terms,
     ) -> None:
         self.started, self.seed = time.perf_counter(), seed
-        self.traced = traced = TracedModel(undetached(model), data, torch.float64, counted)
+        self.traced = traced = TracedModel(undetached(as_model(model, seed)), data, torch.float64, counted)
+        self.generation = Generation.of(traced.bound)
         traced.require_parameters()
         chosen = parse_device(device) or quickest_device(traced, Settings(_TYPICAL_BATCH, 0, 10, 0), "auto")
         self.density = density_of(traced, chosen, "auto", _TYPICAL_BATCH)

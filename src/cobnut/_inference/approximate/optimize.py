@@ -1,6 +1,5 @@
 """`cn.optimize`: the mode of the compiled density."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,20 +7,21 @@ from torch import Tensor
 
 from cobnut._inference.approximate.modes import find_modes
 from cobnut._inference.approximate.objective import Objective
-from cobnut._inference.engines.settings import checked_seed
+from cobnut._inference.engines.settings import checked_seed, derived_seed
+from cobnut._inference.run.inits import Init, read_init
 from cobnut._model.run import Run
-from cobnut._model.running import ModelFunction, on_host
+from cobnut._model.running import ModelOrPath, on_host
 from cobnut._model.terms import Term, TermKind
 from cobnut._support.source_lines import warn_here
 
 
 @on_host()
 def optimize(
-    model: ModelFunction,
+    model: ModelOrPath,
     data: Any = None,
     *,
     jacobian: bool = False,
-    init: Mapping[str, Any] | None = None,
+    init: Init = None,
     seed: int = 0,
     device: str | torch.device = "auto",
 ) -> dict[str, Tensor]:
@@ -31,7 +31,7 @@ def optimize(
     """
     counted = (lambda run: run.terms) if jacobian else _without_jacobians
     objective = Objective(model, data, device, checked_seed(seed), counted)
-    (best, *others), ridge, unsettled = find_modes(objective, init)
+    (best, *others), ridge, unsettled = find_modes(objective, read_init(init))
     if problem := unsettled or ridge:
         warn_here(problem)
     elif others:
@@ -39,7 +39,17 @@ def optimize(
             f"The posterior has several modes, which differ in {others[0].differs_in!r}. This is the highest that was "
             f"found; another's log density is lower by {best.value - others[0].value:.3g}. Try other values of init."
         )
-    return objective.density.constrain(best.position)
+    values = objective.density.constrain(best.position)
+    if generation := objective.generation:
+        draws, stream = (
+            {name: each[None, None] for name, each in values.items()},
+            derived_seed(objective.seed, "generated"),
+        )
+        generated, warnings = generation.collect(draws, (1, 1), stream, objective.device, generation.wanted(None))
+        values |= {name: each[0, 0] for name, each in generated.items()}
+        for message in warnings:
+            warn_here(message)
+    return values
 
 
 def _without_jacobians(run: Run) -> list[Term]:

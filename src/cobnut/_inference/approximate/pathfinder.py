@@ -22,7 +22,8 @@ from cobnut._inference.approximate.objective import Objective
 from cobnut._inference.approximate.resampling import Approximation, Proposals, check_memory
 from cobnut._inference.approximate.starts import start_paths
 from cobnut._inference.engines.settings import checked_count, checked_seed
-from cobnut._model.running import ModelFunction, on_host
+from cobnut._inference.run.inits import Init, read_init
+from cobnut._model.running import ModelOrPath, on_host
 from cobnut._results import Fit
 
 MOST_PATHS = 1024
@@ -40,13 +41,13 @@ _SEVERAL = (
 
 @on_host()
 def pathfinder(
-    model: ModelFunction,
+    model: ModelOrPath,
     data: Any = None,
     *,
     draws: int = 4000,
     paths: int = 16,
     seed: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Init = None,
     device: str | torch.device = "auto",
 ) -> Fit:
     """Draws, as one chain, from the best normal along each of `paths` runs of L-BFGS, resampled by importance.
@@ -57,7 +58,7 @@ def pathfinder(
     paths = checked_count("paths", paths, 1, MOST_PATHS)
     objective = Objective(model, data, device, seed)
     check_memory(objective, draws)
-    normals, elbos = best_normals(objective, init, paths)
+    normals, elbos = best_normals(objective, read_init(init), paths)
     proposals = Proposals(objective, _mixture(objective, normals, elbos, "Pathfinder", []), draws)
     if proposals.is_poor:
         polished, bound, has_settled = fit_normal(objective, normals[int(elbos.argmax())], "low_rank")

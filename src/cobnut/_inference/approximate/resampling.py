@@ -11,6 +11,7 @@ from cobnut._inference.approximate.normal import Normal
 from cobnut._inference.approximate.objective import Objective
 from cobnut._inference.approximate.psis import smoothed
 from cobnut._inference.run.attach_data import attach_data
+from cobnut._inference.run.generated import with_generated
 from cobnut._results import Fit
 from cobnut._results.contents import Contents, RunFacts
 from cobnut._runtime.host import Host
@@ -76,9 +77,10 @@ class Proposals:
         rows = systematic(capped(self._log_weights).exp(), self._draws, objective.uniform())
         points, lp = (torch.cat([chunk[part] for chunk in self._chunks])[rows][None] for part in (0, 1))
         values, facts = objective.density.constrain(points), self._facts()
-        for message in facts.warnings:
-            warn_here(message)
         contents = Contents(draws=values, stats={"lp": lp}, dims=traced.dims, coords=traced.coords, facts=facts)
+        contents = with_generated(contents, objective.generation) if objective.generation else contents
+        for message in contents.facts.warnings:
+            warn_here(message)
         return Fit(attach_data(contents, traced.bound, traced.usage, traced))
 
     def _add_round(self) -> None:

@@ -24,7 +24,7 @@ def start_paths(objective: Objective, init: Mapping[str, Any] | None, count: int
     taken as they come: two from the prior for each from the box.
     """
     traced = objective.traced
-    check_names("init", init or (), traced.shapes)
+    check_names("init", init or (), [*traced.shapes, *(objective.generation.kinds if objective.generation else ())])
     boxed = max(count, _FEWEST_CANDIDATES)
     candidates = max(boxed, min(candidates, _MOST_NUMBERS // objective.dim))
     box = 4 * objective.uniform(candidates + boxed, objective.dim) - 2

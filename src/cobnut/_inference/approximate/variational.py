@@ -1,6 +1,5 @@
 """`cn.variational`: the normal of the highest ELBO, from the best that Pathfinder finds."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from cobnut._inference.approximate.objective import Objective
 from cobnut._inference.approximate.pathfinder import best_normals, other_mode
 from cobnut._inference.approximate.resampling import Approximation, Proposals, check_memory
 from cobnut._inference.engines.settings import checked_count, checked_seed
-from cobnut._model.running import ModelFunction, on_host
+from cobnut._inference.run.inits import Init, read_init
+from cobnut._model.running import ModelOrPath, on_host
 from cobnut._results import Fit
 
 FAMILIES = ("diagonal", "low_rank", "dense")
@@ -27,13 +27,13 @@ _ADVICE = {
 
 @on_host()
 def variational(
-    model: ModelFunction,
+    model: ModelOrPath,
     data: Any = None,
     *,
     family: str = "low_rank",
     draws: int = 4000,
     seed: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Init = None,
     device: str | torch.device = "auto",
 ) -> Fit:
     """Draws, as one chain, from the normal of the highest ELBO, resampled by importance.
@@ -50,7 +50,7 @@ def variational(
             "Use family='low_rank'."
         )
     check_memory(objective, draws)
-    normals, elbos = best_normals(objective, init, _PATHS)
+    normals, elbos = best_normals(objective, read_init(init), _PATHS)
     normal, bound, has_settled = fit_normal(objective, normals[int(elbos.argmax())], family)
     warnings = [] if has_settled else [STILL_RISING]
     # Pareto k cannot show a mode that no proposal reaches.

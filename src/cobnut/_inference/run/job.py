@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cobnut._density.failures import no_start
+from cobnut._density.generating import Generation
 from cobnut._density.identity import data_identity, model_identity
 from cobnut._density.traced import TracedModel
 from cobnut._inference.engines.batched import BatchedEngine
@@ -24,6 +25,7 @@ from cobnut._inference.run.checkpoints import Checkpoints
 from cobnut._inference.run.choices import Choices, for_rows, restart_engine, start_engine
 from cobnut._inference.run.clues import clues_of
 from cobnut._inference.run.driver import drive
+from cobnut._inference.run.generated import into_store, with_generated
 from cobnut._inference.run.goal import Goal
 from cobnut._inference.run.options import Options, starts_of
 from cobnut._inference.run.progress_bar import progress_bar
@@ -46,8 +48,11 @@ from cobnut._runtime.ranks import ALONE, Ranks
 
 
 class Job:
-    def __init__(self, traced: TracedModel, options: Options, ranks: Ranks, started: float) -> None:
+    def __init__(
+        self, traced: TracedModel, options: Options, ranks: Ranks, started: float, generation: Generation | None = None
+    ) -> None:
         self._traced, self._options, self._started = traced, options, started
+        self._generation = generation if generation and generation.wanted(options.keep) else None
         self._store = None if options.store is None else Store(options.store)
         self._asked: dict[str, Any] = {}
         if self._store or ranks.size > 1:
@@ -62,7 +67,10 @@ class Job:
         # The ranks that divide the chains, and those that run the same ones in step.
         self._dividing_chains, self._in_step = (ALONE, ranks) if self._divided == "rows" else (ranks, ALONE)
         self._chains = self._dividing_chains.share(options.settings.chains)
-        self._own, self._names = traced, options.kept_names(traced)
+        self._own, self._names = (
+            traced,
+            options.kept_names(traced, self._generation.generator.parameters if self._generation else ()),
+        )
         if self._divided == "rows":
             split = RowSplit(traced, ranks)
             self._own, self._names = split.part, split.kept(self._names, options.keep is not None)
@@ -88,7 +96,9 @@ class Job:
             compiled = time.perf_counter()
             report = self._sample(started)
             fit = Fit(self._finish(started and started[0], report, compiled))
-        if self._measured and not self._store:  # Hashing a store's draws would bring them all into memory.
+        if self._measured and not (
+            self._store or self._generation
+        ):  # Hashing a store's draws would bring them all into memory.
             with contextlib.suppress(KeyboardInterrupt):
                 note_summary(fit, self._measured)
         return fit
@@ -104,12 +114,20 @@ class Job:
                 if self.is_first and engine:
                     result = self._diagnosed(result, engine.device, moments, points)
                     if self._store and result.facts.complete:
+                        if self._generation:
+                            result = result.with_warnings(
+                                into_store(self._store, result, self._generation, self._options.keep)
+                            )
                         self._store.write_ending(result.facts)
+            if self._generation and not self._store:
+                result = with_generated(result, self._generation, self._options.keep)
         except KeyboardInterrupt:
             if result is None or self._ranks.size > 1:
                 raise
             result = _marked_unchecked(result)
         warnings, complete = self._ranks.gather([result.facts.warnings, result.facts.complete])[0]
+        if self._generation and self._store and complete:
+            result = self._store.load(verify=False)
         return result.with_facts(warnings=warnings, complete=complete)
 
     def _result(self, engine: Engine | None, report: dict[str, Any] | None, compiled: float) -> Contents:

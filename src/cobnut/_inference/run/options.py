@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from cobnut._inference.engines.moments import batches_for
 from cobnut._inference.engines.settings import Settings, checked_seed
 from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.run.goal import Goal, goal_of
+from cobnut._inference.run.inits import read_init
 from cobnut._inference.warmup.metric_choice import METRICS
 from cobnut._model.running import check_dtype
 from cobnut._runtime import open_target, parse_device
@@ -34,7 +35,7 @@ class Options:
     metric: str
     reparameterize: bool
     init: Mapping[str, Any] | None
-    keep: Iterable[str] | None
+    keep: Collection[str] | None
     store: str | os.PathLike[str] | None
     resume: bool
     split: str
@@ -45,10 +46,7 @@ class Options:
         check_choice("split", self.split, ("auto", "chains", "rows", "none"))
         check_engine(self.engine, parse_device(self.device))
         check_dtype(self.dtype)
-        if not isinstance(self.init, Mapping | None):
-            raise TypeError(
-                f"init is a {type(self.init).__name__}. Give a dict of values by name, such as {{'mu': 0.0}}."
-            )
+        self.init = read_init(self.init)
         if not isinstance(self.store, str | os.PathLike | None) or self.store == "":
             raise TypeError(f"store={self.store!r} is not a path. Give the name of a folder.")
         if not isinstance(self.reparameterize, bool):
@@ -78,8 +76,8 @@ class Options:
         check_names("keep", self.keep or (), known)
         check_names("init", self.init or (), known)
 
-    def kept_names(self, traced: TracedModel) -> list[str]:
-        return [name for name in traced.shapes if self.keep is None or name in self.keep]
+    def kept_names(self, traced: TracedModel, needed: Collection[str] = ()) -> list[str]:
+        return [name for name in traced.shapes if self.keep is None or name in self.keep or name in needed]
 
     def ranks(self) -> Ranks:
         found = ALONE if self.split == "none" else join(is_shared=self.split != "auto")

@@ -27,6 +27,11 @@ def as_first_begun(data: Any, options: Options) -> Any:
     return data if has_date_options(data) else Data(data, parse_dates=False)
 
 
+def stored_seed(options: Options, otherwise: int) -> int:
+    found = Store(options.store).description() if options.resume and options.store is not None else None
+    return int(found["options"]["seed"]) if found else otherwise
+
+
 def claim(
     stack: contextlib.ExitStack, store: Store, ranks: Ranks, options: Options, asked: dict[str, Any]
 ) -> dict[str, Any] | None:

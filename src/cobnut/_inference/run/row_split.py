@@ -27,7 +27,9 @@ _REMEDY = (
 def exceeds_a_card(bound: BoundModel) -> bool:
     size = sum(entry.value.nbytes for entry in bound.entries.values() if isinstance(entry.value, Tensor))
     cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return any(size > _SHARE_OF_A_CARD * torch.cuda.get_device_properties(card).total_memory for card in cards)
+    return not bound.program and any(
+        size > _SHARE_OF_A_CARD * torch.cuda.get_device_properties(card).total_memory for card in cards
+    )
 
 
 class RowSplit:
@@ -35,6 +37,8 @@ class RowSplit:
 
     def __init__(self, whole: TracedModel, ranks: Ranks) -> None:
         self._whole, self._ranks, bound = whole, ranks, whole.bound
+        if bound.program:
+            raise ValueError('split="rows" cannot divide the data of a Stan program. Use split="chains".')
         lengths = {
             name: shape[0] for name, each in bound.entries.items() if (shape := getattr(each.value, "shape", ()))
         }

@@ -33,7 +33,8 @@ from cobnut._prediction.freezing.row_independence import (
 from cobnut._prediction.freezing.shapes import ShapeRecorder, changed_axes, shapes_on_doubled_rows
 from cobnut._prediction.freezing.summaries.finder import SummaryFinder
 from cobnut._prediction.replay.dry_run import CANNOT_RUN, DryRun, StatementKind
-from cobnut._prediction.replay.replay import ResultBuffer, TracedRun, chunk_of
+from cobnut._density.draws import ResultBuffer, chunk_of
+from cobnut._prediction.replay.replay import TracedRun
 from cobnut._results.fit import Fit, observed_data, sample_shape
 from cobnut._runtime import Target
 from cobnut._support.source_lines import Line, located
@@ -365,7 +366,7 @@ class FittedState:
         function = TracedRun(self.rows.fitted, self._fitted.run).function(leaves, target)
         kinds = {name: (tuple(each.value.shape), dtype) for name, each in wanted.items()}
         results = ResultBuffer(sample_shape(fit), kinds, target)
-        for chunk in results.chunks([function]):
+        for chunk in results.chunks(function.row_values):
             parameters = {name: chunk_of(fit[name], chunk, target.device) for name in behind}
             results.put(chunk, dict(zip(wanted, function(parameters, chunk.stop - chunk.start), strict=True)))
         return results.whole()

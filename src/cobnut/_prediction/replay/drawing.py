@@ -1,28 +1,14 @@
 """Draws from one site's distribution, once for each of a chunk of posterior draws."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from cobnut._inference.engines.settings import derived_seed
 from cobnut._model.checks.validity import along
 from cobnut._prediction.replay.sites import Site
 from cobnut._support.torch_internals import quiet_vmap
 from cobnut.distributions._combinators.truncated import Truncated
-
-
-@contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Distributions draw from torch's own generators, whose states are put back afterwards."""
-    mixed = derived_seed(seed)  # The CPU's reads only the low 32 bits.
-    cards = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cards):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)):
-            generator.manual_seed(mixed)
-        yield
 
 
 def draw(site: Site, leaves: list[Tensor], count: int) -> Tensor:

@@ -1,8 +1,7 @@
 """Compiles a model as a function of its parameters' constrained values, and runs it for a chunk of draws at a time."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +27,6 @@ from cobnut._runtime.target import Kernel
 from cobnut._support.source_lines import located, with_notes
 from cobnut._support.torch_internals import untraced
 from cobnut.constraints._interface import Transform
-
-_CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**25}  # Fixed, so that draws do not depend on how much memory is free.
 
 
 class WithoutOutcomes(BoundModel):
@@ -166,37 +163,3 @@ class ChunkFunction:
                     view.copy_(parameters[name])
             found |= self._outputs.views(self._compiled(rows)[1])
         return [found[str(place)].to(leaf.dtype) for place, leaf in enumerate(self._leaves)]
-
-
-class ResultBuffer:
-    """Memory for some variables' draws, on the device if they fit there. It is filled a chunk at a time."""
-
-    def __init__(self, shape: Sequence[int], kinds: Mapping[str, tuple[Shape, torch.dtype]], target: Target) -> None:
-        self._shape, self._total, self._device = tuple(shape), math.prod(shape), target.device
-        self._row_values = sum(math.prod(own) for own, _ in kinds.values())
-        needed = self._total * sum(math.prod(own) * dtype.itemsize for own, dtype in kinds.values())
-        place = target if 3 * needed < target.free_bytes() else Host()
-        if 2 * needed > (free := place.free_bytes()):
-            raise MemoryError(
-                f"{self._total:,} draws of {self._row_values:,} values need {2 * needed / 2**30:,.1f} GiB of memory, "
-                f"and {free / 2**30:,.1f} GiB is free. Pass the rows a part at a time, or use fewer draws."
-            )
-        self._flat = {name: place.allocate((self._total, *own), dtype) for name, (own, dtype) in kinds.items()}
-
-    def chunks(self, functions: Sequence[ChunkFunction]) -> Iterator[slice]:
-        row_values = self._row_values + sum(function.row_values for function in functions)
-        step = max(1, _CHUNK_VALUES[self._device.type] // max(1, row_values))
-        return (slice(start, min(start + step, self._total)) for start in range(0, self._total, step))
-
-    def put(self, chunk: slice, values: Mapping[str, Tensor]) -> None:
-        for name, flat in self._flat.items():
-            flat[chunk] = values[name]
-
-    def whole(self) -> dict[str, Tensor]:
-        return {name: flat.view(*self._shape, *flat.shape[1:]) for name, flat in self._flat.items()}
-
-
-def chunk_of(draws: Tensor, chunk: slice, device: torch.device) -> Tensor:
-    """`draws.flatten(0, 1)[chunk]`, without the copy of all the draws that flattening may make."""
-    places = torch.arange(chunk.start, chunk.stop, device=draws.device)
-    return draws[places // draws.shape[1], places % draws.shape[1]].to(device)

@@ -7,11 +7,13 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from cobnut._density.draws import ResultBuffer, chunk_of, seeded
+from cobnut._inference.engines.settings import derived_seed
 from cobnut._model.data_usage import as_counts
 from cobnut._model.dimensions import Shape
 from cobnut._model.running import BoundModel, torch_settings
-from cobnut._prediction.replay.drawing import draw, seeded
-from cobnut._prediction.replay.replay import Replay, ResultBuffer, WithoutOutcomes, chunk_of
+from cobnut._prediction.replay.drawing import draw
+from cobnut._prediction.replay.replay import Replay, WithoutOutcomes
 from cobnut._prediction.replay.sites import Site, SiteRecorder
 from cobnut._prediction.replay.snapshot import Snapshot
 from cobnut._runtime import Target
@@ -64,8 +66,8 @@ class Simulation:
             for name, snapshot in snapshots.items()
         }
         results = ResultBuffer(shape, kinds, target)
-        with torch_settings(self.replay.dtype), torch.no_grad(), seeded(seed, target.device):
-            for chunk in results.chunks(functions):
+        with torch_settings(self.replay.dtype), torch.no_grad(), seeded(derived_seed(seed), target.device):
+            for chunk in results.chunks(sum(each.row_values for each in functions)):
                 count = chunk.stop - chunk.start
                 old = {name: chunk_of(draws, chunk, target.device) for name, draws in given.items()}
                 values = {name: rows for name, rows in old.items() if name not in names}

@@ -117,6 +117,8 @@ def stan_names(names: list[str]) -> dict[str, str]:
     """Stan's identifiers, so that no name is taken for an index, a statistic or a spreadsheet's formula."""
 
     def usable(name: str) -> str:
+        if re.fullmatch(r"[A-Za-z]\w*(:\d+)+", name, re.ASCII):  # A member of a tuple.
+            return name
         plain = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
         plain = re.sub("__+$", "_", re.sub("[^A-Za-z0-9_]", "_", plain))
         return plain if plain[:1].isalpha() else f"v{plain}"

@@ -8,14 +8,16 @@ moment. A file that does not match its checksum, or the run's `id`, or that is m
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import secrets
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cobnut._results.contents import Contents, RunFacts
@@ -27,7 +29,7 @@ from cobnut._results.io.mapped import map_array
 from cobnut._results.io.numpy_files import Header
 from cobnut._results.io.store_folder import StoreFolder
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _DESCRIPTION, _TEMPLATE, _ENDING = "cobnut-store.json", "cobnut-model.nc", "ending.json"
 _ANOTHER_RUN = "it belongs to another run"
 
@@ -48,6 +50,7 @@ class _Snapshot(NamedTuple):
 class Store(StoreFolder):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         super().__init__(folder)
+        self._generated: dict[str, int] = {}  # The checksum of each generated quantity that this process has written.
         self._headers: dict[int, Header] = {}  # Of the arrays that this process has written to.
         self._description, self._template, self._ending = (
             self.folder / name for name in (_DESCRIPTION, _TEMPLATE, _ENDING)
@@ -213,11 +216,55 @@ class Store(StoreFolder):
                 table[number] = _checksums(file, numpy_files.read_header(file), first_chain, counts)
         return table
 
+    @contextlib.contextmanager
+    def writing_generated(
+        self, kinds: Mapping[str, tuple[tuple[int, ...], torch.dtype]], shape: tuple[int, int]
+    ) -> Iterator[Callable[[Sequence[Tensor]], None]]:
+        """Gives a function that appends draws, chain after chain. They count once the ending names them."""
+        sums = [0] * len(kinds)
+
+        def append(arrays: Sequence[Tensor]) -> None:
+            for number, array in enumerate(arrays):
+                rows = array.contiguous().numpy(force=True).reshape(-1).data
+                with self._writing(), open(self._generated_array(number), "r+b") as file:
+                    file.seek(places[number])
+                    places[number] += file.write(rows)
+                sums[number] = zlib.crc32(rows, sums[number])
+
+        places = []
+        with self._writing():
+            for number, (own, dtype) in enumerate(kinds.values()):
+                with replacing(self._generated_array(number)) as file:
+                    numpy_files.write_empty(file, (*shape, *own), torch.empty(0, dtype=dtype).numpy().dtype)
+                with open(self._generated_array(number), "rb") as file:
+                    places.append(numpy_files.read_header(file).place(0, 0))
+        yield append
+        with self._writing():
+            for number in range(len(kinds)):
+                self._sync(self._generated_array(number))
+        self._generated = dict(zip(kinds, sums, strict=True))
+
+    def _read_generated(self, sums: Mapping[str, int], shape: tuple[int, int], verify: bool) -> dict[str, Tensor]:
+        values = {}
+        for number, (name, checksum) in enumerate(sums.items()):
+            with self._reading(path := self._generated_array(number)), open(path, "rb") as file:
+                header = numpy_files.read_header(file)
+                size = math.prod(shape) * header.row_bytes
+                if header.shape[:2] != shape or (
+                    verify and checksums.of_bytes(file, header.place(0, 0), size) != checksum
+                ):
+                    raise ValueError("its draws do not match their checksum")
+                values[name] = map_array(path)
+        return values
+
     def write_ending(self, facts: RunFacts) -> None:
         """Marks the run as ended, and saves its warnings, timings and other facts."""
-        description = self._described()
+        description, generated = (
+            self._described(),
+            {"generated": list(self._generated.items())} if self._generated else {},
+        )
         with self._writing():
-            self._write_json(self._ending, facts.as_json() | {"id": description.get("id")})
+            self._write_json(self._ending, facts.as_json() | {"id": description.get("id")} | generated)
             if "id" in description:
                 self._sync(self.folder)
                 self._write_json(self._description, description | {"has_ended": True})
@@ -255,13 +302,17 @@ class Store(StoreFolder):
         for number, (group, name) in enumerate(places if length else ()):
             with self._reading(self._array(number)):
                 group[name] = map_array(self._array(number))[:, :length]
+        generated = self._read_generated(dict((ending or {}).pop("generated", ())), (template.chains, length), verify)
         least = "at least " if wanted < snapshot.room else ""
         held = f"it holds {length:,} of {least}{wanted:,} draws a chain"
         unfinished = f"The run has not ended: {held}. resume=True goes on."
         with self._reading(self._ending):
             facts = RunFacts.from_json(template.facts.as_json() | (ending or {"warnings": [unfinished]}))
-        inputs = template.inputs and dataclasses.replace(template.inputs, first_draws=sum_of_first_draws(draws))
-        return dataclasses.replace(template, draws=draws, stats=stats, facts=facts, inputs=inputs)
+        inputs = template.inputs and dataclasses.replace(
+            template.inputs, first_draws=sum_of_first_draws(draws | generated)
+        )
+        loaded = dataclasses.replace(template, draws=draws, stats=stats, facts=facts, inputs=inputs)
+        return loaded.with_generated(generated) if generated else loaded
 
     def _read_ending(self, description: Mapping[str, Any]) -> dict[str, Any]:
         with self._reading(self._ending):
@@ -311,6 +362,9 @@ class Store(StoreFolder):
 
     def _array(self, number: int) -> Path:
         return self.folder / f"{number}.npy"
+
+    def _generated_array(self, number: int) -> Path:
+        return self.folder / f"generated-{number}.npy"
 
     def _checkpoint(self, part: int) -> Path:
         return self.folder / f"checkpoint-{part}.npz"

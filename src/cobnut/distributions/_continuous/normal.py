@@ -23,12 +23,17 @@ from cobnut.distributions._base.tail_forms import (
 _ROOT_HALF = math.sqrt(0.5)
 
 
+def log_mills_ratio(t: Tensor) -> Tensor:
+    """log P(Z > t) + t^2 / 2, for t >= 0."""
+    return (0.5 * torch.special.erfcx(t * _ROOT_HALF)).log()
+
+
 def _log_upper_tail(t: Tensor) -> Tensor:
     """log P(Z > t) for t >= 0. torch's `log_ndtr` is not used, since its gradient loses its digits for large t."""
-    return (0.5 * torch.special.erfcx(t * _ROOT_HALF)).log() - 0.5 * t * t
+    return log_mills_ratio(t) - 0.5 * t * t
 
 
-def _standard_tail(z: Tensor, upper: bool) -> Tensor:
+def standard_tail(z: Tensor, upper: bool) -> Tensor:
     return symmetric_tail(z, _log_upper_tail, upper)
 
 
@@ -49,7 +54,7 @@ class Normal(LocationScale, torch.distributions.Normal):
         return -0.5 * self._standardised(value) ** 2 - (self.scale.log() + LOG_ROOT_TWO_PI)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        return _standard_tail(self._standardised(value), upper)
+        return standard_tail(self._standardised(value), upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         return self.loc + self.scale * symmetric_quantile(log_cdf, log_survival, _upper_quantile)
@@ -106,7 +111,7 @@ class LogNormal(LocationScale, TransformedInTorch, torch.distributions.LogNormal
         return self.base_dist._log_prob(value.log()) - value.log()
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
-        return _standard_tail(self._standardised(value.log()), upper)
+        return standard_tail(self._standardised(value.log()), upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         return self.base_dist._quantile(log_cdf, log_survival).exp()
@@ -158,7 +163,7 @@ class SkewNormal(Continuous):
     def _log_prob(self, value: Tensor) -> Tensor:
         z = (value - self.loc) / self.scale
         return (
-            _standard_tail(self.alpha * z, upper=False) - 0.5 * z * z - (self.scale.log() + (LOG_ROOT_TWO_PI - LOG_TWO))
+            standard_tail(self.alpha * z, upper=False) - 0.5 * z * z - (self.scale.log() + (LOG_ROOT_TWO_PI - LOG_TWO))
         )
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ordered logistic distribution: the interval between cut points in which a logistic variable falls."""
+"""The interval between cut points in which a logistic or a normal variable falls."""
 
 import math
 from typing import Any
@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.nn.functional import logsigmoid, pad
 
-from cobnut._special.logarithms import log1mexp
+from cobnut._special.logarithms import log1mexp, log_diff_exp
 from cobnut.constraints._supports import Ordered
 from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.family import on_demand
 from cobnut.distributions._base.probability import Derived
+from cobnut.distributions._continuous.normal import standard_tail
 from cobnut.distributions._discrete.categorical import Categorical, pick
 
 
@@ -33,7 +34,7 @@ class OrderedLogistic(Categorical):
 
     def __init__(self, predictor: Parameter, cutpoints: Tensor, validate_args: bool | None = None) -> None:
         if isinstance(cutpoints, Tensor) and cutpoints.shape[-1:] == (0,):
-            raise ValueError("OrderedLogistic: cutpoints is empty. Give one fewer than there are classes.")
+            raise ValueError(f"{type(self).__name__}: cutpoints is empty. Give one fewer than there are classes.")
         given = self._declare(
             {"predictor": predictor, "cutpoints": cutpoints}, validate_args, event_dims={"cutpoints": 1}
         )
@@ -56,4 +57,25 @@ class OrderedLogistic(Categorical):
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         distance = pick(self._unbroadcasted_cutpoints, torch.where(value.isnan(), 0.0, value)) - self.predictor
-        return torch.where(value.isnan(), math.nan, logsigmoid(-distance if upper else distance))
+        return torch.where(value.isnan(), math.nan, self._log_latent_tail(distance, upper))
+
+    def _log_latent_tail(self, distance: Tensor, upper: bool) -> Tensor:
+        return logsigmoid(-distance if upper else distance)
+
+
+class OrderedProbit(OrderedLogistic):
+    """The classes 0 to K, for K `cutpoints`, with P(X <= k) = Phi(cutpoints[k] - predictor)."""
+
+    def _log_mass(self, index: Tensor) -> Tensor:
+        cuts, last = self._unbroadcasted_cutpoints, self._num_events - 1
+        low, high = (
+            pick(cuts, (index - 1).clamp(min=0)) - self.predictor,
+            pick(cuts, index.clamp(max=last - 1)) - self.predictor,
+        )
+        # The mass is taken from the tail in which the interval lies, so that nothing cancels.
+        is_upper = (index == last) | ((index > 0) & (low > 0))
+        near, far = (standard_tail(torch.where(is_upper, a, -b), upper=True) for a, b in ((low, high), (high, low)))
+        return log_diff_exp(near, torch.where((index == 0) | (index == last), -math.inf, far))
+
+    def _log_latent_tail(self, distance: Tensor, upper: bool) -> Tensor:
+        return standard_tail(distance, upper)

@@ -1,9 +1,11 @@
-"""The Wishart distribution."""
+"""The Wishart distribution and its inverse."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.constraints._supports import widest_dtype
@@ -56,3 +58,55 @@ class Wishart(ByCovariance, torch.distributions.Wishart):
         triangle = self._normal(shape).tril(-1) + diagonal.diag_embed()
         factor = self._unbroadcasted_scale_tril.to(wide) @ triangle.to(wide)
         return factor @ factor.mT
+
+
+class InverseWishart(ByCovariance):
+    """The inverse of a Wishart matrix with `df` and the inverse of the scale S. Its mean is S / (df - n - 1).
+
+    The matrix arguments describe S, as Wishart's do.
+    """
+
+    arg_constraints = {  # noqa: RUF012
+        "df": constraints.positive,
+        "covariance_matrix": constraints.positive_definite,
+        "precision_matrix": constraints.positive_definite,
+        "scale_tril": constraints.lower_cholesky,
+    }
+    support = constraints.positive_definite
+    _needs_float64 = True
+    df: Tensor
+
+    def __init__(
+        self,
+        df: Parameter,
+        covariance_matrix: Tensor | None = None,
+        precision_matrix: Tensor | None = None,
+        scale_tril: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        self._declare_covariance({"df": df}, (covariance_matrix, precision_matrix, scale_tril), validate_args)
+        self.arg_constraints = self.arg_constraints | {"df": constraints.greater_than(self.event_shape[0] - 1)}
+        if self._validate_args:
+            self._require("df", self.df, self.arg_constraints["df"])
+
+    @property
+    def mean(self) -> Tensor:
+        scale, excess = self._unbroadcasted_scale_tril, (self.df - self.event_shape[0] - 1)[..., None, None]
+        return torch.where(excess > 0, scale @ scale.mT / excess, math.nan)
+
+    def _freedoms(self) -> Tensor:
+        return self.df.unsqueeze(-1) - torch.arange(self.event_shape[0], dtype=self._dtype, device=self._device)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        size, scale, factor = self.event_shape[0], self._unbroadcasted_scale_tril, cholesky(value)
+        of_scale, of_value = (each.diagonal(dim1=-2, dim2=-1).log().sum(-1) for each in (scale, factor))
+        trace = (torch.linalg.solve_triangular(factor, scale, upper=False) ** 2).sum((-2, -1))
+        constant = (self._freedoms() / 2).lgamma().sum(-1) + size * (size - 1) / 4 * math.log(math.pi)
+        return self.df * (of_scale - of_value - size / 2 * math.log(2)) - (size + 1) * of_value - trace / 2 - constant
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        diagonal = Chi2(self._freedoms(), validate_args=False).expand(shape[:-1]).rsample().sqrt()
+        wide = widest_dtype(self._device)
+        triangle = (self._normal(shape).tril(-1) + diagonal.diag_embed()).to(wide)
+        half = torch.linalg.solve_triangular(triangle, self._unbroadcasted_scale_tril.mT.to(wide), upper=False)
+        return half.mT @ half

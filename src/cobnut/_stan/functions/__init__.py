@@ -1,0 +1,1 @@
+"""What each built-in function computes. `library/` has their signatures."""

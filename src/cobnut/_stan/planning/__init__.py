@@ -1,0 +1,1 @@
+"""Turns the graph into torch: gathers between its operations, and a scan for each of its recurrences."""
