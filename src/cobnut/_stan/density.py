@@ -15,7 +15,7 @@ from cobnut._model.terms import Term, TermKind
 from cobnut._stan.data import KnownValues
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, bits, compact, has_boxes, is_box
-from cobnut._stan.dataflow.graph import Graph, Node
+from cobnut._stan.dataflow.graph import Node
 from cobnut._stan.declared import Declared, declared_by, run_block
 from cobnut._stan.functions.transforms import transform_of
 from cobnut._stan.functions.use import POSITIVE, Use
@@ -84,8 +84,8 @@ class StanDensity:
         results += [arg for each in priors.values() for arg in each.args]
         self._plan = plan = Plan(graph, results, list(self._parameters))
         self._constant = sum(each.constant for each in addends.values())
-        self._sums = [each for total, pair in elements.items() for each in self._sums_of(graph, _KINDS[total], *pair)]
-        self._checks = [(each, plan.gathers.of(each.holds)) for each in checks]
+        self._sums = [each for total, pair in elements.items() for each in self._sums_of(_KINDS[total], *pair)]
+        self._checks = [(each, plan.gathers.of(part)) for each in checks for _, part, _ in plan.by_node(each.holds)]
         self._kept = [(each, plan.gathers.of(np.asarray(value))) for each, value in kept]
         self._priors = {
             node: (each, list(map(plan.gathers.of, each.args, each.ranks))) for node, each in priors.items()
@@ -112,12 +112,9 @@ class StanDensity:
         machine.add_term("jacobian", jacobian.elements()[None])
         self._parameters[node] = _Parameter(declared, bounds, jacobian)
 
-    def _sums_of(self, graph: Graph, kind: TermKind, elements: Array, weights: Array) -> list[_Sum]:
+    def _sums_of(self, kind: TermKind, elements: Array, weights: Array) -> list[_Sum]:
         found = []
-        for node, where, places in graph.by_node(graph.resolved(elements)):
-            own, part = np.bincount(places, weights[where], node.size).reshape(node.shape), node.elements()
-            if not own.all():
-                own, part = own[own != 0], part[own != 0]
+        for node, part, own in self._plan.by_node(elements, weights):
             line = node.site.position and node.site.position.as_line()
             found.append(_Sum(kind, line, self._plan.gathers.of(part), None if (own == 1).all() else compact(own)))
         return found

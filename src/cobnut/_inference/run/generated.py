@@ -27,11 +27,12 @@ def device_for(name: str) -> torch.device:
 
 def with_generated(contents: Contents, generation: Generation, keep: Collection[str] | None = None) -> Contents:
     """`keep` names all that is wanted. The `contents` may hold more, since the generation needs it."""
-    shape, names = contents.sample_shape, generation.wanted(keep)
+    started, shape, names = time.perf_counter(), contents.sample_shape, generation.wanted(keep)
     seed, device = derived_seed(contents.facts.seed, "generated"), device_for(contents.facts.device)
     values, warnings = generation.collect(contents.draws, shape, seed, device, names)
     draws = {name: each for name, each in contents.draws.items() if keep is None or name in keep}
     inputs = contents.inputs and dataclasses.replace(contents.inputs, first_draws=sum_of_first_draws(draws | values))
+    contents = contents.with_facts(timings=contents.facts.timings | {"generate": time.perf_counter() - started})
     return dataclasses.replace(contents, draws=draws, inputs=inputs).with_generated(values).with_warnings(warnings)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from cobnut._density.draws import ResultBuffer, chunk_of
 from cobnut._model.dimensions import Shape
 from cobnut._model.origins import Origin, data_names
 from cobnut._model.running import BoundModel
@@ -33,7 +34,6 @@ from cobnut._prediction.freezing.row_independence import (
 from cobnut._prediction.freezing.shapes import ShapeRecorder, changed_axes, shapes_on_doubled_rows
 from cobnut._prediction.freezing.summaries.finder import SummaryFinder
 from cobnut._prediction.replay.dry_run import CANNOT_RUN, DryRun, StatementKind
-from cobnut._density.draws import ResultBuffer, chunk_of
 from cobnut._prediction.replay.replay import TracedRun
 from cobnut._results.fit import Fit, observed_data, sample_shape
 from cobnut._runtime import Target

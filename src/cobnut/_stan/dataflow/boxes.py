@@ -5,6 +5,7 @@ joining are plain NumPy on one array, and add nothing to the graph. Integers are
 Stan's 32 bits.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,6 +52,11 @@ def compact(array: Array, axes: Iterable[int] | None = None) -> Array:
             if not array.strides[axis] or ((same[0] == same[-1]).all() and (same[1:] == same[:1]).all()):
                 array = array[(slice(None),) * axis + (slice(1),)]
     return array
+
+
+def fingerprint(array: Array) -> tuple[tuple[int, ...], bytes]:
+    """Equal only for equal arrays."""
+    return array.shape, array.tobytes() if array.size <= 4 else hashlib.sha256(array.tobytes()).digest()
 
 
 def is_all(array: Array, value: float) -> bool:

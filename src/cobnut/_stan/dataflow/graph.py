@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cobnut._stan.dataflow.boxes import Array, bits, box, ids_of, is_box
+from cobnut._stan.dataflow.boxes import Array, bits, box, fingerprint, ids_of, is_box
 from cobnut._stan.dataflow.ops import Op, Shape
 from cobnut._stan.syntax.positions import Position
 
@@ -55,6 +55,7 @@ class Graph:
         self._starts = np.zeros(64, np.int64)
         self._replacements = np.empty(0)  # For each id so far, itself or what has taken its place.
         self._unsettled: list[Array] = []
+        self._by_contents: dict[Hashable, Node] = {}
 
     def add(self, op: Op, args: list[Array], batch: Shape, core: Shape, site: Site) -> Node:
         node = Node(op, args, batch, core, site, len(self.nodes), self.size)
@@ -64,6 +65,12 @@ class Graph:
         self.nodes.append(node)
         self.size += node.size
         return node
+
+    def shared(self, op: Op, args: list[Array], batch: Shape, core: Shape, site: Site) -> Node:
+        """As `add`, but a program that repeats a computation gets the node that it had."""
+        if (key := (op, *map(fingerprint, args))) not in self._by_contents:
+            self._by_contents[key] = self.add(op, args, batch, core, site)
+        return self._by_contents[key]
 
     def locate(self, array: Array) -> tuple[Array, Array]:
         """For each element, the number of its node and its place there. A plain number has -1 and 0."""
@@ -79,6 +86,16 @@ class Graph:
         first, last = np.searchsorted(starts, [ids.min(), ids.max()], "right") - 1
         numbers = [first] if first == last else np.unique(np.searchsorted(starts, ids, "right") - 1)
         return [self.nodes[each] for each in numbers]
+
+    def operand(self, array: Array, op: Op) -> Array | None:
+        """If every element is `op` of some other, those others."""
+        sources = self.sources(array)
+        if not (sources and all(each.op is op for each in sources) and is_box(array).all()):
+            return None
+        found = np.empty(array.size)
+        for node, where, places in self.by_node(array.ravel()):
+            found[where] = node.whole(node.args[0]).ravel()[places]
+        return found.reshape(array.shape)
 
     def by_node(self, array: Array) -> Iterator[tuple[Node, Array, Array]]:
         """Each node that a flat array refers to, with where it does so, and to which of the node's places."""

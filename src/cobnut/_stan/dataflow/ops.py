@@ -24,6 +24,7 @@ class Op:
         padding: for each argument, what may be put before its elements with no effect; None repeats the first.
         flags: how many of the first arguments are conditions, and so arrive as booleans.
         in_numpy: the same function, where that is quicker on a few known numbers.
+        is_cheap: whether computing it again costs less than looking it up.
     """
 
     function: Callable[..., Tensor]
@@ -34,6 +35,7 @@ class Op:
     in_numpy: Callable[..., Any] | None = None
     is_random: bool = False
     is_solver: bool = False
+    is_cheap: bool = False
 
     @functools.cached_property
     def _axes(self) -> list[list[str]]:
@@ -63,7 +65,7 @@ def as_real(tensor: Tensor) -> Tensor:
 
 def arithmetic(function: Callable[..., Any]) -> Op:
     """From a function that serves tensors and NumPy's arrays alike."""
-    return Op(function, in_numpy=function)
+    return Op(function, in_numpy=function, is_cheap=True)
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from cobnut import distributions as D
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, number
 from cobnut._stan.dataflow.ops import Op
-from cobnut._stan.functions.scalars import EXP
+from cobnut._stan.functions.scalars import EXP, LOGISTIC
 from cobnut._stan.functions.use import (
     A_NUMBER,
     FINITE,
@@ -40,10 +40,13 @@ class Family:
     # Whether `make` gives a family with just this density on the whole of its own support, as a prior needs.
     may_be_prior: bool = True
     check: Callable[..., None] | None = None  # Of what the arguments must meet together; the outcome may be None.
+    # A parameter's place, the inverse of a link, and the family that takes the linked value, which is quicker.
+    link: tuple[int, Op, str] | None = None
     density: Op = field(init=False)
 
     def __post_init__(self) -> None:
-        self.density = Op(lambda y, *args: self.of(y, *args).log_prob(y))
+        # The compiler condenses a normal density's rows, and so must see them all.
+        self.density = Op(lambda y, *args: self.of(y, *args).log_prob(y), is_cheap=self.make is D.Normal)
         self.tails = {
             "lcdf": Op(lambda y, *args: self.of(y, *args).log_cdf(y)),
             "lccdf": Op(lambda y, *args: self.of(y, *args).log_survival(y)),
@@ -73,6 +76,10 @@ class Family:
             self.check(use, outcome, *args)
 
     def log_density(self, use: Use, outcome: Array, *args: Array) -> Array:
+        if self.link:
+            place, inverse, name = self.link
+            if (linked := use.machine.graph.operand(args[place], inverse)) is not None:
+                return DISCRETE[name].log_density(use, outcome, *args[:place], linked, *args[place + 1 :])
         self.validate(use, outcome, args)
         use.within("the outcome", outcome, self.outcome)
         return use.total(use(self.density, outcome, *args))
@@ -108,6 +115,12 @@ class _Bounded:
 
     def log_prob(self, y: Tensor) -> Tensor:
         return torch.where((y < self._low) | (y > self._high), -math.inf, self._family.log_prob(y))
+
+
+class _Bernoulli(D.Bernoulli):
+    def _log_prob(self, value: Tensor) -> Tensor:
+        """Stan's outcome is 0 or 1, so one logarithm serves."""
+        return (1 - value + (2 * value - 1) * self.probs).log()
 
 
 class _Shifted:
@@ -199,17 +212,30 @@ CONTINUOUS = {
 }
 
 DISCRETE = {
-    "bernoulli": Family(D.Bernoulli, {"the probability": PROBABILITY}, PROBABILITY),
+    "bernoulli": Family(
+        _Bernoulli, {"the probability": PROBABILITY}, PROBABILITY, link=(0, LOGISTIC, "bernoulli_logit")
+    ),
     "bernoulli_logit": Family(lambda logit: D.Bernoulli(logits=logit), {"the logit": A_NUMBER}, PROBABILITY),
-    "binomial": Family(D.Binomial, _TRIALS | {"the probability": PROBABILITY}, NOT_NEGATIVE, check=_trials),
+    "binomial": Family(
+        D.Binomial,
+        _TRIALS | {"the probability": PROBABILITY},
+        NOT_NEGATIVE,
+        check=_trials,
+        link=(1, LOGISTIC, "binomial_logit"),
+    ),
     "binomial_logit": Family(
         lambda n, logit: D.Binomial(n, logits=logit), _TRIALS | {"the logit": FINITE}, NOT_NEGATIVE, check=_trials
     ),
     "beta_binomial": Family(lambda n, a, b: D.BetaBinomial(a, b, n), _TRIALS | _SHAPES),
-    "poisson": Family(D.Poisson, {"the rate": NOT_NEGATIVE}, NOT_NEGATIVE),
+    "poisson": Family(D.Poisson, {"the rate": NOT_NEGATIVE}, NOT_NEGATIVE, link=(0, EXP, "poisson_log")),
     "poisson_log": Family(lambda log: D.Poisson(log_rate=log), {"the log rate": A_NUMBER}, NOT_NEGATIVE),
     "neg_binomial": Family(lambda a, b: D.NegativeBinomial2(a / b, a), _SHAPES, NOT_NEGATIVE),
-    "neg_binomial_2": Family(D.NegativeBinomial2, {"the mean": POSITIVE, "the precision": POSITIVE}, NOT_NEGATIVE),
+    "neg_binomial_2": Family(
+        D.NegativeBinomial2,
+        {"the mean": POSITIVE, "the precision": POSITIVE},
+        NOT_NEGATIVE,
+        link=(0, EXP, "neg_binomial_2_log"),
+    ),
     "neg_binomial_2_log": Family(
         lambda log, size: D.NegativeBinomial2(log_mean=log, concentration=size),
         {"the log mean": FINITE, "the precision": POSITIVE},

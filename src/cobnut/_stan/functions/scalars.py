@@ -22,6 +22,7 @@ from cobnut._stan.value_types import INT
 
 LOG, EXP, ROOT = Op(torch.log, in_numpy=np.log), Op(torch.exp, in_numpy=np.exp), Op(torch.sqrt, in_numpy=np.sqrt)
 SQUARE, LOG1M = ops.arithmetic(lambda x: x**2), Op(lambda x: (-x).log1p())
+LOGISTIC = Op(torch.sigmoid)
 LOG_ADD_EXP, LOG_DIFF_EXP = Op(torch.logaddexp), Op(log_diff_exp)
 LOG_SUM_EXP = Op(lambda x: x.logsumexp(-1), "(n)->()", padding=(-math.inf,))
 
@@ -121,7 +122,7 @@ _POINTWISE: dict[str, Callable[..., Tensor] | Op] = {
     "lambert_w0": functools.partial(special.lambert_w, is_principal=True),
     "lambert_wm1": functools.partial(special.lambert_w, is_principal=False),
     "logit": lambda p: (p / (1 - p)).log(),
-    "inv_logit": torch.sigmoid,
+    "inv_logit": LOGISTIC,
     "log_inv_logit": logsigmoid,
     "log1m_inv_logit": lambda x: logsigmoid(-x),
     "log_inv_logit_diff": lambda a, b: logsigmoid(a) + logsigmoid(-b) + log1mexp(b - a),

@@ -13,6 +13,7 @@ from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, bits, compact, has_boxes, is_all, is_box
 from cobnut._stan.dataflow.graph import Graph, Site
 from cobnut._stan.dataflow.ops import Op, Shape
+from cobnut._stan.dataflow.repeats import without_repeats
 from cobnut._stan.machine.journal import Hints
 from cobnut._stan.machine.lanes import Fact, Frame, Lanes, Ragged
 from cobnut._stan.syntax import nodes as n
@@ -133,7 +134,10 @@ class Machine:
         rank = len(loops) + len(batch) - 1
         small = [compact(arg.reshape((loops if len(arg) > 1 else ones) + arg.shape[1:]), range(rank)) for arg in args]
         own = loops + batch[1:] if op.is_random else np.broadcast_shapes(*(each.shape[:rank] for each in small))
-        elements = self.graph.add(op, small, own, core, site).elements()
+        if op.is_random:
+            elements = self.graph.add(op, small, own, core, site).elements()
+        else:
+            elements = without_repeats(self.graph, op, small, own, core, site)
         lanes = ones if own[: len(loops)] == ones else loops
         return np.broadcast_to(elements, lanes + batch[1:] + core).reshape(math.prod(lanes), *batch[1:], *core)
 

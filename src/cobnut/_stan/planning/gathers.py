@@ -1,6 +1,5 @@
 """Makes the tensor that an array of references stands for: by views where it can, which cost a kernel nothing."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._stan.dataflow.boxes import Array, compact, has_boxes, is_box
+from cobnut._stan.dataflow.boxes import Array, compact, fingerprint, has_boxes, is_box
 from cobnut._stan.dataflow.graph import Graph, Node
 from cobnut._stan.dataflow.ops import Shape, as_real
 from cobnut._stan.planning.values import Values
@@ -45,7 +44,7 @@ class Gathers:
     def of(self, array: Array, core_rank: int = 0) -> Gather:
         """Its last `core_rank` axes have their whole length. Any other is cut to 1 if nothing changes along it."""
         small = compact(self._graph.resolved(array))
-        if (key := _key(small)) not in self._known:
+        if (key := fingerprint(small)) not in self._known:
             self._known[key] = Gather(self._plan(small), small.shape, not has_boxes(small))
         found, lead = self._known[key], array.ndim - core_rank
         if (shape := small.shape[:lead] + array.shape[lead:]) == small.shape:
@@ -60,11 +59,11 @@ class Gathers:
             return lambda values: values.constant(array)
         numbers, places = self._graph.locate(array)
         if len(sources) == 1 and is_box(array).all():
-            return _by_block(sources[0], places) or self._by_axes(sources[0], places)
+            return _by_block(sources[0], places) or self._by_lags(array, places) or self._by_axes(sources[0], places)
         return self._by_pieces(array, numbers) or self._from_pool(array, numbers)
 
     def _index(self, places: Array) -> Array:
-        return self._indices.setdefault(_key(places), places)
+        return self._indices.setdefault(fingerprint(places), places)
 
     def _by_axes(self, node: Node, places: Array) -> _Make:
         """Slices the source's axes that it can, and indexes the others together."""
@@ -109,8 +108,18 @@ class Gathers:
                 cuts[axis] = changes
         if math.prod(len(each) + 1 for each in cuts.values()) > _MOST_PIECES:
             return None
-        axis = next(iter(cuts))
-        pieces = [(self.of(each), each.shape) for each in np.split(array, cuts[axis], axis)]
+        return self._joined(array, *next(iter(cuts.items())))
+
+    def _by_lags(self, array: Array, places: Array) -> _Make | None:
+        """Overlapping windows of a vector, as in an autoregression, are one slice for each lag."""
+        axes = sorted((axis for axis, extent in enumerate(array.shape) if extent > 1), key=lambda at: array.shape[at])
+        if len(axes) != 2 or array.shape[axes[0]] > _MOST_PIECES or np.ptp(places) + 1 >= places.size:
+            return None
+        is_sliding = (np.diff(places, axis=axes[1]) == 1).all()
+        return self._joined(array, axes[0], np.arange(1, array.shape[axes[0]])) if is_sliding else None
+
+    def _joined(self, array: Array, axis: int, cuts: Array) -> _Make:
+        pieces = [(self.of(each), each.shape) for each in np.split(array, cuts, axis)]
         return lambda values: torch.cat([each.expanded(values, shape) for each, shape in pieces], axis - array.ndim)
 
     def _from_pool(self, array: Array, numbers: Array) -> _Make:
@@ -127,10 +136,6 @@ class Gathers:
             return torch.cat([each.expanded(values, shape) for each, shape in pieces], -1)[..., values.constant(index)]
 
         return make
-
-
-def _key(array: Array) -> tuple[Shape, bytes]:
-    return array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
 def _permuted(tensor: Tensor, lead: int, order: list[int]) -> Tensor:

@@ -1,7 +1,9 @@
 """The steps that compute some elements of a graph."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import numpy as np
 
 from cobnut._stan.dataflow.boxes import Array
 from cobnut._stan.dataflow.graph import Graph, Node
@@ -33,7 +35,7 @@ class Plan:
                 cycles.append(arrange(graph, sorted(nodes, key=lambda each: (first_seen[each.site.key], each.number))))
         if cycles:
             needs = needs_of(graph, [*roots(), *(node for cycle in cycles for node in cycle)])
-        self.gathers, self.nodes = Gathers(graph), list(needs)
+        self._graph, self.gathers, self.nodes = graph, Gathers(graph), list(needs)
         self._steps: list[Callable[[Values], None]] = []
         cycle_of = {node: cycle for cycle in cycles for node in cycle}
         wanted = {each for node in needs for each in needs[node] if cycle_of.get(each) is not cycle_of.get(node)}
@@ -44,6 +46,12 @@ class Plan:
             else:
                 args = [self.gathers.of(each, each.ndim - len(node.batch)) for each in node.args]
                 self._steps.append(functools.partial(_compute, node, args))
+
+    def by_node(self, elements: Array, weights: Array | None = None) -> Iterator[tuple[Node, Array, Array]]:
+        """Flat elements, with their total weights. All of a node's keep its shape, and so share its loop in a kernel."""
+        for node, where, places in self._graph.by_node(self._graph.resolved(elements)):
+            own = np.bincount(places, None if weights is None else weights[where], node.size).reshape(node.shape)
+            yield (node, node.elements(), own) if own.all() else (node, node.elements()[own != 0], own[own != 0])
 
     def run(self, values: Values) -> None:
         for step in self._steps:

@@ -21,7 +21,8 @@ _WRITTEN_OUT = 4  # In a tile, a product with an inner side up to this stays an 
 
 @lowers("mm", "bmm", "mv", "dot", "vdot")
 def product(result: Value, a: Array, b: Array) -> Array:
-    if can_be_external(a, b) and pays_for_blas(a.shape, b.shape) and not _joins_tiles(a, b):
+    varies = a.element.varies or b.element.varies
+    if varies and can_be_external(a, b) and pays_for_blas(a.shape, b.shape) and not _joins_tiles(a, b):
         return _by_blas(result, a, b)
     # Among axes of one length, lanes divide the last. That should not be the one that is summed.
     inner, *outer = axes_of([a.shape[-1], *result.shape])

@@ -1,0 +1,1 @@
+"""Real Stan programs, beside CmdStan and stanli. Run `python -m benchmarks.stan`."""

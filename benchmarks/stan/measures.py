@@ -1,0 +1,117 @@
+"""Each function measures one program, from the paths of its text and its data, and returns a row."""
+
+import importlib
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import cobnut as cn
+from benchmarks import models
+from benchmarks.stan.corpus import by_name
+from benchmarks.timing import empty_cache, in_new_process, time_call
+
+CHAINS = 4
+PEERS = Path(__file__).parents[1] / "peers"
+
+
+def smallest_ess(variables):
+    """Bulk ESS. An element that never changes has none."""
+    found = torch.cat(
+        [cn.diagnostics.ess_bulk(torch.as_tensor(each)).flatten() for each in variables if each.shape[-1]]
+    )
+    return found[found.isfinite()].min().item()
+
+
+def parameters_of(program, data):
+    return list(cn.compile(program, data, device="cpu").layout.shapes)
+
+
+def errors(fit, reference):
+    """The largest error of a mean, in its standard errors, and the largest ratio of standard deviations."""
+    scores, ratios = [], []
+    for (name, index), theirs in reference.items():
+        ours, theirs = fit[name][:, :, *index].cpu(), torch.from_numpy(theirs)
+        noise = torch.hypot(*map(cn.diagnostics.mcse_mean, (ours, theirs)))
+        scores.append(((ours.mean() - theirs.mean()) / noise).abs().item())
+        ratios.append((ours.std() / theirs.std()).log().abs().exp().item())
+    return {"z": max(scores), "sd_ratio": max(ratios)}
+
+
+def our_fit(model, data, names, seed, reference=None, **options):
+    fit = cn.sample(model, data, seed=seed, progress=False, **options)
+    seconds = fit.timings["sample"] + fit.timings.get("generate", 0)
+    row = {"ess": smallest_ess(fit[name] for name in names or fit), "seconds": seconds, "engine": fit.engine}
+    return row | {"warnings": len(fit.warnings)} | (errors(fit, reference) if reference else {})
+
+
+def stanli_fit(program, data, names, seed):
+    import stanli
+
+    model = stanli.Model(stan_code=program.read_text(), data=json.loads(data.read_text()))
+    started = time.perf_counter()
+    fit = model.sample(chains=CHAINS, seed=seed, parallel_chains=1, refresh=0)
+    seconds = time.perf_counter() - started
+    variables = by_name(fit.names, fit.draws())
+    return {"ess": smallest_ess(variables[name] for name in names if name in variables), "seconds": seconds}
+
+
+def cmdstan_fit(program, data, names, seed, chains=CHAINS):
+    sys.path.append(str(PEERS))
+    peer, folder = importlib.import_module("cmdstan_peer"), program.parent / "built"
+    folder.mkdir()
+    built, output, tables, seconds = peer.build(program, folder), folder / "chain.csv", [], 0
+    for chain in range(1, chains + 1):
+        files = "data", f"file={data}", "output", f"file={output}", "refresh=0"
+        peer.call(built, f"id={chain}", "sample", "random", f"seed={seed}", *files)
+        columns, table, own = peer.read_chain(output)
+        tables.append(table[:, np.isin(columns, names)])
+        seconds += own
+    return {"ess": smallest_ess([np.stack(tables)]), "seconds": seconds}
+
+
+def gradient(program, data):
+    """Seconds for one. stanli's are net of the time that Python takes to call a program that does nothing."""
+    import stanli
+
+    def theirs(model, q):
+        return min(time_call(lambda: model.log_prob_grad(q), "cpu"))
+
+    model = stanli.Model(stan_code=program.read_text(), data=json.loads(data.read_text()))
+    density, random = cn.compile(program, data, device="cpu"), np.random.default_rng(1)
+    points = torch.from_numpy(random.uniform(-0.5, 0.5, (64, density.dim)))
+    point = points[density.log_density_and_gradient(points)[0].isfinite()][0]
+    values = {name: each.tolist() for name, each in density.constrain(point).items() if name in density.layout.shapes}
+    empty = stanli.Model(stan_code="parameters { real x; } model { target += x; }", data={})
+    seconds = theirs(model, model.unconstrain(values)) - theirs(empty, np.zeros(1))
+    batch = point.repeat(256 if seconds < 1e-4 else 16, 1)
+    return {
+        "stanli": seconds,
+        "cobnut": min(time_call(lambda: density.log_density_and_gradient(batch), "cpu")) / len(batch),
+    }
+
+
+def _until_sampling(program, data, device):
+    started = time.perf_counter()
+    fit = cn.sample(program, data, chains=CHAINS, warmup=0, draws=1, seed=1, device=device, progress=False)
+    return {"seconds": time.perf_counter() - started, "generate": fit.timings.get("generate", 0)}
+
+
+def start(program, data, device):
+    """A whole call for one draw, in a new process that has an empty cache and has imported cobnut."""
+    with empty_cache():
+        return in_new_process(_until_sampling, program, data, device)
+
+
+def twin(name, folder, device):
+    """Seconds a leapfrog step, in a default fit of the Stan program and of the same model in Python."""
+
+    def per_step(model, data):
+        fits = [cn.sample(model, data, seed=seed, device=device, progress=False) for seed in (1, 2, 3)]
+        return min(each.timings["sample"] / each.stats["n_steps"].sum().item() for each in fits)
+
+    stan = per_step(PEERS / "stan" / f"{name}.stan", Path(folder, name, "data.json"))
+    return {"stan": stan, "python": per_step(models.MODELS[name], models.read_data(folder, name))}
