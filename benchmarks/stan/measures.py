@@ -1,5 +1,6 @@
 """Each function measures one program, from the paths of its text and its data, and returns a row."""
 
+import hashlib
 import importlib
 import json
 import sys
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import torch
 
 import cobnut as cn
@@ -59,15 +61,40 @@ def stanli_fit(program, data, names, seed):
     return {"ess": smallest_ess(variables[name] for name in names if name in variables), "seconds": seconds}
 
 
-def cmdstan_fit(program, data, names, seed, chains=CHAINS):
+def _cmdstan():
     sys.path.append(str(PEERS))
-    peer, folder = importlib.import_module("cmdstan_peer"), program.parent / "built"
-    folder.mkdir()
-    built, output, tables, seconds = peer.build(program, folder), folder / "chain.csv", [], 0
-    for chain in range(1, chains + 1):
-        files = "data", f"file={data}", "output", f"file={output}", "refresh=0"
-        peer.call(built, f"id={chain}", "sample", "random", f"seed={seed}", *files)
-        columns, table, own = peer.read_chain(output)
+    return importlib.import_module("cmdstan_peer")
+
+
+def built(program):
+    """CmdStan's executable. It is kept, since a build takes far longer than most runs."""
+    folder = platformdirs.user_cache_path("cobnut-benchmarks") / hashlib.sha256(program.read_bytes()).hexdigest()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / program.stem if (folder / program.stem).exists() else _cmdstan().build(program, folder)
+
+
+def _cmdstan_chain(program, data, seed, chain, *options):
+    files = "data", f"file={data}", "output", f"file={(output := data.with_name('chain.csv'))}", "refresh=0"
+    _cmdstan().call(built(program), f"id={chain}", "sample", *options, "random", f"seed={seed}", *files)
+    return _cmdstan().read_chain(output)
+
+
+def cmdstan_steps(program, data, seed):
+    """Leapfrog steps a second in the first iterations of one chain, for a program whose whole run takes hours."""
+    columns, table, seconds = _cmdstan_chain(program, data, seed, 1, "num_warmup=20", "num_samples=1", "save_warmup=1")
+    return {"rate": table[:, columns.index("n_leapfrog__")].sum() / seconds}
+
+
+def our_steps(program, data, seed, device, chains):
+    """Likewise, over all the chains. The search for starts counts in the time, and its gradients do not."""
+    fit = cn.sample(program, data, chains=chains, warmup=0, draws=10, seed=seed, device=device, keep=[], progress=False)
+    return {"rate": fit.stats["n_steps"].sum().item() / fit.timings["sample"], "engine": fit.engine}
+
+
+def cmdstan_fit(program, data, names, seed):
+    tables, seconds = [], 0
+    for chain in range(1, CHAINS + 1):
+        columns, table, own = _cmdstan_chain(program, data, seed, chain)
         tables.append(table[:, np.isin(columns, names)])
         seconds += own
     return {"ess": smallest_ess([np.stack(tables)]), "seconds": seconds}

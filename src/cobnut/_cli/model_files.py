@@ -12,7 +12,7 @@ from cobnut._stan.paths import as_model, is_stan_path
 def find_model(argument: str) -> ModelFunction:
     """The named function; else the one called `model`; else the file's only function whose first argument is `m`."""
     if is_stan_path(argument):
-        return as_model(argument)  # type: ignore[no-any-return]
+        return as_model(argument)
     file, _, name = argument.rpartition(":")
     path, name = (Path(file), name) if file and name.isidentifier() else (Path(argument), "")
     if not path.is_file():

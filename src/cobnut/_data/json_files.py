@@ -55,10 +55,8 @@ def _check_limits(path: str, without_strings: bytes) -> None:
         raise ValueError(f"{path} has a number of more than {MAX_DIGITS} digits, which is the limit. Correct it.")
 
 
-def member_of(name: str, value: Any, members: list[str]) -> Any:
+def member_of(name: str, value: Any) -> Any:
     """A member of a tuple, or of each in an array. JSON has a tuple as an object with the keys "1", "2" and so on."""
-    if not members:
-        return _JsonValue(value) if isinstance(value, list | str) else value
 
     def inside(item: Any, keys: list[str]) -> Any:
         if not keys:
@@ -70,12 +68,16 @@ def member_of(name: str, value: Any, members: list[str]) -> Any:
             raise ValueError(f'The data have no {name!r}. Give a tuple as {{"1": ..., "2": ...}}.')
         return inside(named[keys[0]], keys[1:])
 
-    return member_of(name, inside(value.value if isinstance(value, _JsonValue) else value, members), [])
+    found = inside(value.value if isinstance(value, _JsonValue) else value, re.findall(r":(\w+)", name))
+    return _JsonValue(found) if isinstance(found, list | str) else found
 
 
-def member_names(value: Any) -> list[list[str]]:
-    """The keys that lead to each member of a tuple. Any other value has one, empty, list of them."""
-    item = value.value if isinstance(value, _JsonValue) else value
+def member_names(name: str, value: Any) -> list[str]:
+    """Those of a tuple's members, such as "pair:1", or "pairs[]:1" in an array. Any other value has only its own."""
+    item, rank = value.value if isinstance(value, _JsonValue) else value, 0
     while isinstance(item, list) and item:
-        item = item[0]
-    return [[key, *rest] for key in item for rest in member_names(item[key])] if isinstance(item, dict) else [[]]
+        item, rank = item[0], rank + 1
+    if not isinstance(item, dict):
+        return [name]
+    axes = f"[{',' * (rank - 1)}]" if rank else ""
+    return [each for key in item for each in member_names(f"{name}{axes}:{key}", item[key])]

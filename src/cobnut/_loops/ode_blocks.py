@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import Call, Value, View, map_leaves, tensors_in, views_of
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._loops.ode_system import Population, Problem
+from cobnut._loops.stepping.ode_system import Population, Problem
 from cobnut._loops.switches import mark_as_time
 from cobnut._support.torch_internals import unwatched
 

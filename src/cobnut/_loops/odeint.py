@@ -12,8 +12,8 @@ from torch import Tensor
 from cobnut._compiler.tracing.exact_runs import EagerLoop
 from cobnut._compiler.tracing.readable import active_tracer, is_sampled
 from cobnut._compiler.tracing.trace import Failure, Tracer
-from cobnut._loops.ode_system import Limits, Population, Problem, Solution
 from cobnut._loops.plain_ode import solve_in_python
+from cobnut._loops.stepping.ode_system import Limits, Population, Problem, Solution
 from cobnut._loops.switches import Field, mark_as_time, suspend_watching
 from cobnut._loops.traced_ode import trace_ode, trace_population
 from cobnut._loops.vmapped_ode import population_of

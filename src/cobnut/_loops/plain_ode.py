@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cobnut._loops.jumps import finite_or_zero, time_per_gap
-from cobnut._loops.ode_solver import Solver
-from cobnut._loops.ode_system import Parts, Problem, Solution
+from cobnut._loops.stepping.jumps import finite_or_zero, time_per_gap
+from cobnut._loops.stepping.ode_solver import Solver
+from cobnut._loops.stepping.ode_system import Parts, Problem, Solution
+from cobnut._loops.stepping.tolerance import generic_vector
 from cobnut._loops.switches import Field, for_autograd, watch
-from cobnut._loops.tolerance import generic_vector
 
 
 def solve_in_python(problem: Problem) -> Solution:

@@ -1,7 +1,7 @@
 """Marks a sequential loop in the tracer's graph. The body runs once, on the first iteration's values."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -71,6 +71,17 @@ class TracedLoop:
             each._replace(happened=flags.any()) for each, flags in zip(inside, results[end:], strict=True)
         ]
         return results[: len(states)], results[len(states) : end]
+
+
+def repeat(
+    tracer: Tracer, step: Callable[[Sequence[Tensor]], Sequence[Tensor]], state: Sequence[Tensor], most: int
+) -> list[Tensor]:
+    """Steps while `state[0]` is true. No gradient passes through it."""
+    loop = TracedLoop(tracer, most)
+    with loop.body():
+        states = [loop.state(each) for each in state]
+        following = step([each.value for each in states])
+    return loop.close(states, following, conditional=True)[0]
 
 
 class Reads:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from cobnut._compiler.build.buffers import is_tiny
 from cobnut._compiler.tracing.trace import Tracer
-from cobnut._loops.jumps import time_per_gap
 from cobnut._loops.ode_blocks import GradientCuts, Probe, by_view, independent_blocks
-from cobnut._loops.ode_solver import Solver
-from cobnut._loops.ode_system import Parts, Population, Problem, Solution
+from cobnut._loops.stepping.jumps import time_per_gap
+from cobnut._loops.stepping.ode_solver import Solver
+from cobnut._loops.stepping.ode_system import Parts, Population, Problem, Solution
 from cobnut._loops.switches import Field, for_autograd, noting_times, watch
-from cobnut._loops.traced_loop import Reads, TracedLoop, check_first_order, partial_gradients
+from cobnut._loops.traced_loop import Reads, TracedLoop, check_first_order, partial_gradients, repeat
 from cobnut._support.torch_internals import guarded, untraced
 
 
@@ -198,11 +198,7 @@ class _Traced:
         return torch.where(condition, if_true, if_false)
 
     def repeat(self, step: Callable[[Parts], Parts], state: Parts, most: int) -> Parts:
-        loop = TracedLoop(self._tracer, most)
-        with loop.body():
-            states = [loop.state(each) for each in state]
-            following = step([each.value for each in states])
-        return loop.close(states, following, conditional=True)[0]
+        return repeat(self._tracer, step, state, most)
 
     def each(
         self, step: Callable[[Parts, Tensor], tuple[Parts, Parts]], state: Parts, ends: Tensor

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cobnut._compiler.ir.graph import map_leaves
-from cobnut._loops.ode_system import Population, Problem
+from cobnut._loops.stepping.ode_system import Population, Problem
 from cobnut._support.torch_internals import VmapLevel, guarded
 
 

@@ -17,7 +17,7 @@ from cobnut._stan.syntax import nodes as n
 class Declared(NamedTuple):
     """A variable, or one member of a tuple."""
 
-    name: str  # A member's is as in Stan's CSV files, such as "pair:1".
+    name: str  # A member's is like "pair:1", or "pairs[]:1" in an array of tuples.
     sized: n.SizedType
     variable: Variable
     declaration: n.Declaration
@@ -52,8 +52,9 @@ class Declared(NamedTuple):
 
 
 def leaves_of(name: str, sized: n.SizedType) -> Iterator[tuple[str, n.SizedType]]:
+    axes = f"[{',' * (len(sized.array_sizes) - 1)}]" if sized.array_sizes else ""
     for number, member in enumerate(sized.members, 1):
-        yield from leaves_of(f"{name}:{number}", member)
+        yield from leaves_of(f"{name}{axes}:{number}", member)
     if not sized.members:
         yield name, sized
 
@@ -79,6 +80,6 @@ def run_block(interpreter: Interpreter, statements: Sequence[n.Statement]) -> li
         if isinstance(each, n.Declaration) and each.name not in interpreter.scope:
             interpreter.declare(each)
     declared = declared_by(interpreter, statements)
-    for each in declared:
-        each.check(interpreter)
+    for variable in declared:
+        variable.check(interpreter)
     return declared

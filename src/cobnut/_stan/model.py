@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -118,11 +119,12 @@ class StanModel(Program):
         """Data that only the model block reads, such as the outcomes of new rows, may be left out."""
         others = [statements for name, statements in self._program.blocks.items() if name != "model"]
         used = {each.name for each in walk(others) if isinstance(each, n.Variable)}
-        declared = (each.name for each in self._program.blocks["data"] if isinstance(each, n.Declaration))
         unused = [
-            name
-            for name in declared
-            if name not in used and not any(each.partition(":")[0] == name for each in entries)
+            each.name
+            for each in self._program.blocks["data"]
+            if isinstance(each, n.Declaration)
+            and each.name not in used
+            and entries.keys().isdisjoint(dict(leaves_of(each.name, each.sized)))
         ]
         values, labelled = (
             {name: each.value for name, each in entries.items()},
@@ -133,10 +135,10 @@ class StanModel(Program):
 
 def _read(data: Data, name: str) -> Entry | None:
     """A tuple's member is an entry of its own in a fit's data, and a part of one in a user's."""
-    whole, *members = name.split(":")
+    whole, *members = re.findall(r"\w+", name)
     if not members or find_entry(data, name) or not (own := find_entry(data, whole)):
         return read_entry(data, name, torch.float64)
-    return read_entry(Data({name: member_of(name, raw_entry(data, own), members)}), name, torch.float64)
+    return read_entry(Data({name: member_of(name, raw_entry(data, own))}), name, torch.float64)
 
 
 def from_stan(program: str | os.PathLike[str]) -> StanModel:

@@ -20,7 +20,7 @@ from cobnut._stan.planning.sums import Addends
 from cobnut._stan.syntax.positions import Position
 
 _MAKERS: dict[Op, Callable[..., Any]] = {each.density: each.of for each in CONTINUOUS.values() if each.may_be_prior}
-_MAKERS |= {op: lambda _, *args, make=make: make(*args) for op, make in NORMALS.items()}  # type: ignore[misc]
+_MAKERS |= {op: lambda _, *args, make=make: make(*args) for op, make in NORMALS.items()}
 
 
 class Prior(NamedTuple):

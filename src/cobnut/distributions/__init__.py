@@ -23,14 +23,13 @@ from cobnut.distributions._combinators.zero_modified import Hurdle, ZeroInflated
 from cobnut.distributions._continuous.bernoulli import ContinuousBernoulli, RelaxedBernoulli
 from cobnut.distributions._continuous.beta import Beta
 from cobnut.distributions._continuous.cauchy import Cauchy, HalfCauchy
-from cobnut.distributions._continuous.ex_gaussian import ExGaussian
 from cobnut.distributions._continuous.fisher_snedecor import FisherSnedecor
 from cobnut.distributions._continuous.gamma import Chi2, Exponential, Gamma, InverseGamma
 from cobnut.distributions._continuous.gumbel import Gumbel
 from cobnut.distributions._continuous.kumaraswamy import Kumaraswamy
 from cobnut.distributions._continuous.laplace import AsymmetricLaplace, Laplace
 from cobnut.distributions._continuous.logistic import Logistic, LogLogistic
-from cobnut.distributions._continuous.normal import HalfNormal, LogNormal, Normal, SkewNormal
+from cobnut.distributions._continuous.normal import ExGaussian, HalfNormal, LogNormal, Normal, SkewNormal
 from cobnut.distributions._continuous.pareto import GeneralizedPareto, Pareto
 from cobnut.distributions._continuous.student_t import HalfStudentT, StudentT
 from cobnut.distributions._continuous.uniform import Uniform

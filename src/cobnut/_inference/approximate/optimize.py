@@ -8,7 +8,7 @@ from torch import Tensor
 from cobnut._inference.approximate.modes import find_modes
 from cobnut._inference.approximate.objective import Objective
 from cobnut._inference.engines.settings import checked_seed, derived_seed
-from cobnut._inference.run.inits import Init, read_init
+from cobnut._inference.starts.inits import Init, read_init
 from cobnut._model.run import Run
 from cobnut._model.running import ModelOrPath, on_host
 from cobnut._model.terms import Term, TermKind

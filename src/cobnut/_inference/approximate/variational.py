@@ -10,7 +10,7 @@ from cobnut._inference.approximate.objective import Objective
 from cobnut._inference.approximate.pathfinder import best_normals, other_mode
 from cobnut._inference.approximate.resampling import Approximation, Proposals, check_memory
 from cobnut._inference.engines.settings import checked_count, checked_seed
-from cobnut._inference.run.inits import Init, read_init
+from cobnut._inference.starts.inits import Init, read_init
 from cobnut._model.running import ModelOrPath, on_host
 from cobnut._results import Fit
 

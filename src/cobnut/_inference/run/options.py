@@ -15,7 +15,7 @@ from cobnut._inference.engines.moments import batches_for
 from cobnut._inference.engines.settings import Settings, checked_seed
 from cobnut._inference.nuts.settings import NutsSettings
 from cobnut._inference.run.goal import Goal, goal_of
-from cobnut._inference.run.inits import read_init
+from cobnut._inference.starts.inits import read_init
 from cobnut._inference.warmup.metric_choice import METRICS
 from cobnut._model.running import check_dtype
 from cobnut._runtime import open_target, parse_device

@@ -10,10 +10,10 @@ import torch
 from cobnut._density.generating import Generation
 from cobnut._density.traced import TracedModel
 from cobnut._inference.run.generated import simulate
-from cobnut._inference.run.inits import Init
 from cobnut._inference.run.job import Job
 from cobnut._inference.run.options import options_of
 from cobnut._inference.run.resuming import as_first_begun, stored_seed
+from cobnut._inference.starts.inits import Init
 from cobnut._model.running import ModelOrPath, on_host
 from cobnut._results import Fit
 from cobnut._stan.paths import as_model

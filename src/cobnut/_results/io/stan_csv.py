@@ -1,10 +1,11 @@
 """A fit as CmdStan would have written it: for each chain a CSV file, and the JSON file that cmdstanpy 2 looks for."""
 
+import itertools
 import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +74,8 @@ def write(folder: str | os.PathLike[str], contents: Contents) -> list[Path]:
     zeros = torch.zeros(()).expand(chains, draws)
     stat_columns = list(_STATS) if is_nuts else ["lp__", "accept_stat__"]
     leading = {column: stats.get(_STATS[column], zeros) for column in stat_columns}
-    header = ",".join([*leading, *_columns(posterior)])
+    columns, order = _columns(posterior)
+    header, order = ",".join([*leading, *columns]), [*range(len(leading)), *(len(leading) + each for each in order)]
     facts = {
         "draws": draws,
         "warmup": contents.facts.warmup or 1,  # cmdstanpy 1 refuses 0.
@@ -89,7 +91,8 @@ def write(folder: str | os.PathLike[str], contents: Contents) -> list[Path]:
         with replacing(path) as file:
             file.write(f"{head}{header}\n{adaptation}".encode())
             for start in range(0, draws, step):
-                np.savetxt(file, np.hstack([_by_column(each[start : start + step]) for each in series]), "%.17g", ",")
+                rows = np.hstack([_by_column(each[start : start + step]) for each in series])
+                np.savetxt(file, rows[:, order], "%.17g", ",")
             file.write(_TIMES.format(contents.facts.timings.get("sample", 0)).encode())
         with replacing(path.with_name(f"{path.stem}_config.json")) as file:
             file.write(json.dumps(_configuration(path.name, chain + 1, facts), indent=1).encode())
@@ -107,17 +110,30 @@ def _by_column(draws: Tensor) -> np.ndarray:
     return draws.numpy(force=True).astype(np.float64).reshape((len(draws), draws.shape[1:].numel()), order="F")
 
 
-def _columns(posterior: Posterior) -> Iterable[str]:
+def _columns(posterior: Posterior) -> tuple[list[str], list[int]]:
+    """Their names in Stan's order, and where each lies among those of `_by_column`. Only tuples differ in that."""
+    names, keys, firsts = [], [], dict[str, int]()
     for name, own in stan_names(list(posterior.draws)).items():
-        for index in np.ndindex(*reversed(posterior.draws[name].shape[2:])):
-            yield ".".join([own, *(str(place + 1) for place in reversed(index))])
+        levels, shape = re.findall(r"(\w+)(\[,*\])?", own), posterior.draws[name].shape[2:]
+        ranks = [max(len(axes) - 1, 0) for _, axes in levels[:-1]]
+        numbers = [firsts.setdefault(levels[0][0], len(firsts)), *(int(member) for member, _ in levels[1:])]
+        ends = [0, *itertools.accumulate(ranks), len(shape)]
+        for index in np.ndindex(*reversed(shape)):
+            parts = [index[::-1][start:end] for start, end in itertools.pairwise(ends)]
+            spelled = (
+                "".join([word, *(f".{at + 1}" for at in part)]) for (word, _), part in zip(levels, parts, strict=True)
+            )
+            names.append(":".join(spelled))
+            keys.append([(number, part[::-1]) for number, part in zip(numbers, parts, strict=True)])
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return [names[place] for place in order], order
 
 
 def stan_names(names: list[str]) -> dict[str, str]:
     """Stan's identifiers, so that no name is taken for an index, a statistic or a spreadsheet's formula."""
 
     def usable(name: str) -> str:
-        if re.fullmatch(r"[A-Za-z]\w*(:\d+)+", name, re.ASCII):  # A member of a tuple.
+        if re.fullmatch(r"[A-Za-z]\w*((\[,*\])?:\d+)+", name, re.ASCII):  # A member of a tuple.
             return name
         plain = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
         plain = re.sub("__+$", "_", re.sub("[^A-Za-z0-9_]", "_", plain))

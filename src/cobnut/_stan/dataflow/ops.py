@@ -88,9 +88,8 @@ INPUT = Op(torch.clone)
 ALIAS = Op(torch.clone)
 """Stands for elements that are not yet known, and is gone once they are."""
 
-ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE = map(
-    arithmetic, (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
-)
+ADD, SUBTRACT, MULTIPLY, DIVIDE = map(arithmetic, (operator.add, operator.sub, operator.mul, operator.truediv))
+NEGATE = arithmetic(operator.neg)
 EQUAL, UNEQUAL, LESS, AT_MOST = map(arithmetic, (operator.eq, operator.ne, operator.lt, operator.le))
 AND = Op(operator.and_, flags=2, in_numpy=np.logical_and)
 OR = Op(operator.or_, flags=2, in_numpy=np.logical_or)

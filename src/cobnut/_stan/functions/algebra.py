@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.tracing.factors import note_factor
+from cobnut._loops.stepping.tolerance import generic_vector
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, number
 from cobnut._stan.dataflow.ops import Op
@@ -41,7 +42,7 @@ def _times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _solve(matrix: Tensor, sides: Tensor) -> Tensor:
     batch = torch.broadcast_tensors(matrix[..., :0, :0], sides[..., :0, :0])[0].shape[:-2]
-    return torch.linalg.solve_ex(matrix, sides.expand(*batch, -1, -1)).result  # type: ignore[no-any-return]
+    return torch.linalg.solve_ex(matrix, sides.expand(*batch, -1, -1)).result
 
 
 PRODUCT, TIMES_VECTOR = Op(_product, "(m,k),(k,n)->(m,n)"), Op(_times_vector, "(m,k),(k)->(m)")
@@ -94,7 +95,7 @@ def _solve_covariance(use: Use, matrix: Array, sides: Array) -> Array:
 
 def _symmetrised(matrix: Array) -> Array:
     """From its lower triangle."""
-    return np.where(np.tri(*matrix.shape[1:], dtype=bool), matrix, _turned(matrix))
+    return np.where(np.tri(*matrix.shape[1:], dtype=np.bool_), matrix, _turned(matrix))
 
 
 def _outer(use: Use, matrix: Array) -> Array:
@@ -196,6 +197,13 @@ def _finite(function: Callable[[Tensor], tuple[Tensor, ...]]) -> Callable[[Tenso
     return guarded
 
 
+def _signed_eigh(matrix: Tensor) -> tuple[Tensor, ...]:
+    """The signs are fixed by a rule, since a kernel and LAPACK must agree on them."""
+    values, vectors = torch.linalg.eigh(matrix)
+    leanings = (generic_vector(matrix.new_empty(matrix.shape[-1])).unsqueeze(-1) * vectors).sum(-2, keepdim=True)
+    return torch.where(leanings < 0, -vectors, vectors), values
+
+
 def _svd(matrix: Tensor) -> tuple[Tensor, ...]:
     u, values, vh = torch.linalg.svd(matrix, full_matrices=False)
     return u, values, vh.mT
@@ -204,12 +212,12 @@ def _svd(matrix: Tensor) -> tuple[Tensor, ...]:
 _qr = _decomposition(functools.partial(_signed_qr, mode="complete"), lambda m, n, _: [(m, m), (m, n)])
 _qr_thin = _decomposition(functools.partial(_signed_qr, mode="reduced"), lambda m, n, k: [(m, k), (k, n)])
 _singular = _decomposition(_finite(_svd), lambda m, n, k: [(m, k), (k,), (n, k)])
-_eigh = _decomposition(_finite(lambda x: tuple(torch.linalg.eigh(x))[::-1]), lambda m, n, _: [(m, n), (n,)])
+_eigh = _decomposition(_finite(_signed_eigh), lambda m, n, _: [(m, n), (n,)])
 
 
 def _eigen(use: Use, matrix: Array) -> tuple[Array, ...]:
     check_symmetric(use, "the matrix", _square(use, matrix))
-    return _eigh(use, matrix)  # type: ignore[no-any-return]
+    return _eigh(use, matrix)
 
 
 def _part(decomposition: Builtin, place: int) -> Builtin:
@@ -277,7 +285,7 @@ def _identity_like(use: Use, matrix: Array) -> Array:
 
 
 def _lower(matrix: Array) -> Array:
-    return np.where(np.tri(*matrix.shape[1:], dtype=bool), matrix, 0.0)
+    return np.where(np.tri(*matrix.shape[1:], dtype=np.bool_), matrix, 0.0)
 
 
 ALGEBRA = table(

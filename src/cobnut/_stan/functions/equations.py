@@ -71,7 +71,7 @@ def _for_each(function: Callable[..., Tensor], args: Sequence[Tensor], ranks: Se
 
 def ode_op(tolerances: Tolerances, callback: Callback) -> Op:
     def one(start: Tensor, origin: Tensor, times: Tensor, *args: Tensor) -> Tensor:
-        limits = tolerances._asdict() | {"rtol": max(tolerances.rtol, 100 * torch.finfo(start.dtype).eps)}
+        limits = tolerances._replace(rtol=max(tolerances.rtol, 100 * torch.finfo(start.dtype).eps))._asdict()
         return odeint(callback, start, times, *args, t0=origin, **limits)
 
     def solve(*args: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def root_op(callback: Callback) -> Op:
         weights = {1: 8 / 12, -1: -8 / 12, 2: -1 / 12, -2: 1 / 12}
         changes = sum(weight * values(y + times * moves, fixed) for times, weight in weights.items())
         jacobian = torch.as_tensor(changes).movedim(0, -1) / nudges.unsqueeze(-2)
-        return torch.linalg.solve_ex(jacobian, errors.unsqueeze(-1)).result.squeeze(-1)  # type: ignore[no-any-return]
+        return torch.linalg.solve_ex(jacobian, errors.unsqueeze(-1)).result.squeeze(-1)
 
     def solve(guess: Tensor, *args: Tensor) -> Tensor:
         ranks = op.ranks(1 + len(args))

@@ -131,7 +131,7 @@ class _Shifted:
         return lambda y: getattr(self._family, method)(y - self._shift)
 
     def sample(self) -> Tensor:
-        return self._family.sample() + self._shift  # type: ignore[no-any-return]
+        return self._family.sample() + self._shift
 
 
 def _discrete_range(low: Tensor, high: Tensor) -> _Shifted:

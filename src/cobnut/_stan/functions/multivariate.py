@@ -68,7 +68,7 @@ def _categorical_rng(use: Use, chances: Array) -> Array:
 
 def _ordinal(family: Any, latent: Callable[[Tensor], Tensor]) -> tuple[Builtin, Builtin]:
     def log_mass(y: Tensor, predictor: Tensor, cuts: Tensor) -> Tensor:
-        return family(predictor, cuts).log_prob((y - 1).clamp(0, cuts.shape[-1]))  # type: ignore[no-any-return]
+        return family(predictor, cuts).log_prob((y - 1).clamp(0, cuts.shape[-1]))
 
     mass = Op(log_mass, "(),(),(n)->()")
     draw = Op(lambda eta, cuts: (cuts < (eta + latent(eta)).unsqueeze(-1)).sum(-1) + 1, "(),(n)->()", is_random=True)
@@ -183,7 +183,8 @@ def _elliptical(name: str, family: Any, argument: str) -> list[tuple[str, Builti
 
 def _multi_gp(argument: str) -> Builtin:
     def log_density(y: Tensor, matrix: Tensor, weights: Tensor) -> Tensor:
-        normal = D.MultivariateNormal(y.new_zeros(y.shape[-1]), **{argument: matrix.unsqueeze(-3)})
+        covariance: dict[str, Any] = {argument: matrix.unsqueeze(-3)}
+        normal = D.MultivariateNormal(y.new_zeros(y.shape[-1]), **covariance)
         return (normal.log_prob(y * weights.sqrt().unsqueeze(-1)) + y.shape[-1] / 2 * weights.log()).sum(-1)
 
     op = Op(log_density, "(m,n),(n,n),(m)->()")
@@ -256,7 +257,7 @@ def _glm(name: str, place: int) -> Builtin:
     def builtin(use: Use, *args: Array) -> Array:
         x, intercept, weights = args[place : place + 3]
         predictor = use.elementwise(ops.ADD, _linear(use, x, weights), intercept)
-        return FAMILIES[name](use, *args[:place], predictor, *args[place + 3 :])  # type: ignore[no-any-return]
+        return FAMILIES[name](use, *args[:place], predictor, *args[place + 3 :])
 
     return builtin
 

@@ -49,7 +49,7 @@ def _whole(op: Op) -> Builtin:
 
 
 def _divide(use: Use, first: Array, second: Array) -> Array:
-    return (_whole(_QUOTIENT) if use.types == (INT, INT) else pointwise(ops.DIVIDE))(use, first, second)  # type: ignore[no-any-return]
+    return (_whole(_QUOTIENT) if use.types == (INT, INT) else pointwise(ops.DIVIDE))(use, first, second)
 
 
 def _power(use: Use, base: Array, exponent: Array) -> Array:

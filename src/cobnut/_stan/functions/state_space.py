@@ -50,7 +50,7 @@ def _states(logs: Tensor, moves: Tensor, first: Tensor) -> Tensor:
         return moves.take_along_dim(state[..., None, None] - 1, -1).squeeze(-1), state
 
     chances = _filtered(logs, moves, first)[0]
-    return scan(step, torch.ones_like(chances[0]), chances.flip(0))[1].flip(0).movedim(0, -1)  # type: ignore[no-any-return]
+    return scan(step, torch.ones_like(chances[0]), chances.flip(0))[1].flip(0).movedim(0, -1)
 
 
 def _hidden_markov(op: Op) -> Builtin:
@@ -77,7 +77,7 @@ def _kalman(y: Tensor, design: Tensor, moves: Tensor, noise: Tensor, shocks: Ten
 
     matrices = (y, design, moves, noise, shocks, first[0].unsqueeze(-1), first[1])
     *_, mean, covariance = _expanded(*((each, 2) for each in matrices))
-    return scan(step, (mean, covariance), y.movedim(-1, 0))[1].sum(0)  # type: ignore[no-any-return]
+    return scan(step, (mean, covariance), y.movedim(-1, 0))[1].sum(0)
 
 
 _KALMAN = Op(_kalman, "(r,t),(n,r),(n,n),(r,r),(n,n),(n),(n,n)->()")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from cobnut._stan.interpreter.windows import MEASURES
 from cobnut._stan.syntax import nodes as n
 
 
@@ -72,6 +73,13 @@ def _breaks(item: Any) -> bool:
     if isinstance(item, n.Jump):
         return item.kind == "break"
     return isinstance(item, n.Block | n.If | list) and any(map(_breaks, _children(item)))
+
+
+def values_read(item: Any) -> set[str]:
+    """The variables whose values it reads, and not just their sizes."""
+    if isinstance(item, n.Call) and item.name in MEASURES and isinstance(item.arguments[0], n.Variable):
+        return set()
+    return {item.name} if isinstance(item, n.Variable) else set().union(*map(values_read, _children(item)))
 
 
 def effects_of(body: n.Block) -> Effects:

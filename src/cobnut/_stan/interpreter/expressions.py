@@ -62,7 +62,7 @@ class Expressions(abc.ABC):
                 return self._target(expression)
         places = self.locate(expression)
         machine.at(expression, "load")
-        return each_member(lambda place: place.load(machine), places)  # type: ignore[no-any-return]
+        return each_member(lambda place: place.load(machine), places)
 
     def _builtin(self, use: n.Expression, name: str, arguments: list[n.Expression]) -> Value:
         values = list(map(self.array, arguments))
@@ -76,7 +76,7 @@ class Expressions(abc.ABC):
     def bound(self, argument: n.Expression) -> Variables:
         """A function cannot change its arguments, so a variable is passed as it is."""
         is_variable = isinstance(argument, n.Variable)
-        return self.scope[argument.name] if is_variable else self.held(self.evaluate(argument))  # type: ignore[attr-defined, no-any-return]
+        return self.scope[argument.name] if is_variable else self.held(self.evaluate(argument))  # type: ignore[attr-defined]
 
     def locate(self, expression: n.Expression) -> Any:
         """Its `Places`."""
@@ -162,7 +162,7 @@ class Expressions(abc.ABC):
                 whole[places], is_filled[places] = array, True
             return whole
 
-        return each_member(merge, *(value for _, value in results))  # type: ignore[no-any-return]
+        return each_member(merge, *(value for _, value in results))
 
     def _collection(self, collection: n.Collection) -> Value:
         values = list(map(self.evaluate, collection.elements))
@@ -175,7 +175,7 @@ class Expressions(abc.ABC):
                 raise self.machine.error("These elements differ in size. Give them one size.")
             return np.stack(np.broadcast_arrays(*arrays), 1)
 
-        return each_member(stacked, *values) if values else np.zeros((1, 0))  # type: ignore[no-any-return]
+        return each_member(stacked, *values) if values else np.zeros((1, 0))
 
     def _target(self, use: n.Target) -> Array:
         """A loop that reads it takes its turns one by one, so there is one lane."""

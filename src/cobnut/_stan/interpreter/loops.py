@@ -12,7 +12,7 @@ import numpy as np
 
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, has_boxes, number
-from cobnut._stan.interpreter.effects import effects_of
+from cobnut._stan.interpreter.effects import effects_of, values_read
 from cobnut._stan.interpreter.statements import Statements
 from cobnut._stan.interpreter.tuples import Variables, each_member, members
 from cobnut._stan.machine.lanes import Lanes
@@ -34,9 +34,12 @@ _effects_of = functools.lru_cache(4096)(effects_of)
 class Loops(Statements):
     def run_loop(self, loop: n.For | n.While) -> None:
         if isinstance(loop, n.While):
-            return self._one_by_one(loop, lambda _: self._condition(loop), None)
+            return self._one_by_one(loop, lambda _: self._scalar(loop.condition), None)
         machine, (first, last, container) = self.machine, self._range(loop)
-        is_open = has_boxes(first) or has_boxes(last)
+        # Stan reads the end again at every turn.
+        end = getattr(loop.over, "last", None)
+        moving = end if values_read(end).intersection(_effects_of(loop.body).assigned) else None
+        is_open = has_boxes(first) or has_boxes(last) or moving
         if not is_open and (last < first).all():
             return
         while not (is_open or self._must_take_turns(loop)):
@@ -48,11 +51,11 @@ class Loops(Statements):
             machine.at(loop, "index")
             return machine.apply(ops.ADD, ends[0].read(machine, None), number(turn))
 
-        self._one_by_one(
-            loop,
-            lambda turn: machine.apply(ops.AT_MOST, index(turn), ends[1].read(machine, None)),
-            lambda turn: self._item(loop, container, index(turn)),
-        )
+        def goes_on(turn: int) -> Array:
+            last = self._scalar(moving) if moving else ends[1].read(machine, None)
+            return machine.apply(ops.AT_MOST, index(turn), last)
+
+        self._one_by_one(loop, goes_on, lambda turn: self._item(loop, container, index(turn)), is_bounded=not is_open)
 
     def _range(self, loop: n.For) -> tuple[Array, Array, Variables | None]:
         """The first and the last index, and a copy of the container if it runs over one."""
@@ -70,7 +73,7 @@ class Loops(Statements):
         machine.at(loop, "item")
         if container is None:
             return Variable(index, machine.lanes)
-        return self.held(each_member(lambda each: Place.of(each).indexed(machine, [index]).load(machine), container))  # type: ignore[no-any-return]
+        return self.held(each_member(lambda each: Place.of(each).indexed(machine, [index]).load(machine), container))
 
     def _must_take_turns(self, loop: n.For) -> bool:
         machine, effects = self.machine, _effects_of(loop.body)
@@ -167,17 +170,22 @@ class Loops(Statements):
             return None
         return [frame.loop for each in verdicts for frame in each.carrying]
 
-    def _condition(self, loop: n.While) -> Array:
+    def _scalar(self, expression: n.Expression) -> Array:
+        """Within a loop's turns, where a split by size cannot run the whole statement again."""
         outer, whole = self.machine.lanes, np.zeros(len(self.machine.lanes))
 
         def fill() -> None:
-            whole[outer.places_of(self.machine.lanes)] = self.array(loop.condition)
+            whole[outer.places_of(self.machine.lanes)] = self.array(expression)
 
         self.by_size(fill)
         return whole
 
     def _one_by_one(
-        self, loop: n.For | n.While, condition: Callable[[int], Array], item: Callable[[int], Variables] | None
+        self,
+        loop: n.For | n.While,
+        condition: Callable[[int], Array],
+        item: Callable[[int], Variables] | None,
+        is_bounded: bool = False,
     ) -> None:
         machine, outer, saved = self.machine, self.machine.lanes, self.jumps
         exits, returns, masked = list[Lanes](), len(self.returns), 0
@@ -190,9 +198,9 @@ class Loops(Statements):
                 if machine.lanes.branch is not outer.branch:
                     recent = machine.lanes.facts[len(outer.facts) :][-_RECENT_FACTS:]
                     machine.lanes = replace(machine.lanes, facts=outer.facts + recent)
-                    masked += item is None or has_boxes(goes_on)
-                if machine.lanes:
-                    self._limit(loop, turn, masked)
+                    masked += 1
+                if machine.lanes and not is_bounded:
+                    self._limit(turn, masked)
                 if not (inside := machine.lanes):
                     break
                 self.jumps = {"break": exits, "continue": []}
@@ -210,7 +218,7 @@ class Loops(Statements):
         machine.at(loop, "end")
         machine.lanes = outer if len(self.returns) == returns else machine.join(outer, exits)
 
-    def _limit(self, loop: n.For | n.While, turn: int, masked: int) -> None:
+    def _limit(self, turn: int, masked: int) -> None:
         """Ends the lanes that may not take another turn."""
         machine, lanes = self.machine, self.machine.lanes
         if masked and machine.leaves_draws_open and lanes.guard is not None:
@@ -222,13 +230,12 @@ class Loops(Statements):
             )
             machine.require(number(0), message)
             machine.lanes = lanes.none()
-        elif isinstance(loop, n.While):
-            if turn == MOST_TURNS:
-                raise machine.error(
-                    f"This loop has not ended after {MOST_TURNS:,} turns, which is the limit. Check its condition."
-                )
-            if machine.failures:  # Their values mean nothing, and might never end it.
-                failed = np.concatenate([each.lanes.within(machine.root) for each in machine.failures])
-                if machine.open_loops and not machine.has_draws:
-                    raise machine.failures[0].error
-                machine.lanes = lanes.where(~np.isin(lanes.within(machine.root), failed))
+        elif turn == MOST_TURNS:
+            raise machine.error(
+                f"This loop has not ended after {MOST_TURNS:,} turns, which is the limit. Check its end."
+            )
+        elif machine.failures:  # Their values mean nothing, and might never end it.
+            if not machine.has_draws:
+                raise machine.failures[0].error
+            failed = np.concatenate([each.lanes.within(machine.root) for each in machine.failures])
+            machine.lanes = lanes.where(~np.isin(lanes.within(machine.root), failed))

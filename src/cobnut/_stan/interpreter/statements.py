@@ -175,7 +175,7 @@ class Statements(Expressions):
             if callee.function:
                 return self.invoke(callee, callee.function, list(map(self.held, arguments)))  # type: ignore[return-value]
             types = (REAL, *types_of(callee.arguments[1:])) if by_element else types_of(callee.arguments)
-            return call_builtin(machine, callee.name, types, arguments, by_element)  # type: ignore[no-any-return]
+            return call_builtin(machine, callee.name, types, arguments, by_element)
 
         density = apply(call, values, by_element=False)
         tails = {}

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from cobnut._stan.dataflow import ops
+from cobnut._stan.dataflow.batching import in_best_batch
 from cobnut._stan.dataflow.boxes import Array, bits, compact, has_boxes, is_all, is_box
 from cobnut._stan.dataflow.graph import Graph, Site
 from cobnut._stan.dataflow.ops import Op, Shape
-from cobnut._stan.dataflow.repeats import without_repeats
 from cobnut._stan.machine.journal import Hints
 from cobnut._stan.machine.lanes import Fact, Frame, Lanes, Ragged
 from cobnut._stan.syntax import nodes as n
@@ -73,7 +73,7 @@ class Machine:
 
     def site(self) -> Site:
         self._count += 1
-        return Site((self.calls, self._node, self._role, self._count), self._node and self._node.position)
+        return Site((self.calls, self._node, self._role, self._count), self._node.position if self._node else None)
 
     def tick(self) -> int:
         self._clock += 1
@@ -137,7 +137,7 @@ class Machine:
         if op.is_random:
             elements = self.graph.add(op, small, own, core, site).elements()
         else:
-            elements = without_repeats(self.graph, op, small, own, core, site)
+            elements = in_best_batch(self.graph, op, small, own, core, site)
         lanes = ones if own[: len(loops)] == ones else loops
         return np.broadcast_to(elements, lanes + batch[1:] + core).reshape(math.prod(lanes), *batch[1:], *core)
 

@@ -94,7 +94,7 @@ class Gathers:
             tensor = _permuted(values.tensors[node][..., *basic], lead, [*indexed, *sliced])
             if indexed:
                 tensor = as_real(tensor).flatten(lead, lead + len(indexed) - 1)
-                tensor = tensor[*[slice(None)] * lead, values.constant(index)]
+                tensor = tensor[(slice(None),) * lead + (values.constant(index),)]
             return _permuted(tensor, lead, np.argsort(axes).tolist()).reshape(values.lead + places.shape)
 
         return make

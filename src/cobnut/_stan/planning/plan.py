@@ -48,7 +48,7 @@ class Plan:
                 self._steps.append(functools.partial(_compute, node, args))
 
     def by_node(self, elements: Array, weights: Array | None = None) -> Iterator[tuple[Node, Array, Array]]:
-        """Flat elements, with their total weights. All of a node's keep its shape, and so share its loop in a kernel."""
+        """Flat elements, with their total weights. A whole node keeps its shape, and so its loop in a kernel."""
         for node, where, places in self._graph.by_node(self._graph.resolved(elements)):
             own = np.bincount(places, None if weights is None else weights[where], node.size).reshape(node.shape)
             yield (node, node.elements(), own) if own.all() else (node, node.elements()[own != 0], own[own != 0])

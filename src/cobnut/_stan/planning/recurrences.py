@@ -31,7 +31,8 @@ class Recurrence:
         self._series: dict[Gather, None] = {}
         self._fixed: dict[Gather, None] = {}
         lags = dict.fromkeys(nodes, 0)
-        for arg in (arg for node in nodes for arg in node.args):
+        args = {node: [np.broadcast_to(arg, (self._length, *arg.shape[1:])) for arg in node.args] for node in nodes}
+        for arg in (arg for each in args.values() for arg in each):
             for source, _, lag, _ in self._reads(arg):
                 lags[source] = max(lags[source], int(lag.max()))
         self._now = {each: self._local.add(INPUT, [], each.batch[1:], each.core, each.site) for each in nodes}
@@ -41,7 +42,7 @@ class Recurrence:
             if lag
         }
         self._before = np.full(self._local.size, IDLE)  # What the windows hold before the first step.
-        self._args = {each: [self._plan(arg, arg.ndim - len(each.batch)) for arg in each.args] for each in nodes}
+        self._args = {each: [self._plan(arg, arg.ndim - len(each.batch)) for arg in args[each]] for each in nodes}
         self._first = [
             gathers.of(_filled(self._before[each.start : each.start + each.size]).reshape(each.shape))
             for each in self._past.values()
@@ -68,9 +69,9 @@ class Recurrence:
         is_outside = (local < 0) & (bits(arg) != bits(IDLE))
         if layers and len(layers) == 1 and self._starts_windows(layers[0][0], arg, is_outside):
             is_outside = np.zeros_like(is_outside)
-        choices = [(self._from_outside(np.where(is_outside, arg, IDLE), core_rank), is_outside)] * bool(
-            is_outside.any()
-        )
+        choices: list[tuple[Callable[[Values], Tensor], Array]] = []
+        if is_outside.any():
+            choices.append((self._from_outside(np.where(is_outside, arg, IDLE), core_rank), is_outside))
         if layers:
             choices += [(self._gathers.of(box(_any_for_missing(each)), core_rank), used) for each, used in layers]
         else:
@@ -133,7 +134,7 @@ class Recurrence:
         windows = list(self._past.values())
         first = [each.expanded(values, window.shape) for each, window in zip(self._first, windows, strict=True)]
 
-        def step(carry: tuple[Tensor, ...], items: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], ...]:
+        def step(carry: tuple[Tensor, ...], items: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
             inner = values.inner()
             tensors = inner.tensors
             tensors.update([*fixed.items(), *zip(self._series, items[1:], strict=True)])

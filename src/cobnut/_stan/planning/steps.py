@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cobnut._stan.dataflow.boxes import Array, compact
+from cobnut._stan.dataflow.boxes import Array, compact, has_boxes
 from cobnut._stan.dataflow.graph import Graph, Node
 
 _MOST_UNROLLED = 48  # Nodes, over all the steps.
@@ -128,7 +128,7 @@ def _regrouped(graph: Graph, node: Node, table: Array) -> Node:
         batch, core = arg.shape[: len(node.batch)], arg.shape[len(node.batch) :]
         rows = np.broadcast_to(np.arange(math.prod(batch)).reshape(batch), node.batch).ravel()[table]
         flat = arg.reshape(math.prod(batch), *core)
-        if len(flat) > 1 and not is_used.all():
+        if (len(flat) > 1 or has_boxes(flat)) and not is_used.all():
             flat, rows = np.concatenate([flat, np.full((1, *core), IDLE)]), np.where(is_used, rows, -1)
         args.append(np.asarray(flat[compact(np.asarray(rows))]))
     new = graph.add(node.op, args, table.shape, node.core, node.site)

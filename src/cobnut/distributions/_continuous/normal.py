@@ -1,4 +1,4 @@
-"""The normal distribution and its relatives: the half-normal, the log-normal and Azzalini's skew normal."""
+"""The normal distribution and its relatives: the half-normal, the log-normal, the skew normal and the ex-Gaussian."""
 
 import math
 
@@ -7,44 +7,24 @@ from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 from torch.distributions import constraints
 
-from cobnut._special.logarithms import log_diff_exp, safe_log
+from cobnut._special.logarithms import log_add_exp, log_diff_exp, safe_log
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.continuous import Continuous, LocationScale, TransformedInTorch
 from cobnut.distributions._base.family import STORED, on_demand
+from cobnut.distributions._base.normal_tails import (
+    ROOT_HALF,
+    log_mills_ratio,
+    log_upper_tail,
+    standard_tail,
+    upper_quantile,
+)
 from cobnut.distributions._base.tail_forms import (
     LOG_TWO,
     magnitude,
     symmetric_quantile,
-    symmetric_tail,
     tail_or_complement,
 )
-
-_ROOT_HALF = math.sqrt(0.5)
-
-
-def log_mills_ratio(t: Tensor) -> Tensor:
-    """log P(Z > t) + t^2 / 2, for t >= 0."""
-    return (0.5 * torch.special.erfcx(t * _ROOT_HALF)).log()
-
-
-def _log_upper_tail(t: Tensor) -> Tensor:
-    """log P(Z > t) for t >= 0. torch's `log_ndtr` is not used, since its gradient loses its digits for large t."""
-    return log_mills_ratio(t) - 0.5 * t * t
-
-
-def standard_tail(z: Tensor, upper: bool) -> Tensor:
-    return symmetric_tail(z, _log_upper_tail, upper)
-
-
-def _upper_quantile(log_tail: Tensor) -> Tensor:
-    """The inverse of `_log_upper_tail`. It uses Newton's method where the tail probability might underflow."""
-    far = log_tail < -60
-    target = torch.where(far, log_tail, -60.0)
-    t = (-2 * target - (-4 * math.pi * target).log()).sqrt()
-    for _ in range(2):
-        t = t + (_log_upper_tail(t) - target) * torch.special.erfcx(t * _ROOT_HALF) * math.sqrt(math.pi / 2)
-    return torch.where(far, t, -torch.special.ndtri(torch.where(far, -1.0, log_tail).exp()))
 
 
 class Normal(LocationScale, torch.distributions.Normal):
@@ -57,7 +37,7 @@ class Normal(LocationScale, torch.distributions.Normal):
         return standard_tail(self._standardised(value), upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
-        return self.loc + self.scale * symmetric_quantile(log_cdf, log_survival, _upper_quantile)
+        return self.loc + self.scale * symmetric_quantile(log_cdf, log_survival, upper_quantile)
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.loc + self.scale * self._normal(shape)
@@ -85,13 +65,13 @@ class HalfNormal(TransformedInTorch, torch.distributions.HalfNormal):
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         z = value / self.scale
         near = z < 0.7
-        smaller = torch.where(near, safe_log((z * _ROOT_HALF).erf()), _log_upper_tail(z) + LOG_TWO)
+        smaller = torch.where(near, safe_log((z * ROOT_HALF).erf()), log_upper_tail(z) + LOG_TWO)
         return tail_or_complement(smaller, near != upper)
 
     def _quantile(self, log_cdf: Tensor, log_survival: Tensor) -> Tensor:
         near = log_cdf < log_survival
-        inner = torch.where(near, log_cdf, -1.0).exp().erfinv() / _ROOT_HALF
-        return self.scale * torch.where(near, inner, _upper_quantile(log_survival - LOG_TWO))
+        inner = torch.where(near, log_cdf, -1.0).exp().erfinv() / ROOT_HALF
+        return self.scale * torch.where(near, inner, upper_quantile(log_survival - LOG_TWO))
 
     def _draw(self, shape: torch.Size) -> Tensor:
         return self.scale * self._normal(shape).abs()
@@ -135,7 +115,7 @@ def _log_light_tail(t: Tensor, slant: Tensor) -> Tensor:
     # The nodes are filled in one by one, since copying a list to a GPU would wait for it.
     nodes, weights = (torch.stack([start.new_full((), each) for each in row]) for row in (_NODES, _WEIGHTS))
     first, step = start.unsqueeze(-1), length.unsqueeze(-1) * (0.5 * nodes + 0.5)
-    slow = torch.special.erfcx((slant / stretch * _ROOT_HALF).unsqueeze(-1) * (first + step))
+    slow = torch.special.erfcx((slant / stretch * ROOT_HALF).unsqueeze(-1) * (first + step))
     integral = (weights * (-step * (first + 0.5 * step)).exp() * slow).sum(-1)
     return integral.log() + (0.5 * length / stretch).log() - 0.5 * start * start - LOG_ROOT_TWO_PI
 
@@ -172,10 +152,10 @@ class SkewNormal(Continuous):
         t, slant = magnitude(z), magnitude(self.alpha)
         reach = torch.finfo(z.dtype).max ** 0.5 / (1 + slant.detach())  # Squares overflow beyond about this.
         thin = torch.where(t > reach, -math.inf, _log_light_tail(torch.where(t > reach, 0.0, t), slant))
-        both = _log_upper_tail(t) + LOG_TWO
+        both = log_upper_tail(t) + LOG_TWO
         # |Z| is half normal whatever alpha is, which gives the tails at t from the one at -t.
         central = (z >= 0) & (t < 0.7)
-        below = (torch.where(central, (t * _ROOT_HALF).erf(), 1.0) + thin.exp()).log()
+        below = (torch.where(central, (t * ROOT_HALF).erf(), 1.0) + thin.exp()).log()
         above = log_diff_exp(both, thin)
         nearer = torch.where(z < 0, thin, torch.where(central, below, above))
         return tail_or_complement(nearer, ((z < 0) | central) == (mirrored == upper))
@@ -183,3 +163,45 @@ class SkewNormal(Continuous):
     def _draw(self, shape: torch.Size) -> Tensor:
         z = (self.alpha * self._normal(shape).abs() + self._normal(shape)) / (1 + self.alpha**2).sqrt()
         return self.loc + self.scale * z
+
+
+class ExGaussian(Continuous):
+    """The sum of Normal(`loc`, `scale`) and Exponential(`rate`), a common model of reaction times."""
+
+    arg_constraints = {"loc": constraints.real, "scale": constraints.positive, "rate": constraints.positive}  # noqa: RUF012
+    support = constraints.real
+    _needs_float64 = True
+    loc: Tensor
+    scale: Tensor
+    rate: Tensor
+
+    def __init__(self, loc: Parameter, scale: Parameter, rate: Parameter, validate_args: bool | None = None) -> None:
+        self._declare({"loc": loc, "scale": scale, "rate": rate}, validate_args)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc + 1 / self.rate
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale**2 + self.rate**-2
+
+    def _log_excess(self, z: Tensor) -> Tensor:
+        """The log of the density over the rate, which is also what the exponential adds to the normal's upper tail."""
+        ratio = self.rate * self.scale
+        is_left = z < ratio  # There the exponent of the usual formula cancels against its tail.
+        left = log_mills_ratio(torch.where(is_left, ratio - z, 0.0)) - 0.5 * z * z
+        return torch.where(is_left, left, ratio * (0.5 * ratio - z) + standard_tail(z - ratio, upper=False))
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        return self.rate.log() + self._log_excess((value - self.loc) / self.scale)
+
+    def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        excess = self._log_excess(z := (value - self.loc) / self.scale)
+        above = log_add_exp(standard_tail(z, upper=True), excess)
+        is_high = above < -0.7
+        smaller = torch.where(is_high, above, log_diff_exp(standard_tail(z, upper=False), excess))
+        return tail_or_complement(smaller, is_high == upper)
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        return self.loc + self.scale * self._normal(shape) - self._uniform(shape).log() / self.rate

@@ -10,8 +10,8 @@ from cobnut._special.logarithms import safe_log
 from cobnut._special.stirling import LOG_ROOT_TWO_PI
 from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.continuous import Continuous
+from cobnut.distributions._base.normal_tails import standard_tail
 from cobnut.distributions._base.tail_forms import log_mean_decay, magnitude
-from cobnut.distributions._continuous.normal import standard_tail
 
 # In units of the boundary squared. Each series' next term is below 1e-17 of its first, on its own side of this.
 _SHORT, _IMAGES, _MODES = 0.4, 3, 5

@@ -12,8 +12,8 @@ from cobnut._special.logarithms import log1mexp, log_diff_exp
 from cobnut.constraints._supports import Ordered
 from cobnut.distributions._base.arguments import Parameter
 from cobnut.distributions._base.family import on_demand
+from cobnut.distributions._base.normal_tails import standard_tail
 from cobnut.distributions._base.probability import Derived
-from cobnut.distributions._continuous.normal import standard_tail
 from cobnut.distributions._discrete.categorical import Categorical, pick
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cobnut._loops.ode_system import Parts, Step, System
-from cobnut._loops.tolerance import Tolerance
+from cobnut._loops.stepping.ode_system import Parts, Step, System
+from cobnut._loops.stepping.tolerance import Tolerance
 
 _NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1)
 _WEIGHTS = (
@@ -49,6 +49,6 @@ class DormandPrince:
             if not self._watches_stiffness:
                 return Step(points[-1], stages[-1], squared)
             # Those two stages differ mostly along the fastest direction (Hairer and Wanner, 1996, section IV.2).
-            weights = torch.where(peak > 0, 1 / peak, 0.0)
-            turn, gap = (((each[-1][0] - each[-2][0]) * weights).abs().sum() for each in (stages, points))
+            scales = torch.where(peak > 0, 1 / peak, 0.0)
+            turn, gap = (((each[-1][0] - each[-2][0]) * scales).abs().sum() for each in (stages, points))
         return Step(points[-1], stages[-1], squared, step * turn > _NEAR_INSTABILITY * gap)

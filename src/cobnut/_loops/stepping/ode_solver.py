@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from cobnut._compiler.ir.graph import tensors_in
-from cobnut._loops.dormand_prince import DormandPrince, moved
-from cobnut._loops.jumps import Bracket, Jumps, finite_or_zero
-from cobnut._loops.ode_system import Control, Parts, Problem, System
-from cobnut._loops.radau import Radau
-from cobnut._loops.tolerance import Tolerance, larger, smaller
+from cobnut._loops.stepping.dormand_prince import DormandPrince, moved
+from cobnut._loops.stepping.jumps import Bracket, Jumps, finite_or_zero
+from cobnut._loops.stepping.ode_system import Control, Parts, Problem, System
+from cobnut._loops.stepping.radau import Radau
+from cobnut._loops.stepping.tolerance import Tolerance, larger, smaller
 
 # A step that ends on a jump, or follows a decay far below its peak, is routine. This many count as one of `max_steps`.
 _ROUTINE_STEPS = 16

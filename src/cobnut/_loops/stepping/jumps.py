@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cobnut._loops.ode_system import Control, Parts, Problem, System
+from cobnut._loops.stepping.ode_system import Control, Parts, Problem, System
 from cobnut._loops.switches import holding, watch
 
 _BISECTIONS = 64

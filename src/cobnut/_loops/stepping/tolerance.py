@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cobnut._loops.jumps import finite_or_zero
-from cobnut._loops.ode_system import Parts, Problem, System
+from cobnut._loops.stepping.jumps import finite_or_zero
+from cobnut._loops.stepping.ode_system import Parts, Problem, System
 from cobnut._loops.switches import holding, watch
 
 _ULPS = 4  # How many times the least rounding error is put down to rounding.

@@ -34,12 +34,7 @@ def _of_one(init: Any) -> Mapping[str, Any]:
             f"init is a {type(init).__name__}. Give a dict of values by name, such as {{'mu': 0.0}}, or a JSON file."
         )
     data = Data(init)
-    leaves = Data(
-        {
-            ":".join([name, *members]): member_of(name, raw_entry(data, name), members)
-            for name in entry_names(data)
-            for members in member_names(raw_entry(data, name))
-        }
-    )
+    raw = {name: raw_entry(data, name) for name in entry_names(data)}
+    leaves = Data({leaf: member_of(leaf, raw[name]) for name in raw for leaf in member_names(name, raw[name])})
     entries = {name: read_entry(leaves, name, torch.float64) for name in entry_names(leaves)}
     return {name: each.value for name, each in entries.items() if each and getattr(each.value, "shape", None) != (0,)}

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cobnut._loops.jumps import finite_or_zero
-from cobnut._loops.ode_system import Control, Parts, Problem, Step, System
-from cobnut._loops.tolerance import Tolerance, larger
+from cobnut._loops.stepping.jumps import finite_or_zero
+from cobnut._loops.stepping.ode_system import Control, Parts, Problem, Step, System
+from cobnut._loops.stepping.tolerance import Tolerance, larger
 
 _ROOT = math.sqrt(6)
 _NODES = np.array([(4 - _ROOT) / 10, (4 + _ROOT) / 10, 1])

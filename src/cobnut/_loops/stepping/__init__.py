@@ -1,0 +1,1 @@
+"""The adaptive ODE solver: its methods, its error control, and its stops at jumps."""
