@@ -101,7 +101,7 @@ def test_the_public_modules():
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_modules_names(name):
-    if name.startswith("cobnut.integrations."):
+    if name.startswith("cobnut.integrations.") and name != "cobnut.integrations.stan":
         pytest.importorskip(name.rpartition(".")[2])
     module = importlib.import_module(name)
     assert surface(module) == PINNED[name]

@@ -42,10 +42,9 @@ def odeint(
     `times` may repeat, but not decrease. `t0` is by default the first of them.
 
     The `method` is "explicit" (Dormand-Prince), "stiff" (Radau IIA), or "auto", which changes over when the equation
-    turns stiff. Without an `atol`, each component is
-    held to `rtol` of its own size. Steps end on the jumps of `f`. If the solution blows up, or needs more than
-    `max_steps` steps, the whole result is NaN. Gradients reach `y0`, `t0`, `times`, `args` and tensors that `f` closes
-    over, also where they set the time of a jump.
+    turns stiff. Without an `atol`, each component is held to `rtol` of its own size. Steps end on the jumps of `f`.
+    If the solution blows up, or needs more than `max_steps` steps, the whole result is NaN. Gradients reach `y0`, `t0`,
+    `times`, `args` and tensors that `f` closes over, also where they set the time of a jump.
     """
     with suspend_watching():
         return _odeint(f, y0, t0, times, args, _checked_limits(rtol, atol, max_steps, method))

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array
 from cobnut._stan.dataflow.ops import Op
 from cobnut._stan.functions.algebra import PRODUCT
-from cobnut._stan.functions.scalars import ROOT, SQUARE
+from cobnut._stan.functions.scalars import SQUARE
 from cobnut._stan.functions.use import NOT_NEGATIVE, ONE, POSITIVE, Builtin, Use, table
+
+# A point's distance from itself does not move with the point.
+_DISTANCE = Op(lambda square: torch.where(square == 0, 0.0, torch.where(square == 0, 1.0, square).sqrt()))
 
 
 def _points(use: Use, args: tuple[Array, ...]) -> tuple[Array, Array, tuple[Array, ...]]:
@@ -37,7 +41,7 @@ def _stationary(correlation: Callable[..., Tensor], of_squares: bool = False) ->
             total, scale = use(ops.DOT, squares, use(ops.DIVIDE, ONE, use(SQUARE, scale))), ONE
         else:
             total = use(ops.SUM, squares) if squares.shape[3] != 1 else squares[..., 0]
-        return use(op, total if of_squares else use(ROOT, total), magnitude, scale, *period)
+        return use(op, total if of_squares else use(_DISTANCE, total), magnitude, scale, *period)
 
     return covariance
 

@@ -48,14 +48,16 @@ class _SumToZero(Transform):
 
 
 class _SumToZeroMatrix(Transform):
+    """Stan's basis for a matrix is the vector's along each axis, with the first row and column moved to the end."""
+
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], shape[-2] - 1, shape[-1] - 1)
 
     def forward(self, u: Tensor) -> tuple[Tensor, None]:
-        return _helmert(_helmert(u).mT).mT, None
+        return _helmert(_helmert(u).mT).mT.roll((-1, -1), (-2, -1)), None
 
     def inverse(self, x: Tensor) -> Tensor:
-        return _SumToZero().inverse(_SumToZero().inverse(x).mT).mT
+        return _SumToZero().inverse(_SumToZero().inverse(x.roll((1, 1), (-2, -1))).mT).mT
 
 
 class _Simplex(Transform):
