@@ -143,6 +143,29 @@ def wishart(df, covariance, x):
     return ((df - size - 1) * mp.log(mp.det(x)) - trace - df * mp.log(mp.det(2 * scale))) / 2 - constant
 
 
+def inverse_wishart(df, covariance, x):
+    inverses = [(symmetric(each) ** -1).tolist() for each in (covariance, x)]
+    return wishart(df, *inverses) - (len(x) + 1) * mp.log(mp.det(symmetric(x)))
+
+
+def ex_gaussian(loc, scale, rate, x):
+    return mp.log(rate * mp.ncdf((x - loc) / scale - rate * scale)) + rate * (loc - x) + (rate * scale) ** 2 / 2
+
+
+def ex_gaussian_tails(loc, scale, rate, x):
+    excess, (below, above) = mp.exp(ex_gaussian(loc, scale, rate, x)) / rate, normal_tails(loc, scale, x)
+    return below - excess, above + excess
+
+
+def asymmetric_laplace(loc, scale, q, x):
+    return mp.log(q * (1 - q) / scale) - (x - loc) / scale * (q - (x < loc))
+
+
+def asymmetric_laplace_tails(loc, scale, q, x):
+    smaller = mp.exp(asymmetric_laplace(loc, scale, q, x)) * scale / (1 - q if x < loc else q)
+    return (smaller, 1 - smaller)[:: 1 if x < loc else -1]
+
+
 def lower(rows):
     return mp.matrix([[each if j <= i else 0 for j, each in enumerate(row)] for i, row in enumerate(rows)])
 
@@ -306,6 +329,27 @@ UNIVARIATE = [
         lambda scale, k, x: by_hazard((x / scale) ** k), [(1, 50, 1e-10), (1, 2, 300), (1, 2, 1e-5)],
         lambda scale, k: stats.weibull_min(k, scale=scale),
     ),
+    Case(
+        "Frechet", D.Frechet, lambda scale, k, x: mp.log(k / x) - k * mp.log(x / scale) - (scale / x) ** k,
+        [(2, 3.5, 1.5), (1, 0.01, 1e30)], lambda scale, k, x: by_hazard((scale / x) ** k)[::-1],
+        [(1, 50, 1e10), (1, 2, 2**-8)], lambda scale, k: stats.invweibull(k, scale=scale),
+    ),
+    Case(
+        "LogLogistic", D.LogLogistic,
+        lambda scale, k, x: mp.log(k / x) + k * mp.log(x / scale) - 2 * mp.log1p((x / scale) ** k),
+        [(2, 3.5, 1), (1, 50, 1e10)], lambda scale, k, x: logistic_tails(k * mp.log(x / scale)),
+        [(1, 50, 1e-10), (1, 2, 1e20)], lambda scale, k: stats.fisk(k, scale=scale),
+    ),
+    Case(
+        "ExGaussian", D.ExGaussian, ex_gaussian, [(0.5, 2, 0.75, 1), (0, 1, 1e4, 1), (0, 1, 2, -40), (0, 1e-4, 1, 50)],
+        ex_gaussian_tails, [(0, 1, 2, -30), (0, 1, 2, 300)],
+        lambda loc, scale, rate: stats.exponnorm(1 / (scale * rate), loc, scale),
+    ),
+    Case(
+        "AsymmetricLaplace", D.AsymmetricLaplace, asymmetric_laplace, [(0.5, 2, 0.25, 1), (0, 1, 2**-20, -3)],
+        asymmetric_laplace_tails, [(0, 1, 0.25, -900), (0, 1, 0.25, 900)],
+        lambda loc, scale, q: stats.laplace_asymmetric((q / (1 - q)) ** 0.5, loc, scale / (q * (1 - q)) ** 0.5),
+    ),
 ]
 
 VECTORS = [
@@ -362,6 +406,11 @@ FACTORISED = [
         "Wishart", D.Wishart, wishart,
         [(3.5, COVARIANCE, [[5, 1], [1, 2]]), (1e7, COVARIANCE, [[2.001e7, 5e6], [5e6, 1e7]])],
         scipy=lambda df, matrix: stats.chi2(df, scale=sum(map(sum, matrix))), statistic=lambda x: x.sum((1, 2)),
+    ),
+    Case(
+        "InverseWishart", D.InverseWishart, inverse_wishart, [(6.5, COVARIANCE, [[5, 1], [1, 2]])],
+        scipy=lambda df, matrix: stats.invgamma((df - 1) / 2, scale=sum(map(sum, matrix)) / 2),
+        statistic=lambda x: x.sum((1, 2)),
     ),
 ]
 # fmt: on

@@ -64,6 +64,15 @@ def ordered_logistic(predictor, cuts, k):
     return mp.log(sigmoid(high - predictor) - sigmoid(low - predictor))
 
 
+def ordered_probit(predictor, cuts, k):
+    low, high = (each - predictor for each in [-mp.inf, *cuts, mp.inf][int(k) : int(k) + 2])
+    return mp.log(mp.ncdf(-low) - mp.ncdf(-high) if low > 0 else mp.ncdf(high) - mp.ncdf(low))
+
+
+def beta_negative_binomial(a, b, size, k):
+    return multichoose(size, k) + mp.log(mp.beta(a + k, b + size) / mp.beta(a, b))
+
+
 def inflated(gate, log_base, k):
     return mp.log(gate + (1 - gate) * mp.exp(log_base(k))) if k == 0 else mp.log(1 - gate) + log_base(k)
 
@@ -269,6 +278,32 @@ UNIVARIATE = [
         [(900, [-1, 1], 1), (-50, [-1, 1], 0)],
         lambda x, cuts: tabulated(np.diff([0, *special.expit(np.array(cuts) - x), 1])),
         fixed=[-1],
+    ),
+    Case(
+        "OrderedProbit",
+        D.OrderedProbit,
+        ordered_probit,
+        [(0.4, [-1.0, 0.2, 1.5], 1), (60, [-1, 1], 1), (-60, [-1, 1], 2), (3, [0], 0)],
+        lambda x, cuts, k: (mp.ncdf(cuts[int(k)] - x), mp.ncdf(x - cuts[int(k)])),
+        [(60, [-1, 1], 1), (-9, [-1, 1], 0)],
+        lambda x, cuts: tabulated(np.diff([0, *special.ndtr(np.array(cuts) - x), 1])),
+        fixed=[-1],
+    ),
+    Case(
+        "BetaNegativeBinomial",
+        D.BetaNegativeBinomial,
+        beta_negative_binomial,
+        [(2.0, 9.5, 4.0, 2), (1e6, 2e6, 3, 1), (0.5, 0.5, 2, 1e6)],
+        scipy=lambda a, b, size: tabulated(stats.betanbinom(size, b, a).pmf(OUTCOMES)),
+        fixed=[-1],
+    ),
+    Case(
+        "Hypergeometric",
+        D.Hypergeometric,
+        lambda n, good, bad, k: mp.log(mp.binomial(good, k) * mp.binomial(bad, n - k) / mp.binomial(good + bad, n)),
+        [(6, 8, 11, 2), (6, 3, 11, 4), (1000, 5000, 7000, 420)],
+        scipy=lambda n, good, bad: tabulated(stats.hypergeom(good + bad, good, n).pmf(OUTCOMES)),
+        fixed=[0, 1, 2, -1],
     ),
 ]
 
