@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ from cobnut.integrations.stan import from_stan
 
 
 def stans(text, data=None):
+    given = data.read_text() if isinstance(data, Path) else json.dumps(data or {})
     with warnings.catch_warnings(action="ignore"):
-        return pytest.importorskip("stanli").bridgestan_model(stan_code=text, data=json.dumps(data or {}), warn=False)
+        return pytest.importorskip("stanli").bridgestan_model(stan_code=text, data=given, warn=False)
 
 
 class InTorch:
@@ -57,10 +59,10 @@ def points_of(theirs, count, spread=1.0):
 
 def _our_order(traced, theirs):
     """Where each of our coordinates is among Stan's, whose matrices go by columns."""
-    q = np.linspace(-1, 1, theirs.param_unc_num() + 2)[1:-1]
+    q = points_of(theirs, 1)[0][0]
     values = {name: np.zeros(traced.shapes[name]) for name in traced.free_shapes}
     ours = Inverse(traced, Host())("values", values | by_name(theirs.param_names(), theirs.param_constrain(q))).numpy()
-    order = np.argsort(np.argsort(ours))
+    order = np.argsort(q)[np.argsort(np.argsort(ours))]
     np.testing.assert_allclose(ours, q[order], atol=1e-6)
     return order
 

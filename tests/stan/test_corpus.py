@@ -1,7 +1,5 @@
 """The programs that COBNUT_STAN_PROGRAMS lists, against stanli and against their reference draws."""
 
-import json
-
 import pytest
 
 import cobnut as cn
@@ -21,9 +19,11 @@ PROGRAMS = corpus.programs()
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda each: each.name)
 def test_the_density_and_its_gradient_are_stans(program, tmp_path):
-    text, data = (each.read_text() for each in program.files(tmp_path))
+    path, data = program.files(tmp_path)
+    if "qr_thin" in (text := path.read_text()):
+        pytest.skip("stanli has no QR decomposition")
     is_inexact = program.name.endswith(tuple(" ".join(INEXACT.values()).split()))
-    assert disagreement(text, json.loads(data)) < (1e-3 if is_inexact else 1e-8)
+    assert disagreement(text, data, compiled={"device": "cpu"}) < (1e-3 if is_inexact else 1e-8)
 
 
 @pytest.mark.parametrize("program", [each for each in PROGRAMS if each.reference], ids=lambda each: each.name)

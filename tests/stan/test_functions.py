@@ -15,8 +15,12 @@ from tests.stan.expressions import DIRECTION, GROUPS, POINTS, RESULTS, program_o
 EXPECTED = json.loads(RESULTS.read_text())
 # Stan cuts the series of these gradients short, or approximates the normal's tail.
 ROUGH = re.compile(r"gamma_q|(gamma|chi_square|beta_neg_binomial)_l?c?cdf|ordered_probit")
-PARTS = {name: [each for each in group if not ROUGH.search(each)] for name, group in GROUPS.items()}
-PARTS["rough"] = [each for each in EXPECTED if ROUGH.search(each)]
+UNFUSED = re.compile(r"generalized_inverse|singular_values|svd|qr_")
+APART = {"rough": ROUGH, "unfused": UNFUSED}
+PARTS = {name: list(filter(pattern.search, EXPECTED)) for name, pattern in APART.items()}
+PARTS |= {
+    name: [each for each in group if each not in PARTS["rough"] + PARTS["unfused"]] for name, group in GROUPS.items()
+}
 
 
 def errors_of(expressions, **options):
@@ -36,13 +40,14 @@ def check(name, **options):
     assert gradient < (1e-4 if name == "rough" else 1e-7)
 
 
+@pytest.mark.slow_except("containers")
 @pytest.mark.parametrize("name", PARTS)
 def test_in_torch(name):
     check(name, engine="batched", device="cpu")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize("name", [each for each in PARTS if each != "unfused"])
 def test_in_a_kernel(name, device):
     check(name, engine="fused", device=device)
 

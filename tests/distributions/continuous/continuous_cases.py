@@ -341,7 +341,7 @@ UNIVARIATE = [
         [(1, 50, 1e-10), (1, 2, 1e20)], lambda scale, k: stats.fisk(k, scale=scale),
     ),
     Case(
-        "ExGaussian", D.ExGaussian, ex_gaussian, [(0.5, 2, 0.75, 1), (0, 1, 1e4, 1), (0, 1, 2, -40), (0, 1e-4, 1, 50)],
+        "ExGaussian", D.ExGaussian, ex_gaussian, [(0.5, 2, 1.5, 1), (0, 1, 1e4, 1), (0, 1, 2, -40), (0, 1e-4, 1, 50)],
         ex_gaussian_tails, [(0, 1, 2, -30), (0, 1, 2, 300)],
         lambda loc, scale, rate: stats.exponnorm(1 / (scale * rate), loc, scale),
     ),

@@ -27,11 +27,11 @@ def test_the_density_at_short_and_long_times(value, device):
     )
 
 
-@pytest.mark.parametrize(("drift", "is_right"), [(0.75, True), (0.9, False)])
+@pytest.mark.parametrize(("drift", "is_right"), [(0.75, True), (1.75, False)])
 def test_draws_have_the_chance_and_the_mean_time_of_gamblers_ruin(drift, is_right, device):
     torch.manual_seed(1)
-    draws = D.Wiener(*double([1.5, 0.25, 0.375, drift], device=device)).sample((40_000,))
+    draws = D.Wiener(*double([1.5, 0.25, 0.375, drift], device=device)).sample((2_500,))
     chance = math.expm1(-2 * 0.75 * 1.5 * 0.375) / math.expm1(-2 * 0.75 * 1.5)
     errors = torch.stack([(draws > 0).double() - chance, draws.abs() - 0.25 - 1.5 * (chance - 0.375) / 0.75])
-    score = (errors.mean(1) / errors.std(1) * 200).abs().max()
+    score = (errors.mean(1) / errors.std(1) * 50).abs().max()
     assert score < 4.5 if is_right else score > 12

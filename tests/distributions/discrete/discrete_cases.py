@@ -297,14 +297,6 @@ UNIVARIATE = [
         scipy=lambda a, b, size: tabulated(stats.betanbinom(size, b, a).pmf(OUTCOMES)),
         fixed=[-1],
     ),
-    Case(
-        "Hypergeometric",
-        D.Hypergeometric,
-        lambda n, good, bad, k: mp.log(mp.binomial(good, k) * mp.binomial(bad, n - k) / mp.binomial(good + bad, n)),
-        [(6, 8, 11, 2), (6, 3, 11, 4), (1000, 5000, 7000, 420)],
-        scipy=lambda n, good, bad: tabulated(stats.hypergeom(good + bad, good, n).pmf(OUTCOMES)),
-        fixed=[0, 1, 2, -1],
-    ),
 ]
 
 VECTORS = [

@@ -165,6 +165,15 @@ class SkewNormal(Continuous):
         return self.loc + self.scale * z
 
 
+def _far_mills_ratio(t: Tensor) -> Tensor:
+    """`log_mills_ratio`, by the asymptotic series where the gradient of `erfcx` cancels."""
+    is_far = t > 20
+    far, series = torch.where(is_far, t, 20.0), torch.zeros_like(t)
+    for odd in range(17, 0, -2):
+        series = -odd / far**2 * (1 + series)
+    return torch.where(is_far, series.log1p() - far.log() - LOG_ROOT_TWO_PI, log_mills_ratio(t.clamp(max=20)))
+
+
 class ExGaussian(Continuous):
     """The sum of Normal(`loc`, `scale`) and Exponential(`rate`), a common model of reaction times."""
 
@@ -190,7 +199,7 @@ class ExGaussian(Continuous):
         """The log of the density over the rate, which is also what the exponential adds to the normal's upper tail."""
         ratio = self.rate * self.scale
         is_left = z < ratio  # There the exponent of the usual formula cancels against its tail.
-        left = log_mills_ratio(torch.where(is_left, ratio - z, 0.0)) - 0.5 * z * z
+        left = _far_mills_ratio(torch.where(is_left, ratio - z, 0.0)) - 0.5 * z * z
         return torch.where(is_left, left, ratio * (0.5 * ratio - z) + standard_tail(z - ratio, upper=False))
 
     def _log_prob(self, value: Tensor) -> Tensor:

@@ -87,9 +87,12 @@ class BetaNegativeBinomial(Counts):
 
     def _log_mass(self, count: Tensor) -> Tensor:
         size, first, second = self.total_count, self.concentration1, self.concentration0
-        ways = log_rising_factorial(size, count) - (count + 1).lgamma()
-        rising = log_rising_factorial(first, count) + log_rising_factorial(second, size)
-        return ways + rising - log_rising_factorial(first + second, size + count)
+        rising = log_rising_factorial
+        # The gamma functions are paired so that the largest argument cancels within each pair.
+        small = rising(size, count) - (count + 1).lgamma() + rising(first, count) - rising(first + second, size + count)
+        ways = rising(count + 1, size) - (count + size).log() - size.lgamma()
+        large = ways + rising(first, second) - rising(first + count, second + size)
+        return rising(second, size) + torch.where(count > second + size, large, small)
 
     def _log_tail(self, value: Tensor, upper: bool) -> Tensor:
         """A sum over the outcomes, since there is no closed form."""
