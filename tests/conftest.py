@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from cobnut import odeint
 from tests.devices import HAS_OPENCL_GPU, RUNNERS, needs_cuda
 
 pytest_plugins = ["pytester", "tests.tiers"]
@@ -20,6 +21,12 @@ def runner(request):
     if request.param == "fused-opencl" and request.node.get_closest_marker("not_on_pocl") and not HAS_OPENCL_GPU:
         pytest.skip("no OpenCL GPU")
     return dict(zip(("engine", "device"), request.param.split("-"), strict=True))
+
+
+@pytest.fixture
+def explicit_odes(monkeypatch):
+    """For equations that are not stiff. The implicit method would double the time to compile them, and never run."""
+    monkeypatch.setitem(odeint.__kwdefaults__, "method", "explicit")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,7 +31,7 @@ def everything(m, group, y):
     m.add(D.MultivariateNormal(weights[:5], matrix).log_prob(y[:5]) + torch.linalg.solve(matrix + root / 9, y[:5]))
     m.add(cn.scan(lambda carry, x: ((matrix @ carry + x).tanh(), carry.sum()), weights[:5], y[:4])[1])
     m.add(cn.scan(lambda carry, x: (carry * weights[2] + x, carry), shape, y[:9])[1] / 9)
-    m.add(cn.odeint(lambda t, z: -weights[3] * z, shape, [0.0, 0.1, 0.2], rtol=1e-3))
+    m.add(cn.odeint(lambda t, z: -weights[3] * z, shape, [0.0, 0.1, 0.2], rtol=1e-3, method="explicit"))
 
 
 def loops(m, group, y):
@@ -39,7 +39,7 @@ def loops(m, group, y):
     move, rates = m.param("move", D.Normal(0, 1), shape=(3, 3)), m.param("rates", D.Normal(0, 1), shape=35)
     emissions = y[:420].view(4, 35, 3) * rates[:, None]
     m.add(cn.scan(lambda a, e: ((a[..., None] + move).logsumexp(-2) + e, None), emissions[0], emissions)[0] / 99)
-    m.add(-cn.odeint(lambda t, z: -rates.exp() * z, torch.ones(35), [0.0, 0.1], rtol=1e-3))
+    m.add(-cn.odeint(lambda t, z: -rates.exp() * z, torch.ones(35), [0.0, 0.1], rtol=1e-3, method="explicit"))
     m.add(-cn.scan(lambda h, x: (h * move[0, 0].tanh() + x, h), rates[0], y[:150])[1].square() / 999)
     m.add(-cn.scan(lambda r, k: (r.index_put((k,), r[k + 1].sin()), None), rates, group[50:55])[0].square())
 

@@ -13,7 +13,8 @@ from benchmarks.machine import describe_run
 from benchmarks.stan import corpus, measures
 from benchmarks.stan.summary import summary
 
-PARTS = ("fits", "stanli", "cmdstan", "gradients", "start", "twins")
+PARTS = ("fits", "stanli", "cmdstan", "gradients", "start", "twins", "steps", "cmdstan_steps")
+LARGEST = ["nn_rbm1bJ10", "ldaK5", "bym2_offset_only", "logistic_regression_rhs", "misc-probit-multi-good"]
 MANY_CHAINS = {"chains": 1024, "warmup": 300, "draws": 100}
 
 
@@ -24,6 +25,10 @@ def measure(part, program, options):
             return measures.gradient(*files)
         if part == "start":
             return measures.start(*files, options.device)
+        if part == "steps":
+            return measures.our_steps(*files, options.seed, options.device, 1024 if options.many else measures.CHAINS)
+        if part == "cmdstan_steps":
+            return measures.cmdstan_steps(*files, options.seed)
         names = measures.parameters_of(*files)
         if part != "fits":
             return getattr(measures, f"{part}_fit")(*files, names, options.seed)
@@ -36,15 +41,21 @@ def rows(part, options):
         for name in options.programs or models.MODELS:
             yield results.attempt(name, measures.twin, name, os.environ["COBNUT_POSTERIORS"], options.device)
         return
+    wanted = options.programs or (LARGEST if part.endswith("steps") else [])
     for program in corpus.programs():
-        if program.name in options.programs or not (options.programs or (part in PARTS[:3] and not program.reference)):
+        if program.name in wanted or not (wanted or (part in PARTS[:3] and not program.reference)):
             yield results.attempt(program.name, measure, part, program, options)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stan", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--programs", nargs="+", default=[], help="default: all; for a fit, those with reference draws")
+    parser.add_argument(
+        "--programs",
+        nargs="+",
+        default=[],
+        help="default: all; for a fit, those with reference draws; for steps, the largest",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--many", action="store_true", help=f"fit with {MANY_CHAINS}")
     parser.add_argument("--core", type=int, default=-1, help="which of this process's cores to use on the CPU")
@@ -63,7 +74,7 @@ def main():
         for row in rows(part, options):
             print(part, row, flush=True)
             # The peers have files of their own, since they are seldom run again.
-            name = part if part in ("stanli", "cmdstan") else options.device
+            name = part.partition("_")[0] if part.startswith(("stanli", "cmdstan")) else options.device
             results.add(options.out, name, [{"part": part + " of many chains" * options.many} | row | {"run": run}])
     print(summary(results.read_folder(options.out)))
 

@@ -33,12 +33,11 @@ def summary(files):
             lines += _spread(
                 f"{device} {part}: largest z", {name: row["z"] for name, row in known.items()}, statistics.median
             )
-            for name, row in ((name, row) for name, row in fits.items() if "z" not in row):
-                sides = [("cobnut", row), *([("CmdStan", peers[0][name])] if name in peers[0] else [])]
-                lines.append(
-                    f"  {name}: "
-                    + "; ".join(f"{side} ESS {each['ess']:,.0f} in {each['seconds']:.3g} s" for side, each in sides)
-                )
+        theirs = _part(files, "cmdstan", "cmdstan_steps")
+        for part in ("steps", "steps of many chains"):
+            for name, row in _part(files, device, part).items():
+                beside = f"; CmdStan {theirs[name]['rate']:,.0f}" if name in theirs else ""
+                lines.append(f"{device} {part} a second, {name}: {row['rate']:,.0f} ({row['engine']}){beside}")
         slow = {name: row for name, row in _part(files, device, "gradients").items() if row["stanli"] >= SLOW_GRADIENT}
         lines += _spread(
             f"{device}: stanli's gradient over ours",

@@ -101,7 +101,7 @@ def test_float32(device):
 
 def test_asking_to_fuse_names_the_operation_and_its_line():
     def model(m):
-        m.add(m.param("x", shape=9).sort().values[0])
+        m.add(m.param("x", shape=99).sort().values[0])
 
     with pytest.raises(ValueError, match=r"(?s)cannot compile the operation 'sort'.*batched.*\.sort\(\)"):
         cn.sample(model, engine="fused")

@@ -132,5 +132,5 @@ def test_the_fused_engine_names_what_it_cannot_compile():
         noise = m.param("noise", D.HalfNormal(1.0), shape=2)
         m.add(log_marginal_likelihood(covariance(x, x, 1.0), torch.eye(2), noise, y))
 
-    with pytest.raises(ValueError, match="eigh"):
+    with pytest.raises(ValueError, match="kronecker_likelihood"):
         cn.sample(model, seed=1, engine="fused")

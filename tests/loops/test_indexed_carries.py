@@ -60,12 +60,29 @@ def index_from_the_carry(start):
     return cn.scan(lambda h, y: (h.index_put((h.argmax(),), y - 2), h.max()), start, Y)[1]
 
 
+def scalar_from_a_shifted_window(start):
+    def step(carry, y):
+        window, total = carry
+        return (torch.cat([(total + y).sin()[None], window[:-1]]), total / 2 + window[3]), total
+
+    return cn.scan(step, (start, start[0]), Y)[1]
+
+
+def scalar_from_a_written_element(start):
+    def step(carry, x):
+        values, total = carry
+        return (values.index_put((x[0],), total.sin()), total / 2 + values[0] * values[x[0]]), total
+
+    return cn.scan(step, (start, start[0]), (FIRST,))[1]
+
+
 CHEAP = [read, ratings, rows, two_indices, lags]
-CASES = {each.__name__: each for each in (*CHEAP, whole_history, index_from_the_carry)}
+OTHERS = [whole_history, index_from_the_carry, scalar_from_a_shifted_window, scalar_from_a_written_element]
+CASES = {each.__name__: each for each in CHEAP + OTHERS}
 
 
 @pytest.mark.slow_except("fused-cpu-ratings")
-@on_runners(CASES, everywhere=["ratings", "rows"])
+@on_runners(CASES, everywhere=["ratings", "rows", "scalar_from_a_written_element"])
 def test_indexed_scans_match_eager(name, runner):
     assert_matches_eager(CASES[name], [(60,)], **runner)
 

@@ -9,6 +9,8 @@ from torch.nn.functional import relu, threshold
 import cobnut as cn
 from tests.loops.closed_forms import check
 
+pytestmark = pytest.mark.usefixtures("explicit_odes")
+
 HOURS = torch.tensor([0, 24, 26, 36], dtype=torch.float64)
 FLOATS = torch.float64, torch.float32
 ON = torch.tensor([0, 1, 0])

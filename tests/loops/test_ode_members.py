@@ -16,6 +16,8 @@ from cobnut._model.checks.term_checks import SOLVER_FAILED
 from tests.compiler.checks import assert_matches_eager
 from tests.loops.paths import kinds_of_loops, on_runners, steps_of
 
+pytestmark = pytest.mark.usefixtures("explicit_odes")
+
 MEMBERS = 11
 TIMES = torch.tensor([0, 0.3, 1, 1, 2.5], dtype=torch.float64)
 OWN_TIMES = TIMES * torch.linspace(0.5, 2, MEMBERS, dtype=torch.float64)[:, None] + 1

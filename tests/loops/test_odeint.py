@@ -205,7 +205,7 @@ def test_a_failure_rejects_if_the_density_reads_the_solution_in_any_way():
     "message, model",
     [
         ("gradient.*not finite", lambda x: cn.odeint(lambda t, y: (x - x.detach()) * 1e300 * 1e300, 0.0, [0, 1])),
-        ("'sort'.*Inside a loop", lambda x: cn.odeint(lambda t, y: -y.sort().values, x.expand(2), [0, 1])),
+        ("'topk'.*Inside a loop", lambda x: cn.odeint(lambda t, y: -y.topk(2).values, x.expand(2), [0, 1])),
         ("changes within", lambda x: cn.odeint(lambda t, y: y if t < 2 else -y, x, [0, 1])),
         (
             "no second derivative",

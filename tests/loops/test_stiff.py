@@ -51,3 +51,18 @@ def test_so_has_plain_torch():
 def test_an_unknown_method_is_named():
     with pytest.raises(ValueError, match=r"method='bdf'.*'stiff'"):
         total(torch.zeros(3), 10.0, "bdf")
+
+
+@pytest.mark.slow
+def test_a_dose_whose_time_is_a_parameter_in_a_stiff_equation(device):
+    def level(start):
+        def slope(t, y):
+            return torch.stack([(t >= start) * 2.0 - y[0], 1e6 * (y[0] - y[1])])
+
+        return cn.odeint(slope, torch.tensor([1.0, 0]).to(start), [3.0], t0=0)[0, 1]
+
+    density = cn.compile(lambda m: m.add(level(m.param("start"))), device=device)
+    value, gradient = density.log_density_and_gradient(torch.ones(1, dtype=torch.float64, device=device))
+    np.testing.assert_allclose(
+        [value.item(), gradient.item()], [np.exp(-3) + 2 - 2 * np.exp(-2), -2 * np.exp(-2)], 1e-4
+    )

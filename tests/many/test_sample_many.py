@@ -165,7 +165,7 @@ def test_one_table_and_fits_like_any_other(device, tmp_path):
 def test_other_engines_and_metrics_take_one_fit_at_a_time(options, launches):
     def model(m, y):
         a = m.param("a", D.Normal(0, 1), shape=2)
-        m.observe("y", D.Normal((a if options else a.sort().values).sum(), 1e-2), y)
+        m.observe("y", D.Normal((a if options else a.topk(2).values).sum(), 1e-2), y)
 
     fits = cn.sample_many(model, {"shop": [7, 7, 9], "y": [1.0, 2.0, 3.0]}, by="shop", **QUICK | options)
     assert [fits[label]["a"].sum(-1).mean().item() for label in (7, 9)] == pytest.approx([1.5, 3], abs=0.01)

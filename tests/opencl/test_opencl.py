@@ -141,7 +141,7 @@ def test_what_opencl_cannot_do():
     with pytest.raises(ValueError, match="engine='batched' needs PyTorch"):
         cn.sample(blocks, device="opencl", engine="batched")
     with pytest.raises(ValueError, match="the operation 'sort'"):
-        cn.sample(lambda m: m.add(m.param("x", shape=9).sort().values[0]), device="opencl")
+        cn.sample(lambda m: m.add(m.param("x", shape=99).sort().values[0]), device="opencl")
     with pytest.raises(ValueError, match=r"'opencl:99' is not available.*'opencl:0'"):
         cn.sample(blocks, device="opencl:99")
 

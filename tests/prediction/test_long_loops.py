@@ -7,7 +7,11 @@ import cobnut as cn
 from cobnut import distributions as D
 from tests.prediction.test_predict import with_draws
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("explicit_odes"),
+]
 
 ROWS = 100_000
 ONES = torch.ones(ROWS, dtype=torch.float64)

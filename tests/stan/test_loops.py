@@ -98,6 +98,11 @@ REWRITTEN = {
     "tuples": ("""real s; vector[G] v; (s, v) = both(b); array[2] tuple(real, int) t;
         for (i in 1:2) { t[i].1 = v[i] * s; t[i].2 = i + 1; } for (each in t) target += sin(each.1) * each.2;""",
                "for (i in 1:2) target += sin(2 * b[i] * sum(b)) * (i + 1);"),
+    "break_on_data": (
+        """for (i in 1:N) { real s = 1; for (j in 1:N) { if (g[j] >= g[i]) break; s += exp(a * y[j]); }
+                           target += log(s); }""",
+        "for (i in 1:N) { real s = 1; for (j in 1:N) s += (g[j] < g[i]) * exp(a * y[j]); target += log(s); }",
+    ),
     "moving_end": ("int last = 2; for (n in 1:last) { target += a * n; if (n == 2) last = 4; }", "target += 10 * a;"),
     "vector_truncation": ("y ~ cauchy(a, r) T[, 9]; y ~ logistic(b[g], 2) T[-9, 9];",
                           "for (n in 1:N) { y[n] ~ cauchy(a, r) T[, 9]; y[n] ~ logistic(b[g[n]], 2) T[-9, 9]; }"),

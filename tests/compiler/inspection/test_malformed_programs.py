@@ -26,7 +26,7 @@ def model(m, group, y):
     m.add((effect[group] * y).sin())
     m.add(effect[:40].cumsum(0).cos())
     m.add(cn.scan(lambda carry, x: ((carry * effect[0]).sin() + x, carry), effect[1], y[:9])[1])
-    m.add(torch.linalg.cholesky_ex(spread + 9 * torch.eye(6))[0] + effect.sort()[0][0])
+    m.add(torch.linalg.cholesky_ex(spread + 9 * torch.eye(6))[0] + effect.kthvalue(1)[0])
     grid = (spread.view(36, 1) * y[:300]).sin()
     m.add(grid.sum(0).cos().sum() + grid.sum(1).cos().sum())
 

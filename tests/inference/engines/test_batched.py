@@ -15,11 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.slow
 def test_order_statistics(device):
     def model(m):
-        x = m.record("sorted", m.param("x", D.Uniform(0, 1), shape=5).sort().values)
+        x = m.record("sorted", m.param("x", D.Uniform(0, 1), shape=5).topk(5, largest=False).values)
         m.add(x[0].log())  # The gaps are then Dirichlet(2, 1, 1, 1, 1, 1).
 
     fit = cn.sample(model, chains=50, warmup=150, draws=300, seed=1, device=device)
-    assert fit.engine == "batched" and "'sort' does not fuse" in fit.choices["engine"]
+    assert fit.engine == "batched" and "'topk' does not fuse" in fit.choices["engine"]
     assert_mean(fit["sorted"], torch.arange(2, 7) / 7, largest_error=0.003)
 
 

@@ -153,7 +153,7 @@ def test_no_version_number_turns_the_check_off(copy):
     description = json.loads(path.read_bytes())
     bare = {key: description[key] for key in description.keys() - {"checksum", "id", "template"}}
     for forged in (
-        *(description | {"format_version": version} for version in (0, 1, 2, 3, 4, 6)),
+        *(description | {"format_version": version} for version in (0, 1, 2, 3, 4, 5, 7)),
         bare | {"format_version": 1},
     ):
         with changed(path, json.dumps(forged).encode()), damaged():

@@ -236,8 +236,8 @@ def test_a_truncated_file_is_named_as_damage(name, store):
 
 def test_a_newer_store(store):
     cn.sample(shops, DATA, store=store, **ON_CPU)
-    (store / "cobnut-store.json").write_text(json.dumps({"format_version": 6}))
-    with pytest.raises(ValueError, match=r"version 6.*Upgrade cobnut"):
+    (store / "cobnut-store.json").write_text(json.dumps({"format_version": 7}))
+    with pytest.raises(ValueError, match=r"version 7.*Upgrade cobnut"):
         cn.load(store)
 
 

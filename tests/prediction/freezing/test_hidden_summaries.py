@@ -25,7 +25,7 @@ from tests.prediction.freezing.test_unfrozen_calls import (
 from tests.prediction.test_predict import normals, with_draws, without_sums
 from tests.results.builders import remade
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("explicit_odes")]
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from tests.prediction.test_predict import normals, with_draws, without_sums
 from tests.results.builders import make_fit
 from tests.statistics import assert_distributed
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("explicit_odes")]
 
 X = torch.linspace(1, 4, 12, dtype=torch.float64) ** 2  # In order, which hides ranks and minima from a careless check.
 G = torch.arange(12) % 3

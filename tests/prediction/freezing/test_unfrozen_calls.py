@@ -15,7 +15,7 @@ from cobnut._prediction.new_data import bind
 from cobnut._prediction.replay.replay import Replay
 from tests.prediction.test_predict import normals, with_draws, without_sums
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("explicit_odes")]
 
 
 def column(*values):

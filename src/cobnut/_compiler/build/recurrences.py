@@ -105,6 +105,12 @@ def cells_of(loop: int, number: int, shape: tuple[int, ...]) -> list[Expr]:
     return [buffer("cell", (), (number, place), each, loops=frozenset([loop])) for place, each in enumerate(shapes)]
 
 
+def copy_of(cell: Expr) -> Expr:
+    """Another register of the same loop, which no state has."""
+    number, place = cell.attr[1]
+    return buffer("cell", (), (number, -1 - place), (), loops=cell.loops)
+
+
 def from_cells(shape: tuple[int, ...], cells: Sequence[Expr]) -> Array:
     return from_parts(shape, list(map(Array.of_buffer, cells)))
 

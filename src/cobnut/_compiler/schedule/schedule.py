@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from cobnut._compiler.build.recurrences import copy_of
 from cobnut._compiler.ir.evaluate import is_table
 from cobnut._compiler.ir.expr import EXPENSIVE, Axis, Expr, Kind, buffer, in_register, size, walk
 from cobnut._compiler.ir.functions import FUNCTIONS
@@ -151,14 +152,30 @@ class _Scheduler:
         body._ready = set(self._ready)
         body._set(phases.restore, declares=True)
         body.run([*phases.keep, *(each for write in phases.update for each in write.reads)])
-        if any(not in_register(write.target) for write in phases.update):
+        update = phases.update
+        if memory := {write.target for write in update if not in_register(write.target)}:
+            update = body._read_ahead(update, memory)
             body.steps.append(Barrier())
-        body._set(phases.update, declares=False)
+        body._set(update, declares=False)
         scalars = _scalars_of(invariants(node, of_one_member=True))
         condition = recurrence.carried[0].cell if recurrence.conditional else None
         self._set(phases.start, declares=True)
         self.steps.append(Repeat(recurrence.iteration, recurrence.reverse, condition, scalars, body.steps))
         self._set(phases.finish, declares=True)
+
+    def _read_ahead(self, update: list[Write], memory: set[Expr]) -> list[Write]:
+        """Registers are updated last, so a next value that reads the state's memory is computed before that changes."""
+        copies = {
+            write.target: copy_of(write.target)
+            for write in update
+            if in_register(write.target)
+            and not memory.isdisjoint(walk([write.value], lambda each: each.kind is not Kind.BUFFER))
+        }
+        if copies:
+            self._set([each._replace(target=copies[each.target]) for each in update if each.target in copies], True)
+        return [
+            each._replace(value=load(copies[each.target], ())) if each.target in copies else each for each in update
+        ]
 
     def _set(self, writes: list[Write], declares: bool) -> None:
         registers = [write for write in writes if in_register(write.target)]

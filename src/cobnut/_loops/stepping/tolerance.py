@@ -41,6 +41,7 @@ class Tolerance:
         self._problem, self._system, self._limits = problem, system, problem.limits
         self._epsilon = torch.finfo(problem.start.dtype).eps
         self._floors = _FLOORS.get(problem.start.dtype, _FLOORS[torch.float32])
+        self._first_time = torch.where(problem.times > 0, problem.times, problem.times[-1]).amin()
 
     def time_error(self, time: Tensor) -> Tensor:
         """How uncertain rounding makes the time, which f is given in the precision of y."""
@@ -83,8 +84,10 @@ class Tolerance:
         sizes = [larger(a.abs(), b.abs()) for a, b in zip(old, new, strict=True)]
         bends = [(b - a).abs() for a, b in zip(slopes, last, strict=True)]
         atols = self.atols(time, step, old, new, slopes, last, peak, damp)
-        is_timeless = not (self._system.at_start.reads_time or self._system.at_start.switches)
-        time_error = _ULPS * torch.finfo(torch.float64).eps * time if is_timeless else self.time_error(time)
+        if self._system.at_start.reads_time or self._system.at_start.switches:
+            time_error = self.time_error(time)
+        else:  # The span of a stiff equation may be so long that its rounding would hide the early part.
+            time_error = _ULPS * torch.finfo(torch.float64).eps * larger(time, self._first_time)
         errors = [errors[0] + (new[0] - new[0]), *errors[1:]]
         means = (
             (error / (self._limits.rtol * size + atol + time_error * bend)).square().mean()

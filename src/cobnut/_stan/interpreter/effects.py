@@ -101,3 +101,20 @@ def effects_of(body: n.Block) -> Effects:
         any(isinstance(each, n.Message) and each.kind == "print" for each in reached),
         any(isinstance(each, n.Target) for each in reached),
     )
+
+
+def fixed_exit(body: n.Block) -> n.Expression | None:
+    """The `c` of `if (c) break;`, where that is the body's one way out and nothing in the body changes `c`."""
+    exits, own = [each for each in body.statements if _breaks(each)], list(walk(body))
+    if len(exits) != 1 or not isinstance(test := exits[0], n.If) or any(isinstance(each, n.Return) for each in own):
+        return None
+    is_plain = not test.if_false and all(isinstance(each, n.Jump) for each in test.if_true.statements[:1])
+    jumps = [each for each in walk(body.statements[: body.statements.index(test) + 1]) if isinstance(each, n.Jump)]
+    changed = {*effects_of(body).assigned, *(each.name for each in own if isinstance(each, n.Declaration))}
+    is_pure = all(
+        not isinstance(each, n.Target)
+        and not (isinstance(each, n.Variable) and each.name in changed)
+        and not (isinstance(each, n.Call) and (each.function or each.name.endswith("_rng")))
+        for each in walk(test.condition)
+    )
+    return test.condition if is_plain and len(jumps) == 1 and is_pure else None

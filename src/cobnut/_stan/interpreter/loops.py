@@ -12,7 +12,7 @@ import numpy as np
 
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, has_boxes, number
-from cobnut._stan.interpreter.effects import effects_of, values_read
+from cobnut._stan.interpreter.effects import effects_of, fixed_exit, values_read
 from cobnut._stan.interpreter.statements import Statements
 from cobnut._stan.interpreter.tuples import Variables, each_member, members
 from cobnut._stan.machine.lanes import Lanes
@@ -28,6 +28,7 @@ MOST_MASKED_TURNS = 200
 """Of one loop whose end depends on parameters. A kernel always takes them all."""
 
 _MOST_FORECASTS, _RECENT_FACTS = 3, 4
+_MOST_FORESEEN = 2**24  # Turns at which the condition of a `break` is tried at once.
 _effects_of = functools.lru_cache(4096)(effects_of)
 
 
@@ -42,7 +43,10 @@ class Loops(Statements):
         is_open = has_boxes(first) or has_boxes(last) or moving
         if not is_open and (last < first).all():
             return
-        while not (is_open or self._must_take_turns(loop)):
+        may_leave = _effects_of(loop.body).may_leave
+        if may_leave and not is_open and (reached := self._last_before_break(loop, first, last, container)) is not None:
+            last, may_leave = reached, False
+        while not (is_open or may_leave or self._must_take_turns(loop)):
             if self._side_by_side(loop, first, last, container):
                 return
         ends = Variable(first, machine.lanes), Variable(last, machine.lanes)
@@ -75,17 +79,43 @@ class Loops(Statements):
             return Variable(index, machine.lanes)
         return self.held(each_member(lambda each: Place.of(each).indexed(machine, [index]).load(machine), container))
 
+    def _counts(self, first: Array, last: Array) -> Array:
+        return np.broadcast_to(np.maximum(last - first + 1, 0), len(self.machine.lanes)).astype(np.int64)
+
+    def _last_before_break(self, loop: n.For, first: Array, last: Array, container: Variables | None) -> Array | None:
+        """The last index that each lane reaches, if data that the loop leaves alone decide its one way out."""
+        machine, outer, counts = self.machine, self.machine.lanes, self._counts(first, last)
+        if not (condition := fixed_exit(loop.body)) or counts.sum() > _MOST_FORESEEN:
+            return None
+        mark = machine.mark()
+        machine.lanes, places = outer.nested(counts, machine.tick(), loop)
+        index = np.broadcast_to(first, len(outer))[places] + machine.lanes.frame.turns
+        try:
+            self.scope[loop.variable.name] = self._item(loop, container, index)
+            breaks = self._scalar(condition)
+            if has_boxes(breaks) or machine.mark() != mark:
+                return None
+        except StanError:  # It may belong to a turn that is never taken.
+            return None
+        finally:
+            self.scope.pop(loop.variable.name, None)
+            machine.lanes = outer
+            machine.undo(mark)
+        reached = np.broadcast_to(last, len(outer)).copy()
+        np.minimum.at(reached, places[breaks != 0], index[breaks != 0])
+        return reached
+
     def _must_take_turns(self, loop: n.For) -> bool:
         machine, effects = self.machine, _effects_of(loop.body)
         # Running a loop again because of what it has drawn would bias the draws.
         may_redraw = effects.draws and not machine.leaves_draws_open and effects.read_back & self.scope.keys()
-        has_order = effects.may_leave or effects.reads_target or (effects.prints and self.prints)
+        has_order = effects.reads_target or (effects.prints and self.prints)
         return bool(may_redraw or has_order or loop in machine.hints.sequential)
 
     def _side_by_side(self, loop: n.For, first: Array, last: Array, container: Variables | None) -> bool:
         """False if it has undone its work, and marked this loop to take its turns one by one."""
         machine, outer, effects = self.machine, self.machine.lanes, _effects_of(loop.body)
-        counts = np.broadcast_to(np.maximum(last - first + 1, 0), len(outer)).astype(np.int64)
+        counts = self._counts(first, last)
         machine.at(loop)
         machine.check_size((int(counts.sum()),))
         written = [
@@ -151,7 +181,7 @@ class Loops(Statements):
     def _attempt(self, loop: n.For, item: Variables, own: list[Variable]) -> list[n.Node | None] | None:
         """None if the result is exact. Else the hints have changed, and it gives the loops that carry known numbers."""
         machine, journals = self.machine, [each.journal for each in own if each.journal]
-        self.scope[loop.variable.name], self.jumps = item, {"continue": []}
+        self.scope[loop.variable.name], self.jumps = item, {"continue": [], "break": []}  # That ends a last turn.
         machine.open_loops += 1
         try:
             self.run_block(loop.body.statements)
@@ -196,8 +226,8 @@ class Loops(Statements):
                 machine.lanes, ended = machine.fork(goes_on)
                 exits += [ended] * bool(ended)
                 if machine.lanes.branch is not outer.branch:
-                    recent = machine.lanes.facts[len(outer.facts) :][-_RECENT_FACTS:]
-                    machine.lanes = replace(machine.lanes, facts=outer.facts + recent)
+                    facts, count = machine.lanes.facts, len(outer.facts)
+                    machine.lanes = replace(machine.lanes, facts=facts[:count] + facts[count:][-_RECENT_FACTS:])
                     masked += 1
                 if machine.lanes and not is_bounded:
                     self._limit(turn, masked)

@@ -18,6 +18,8 @@ from cobnut._support.torch_internals import storage_of
 # These give positions, counts or gaps, which may be among an entry's values by chance.
 _MEASURES = re.compile(r"arg|searchsorted|bucketize|nonzero|count|hist|diff")
 _SUBTRACTIONS = {"sub", "subtract", "isub"}
+_OFFSETS = re.compile(r"[ri]?(add|mul)|multiply")
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}  # torch reads their items where no trace sees it.
 
 
 class Marked(NamedTuple):
@@ -72,9 +74,15 @@ class Marks:
         is_measure = _MEASURES.search(function) or (function in _SUBTRACTIONS and len(sources) > 1)
         if not is_measure and not any(map(self._tracer.is_traced, others)):
             names = data_names(self._tracer, torch.func.debug_unwrap(tensor))  # `ones_like(g)` has none.
-            sources, values = [each for each in sources if each.name in names], numbers_in(tensor)
-            if sources and values.size and (name := _holder(values, sources) or _bounded(values, sources, others)):
-                return self.mark(tensor, name)
+            sources = [each for each in sources if each.name in names or function in _FROM_LISTS]
+            if sources and (values := numbers_in(tensor)).size:
+                if name := _holder(values, sources) or _bounded(values, sources, others):
+                    return self.mark(tensor, name)
+                if _OFFSETS.fullmatch(function) and _has_only_grown(values, others):
+                    # A running total of the entry's own values treats them as sizes.
+                    origins = (data_names(self._tracer, torch.func.debug_unwrap(each)) for each in tensors_in(operands))
+                    if sum(sources[0].name in each for each in origins) == 1:
+                        return self.mark(tensor, sources[0].name)
         self._marks.pop(storage_of(tensor), None)
 
     def follow_assignment(self, target: Tensor, value: Any) -> None:
@@ -98,6 +106,11 @@ def _holder(values: np.ndarray, sources: list[Marked]) -> str | None:
     parts = (values.flat[:8], values)  # The first few rule out nearly all arithmetic.
     are_held = all((ordered.searchsorted(part, "right") > ordered.searchsorted(part, "left")).all() for part in parts)
     return sources[0].name if are_held else None
+
+
+def _has_only_grown(values: np.ndarray, others: list[Any]) -> bool:
+    """As in the flat index `row * K + g`, which still counts from 1."""
+    return values.dtype.kind == "i" and values.min() >= 1 and all((numbers_in(each) >= 0).all() for each in others)
 
 
 def _bounded(values: np.ndarray, sources: list[Marked], others: list[Any]) -> str | None:
