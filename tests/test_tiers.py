@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiers import EXHAUSTIVE
+
 CASES = """
 import pytest
 
@@ -50,3 +52,9 @@ def test_several_workers_report_each_deselected_test_once(pytester):
     result = pytester.runpytest_subprocess("-n", "2", "-m", "not slow")
     assert result.ret == 0
     result.assert_outcomes(passed=1, deselected=2)
+
+
+def test_each_exhaustive_test_exists():
+    for line in EXHAUSTIVE:
+        path, _, name = line.partition("::")
+        assert f"def {name.partition('[')[0]}" in (Path(__file__).parent / path).read_text(), line

@@ -1,4 +1,4 @@
-"""The two tiers of tests. `make test` leaves out the slow ones; `make test-all` and plain `pytest` run both.
+"""The tiers of tests. `make test` leaves out the slow ones; `make test-all` and plain `pytest` run them all.
 
 A test is slow if it:
 
@@ -11,11 +11,17 @@ check that quick tests use. `pytest --durations=10 PATH` shows the times.
 
 Mark a whole test with `@pytest.mark.slow`. For some of its cases, use `@pytest.mark.slow_in("a", "b")` or
 `@pytest.mark.slow_except("a", "b")`, with the names that pytest shows in brackets: `"a"` names `[a]` and `[cpu-a]`.
+
+The slow tests that exhaustive.txt lists are left out of `make test-slow`, so that CI stays under 35 minutes. Each takes
+long, and a shorter test or another of its cases covers the same code.
 """
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+EXHAUSTIVE = tuple(Path(__file__).with_name("exhaustive.txt").read_text().splitlines())
 
 
 def is_named(case, name):
@@ -39,6 +45,12 @@ def pytest_pycollect_makeitem():
     if cases and isinstance(cases, list):
         mark_slow_cases(cases)
     return cases
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(EXHAUSTIVE):
+        item.add_marker(pytest.mark.exhaustive)
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_deselected(items):

@@ -1,6 +1,8 @@
 """Compares a program with stanli, which runs it by Stan's own mathematics library."""
 
 import json
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -20,8 +22,12 @@ from cobnut.integrations.stan import from_stan
 
 def stans(text, data=None):
     given = data.read_text() if isinstance(data, Path) else json.dumps(data or {})
+    stanli = pytest.importorskip("stanli")
+    # The compiler inside stanli sometimes aborts a process that has run other tests.
+    script = "import sys, stanli; print(stanli.stan_to_mir(sys.stdin.read()))"
+    mir = subprocess.check_output([sys.executable, "-c", script], input=text, text=True).strip()
     with warnings.catch_warnings(action="ignore"):
-        return pytest.importorskip("stanli").bridgestan_model(stan_code=text, data=given, warn=False)
+        return stanli.bridgestan_model(mir=mir, data=given, warn=False)
 
 
 class InTorch:

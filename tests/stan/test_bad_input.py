@@ -107,3 +107,11 @@ def test_a_missing_file_and_a_wrong_type_are_named(tmp_path):
         cn.sample(tmp_path / "none.stan")
     with pytest.raises(TypeError, match="Give the path"):
         from_stan(3)
+
+
+def test_numbers_written_as_text_are_not_taken_for_labels():
+    model = from_stan("data { array[3] int k; } parameters { real a; } model { target += a * k[3]; }")
+    with pytest.raises(StanError, match=r"'k' holds numbers written as text.*factors=\['k'\]"):
+        InTorch(model, {"k": ["1", "2", "30"]})
+    labels = InTorch(model, cn.Data({"k": ["1", "2", "30"]}, factors="k"))
+    assert labels.log_density_and_gradient(torch.ones(1, dtype=torch.float64))[0] == 3

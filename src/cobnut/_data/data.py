@@ -290,6 +290,10 @@ def listed_labels(data: Data, dim: str) -> list[Any] | None:
     return None if match is None else data._coords[match]
 
 
+def was_named_a_factor(data: Data, own_name: str) -> bool:
+    return own_name in data._factors or own_name in data._coords
+
+
 def was_given_coords(data: Data, dim: str) -> bool:
     """Whether `coords` named `dim`, for these data or for the table that they are a part of."""
     return data._match(dim, data._coords_as_given) is not None

@@ -23,8 +23,8 @@ def no_start(traced: TracedModel, who: str, q: Tensor) -> str:
     """The message for when `who` has given up looking for a start. `q` is the last point tried."""
     return (
         f"{who} found no starting point with a finite log density and gradient. Give each parameter a support= "
-        "on which the model is defined, or pass init= with values that work. At the last point tried:\n"
-        + explain_failure(traced, q)
+        "(in Stan, bounds) on which the model is defined, or pass init= with values that work. "
+        "At the last point tried:\n" + explain_failure(traced, q)
     )
 
 

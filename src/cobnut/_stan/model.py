@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cobnut._data.data import Data, Entry, find_entry, raw_entry, read_entry
+from cobnut._data.data import Data, Entry, find_entry, raw_entry, read_entry, read_values, was_named_a_factor
 from cobnut._data.json_files import member_of
 from cobnut._model.model import Model, run_of
 from cobnut._model.programs import Program
@@ -88,6 +88,9 @@ class StanModel(Program):
                     raise error_at(declaration.position, str(error)) from None
                 if entry and entry.is_codes and sized.kind != "int":
                     raise error_at(declaration.position, f"{name!r} holds labels, and is declared real. Give numbers.")
+                if entry and entry.is_codes and _are_quoted_numbers(data, name):
+                    remedy = f"Give numbers, or pass factors=[{name!r}] to cn.Data to number its labels from 1."
+                    raise error_at(declaration.position, f"{name!r} holds numbers written as text. {remedy}")
                 if entry and entry.is_codes and (torch.as_tensor(entry.value) < 0).any():
                     raise error_at(declaration.position, f"{name!r} has a blank label. Fill it in, or delete its row.")
                 if entry and entry.value is not None:
@@ -139,6 +142,13 @@ def _read(data: Data, name: str) -> Entry | None:
     if not members or find_entry(data, name) or not (own := find_entry(data, whole)):
         return read_entry(data, name, torch.float64)
     return read_entry(Data({name: member_of(name, raw_entry(data, own))}), name, torch.float64)
+
+
+def _are_quoted_numbers(data: Data, name: str) -> bool:
+    """They may mean themselves, or be labels whose codes are other numbers."""
+    if not (own := find_entry(data, name)) or was_named_a_factor(data, own):
+        return False
+    return all(re.fullmatch(r"[-+]?\d+", str(each)) for each in read_values(data, own).labels or [""])
 
 
 def from_stan(program: str | os.PathLike[str]) -> StanModel:
