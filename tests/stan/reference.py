@@ -16,6 +16,7 @@ from cobnut._density.generating import Generation
 from cobnut._density.inverse import Inverse
 from cobnut._density.traced import TracedModel
 from cobnut._model.running import torch_settings
+from cobnut._runtime import parse_device
 from cobnut._runtime.host import Host
 from cobnut.integrations.stan import from_stan
 
@@ -93,5 +94,5 @@ def generated(text, parameters, count, data=None, device="cpu"):
     """The generated quantities of `count` draws, and any warning. `parameters` have that many rows."""
     generation = Generation(cn._model.running.BoundModel(from_stan(text), data, torch.float64))
     draws = {name: torch.as_tensor(each, dtype=torch.float64)[None] for name, each in parameters.items()}
-    values, messages = generation.collect(draws, (1, count), 1, torch.device(device), generation.wanted(None))
+    values, messages = generation.collect(draws, (1, count), 1, parse_device(device), generation.wanted(None))
     return {name: each[0].cpu() for name, each in values.items()}, messages

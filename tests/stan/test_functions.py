@@ -15,7 +15,7 @@ from tests.stan.expressions import DIRECTION, GROUPS, POINTS, RESULTS, program_o
 EXPECTED = json.loads(RESULTS.read_text())
 # Stan cuts the series of these gradients short, or approximates the normal's tail.
 ROUGH = re.compile(r"gamma_q|(gamma|chi_square|beta_neg_binomial)_l?c?cdf|ordered_probit")
-UNFUSED = re.compile(r"generalized_inverse|singular_values|svd|qr_")
+UNFUSED = re.compile(r"generalized_inverse|singular_values|svd|qr[_(]")
 APART = {"rough": ROUGH, "unfused": UNFUSED}
 PARTS = {name: list(filter(pattern.search, EXPECTED)) for name, pattern in APART.items()}
 PARTS |= {

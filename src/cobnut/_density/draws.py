@@ -20,7 +20,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
     The CPU's reads only the low 32 bits of `seed`.
     """
-    cards = [torch.empty(0, device=device).device.index] if device.type == "cuda" else []
+    cards = [device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(cards):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)):
             generator.manual_seed(seed)

@@ -15,6 +15,7 @@ from cobnut import distributions as D
 from cobnut._inference.engines import engine
 from cobnut._inference.run import checkpoints
 from cobnut._runtime import ranks
+from cobnut.integrations.stan import from_stan
 
 RANDOM = np.random.default_rng(0)
 DATA = {"shop": RANDOM.integers(5, size=31), "x": np.linspace(0, 3, 31), "y": RANDOM.normal(2, 1, 31)}
@@ -45,6 +46,13 @@ def error_of(call):
 
 def one_fit(folder, rank, device):
     cn.sample(line, DATA, chains=16, warmup=150, seed=1, device=device).save(folder / f"{rank}.nc")
+
+
+def stan_program(folder, rank, device):
+    generated = "generated quantities { real b = normal_rng(a, 1); }"
+    model = from_stan("parameters { real a; } model { a ~ normal(3, 1); }" + generated)
+    for name, options in (("plain", {}), ("stored", {"store": folder / "store"})):
+        cn.sample(model, chains=4, seed=1, device=device, **options).save(folder / f"{name}-{rank}.nc")
 
 
 def everything(folder, rank, device):

@@ -61,6 +61,18 @@ def test_two_ranks_divide_the_chains_of_one_fit(tmp_path):
 
 
 @pytest.mark.slow
+def test_two_ranks_generate_a_stan_programs_quantities_alike(tmp_path):
+    finished = torchrun(2, "stan_program", tmp_path, "cpu")
+    assert finished.returncode == 0, finished.stderr
+    for name in ("plain", "stored"):
+        fit = cn.load(tmp_path / f"{name}-0.nc")
+        assert_same_draws(cn.load(tmp_path / f"{name}-1.nc"), fit)
+        noise = fit["b"] - fit["a"]
+        assert noise.unique().numel() == 4000
+        assert_mean(noise.square(), 1.0, largest_error=0.05)
+
+
+@pytest.mark.slow
 def test_three_ranks_divide_chains_rows_and_data_sets(device, tmp_path):
     finished = torchrun(3, "everything", tmp_path, device)
     assert finished.returncode == 0, finished.stderr

@@ -169,8 +169,9 @@ def _far_mills_ratio(t: Tensor) -> Tensor:
     """`log_mills_ratio`, by the asymptotic series where the gradient of `erfcx` cancels."""
     is_far = t > 20
     far, series = torch.where(is_far, t, 20.0), torch.zeros_like(t)
+    ratio = 1 / (far * far)
     for odd in range(17, 0, -2):
-        series = -odd / far**2 * (1 + series)
+        series = -odd * ratio * (1 + series)
     return torch.where(is_far, series.log1p() - far.log() - LOG_ROOT_TWO_PI, log_mills_ratio(t.clamp(max=20)))
 
 
