@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import multiprocessing
 import sys
 import time
 from pathlib import Path
@@ -109,7 +110,7 @@ def gradient(program, data):
 
     model = stanli.Model(stan_code=program.read_text(), data=json.loads(data.read_text()))
     density, random = cn.compile(program, data, device="cpu"), np.random.default_rng(1)
-    points = torch.from_numpy(random.uniform(-0.5, 0.5, (64, density.dim)))
+    points = torch.from_numpy(np.vstack([random.uniform(-reach, reach, (64, density.dim)) for reach in (0.5, 2)]))
     point = points[density.log_density_and_gradient(points)[0].isfinite()][0]
     values = {name: each.tolist() for name, each in density.constrain(point).items() if name in density.layout.shapes}
     empty = stanli.Model(stan_code="parameters { real x; } model { target += x; }", data={})
@@ -129,6 +130,7 @@ def _until_sampling(program, data, device):
 
 def start(program, data, device):
     """A whole call for one draw, in a new process that has an empty cache and has imported cobnut."""
+    multiprocessing.set_forkserver_preload([__name__])
     with empty_cache():
         return in_new_process(_until_sampling, program, data, device)
 

@@ -53,7 +53,8 @@ class InTorch:
 def points_of(theirs, count, spread=1.0):
     """With Stan's density and gradient at each."""
     random, found = np.random.default_rng(1), []
-    for q in random.uniform(-spread, spread, (50, theirs.param_unc_num())):
+    for reach in [spread] * 50 + [2 * spread] * 500:
+        q = random.uniform(-reach, reach, theirs.param_unc_num())
         try:
             value, gradient = theirs.log_density_gradient(q)
         except RuntimeError:
