@@ -22,6 +22,8 @@ def test_the_density_and_its_gradient_are_stans(program, tmp_path):
     path, data = program.files(tmp_path)
     if "qr_thin" in (text := path.read_text()):
         pytest.skip("stanli has no QR decomposition")
+    if program.name == "sir":  # It takes the logarithm of values that are near the solver's absolute tolerance.
+        text = text.replace("theta, x_r, x_i)", "theta, x_r, x_i, 1e-10, 1e-10, 1e5)")
     is_inexact = program.name.endswith(tuple(" ".join(INEXACT.values()).split()))
     assert disagreement(text, data, compiled={"device": "cpu"}) < (1e-3 if is_inexact else 1e-8)
 

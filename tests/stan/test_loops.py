@@ -103,6 +103,7 @@ REWRITTEN = {
                            target += log(s); }""",
         "for (i in 1:N) { real s = 1; for (j in 1:N) s += (g[j] < g[i]) * exp(a * y[j]); target += log(s); }",
     ),
+    "by_rows": ("real s = 0; for (u in [[1, 2], [3, 4]]) s = 10 * s + u; target += s * a;", "target += 1234 * a;"),
     "moving_end": ("int last = 2; for (n in 1:last) { target += a * n; if (n == 2) last = 4; }", "target += 10 * a;"),
     "vector_truncation": ("y ~ cauchy(a, r) T[, 9]; y ~ logistic(b[g], 2) T[-9, 9];",
                           "for (n in 1:N) { y[n] ~ cauchy(a, r) T[, 9]; y[n] ~ logistic(b[g[n]], 2) T[-9, 9]; }"),

@@ -69,10 +69,10 @@ def _names_in(target: n.Expression) -> list[str]:
     return [target.name]
 
 
-def _breaks(item: Any) -> bool:
+def breaks(item: Any) -> bool:
     if isinstance(item, n.Jump):
         return item.kind == "break"
-    return isinstance(item, n.Block | n.If | list) and any(map(_breaks, _children(item)))
+    return isinstance(item, n.Block | n.If | list) and any(map(breaks, _children(item)))
 
 
 def values_read(item: Any) -> set[str]:
@@ -96,7 +96,7 @@ def effects_of(body: n.Block) -> Effects:
         list(targets),
         accumulated,
         {name for name in targets if mentions[name] > targets[name]} - accumulated,
-        _breaks(body) or any(isinstance(each, n.Return) for each in own),
+        breaks(body) or any(isinstance(each, n.Return) for each in own),
         any(isinstance(each, n.Call) and each.name.endswith("_rng") for each in reached),
         any(isinstance(each, n.Message) and each.kind == "print" for each in reached),
         any(isinstance(each, n.Target) for each in reached),
@@ -105,7 +105,7 @@ def effects_of(body: n.Block) -> Effects:
 
 def fixed_exit(body: n.Block) -> n.Expression | None:
     """The `c` of `if (c) break;`, where that is the body's one way out and nothing in the body changes `c`."""
-    exits, own = [each for each in body.statements if _breaks(each)], list(walk(body))
+    exits, own = [each for each in body.statements if breaks(each)], list(walk(body))
     if len(exits) != 1 or not isinstance(test := exits[0], n.If) or any(isinstance(each, n.Return) for each in own):
         return None
     is_plain = not test.if_false and all(isinstance(each, n.Jump) for each in test.if_true.statements[:1])

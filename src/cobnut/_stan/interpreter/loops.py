@@ -5,6 +5,7 @@ Either way the graph does not grow with the turns, since the nodes from one plac
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from cobnut._stan.dataflow import ops
 from cobnut._stan.dataflow.boxes import Array, has_boxes, number
-from cobnut._stan.interpreter.effects import effects_of, fixed_exit, values_read
+from cobnut._stan.interpreter.effects import breaks, effects_of, fixed_exit, values_read
 from cobnut._stan.interpreter.statements import Statements
 from cobnut._stan.interpreter.tuples import Variables, each_member, members
 from cobnut._stan.machine.lanes import Lanes
@@ -28,7 +29,6 @@ MOST_MASKED_TURNS = 200
 """Of one loop whose end depends on parameters. A kernel always takes them all."""
 
 _MOST_FORECASTS, _RECENT_FACTS = 3, 4
-_MOST_FORESEEN = 2**24  # Turns at which the condition of a `break` is tried at once.
 _effects_of = functools.lru_cache(4096)(effects_of)
 
 
@@ -69,7 +69,11 @@ class Loops(Statements):
             return self.array(loop.over.first), self.array(loop.over.last), None
         value = self.evaluate(loop.over)
         if not isinstance(value, tuple) and loop.over.type.axes == 2 and not loop.over.type.array_dims:
-            value = value.swapaxes(1, 2).reshape(len(value), -1)
+            # Stan's manual has one loop by columns, but its compiler writes a loop over the rows, and one within each.
+            if breaks(loop.body):
+                self.machine.at(loop)
+                raise self.machine.error("In a loop over a matrix, Stan's break leaves only the row. Loop by indices.")
+            value = value.reshape(len(value), math.prod(value.shape[1:]))
         return number(1), number(next(members(value)).shape[1]), self.held(value)
 
     def _item(self, loop: n.For, container: Variables | None, index: Array) -> Variables:
@@ -79,30 +83,29 @@ class Loops(Statements):
             return Variable(index, machine.lanes)
         return self.held(each_member(lambda each: Place.of(each).indexed(machine, [index]).load(machine), container))
 
-    def _counts(self, first: Array, last: Array) -> Array:
-        return np.broadcast_to(np.maximum(last - first + 1, 0), len(self.machine.lanes)).astype(np.int64)
-
     def _last_before_break(self, loop: n.For, first: Array, last: Array, container: Variables | None) -> Array | None:
         """The last index that each lane reaches, if data that the loop leaves alone decide its one way out."""
-        machine, outer, counts = self.machine, self.machine.lanes, self._counts(first, last)
-        if not (condition := fixed_exit(loop.body)) or counts.sum() > _MOST_FORESEEN:
+        if not (condition := fixed_exit(loop.body)):
             return None
-        mark = machine.mark()
-        machine.lanes, places = outer.nested(counts, machine.tick(), loop)
-        index = np.broadcast_to(first, len(outer))[places] + machine.lanes.frame.turns
+        machine, outer, mark = self.machine, self.machine.lanes, self.machine.mark()
+        start, reached = (np.broadcast_to(each, len(outer)).copy() for each in (first, last))
+        stretch = 1  # It doubles, so at most twice the turns are tried that the loop takes.
         try:
-            self.scope[loop.variable.name] = self._item(loop, container, index)
-            breaks = self._scalar(condition)
-            if has_boxes(breaks) or machine.mark() != mark:
-                return None
+            while (counts := np.minimum(np.maximum(reached - start + 1, 0), stretch).astype(np.int64)).any():
+                machine.check_size((int(counts.sum()),))
+                machine.lanes, places = outer.nested(counts, machine.tick(), loop)
+                index = start[places] + machine.lanes.frame.turns
+                self.scope[loop.variable.name] = self._item(loop, container, index)
+                if has_boxes(ends := self._scalar(condition)) or machine.mark() != mark:
+                    return None
+                np.minimum.at(reached, places[ends != 0], index[ends != 0])
+                machine.lanes, start, stretch = outer, start + stretch, 2 * stretch
         except StanError:  # It may belong to a turn that is never taken.
             return None
         finally:
             self.scope.pop(loop.variable.name, None)
             machine.lanes = outer
             machine.undo(mark)
-        reached = np.broadcast_to(last, len(outer)).copy()
-        np.minimum.at(reached, places[breaks != 0], index[breaks != 0])
         return reached
 
     def _must_take_turns(self, loop: n.For) -> bool:
@@ -115,7 +118,7 @@ class Loops(Statements):
     def _side_by_side(self, loop: n.For, first: Array, last: Array, container: Variables | None) -> bool:
         """False if it has undone its work, and marked this loop to take its turns one by one."""
         machine, outer, effects = self.machine, self.machine.lanes, _effects_of(loop.body)
-        counts = self._counts(first, last)
+        counts = np.broadcast_to(np.maximum(last - first + 1, 0), len(outer)).astype(np.int64)
         machine.at(loop)
         machine.check_size((int(counts.sum()),))
         written = [

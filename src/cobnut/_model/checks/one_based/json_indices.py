@@ -23,6 +23,8 @@ _WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__ifloordiv__", "__it
 _THRESHOLDS = dict.fromkeys(("gt", "le", "greater", "less_equal"), 0) | dict.fromkeys(
     ("lt", "ge", "less", "greater_equal"), 1
 )
+# The operand that would count from 0. In `torch.arange(T) < n`, the usual mask of lengths, none does.
+_AGAINST_POSITIONS = {"le": (1,), "gt": (1,), "ge": (0,), "lt": (0,), "sub": (0, 1)}
 _TRUTH_TESTS = {"bool", "logical_not", "nonzero", "count_nonzero"}
 _CASTS = {"to", "type", "tensor", "as_tensor", "asarray"}
 
@@ -65,6 +67,9 @@ class JsonIndices(TorchFunctionMode):
             self._note_comparison(*reversed(args))
         if not self._marks.find([args, kwargs]):
             return func(*args, **kwargs)
+        if len(args) == 2 and is_called_by_model():
+            for place in _AGAINST_POSITIONS.get(name, ()):
+                self._note_positions(args[place], args[1 - place])
         if _tests_for_zero(name, args, kwargs) and (entry := self._marks.find(args[:1])) and is_called_by_model():
             self._evidence.tested_for_zero[entry] = current_line()
         if name == "setitem":
@@ -101,6 +106,14 @@ class JsonIndices(TorchFunctionMode):
                 self._evidence.used[Place.here(axis, is_window=True)].update(counted(numbers_in(first)))
             else:
                 self._evidence.used[Place.here(axis)].update(counted(numbers_from_outside(self._tracer, index)))
+
+    def _note_positions(self, column: Any, other: Any) -> None:
+        """As in `torch.arange(J) <= g[:, None]`, which sets each value against each position."""
+        is_outer = isinstance(other, Tensor) and isinstance(column, Tensor) and column.shape != other.shape
+        if is_outer and (name := self._marks.find(column)):
+            positions = numbers_from_outside(self._tracer, other).ravel()
+            if positions.size > 1 and np.array_equal(positions, np.arange(positions.size)):
+                raise question(name, current_line())
 
     def _note_comparison(self, column: Any, other: Any) -> None:
         """As in `g == j`, `g[:, None] == torch.arange(J)` and `torch.isin(torch.arange(N), rows)`."""
