@@ -82,8 +82,13 @@ def _cmdstan_chain(program, data, seed, chain, *options):
 
 def cmdstan_steps(program, data, seed):
     """Leapfrog steps a second in the first iterations of one chain, for a program whose whole run takes hours."""
-    columns, table, seconds = _cmdstan_chain(program, data, seed, 1, "num_warmup=20", "num_samples=1", "save_warmup=1")
-    return {"rate": table[:, columns.index("n_leapfrog__")].sum() / seconds}
+    options, rates = ("num_warmup=20", "num_samples=1", "save_warmup=1", "algorithm=hmc", "engine=nuts"), []
+    for depth in (6, 10):  # Longer trees hide the time to write the draws, but take too long if a step is slow.
+        columns, table, seconds = _cmdstan_chain(program, data, seed, 1, *options, f"max_depth={depth}")
+        rates.append(table[:, columns.index("n_leapfrog__")].sum() / seconds)
+        if seconds > 5:
+            break
+    return {"rate": max(rates)}
 
 
 def our_steps(program, data, seed, device, chains):
