@@ -20,6 +20,7 @@ _MEASURES = re.compile(r"arg|searchsorted|bucketize|nonzero|count|hist|diff")
 _SUBTRACTIONS = {"sub", "subtract", "isub"}
 _OFFSETS = re.compile(r"[ri]?(add|mul)|multiply")
 _REGROUPINGS = {"floordiv", "floor_divide", "mod", "remainder", "fmod"}  # Their groups depend on where counts start.
+_SEARCHES = {"searchsorted", "bucketize"}  # Among the positions 0, 1, 2 and so on, each value finds itself.
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}  # torch reads their items where no trace sees it.
 
 
@@ -73,6 +74,8 @@ class Marks:
             return
         others = [each for each in leaves(operands) if not (isinstance(each, Tensor) and self._mark_of(each))]
         is_measure = _MEASURES.search(function) or (function in _SUBTRACTIONS and len(sources) > 1)
+        if function in _SEARCHES and any(np.array_equal(numbers_in(tensor), each.values) for each in sources):
+            return self.mark(tensor, sources[0].name)
         if function in _REGROUPINGS and not tensor.is_floating_point() and len(sources) == 1:
             return self.mark(tensor, sources[0].name)
         if not is_measure and not any(map(self._tracer.is_traced, others)):

@@ -16,7 +16,7 @@ from cobnut._model.origins import data_names
 from cobnut._support.source_lines import Line, is_users
 from cobnut._support.torch_internals import as_array
 
-READERS = {"tolist", "numpy", "array", "item", "int", "index", "float"}
+READERS = {"tolist", "numpy", "array", "dlpack", "item", "int", "index", "float"}
 """The methods that take values out of torch, if their result is no tensor. Names lack their underscores."""
 
 
