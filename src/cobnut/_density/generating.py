@@ -12,8 +12,9 @@ from cobnut._compiler.tracing.trace import Tracer
 from cobnut._density.batches import BatchFunction
 from cobnut._density.compilable import Compilable
 from cobnut._density.draws import ResultBuffer, chunk_of, seeded
+from cobnut._model.dimensions import Shape
 from cobnut._model.origins import Origin
-from cobnut._model.programs import Generator, Shape
+from cobnut._model.programs import Generator
 from cobnut._model.running import BoundModel, torch_settings
 from cobnut._runtime import Target, open_target
 from cobnut._support.torch_internals import untraced

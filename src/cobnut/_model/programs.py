@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from cobnut._data.data import Data, Entry
+from cobnut._model.dimensions import Shape
 from cobnut._support.source_lines import Line
-
-Shape = tuple[int, ...]
 
 
 class Generated(NamedTuple):

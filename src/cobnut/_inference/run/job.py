@@ -67,10 +67,8 @@ class Job:
         # The ranks that divide the chains, and those that run the same ones in step.
         self._dividing_chains, self._in_step = (ALONE, ranks) if self._divided == "rows" else (ranks, ALONE)
         self._chains = self._dividing_chains.share(options.settings.chains)
-        self._own, self._names = (
-            traced,
-            options.kept_names(traced, self._generation.generator.parameters if self._generation else ()),
-        )
+        needed = self._generation.generator.parameters if self._generation else ()
+        self._own, self._names = traced, options.kept_names(traced, needed)
         if self._divided == "rows":
             split = RowSplit(traced, ranks)
             self._own, self._names = split.part, split.kept(self._names, options.keep is not None)
@@ -96,9 +94,8 @@ class Job:
             compiled = time.perf_counter()
             report = self._sample(started)
             fit = Fit(self._finish(started and started[0], report, compiled))
-        if self._measured and not (
-            self._store or self._generation
-        ):  # Hashing a store's draws would bring them all into memory.
+        # Hashing a store's draws would bring them all into memory.
+        if self._measured and not (self._store or self._generation):
             with contextlib.suppress(KeyboardInterrupt):
                 note_summary(fit, self._measured)
         return fit

@@ -72,24 +72,35 @@ class Marks:
         # Any further results, as of `sort` and `unique`, are positions or counts.
         if not (results := tensors_in(result)) or (tensor := results[0]).dtype == torch.bool:
             return
+        if name := self._entry_in(tensor, function, operands, sources):
+            self.mark(tensor, name)
+        else:
+            self._marks.pop(storage_of(tensor), None)
+
+    def _entry_in(self, result: Tensor, function: str, operands: Any, sources: list[Marked]) -> str | None:
+        """The entry from whose 1 the result of this call still counts."""
+        if function in _SEARCHES and any(np.array_equal(numbers_in(result), each.values) for each in sources):
+            return sources[0].name
+        if function in _REGROUPINGS and not result.is_floating_point() and len(sources) == 1:
+            return sources[0].name
         others = [each for each in leaves(operands) if not (isinstance(each, Tensor) and self._mark_of(each))]
         is_measure = _MEASURES.search(function) or (function in _SUBTRACTIONS and len(sources) > 1)
-        if function in _SEARCHES and any(np.array_equal(numbers_in(tensor), each.values) for each in sources):
-            return self.mark(tensor, sources[0].name)
-        if function in _REGROUPINGS and not tensor.is_floating_point() and len(sources) == 1:
-            return self.mark(tensor, sources[0].name)
-        if not is_measure and not any(map(self._tracer.is_traced, others)):
-            names = data_names(self._tracer, torch.func.debug_unwrap(tensor))  # `ones_like(g)` has none.
-            sources = [each for each in sources if each.name in names or function in _FROM_LISTS]
-            if sources and (values := numbers_in(tensor)).size:
-                if name := _holder(values, sources) or _bounded(values, sources, others):
-                    return self.mark(tensor, name)
-                if _OFFSETS.fullmatch(function) and _has_only_grown(values, others):
-                    # A running total of the entry's own values treats them as sizes.
-                    origins = (data_names(self._tracer, torch.func.debug_unwrap(each)) for each in tensors_in(operands))
-                    if sum(sources[0].name in each for each in origins) == 1:
-                        return self.mark(tensor, sources[0].name)
-        self._marks.pop(storage_of(tensor), None)
+        if is_measure or any(map(self._tracer.is_traced, others)):
+            return None
+        names = self._origins(result)  # `ones_like(g)` has none.
+        sources = [each for each in sources if each.name in names or function in _FROM_LISTS]
+        if not sources or not (values := numbers_in(result)).size:
+            return None
+        if name := _holder(values, sources) or _bounded(values, sources, others):
+            return name
+        if not (_OFFSETS.fullmatch(function) and _has_only_grown(values, others)):
+            return None
+        # A running total of the entry's own values treats them as sizes.
+        uses = sum(sources[0].name in self._origins(each) for each in tensors_in(operands))
+        return sources[0].name if uses == 1 else None
+
+    def _origins(self, tensor: Tensor) -> list[str]:
+        return data_names(self._tracer, torch.func.debug_unwrap(tensor))
 
     def follow_assignment(self, target: Tensor, value: Any) -> None:
         """For `target[...] = value`. Only `value` is looked at, since a loop may assign one row at a time."""
